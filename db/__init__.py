@@ -1,0 +1,1 @@
+"""The store: schema, atomic writes and lookup. Imports neither torch nor Optuna."""

@@ -1,0 +1,117 @@
+"""Safe access to a DuckDB file from many processes.
+
+DuckDB lets a writer shut out every reader, and neither waits. So nobody writes the live file: a writer
+changes a copy and renames it into place. Readers take no lock and always see a whole database.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import duckdb
+from filelock import FileLock, Timeout
+
+from kogtune.db import schema
+from kogtune.db.records import StoreError
+
+_LOCK_TIMEOUT_S = 60
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
+    with _explained(path, "read"), _attached(path, "READ_ONLY") as connection:
+        schema.read_version(connection, path)
+        yield connection
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
+    """A connection whose changes are durable once the block ends, and lost together if it doesn't."""
+    with _explained(path, "write"):
+        path = path.resolve()  # replace a link's target, not the link
+        _refuse_read_only(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = _beside(path, ".draft")
+        with FileLock(_beside(path, ".lock"), _LOCK_TIMEOUT_S):
+            try:
+                _discard(draft)  # a killed writer's
+                exists = path.exists()
+                if exists:
+                    _copy(path, draft)
+                with _attached(draft, "STORAGE_VERSION 'v1.0.0'" if not exists else "READ_WRITE") as connection:
+                    schema.migrate(connection, _verified_version(connection, path) if exists else 0)
+                    yield connection
+                    connection.execute("CHECKPOINT")
+                _sync(draft)
+                draft.replace(path)
+                _sync(path.parent)
+            finally:
+                _discard(draft)
+
+
+def _copy(path: Path, draft: Path) -> None:
+    if _beside(path, ".wal").exists():
+        # Another program wrote in place and died. Its log would be replayed onto the file that we rename in.
+        with reading(path):
+            pass
+        with _attached(path, "READ_WRITE") as connection:
+            connection.execute("CHECKPOINT")
+    shutil.copy(path, draft)
+    status = path.stat()
+    with suppress(PermissionError):  # only root may give a file away
+        os.chown(draft, status.st_uid, status.st_gid)
+
+
+def _verified_version(connection: duckdb.DuckDBPyConnection, path: Path) -> int:
+    """Damage shows only in the blocks that are read, so read them all before building on them."""
+    version = schema.read_version(connection, path)
+    for table in schema.TABLES:
+        connection.execute(f"SELECT max(hash(entry)) FROM {table} entry").fetchall()
+    return version
+
+
+def _refuse_read_only(path: Path) -> None:
+    # A rename would succeed whatever the file's mode.
+    for entry in (path, path.parent):
+        if entry.exists() and not (os.access(entry, os.W_OK) and entry.stat().st_mode & 0o222):
+            raise StoreError(f"{entry} is read-only; make it writable, or name another store with --db")
+
+
+@contextmanager
+def _attached(path: Path, options: str) -> Iterator[duckdb.DuckDBPyConnection]:
+    # `duckdb.connect(path)` would return the replaced file for as long as this process has it open.
+    settings = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
+    with closing(duckdb.connect(":memory:", config=settings)) as connection:
+        literal = str(path.absolute()).replace("'", "''")  # ATTACH takes no parameters
+        connection.execute(f"ATTACH '{literal}' AS store (TYPE duckdb, {options}); USE store")
+        yield connection
+
+
+@contextmanager
+def _explained(path: Path, verb: str) -> Iterator[None]:
+    try:
+        yield
+    except Timeout:
+        raise StoreError(f"another process has held the store {path} for {_LOCK_TIMEOUT_S} s; try again") from None
+    except (duckdb.Error, OSError, UnicodeError, RuntimeError) as error:
+        cause = str(error).splitlines()[0].rstrip(".!")
+        raise StoreError(f"can't {verb} the store {path} ({cause}); repair or move it, or name another with --db") from error
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return path.with_name(path.name + suffix)
+
+
+def _discard(draft: Path) -> None:
+    draft.unlink(missing_ok=True)
+    _beside(draft, ".wal").unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

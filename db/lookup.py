@@ -1,0 +1,51 @@
+"""Which stored config, if any, serves a key."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from kogtune.db.records import CONTEXT_RANGES, Key, Parameters, Tuning
+
+Source = Literal["tuned", "nearest", "default"]
+
+# How a near miss may differ, worst first.
+_DIFFERENCES = {
+    "hardware": "other hardware of this architecture",
+    "kernel": "another version of the kernel",
+    "context_range": "another context range",
+    "dtype": "another dtype",
+}
+
+
+@dataclass(frozen=True)
+class Match:
+    source: Source
+    reason: str
+    tuning: Tuning | None = None
+
+
+def find(tunings: Iterable[Tuning], key: Key, driver: str | None, is_legal: Callable[[Parameters], bool]) -> Match:
+    """Of equally near `tunings`, the first wins."""
+    related = [
+        tuning
+        for tuning in tunings
+        if (tuning.key.model, tuning.key.backend, tuning.key.architecture) == (key.model, key.backend, key.architecture)
+    ]
+    usable = [tuning for tuning in related if is_legal(tuning.config)]
+    if not usable:
+        cause = "no stored tuning can run here" if related else "this model has no tuning for this device"
+        return Match("default", f"{cause}; `kogtune tune` makes one")
+    best = min(usable, key=lambda tuning: _distance(tuning.key, key))
+    if best.key != key:
+        differences = (text for field, text in _DIFFERENCES.items() if getattr(best.key, field) != getattr(key, field))
+        return Match("nearest", f"tuned for {' and '.join(differences)}", best)
+    reason = f"tuned for this device, model and kernel at a context of {best.context}"
+    if best.driver != driver:
+        reason += f"; the driver was {best.driver} then, so a retune is due"
+    return Match("tuned", reason, best)
+
+
+def _distance(stored: Key, wanted: Key) -> tuple[int, ...]:
+    order = {name: index for index, name in enumerate(CONTEXT_RANGES)}
+    ranges_apart = abs(order.get(stored.context_range, -len(order)) - order[wanted.context_range])
+    return stored.hardware != wanted.hardware, stored.kernel != wanted.kernel, ranges_apart, stored.dtype != wanted.dtype

@@ -1,0 +1,46 @@
+"""The tables, and the migrations that bring an older file up to them."""
+
+from pathlib import Path
+
+import duckdb
+
+from kogtune.db.records import StoreError
+
+_KEY = """architecture TEXT NOT NULL, hardware TEXT NOT NULL, model TEXT NOT NULL, dtype TEXT NOT NULL,
+          context_range TEXT NOT NULL, backend TEXT NOT NULL, kernel TEXT NOT NULL"""
+# Rows are only ever added, and `id` gives their order.
+_ROW = "id BIGINT NOT NULL, recorded_at TIMESTAMP NOT NULL"
+
+# Entry n takes a store from version n to n + 1. Add entries; never edit one.
+MIGRATIONS = (
+    f"""
+    CREATE TABLE kogtune (schema_version INTEGER NOT NULL);
+    INSERT INTO kogtune VALUES (0);
+    CREATE TABLE probes ({_ROW}, hardware TEXT NOT NULL, driver TEXT, result TEXT NOT NULL);
+    CREATE TABLE trials ({_ROW}, {_KEY}, config TEXT NOT NULL, context INTEGER NOT NULL,
+                         outcome TEXT NOT NULL, tokens_per_s DOUBLE, detail TEXT NOT NULL);
+    CREATE TABLE tunings ({_ROW}, {_KEY}, config TEXT NOT NULL, context INTEGER NOT NULL,
+                          tokens_per_s DOUBLE NOT NULL, default_tokens_per_s DOUBLE, driver TEXT);
+    """,
+)
+VERSION = len(MIGRATIONS)
+TABLES = ("probes", "trials", "tunings")
+
+
+def read_version(connection: duckdb.DuckDBPyConnection, path: Path) -> int:
+    try:
+        [(version,)] = connection.execute("SELECT schema_version::INTEGER FROM kogtune").fetchall()
+    except (duckdb.CatalogException, duckdb.BinderException, ValueError):
+        raise StoreError(f"{path} is not a kogtune store; name another with --db") from None
+    if version > VERSION:
+        raise StoreError(
+            f"the store {path} has schema version {version} and this kogtune knows {VERSION}; "
+            "upgrade kogtune, or name another store with --db"
+        )
+    return int(version)
+
+
+def migrate(connection: duckdb.DuckDBPyConnection, version: int) -> None:
+    for migration in MIGRATIONS[version:]:
+        connection.execute(migration)
+    connection.execute(f"UPDATE kogtune SET schema_version = {VERSION}")

@@ -1,0 +1,75 @@
+"""What every backend provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
+
+from torch import Tensor
+
+from kogtune.db.records import Parameters
+from kogtune.engine.sampling import Sampling
+from kogtune.engine.spec import ModelSpec
+from kogtune.engine.weights import Weights
+from kogtune.probes.identity import Device
+
+Config = TypeVar("Config")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A model on a device, before anything is loaded."""
+
+    spec: ModelSpec
+    device: Device
+    max_context: int
+    free_bytes: int
+
+
+class Backend(ABC, Generic[Config]):
+    """Holds the weights and the cache, and serves one request at a time."""
+
+    name: ClassVar[str]
+    config_type: type[Config]
+
+    @staticmethod
+    @abstractmethod
+    def version() -> str:
+        """Changes whenever a tuning may have gone stale."""
+
+    @staticmethod
+    @abstractmethod
+    def unsupported(spec: ModelSpec, device: Device) -> str | None:
+        """Why no config can run this model here, or None if one can."""
+
+    @staticmethod
+    @abstractmethod
+    def default_config(placement: Placement) -> Config: ...
+
+    @staticmethod
+    @abstractmethod
+    def problem(config: Config, placement: Placement) -> str | None:
+        """Why this config can't run here, or None if it can."""
+
+    @classmethod
+    def is_legal(cls, parameters: Parameters, placement: Placement) -> bool:
+        try:
+            config = cls.config_type(**parameters)
+        except TypeError:  # another version's parameters
+            return False
+        return cls.problem(config, placement) is None
+
+    @abstractmethod
+    def __init__(self, placement: Placement, weights: Weights) -> None: ...
+
+    @abstractmethod
+    def configure(self, config: Config) -> None:
+        """Use this config from the next request on, compiling it if need be."""
+
+    @abstractmethod
+    def decode(self, prompt: Sequence[int], sampling: Sampling) -> Generator[int, None, None]:
+        """The reply's tokens as they are made, an end token included. Closing the generator cancels."""
+
+    @abstractmethod
+    def logits(self, token_ids: Sequence[int], prefilled: int = 0) -> Tensor:
+        """fp32 logits on the CPU, through the decode path, for each position after the `prefilled` first."""

@@ -1,0 +1,98 @@
+"""The `torch` backend: the reference model, a token at a time. It runs anywhere."""
+
+import hashlib
+import inspect
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kogtune.engine import reference
+from kogtune.engine.backends.base import Backend, Placement
+from kogtune.engine.cache import KVCache, bytes_per_position
+from kogtune.engine.errors import KogtuneError
+from kogtune.engine.reference import Transformer
+from kogtune.engine.sampling import Sampling
+from kogtune.engine.spec import DTYPE_BYTES, DType, ModelSpec
+from kogtune.engine.weights import Weights
+from kogtune.probes.cpu import using_threads
+from kogtune.probes.identity import Device
+
+_DEFAULT_MAX_THREADS = 16  # one token's products are too small to share among many more
+
+
+@dataclass(frozen=True)
+class TorchConfig:
+    threads: int
+    compute_dtype: DType  # the model's own, or float32: twice the bytes, but some CPUs have no fast 16-bit products
+
+
+class TorchBackend(Backend[TorchConfig]):
+    name = "torch"
+    config_type = TorchConfig
+
+    @staticmethod
+    def version() -> str:
+        source = hashlib.sha256(inspect.getsource(reference).encode())
+        return f"{source.hexdigest()[:16]}+torch-{torch.__version__}"
+
+    @staticmethod
+    def unsupported(spec: ModelSpec, device: Device) -> None:
+        return None
+
+    @staticmethod
+    def default_config(placement: Placement) -> TorchConfig:
+        threads = 1 if placement.device.is_gpu else min(placement.device.hardware.units, _DEFAULT_MAX_THREADS)
+        return TorchConfig(threads, placement.spec.dtype)
+
+    @staticmethod
+    def problem(config: TorchConfig, placement: Placement) -> str | None:
+        spec, cores = placement.spec, placement.device.hardware.units
+        if type(config.threads) is not int or not 1 <= config.threads <= cores:
+            return f"{config.threads!r} threads don't fit on {cores} cores"
+        if config.compute_dtype not in (spec.dtype, "float32"):
+            return f"a {spec.dtype} model can't be computed in {config.compute_dtype}"
+        wide = DTYPE_BYTES["float32"]
+        widened_bytes = spec.parameters * wide + placement.max_context * bytes_per_position(spec, wide)
+        if config.compute_dtype != spec.dtype and spec.weight_bytes + widened_bytes > placement.free_bytes:
+            return "there is no memory for a float32 copy"
+        return None
+
+    def __init__(self, placement: Placement, weights: Weights) -> None:
+        self._placement = placement
+        self._threads = self.default_config(placement).threads
+        self._model = self._in_dtype(weights, weights.embedding.dtype)
+
+    def configure(self, config: TorchConfig) -> None:
+        if problem := self.problem(config, self._placement):
+            raise KogtuneError(problem)
+        self._threads = config.threads
+        if (dtype := getattr(torch, config.compute_dtype)) != self._model.cache.keys.dtype:
+            self._model = self._in_dtype(self._model.weights, dtype)  # widening is exact, and so is going back
+
+    def decode(self, prompt: Sequence[int], sampling: Sampling) -> Generator[int, None, None]:
+        *history, token = prompt
+        self._prefill(history)
+        for position in range(len(history), len(history) + sampling.max_tokens):
+            token = sampling.choose(self._step(token, position), position)
+            yield token
+            if token in sampling.end_tokens:
+                return
+
+    def logits(self, token_ids: Sequence[int], prefilled: int = 0) -> Tensor:
+        self._prefill(token_ids[:prefilled])
+        return torch.stack([self._step(token_ids[at], at).cpu() for at in range(prefilled, len(token_ids))])
+
+    def _prefill(self, token_ids: Sequence[int]) -> None:
+        with using_threads(self._threads):
+            self._model.prefill(token_ids)
+
+    def _step(self, token: int, position: int) -> Tensor:
+        with using_threads(self._threads):
+            return self._model.logits(self._model.forward([token], position))[0]
+
+    def _in_dtype(self, weights: Weights, dtype: torch.dtype) -> Transformer:
+        spec = self._placement.spec
+        cache = KVCache.allocate(spec, self._placement.max_context, dtype, weights.embedding.device)
+        return Transformer(spec, weights.to(dtype), cache)

@@ -1,0 +1,41 @@
+"""The KV cache, with the RoPE angles of its positions."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from kogtune.engine.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class KVCache:
+    keys: Tensor  # [layers, kv_heads, capacity, head_dim]; garbage past the last position written
+    values: Tensor
+    cos: Tensor  # [capacity, head_dim / 2], fp32
+    sin: Tensor
+
+    @classmethod
+    def allocate(cls, spec: ModelSpec, capacity: int, dtype: torch.dtype, device: torch.device) -> Self:
+        keys = torch.empty(spec.dims.layers, spec.dims.kv_heads, capacity, spec.dims.head_dim, dtype=dtype, device=device)
+        angles = torch.arange(capacity, dtype=torch.float32, device=device)[:, None] * _frequencies(spec).to(device)
+        return cls(keys, torch.empty_like(keys), angles.cos(), angles.sin_())
+
+
+def bytes_per_position(spec: ModelSpec, value_bytes: int) -> int:
+    dims = spec.dims
+    return (2 * dims.layers * dims.kv_heads * value_bytes + 4) * dims.head_dim
+
+
+def _frequencies(spec: ModelSpec) -> Tensor:
+    """In fp32, as the models were trained: at long context, more precision would be a different angle."""
+    rope, head_dim = spec.rope, spec.dims.head_dim
+    frequencies: Tensor = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    if rope.band is None:
+        return frequencies / rope.slowdown
+    turns = rope.band.trained_context / (2 * math.pi / frequencies)
+    kept = ((turns - rope.band.low) / (rope.band.high - rope.band.low)).clamp(0, 1)
+    blended: Tensor = (1 - kept) * frequencies / rope.slowdown + kept * frequencies
+    return blended

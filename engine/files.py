@@ -1,0 +1,55 @@
+"""A checkpoint's files, in a folder or on the Hugging Face Hub."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from kogtune.engine.errors import KogtuneError, first_line
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# Configs, the index of shards and tokenizer files. Never a checkpoint's Python.
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+class ModelFiles:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.folder = Path(name).expanduser()
+        self._on_hub = not (name and self.folder.is_dir())
+        if self._on_hub:
+            if self.folder.is_file():
+                raise KogtuneError(f"{name} is a file; name the folder that holds config.json")
+            if not _HUB_ID.fullmatch(name):
+                raise KogtuneError(f"{name!r} is not a folder, a Hugging Face id or a shape:NAME")
+            self.folder = self._download(_SMALL_FILES, revision=None)
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Download what isn't here yet, from the commit that the config came from."""
+        if self._on_hub and (absent := [name for name in names if not (self.folder / name).exists()]):
+            self._download(absent, revision=self.folder.name)
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        """None if there is no such file."""
+        path = self.folder / name
+        try:
+            content = json.loads(path.read_bytes())  # given bytes, json reads BOMs and UTF-16
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, RecursionError) as error:
+            raise KogtuneError(f"can't read {path} as JSON: {first_line(error)}") from None
+        if not isinstance(content, dict):
+            raise KogtuneError(f"{path} must hold a JSON object")
+        return content
+
+    def _download(self, patterns: list[str], revision: str | None) -> Path:
+        import huggingface_hub  # slow to import, and a folder or a shape doesn't need it
+
+        try:
+            return Path(huggingface_hub.snapshot_download(self.name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+        except Exception as error:  # the hub's own errors, httpx's and the disk's
+            raise KogtuneError(
+                f"{self.name} is not a folder, and the Hugging Face Hub didn't serve it ({first_line(error)}); "
+                "check the name, or run `hf auth login` if it is gated"
+            ) from error

@@ -1,0 +1,51 @@
+"""The one description of a model that drives every backend."""
+
+import json
+from dataclasses import asdict, dataclass
+from itertools import groupby
+from typing import Literal
+
+from kogtune.kernels.dimensions import Dimensions
+
+DType = Literal["bfloat16", "float16", "float32"]
+DTYPE_BYTES: dict[DType, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+
+@dataclass(frozen=True)
+class Llama3Band:
+    """Llama 3 slows only the frequencies that turn fewer than `high` times in the trained context."""
+
+    low: float
+    high: float
+    trained_context: int
+
+
+@dataclass(frozen=True)
+class Rope:
+    theta: float
+    slowdown: float = 1.0
+    band: Llama3Band | None = None
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    dims: Dimensions
+    rope: Rope
+    norm_eps: float
+    tied: bool  # the head is the embedding table
+    context: int
+    dtype: DType
+
+    @property
+    def key(self) -> str:
+        """Models that agree on this share their tunings."""
+        windows = [(window, len(list(run))) for window, run in groupby(self.dims.windows)]
+        return json.dumps(asdict(self.dims) | {"windows": windows})
+
+    @property
+    def parameters(self) -> int:
+        return self.dims.streamed_parameters + (not self.tied) * self.dims.vocab * self.dims.hidden
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.parameters * DTYPE_BYTES[self.dtype]

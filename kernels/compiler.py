@@ -1,0 +1,93 @@
+"""Everything that depends on Triton 3.6's internals. A new Triton should need changes here alone."""
+
+import hashlib
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast, dataclass_transform
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.language.core import _aggregate
+
+_HOPPER = GPUTarget("cuda", 90, 32)
+_EVICT_FIRST_POLICY = "0x12F0000000000000"  # the descriptor that `createpolicy.fractional.L2::evict_first` makes
+_BULK_COPY = re.compile(r"(cp\.async\.bulk\.tensor\S+) ([^;]+);")
+_stage_hook_lock = threading.Lock()  # the hook is global to the process
+
+Record = TypeVar("Record")
+
+
+@dataclass_transform()
+def record(cls: type[Record]) -> type[Record]:
+    """A frozen dataclass for device code. Its fields are device values, other records or `gl.constexpr`."""
+    fields = cls.__annotations__
+
+    def initialise(self: Record, *values: object, **named: object) -> None:
+        for name, value in (dict(zip(fields, values, strict=False)) | named).items():
+            setattr(self, name, gl.constexpr(value) if fields[name] is gl.constexpr else value)
+
+    initialise.__dict__["__triton_builtin__"] = True
+    setattr(cls, "__init__", initialise)  # noqa: B010 (mypy forbids assigning to a method)
+    return cast(type[Record], _aggregate(cls))
+
+
+@cache
+def kernel_version() -> str:
+    """Changes whenever the code that a config compiles to may have changed."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_text(encoding="utf-8").encode())
+    return f"{digest.hexdigest()[:16]}+triton-{triton.__version__}"
+
+
+class Constants:
+    """Base of the frozen dataclasses that a kernel takes as a `gl.constexpr`."""
+
+    @property
+    def cache_key(self) -> str:
+        # Triton keys its cache on jitted source, and can't see the plain Python behind our properties.
+        return f"{self!r}@{kernel_version()}"
+
+
+def descriptor_type(dtype: str, box: list[int], layout: gl.NVMMASharedLayout) -> str:
+    """The signature entry of a tensor descriptor."""
+    return f"tensordesc<{dtype}{box},{layout!r}>"
+
+
+def compile_for_hopper(
+    kernel: triton.JITFunction, signature: Mapping[str, Any], warps: int, evict_first: bool = False
+) -> CompiledKernel:
+    """Compile a Gluon kernel, or fetch it from Triton's cache on disk. Needs no GPU.
+
+    `signature` gives each argument's type, or its `Constants`, which must determine `evict_first`.
+    The launch is cooperative: the driver refuses a grid whose programs can't all be resident.
+    """
+    constants = {name: value for name, value in signature.items() if isinstance(value, Constants)}
+    types = {name: "constexpr" if name in constants else signature[name] for name in kernel.arg_names}
+    aligned = {path: [["tt.divisibility", 16]] for path in _pointer_paths(tuple(types.values()))}
+    source = GluonASTSource(kernel, types, constants, aligned)
+    with _stage_hook_lock, triton.knobs.runtime.scope():
+        if evict_first:
+            triton.knobs.runtime.add_stages_inspection_hook = _hint_bulk_copies
+        return triton.compile(source, _HOPPER, {"num_warps": warps, "launch_cooperative_grid": True})
+
+
+def _pointer_paths(types: tuple[Any, ...]) -> Iterator[tuple[int, ...]]:
+    for index, entry in enumerate(types):
+        if isinstance(entry, tuple):
+            yield from ((index, *path) for path in _pointer_paths(entry))
+        elif entry.startswith("*"):
+            yield (index,)
+
+
+def _hint_bulk_copies(_backend: object, stages: dict[str, Callable[..., str]], *_options: object) -> None:
+    """Gluon 3.6 has no cache hint on a bulk copy, so add it to the PTX."""
+    make_ptx = stages["ptx"]
+    hinted = rf"\1.L2::cache_hint \2, {_EVICT_FIRST_POLICY};"
+    stages["ptx"] = lambda module, metadata: _BULK_COPY.sub(hinted, make_ptx(module, metadata))

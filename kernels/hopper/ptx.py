@@ -1,0 +1,135 @@
+"""What Gluon can't say: fences, scoped loads, and waits in which each thread spins on its own words.
+
+A poll written as a Gluon loop would need a reduction across warps on every try.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.constexpr_function
+def _give_up_or_retry(abort: str, timeout_ms: str, backoff_ns: int) -> str:
+    """Ends a failed try. Every 64th looks at the abort flag and the clock; a late wait sets the flag."""
+    return f"""
+        {f"nanosleep.u32 {backoff_ns};" if backoff_ns else ""}
+        add.u32 tries, tries, 1; and.b32 bits, tries, 63; setp.ne.u32 p, bits, 0; @p bra retry;
+        ld.relaxed.gpu.global.b32 bits, [{abort}]; setp.ne.u32 p, bits, 0; @p bra done;
+        mov.u64 now, %globaltimer;
+        setp.eq.u32 p, tries, 64; @p mad.wide.u32 deadline, {timeout_ms}, 1000000, now;
+        setp.lt.u64 p, now, deadline; @p bra retry;
+        st.relaxed.gpu.global.b32 [{abort}], 1; bra done;
+    """
+
+
+@gluon.constexpr_function
+def _bounded(body: str) -> str:
+    return f"""{{
+        .reg .pred p; .reg .b32 bits, tries; .reg .b64 now, deadline;
+        mov.u32 tries, 0; mov.u64 deadline, 0;
+        {body}
+        done: bar.warp.sync 0xffffffff;
+    }}"""
+
+
+@gluon.constexpr_function
+def _load_group(first: int, words: int) -> str:
+    """Four words into operands `first` onward. Their address is the operand `words` further on."""
+    return f"ld.relaxed.gpu.global.v4.b32 {{${first}, ${first + 1}, ${first + 2}, ${first + 3}}}, [${words + first}];"
+
+
+@gluon.constexpr_function
+def _constraints(kinds: str, words: int) -> str:
+    return ",".join(kind for kind in kinds.split() for _ in range(words))
+
+
+@gluon.constexpr_function
+def _load_asm(words: int) -> str:
+    """Operands, `words` of each: result, address, wanted, fallback."""
+    fall_back = "".join(f"mov.b32 ${i}, ${3 * words + i};" for i in range(words))
+    loads = "".join(f"setp.ne.u32 p, ${2 * words + i}, 0; @p {_load_group(i, words)}" for i in range(0, words, 4))
+    return f"{{ .reg .pred p; {fall_back} {loads} }}"
+
+
+@gluon.constexpr_function
+def _await_asm(words: int, backoff_ns: int) -> str:
+    """Operands, `words` of each: result, address, first reading, tag, abort flag, timeout."""
+    tag, abort, timeout_ms = (f"${operand * words}" for operand in (3, 4, 5))
+    groups = range(0, words, 4)
+    start = "".join(f"mov.b32 ${i}, ${2 * words + i};" for i in range(words))
+    check = "".join(
+        "mov.b32 wrong, 0;"
+        + "".join(f"xor.b32 bits, ${i}, {tag}; or.b32 wrong, wrong, bits;" for i in range(first, first + 4))
+        + f"and.b32 wrong, wrong, 255; setp.ne.u32 stale{first}, wrong, 0; or.pred p, p, stale{first};"
+        for first in groups
+    )
+    reload = "".join(f"@stale{first} {_load_group(first, words)}" for first in groups)
+    return _bounded(f"""
+        .reg .pred stale<{words}>; .reg .b32 wrong; {start}
+        check: setp.ne.u32 p, 0, 0; {check} @!p bra done;
+        {_give_up_or_retry(abort, timeout_ms, backoff_ns)}
+        retry: {reload} bra check;
+    """)
+
+
+@gluon.constexpr_function
+def _arrive_asm(backoff_ns: int) -> str:
+    """Operands: unused result, counter, increment, abort flag, timeout."""
+    return _bounded(f"""
+        .reg .b32 before; mov.u32 $0, 0;
+        mov.u32 bits, %tid.x; setp.ne.u32 p, bits, 0; @p bra done;
+        atom.add.release.gpu.global.u32 before, [$1], $2;
+        retry: ld.acquire.gpu.global.b32 bits, [$1];
+        xor.b32 bits, bits, before; setp.lt.s32 p, bits, 0; @p bra done;
+        {_give_up_or_retry("$3", "$4", backoff_ns)}
+    """)
+
+
+@gluon.constexpr_function
+def _words_per_thread(tensor_type: gl.distributed_type) -> int:
+    layout, words = tensor_type.layout, 1
+    for axis, size in enumerate(tensor_type.shape):
+        threads = layout.threads_per_warp[axis] * layout.warps_per_cta[axis]
+        words *= max(layout.size_per_thread[axis], size // threads)
+    return words
+
+
+@gluon.jit
+def load_words(addresses: gl.tensor, wanted: gl.tensor, fallback: gl.tensor) -> gl.tensor:
+    """Relaxed loads at GPU scope. A thread's addresses, and `wanted`, come in aligned groups of four."""
+    words: gl.constexpr = _words_per_thread(addresses.type)
+    operands = addresses, wanted.to(gl.int32), fallback
+    return gl.inline_asm_elementwise(_load_asm(words), _constraints("=&r l r r", words), operands, gl.int32, False, words)
+
+
+@gluon.jit
+def await_tag(
+    addresses: gl.tensor, seen: gl.tensor, tag: gl.tensor, abort: gl.tensor, timeout_ms: gl.tensor, backoff_ns: gl.constexpr
+) -> gl.tensor:
+    """Reload each group of `seen` until its low bytes equal `tag`, or the launch is aborted."""
+    words: gl.constexpr = _words_per_thread(addresses.type)
+    operands = addresses, seen, tag, abort.to(gl.int64), timeout_ms
+    return gl.inline_asm_elementwise(
+        _await_asm(words, backoff_ns), _constraints("=&r l r r l r", words), operands, gl.int32, False, words
+    )
+
+
+@gluon.jit
+def arrive_and_await_flip(
+    counter: gl.tensor, increment: gl.tensor, abort: gl.tensor, timeout_ms: gl.tensor, backoff_ns: gl.constexpr
+) -> None:
+    """Thread 0 adds to the counter (release), then waits for its top bit to change (acquire)."""
+    operands = counter.to(gl.int64), increment, abort.to(gl.int64), timeout_ms
+    gl.inline_asm_elementwise(_arrive_asm(backoff_ns), "=&r,l,r,l,r", operands, gl.int32, False, 1)
+
+
+@gluon.jit
+def fence() -> None:
+    gl.inline_asm_elementwise("fence.acq_rel.gpu; mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def from_neighbour(values: gl.tensor) -> gl.tensor:
+    """Each even thread swaps its fp32 value with the odd thread after it."""
+    return gl.inline_asm_elementwise(
+        "shfl.sync.bfly.b32 $0, $1, 1, 31, 0xffffffff;", "=r,r", [values], gl.float32, False, 1
+    )

@@ -1,0 +1,136 @@
+"""A ring of weight tiles in shared memory, filled by the copy engine.
+
+The producer warp never waits for activations, so memory stays busy through every exchange. Each side
+keeps a cursor that counts tiles modulo twice the ring's length, which gives both the stage and the
+parity of its barriers.
+"""
+
+from dataclasses import dataclass
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from kogtune.kernels.compiler import descriptor_type, record
+
+PRODUCER_REGISTERS = gl.constexpr(40)
+_COPY_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=16, rank=3)
+
+
+@dataclass(frozen=True)
+class RingShape:
+    stages: int
+    tile_rows: int
+    tile_width: int
+    copies_per_tile: int
+    segment: int  # a copy's box is at most 256 long on any side, so rows are described as runs of segments
+
+    @property
+    def copies(self) -> int:
+        return self.stages * self.copies_per_tile
+
+    @property
+    def copy_rows(self) -> int:
+        return self.tile_rows // self.copies_per_tile
+
+    @property
+    def copy_bytes(self) -> int:
+        return 2 * self.copy_rows * self.tile_width
+
+    @property
+    def box(self) -> list[int]:
+        return [self.copy_rows, self.tile_width // self.segment, self.segment]
+
+    def descriptor_type(self, dtype: str) -> str:
+        return descriptor_type(dtype, self.box, _COPY_LAYOUT)
+
+    def describe(self, matrix: object, rows: int, width: int) -> TensorDescriptor:
+        """Address a contiguous `[rows, width]` tensor. What a tile overhangs arrives as zeros."""
+        shape = [rows, width // self.segment, self.segment]
+        return TensorDescriptor(matrix, shape, [width, self.segment, 1], self.box, _COPY_LAYOUT)
+
+
+@record
+class Ring:
+    copies: gl.shared_memory_descriptor  # as the copy engine sees it
+    tiles: gl.shared_memory_descriptor  # the same memory, as the consumer sees it
+    landed: gl.shared_memory_descriptor  # a barrier for each copy
+    freed: gl.shared_memory_descriptor  # a barrier for each stage
+    closed: gl.shared_memory_descriptor
+    shape: gl.constexpr
+
+    @gluon.jit
+    def advance(self, cursor: gl.tensor) -> gl.tensor:
+        return gl.where(cursor == 2 * self.shape.stages - 1, 0, cursor + 1)
+
+    @gluon.jit
+    def await_copy(self, copy: gl.tensor, wanted: gl.tensor) -> None:
+        copy = copy.to(gl.uint32) % (2 * self.shape.copies)
+        index, parity = (copy % self.shape.copies).to(gl.int32), (copy // self.shape.copies).to(gl.int32)
+        mbarrier.wait(self.landed.index(index), parity, pred=wanted)
+
+    @gluon.jit
+    def locate(self, cursor: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+        parity = (cursor >= self.shape.stages).to(gl.int32)
+        return cursor - parity * self.shape.stages, parity
+
+    @gluon.jit
+    def fill(
+        self, cursor: gl.tensor, live: gl.tensor, source: tma.tensor_descriptor, row: gl.tensor, column: gl.tensor, in_flight: gl.tensor
+    ) -> tuple[gl.tensor, gl.tensor]:
+        """Producer: copy the tile at `row`, `column`. Does nothing, and stays not `live`, once closed."""
+        stage, parity = self.locate(cursor)
+        # A new barrier counts its previous phase as complete, so no wait blocks on the first lap.
+        mbarrier.wait(self.freed.index(stage), parity ^ 1, pred=live)
+        live &= gl.max(self.closed.load(gl.BlockedLayout([1], [32], [1], [0])), 0) == 0
+        for part in gl.static_range(gl.constexpr(self.shape.copies_per_tile)):
+            self.await_copy(cursor * self.shape.copies_per_tile + part + 2 * self.shape.copies - in_flight, live)
+            copy = stage * self.shape.copies_per_tile + part
+            origin = row + part * self.shape.copy_rows, column // self.shape.segment, 0
+            mbarrier.expect(self.landed.index(copy), self.shape.copy_bytes, pred=live)
+            tma.async_copy_global_to_shared(source, origin, self.landed.index(copy), self.copies.index(copy), live)
+        return self.advance(cursor), live
+
+    @gluon.jit
+    def await_tile(self, cursor: gl.tensor) -> gl.shared_memory_descriptor:
+        stage, parity = self.locate(cursor)
+        for part in gl.static_range(gl.constexpr(self.shape.copies_per_tile)):
+            mbarrier.wait(self.landed.index(stage * self.shape.copies_per_tile + part), parity)
+        return self.tiles.index(stage)
+
+    @gluon.jit
+    def release(self, cursor: gl.tensor) -> gl.tensor:
+        stage, _ = self.locate(cursor)
+        gl.thread_barrier()  # one thread arrives, once every warp has read its row
+        mbarrier.arrive(self.freed.index(stage))
+        return self.advance(cursor)
+
+    @gluon.jit
+    def close(self, cursor: gl.tensor) -> None:
+        """Consumer: stop a producer that would go on for ever, with no copy left under way."""
+        ahead = cursor
+        for _ in range(self.shape.stages):
+            self.await_tile(ahead)
+            ahead = self.advance(ahead)
+        # The ring is full, so the producer is waiting for the stage at the cursor. Wake it to see the flag.
+        self.closed.store(gl.full([1], 1, gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
+        self.release(cursor)
+
+
+@gluon.jit
+def allocate_ring(source: tma.tensor_descriptor, shape: gl.constexpr) -> Ring:
+    box: gl.constexpr = shape.box
+    copies = gl.allocate_shared_memory(source.dtype, [shape.copies, box[0], box[1], box[2]], source.layout)
+    tile_layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+    tiles = copies._reinterpret(source.dtype, [shape.stages, shape.tile_rows, shape.tile_width], tile_layout)
+    landed = gl.allocate_shared_memory(gl.int64, [shape.copies, 1], mbarrier.MBarrierLayout())
+    freed = gl.allocate_shared_memory(gl.int64, [shape.stages, 1], mbarrier.MBarrierLayout())
+    for copy in range(shape.copies):
+        mbarrier.init(landed.index(copy), count=1)
+    for stage in range(shape.stages):
+        mbarrier.init(freed.index(stage), count=1)
+    unset = gl.full([1], 0, gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    closed = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]), unset)
+    fence_async_shared()  # the copy engine must see the barriers initialised
+    return Ring(copies, tiles, landed, freed, closed, shape)

@@ -1,0 +1,41 @@
+"""Sampling as an argmax: the best of `logit + temperature * Gumbel noise` is an exact draw from the softmax.
+
+So no program needs another's logits, only its best candidate. The torch twin is engine/sampling.py.
+"""
+
+import triton
+import triton.language as tl
+
+ID_BITS = tl.constexpr(24)
+MAX_VOCAB = 1 << 24
+_ID_MASK = tl.constexpr(MAX_VOCAB - 1)
+
+
+@triton.jit
+def _splitmix64(state: tl.tensor) -> tl.tensor:
+    state += 0x9E3779B97F4A7C15
+    state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
+    state = (state ^ (state >> 27)) * 0x94D049BB133111EB
+    return state ^ (state >> 31)
+
+
+@triton.jit
+def gumbel_noise(seed: tl.tensor, position: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    """A function of its arguments alone, so a reply doesn't depend on which program scored which id."""
+    counter = (position.to(tl.uint64) << ID_BITS) | ids.to(tl.uint64)
+    bits = _splitmix64(_splitmix64(seed) ^ counter) >> 41
+    uniform = (bits.to(tl.int32).to(tl.float32) + 0.5) * (1.0 / 8388608.0)  # 23 bits: never 0 or 1 in fp32
+    return -tl.log(-tl.log(uniform))
+
+
+@triton.jit
+def rank(scores: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    """A 56-bit integer that orders candidates by score, and ties toward the lowest id as torch does."""
+    bits = scores.to(tl.int32, bitcast=True)
+    ordered = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64) + 0x80000000
+    return (ordered << ID_BITS) | (_ID_MASK - ids).to(tl.int64)
+
+
+@triton.jit
+def ranked_id(ranked: tl.tensor) -> tl.tensor:
+    return _ID_MASK - (ranked & _ID_MASK).to(tl.int32)

@@ -1,0 +1,16 @@
+"""A self-tuning monokernel engine for single-request decoding."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kogtune.api import Engine, KogtuneError, Reply, Stream
+
+__all__ = ["Engine", "KogtuneError", "Reply", "Stream"]
+
+
+def __getattr__(name: str) -> object:
+    # Imported on first use, so that the store, the compile workers and `--help` don't wait for torch.
+    if name in __all__:
+        return getattr(import_module("kogtune.api"), name)
+    raise AttributeError(f"module 'kogtune' has no attribute {name!r}")

@@ -1,0 +1,37 @@
+"""The public Python interface."""
+
+import os
+
+import torch
+
+from kogtune.db.store import Store
+from kogtune.engine.decoder import Decoder
+from kogtune.engine.errors import KogtuneError
+from kogtune.engine.reply import Reply, Stream
+from kogtune.engine.target import Options, resolve
+
+__all__ = ["Engine", "KogtuneError", "Reply", "Stream"]
+
+
+class Engine(Decoder):
+    """A model, loaded with the best config that the store has for this device.
+
+    Args:
+        model: a Hugging Face id, a checkpoint folder, or `shape:NAME`.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
+        backend: "hopper" or "torch". By default the fastest that can run.
+        dtype: "bfloat16", "float16" or "float32". By default the checkpoint's.
+        max_context: caps the KV cache. By default the model's own context, cut to what fits.
+        db: the store. By default `KOGTUNE_DB`, else a file in the user's data folder.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        device: str | torch.device | None = None,
+        backend: str | None = None,
+        dtype: str | torch.dtype | None = None,
+        max_context: int | None = None,
+        db: str | os.PathLike[str] | None = None,
+    ) -> None:
+        super().__init__(resolve(Options(model, device, backend, dtype, max_context)), Store(db))

@@ -1,0 +1,1 @@
+"""What the hardware is, and what it does when timed."""

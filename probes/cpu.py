@@ -1,0 +1,62 @@
+"""A CPU's memory bandwidth and thread synchronisation, through the thread pool that torch decodes with."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from statistics import median
+
+import torch
+
+from kogtune.probes.identity import Device, free_bytes
+from kogtune.probes.results import Bandwidth, SyncCost
+
+_BUFFER_BYTES = 1 << 30  # well past any last-level cache
+_REGIONS = 500
+
+
+def thread_counts(cores: int) -> tuple[int, ...]:
+    return tuple(sorted({cores, max(cores // 2, 1), *(1 << power for power in range(cores.bit_length()))}))
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def measure_bandwidth(device: Device, repeats: int) -> Bandwidth:
+    buffer = torch.ones(min(_BUFFER_BYTES, free_bytes(device) // 4) // 4)
+    curve = tuple(
+        (threads, buffer.nbytes / _median_seconds(buffer.sum, threads, repeats) / 1e9)
+        for threads in thread_counts(device.hardware.units)
+    )
+    return Bandwidth(max(rate for _, rate in curve), "threads", curve)
+
+
+def measure_sync(device: Device, repeats: int) -> tuple[SyncCost, ...]:
+    """The cost of an operation with one element for each thread, the call from Python included."""
+
+    def cost(threads: int) -> SyncCost:
+        planes = torch.ones(1, threads, 1, 1)
+
+        def fork_and_join() -> None:
+            for _ in range(_REGIONS):
+                torch.nn.functional.avg_pool2d(planes, 1)  # pooling forks however small its input is
+
+        return SyncCost("fork-join", threads, threads, _median_seconds(fork_and_join, threads, repeats) / _REGIONS * 1e6)
+
+    return tuple(map(cost, thread_counts(device.hardware.units)))
+
+
+def _median_seconds(work: Callable[[], object], threads: int, repeats: int) -> float:
+    times = []
+    with using_threads(threads):
+        for _ in range(repeats + 1):
+            start = time.perf_counter()
+            work()
+            times.append(time.perf_counter() - start)
+    return median(times[1:])
