@@ -40,7 +40,9 @@ def writing(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
                 exists = path.exists()
                 if exists:
                     _copy(path, draft)
-                with _attached(draft, "STORAGE_VERSION 'v1.0.0'" if not exists else "READ_WRITE") as connection:
+                with _attached(
+                    draft, "STORAGE_VERSION 'v1.0.0'" if not exists else "READ_WRITE"
+                ) as connection:
                     schema.migrate(connection, _verified_version(connection, path) if exists else 0)
                     yield connection
                     connection.execute("CHECKPOINT")
@@ -94,10 +96,14 @@ def _explained(path: Path, verb: str) -> Iterator[None]:
     try:
         yield
     except Timeout:
-        raise StoreError(f"another process has held the store {path} for {_LOCK_TIMEOUT_S} s; try again") from None
+        raise StoreError(
+            f"another process has held the store {path} for {_LOCK_TIMEOUT_S} s; try again"
+        ) from None
     except (duckdb.Error, OSError, UnicodeError, RuntimeError) as error:
         cause = str(error).splitlines()[0].rstrip(".!")
-        raise StoreError(f"can't {verb} the store {path} ({cause}); repair or move it, or name another with --db") from error
+        raise StoreError(
+            f"can't {verb} the store {path} ({cause}); repair or move it, or name another with --db"
+        ) from error
 
 
 def _beside(path: Path, suffix: str) -> Path:

@@ -43,7 +43,9 @@ class Store:
     def trials(self, key: Key) -> list[Trial]:
         """Oldest first."""
         matches = " AND ".join(f"{column} = ?" for column in _KEY_COLUMNS)
-        query = f"SELECT config, context, outcome, tokens_per_s, detail FROM trials WHERE {matches} ORDER BY id"
+        query = (
+            f"SELECT config, context, outcome, tokens_per_s, detail FROM trials WHERE {matches} ORDER BY id"
+        )
         return [Trial(self._parse(config), *rest) for config, *rest in self._select(query, *astuple(key))]
 
     def add_tuning(self, tuning: Tuning) -> None:
@@ -58,7 +60,9 @@ class Store:
             SELECT [{key}], config, context, tokens_per_s, default_tokens_per_s, driver FROM tunings
             WHERE model = ? QUALIFY row_number() OVER (PARTITION BY {key} ORDER BY id DESC) = 1 ORDER BY id DESC
         """
-        return [Tuning(Key(*key), self._parse(config), *rest) for key, config, *rest in self._select(query, model)]
+        return [
+            Tuning(Key(*key), self._parse(config), *rest) for key, config, *rest in self._select(query, model)
+        ]
 
     def _insert(self, table: str, row: dict[str, Any]) -> None:
         row = row | {"recorded_at": datetime.now(UTC).replace(tzinfo=None)}
@@ -77,4 +81,6 @@ class Store:
         try:
             return dict(json.loads(text))
         except (ValueError, TypeError):
-            raise StoreError(f"the store {self.path} holds a malformed record; move it, or name another with --db") from None
+            raise StoreError(
+                f"the store {self.path} holds a malformed record; move it, or name another with --db"
+            ) from None

@@ -39,4 +39,8 @@ class Yardstick:
 
     def problem(self, logits: Tensor) -> str | None:
         error = relative_error(logits, self.exact)
-        return None if error <= self.allowed_error else f"logits are off by {error:.2e}; {self.allowed_error:.2e} is allowed"
+        return (
+            None
+            if error <= self.allowed_error
+            else f"logits are off by {error:.2e}; {self.allowed_error:.2e} is allowed"
+        )

@@ -19,8 +19,12 @@ class KVCache:
 
     @classmethod
     def allocate(cls, spec: ModelSpec, capacity: int, dtype: torch.dtype, device: torch.device) -> Self:
-        keys = torch.empty(spec.dims.layers, spec.dims.kv_heads, capacity, spec.dims.head_dim, dtype=dtype, device=device)
-        angles = torch.arange(capacity, dtype=torch.float32, device=device)[:, None] * _frequencies(spec).to(device)
+        keys = torch.empty(
+            spec.dims.layers, spec.dims.kv_heads, capacity, spec.dims.head_dim, dtype=dtype, device=device
+        )
+        angles = torch.arange(capacity, dtype=torch.float32, device=device)[:, None] * _frequencies(spec).to(
+            device
+        )
         return cls(keys, torch.empty_like(keys), angles.cos(), angles.sin_())
 
 

@@ -37,9 +37,13 @@ class Checkpoint(ModelSource):
                     raise KogtuneError(f"{self.name} lacks the tensor {name}; download or save it again")
                 stored = shards[stored_name].get_slice(stored_name)
                 if stored.get_dtype() not in _FLOAT_TYPES:
-                    raise KogtuneError(f"{name} is stored as {stored.get_dtype()}: quantisation isn't supported")
+                    raise KogtuneError(
+                        f"{name} is stored as {stored.get_dtype()}: quantisation isn't supported"
+                    )
                 if stored.get_shape() != list(wanted.shape):
-                    raise KogtuneError(f"{name} has shape {stored.get_shape()}, but config.json implies {list(wanted.shape)}")
+                    raise KogtuneError(
+                        f"{name} has shape {stored.get_shape()}, but config.json implies {list(wanted.shape)}"
+                    )
 
     def load_weights(self, spec: ModelSpec, device: str) -> Weights:
         with self._open() as shards:
@@ -58,7 +62,9 @@ class Checkpoint(ModelSource):
         found: set[int] = set()
         for config in (self.config, self._files.read_json("generation_config.json") or {}):
             ids = config.get("eos_token_id")
-            found.update(token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int))
+            found.update(
+                token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)
+            )
         return frozenset(found)
 
     @contextmanager
@@ -70,7 +76,9 @@ class Checkpoint(ModelSource):
                 try:
                     shard = stack.enter_context(safe_open(self._files.folder / name, "pt"))
                 except (SafetensorError, OSError) as error:
-                    raise KogtuneError(f"can't read {name} of {self.name} ({first_line(error)}); download it again") from None
+                    raise KogtuneError(
+                        f"can't read {name} of {self.name} ({first_line(error)}); download it again"
+                    ) from None
                 shards.update(dict.fromkeys(shard.keys(), shard))
             yield shards
 

@@ -49,7 +49,13 @@ class Decoder:
         return self._target.placement.max_context
 
     def generate(
-        self, prompt: Prompt, max_tokens: int = 64, temperature: float = 0.0, seed: int | None = None, *, ignore_end: bool = False
+        self,
+        prompt: Prompt,
+        max_tokens: int = 64,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        *,
+        ignore_end: bool = False,
     ) -> Reply:
         """Continue text or token ids, or answer chat messages.
 
@@ -59,7 +65,13 @@ class Decoder:
             return stream.reply()
 
     def stream(
-        self, prompt: Prompt, max_tokens: int = 64, temperature: float = 0.0, seed: int | None = None, *, ignore_end: bool = False
+        self,
+        prompt: Prompt,
+        max_tokens: int = 64,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        *,
+        ignore_end: bool = False,
     ) -> Stream:
         """As `generate`, but yields the text as it is made."""
         ends = frozenset() if ignore_end else self._end_tokens

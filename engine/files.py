@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -44,10 +45,13 @@ class ModelFiles:
         return content
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
-        import huggingface_hub  # slow to import, and a folder or a shape doesn't need it
+        # Slow to import, and a folder or a shape doesn't need it.
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils.tqdm import disable_progress_bars
 
         try:
-            return Path(huggingface_hub.snapshot_download(self.name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+            with disable_progress_bars() if patterns is _SMALL_FILES else nullcontext():
+                return Path(snapshot_download(self.name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
         except Exception as error:  # the hub's own errors, httpx's and the disk's
             raise KogtuneError(
                 f"{self.name} is not a folder, and the Hugging Face Hub didn't serve it ({first_line(error)}); "

@@ -33,7 +33,12 @@ class Stream(Iterator[str]):
     """
 
     def __init__(
-        self, tokens: Generator[int, None, None], request: Request, tokenizer: Tokenizer, source: Source, turn: "threading.RLock"
+        self,
+        tokens: Generator[int, None, None],
+        request: Request,
+        tokenizer: Tokenizer,
+        source: Source,
+        turn: "threading.RLock",
     ) -> None:
         self._tokens, self._sampling, self._source, self._turn = tokens, request.sampling, source, turn
         self._text = TextStream(tokenizer, () if request.is_chat else request.prompt[-_CONTEXT_TOKENS:])

@@ -26,12 +26,22 @@ def _sized(layers: int, hidden: int, ffn: int, heads: int, kv_heads: int, tied: 
 def _llama3(rope_factor: float) -> dict[str, object]:
     band = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
     scaling = {"rope_type": "llama3", "factor": rope_factor, **band}
-    return _LLAMA | {"vocab_size": 128256, "max_position_embeddings": 131072, "rope_theta": 5e5, "rope_scaling": scaling}
+    return _LLAMA | {
+        "vocab_size": 128256,
+        "max_position_embeddings": 131072,
+        "rope_theta": 5e5,
+        "rope_scaling": scaling,
+    }
 
 
 _LLAMA: dict[str, object] = {"model_type": "llama", "rms_norm_eps": 1e-5}
 _SMOLLM2 = _LLAMA | {"vocab_size": 49152, "max_position_embeddings": 8192, "rope_theta": 1e5}
-_QWEN3: dict[str, object] = {"model_type": "qwen3", "vocab_size": 151936, "max_position_embeddings": 40960, "rope_theta": 1e6}
+_QWEN3: dict[str, object] = {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1e6,
+}
 
 SHAPES: dict[str, Config] = {
     "smollm2-135m": _SMOLLM2 | _sized(30, 576, 1536, 9, 3, tied=True),

@@ -47,7 +47,9 @@ def measure_sync(device: Device, repeats: int) -> tuple[SyncCost, ...]:
             for _ in range(_REGIONS):
                 torch.nn.functional.avg_pool2d(planes, 1)  # pooling forks however small its input is
 
-        return SyncCost("fork-join", threads, threads, _median_seconds(fork_and_join, threads, repeats) / _REGIONS * 1e6)
+        return SyncCost(
+            "fork-join", threads, threads, _median_seconds(fork_and_join, threads, repeats) / _REGIONS * 1e6
+        )
 
     return tuple(map(cost, thread_counts(device.hardware.units)))
 

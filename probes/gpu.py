@@ -58,7 +58,9 @@ def measure_sync(device: Device, repeats: int) -> tuple[SyncCost, ...] | Skipped
     def cost(protocol: str, words: int) -> SyncCost:
         build = kernels.ExchangeBuild(protocol, programs, words)
         launch = kernels.compile_exchange(build)[programs, 1, 1]
-        workspace = torch.empty(kernels.HEADER_WORDS.value + 2 * words, dtype=torch.int32, device=device.address)
+        workspace = torch.empty(
+            kernels.HEADER_WORDS.value + 2 * words, dtype=torch.int32, device=device.address
+        )
         elapsed_us = _median_us(lambda: launch(workspace.zero_(), _ROUNDS, _TIMEOUT_MS, build), repeats)
         if workspace[0]:
             raise RuntimeError(f"a {protocol} exchange timed out")

@@ -54,7 +54,8 @@ class Measurements:
     def from_json(cls, stored: dict[str, Any]) -> Self:
         bandwidth, sync, launch = stored["bandwidth"], stored["sync"], stored["launch"]
         return cls(
-            bandwidth=_skipped(bandwidth) or Bandwidth(**bandwidth | {"curve": tuple(map(tuple, bandwidth["curve"]))}),
+            bandwidth=_skipped(bandwidth)
+            or Bandwidth(**bandwidth | {"curve": tuple(map(tuple, bandwidth["curve"]))}),
             sync=_skipped(sync) or tuple(SyncCost(**cost) for cost in sync),
             launch=_skipped(launch) or LaunchCost(**launch),
             locality=Skipped(**stored["locality"]),

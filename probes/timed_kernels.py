@@ -37,9 +37,13 @@ class StreamBuild(Constants):
 
 
 @gluon.jit
-def _stream(source: tma.tensor_descriptor, tiles: gl.tensor, in_flight: gl.tensor, build: gl.constexpr) -> None:
+def _stream(
+    source: tma.tensor_descriptor, tiles: gl.tensor, in_flight: gl.tensor, build: gl.constexpr
+) -> None:
     ring = allocate_ring(source, gl.constexpr(build.ring))
-    gl.warp_specialize([(_discard, (ring, tiles)), (_fill, (ring, source, tiles, in_flight))], [1], [PRODUCER_REGISTERS])
+    gl.warp_specialize(
+        [(_discard, (ring, tiles)), (_fill, (ring, source, tiles, in_flight))], [1], [PRODUCER_REGISTERS]
+    )
 
 
 @gluon.jit
@@ -59,7 +63,12 @@ def _discard(ring: Ring, tiles: gl.tensor) -> None:
 
 def compile_stream(build: StreamBuild) -> CompiledKernel:
     """The weight stream with no model behind it."""
-    signature = {"source": build.ring.descriptor_type("bf16"), "tiles": "i32", "in_flight": "i32", "build": build}
+    signature = {
+        "source": build.ring.descriptor_type("bf16"),
+        "tiles": "i32",
+        "in_flight": "i32",
+        "build": build,
+    }
     return compile_for_hopper(_stream, signature, WARPS, evict_first=True)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kogtune.db.records import Parameters
 from kogtune.engine.sampling import Sampling
-from kogtune.engine.spec import ModelSpec
+from kogtune.engine.spec import DType, ModelSpec
 from kogtune.engine.weights import Weights
 from kogtune.probes.identity import Device
 
@@ -50,6 +50,11 @@ class Backend(ABC, Generic[Config]):
     @abstractmethod
     def problem(config: Config, placement: Placement) -> str | None:
         """Why this config can't run here, or None if it can."""
+
+    @staticmethod
+    def compute_dtype(config: Config, spec: ModelSpec) -> DType:
+        """What the weights and the cache are held in."""
+        return spec.dtype
 
     @classmethod
     def is_legal(cls, parameters: Parameters, placement: Placement) -> bool:

@@ -101,4 +101,6 @@ def program_choices(dims: Dimensions, sm_count: int) -> tuple[int, ...]:
 def _longest_share(dims: Dimensions, programs: int, tile_rows: int) -> int:
     """The weights of one layer that the busiest program reads."""
     layer = dims.matrices[:-1]
-    return sum(ceil_div(matrix.outputs, tile_rows * programs) * matrix.parts * matrix.width for matrix in layer)
+    return sum(
+        ceil_div(matrix.outputs, tile_rows * programs) * matrix.parts * matrix.width for matrix in layer
+    )

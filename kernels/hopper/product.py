@@ -25,7 +25,13 @@ def result_layout(warps: int) -> gl.BlockedLayout:
 
 @gluon.jit
 def stream_matrix(
-    ring: Ring, cursor: gl.tensor, live: gl.tensor, source: tma.tensor_descriptor, layer: gl.tensor, matrix: gl.constexpr, build: gl.constexpr
+    ring: Ring,
+    cursor: gl.tensor,
+    live: gl.tensor,
+    source: tma.tensor_descriptor,
+    layer: gl.tensor,
+    matrix: gl.constexpr,
+    build: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
     """Producer: copy this program's tiles of one layer's matrix."""
     plan: gl.constexpr = build.plan
@@ -130,6 +136,8 @@ def _accumulate_tiles(
         # Summing across a thread's loads first gives it eight independent chains of additions.
         partial = gl.sum(products.reshape([warps, ring.shape.tile_width // 256, 256]), 1)
         cursor = ring.release(cursor)
-        row_sums = gl.convert_layout(gl.sum(partial, 1), gl.SliceLayout(1, result_layout(warps)), assert_trivial=True)
+        row_sums = gl.convert_layout(
+            gl.sum(partial, 1), gl.SliceLayout(1, result_layout(warps)), assert_trivial=True
+        )
         sums = gl.where(thread == slot, sums + row_sums[:, None], sums)
     return sums, cursor

@@ -46,7 +46,9 @@ def _constraints(kinds: str, words: int) -> str:
 def _load_asm(words: int) -> str:
     """Operands, `words` of each: result, address, wanted, fallback."""
     fall_back = "".join(f"mov.b32 ${i}, ${3 * words + i};" for i in range(words))
-    loads = "".join(f"setp.ne.u32 p, ${2 * words + i}, 0; @p {_load_group(i, words)}" for i in range(0, words, 4))
+    loads = "".join(
+        f"setp.ne.u32 p, ${2 * words + i}, 0; @p {_load_group(i, words)}" for i in range(0, words, 4)
+    )
     return f"{{ .reg .pred p; {fall_back} {loads} }}"
 
 
@@ -98,12 +100,19 @@ def load_words(addresses: gl.tensor, wanted: gl.tensor, fallback: gl.tensor) -> 
     """Relaxed loads at GPU scope. A thread's addresses, and `wanted`, come in aligned groups of four."""
     words: gl.constexpr = _words_per_thread(addresses.type)
     operands = addresses, wanted.to(gl.int32), fallback
-    return gl.inline_asm_elementwise(_load_asm(words), _constraints("=&r l r r", words), operands, gl.int32, False, words)
+    return gl.inline_asm_elementwise(
+        _load_asm(words), _constraints("=&r l r r", words), operands, gl.int32, False, words
+    )
 
 
 @gluon.jit
 def await_tag(
-    addresses: gl.tensor, seen: gl.tensor, tag: gl.tensor, abort: gl.tensor, timeout_ms: gl.tensor, backoff_ns: gl.constexpr
+    addresses: gl.tensor,
+    seen: gl.tensor,
+    tag: gl.tensor,
+    abort: gl.tensor,
+    timeout_ms: gl.tensor,
+    backoff_ns: gl.constexpr,
 ) -> gl.tensor:
     """Reload each group of `seen` until its low bytes equal `tag`, or the launch is aborted."""
     words: gl.constexpr = _words_per_thread(addresses.type)
@@ -115,7 +124,11 @@ def await_tag(
 
 @gluon.jit
 def arrive_and_await_flip(
-    counter: gl.tensor, increment: gl.tensor, abort: gl.tensor, timeout_ms: gl.tensor, backoff_ns: gl.constexpr
+    counter: gl.tensor,
+    increment: gl.tensor,
+    abort: gl.tensor,
+    timeout_ms: gl.tensor,
+    backoff_ns: gl.constexpr,
 ) -> None:
     """Thread 0 adds to the counter (release), then waits for its top bit to change (acquire)."""
     operands = counter.to(gl.int64), increment, abort.to(gl.int64), timeout_ms

@@ -77,7 +77,13 @@ class Ring:
 
     @gluon.jit
     def fill(
-        self, cursor: gl.tensor, live: gl.tensor, source: tma.tensor_descriptor, row: gl.tensor, column: gl.tensor, in_flight: gl.tensor
+        self,
+        cursor: gl.tensor,
+        live: gl.tensor,
+        source: tma.tensor_descriptor,
+        row: gl.tensor,
+        column: gl.tensor,
+        in_flight: gl.tensor,
     ) -> tuple[gl.tensor, gl.tensor]:
         """Producer: copy the tile at `row`, `column`. Does nothing, and stays not `live`, once closed."""
         stage, parity = self.locate(cursor)
@@ -85,11 +91,15 @@ class Ring:
         mbarrier.wait(self.freed.index(stage), parity ^ 1, pred=live)
         live &= gl.max(self.closed.load(gl.BlockedLayout([1], [32], [1], [0])), 0) == 0
         for part in gl.static_range(gl.constexpr(self.shape.copies_per_tile)):
-            self.await_copy(cursor * self.shape.copies_per_tile + part + 2 * self.shape.copies - in_flight, live)
+            self.await_copy(
+                cursor * self.shape.copies_per_tile + part + 2 * self.shape.copies - in_flight, live
+            )
             copy = stage * self.shape.copies_per_tile + part
             origin = row + part * self.shape.copy_rows, column // self.shape.segment, 0
             mbarrier.expect(self.landed.index(copy), self.shape.copy_bytes, pred=live)
-            tma.async_copy_global_to_shared(source, origin, self.landed.index(copy), self.copies.index(copy), live)
+            tma.async_copy_global_to_shared(
+                source, origin, self.landed.index(copy), self.copies.index(copy), live
+            )
         return self.advance(cursor), live
 
     @gluon.jit

@@ -1,0 +1,45 @@
+"""The `kogtune` command. Each subcommand imports its heavy parts only when it runs, so `--help` is instant."""
+
+import logging
+import sys
+from typing import Any
+
+import click
+
+from kogtune.cli.bench import bench
+from kogtune.cli.generate import generate
+from kogtune.cli.lookup import lookup
+from kogtune.cli.probe import probe
+from kogtune.cli.tune import tune
+from kogtune.db.records import StoreError
+from kogtune.engine.errors import KogtuneError
+
+_INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (KogtuneError, StoreError) as error:
+            raise click.ClickException(str(error)) from error
+        except KeyboardInterrupt:
+            sys.exit(_INTERRUPTED)
+
+
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "Warning: " if record.levelno >= logging.WARNING else ""
+        click.echo(label + record.getMessage(), err=True)
+
+
+@click.group(cls=_Commands, commands=[probe, tune, lookup, generate, bench])
+@click.version_option(package_name="kogtune")
+def main() -> None:
+    """Decode one request as fast as memory allows, with a kernel that is tuned to this machine.
+
+    MODEL is a Hugging Face id, a checkpoint folder, or shape:NAME for random weights of a real size.
+    """
+    log = logging.getLogger("kogtune")
+    log.handlers, log.propagate = [_ToStderr()], False
+    log.setLevel(logging.INFO)

@@ -1,0 +1,3 @@
+from kogtune.cli import main
+
+main()

@@ -1,0 +1,94 @@
+"""Decode speed as a caller sees it, beside the memory ceiling of the same run."""
+
+import logging
+import time
+from dataclasses import asdict, replace
+from statistics import median
+from typing import Any
+
+import torch
+
+from kogtune.db.store import Store
+from kogtune.engine.cache import bytes_per_position
+from kogtune.engine.decoder import Decoder
+from kogtune.engine.errors import first_line
+from kogtune.engine.spec import DTYPE_BYTES
+from kogtune.engine.startup import Tunings
+from kogtune.engine.target import Options, Target, resolve
+from kogtune.probes.identity import conditions
+from kogtune.probes.measure import measure_bandwidth
+from kogtune.probes.results import Bandwidth
+from kogtune.workload import Workload
+
+log = logging.getLogger("kogtune")
+
+
+def bench(options: Options, store: Store, workload: Workload, runs: int, baseline: bool) -> dict[str, Any]:
+    """The figures of `kogtune bench --json`."""
+    started = time.perf_counter()
+    target = resolve(replace(options, max_context=options.max_context or workload.context))
+    target.require_context(
+        workload.context, f"{workload.prompt_tokens:,} tokens in and {workload.new_tokens:,} out"
+    )
+    spec, device = target.placement.spec, target.placement.device
+    resolved = time.perf_counter()
+    choice = Tunings(target, store).choose(workload.context)
+    lookup_ms = (time.perf_counter() - resolved) * 1e3
+    figures = _time_engine(target, store, workload, runs, started)
+
+    bandwidth = measure_bandwidth(device)  # the engine is gone by now, so there is memory for it
+    values = spec.dims.streamed_parameters + spec.dims.cached_values(
+        workload.prompt_tokens + workload.new_tokens // 2
+    )
+    bytes_per_token = values * DTYPE_BYTES[target.backend.compute_dtype(choice.config, spec)]
+    ceiling = bandwidth.read_gb_per_s if isinstance(bandwidth, Bandwidth) else None
+    return {
+        "model": target.source.name,
+        "random_weights": target.source.random_weights,
+        "dtype": spec.dtype,
+        "device": device.name,
+        "driver": device.driver,
+        "backend": target.backend.name,
+        "version": target.backend.version(),
+        "config_source": choice.source,
+        "config": asdict(choice.config),
+        **asdict(workload),
+        **figures,
+        "lookup_ms": lookup_ms,
+        "bytes_per_token": bytes_per_token,
+        "ceiling_gb_per_s": ceiling,
+        "ceiling_fraction": ceiling and figures["tokens_per_s"] * bytes_per_token / (ceiling * 1e9),
+        "baseline": _baseline(target, workload, runs) if baseline else None,
+    }
+
+
+def _time_engine(
+    target: Target, store: Store, workload: Workload, runs: int, started: float
+) -> dict[str, Any]:
+    spec, device = target.placement.spec, target.placement.device
+    engine = Decoder(target, store)
+    ready_s = time.perf_counter() - started
+    prompt = workload.token_ids(spec.dims.vocab)[: workload.prompt_tokens]
+    cold, *warm = (engine.generate(prompt, workload.new_tokens, ignore_end=True) for _ in range(runs + 1))
+    speeds = [reply.tokens_per_s or 0.0 for reply in warm]
+    return {
+        "tokens_per_s": median(speeds),
+        "runs": speeds,
+        "first_token_ms": median(reply.first_token_ms or 0.0 for reply in warm),
+        "cold_first_token_ms": cold.first_token_ms,
+        "ready_s": ready_s,
+        "conditions": asdict(conditions(device)),
+        "weight_bytes": spec.weight_bytes,
+        "cache_bytes": engine.max_context * bytes_per_position(spec, DTYPE_BYTES[spec.dtype]),
+        "peak_gpu_bytes": torch.cuda.max_memory_reserved(device.address) if device.is_gpu else None,
+    }
+
+
+def _baseline(target: Target, workload: Workload, runs: int) -> dict[str, Any]:
+    from kogtune.baseline import measure_baseline  # transformers takes seconds to import
+
+    log.info("Timing transformers, which may compile for some minutes.")
+    try:
+        return asdict(measure_baseline(target, workload, runs))
+    except Exception as error:  # whatever another library does must not lose our own figures
+        return {"reason": f"failed: {first_line(error)}"}

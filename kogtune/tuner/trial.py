@@ -1,0 +1,50 @@
+"""One trial, inside the worker: check a config's logits, then time the real decode."""
+
+import time
+from statistics import median
+
+from kogtune.db.records import Parameters, Trial
+from kogtune.engine.accuracy import Yardstick
+from kogtune.engine.sampling import Sampling
+from kogtune.engine.target import Options, resolve
+from kogtune.workload import Workload
+
+_CHECKED_POSITIONS = 16
+
+
+class Rig:
+    """The model, loaded once for many trials."""
+
+    def __init__(self, options: Options, workload: Workload) -> None:
+        target = resolve(options)
+        spec = target.placement.spec
+        self._workload = workload
+        self._token_ids = workload.token_ids(spec.dims.vocab)
+        self._prefilled = max(workload.context - _CHECKED_POSITIONS, 0)
+        self._backend, weights = target.load()
+        self._yardstick = Yardstick.measure(spec, weights, self._token_ids, self._prefilled)
+        self._replies: dict[object, list[int]] = {}  # of the configs whose logits were right
+
+    def __call__(self, parameters: Parameters, runs: int) -> Trial:
+        context = self._workload.context
+        config = self._backend.config_type(**parameters)
+        self._backend.configure(config)
+        if config not in self._replies:
+            logits = self._backend.logits(self._token_ids, self._prefilled)  # also the warm-up
+            if problem := self._yardstick.problem(logits):
+                return Trial(parameters, context, "wrong", detail=problem)
+        speeds = []
+        for _ in range(runs):
+            reply, tokens_per_s = self._decode()
+            if reply != self._replies.setdefault(config, reply):
+                return Trial(parameters, context, "wrong", detail="two runs gave different tokens")
+            speeds.append(tokens_per_s)
+        return Trial(parameters, context, "ok", median(speeds))
+
+    def _decode(self) -> tuple[list[int], float]:
+        reply, times = [], []
+        prompt = self._token_ids[: self._workload.prompt_tokens]
+        for token in self._backend.decode(prompt, Sampling(self._workload.new_tokens)):
+            times.append(time.perf_counter())
+            reply.append(token)
+        return reply, (len(reply) - 1) / (times[-1] - times[0])

@@ -1,0 +1,145 @@
+"""A whole tuning: probe, search, confirm, store."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+
+from kogtune.db.records import Parameters, Trial, Tuning
+from kogtune.db.store import Store
+from kogtune.engine.backends.hopper import HopperBackend, build_for
+from kogtune.engine.errors import KogtuneError
+from kogtune.engine.startup import Tunings
+from kogtune.engine.target import Options, Target, resolve
+from kogtune.kernels.hopper.config import HopperConfig
+from kogtune.kernels.hopper.program import Build
+from kogtune.probes.identity import identify
+from kogtune.probes.results import Bandwidth, Measurements
+from kogtune.probing import stored_or_probed
+from kogtune.tuner import confirm
+from kogtune.tuner.lab import Lab
+from kogtune.tuner.search import Search, identity
+from kogtune.tuner.space import SPACES
+from kogtune.tuner.trial import Rig
+from kogtune.workload import Workload
+
+_DEFAULT_CONTEXT = 160
+_LEAST_CONTEXT = 4
+_GPU_NEW_TOKENS, _CPU_NEW_TOKENS = 128, 16
+_MAX_BATCH = 12  # larger batches compile no faster for each result that the sampler sees
+_FINALISTS = 3
+
+# Told the stage, how much of it is done out of how much, and the best tokens/s so far.
+Progress = Callable[[str, int, int, float | None], None]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tuning: Tuning
+    promoted: bool  # the winner is not the config that it was up against
+    trials: int  # configs tried for this key and context, by earlier runs too
+    new_trials: dict[str, int]  # this run's, by outcome
+
+
+def tune(
+    options: Options, store: Store, trials: int, budget_s: float, context: int | None, progress: Progress
+) -> Outcome:
+    """Try up to `trials` new configs, until `budget_s` has passed. Each is stored as it ends."""
+    deadline = time.monotonic() + budget_s
+    target = resolve(replace(options, max_context=options.max_context or context or _DEFAULT_CONTEXT))
+    workload = _workload(target, context)
+    target.source.check(target.placement.spec)
+    store.check_writable()
+    probes = stored_or_probed(target.placement.device, store)
+    key = target.key(workload.context)
+    history = [trial for trial in store.trials(key) if trial.context == workload.context]
+    search = Search(SPACES[key.backend](target.placement, probes, workload.context), history)
+    outcomes: Counter[str] = Counter()
+
+    def keep(trial: Trial) -> None:
+        store.add_trial(key, trial)
+        search.tell(trial)
+        outcomes[trial.outcome] += 1
+
+    with _lab(options, target, workload, probes) as lab:
+        _explore(search, lab, trials, deadline, keep, progress)
+        default = asdict(target.backend.default_config(target.placement))
+        choice = Tunings(target, store).choose(workload.context)
+        incumbent = asdict(choice.config)
+        finalists = [incumbent, default, *(trial.config for trial in search.leaders(_FINALISTS))]
+        contenders = _race(finalists, lab, keep, progress)
+
+    winner = confirm.pick(contenders, incumbent)
+    default_speed = next(
+        (contender.tokens_per_s for contender in contenders if contender.config == default), None
+    )
+    tuning = Tuning(
+        key,
+        winner.config,
+        workload.context,
+        winner.tokens_per_s,
+        default_speed,
+        target.placement.device.driver,
+    )
+    store.add_tuning(tuning)
+    return Outcome(tuning, winner.config != incumbent, search.tried, dict(outcomes))
+
+
+def _explore(
+    search: Search, lab: Lab, trials: int, deadline: float, keep: Callable[[Trial], None], progress: Progress
+) -> None:
+    done = 0
+    progress("Searching", done, trials, None)
+    while batch := search.ask(min(lab.batch_size, trials - done)):
+        for trial in lab.try_batch(batch):
+            keep(trial)
+            done += 1
+            progress("Searching", done, trials, next((best.tokens_per_s for best in search.leaders(1)), None))
+            if time.monotonic() >= deadline:
+                return
+
+
+def _race(
+    finalists: list[Parameters], lab: Lab, keep: Callable[[Trial], None], progress: Progress
+) -> list[confirm.Contender]:
+    results: list[Trial] = []
+    total = confirm.ROUNDS * len(set(map(identity, finalists)))
+
+    def run(config: Parameters) -> Trial:
+        results.append(trial := lab.run(config))
+        if trial.outcome != "ok":
+            keep(trial)
+        progress("Confirming", len(results), total, None)
+        return trial
+
+    if not (contenders := confirm.race(finalists, run)):
+        raise KogtuneError(f"no config works; the last one was {results[-1].outcome}: {results[-1].detail}")
+    return contenders
+
+
+def _workload(target: Target, context: int | None) -> Workload:
+    context = context or min(_DEFAULT_CONTEXT, target.placement.max_context)
+    if context < _LEAST_CONTEXT:
+        raise KogtuneError(f"a context of {context} is too short to time; use at least {_LEAST_CONTEXT}")
+    target.require_context(context, f"--context {context}")
+    new_tokens = min(_GPU_NEW_TOKENS if target.placement.device.is_gpu else _CPU_NEW_TOKENS, context - 1)
+    return Workload(context - new_tokens, new_tokens)
+
+
+def _lab(options: Options, target: Target, workload: Workload, probes: Measurements) -> Lab:
+    spec = target.placement.spec
+
+    def hopper_build(parameters: Parameters) -> Build:
+        return build_for(spec, HopperConfig(**parameters))  # type: ignore[arg-type]
+
+    compiles = target.backend is HopperBackend
+    # A trial is hung once it has taken 20 times as long as streaming the weights for each of its tokens.
+    gb_per_s = probes.bandwidth.read_gb_per_s if isinstance(probes.bandwidth, Bandwidth) else 1.0
+    return Lab(
+        make_rig=partial(Rig, replace(options, max_context=workload.context), workload),
+        build_for=hopper_build if compiles else None,
+        context=workload.context,
+        timeout_s=60 + 20 * 3 * workload.context * spec.weight_bytes / (gb_per_s * 1e9),
+        batch_size=min(identify("cpu").hardware.units, _MAX_BATCH) if compiles else 1,
+    )

@@ -1,0 +1,140 @@
+"""A child process that does one kind of work, and can crash, hang or be killed without harming the tuner."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from tempfile import TemporaryFile
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from kogtune.engine.errors import KogtuneError, first_line
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class Crashed(Exception):
+    """The work raised, or its process died."""
+
+
+class Hung(Exception):
+    pass
+
+
+class Worker(Generic[Arguments, Result]):
+    """Calls `set_up()` in a child, then calls what that returned. After any failure, a new child takes over."""
+
+    def __init__(self, set_up: Callable[[], Callable[Arguments, Result]]) -> None:
+        self._set_up = set_up
+        self._child: _Child | None = None
+        self._closed = False
+
+    def start(self) -> "_Child":
+        """Begin setting up, without waiting for it."""
+        if self._closed:
+            raise KogtuneError("the worker was closed")
+        self._child = self._child or _Child(self._set_up)
+        return self._child
+
+    def call(self, timeout_s: float, /, *arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
+        """The timeout starts once the child is set up. A failure to set up is no fault of the call's."""
+        child = self.start()
+        try:
+            child.await_ready()
+            result: Result = child.exchange((arguments, named), timeout_s)
+        except BaseException:
+            self.stop()
+            raise
+        return result
+
+    def stop(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            child.kill()
+
+    def close(self) -> None:
+        """Stop for good. Another thread may be inside `call`."""
+        self._closed = True
+        self.stop()
+
+
+class _Child:
+    def __init__(self, set_up: object) -> None:
+        self._connection, theirs = Pipe()
+        self._log = TemporaryFile()  # noqa: SIM115 (lives as long as the child)
+        self._ready = False
+        with theirs:
+            # In a process group of its own, Ctrl-C passes it by and a kill takes its compilers too.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                process_group=0,
+            )
+        self._connection.send(sys.path)
+        self._connection.send(set_up)
+
+    def await_ready(self) -> None:
+        if not self._ready:
+            try:
+                self._receive(None)
+            except Crashed as error:
+                raise KogtuneError(f"a tuning worker couldn't start: {error}") from None
+            self._ready = True
+
+    def exchange(self, request: object, timeout_s: float) -> Any:
+        with suppress(OSError):  # it died while idle, which receiving will report
+            self._connection.send(request)
+        return self._receive(timeout_s)
+
+    def kill(self) -> None:
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.communicate()
+        self._log.close()
+
+    def _receive(self, timeout_s: float | None) -> Any:
+        try:
+            if not self._connection.poll(timeout_s):
+                raise Hung(f"no answer in {timeout_s:.0f} s")
+            failure, result = self._connection.recv()
+        except (EOFError, OSError):
+            raise Crashed(
+                f"the process ended with status {self._process.wait()}{self._last_words()}"
+            ) from None
+        if failure:
+            raise Crashed(failure)
+        return result
+
+    def _last_words(self) -> str:
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return f": {lines[-1]}" if lines else ""
+
+
+def _serve(connection: Connection) -> None:
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    sys.path[:] = connection.recv()
+    try:
+        work = connection.recv()()
+        connection.send((None, None))
+        while True:
+            arguments, named = connection.recv()
+            connection.send((None, work(*arguments, **named)))
+    except Exception as error:
+        connection.send((first_line(error), None))
+
+
+def _die_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)  # returns when the parent's end closes, even after `kill -9`
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,111 @@
+"""Small checkpoints of every family, built with transformers, and transformers' answers for them."""
+
+import os
+import random
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+def sized(model_type, hidden, ffn, heads, kv_heads, vocab=512, **rest):
+    return {
+        "model_type": model_type,
+        "hidden_size": hidden,
+        "intermediate_size": ffn,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocab,
+        "num_hidden_layers": 2,
+        "max_position_embeddings": 8192,
+        "eos_token_id": None,
+        **rest,
+    }
+
+
+MODELS = {
+    "llama2": sized("llama", 256, 688, 4, 4, rope_parameters={"rope_type": "linear", "factor": 2.0}),
+    "llama3": sized("llama", 576, 1536, 9, 3, tie_word_embeddings=True, rope_parameters=LLAMA3_ROPE),
+    "mistral": sized("mistral", 128, 14336, 4, 2, head_dim=96, sliding_window=20),
+    "qwen2": sized("qwen2", 896, 640, 14, 2, use_sliding_window=True, sliding_window=24, max_window_layers=1),
+    "qwen3": sized("qwen3", 320, 768, 4, 2, head_dim=128, tie_word_embeddings=True),
+    # No size is a multiple of a tile, every matrix has a bias, and ids don't fit 16 bits.
+    "ragged": sized("llama", 75, 301, 3, 1, vocab=70001, head_dim=24, attention_bias=True, mlp_bias=True),
+    # Most of a GPU's programs get no row of any matrix.
+    "tiny": sized("llama", 32, 48, 2, 1, vocab=50),
+    # Rows span several tiles, and a few programs need several batches for them.
+    "wide": sized("qwen3", 2560, 2304, 40, 8, vocab=2000, head_dim=64),
+}
+
+
+def build(folder, config, dtype=torch.bfloat16, **saving):
+    """transformers' own initial values would hide bugs: gains of 1, biases of 0, and uniform attention."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if "norm" in name:
+                weight.normal_(1.0, 0.3)
+            elif "bias" in name:
+                weight.normal_(0.0, 0.3)
+            else:
+                weight.normal_(0.0, (1.5 if "q_proj" in name or "k_proj" in name else 1.0) * weight.shape[1] ** -0.5)
+    model.to(dtype).save_pretrained(folder, **saving)
+    return folder
+
+
+def smollm2_folder():
+    """A machine with no network names a copy in KOGTUNE_TEST_SMOLLM2."""
+    patterns = ["*.json", "*.txt", "model.safetensors"]
+    return os.environ.get("KOGTUNE_TEST_SMOLLM2") or snapshot_download(SMOLLM2, allow_patterns=patterns, ignore_patterns="*/*")
+
+
+def cut_smollm2(folder, layers=3, vocab=4096):
+    """Real weights, with their outliers, in a small checkpoint."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(smollm2_folder(), num_hidden_layers=layers)
+    model.resize_token_embeddings(vocab)
+    model.save_pretrained(folder)
+    return folder
+
+
+def random_ids(count, vocab, seed=0):
+    return random.Random(seed).choices(range(vocab), k=count)
+
+
+@torch.no_grad()
+def transformers_logits(folder, token_ids, dtype, device="cpu"):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+    return model(torch.tensor([token_ids], device=device)).logits[0].float().cpu()
+
+
+def relative_error(logits, exact):
+    return ((logits.double() - exact).norm() / exact.double().norm()).item()
+
+
+class Rule:
+    """The accuracy rule for one input, with transformers as the yardstick."""
+
+    def __init__(self, folder, token_ids, device="cpu"):
+        self.exact = transformers_logits(folder, token_ids, torch.float32, device)
+        self.rough = transformers_logits(folder, token_ids, torch.bfloat16, device)
+
+    def check_logits(self, logits, start=0):
+        exact, rough = self.exact[start:], self.rough[start:]
+        assert relative_error(logits[start:], exact) <= 1.1 * relative_error(rough, exact)
+
+    def check_greedy(self, prompt, reply):
+        """The input was `prompt + reply`. Each token is the best, or as near to it as bf16's error."""
+        rows = slice(len(prompt) - 1, -1)
+        exact = self.exact[rows]
+        shortfall = exact.max(1).values - exact[range(len(reply)), reply]
+        assert (shortfall <= 1.1 * (self.rough[rows] - exact).abs().max(1).values).all()

@@ -1,0 +1,86 @@
+import json
+import logging
+import shutil
+from functools import cache
+
+import checkpoints
+import pytest
+import torch
+import transformers
+from click.testing import CliRunner
+from hypothesis import settings
+
+from kogtune.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)):
+        pytest.skip("needs an H100 or H200")
+
+
+@pytest.fixture(autouse=True)
+def db(tmp_path, monkeypatch):
+    """No test touches the user's store."""
+    path = tmp_path / "store.duckdb"
+    monkeypatch.setenv("KOGTUNE_DB", str(path))
+    return path
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """`model(name)` is the folder of a shared checkpoint. Don't change it."""
+
+    @cache
+    def folder(name, dtype=torch.bfloat16):
+        path = tmp_path_factory.mktemp(name)
+        return checkpoints.cut_smollm2(path) if name == "real" else checkpoints.build(path, checkpoints.MODELS[name], dtype)
+
+    return folder
+
+
+@pytest.fixture
+def edited(model, tmp_path):
+    """`edited(name, key=value)` is a private copy with keys of its config changed. `...` removes one."""
+
+    def copy(name, **changes):
+        folder = shutil.copytree(model(name), tmp_path / "edited", dirs_exist_ok=True)
+        config = json.loads((folder / "config.json").read_text()) | changes
+        (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not ...}))
+        return folder
+
+    return copy
+
+
+@pytest.fixture
+def kogtune():
+    """Runs the command in this process."""
+    return lambda *arguments: CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture
+def kogtune_json(kogtune):
+    def run(*arguments):
+        result = kogtune(*arguments, "--json")
+        assert result.exit_code == 0, result.stderr
+        return json.loads(result.stdout)
+
+    return run
+
+
+@pytest.fixture
+def warnings(caplog, monkeypatch):
+    """`warnings()` lists what kogtune has warned of."""
+    log = logging.getLogger("kogtune")
+    monkeypatch.setattr(log, "handlers", [])  # undo the command's set-up
+    monkeypatch.setattr(log, "propagate", True)
+    return lambda: [entry.getMessage() for entry in caplog.records if entry.name == "kogtune" and entry.levelname == "WARNING"]

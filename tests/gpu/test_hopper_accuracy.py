@@ -1,0 +1,75 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from checkpoints import MODELS, Rule, random_ids
+
+from kogtune import Engine
+from kogtune.engine.sampling import Sampling
+from kogtune.engine.target import Options, resolve
+
+pytestmark = pytest.mark.gpu
+
+FAMILIES = ["llama2", "llama3", "mistral", "qwen2", "qwen3", "tiny", "real"]
+LONG = 4300  # and so the exchange's number, which counts layers, wraps about 50 times
+
+
+def vocab(name):
+    return 4096 if name == "real" else MODELS[name]["vocab_size"]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_logits_keep_the_rule_and_repeat_exactly(model, name):
+    ids = random_ids(LONG, vocab(name))
+    engine, rule = Engine(model(name)), Rule(model(name), ids, "cuda")
+    logits = engine.logits(ids)
+    assert engine.backend == "hopper"
+    rule.check_logits(logits)
+    rule.check_logits(logits, start=4096)
+    assert torch.equal(engine.logits(ids), logits)
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3", "ragged"])
+def test_float16(model, name):
+    folder, ids = model(name, torch.float16), random_ids(300, vocab(name))
+    Rule(folder, ids, "cuda").check_logits(Engine(folder).logits(ids))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_greedy_tokens_after_a_long_prefill(model, name):
+    prompt, engine = random_ids(LONG, vocab(name)), Engine(model(name))
+    reply = engine.generate(prompt, 100, ignore_end=True).token_ids
+    Rule(model(name), prompt + reply, "cuda").check_greedy(prompt, reply)
+    assert engine.generate(prompt, 100, ignore_end=True).token_ids == reply
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.8])
+def test_the_kernel_chooses_as_torch_does_among_ids_past_16_bits(model, temperature):
+    engine, sampling = Engine(model("ragged")), Sampling(400, temperature, seed=2**63 + 5)
+    reply = engine.generate([70000], 400, temperature, sampling.seed).token_ids
+    logits = engine.logits([70000, *reply[:-1]])
+    assert reply == [sampling.choose(row, position) for position, row in enumerate(logits)]
+    assert max(reply) > 65536
+
+
+VARIANTS = [
+    *({"programs": programs} for programs in (1, 7, 16, 78, 108)),
+    {"protocol": "counter"},
+    {"protocol": "counter", "programs": 5, "backoff_ns": 32},
+    {"backoff_ns": 128, "evict_first": False, "split_positions": 64},
+    {"warps": 4, "tile_width": 2048, "ring_kib": 208, "copy_kib": 4, "keys_per_thread": 2},
+    {"warps": 16, "tile_width": 1024, "ring_kib": 64, "copy_kib": 32, "in_flight_kib": 64, "keys_per_thread": 4},
+    {"tile_width": 256, "copy_kib": 4, "in_flight_kib": 8},
+    {"tile_width": 512, "copy_kib": 8, "ring_kib": 208, "in_flight_kib": 128},
+]
+
+
+@pytest.mark.parametrize("name", ["ragged", "tiny", "wide"])
+@pytest.mark.parametrize("changes", VARIANTS, ids=lambda changes: "-".join(map(str, changes.values())))
+def test_every_kind_of_config(model, name, changes):
+    target, ids = resolve(Options(model(name))), random_ids(300, vocab(name))
+    backend, _ = target.load()
+    backend.configure(replace(backend.default_config(target.placement), **changes))
+    logits = backend.logits(ids)
+    Rule(model(name), ids, "cuda").check_logits(logits)
+    assert torch.equal(backend.logits(ids), logits)
