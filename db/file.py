@@ -7,8 +7,9 @@ changes a copy and renames it into place. Readers take no lock and always see a 
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import duckdb
 from filelock import FileLock, Timeout
@@ -34,15 +35,13 @@ def writing(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
         _refuse_read_only(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = _beside(path, ".draft")
-        with FileLock(_beside(path, ".lock"), _LOCK_TIMEOUT_S):
+        with _write_lock(path):
             try:
                 _discard(draft)  # a killed writer's
                 exists = path.exists()
                 if exists:
                     _copy(path, draft)
-                with _attached(
-                    draft, "STORAGE_VERSION 'v1.0.0'" if not exists else "READ_WRITE"
-                ) as connection:
+                with _attached(draft, "STORAGE_VERSION 'v1.0.0'" if not exists else "READ_WRITE") as connection:
                     schema.migrate(connection, _verified_version(connection, path) if exists else 0)
                     yield connection
                     connection.execute("CHECKPOINT")
@@ -51,6 +50,15 @@ def writing(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
                 _sync(path.parent)
             finally:
                 _discard(draft)
+
+
+@contextmanager
+def _write_lock(path: Path) -> Iterator[None]:
+    """The next writer waits holding the turnstile, so that a busy one can't take the lock again and again."""
+    with ExitStack() as held:
+        with FileLock(_beside(path, ".turnstile"), _LOCK_TIMEOUT_S):
+            held.enter_context(FileLock(_beside(path, ".lock"), _LOCK_TIMEOUT_S))
+        yield
 
 
 def _copy(path: Path, draft: Path) -> None:
@@ -84,7 +92,7 @@ def _refuse_read_only(path: Path) -> None:
 @contextmanager
 def _attached(path: Path, options: str) -> Iterator[duckdb.DuckDBPyConnection]:
     # `duckdb.connect(path)` would return the replaced file for as long as this process has it open.
-    settings = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
+    settings: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
     with closing(duckdb.connect(":memory:", config=settings)) as connection:
         literal = str(path.absolute()).replace("'", "''")  # ATTACH takes no parameters
         connection.execute(f"ATTACH '{literal}' AS store (TYPE duckdb, {options}); USE store")
@@ -96,9 +104,7 @@ def _explained(path: Path, verb: str) -> Iterator[None]:
     try:
         yield
     except Timeout:
-        raise StoreError(
-            f"another process has held the store {path} for {_LOCK_TIMEOUT_S} s; try again"
-        ) from None
+        raise StoreError(f"another process has held the store {path} for {_LOCK_TIMEOUT_S} s; try again") from None
     except (duckdb.Error, OSError, UnicodeError, RuntimeError) as error:
         cause = str(error).splitlines()[0].rstrip(".!")
         raise StoreError(

@@ -24,15 +24,12 @@ class Match:
     tuning: Tuning | None = None
 
 
-def find(
-    tunings: Iterable[Tuning], key: Key, driver: str | None, is_legal: Callable[[Parameters], bool]
-) -> Match:
+def find(tunings: Iterable[Tuning], key: Key, driver: str | None, is_legal: Callable[[Parameters], bool]) -> Match:
     """Of equally near `tunings`, the first wins."""
     related = [
         tuning
         for tuning in tunings
-        if (tuning.key.model, tuning.key.backend, tuning.key.architecture)
-        == (key.model, key.backend, key.architecture)
+        if (tuning.key.model, tuning.key.backend, tuning.key.architecture) == (key.model, key.backend, key.architecture)
     ]
     usable = [tuning for tuning in related if is_legal(tuning.config)]
     if not usable:
@@ -40,9 +37,7 @@ def find(
         return Match("default", f"{cause}; `kogtune tune` makes one")
     best = min(usable, key=lambda tuning: _distance(tuning.key, key))
     if best.key != key:
-        differences = (
-            text for field, text in _DIFFERENCES.items() if getattr(best.key, field) != getattr(key, field)
-        )
+        differences = (text for field, text in _DIFFERENCES.items() if getattr(best.key, field) != getattr(key, field))
         return Match("nearest", f"tuned for {' and '.join(differences)}", best)
     reason = f"tuned for this device, model and kernel at a context of {best.context}"
     if best.driver != driver:

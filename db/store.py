@@ -34,7 +34,9 @@ class Store:
         self._insert("probes", {"hardware": hardware, "driver": driver, "result": json.dumps(result)})
 
     def latest_probe(self, hardware: str, driver: str | None) -> dict[str, Any] | None:
-        query = "SELECT result FROM probes WHERE hardware = ? AND driver IS NOT DISTINCT FROM ? ORDER BY id DESC LIMIT 1"
+        query = (
+            "SELECT result FROM probes WHERE hardware = ? AND driver IS NOT DISTINCT FROM ? ORDER BY id DESC LIMIT 1"
+        )
         return next((self._parse(result) for (result,) in self._select(query, hardware, driver)), None)
 
     def add_trial(self, key: Key, trial: Trial) -> None:
@@ -43,9 +45,7 @@ class Store:
     def trials(self, key: Key) -> list[Trial]:
         """Oldest first."""
         matches = " AND ".join(f"{column} = ?" for column in _KEY_COLUMNS)
-        query = (
-            f"SELECT config, context, outcome, tokens_per_s, detail FROM trials WHERE {matches} ORDER BY id"
-        )
+        query = f"SELECT config, context, outcome, tokens_per_s, detail FROM trials WHERE {matches} ORDER BY id"
         return [Trial(self._parse(config), *rest) for config, *rest in self._select(query, *astuple(key))]
 
     def add_tuning(self, tuning: Tuning) -> None:
@@ -60,9 +60,7 @@ class Store:
             SELECT [{key}], config, context, tokens_per_s, default_tokens_per_s, driver FROM tunings
             WHERE model = ? QUALIFY row_number() OVER (PARTITION BY {key} ORDER BY id DESC) = 1 ORDER BY id DESC
         """
-        return [
-            Tuning(Key(*key), self._parse(config), *rest) for key, config, *rest in self._select(query, model)
-        ]
+        return [Tuning(Key(*key), self._parse(config), *rest) for key, config, *rest in self._select(query, model)]
 
     def _insert(self, table: str, row: dict[str, Any]) -> None:
         row = row | {"recorded_at": datetime.now(UTC).replace(tzinfo=None)}

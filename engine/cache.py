@@ -22,9 +22,7 @@ class KVCache:
         keys = torch.empty(
             spec.dims.layers, spec.dims.kv_heads, capacity, spec.dims.head_dim, dtype=dtype, device=device
         )
-        angles = torch.arange(capacity, dtype=torch.float32, device=device)[:, None] * _frequencies(spec).to(
-            device
-        )
+        angles = torch.arange(capacity, dtype=torch.float32, device=device)[:, None] * _frequencies(spec).to(device)
         return cls(keys, torch.empty_like(keys), angles.cos(), angles.sin_())
 
 

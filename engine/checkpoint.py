@@ -37,9 +37,7 @@ class Checkpoint(ModelSource):
                     raise KogtuneError(f"{self.name} lacks the tensor {name}; download or save it again")
                 stored = shards[stored_name].get_slice(stored_name)
                 if stored.get_dtype() not in _FLOAT_TYPES:
-                    raise KogtuneError(
-                        f"{name} is stored as {stored.get_dtype()}: quantisation isn't supported"
-                    )
+                    raise KogtuneError(f"{name} is stored as {stored.get_dtype()}: quantisation isn't supported")
                 if stored.get_shape() != list(wanted.shape):
                     raise KogtuneError(
                         f"{name} has shape {stored.get_shape()}, but config.json implies {list(wanted.shape)}"
@@ -62,9 +60,7 @@ class Checkpoint(ModelSource):
         found: set[int] = set()
         for config in (self.config, self._files.read_json("generation_config.json") or {}):
             ids = config.get("eos_token_id")
-            found.update(
-                token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)
-            )
+            found.update(token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int))
         return frozenset(found)
 
     @contextmanager

@@ -87,7 +87,6 @@ class Decoder:
     def logits(self, token_ids: Sequence[int]) -> Tensor:
         """`[len(token_ids), vocab]` in fp32 on the CPU, each position computed by the decode path."""
         ids = checked_ids(self._target, token_ids)
-        self._target.require_context(len(ids), f"a sequence of {len(ids):,} tokens")
         with self._turn:
             self._take_turn(self._tunings.choose(len(ids)))
             return self._backend.logits(ids)

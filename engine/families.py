@@ -25,11 +25,7 @@ def _mistral_windows(config: Config, layers: int) -> list[int]:
 
 
 def _qwen_windows(config: Config, layers: int) -> list[int]:
-    window = (
-        _count(config, "sliding_window")
-        if config.get("use_sliding_window") and config["sliding_window"]
-        else 0
-    )
+    window = _count(config, "sliding_window") if config.get("use_sliding_window") and config["sliding_window"] else 0
     first = _count(config, "max_window_layers", least=0) if window else 0
     return _by_layer_type(config, layers, window) or [window * (layer >= first) for layer in range(layers)]
 
@@ -49,33 +45,21 @@ class Family:
     architecture: str
     windows: Callable[[Config, int], list[int]]
     defaults: Config  # as transformers fills in keys that a config leaves out
-    switches: Mapping[str, str] = field(
-        default_factory=dict
-    )  # a flag of Dimensions, and the key that sets it
+    switches: Mapping[str, str] = field(default_factory=dict)  # a flag of Dimensions, and the key that sets it
     always: tuple[str, ...] = ()  # flags of Dimensions that are always set
 
 
 _ATTENTION_BIAS = {"qkv_bias": "attention_bias", "out_bias": "attention_bias"}
-_QWEN = {
-    "max_position_embeddings": 32768,
-    "num_key_value_heads": 32,
-    "sliding_window": 4096,
-    "max_window_layers": 28,
-}
+_QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
 
 FAMILIES = {
     "llama": Family(
-        "LlamaForCausalLM",
-        _no_windows,
-        {"max_position_embeddings": 2048},
-        _ATTENTION_BIAS | {"ffn_bias": "mlp_bias"},
+        "LlamaForCausalLM", _no_windows, {"max_position_embeddings": 2048}, _ATTENTION_BIAS | {"ffn_bias": "mlp_bias"}
     ),
     "mistral": Family("MistralForCausalLM", _mistral_windows, _MISTRAL),
     "qwen2": Family("Qwen2ForCausalLM", _qwen_windows, _QWEN, always=("qkv_bias",)),
-    "qwen3": Family(
-        "Qwen3ForCausalLM", _qwen_windows, _QWEN | {"head_dim": 128}, _ATTENTION_BIAS, ("qk_norm",)
-    ),
+    "qwen3": Family("Qwen3ForCausalLM", _qwen_windows, _QWEN | {"head_dim": 128}, _ATTENTION_BIAS, ("qk_norm",)),
 }
 
 
@@ -85,9 +69,7 @@ def read_spec(config: Config) -> ModelSpec:
     _refuse_unsupported(config)
     dtype = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
     if dtype not in tuple(DTYPE_BYTES):
-        raise KogtuneError(
-            f"weights of dtype {dtype!r} aren't supported; use a bfloat16 or float16 checkpoint"
-        )
+        raise KogtuneError(f"weights of dtype {dtype!r} aren't supported; use a bfloat16 or float16 checkpoint")
     return ModelSpec(
         dims=_dimensions(config, family),
         rope=_rope(config),
@@ -105,17 +87,13 @@ def _family(config: Config) -> Family:
     family, declared = FAMILIES[name], config.get("architectures") or []
     # The first Llama conversions spelled it LLaMAForCausalLM.
     if declared and family.architecture.lower() not in str(declared).lower():
-        raise KogtuneError(
-            f"the architecture {declared} isn't supported; use a {family.architecture} checkpoint"
-        )
+        raise KogtuneError(f"the architecture {declared} isn't supported; use a {family.architecture} checkpoint")
     return family
 
 
 def _refuse_unsupported(config: Config) -> None:
     if quantisation := config.get("quantization_config") or config.get("quantization"):
-        method = (
-            quantisation.get("quant_method", "unnamed") if isinstance(quantisation, dict) else quantisation
-        )
+        method = quantisation.get("quant_method", "unnamed") if isinstance(quantisation, dict) else quantisation
         raise KogtuneError(f"quantisation ({method!r}) isn't supported; use a bfloat16 or float16 checkpoint")
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise KogtuneError(f"hidden_act {config['hidden_act']!r} isn't supported, only 'silu'")
@@ -130,9 +108,7 @@ def _dimensions(config: Config, family: Family) -> Dimensions:
     kv_heads = _count(config, "num_key_value_heads", heads)
     head_dim = _count(config, "head_dim", hidden // heads)
     if heads % kv_heads or head_dim % 2:
-        raise KogtuneError(
-            f"config.json is inconsistent: {heads} heads of {head_dim} over {kv_heads} KV heads"
-        )
+        raise KogtuneError(f"config.json is inconsistent: {heads} heads of {head_dim} over {kv_heads} KV heads")
     return Dimensions(
         layers=layers,
         hidden=hidden,
@@ -168,14 +144,10 @@ def _rope(config: Config) -> Rope:
             raise KogtuneError(f"RoPE scaling of type {kind!r} isn't supported, only 'linear' and 'llama3'")
 
 
-def _count(
-    config: Config, key: str, default: int | None = None, least: int = 1, most: int = _MAX_COUNT
-) -> int:
-    value = default if config.get(key) is None else config[key]
+def _count(config: Config, key: str, default: int | None = None, least: int = 1, most: int = _MAX_COUNT) -> int:
+    value: Any = default if config.get(key) is None else config[key]
     if type(value) not in (int, float) or not least <= value <= most or value != int(value):
-        raise KogtuneError(
-            f"{key} in config.json must be a whole number from {least} to {most}, not {value!r}"
-        )
+        raise KogtuneError(f"{key} in config.json must be a whole number from {least} to {most}, not {value!r}")
     return int(value)
 
 

@@ -51,7 +51,9 @@ class ModelFiles:
 
         try:
             with disable_progress_bars() if patterns is _SMALL_FILES else nullcontext():
-                return Path(snapshot_download(self.name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+                return Path(
+                    snapshot_download(self.name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+                )
         except Exception as error:  # the hub's own errors, httpx's and the disk's
             raise KogtuneError(
                 f"{self.name} is not a folder, and the Hugging Face Hub didn't serve it ({first_line(error)}); "

@@ -69,16 +69,11 @@ class Transformer:
 
         window = dims.windows[layer] or end
         oldest = max(start + 1 - window, 0)
-        q = q.unflatten(0, (dims.kv_heads, -1))  # KV heads are the batch, so a group shares them with no copy
-        k, v = (
-            kept[layer, :, None, oldest:end].expand(-1, q.shape[1], -1, -1)
-            for kept in (cache.keys, cache.values)
-        )
+        q = torch.unflatten(q, 0, (dims.kv_heads, -1))  # KV heads are the batch, so a group shares them with no copy
+        k, v = (kept[layer, :, None, oldest:end].expand(-1, q.shape[1], -1, -1) for kept in (cache.keys, cache.values))
         plainly_causal, mask = start == 0 and window >= end, None
         if len(qkv) > 1 and not plainly_causal:
-            age = torch.arange(start, end, device=q.device)[:, None] - torch.arange(
-                oldest, end, device=q.device
-            )
+            age = torch.arange(start, end, device=q.device)[:, None] - torch.arange(oldest, end, device=q.device)
             mask = (age >= 0) & (age < window)
         attended = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=plainly_causal)
         return attended.permute(2, 0, 1, 3).flatten(1)

@@ -2,7 +2,7 @@
 
 import operator
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -30,12 +30,7 @@ class Request:
 
 
 def make_request(
-    target: Target,
-    prompt: Prompt,
-    max_tokens: int,
-    temperature: float,
-    seed: int | None,
-    end_tokens: frozenset[int],
+    target: Target, prompt: Prompt, max_tokens: int, temperature: float, seed: int | None, end_tokens: frozenset[int]
 ) -> Request:
     if not isinstance(max_tokens, Integral) or max_tokens < 1:
         raise KogtuneError(f"max_tokens must be a whole number of at least 1, not {max_tokens!r}")
@@ -44,26 +39,23 @@ def make_request(
     if seed is not None and not isinstance(seed, Integral):
         raise KogtuneError(f"seed must be a whole number, not {seed!r}")
     token_ids, is_chat = _encode(target, prompt)
-    target.require_context(
-        len(token_ids) + 1, f"a prompt of {len(token_ids):,} tokens, with one more for the reply,"
-    )
+    target.require_context(len(token_ids) + 1, f"a prompt of {len(token_ids):,} tokens, with one more for the reply,")
     room = target.placement.max_context - len(token_ids)
     seed = secrets.randbits(64) if seed is None else int(seed) % 2**64
-    return Request(
-        token_ids, Sampling(min(int(max_tokens), room), float(temperature), seed, end_tokens), is_chat
-    )
+    return Request(token_ids, Sampling(min(int(max_tokens), room), float(temperature), seed, end_tokens), is_chat)
 
 
 def end_tokens(target: Target) -> frozenset[int]:
     named = target.source.end_tokens() | {target.tokenizer.end_token}
-    return frozenset(
-        token for token in named if token is not None and 0 <= token < target.placement.spec.dims.vocab
-    )
+    return frozenset(token for token in named if token is not None and 0 <= token < target.placement.spec.dims.vocab)
 
 
-def checked_ids(target: Target, token_ids: Iterable[Any]) -> list[int]:
+def checked_ids(target: Target, token_ids: Any) -> list[int]:
     vocab = target.placement.spec.dims.vocab
     try:
+        if isinstance(token_ids, bytes | Mapping):
+            raise TypeError
+        target.require_context(len(token_ids), f"a prompt of {len(token_ids):,} tokens")
         ids = [operator.index(token) for token in token_ids]
     except TypeError:
         raise KogtuneError("a prompt is text, a list of messages or a flat list of token ids") from None
@@ -94,6 +86,4 @@ def _check_text(target: Target, text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise KogtuneError(
-            f"the prompt is not valid Unicode at character {error.start}; save it as UTF-8"
-        ) from None
+        raise KogtuneError(f"the prompt is not valid Unicode at character {error.start}; save it as UTF-8") from None

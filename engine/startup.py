@@ -38,7 +38,5 @@ class Tunings:
         else:
             is_legal = partial(backend.is_legal, placement=placement)
             match = find(self._stored, self._target.key(context), placement.device.driver, is_legal)
-        config = (
-            backend.config_type(**match.tuning.config) if match.tuning else backend.default_config(placement)
-        )
+        config = backend.config_type(**match.tuning.config) if match.tuning else backend.default_config(placement)
         return Choice(config, match.source, match.reason)

@@ -74,11 +74,7 @@ class Target:
         """`purpose` opens the error: what it is that takes `context` positions."""
         held, own = self.placement.max_context, self.placement.spec.context
         if context > held:
-            cure = (
-                "shorten it"
-                if held == own
-                else f"shorten it, or raise --max-context (the model allows {own:,})"
-            )
+            cure = "shorten it" if held == own else f"shorten it, or raise --max-context (the model allows {own:,})"
             raise KogtuneError(f"{purpose} doesn't fit the context of {held:,} tokens; {cure}")
 
     def load(self) -> tuple[Backend[Any], Weights]:
@@ -89,9 +85,7 @@ class Target:
             weights = self.source.load_weights(spec, device.address)
             return self.backend(self.placement, weights), weights
         except torch.OutOfMemoryError as error:  # another process took the memory since it was counted
-            raise KogtuneError(
-                f"{device.name} ran out of memory while loading ({first_line(error)})"
-            ) from None
+            raise KogtuneError(f"{device.name} ran out of memory while loading ({first_line(error)})") from None
 
 
 def resolve(options: Options, check_memory: bool = True) -> Target:
@@ -118,9 +112,7 @@ def _device(wanted: str | torch.device | None) -> Device:
         raise KogtuneError(f"{address!r} is not a device; use cpu, cuda or cuda:N")
     index = int(match[1] or match[2] or (torch.cuda.current_device() if gpus else 0))
     if index >= gpus:
-        raise KogtuneError(
-            f"there is no device {address}: torch sees {gpus} GPUs; choose another with --device"
-        )
+        raise KogtuneError(f"there is no device {address}: torch sees {gpus} GPUs; choose another with --device")
     return identify(f"cuda:{index}")
 
 
@@ -130,9 +122,7 @@ def _dtype(options: Options, spec: ModelSpec, device: Device) -> DType:
             raise KogtuneError(f"{name!r} is not a supported dtype; use {', '.join(DTYPE_BYTES)}")
         return _DTYPE_NAMES[name]
     if spec.dtype == "float32" and device.is_hopper and options.backend != "torch":
-        log.warning(
-            "Loading this float32 checkpoint as bfloat16 for the monokernel; --dtype float32 keeps it."
-        )
+        log.warning("Loading this float32 checkpoint as bfloat16 for the monokernel; --dtype float32 keeps it.")
         return "bfloat16"
     return spec.dtype
 
@@ -148,9 +138,7 @@ def _backend(name: str | None, spec: ModelSpec, device: Device) -> type[Backend[
     chosen = next(backend for backend, reason in reasons.items() if reason is None)
     for backend, reason in reasons.items():
         if reason and device.is_gpu:
-            log.warning(
-                "Using the slower %s backend, as %s can't run this: %s.", chosen.name, backend.name, reason
-            )
+            log.warning("Using the slower %s backend, as %s can't run this: %s.", chosen.name, backend.name, reason)
     return chosen
 
 
@@ -172,9 +160,7 @@ def _fit_context(name: str, spec: ModelSpec, device: Device, free: int, wanted: 
             "use a smaller model or a larger device"
         )
     if fits < wanted and not may_cut:
-        raise KogtuneError(
-            f"{device.name} has memory for a context of {fits:,}, not {wanted:,}; lower --max-context"
-        )
+        raise KogtuneError(f"{device.name} has memory for a context of {fits:,}, not {wanted:,}; lower --max-context")
     if fits < wanted:
         log.info("The context is cut to %d tokens, which is what fits in memory.", fits)
     return fits

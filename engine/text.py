@@ -50,9 +50,7 @@ class NoTokenizer(Tokenizer):
     """For a folder that has none: token ids in, token ids out."""
 
     def encode(self, text: str) -> list[int]:
-        raise KogtuneError(
-            "this checkpoint has no tokenizer; add its tokenizer.json, or give the prompt as token ids"
-        )
+        raise KogtuneError("this checkpoint has no tokenizer; add its tokenizer.json, or give the prompt as token ids")
 
     def encode_chat(self, messages: Messages) -> list[int]:
         return self.encode("")
@@ -78,40 +76,27 @@ class PretrainedTokenizer(Tokenizer):
         if not self.has_chat_template:
             raise KogtuneError("this checkpoint has no chat template; give the prompt as plain text")
         try:
-            text = self._tokenizer.apply_chat_template(
-                list(messages), add_generation_prompt=True, tokenize=False
-            )
+            text = self._tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
         except Exception as error:  # a template may raise anything
             raise KogtuneError(f"the chat template refused the messages: {first_line(error)}") from error
-        return list(
-            self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        )  # the template has the BOS
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))  # the template has the BOS
 
     def decode(self, token_ids: Sequence[int]) -> str:
         # Cleaning up spaces would rewrite text that has already been streamed.
-        return str(
-            self._tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        )
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
 
 def load_tokenizer(folder: Path, config: Mapping[str, Any]) -> Tokenizer:
     if not any((folder / name).exists() for name in _VOCABULARY_FILES):
         return NoTokenizer()
-    from transformers import (
-        AutoConfig,
-        AutoTokenizer,
-    )  # seconds to import, and only a checkpoint's text needs it
+    from transformers import AutoConfig, AutoTokenizer  # seconds to import, and only a checkpoint's text needs it
 
     try:
         with _as_plain_utf8(folder) as readable:
             family = AutoConfig.for_model(config["model_type"])
-            return PretrainedTokenizer(
-                AutoTokenizer.from_pretrained(readable, config=family, trust_remote_code=False)
-            )
+            return PretrainedTokenizer(AutoTokenizer.from_pretrained(readable, config=family, trust_remote_code=False))
     except Exception as error:  # tokenizers raises bare Exceptions
-        raise KogtuneError(
-            f"can't load the tokenizer in {folder} ({first_line(error)}); download it again"
-        ) from error
+        raise KogtuneError(f"can't load the tokenizer in {folder} ({first_line(error)}); download it again") from error
 
 
 @contextmanager

@@ -37,9 +37,7 @@ class Projection:
         gain, bias = (None if vector is None else vector.to(dtype) for vector in (self.gain, self.bias))
         return replace(self, padded=self.padded.to(dtype), gain=gain, bias=bias)
 
-    def by_checkpoint_name(
-        self, layer: int, prefix: str, norm: str | None, parts: dict[str, int]
-    ) -> dict[str, Tensor]:
+    def by_checkpoint_name(self, layer: int, prefix: str, norm: str | None, parts: dict[str, int]) -> dict[str, Tensor]:
         """`parts` names the checkpoint's matrices that are stacked in this one, and their rows."""
         stacked = {"weight": self.weight(layer)} | ({} if self.bias is None else {"bias": self.bias[layer]})
         views = {
@@ -87,9 +85,7 @@ class Weights:
 
     def to(self, dtype: torch.dtype) -> Self:
         converted = {
-            name: field.to(dtype)
-            for name, field in vars(self).items()
-            if isinstance(field, Projection | Tensor)
+            name: field.to(dtype) for name, field in vars(self).items() if isinstance(field, Projection | Tensor)
         }
         return replace(self, **converted)  # type: ignore[arg-type]
 
@@ -98,9 +94,7 @@ class Weights:
         dims = self.dims
         q_rows, kv_rows = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
         qkv = {"self_attn.q_proj": q_rows, "self_attn.k_proj": kv_rows, "self_attn.v_proj": kv_rows}
-        views = {EMBEDDING: self.embedding} | self.head.by_checkpoint_name(
-            0, "", "model.norm", {"lm_head": dims.vocab}
-        )
+        views = {EMBEDDING: self.embedding} | self.head.by_checkpoint_name(0, "", "model.norm", {"lm_head": dims.vocab})
         if self.untied_embedding is None:
             del views[HEAD]
         for layer in range(dims.layers):
@@ -111,7 +105,7 @@ class Weights:
             views |= self.gate_up.by_checkpoint_name(layer, prefix, "post_attention_layernorm", gate_up)
             views |= self.down.by_checkpoint_name(layer, prefix, None, {"mlp.down_proj": dims.hidden})
             if self.qk_gain is not None:
-                views[f"{prefix}self_attn.q_norm.weight"], views[f"{prefix}self_attn.k_norm.weight"] = (
-                    self.qk_gain[layer]
-                )
+                views[f"{prefix}self_attn.q_norm.weight"], views[f"{prefix}self_attn.k_norm.weight"] = self.qk_gain[
+                    layer
+                ]
         return views

@@ -16,9 +16,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.language.core import _aggregate
 
 _HOPPER = GPUTarget("cuda", 90, 32)
-_EVICT_FIRST_POLICY = (
-    "0x12F0000000000000"  # the descriptor that `createpolicy.fractional.L2::evict_first` makes
-)
+_EVICT_FIRST_POLICY = "0x12F0000000000000"  # the descriptor that `createpolicy.fractional.L2::evict_first` makes
 _BULK_COPY = re.compile(r"(cp\.async\.bulk\.tensor\S+) ([^;]+);")
 _stage_hook_lock = threading.Lock()  # the hook is global to the process
 

@@ -87,18 +87,18 @@ class Plan:
 
 
 @triton.jit
-def slot_count(plan: tl.constexpr, matrix: tl.constexpr, program: int) -> int:
+def slot_count(plan: tl.constexpr, matrix: tl.constexpr, program: tl.tensor) -> tl.tensor:
     bands: tl.constexpr = (matrix.outputs + plan.tile_rows - 1) // plan.tile_rows
     return (bands + plan.programs - 1 - program) // plan.programs * matrix.parts
 
 
 @triton.jit
-def slot_output(plan: tl.constexpr, matrix: tl.constexpr, program: int, slot: int) -> int:
+def slot_output(plan: tl.constexpr, matrix: tl.constexpr, program: tl.tensor, slot: tl.tensor) -> tl.tensor:
     """The first output of a slot. Gate and up rows for the same outputs take neighbouring slots."""
     return (slot // matrix.parts * plan.programs + program) * plan.tile_rows
 
 
 @triton.jit
-def slot_row(plan: tl.constexpr, matrix: tl.constexpr, program: int, slot: int) -> int:
+def slot_row(plan: tl.constexpr, matrix: tl.constexpr, program: tl.tensor, slot: tl.tensor) -> tl.tensor:
     """The first row of a slot within its layer's matrix."""
     return slot % matrix.parts * matrix.outputs + slot_output(plan, matrix, program, slot)

@@ -34,9 +34,7 @@ def measure_baseline(target: Target, workload: Workload, runs: int) -> Baseline:
     token = prompt[:, -1:].clone()
 
     def choose(token_ids: torch.Tensor) -> Any:
-        return (
-            model(token_ids, past_key_values=cache, logits_to_keep=1).logits[:, -1].argmax(-1, keepdim=True)
-        )
+        return model(token_ids, past_key_values=cache, logits_to_keep=1).logits[:, -1].argmax(-1, keepdim=True)
 
     def speed(step: Callable[[], object]) -> float:
         cache.reset()  # type: ignore[no-untyped-call]

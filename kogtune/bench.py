@@ -27,9 +27,7 @@ def bench(options: Options, store: Store, workload: Workload, runs: int, baselin
     """The figures of `kogtune bench --json`."""
     started = time.perf_counter()
     target = resolve(replace(options, max_context=options.max_context or workload.context))
-    target.require_context(
-        workload.context, f"{workload.prompt_tokens:,} tokens in and {workload.new_tokens:,} out"
-    )
+    target.require_context(workload.context, f"{workload.prompt_tokens:,} tokens in and {workload.new_tokens:,} out")
     spec, device = target.placement.spec, target.placement.device
     resolved = time.perf_counter()
     choice = Tunings(target, store).choose(workload.context)
@@ -37,9 +35,7 @@ def bench(options: Options, store: Store, workload: Workload, runs: int, baselin
     figures = _time_engine(target, store, workload, runs, started)
 
     bandwidth = measure_bandwidth(device)  # the engine is gone by now, so there is memory for it
-    values = spec.dims.streamed_parameters + spec.dims.cached_values(
-        workload.prompt_tokens + workload.new_tokens // 2
-    )
+    values = spec.dims.streamed_parameters + spec.dims.cached_values(workload.prompt_tokens + workload.new_tokens // 2)
     bytes_per_token = values * DTYPE_BYTES[target.backend.compute_dtype(choice.config, spec)]
     ceiling = bandwidth.read_gb_per_s if isinstance(bandwidth, Bandwidth) else None
     return {
@@ -62,9 +58,7 @@ def bench(options: Options, store: Store, workload: Workload, runs: int, baselin
     }
 
 
-def _time_engine(
-    target: Target, store: Store, workload: Workload, runs: int, started: float
-) -> dict[str, Any]:
+def _time_engine(target: Target, store: Store, workload: Workload, runs: int, started: float) -> dict[str, Any]:
     spec, device = target.placement.spec, target.placement.device
     engine = Decoder(target, store)
     ready_s = time.perf_counter() - started

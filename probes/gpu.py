@@ -36,17 +36,14 @@ def measure_bandwidth(device: Device, repeats: int) -> Bandwidth:
         launch = kernels.read_blocks[(len(sink),)]
         return rate(partial(launch, words, sink, len(words) // block_words, block_words, num_warps=warps))
 
+    def ring_rate(in_flight_kib: int) -> float:
+        shape = kernels.stream_shape(in_flight_kib)
+        rows = size // 2 // shape.tile_width
+        source = shape.describe(words.view(torch.bfloat16), rows, shape.tile_width)
+        return rate(partial(kernels.compile_stream(shape)[sms, 1, 1], source, rows // shape.tile_rows, shape))
+
     rates = [plain_rate(*setting) for setting in _PLAIN_READS]
-    curve: tuple[tuple[int, float], ...] = ()
-    if device.is_hopper:
-        build = kernels.StreamBuild()
-        ring, stream = build.ring, kernels.compile_stream(build)[sms, 1, 1]
-        rows = size // 2 // ring.tile_width
-        source = ring.describe(words.view(torch.bfloat16), rows, ring.tile_width)
-        curve = tuple(
-            (kib, rate(partial(stream, source, rows // ring.tile_rows, kib * 1024 // ring.copy_bytes, build)))
-            for kib in CHOICES["in_flight_kib"]
-        )
+    curve = tuple((kib, ring_rate(kib)) for kib in CHOICES["in_flight_kib"] if device.is_hopper)
     return Bandwidth(max(rates + [rate for _, rate in curve]), "in_flight_kib", curve)
 
 
@@ -58,9 +55,7 @@ def measure_sync(device: Device, repeats: int) -> tuple[SyncCost, ...] | Skipped
     def cost(protocol: str, words: int) -> SyncCost:
         build = kernels.ExchangeBuild(protocol, programs, words)
         launch = kernels.compile_exchange(build)[programs, 1, 1]
-        workspace = torch.empty(
-            kernels.HEADER_WORDS.value + 2 * words, dtype=torch.int32, device=device.address
-        )
+        workspace = torch.empty(kernels.HEADER_WORDS.value + 2 * words, dtype=torch.int32, device=device.address)
         elapsed_us = _median_us(lambda: launch(workspace.zero_(), _ROUNDS, _TIMEOUT_MS, build), repeats)
         if workspace[0]:
             raise RuntimeError(f"a {protocol} exchange timed out")

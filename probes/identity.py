@@ -108,17 +108,13 @@ def _identify_gpu(address: str) -> Device:
         bus_bits = _ask(pynvml.nvmlDeviceGetMemoryBusWidth, handle)
         clock_mhz = _ask(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM)
         hardware = Hardware(
-            architecture=cuda.gcnArchName.split(":")[0]
-            if torch.version.hip
-            else f"sm_{cuda.major}{cuda.minor}",
+            architecture=cuda.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{cuda.major}{cuda.minor}",
             units=cuda.multi_processor_count,
             l2_bytes=cuda.L2_cache_size,
             # CUDA knows these two as well, so a container without NVML finds the same tunings.
             memory_bus_bits=bus_bits or cuda.memory_bus_width,
             memory_clock_mhz=clock_mhz or cuda.memory_clock_rate // 1000,
-            partition="mig"
-            if _ask(pynvml.nvmlDeviceIsMigDeviceHandle, handle) or "MIG" in cuda.name
-            else None,
+            partition="mig" if _ask(pynvml.nvmlDeviceIsMigDeviceHandle, handle) or "MIG" in cuda.name else None,
         )
         driver = _ask(lambda _: pynvml.nvmlSystemGetDriverVersion(), handle)
     return Device(address, cuda.name, uuid, driver, hardware)
@@ -152,9 +148,7 @@ def _identify_cpu() -> Device:
     model = platform.processor() or platform.machine()
     with suppress(OSError):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
-        model = next(
-            (line.partition(":")[2].strip() for line in lines if line.startswith("model name")), model
-        )
+        model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), model)
     cores = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):  # no container, or its quota is "max"
         quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())

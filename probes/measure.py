@@ -22,9 +22,7 @@ def measure(device: Device, quick: bool = False) -> Measurements:
     return Measurements(
         bandwidth=measure_bandwidth(device, quick),
         sync=_attempt(probes.measure_sync, device, repeats),
-        launch=_attempt(gpu.measure_launch, device, repeats)
-        if device.is_gpu
-        else Skipped("a CPU launches no kernels"),
+        launch=_attempt(gpu.measure_launch, device, repeats) if device.is_gpu else Skipped("a CPU launches no kernels"),
         locality=_NO_LOCALITY,
         conditions=conditions(device),
     )

@@ -19,10 +19,10 @@ class Bandwidth:
     varied: str
     curve: tuple[tuple[int, float], ...]  # setting, GB/s
 
-    def knee(self) -> int:
-        """The least setting that comes within 5% of the curve's best."""
+    def reaches(self, fraction: float) -> int:
+        """The least setting that gets this fraction of the curve's best."""
         best = max(rate for _, rate in self.curve)
-        return min(setting for setting, rate in self.curve if rate >= 0.95 * best)
+        return min(setting for setting, rate in self.curve if rate >= fraction * best)
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,7 @@ class Measurements:
     def from_json(cls, stored: dict[str, Any]) -> Self:
         bandwidth, sync, launch = stored["bandwidth"], stored["sync"], stored["launch"]
         return cls(
-            bandwidth=_skipped(bandwidth)
-            or Bandwidth(**bandwidth | {"curve": tuple(map(tuple, bandwidth["curve"]))}),
+            bandwidth=_skipped(bandwidth) or Bandwidth(**bandwidth | {"curve": tuple(map(tuple, bandwidth["curve"]))}),
             sync=_skipped(sync) or tuple(SyncCost(**cost) for cost in sync),
             launch=_skipped(launch) or LaunchCost(**launch),
             locality=Skipped(**stored["locality"]),

@@ -26,31 +26,22 @@ def nothing() -> None:
 def read_blocks(words: tl.tensor, sink: tl.tensor, blocks: tl.tensor, block_words: tl.constexpr) -> None:
     digest = tl.zeros([block_words], tl.int32)
     for block in range(tl.program_id(0), blocks, tl.num_programs(0)):
-        offsets = block.to(tl.int64) * block_words + tl.arange(0, block_words)
+        offsets = tl.cast(block, tl.int64) * block_words + tl.arange(0, block_words)
         digest ^= tl.load(words + offsets, eviction_policy="evict_first")
     tl.store(sink + tl.program_id(0), tl.xor_sum(digest))
 
 
-@dataclass(frozen=True)
-class StreamBuild(Constants):
-    ring: RingShape = RingShape(stages=6, tile_rows=WARPS, tile_width=2048, copies_per_tile=4, segment=256)  # noqa: RUF009 (frozen)
+@gluon.jit
+def _stream(source: tma.tensor_descriptor, tiles: gl.tensor, shape: gl.constexpr) -> None:
+    ring = allocate_ring(source, shape)
+    gl.warp_specialize([(_discard, (ring, tiles)), (_fill, (ring, source, tiles))], [1], [PRODUCER_REGISTERS])
 
 
 @gluon.jit
-def _stream(
-    source: tma.tensor_descriptor, tiles: gl.tensor, in_flight: gl.tensor, build: gl.constexpr
-) -> None:
-    ring = allocate_ring(source, gl.constexpr(build.ring))
-    gl.warp_specialize(
-        [(_discard, (ring, tiles)), (_fill, (ring, source, tiles, in_flight))], [1], [PRODUCER_REGISTERS]
-    )
-
-
-@gluon.jit
-def _fill(ring: Ring, source: tma.tensor_descriptor, tiles: gl.tensor, in_flight: gl.tensor) -> None:
+def _fill(ring: Ring, source: tma.tensor_descriptor, tiles: gl.tensor) -> None:
     cursor, live = 0, True
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        cursor, live = ring.fill(cursor, live, source, tile * ring.shape.tile_rows, 0, in_flight)
+        cursor, live = ring.fill(cursor, live, source, tile * ring.shape.tile_rows, 0)
 
 
 @gluon.jit
@@ -61,14 +52,15 @@ def _discard(ring: Ring, tiles: gl.tensor) -> None:
         cursor = ring.release(cursor)
 
 
-def compile_stream(build: StreamBuild) -> CompiledKernel:
+def stream_shape(in_flight_kib: int) -> RingShape:
+    """A ring of 192 KiB, in copies of 8."""
+    copies = in_flight_kib // 8
+    return RingShape(6, WARPS, tile_width=2048, copies_per_tile=4, segment=256, in_flight=copies, catch_up=copies)
+
+
+def compile_stream(shape: RingShape) -> CompiledKernel:
     """The weight stream with no model behind it."""
-    signature = {
-        "source": build.ring.descriptor_type("bf16"),
-        "tiles": "i32",
-        "in_flight": "i32",
-        "build": build,
-    }
+    signature = {"source": shape.descriptor_type("bf16"), "tiles": "i32", "shape": shape}
     return compile_for_hopper(_stream, signature, WARPS, evict_first=True)
 
 

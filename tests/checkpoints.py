@@ -67,7 +67,9 @@ def build(folder, config, dtype=torch.bfloat16, **saving):
 def smollm2_folder():
     """A machine with no network names a copy in KOGTUNE_TEST_SMOLLM2."""
     patterns = ["*.json", "*.txt", "model.safetensors"]
-    return os.environ.get("KOGTUNE_TEST_SMOLLM2") or snapshot_download(SMOLLM2, allow_patterns=patterns, ignore_patterns="*/*")
+    return os.environ.get("KOGTUNE_TEST_SMOLLM2") or snapshot_download(
+        SMOLLM2, allow_patterns=patterns, ignore_patterns="*/*"
+    )
 
 
 def cut_smollm2(folder, layers=3, vocab=4096):

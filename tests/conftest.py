@@ -19,7 +19,9 @@ transformers.logging.disable_progress_bar()
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)):
+    if item.get_closest_marker("gpu") and not (
+        torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    ):
         pytest.skip("needs an H100 or H200")
 
 
@@ -43,7 +45,11 @@ def model(tmp_path_factory):
     @cache
     def folder(name, dtype=torch.bfloat16):
         path = tmp_path_factory.mktemp(name)
-        return checkpoints.cut_smollm2(path) if name == "real" else checkpoints.build(path, checkpoints.MODELS[name], dtype)
+        return (
+            checkpoints.cut_smollm2(path)
+            if name == "real"
+            else checkpoints.build(path, checkpoints.MODELS[name], dtype)
+        )
 
     return folder
 
@@ -55,7 +61,9 @@ def edited(model, tmp_path):
     def copy(name, **changes):
         folder = shutil.copytree(model(name), tmp_path / "edited", dirs_exist_ok=True)
         config = json.loads((folder / "config.json").read_text()) | changes
-        (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not ...}))
+        (folder / "config.json").write_text(
+            json.dumps({key: value for key, value in config.items() if value is not ...})
+        )
         return folder
 
     return copy
@@ -83,4 +91,6 @@ def warnings(caplog, monkeypatch):
     log = logging.getLogger("kogtune")
     monkeypatch.setattr(log, "handlers", [])  # undo the command's set-up
     monkeypatch.setattr(log, "propagate", True)
-    return lambda: [entry.getMessage() for entry in caplog.records if entry.name == "kogtune" and entry.levelname == "WARNING"]
+    return lambda: [
+        entry.getMessage() for entry in caplog.records if entry.name == "kogtune" and entry.levelname == "WARNING"
+    ]

@@ -1,6 +1,6 @@
 """Records tests/data/timings.json on a Hopper GPU: every config of a grid, for replaying the search without one.
 
-    python tests/record_timings.py > tests/data/timings.json
+python tests/record_timings.py > tests/data/timings.json
 """
 
 import json
@@ -19,9 +19,9 @@ from kogtune.workload import Workload
 MODEL, WORKLOAD, BATCH = "shape:llama-3.2-1b", Workload(32, 48), 15
 GRID = {
     "tile_width": (1024, 2048),
-    "ring_kib": (96, 192),
     "copy_kib": (8, 16),
-    "in_flight_kib": (16, 24, 32, 48, 64),
+    "in_flight_kib": (16, 24, 32, 48),
+    "catch_up_kib": (32, 48, 64),
     "evict_first": (False, True),
     "programs": (128, 132),
     "protocol": ("tagged", "counter"),

@@ -122,9 +122,7 @@ class HopperBackend(Backend[HopperConfig]):
             with suppress(RuntimeError):  # a fault is raised again by every later call
                 stream.synchronize()
 
-    def _request(
-        self, given: Sequence[int], start: int, sampling: Sampling, logits: Tensor | None
-    ) -> Request:
+    def _request(self, given: Sequence[int], start: int, sampling: Sampling, logits: Tensor | None) -> Request:
         is_end = torch.zeros(self._placement.spec.dims.vocab, dtype=torch.int8)
         is_end[list(sampling.end_tokens)] = 1
         return Request(
@@ -165,7 +163,5 @@ class HopperBackend(Backend[HopperConfig]):
 def _timeout_ms() -> int:
     setting = os.environ.get("KOGTUNE_WAIT_TIMEOUT_MS") or str(_DEFAULT_TIMEOUT_MS)
     if not setting.isdecimal() or not 0 < int(setting) < 2**31:
-        raise KogtuneError(
-            f"KOGTUNE_WAIT_TIMEOUT_MS must be a positive number of milliseconds, not {setting!r}"
-        )
+        raise KogtuneError(f"KOGTUNE_WAIT_TIMEOUT_MS must be a positive number of milliseconds, not {setting!r}")
     return int(setting)

@@ -25,9 +25,7 @@ _DEFAULT_MAX_THREADS = 16  # one token's products are too small to share among m
 @dataclass(frozen=True)
 class TorchConfig:
     threads: int
-    compute_dtype: (
-        DType  # the model's own, or float32: twice the bytes, but some CPUs have no fast 16-bit products
-    )
+    compute_dtype: DType  # the model's own, or float32: twice the bytes, but some CPUs have no fast 16-bit products
 
 
 class TorchBackend(Backend[TorchConfig]):
@@ -75,9 +73,7 @@ class TorchBackend(Backend[TorchConfig]):
             raise KogtuneError(problem)
         self._threads = config.threads
         if (dtype := getattr(torch, config.compute_dtype)) != self._model.cache.keys.dtype:
-            self._model = self._in_dtype(
-                self._model.weights, dtype
-            )  # widening is exact, and so is going back
+            self._model = self._in_dtype(self._model.weights, dtype)  # widening is exact, and so is going back
 
     def decode(self, prompt: Sequence[int], sampling: Sampling) -> Generator[int, None, None]:
         *history, token = prompt

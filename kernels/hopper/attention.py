@@ -76,9 +76,7 @@ def attend(program: Program, layer: gl.tensor, position: gl.tensor, tag: gl.tens
     for task in range(gl.program_id(0), heads * splits, program.plan.programs):
         head, split = task % heads, task // heads
         begin = oldest + split * share
-        softmax = _attend_span(
-            program, layer, position, head, split, begin, gl.minimum(begin + share, position), tag
-        )
+        softmax = _attend_span(program, layer, position, head, split, begin, gl.minimum(begin + share, position), tag)
         if splits == 1:
             _publish_head(program, head, softmax, tag)
         else:
@@ -147,12 +145,7 @@ def _load_cached(
 
 @gluon.jit
 def _receive_head(
-    program: Program,
-    layer: gl.tensor,
-    position: gl.tensor,
-    head: gl.tensor,
-    kv_head: gl.tensor,
-    tag: gl.tensor,
+    program: Program, layer: gl.tensor, position: gl.tensor, head: gl.tensor, kv_head: gl.tensor, tag: gl.tensor
 ) -> gl.tensor:
     """The new query, key and value, normed and rotated, as rows 0 to 2 of a `[1, 4, head_dim]` tensor."""
     dims: gl.constexpr = program.plan.dims
@@ -165,9 +158,7 @@ def _receive_head(
     cos = gl.load(program.cache.cos + angle, mask=rotated, other=1.0)
     sin = gl.load(program.cache.sin + angle, mask=rotated, other=0.0)
     if dims.qk_norm:
-        gain = gl.load(
-            program.model.qk_gain + (layer * 2 + row) * dims.head_dim + dim, mask=rotated, other=0.0
-        )
+        gain = gl.load(program.model.qk_gain + (layer * 2 + row) * dims.head_dim + dim, mask=rotated, other=0.0)
 
     source = gl.where(row == 0, head, dims.heads + (row - 1) * dims.kv_heads + kv_head)
     offsets = program.plan.buffers.qkv + source * dims.head_dim + dim
@@ -205,22 +196,16 @@ def _publish_head(program: Program, head: gl.tensor, softmax: Softmax, tag: gl.t
     head_dim: gl.constexpr = program.plan.dims.head_dim
     _, _, dim = _grid(1, 1, program.plan.padded_head_dim, gl.constexpr(softmax.weighted.type.layout))
     words = to_words(softmax.weighted / softmax.total)
-    program.exchange.publish(
-        program.plan.buffers.attended + head * head_dim + dim, words, tag, dim < head_dim
-    )
+    program.exchange.publish(program.plan.buffers.attended + head * head_dim + dim, words, tag, dim < head_dim)
 
 
 @gluon.jit
 def _partial_at(program: Program, head: gl.tensor, split: gl.tensor) -> gl.tensor:
-    return (
-        program.plan.buffers.partials + (head * program.plan.max_splits + split) * program.plan.partial_words
-    )
+    return program.plan.buffers.partials + (head * program.plan.max_splits + split) * program.plan.partial_words
 
 
 @gluon.jit
-def _publish_split(
-    program: Program, head: gl.tensor, split: gl.tensor, softmax: Softmax, tag: gl.tensor
-) -> None:
+def _publish_split(program: Program, head: gl.tensor, split: gl.tensor, softmax: Softmax, tag: gl.tensor) -> None:
     head_dim: gl.constexpr = program.plan.dims.head_dim
     _, _, dim = _grid(1, 1, program.plan.padded_head_dim, gl.constexpr(softmax.weighted.type.layout))
     offsets = _partial_at(program, head, split) + dim

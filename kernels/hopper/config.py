@@ -15,6 +15,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "ring_kib": (64, 96, 128, 160, 192, 208),  # an SM has 227 KiB; layout conversions need the rest
     "copy_kib": (4, 8, 16, 32),
     "in_flight_kib": (8, 16, 24, 32, 40, 48, 64, 96, 128),
+    "catch_up_kib": (8, 16, 24, 32, 40, 48, 64, 96, 128),
     "evict_first": (False, True),
     "warps": (4, 8, 16),
     "keys_per_thread": (2, 4, 8),
@@ -31,6 +32,7 @@ class HopperConfig:
     ring_kib: int  # shared memory for tiles that wait to be multiplied
     copy_kib: int  # a tile arrives in bulk copies of this size
     in_flight_kib: int  # copies under way at once; more than memory needs only delays the polls
+    catch_up_kib: int  # the same, for a program that has run out of tiles
     evict_first: bool  # the stream leaves L2 to the KV cache and the exchange
     # Lane
     programs: int
@@ -57,8 +59,12 @@ class HopperConfig:
             return f"a ring of {self.ring_kib} KiB is not two or more whole tiles of {self.tile_kib} KiB"
         if self.copy_kib > self.tile_kib:
             return f"a copy of {self.copy_kib} KiB is larger than a tile"
-        if self.in_flight_kib % self.copy_kib or self.in_flight_kib > self.ring_kib:
-            return f"{self.in_flight_kib} KiB in flight is not whole copies within the ring"
+        if self.in_flight_kib % self.copy_kib or self.catch_up_kib % self.copy_kib:
+            return "in_flight_kib and catch_up_kib must be whole copies"
+        if not self.in_flight_kib <= self.catch_up_kib <= self.ring_kib:
+            return "catch_up_kib must lie between in_flight_kib and ring_kib"
+        if self.in_flight_kib < self.catch_up_kib > self.ring_kib - 2 * self.tile_kib:
+            return "the ring is too small ever to stop catching up"
         if self.warps == 16 and (self.tile_width > 1024 or self.keys_per_thread > 4):
             return "16 warps leave too few registers for this tile width or these keys per thread"
         return None
@@ -80,6 +86,7 @@ def default_config(dims: Dimensions, sm_count: int) -> HopperConfig:
         ring_kib=192,
         copy_kib=16,
         in_flight_kib=32,
+        catch_up_kib=48,
         evict_first=True,
         programs=min(program_choices(dims, sm_count), key=lambda count: _longest_share(dims, count, 8)),
         warps=8,
@@ -101,6 +108,4 @@ def program_choices(dims: Dimensions, sm_count: int) -> tuple[int, ...]:
 def _longest_share(dims: Dimensions, programs: int, tile_rows: int) -> int:
     """The weights of one layer that the busiest program reads."""
     layer = dims.matrices[:-1]
-    return sum(
-        ceil_div(matrix.outputs, tile_rows * programs) * matrix.parts * matrix.width for matrix in layer
-    )
+    return sum(ceil_div(matrix.outputs, tile_rows * programs) * matrix.parts * matrix.width for matrix in layer)

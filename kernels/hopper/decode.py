@@ -12,15 +12,7 @@ from kogtune.kernels.hopper import ptx
 from kogtune.kernels.hopper.attention import attend
 from kogtune.kernels.hopper.election import HALT, elect
 from kogtune.kernels.hopper.exchange import Exchange, next_tag
-from kogtune.kernels.hopper.product import (
-    BATCH,
-    Operands,
-    batch_at,
-    multiply,
-    my_slots,
-    result_layout,
-    stream_matrix,
-)
+from kogtune.kernels.hopper.product import BATCH, Operands, batch_at, multiply, my_slots, result_layout, stream_matrix
 from kogtune.kernels.hopper.program import Program
 from kogtune.kernels.hopper.ring import PRODUCER_REGISTERS, Ring, allocate_ring
 from kogtune.kernels.sampling import gumbel_noise, rank, ranked_id
@@ -42,33 +34,27 @@ def decode(
 ) -> None:
     buffers: gl.constexpr = build.plan.buffers
     ring = allocate_ring(qkv, gl.constexpr(build.ring))
-    exchange = Exchange(
-        workspace, workspace + buffers.abort, workspace + buffers.counter, timeout_ms, build.config
-    )
+    exchange = Exchange(workspace, workspace + buffers.abort, workspace + buffers.counter, timeout_ms, build.config)
     program = Program(model, cache, request, ring, exchange, build.plan, build.config)
     sources = qkv, out, gate_up, down, head
     gl.warp_specialize(
-        [(run_steps, (program,)), (stream_weights, (ring, sources, build))], [1], [PRODUCER_REGISTERS]
+        [(run_steps, (program,)), (stream_weights, (ring, sources, program.plan))], [1], [PRODUCER_REGISTERS]
     )
 
 
 @gluon.jit
-def stream_weights(ring: Ring, sources: gl.tuple, build: gl.constexpr) -> None:
+def stream_weights(ring: Ring, sources: gl.tuple, plan: gl.constexpr) -> None:
     """Weights don't depend on the token, so the stream runs on into the next step until the ring closes."""
+    qkv, out, gate_up, down, head = sources
     cursor = 0
-    live = gl.program_id(0) < build.plan.busy_programs
+    live = gl.program_id(0) < plan.busy_programs
     while live:
-        for layer in range(build.dims.layers):
-            for index in gl.static_range(4):
-                cursor, live = stream_matrix(
-                    ring, cursor, live, sources[index], layer, _matrix(build, index), build
-                )
-        cursor, live = stream_matrix(ring, cursor, live, sources[4], 0, _matrix(build, 4), build)
-
-
-@gluon.constexpr_function
-def _matrix(build: gl.constexpr, index: int) -> object:
-    return build.dims.matrices[index]
+        for layer in range(plan.dims.layers):
+            cursor, live = stream_matrix(ring, cursor, live, qkv, layer, gl.constexpr(plan.dims.qkv), plan)
+            cursor, live = stream_matrix(ring, cursor, live, out, layer, gl.constexpr(plan.dims.out), plan)
+            cursor, live = stream_matrix(ring, cursor, live, gate_up, layer, gl.constexpr(plan.dims.gate_up), plan)
+            cursor, live = stream_matrix(ring, cursor, live, down, layer, gl.constexpr(plan.dims.down), plan)
+        cursor, live = stream_matrix(ring, cursor, live, head, 0, gl.constexpr(plan.dims.head), plan)
 
 
 @gluon.jit
@@ -120,9 +106,7 @@ def project_qkv(program: Program, cursor: gl.tensor, layer: gl.tensor, tag: gl.t
     gain, bias = program.model.qkv_gain + layer * matrix.width, program.model.qkv_bias + layer * matrix.rows
     for first in range(0, my_slots(program, matrix), BATCH):
         batch = batch_at(program, matrix, first)
-        values, cursor = multiply(
-            program, cursor, batch, Operands(program.plan.buffers.layer_input, gain, bias), tag
-        )
+        values, cursor = multiply(program, cursor, batch, Operands(program.plan.buffers.layer_input, gain, bias), tag)
         batch.publish(program, program.plan.buffers.qkv, values, tag)
     program.exchange.end_phase()
     return cursor
@@ -138,15 +122,10 @@ def project_out(program: Program, cursor: gl.tensor, layer: gl.tensor, tag: gl.t
 @gluon.jit
 def project_gate_up(program: Program, cursor: gl.tensor, layer: gl.tensor, tag: gl.tensor) -> gl.tensor:
     matrix: gl.constexpr = program.plan.dims.gate_up
-    gain, bias = (
-        program.model.gate_up_gain + layer * matrix.width,
-        program.model.gate_up_bias + layer * matrix.rows,
-    )
+    gain, bias = (program.model.gate_up_gain + layer * matrix.width, program.model.gate_up_bias + layer * matrix.rows)
     for first in range(0, my_slots(program, matrix), BATCH):
         batch = batch_at(program, matrix, first)
-        gate, cursor = multiply(
-            program, cursor, batch, Operands(program.plan.buffers.ffn_input, gain, bias), tag
-        )
+        gate, cursor = multiply(program, cursor, batch, Operands(program.plan.buffers.ffn_input, gain, bias), tag)
         up = ptx.from_neighbour(gate)  # even threads hold gate rows, and only they publish
         batch.publish(program, program.plan.buffers.activations, gate / (1.0 + gl.exp(-gate)) * up, tag)
     program.exchange.end_phase()
@@ -158,9 +137,7 @@ def project_down(program: Program, cursor: gl.tensor, layer: gl.tensor, tag: gl.
     """Its result is the input of the next round: the next layer, or the head."""
     matrix: gl.constexpr = program.plan.dims.down
     operands = Operands(program.plan.buffers.activations, None, program.model.down_bias + layer * matrix.rows)
-    return _add_to_residual(
-        program, cursor, matrix, operands, tag, program.plan.buffers.layer_input, next_tag(tag)
-    )
+    return _add_to_residual(program, cursor, matrix, operands, tag, program.plan.buffers.layer_input, next_tag(tag))
 
 
 @gluon.jit
@@ -178,9 +155,7 @@ def score_vocabulary(
         batch = batch_at(program, matrix, first)
         scores, cursor = multiply(program, cursor, batch, operands, tag)
         if request.keep_logits != 0:
-            gl.store(
-                request.logits + step.to(gl.int64) * matrix.outputs + batch.outputs, scores, mask=batch.real
-            )
+            gl.store(request.logits + step.to(gl.int64) * matrix.outputs + batch.outputs, scores, mask=batch.real)
         if request.temperature > 0.0:
             scores += request.temperature * gumbel_noise(request.seed, request.start + step, batch.outputs)
         best = gl.where(batch.real, gl.maximum(best, rank(scores, batch.outputs)), best)

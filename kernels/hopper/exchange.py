@@ -53,9 +53,7 @@ class Exchange:
             # The increments sum to 2**31, so the top bit flips when the last program arrives.
             increment = gl.where(gl.program_id(0) == 0, 2**31 + 1 - self.config.programs, 1)
             gl.thread_barrier()  # thread 0 releases the whole program's stores...
-            ptx.arrive_and_await_flip(
-                self.counter, increment, self.abort, self.timeout_ms, self.config.backoff_ns
-            )
+            ptx.arrive_and_await_flip(self.counter, increment, self.abort, self.timeout_ms, self.config.backoff_ns)
             gl.thread_barrier()  # ...and acquires for the whole program
 
     @gluon.jit
@@ -68,9 +66,7 @@ class Exchange:
         """Finish reading. Once the launch is aborted this returns at once, with whatever was there."""
         if self.config.protocol == "tagged":
             addresses = self.workspace + offsets
-            peeked = ptx.await_tag(
-                addresses, peeked, tag, self.abort, self.timeout_ms, self.config.backoff_ns
-            )
+            peeked = ptx.await_tag(addresses, peeked, tag, self.abort, self.timeout_ms, self.config.backoff_ns)
         return peeked
 
     @gluon.jit

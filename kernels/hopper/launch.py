@@ -44,9 +44,7 @@ class DecodeKernel:
         self.build = build
         self.workspace_words = build.plan.buffers.end
         self._run = compile_decode(build)[build.config.programs, 1, 1]
-        sources = (
-            build.ring.describe(rows, rows.numel() // rows.shape[-1], rows.shape[-1]) for rows in matrices
-        )
+        sources = (build.ring.describe(rows, rows.numel() // rows.shape[-1], rows.shape[-1]) for rows in matrices)
         self._bound = *sources, model, cache
 
     def launch(self, request: Request, workspace: Any, timeout_ms: int) -> None:

@@ -31,16 +31,15 @@ def stream_matrix(
     source: tma.tensor_descriptor,
     layer: gl.tensor,
     matrix: gl.constexpr,
-    build: gl.constexpr,
+    plan: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
     """Producer: copy this program's tiles of one layer's matrix."""
-    plan: gl.constexpr = build.plan
     slots = slot_count(plan, matrix, gl.program_id(0))
     for first in range(0, slots, BATCH):
         for column in range(0, matrix.width, plan.tile_width):
             for slot in range(first, gl.minimum(first + BATCH, slots)):
                 row = layer * matrix.rows + slot_row(plan, matrix, gl.program_id(0), slot)
-                cursor, live = ring.fill(cursor, live, source, row, column, build.copies_in_flight)
+                cursor, live = ring.fill(cursor, live, source, row, column)
     return cursor, live
 
 
@@ -136,8 +135,6 @@ def _accumulate_tiles(
         # Summing across a thread's loads first gives it eight independent chains of additions.
         partial = gl.sum(products.reshape([warps, ring.shape.tile_width // 256, 256]), 1)
         cursor = ring.release(cursor)
-        row_sums = gl.convert_layout(
-            gl.sum(partial, 1), gl.SliceLayout(1, result_layout(warps)), assert_trivial=True
-        )
+        row_sums = gl.convert_layout(gl.sum(partial, 1), gl.SliceLayout(1, result_layout(warps)), assert_trivial=True)
         sums = gl.where(thread == slot, sums + row_sums[:, None], sums)
     return sums, cursor

@@ -75,11 +75,9 @@ class Build(Constants):
             tile_width=config.tile_width,
             copies_per_tile=config.tile_kib // config.copy_kib,
             segment=gcd(256, *(matrix.padded_width for matrix in self.dims.matrices)),
+            in_flight=config.in_flight_kib // config.copy_kib,
+            catch_up=config.catch_up_kib // config.copy_kib,
         )
-
-    @property
-    def copies_in_flight(self) -> int:
-        return self.config.in_flight_kib // self.config.copy_kib
 
 
 @record

@@ -46,9 +46,7 @@ def _constraints(kinds: str, words: int) -> str:
 def _load_asm(words: int) -> str:
     """Operands, `words` of each: result, address, wanted, fallback."""
     fall_back = "".join(f"mov.b32 ${i}, ${3 * words + i};" for i in range(words))
-    loads = "".join(
-        f"setp.ne.u32 p, ${2 * words + i}, 0; @p {_load_group(i, words)}" for i in range(0, words, 4)
-    )
+    loads = "".join(f"setp.ne.u32 p, ${2 * words + i}, 0; @p {_load_group(i, words)}" for i in range(0, words, 4))
     return f"{{ .reg .pred p; {fall_back} {loads} }}"
 
 
@@ -124,11 +122,7 @@ def await_tag(
 
 @gluon.jit
 def arrive_and_await_flip(
-    counter: gl.tensor,
-    increment: gl.tensor,
-    abort: gl.tensor,
-    timeout_ms: gl.tensor,
-    backoff_ns: gl.constexpr,
+    counter: gl.tensor, increment: gl.tensor, abort: gl.tensor, timeout_ms: gl.tensor, backoff_ns: gl.constexpr
 ) -> None:
     """Thread 0 adds to the counter (release), then waits for its top bit to change (acquire)."""
     operands = counter.to(gl.int64), increment, abort.to(gl.int64), timeout_ms

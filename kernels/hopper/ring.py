@@ -3,6 +3,9 @@
 The producer warp never waits for activations, so memory stays busy through every exchange. Each side
 keeps a cursor that counts tiles modulo twice the ring's length, which gives both the stage and the
 parity of its barriers.
+
+Copies in flight are rationed, because every poll queues behind them. But some SMs are further from memory
+than others, and all wait for the slowest, so a program whose consumer is short of tiles is allowed more.
 """
 
 from dataclasses import dataclass
@@ -12,19 +15,23 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from kogtune.kernels.compiler import descriptor_type, record
+from kogtune.kernels.compiler import Constants, descriptor_type, record
+from kogtune.kernels.dimensions import ceil_div
 
 PRODUCER_REGISTERS = gl.constexpr(40)
+_CLOSED = gl.constexpr(-1)
 _COPY_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=16, rank=3)
 
 
 @dataclass(frozen=True)
-class RingShape:
+class RingShape(Constants):
     stages: int
     tile_rows: int
     tile_width: int
     copies_per_tile: int
     segment: int  # a copy's box is at most 256 long on any side, so rows are described as runs of segments
+    in_flight: int  # copies
+    catch_up: int  # copies in flight while the consumer is short of tiles
 
     @property
     def copies(self) -> int:
@@ -37,6 +44,11 @@ class RingShape:
     @property
     def copy_bytes(self) -> int:
         return 2 * self.copy_rows * self.tile_width
+
+    @property
+    def short_lead(self) -> int:
+        """A producer that is no more tiles ahead than this has none waiting: they are all still in flight."""
+        return ceil_div(self.catch_up, self.copies_per_tile)
 
     @property
     def box(self) -> list[int]:
@@ -57,64 +69,45 @@ class Ring:
     tiles: gl.shared_memory_descriptor  # the same memory, as the consumer sees it
     landed: gl.shared_memory_descriptor  # a barrier for each copy
     freed: gl.shared_memory_descriptor  # a barrier for each stage
-    closed: gl.shared_memory_descriptor
+    progress: gl.shared_memory_descriptor  # the consumer's cursor, or _CLOSED
     shape: gl.constexpr
 
     @gluon.jit
-    def advance(self, cursor: gl.tensor) -> gl.tensor:
-        return gl.where(cursor == 2 * self.shape.stages - 1, 0, cursor + 1)
-
-    @gluon.jit
-    def await_copy(self, copy: gl.tensor, wanted: gl.tensor) -> None:
-        copy = copy.to(gl.uint32) % (2 * self.shape.copies)
-        index, parity = (copy % self.shape.copies).to(gl.int32), (copy // self.shape.copies).to(gl.int32)
-        mbarrier.wait(self.landed.index(index), parity, pred=wanted)
-
-    @gluon.jit
-    def locate(self, cursor: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-        parity = (cursor >= self.shape.stages).to(gl.int32)
-        return cursor - parity * self.shape.stages, parity
-
-    @gluon.jit
     def fill(
-        self,
-        cursor: gl.tensor,
-        live: gl.tensor,
-        source: tma.tensor_descriptor,
-        row: gl.tensor,
-        column: gl.tensor,
-        in_flight: gl.tensor,
+        self, cursor: gl.tensor, live: gl.tensor, source: tma.tensor_descriptor, row: gl.tensor, column: gl.tensor
     ) -> tuple[gl.tensor, gl.tensor]:
         """Producer: copy the tile at `row`, `column`. Does nothing, and stays not `live`, once closed."""
-        stage, parity = self.locate(cursor)
+        shape: gl.constexpr = self.shape
+        stage, parity = self._locate(cursor)
         # A new barrier counts its previous phase as complete, so no wait blocks on the first lap.
         mbarrier.wait(self.freed.index(stage), parity ^ 1, pred=live)
-        live &= gl.max(self.closed.load(gl.BlockedLayout([1], [32], [1], [0])), 0) == 0
-        for part in gl.static_range(gl.constexpr(self.shape.copies_per_tile)):
-            self.await_copy(
-                cursor * self.shape.copies_per_tile + part + 2 * self.shape.copies - in_flight, live
-            )
-            copy = stage * self.shape.copies_per_tile + part
-            origin = row + part * self.shape.copy_rows, column // self.shape.segment, 0
-            mbarrier.expect(self.landed.index(copy), self.shape.copy_bytes, pred=live)
-            tma.async_copy_global_to_shared(
-                source, origin, self.landed.index(copy), self.copies.index(copy), live
-            )
-        return self.advance(cursor), live
+        consumer = gl.max(self.progress.load(gl.BlockedLayout([1], [32], [1], [0])), 0)
+        live &= consumer != _CLOSED
+        lead = gl.where(cursor >= consumer, cursor, cursor + 2 * shape.stages) - consumer
+        in_flight = gl.where(lead <= shape.short_lead, shape.catch_up, shape.in_flight)
+        for part in gl.static_range(gl.constexpr(shape.copies_per_tile)):
+            self._await_copy(cursor * shape.copies_per_tile + part + 2 * shape.copies - in_flight, live)
+            copy = stage * shape.copies_per_tile + part
+            origin = row + part * shape.copy_rows, column // shape.segment, 0
+            mbarrier.expect(self.landed.index(copy), shape.copy_bytes, pred=live)
+            tma.async_copy_global_to_shared(source, origin, self.landed.index(copy), self.copies.index(copy), live)
+        return self._advance(cursor), live
 
     @gluon.jit
     def await_tile(self, cursor: gl.tensor) -> gl.shared_memory_descriptor:
-        stage, parity = self.locate(cursor)
+        """Consumer: the tile at the cursor, once it has landed."""
+        stage, parity = self._locate(cursor)
         for part in gl.static_range(gl.constexpr(self.shape.copies_per_tile)):
             mbarrier.wait(self.landed.index(stage * self.shape.copies_per_tile + part), parity)
         return self.tiles.index(stage)
 
     @gluon.jit
     def release(self, cursor: gl.tensor) -> gl.tensor:
-        stage, _ = self.locate(cursor)
-        gl.thread_barrier()  # one thread arrives, once every warp has read its row
-        mbarrier.arrive(self.freed.index(stage))
-        return self.advance(cursor)
+        """Consumer: hand the tile's stage back, and move on."""
+        self._free(cursor)
+        cursor = self._advance(cursor)
+        self.progress.store(_one_word(cursor))
+        return cursor
 
     @gluon.jit
     def close(self, cursor: gl.tensor) -> None:
@@ -122,10 +115,36 @@ class Ring:
         ahead = cursor
         for _ in range(self.shape.stages):
             self.await_tile(ahead)
-            ahead = self.advance(ahead)
-        # The ring is full, so the producer is waiting for the stage at the cursor. Wake it to see the flag.
-        self.closed.store(gl.full([1], 1, gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
-        self.release(cursor)
+            ahead = self._advance(ahead)
+        # The ring is full, so the producer is waiting for the stage at the cursor. Wake it to see the news.
+        self.progress.store(_one_word(_CLOSED))
+        self._free(cursor)
+
+    @gluon.jit
+    def _free(self, cursor: gl.tensor) -> None:
+        stage, _ = self._locate(cursor)
+        gl.thread_barrier()  # one thread arrives, once every warp has read its row
+        mbarrier.arrive(self.freed.index(stage))
+
+    @gluon.jit
+    def _await_copy(self, copy: gl.tensor, wanted: gl.tensor) -> None:
+        copy = copy.to(gl.uint32) % (2 * self.shape.copies)
+        index, parity = (copy % self.shape.copies).to(gl.int32), (copy // self.shape.copies).to(gl.int32)
+        mbarrier.wait(self.landed.index(index), parity, pred=wanted)
+
+    @gluon.jit
+    def _locate(self, cursor: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+        parity = (cursor >= self.shape.stages).to(gl.int32)
+        return cursor - parity * self.shape.stages, parity
+
+    @gluon.jit
+    def _advance(self, cursor: gl.tensor) -> gl.tensor:
+        return gl.where(cursor == 2 * self.shape.stages - 1, 0, cursor + 1)
+
+
+@gluon.jit
+def _one_word(value: gl.tensor) -> gl.tensor:
+    return gl.full([1], value, gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit
@@ -140,7 +159,6 @@ def allocate_ring(source: tma.tensor_descriptor, shape: gl.constexpr) -> Ring:
         mbarrier.init(landed.index(copy), count=1)
     for stage in range(shape.stages):
         mbarrier.init(freed.index(stage), count=1)
-    unset = gl.full([1], 0, gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    closed = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]), unset)
+    progress = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]), _one_word(0))
     fence_async_shared()  # the copy engine must see the barriers initialised
-    return Ring(copies, tiles, landed, freed, closed, shape)
+    return Ring(copies, tiles, landed, freed, progress, shape)

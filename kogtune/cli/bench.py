@@ -13,36 +13,18 @@ if TYPE_CHECKING:
 @click.command()
 @with_model
 @click.option(
-    "--prompt-tokens",
-    type=click.IntRange(min=1),
-    default=32,
-    show_default=True,
-    metavar="N",
-    help="Tokens in.",
+    "--prompt-tokens", type=click.IntRange(min=1), default=32, show_default=True, metavar="N", help="Tokens in."
 )
 @click.option(
-    "--new-tokens",
-    type=click.IntRange(min=2),
-    default=128,
-    show_default=True,
-    metavar="N",
-    help="Tokens out.",
+    "--new-tokens", type=click.IntRange(min=2), default=128, show_default=True, metavar="N", help="Tokens out."
 )
 @click.option(
     "--runs", type=click.IntRange(min=1), default=5, show_default=True, metavar="N", help="Warm runs to time."
 )
-@click.option(
-    "--baseline", is_flag=True, help="Also time transformers, under torch.compile and a CUDA graph."
-)
+@click.option("--baseline", is_flag=True, help="Also time transformers, under torch.compile and a CUDA graph.")
 @with_store
 def bench(
-    options: "Options",
-    prompt_tokens: int,
-    new_tokens: int,
-    runs: int,
-    baseline: bool,
-    store: "Store",
-    as_json: bool,
+    options: "Options", prompt_tokens: int, new_tokens: int, runs: int, baseline: bool, store: "Store", as_json: bool
 ) -> None:
     """Time MODEL's decode, beside the memory ceiling measured in the same run."""
     from kogtune.bench import bench as run
@@ -59,12 +41,10 @@ def _describe(result: dict[str, Any]) -> dict[str, object]:
     def line(template: str, needs: str = "model") -> str | None:
         return template.format_map(result | gigabytes) if result[needs] else None
 
-    gigabytes = {
-        name.replace("bytes", "gb"): (value or 0) / 1e9 for name, value in result.items() if "bytes" in name
-    }
-    runs, baseline = result["runs"], result["baseline"]
+    gigabytes = {name.replace("bytes", "gb"): (value or 0) / 1e9 for name, value in result.items() if "bytes" in name}
+    speed, runs, baseline = result["tokens_per_s"], result["runs"], result["baseline"]
     if baseline and "tokens_per_s" in baseline:
-        ratio = result["tokens_per_s"] / baseline["tokens_per_s"]
+        ratio = speed / baseline["tokens_per_s"]
         baseline = f"{baseline['tokens_per_s']:,.1f} tokens/s ({baseline['method']}); kogtune is {ratio:.2f} times that"
     elif baseline:
         baseline = baseline["reason"]
@@ -74,10 +54,9 @@ def _describe(result: dict[str, Any]) -> dict[str, object]:
         "Device": result["device"] + (line(", driver {driver}", "driver") or ""),
         "Conditions": settings(result["conditions"]) or None,
         "Config": f"{result['backend']}, {result['config_source']}: {settings(result['config'])}",
-        "Speed": f"{result['tokens_per_s']:,.1f} tokens/s (median of {len(runs)}: {min(runs):,.1f} to {max(runs):,.1f})",
+        "Speed": f"{speed:,.1f} tokens/s (median of {len(runs)}: {min(runs):,.1f} to {max(runs):,.1f})",
         "Read": line("{gb_per_token:.3f} GB a token"),
-        "Ceiling": line("{ceiling_fraction:.1%} of {ceiling_gb_per_s:,.1f} GB/s", "ceiling_fraction")
-        or "not measured",
+        "Ceiling": line("{ceiling_fraction:.1%} of {ceiling_gb_per_s:,.1f} GB/s", "ceiling_fraction") or "not measured",
         "First token": line("{first_token_ms:,.1f} ms ({cold_first_token_ms:,.0f} ms for the first request)"),
         "Startup": line("{ready_s:.2f} s with loading, of which lookup {lookup_ms:.0f} ms"),
         "GPU memory": line(

@@ -17,9 +17,7 @@ log = logging.getLogger("kogtune")
 @click.command()
 @with_model
 @click.argument("prompt")
-@click.option(
-    "--max-tokens", type=int, default=256, show_default=True, metavar="N", help="The longest reply."
-)
+@click.option("--max-tokens", type=int, default=256, show_default=True, metavar="N", help="The longest reply.")
 @click.option("--temperature", type=float, default=0.0, show_default=True, metavar="T", help="0 is greedy.")
 @click.option("--seed", type=int, metavar="N", help="Make sampling repeatable.")
 @click.option("--raw", is_flag=True, help="Continue PROMPT as it is, with no chat template.")
@@ -42,13 +40,9 @@ def generate(
     target = resolve(options)
     chat = not raw and target.tokenizer.has_chat_template
     if not raw and not chat:
-        log.warning(
-            "%s has no chat template, so it will continue the prompt as plain text.", target.source.name
-        )
+        log.warning("%s has no chat template, so it will continue the prompt as plain text.", target.source.name)
     content = [{"role": "user", "content": prompt}] if chat else prompt
-    make_request(
-        target, content, max_tokens, temperature, seed, frozenset()
-    )  # refuse it before loading weights
+    make_request(target, content, max_tokens, temperature, seed, frozenset())  # refuse it before loading weights
 
     engine = Decoder(target, store)
     with engine.stream(content, max_tokens, temperature, seed) as stream:
@@ -57,16 +51,8 @@ def generate(
                 click.echo(piece, nl=False)
         reply = stream.reply()
     if as_json:
-        print_json(
-            asdict(reply) | {"backend": engine.backend, "random_weights": target.source.random_weights}
-        )
+        print_json(asdict(reply) | {"backend": engine.backend, "random_weights": target.source.random_weights})
         return
     click.echo()
     speed = f" at {reply.tokens_per_s:,.1f} tokens/s" if reply.tokens_per_s else ""
-    log.info(
-        "%d tokens%s (%s backend, %s config).",
-        len(reply.token_ids),
-        speed,
-        engine.backend,
-        reply.config_source,
-    )
+    log.info("%d tokens%s (%s backend, %s config).", len(reply.token_ids), speed, engine.backend, reply.config_source)

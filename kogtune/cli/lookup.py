@@ -13,9 +13,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @with_model
-@click.option(
-    "--context", type=click.IntRange(min=1), default=1, metavar="N", help="For a request of N tokens in all."
-)
+@click.option("--context", type=click.IntRange(min=1), default=1, metavar="N", help="For a request of N tokens in all.")
 @with_store
 def lookup(options: "Options", context: int, store: "Store", as_json: bool) -> None:
     """Say which config an engine would start with, and why. Loads no weights."""
@@ -28,6 +26,4 @@ def lookup(options: "Options", context: int, store: "Store", as_json: bool) -> N
     if as_json:
         print_json({"source": choice.source, "reason": choice.reason, "backend": backend, "config": config})
     else:
-        print_fields(
-            {"Source": choice.source, "Reason": choice.reason, "Config": f"{backend}: {settings(config)}"}
-        )
+        print_fields({"Source": choice.source, "Reason": choice.reason, "Config": f"{backend}: {settings(config)}"})

@@ -31,24 +31,13 @@ def with_model(command: Command) -> Command:
     """Adds MODEL and the options that place it. The command receives them as `options`."""
 
     @click.argument("model")
-    @click.option(
-        "--device", metavar="DEVICE", help="cpu, cuda or cuda:N.  [default: a GPU, if there is one]"
-    )
+    @click.option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.  [default: a GPU, if there is one]")
     @click.option("--backend", metavar="NAME", help="hopper or torch.  [default: the fastest that can run]")
-    @click.option(
-        "--dtype", metavar="NAME", help="bfloat16, float16 or float32.  [default: the checkpoint's]"
-    )
-    @click.option(
-        "--max-context", type=click.IntRange(min=2), metavar="N", help="Cap the KV cache at N tokens."
-    )
+    @click.option("--dtype", metavar="NAME", help="bfloat16, float16 or float32.  [default: the checkpoint's]")
+    @click.option("--max-context", type=click.IntRange(min=2), metavar="N", help="Cap the KV cache at N tokens.")
     @wraps(command)
     def run(
-        model: str,
-        device: str | None,
-        backend: str | None,
-        dtype: str | None,
-        max_context: int | None,
-        **rest: Any,
+        model: str, device: str | None, backend: str | None, dtype: str | None, max_context: int | None, **rest: Any
     ) -> None:
         from kogtune.engine.target import Options
 

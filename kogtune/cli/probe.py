@@ -25,12 +25,7 @@ def probe(quick: bool, store: "Store", as_json: bool) -> None:
     store.check_writable()
     results = {device: probing.probe(device, store, quick) for device in host_devices()}
     if as_json:
-        print_json(
-            {
-                "devices": [found.to_json(device) for device, found in results.items()],
-                "links": asdict(NO_LINKS),
-            }
-        )
+        print_json({"devices": [found.to_json(device) for device, found in results.items()], "links": asdict(NO_LINKS)})
         return
     for device, found in results.items():
         print_fields(_describe(device, found))
@@ -56,9 +51,7 @@ def _describe(device: "Device", found: "Measurements") -> dict[str, object]:
     else:
         fields["Synchronisation"] = ""
         for (participants, words), costs in groupby(found.sync, lambda cost: (cost.participants, cost.words)):
-            label = (
-                f"{words:,} words, {participants} programs" if device.is_gpu else f"{participants} threads "
-            )
+            label = f"{words:,} words, {participants} programs" if device.is_gpu else f"{participants} threads "
             fields[f"  {label}"] = ", ".join(f"{cost.protocol} {cost.latency_us:.2f} us" for cost in costs)
     if isinstance(launch := found.launch, Skipped):
         fields["Launch"] = launch.reason

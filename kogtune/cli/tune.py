@@ -16,31 +16,16 @@ if TYPE_CHECKING:
 @click.command()
 @with_model
 @click.option(
-    "--trials",
-    type=click.IntRange(min=1),
-    default=60,
-    show_default=True,
-    metavar="N",
-    help="New configs to try.",
+    "--trials", type=click.IntRange(min=1), default=60, show_default=True, metavar="N", help="New configs to try."
 )
 @click.option(
-    "--budget",
-    type=seconds,
-    default="2m",
-    show_default=True,
-    metavar="TIME",
-    help="Stop searching after this long.",
+    "--budget", type=seconds, default="2m", show_default=True, metavar="TIME", help="Stop searching after this long."
 )
 @click.option(
-    "--context",
-    type=click.IntRange(min=1),
-    metavar="N",
-    help="Tune for requests of N tokens in all.  [default: 160]",
+    "--context", type=click.IntRange(min=1), metavar="N", help="Tune for requests of N tokens in all.  [default: 160]"
 )
 @with_store
-def tune(
-    options: "Options", trials: int, budget: float, context: int | None, store: "Store", as_json: bool
-) -> None:
+def tune(options: "Options", trials: int, budget: float, context: int | None, store: "Store", as_json: bool) -> None:
     """Search for MODEL's fastest config, confirm it and store it. Probes first if need be.
 
     Every trial is stored as it ends, so the next run goes on from where this one stopped.
@@ -71,11 +56,9 @@ def tune(
     default = f"{tuning.default_tokens_per_s:,.1f}" if tuning.default_tokens_per_s else "failed"
     print_fields(
         {
-            "Speed": f"{tuning.tokens_per_s:,.1f} tokens/s at a context of {tuning.context:,} (default config: {default})",
+            "Speed": f"{tuning.tokens_per_s:,.1f} tokens/s at context {tuning.context:,} (default: {default})",
             "Config": f"{tuning.key.backend}: {settings(tuning.config)}",
-            "Verdict": "a new winner"
-            if outcome.promoted
-            else "nothing beat the config in use by more than the noise",
+            "Verdict": "a new winner" if outcome.promoted else "nothing beat the config in use by more than the noise",
             "Trials": f"{outcome.trials} in all; this run: {settings(outcome.new_trials) or 'none were left to try'}",
             "Store": store.path,
         }

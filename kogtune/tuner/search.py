@@ -62,9 +62,7 @@ class Search:
 
     def leaders(self, count: int) -> list[Trial]:
         passed = (
-            trial
-            for trial in self._latest.values()
-            if trial.outcome == "ok" and self._space.is_legal(trial.config)
+            trial for trial in self._latest.values() if trial.outcome == "ok" and self._space.is_legal(trial.config)
         )
         return sorted(passed, key=lambda trial: -(trial.tokens_per_s or 0.0))[:count]
 

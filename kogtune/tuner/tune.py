@@ -71,16 +71,9 @@ def tune(
         contenders = _race(finalists, lab, keep, progress)
 
     winner = confirm.pick(contenders, incumbent)
-    default_speed = next(
-        (contender.tokens_per_s for contender in contenders if contender.config == default), None
-    )
+    default_speed = next((contender.tokens_per_s for contender in contenders if contender.config == default), None)
     tuning = Tuning(
-        key,
-        winner.config,
-        workload.context,
-        winner.tokens_per_s,
-        default_speed,
-        target.placement.device.driver,
+        key, winner.config, workload.context, winner.tokens_per_s, default_speed, target.placement.device.driver
     )
     store.add_tuning(tuning)
     return Outcome(tuning, winner.config != incumbent, search.tried, dict(outcomes))

@@ -105,9 +105,7 @@ class _Child:
                 raise Hung(f"no answer in {timeout_s:.0f} s")
             failure, result = self._connection.recv()
         except (EOFError, OSError):
-            raise Crashed(
-                f"the process ended with status {self._process.wait()}{self._last_words()}"
-            ) from None
+            raise Crashed(f"the process ended with status {self._process.wait()}{self._last_words()}") from None
         if failure:
             raise Crashed(failure)
         return result

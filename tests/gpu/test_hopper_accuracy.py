@@ -58,9 +58,17 @@ VARIANTS = [
     {"protocol": "counter", "programs": 5, "backoff_ns": 32},
     {"backoff_ns": 128, "evict_first": False, "split_positions": 64},
     {"warps": 4, "tile_width": 2048, "ring_kib": 208, "copy_kib": 4, "keys_per_thread": 2},
-    {"warps": 16, "tile_width": 1024, "ring_kib": 64, "copy_kib": 32, "in_flight_kib": 64, "keys_per_thread": 4},
+    {
+        "warps": 16,
+        "tile_width": 1024,
+        "ring_kib": 64,
+        "copy_kib": 32,
+        "in_flight_kib": 64,
+        "catch_up_kib": 64,
+        "keys_per_thread": 4,
+    },
     {"tile_width": 256, "copy_kib": 4, "in_flight_kib": 8},
-    {"tile_width": 512, "copy_kib": 8, "ring_kib": 208, "in_flight_kib": 128},
+    {"tile_width": 512, "copy_kib": 8, "ring_kib": 208, "in_flight_kib": 96, "catch_up_kib": 128},
 ]
 
 

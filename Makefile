@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: setup demo test lint types
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/kogtune probe --quick
+	$(BIN)/kogtune tune $(DEMO_MODEL) --trials 12 --budget 30s
+	$(BIN)/kogtune generate $(DEMO_MODEL) "What is the capital of France?"
+
+test: setup
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# mypy doesn't follow setuptools' package-dir table, so it gets the five folders laid out as they install.
+types: setup
+	rm -rf build/types && mkdir -p build/types
+	cp -r kogtune build/types/ && cp -r db engine kernels probes build/types/kogtune/
+	cd build/types && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache kogtune

@@ -1,0 +1,147 @@
+"""The Hopper kernel and its plan, as far as they can be checked with no GPU."""
+
+import re
+import subprocess
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+import triton
+from checkpoints import MODELS
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kogtune.engine.families import read_spec
+from kogtune.engine.shapes import SHAPES
+from kogtune.kernels import plan as dealing
+from kogtune.kernels.dimensions import Dimensions, Matrix
+from kogtune.kernels.hopper.config import CHOICES, default_config, program_choices
+from kogtune.kernels.hopper.launch import compile_decode
+from kogtune.kernels.hopper.program import Build
+from kogtune.kernels.plan import Plan
+from kogtune.probes import timed_kernels
+
+SHARED_BYTES = 227 * 1024
+LLAMA = read_spec(SHAPES["llama-3.2-1b"]).dims
+
+
+def compiled(dims, dtype="bf16", **changes):
+    config = replace(default_config(dims, 132), **changes)
+    assert config.problem(132) is None
+    return compile_decode(Build(dims, dtype, config))
+
+
+def cuobjdump(kernel, flag, tmp_path):
+    (path := tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, path], text=True)
+
+
+def instructions(kernel):
+    """The PTX without its debug information."""
+    return kernel.asm["ptx"].partition(".file")[0]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_shape_compiles_for_sm_90_and_fits_an_sm(shape, tmp_path):
+    kernel = compiled(read_spec(SHAPES[shape]).dims)
+    assert kernel.metadata.target.arch == 90
+    assert kernel.metadata.shared <= SHARED_BYTES
+    assert kernel.metadata.launch_cooperative_grid
+    assert int(re.search(r"STACK:(\d+)", cuobjdump(kernel, "-res-usage", tmp_path))[1]) <= 128  # spills
+
+
+def test_ragged_dimensions_compile_in_float16_with_the_largest_ring():
+    assert compiled(read_spec(MODELS["ragged"]).dims, "fp16", ring_kib=208).metadata.shared <= SHARED_BYTES
+
+
+def test_polls_are_scoped_and_bounded_and_copies_are_hinted():
+    ptx = compiled(LLAMA).asm["ptx"]
+    assert "ld.relaxed.gpu.global.v4.b32" in ptx
+    assert ptx.count("fence.acq_rel.gpu") == 2
+    assert ptx.count("retry:") == ptx.count("%globaltimer") > 0
+    copies = re.findall(r"cp\.async\.bulk\.tensor.*", ptx)
+    assert copies
+    assert all("L2::cache_hint" in copy for copy in copies)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"tile_width": 1024},
+        {"ring_kib": 128},
+        {"copy_kib": 8},
+        {"in_flight_kib": 16},
+        {"catch_up_kib": 64},
+        {"evict_first": False},
+        {"programs": 132},
+        {"warps": 4},
+        {"keys_per_thread": 4},
+        {"split_positions": 512},
+        {"protocol": "counter"},
+        {"backoff_ns": 32},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_every_parameter_changes_the_code(change):
+    assert instructions(compiled(LLAMA, **change)) != instructions(compiled(LLAMA))
+
+
+def test_the_probes_compile_from_the_kernels_own_parts():
+    assert "L2::cache_hint" in timed_kernels.compile_stream(timed_kernels.stream_shape(32)).asm["ptx"]
+    for protocol in CHOICES["protocol"]:
+        ptx = timed_kernels.compile_exchange(timed_kernels.ExchangeBuild(protocol, 128, 2048)).asm["ptx"]
+        assert ("atom.add.release.gpu" in ptx) == (protocol == "counter")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"programs": 133}, "resident"),
+        ({"programs": "128"}, "resident"),
+        ({"warps": 8.0}, "warps"),
+        ({"ring_kib": 208}, "whole tiles"),
+        ({"in_flight_kib": 24}, "whole copies"),
+        ({"in_flight_kib": 64}, "between"),
+        ({"protocol": "smoke"}, "protocol"),
+    ],
+)
+def test_illegal_configs_say_why(change, cause):
+    assert cause in replace(default_config(LLAMA, 132), **change).problem(132)
+
+
+@st.composite
+def dimensions(draw):
+    kv_heads, size = draw(st.integers(1, 8)), st.integers(1, 9000)
+    heads, head_dim = kv_heads * draw(st.integers(1, 8)), 8 * draw(st.integers(1, 32))
+    return Dimensions(2, draw(size), draw(size), heads, kv_heads, head_dim, draw(size), (0, 0))
+
+
+@given(dimensions(), st.integers(1, 160))
+def test_the_default_is_legal_on_any_sm_count(dims, sm_count):
+    assert default_config(dims, sm_count).problem(sm_count) is None
+    assert max(program_choices(dims, sm_count)) == sm_count
+
+
+@given(st.integers(1, 3000), st.sampled_from([1, 2]), st.integers(1, 160), st.sampled_from(CHOICES["warps"]))
+def test_every_row_is_dealt_exactly_once(outputs, parts, programs, tile_rows):
+    plan, matrix = Plan(LLAMA, programs, tile_rows, 256), Matrix(outputs, 64, parts)
+    # The device functions are plain arithmetic, so their Python runs here.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dealing, "slot_output", dealing.slot_output.fn)
+        rows = [
+            dealing.slot_row.fn(plan, matrix, program, slot) + row
+            for program in range(programs)
+            for slot in range(dealing.slot_count.fn(plan, matrix, program))
+            for row in range(tile_rows)
+            if dealing.slot_output(plan, matrix, program, slot) + row < outputs
+        ]
+    assert sorted(rows) == list(range(matrix.rows))
+
+
+@given(dimensions(), st.integers(1, 160))
+def test_buffers_are_aligned_and_apart_and_idle_programs_are_known(dims, programs):
+    plan = Plan(dims, programs, 8, 256)
+    assert all(start % 4 == 0 and start < end for start, end in pairwise(plan.buffers))
+    assert plan.buffers.votes - plan.buffers.activations >= dims.ffn + -dims.ffn % 4
+    busy = [any(dealing.slot_count.fn(plan, matrix, at) for matrix in dims.matrices) for at in range(programs)]
+    assert busy == [at < plan.busy_programs for at in range(programs)]
