@@ -24,17 +24,20 @@ class Match:
     tuning: Tuning | None = None
 
 
-def find(tunings: Iterable[Tuning], key: Key, driver: str | None, is_legal: Callable[[Parameters], bool]) -> Match:
-    """Of equally near `tunings`, the first wins."""
+def find(
+    tunings: Iterable[Tuning], key: Key, driver: str | None, objection: Callable[[Parameters], str | None]
+) -> Match:
+    """`objection` says why a config can't run here. Of equally near `tunings`, the first wins."""
     related = [
         tuning
         for tuning in tunings
         if (tuning.key.model, tuning.key.backend, tuning.key.architecture) == (key.model, key.backend, key.architecture)
     ]
-    usable = [tuning for tuning in related if is_legal(tuning.config)]
+    if not related:
+        return Match("default", "this model has no tuning for this device; `kogtune tune` makes one")
+    usable = [tuning for tuning in related if objection(tuning.config) is None]
     if not usable:
-        cause = "no stored tuning can run here" if related else "this model has no tuning for this device"
-        return Match("default", f"{cause}; `kogtune tune` makes one")
+        return Match("default", f"no stored tuning can run here, as {objection(related[0].config)}")
     best = min(usable, key=lambda tuning: _distance(tuning.key, key))
     if best.key != key:
         differences = (text for field, text in _DIFFERENCES.items() if getattr(best.key, field) != getattr(key, field))

@@ -20,10 +20,10 @@ class Store:
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         default = os.environ.get("KOGTUNE_DB") or user_data_path("kogtune") / "kogtune.duckdb"
-        self.path = Path(path or default).expanduser()
+        self.path = Path(os.path.expanduser(path or default))
 
     def exists(self) -> bool:
-        return os.path.exists(self.path)  # noqa: PTH110 (Path.exists raises in a folder that we may not search)
+        return os.path.exists(self.path)
 
     def check_writable(self) -> None:
         """Fail now, rather than after the work whose result can't be kept."""

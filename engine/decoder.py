@@ -3,7 +3,7 @@
 import logging
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 from torch import Tensor
 
@@ -31,7 +31,7 @@ class Decoder:
         self._backend, _ = target.load()
         self._backend.configure(self._first_choice.config)
         self._turn = threading.RLock()
-        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self._latest: tuple[weakref.ref[Stream], Generator[int, None, None]] | None = None
 
     @property
     def backend(self) -> str:
@@ -80,8 +80,8 @@ class Decoder:
         with self._turn:
             self._take_turn(choice)
             tokens = self._backend.decode(request.prompt, request.sampling)
-            stream = Stream(tokens, request, self._target.tokenizer, choice.source, self._turn)
-            self._streams.add(stream)
+            stream = Stream(tokens, request, self._target, choice.source, self._turn)
+            self._latest = weakref.ref(stream), tokens
         return stream
 
     def logits(self, token_ids: Sequence[int]) -> Tensor:
@@ -93,6 +93,9 @@ class Decoder:
 
     def _take_turn(self, choice: Choice) -> None:
         """There is one cache, so an earlier reply that someone may still read is finished first."""
-        for stream in self._streams:
-            stream._run_to_end()
+        if self._latest:
+            reader, tokens = self._latest
+            if stream := reader():
+                stream._run_to_end()
+            tokens.close()  # another thread may have dropped the stream, and not yet cancelled it
         self._backend.configure(choice.config)

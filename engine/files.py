@@ -1,6 +1,7 @@
 """A checkpoint's files, in a folder or on the Hugging Face Hub."""
 
 import json
+import os
 import re
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -9,7 +10,7 @@ from typing import Any
 
 from kogtune.engine.errors import KogtuneError, first_line
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_ID = re.compile(r"\w[\w.-]{,95}(/\w[\w.-]{,95})?", re.ASCII)
 # Configs, the index of shards and tokenizer files. Never a checkpoint's Python.
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
@@ -17,10 +18,10 @@ _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 class ModelFiles:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.folder = Path(name).expanduser()
-        self._on_hub = not (name and self.folder.is_dir())
+        self.folder = Path(os.path.expanduser(name))
+        self._on_hub = not (name and os.path.isdir(self.folder))
         if self._on_hub:
-            if self.folder.is_file():
+            if os.path.isfile(self.folder):
                 raise KogtuneError(f"{name} is a file; name the folder that holds config.json")
             if not _HUB_ID.fullmatch(name):
                 raise KogtuneError(f"{name!r} is not a folder, a Hugging Face id or a shape:NAME")

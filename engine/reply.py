@@ -9,7 +9,8 @@ from typing import Literal, Self
 
 from kogtune.db.lookup import Source
 from kogtune.engine.request import Request
-from kogtune.engine.text import TextStream, Tokenizer
+from kogtune.engine.target import Target
+from kogtune.engine.text import TextStream
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -22,6 +23,7 @@ class Reply:
     token_ids: list[int]  # an end token is included, and has no text
     finish_reason: FinishReason
     config_source: Source
+    random_weights: bool  # the model is a shape, so the reply means nothing
     first_token_ms: float | None
     tokens_per_s: float | None  # from the first token to the last; None for fewer than two
 
@@ -36,12 +38,13 @@ class Stream(Iterator[str]):
         self,
         tokens: Generator[int, None, None],
         request: Request,
-        tokenizer: Tokenizer,
+        target: Target,
         source: Source,
         turn: "threading.RLock",
     ) -> None:
         self._tokens, self._sampling, self._source, self._turn = tokens, request.sampling, source, turn
-        self._text = TextStream(tokenizer, () if request.is_chat else request.prompt[-_CONTEXT_TOKENS:])
+        self._text = TextStream(target.tokenizer, () if request.is_chat else request.prompt[-_CONTEXT_TOKENS:])
+        self._random_weights = target.source.random_weights
         self._token_ids: list[int] = []
         self._pieces: list[str] = []
         self._times: list[float] = []
@@ -69,6 +72,7 @@ class Stream(Iterator[str]):
             token_ids=list(self._token_ids),
             finish_reason=self._finish_reason or "cancelled",
             config_source=self._source,
+            random_weights=self._random_weights,
             first_token_ms=(times[0] - self._started) * 1e3 if times else None,
             tokens_per_s=(len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None,
         )
@@ -82,6 +86,9 @@ class Stream(Iterator[str]):
         return self
 
     def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
         self.close()
 
     def _run_to_end(self) -> None:

@@ -36,7 +36,7 @@ class Tunings:
         if self._fault:
             match = Match("default", self._fault)
         else:
-            is_legal = partial(backend.is_legal, placement=placement)
-            match = find(self._stored, self._target.key(context), placement.device.driver, is_legal)
+            objection = partial(backend.objection, placement=placement)
+            match = find(self._stored, self._target.key(context), placement.device.driver, objection)
         config = backend.config_type(**match.tuning.config) if match.tuning else backend.default_config(placement)
         return Choice(config, match.source, match.reason)

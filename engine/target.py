@@ -77,6 +77,7 @@ class Target:
             cure = "shorten it" if held == own else f"shorten it, or raise --max-context (the model allows {own:,})"
             raise KogtuneError(f"{purpose} doesn't fit the context of {held:,} tokens; {cure}")
 
+    @torch.inference_mode(False)  # or the cache could be written only in that mode
     def load(self) -> tuple[Backend[Any], Weights]:
         """The backend still needs a config."""
         spec, device = self.placement.spec, self.placement.device

@@ -131,6 +131,9 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
         self._decode = tokenizer.decode
         self._window = list(context)
+        # Byte fallback gives up on a whole run of bytes that starts in the middle of a character.
+        while self._decode(self._window).startswith(_INCOMPLETE):
+            del self._window[0]
         self._settled = len(self._window)  # tokens of the window that end on a whole character
         self._sent = len(self._decode(self._window))  # characters of the window
 

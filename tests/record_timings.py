@@ -23,7 +23,6 @@ GRID = {
     "in_flight_kib": (16, 24, 32, 48),
     "catch_up_kib": (32, 48, 64),
     "evict_first": (False, True),
-    "programs": (128, 132),
     "protocol": ("tagged", "counter"),
 }
 

@@ -123,6 +123,8 @@ def test_what_is_not_a_checkpoint(edited, refused, tmp_path):
     folder = edited("tiny")
     assert "name the folder" in refused("bench", folder / "config.json")
     assert "not a folder" in refused("bench", tmp_path / "absent")
+    assert "not a folder" in refused("bench", "~nobody-at-all/model")
+    assert "not a folder" in refused("bench", "a prompt in the model's place " * 20)
     assert "no config.json" in refused("bench", tmp_path)
     assert "choose from smollm2-135m" in refused("bench", "shape:gpt")
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")

@@ -83,6 +83,12 @@ def test_threads_take_turns(engine):
         assert list(pool.map(answer, range(8))) == list(map(answer, range(8)))
 
 
+def test_an_engine_made_in_inference_mode_works_outside_it(engine, model, device):
+    with torch.inference_mode():
+        other = Engine(model("llama2"), device, max_context=64)
+    assert other.generate(PROMPT, 4).token_ids == engine.generate(PROMPT, 4).token_ids
+
+
 def test_ids_come_in_any_sequence(engine):
     expected = engine.generate(PROMPT, 4).token_ids
     for ids in (tuple(PROMPT), np.array(PROMPT), torch.tensor(PROMPT)):

@@ -15,7 +15,7 @@ from kogtune.engine.families import read_spec
 from kogtune.engine.shapes import SHAPES
 from kogtune.kernels import plan as dealing
 from kogtune.kernels.dimensions import Dimensions, Matrix
-from kogtune.kernels.hopper.config import CHOICES, default_config, program_choices
+from kogtune.kernels.hopper.config import CHOICES, default_config, program_choices, unsupported
 from kogtune.kernels.hopper.launch import compile_decode
 from kogtune.kernels.hopper.program import Build
 from kogtune.kernels.plan import Plan
@@ -107,6 +107,12 @@ def test_the_probes_compile_from_the_kernels_own_parts():
 )
 def test_illegal_configs_say_why(change, cause):
     assert cause in replace(default_config(LLAMA, 132), **change).problem(132)
+
+
+@pytest.mark.parametrize("change", [{"head_dim": 100}, {"head_dim": 512}, {"layers": 254}, {"vocab": 2**24 + 1}])
+def test_models_past_the_kernels_limits_are_refused(change):
+    assert unsupported(LLAMA) is None
+    assert unsupported(replace(LLAMA, **change))
 
 
 @st.composite

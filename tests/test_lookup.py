@@ -40,7 +40,7 @@ def lookup(model, kogtune_json):
         ({"architecture": "sm_90"}, "default", "no tuning"),
         ({"model": "other"}, "default", "no tuning"),
         ({"backend": "hopper"}, "default", "no tuning"),
-        ({"hardware": "other", "config": CONFIG | {"threads": 10_000}}, "default", "can run here"),
+        ({"hardware": "other", "config": CONFIG | {"threads": 10_000}}, "default", "10000 threads don't fit"),
         ({"config": {"retired": 1}}, "default", "can run here"),
     ],
 )

@@ -54,6 +54,13 @@ def test_a_continuation_is_the_text_after_its_prompt(tokenizer, prompt, rest, co
         assert "".join(streamed(tokenizer, whole[len(ids) :], ids[-context:])) == " " + rest
 
 
+@pytest.mark.parametrize("context", range(1, 9))
+def test_a_context_that_starts_inside_a_character(context):
+    tokenizer = sentencepiece()
+    prompt, whole = tokenizer.encode("a 鸚鵡螺"), tokenizer.encode("a 鸚鵡螺\n鸚 a")
+    assert "".join(streamed(tokenizer, whole[len(prompt) :], prompt[-context:])) == "\n鸚 a"
+
+
 def test_the_bos_is_never_doubled():
     tokenizer = sentencepiece("{{ bos_token }}{{ messages[0].content }}")
     for ids in (tokenizer.encode("a b"), tokenizer.encode("<s>a b"), tokenizer.encode_chat(HELLO)):

@@ -53,7 +53,7 @@ def test_the_budget_ends_the_search(model, kogtune_json):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_search_keeps_its_trials_leaves_no_worker_and_resumes(model, kogtune_json, stop):
     arguments = "tune", model("llama3"), "--device", "cpu"
-    key = resolve(Options(model("llama3"), "cpu")).key(160)
+    key = resolve(Options(model("llama3"), "cpu")).key(48)
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "kogtune", *arguments], stderr=subprocess.PIPE, text=True
     ) as tuner:
@@ -132,4 +132,6 @@ def test_durations(text, value):
 
 @pytest.mark.parametrize("text", ["", "0", "-5s", "5ms", "soon", "1,5m", "nan"])
 def test_bad_durations(kogtune, text):
-    assert "not a duration" in kogtune("tune", "shape:qwen3-8b", "--budget", text).stderr
+    [line] = kogtune("tune", "shape:qwen3-8b", "--budget", text).stderr.splitlines()
+    assert "'--budget'" in line
+    assert "not a duration" in line

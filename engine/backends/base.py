@@ -57,12 +57,17 @@ class Backend(ABC, Generic[Config]):
         return spec.dtype
 
     @classmethod
-    def is_legal(cls, parameters: Parameters, placement: Placement) -> bool:
+    def objection(cls, parameters: Parameters, placement: Placement) -> str | None:
+        """As `problem`, for a config as it is stored."""
         try:
             config = cls.config_type(**parameters)
-        except TypeError:  # another version's parameters
-            return False
-        return cls.problem(config, placement) is None
+        except TypeError:
+            return "it has another version's parameters"
+        return cls.problem(config, placement)
+
+    @classmethod
+    def is_legal(cls, parameters: Parameters, placement: Placement) -> bool:
+        return cls.objection(parameters, placement) is None
 
     @abstractmethod
     def __init__(self, placement: Placement, weights: Weights) -> None: ...

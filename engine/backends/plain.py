@@ -4,6 +4,7 @@ import hashlib
 import inspect
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -33,6 +34,7 @@ class TorchBackend(Backend[TorchConfig]):
     config_type = TorchConfig
 
     @staticmethod
+    @cache
     def version() -> str:
         source = hashlib.sha256(inspect.getsource(reference).encode())
         return f"{source.hexdigest()[:16]}+torch-{torch.__version__}"
@@ -56,7 +58,7 @@ class TorchBackend(Backend[TorchConfig]):
         wide = DTYPE_BYTES["float32"]
         widened_bytes = spec.parameters * wide + placement.max_context * bytes_per_position(spec, wide)
         if config.compute_dtype != spec.dtype and spec.weight_bytes + widened_bytes > placement.free_bytes:
-            return "there is no memory for a float32 copy"
+            return "there is no memory for a float32 copy unless --max-context is lower"
         return None
 
     @staticmethod
@@ -96,7 +98,8 @@ class TorchBackend(Backend[TorchConfig]):
         with using_threads(self._threads):
             return self._model.logits(self._model.forward([token], position))[0]
 
+    @torch.inference_mode(False)  # or the cache could be written only in that mode
     def _in_dtype(self, weights: Weights, dtype: torch.dtype) -> Transformer:
         spec = self._placement.spec
-        cache = KVCache.allocate(spec, self._placement.max_context, dtype, weights.embedding.device)
-        return Transformer(spec, weights.to(dtype), cache)
+        kv_cache = KVCache.allocate(spec, self._placement.max_context, dtype, weights.embedding.device)
+        return Transformer(spec, weights.to(dtype), kv_cache)

@@ -224,4 +224,5 @@ def _merge_splits(program: Program, head: gl.tensor, splits: gl.tensor, tag: gl.
     summary = to_values(program.exchange.receive(partial + head_dim + dim, tag, used & (dim < 4)))
     top = gl.where(used, gl.sum(gl.where(dim == 0, summary, 0.0), 2, keep_dims=True), _NO_SCORE)
     total = gl.sum(gl.where(dim == 1, summary, 0.0), 2, keep_dims=True)
+    gl.thread_barrier()  # publishing lets the partials be rewritten, so every warp must have read them
     _publish_head(program, head, Softmax(top, total, weighted).merge_rows(), tag)

@@ -8,6 +8,7 @@ from kogtune.kernels.sampling import MAX_VOCAB
 
 WEIGHT_BYTES = 2
 MAX_HEAD_DIM = 256  # a warp holds one key, eight values to a thread
+MAX_LAYERS = 250  # a program with rows in the head alone waits out a whole step, in which no tag may repeat
 
 # Every parameter but `programs`, whose range comes from the card.
 CHOICES: dict[str, tuple[Any, ...]] = {
@@ -74,6 +75,8 @@ def unsupported(dims: Dimensions) -> str | None:
     """Why the kernel can't run a model with any config, or None if it can."""
     if dims.head_dim % 8 or dims.head_dim > MAX_HEAD_DIM:
         return f"its heads are {dims.head_dim} wide, not a multiple of 8 up to {MAX_HEAD_DIM}"
+    if dims.layers > MAX_LAYERS:
+        return f"it has more than {MAX_LAYERS} layers"
     if dims.vocab > MAX_VOCAB:
         return f"its vocabulary is larger than {MAX_VOCAB:,}"
     return None

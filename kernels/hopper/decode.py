@@ -122,7 +122,7 @@ def project_out(program: Program, cursor: gl.tensor, layer: gl.tensor, tag: gl.t
 @gluon.jit
 def project_gate_up(program: Program, cursor: gl.tensor, layer: gl.tensor, tag: gl.tensor) -> gl.tensor:
     matrix: gl.constexpr = program.plan.dims.gate_up
-    gain, bias = (program.model.gate_up_gain + layer * matrix.width, program.model.gate_up_bias + layer * matrix.rows)
+    gain, bias = program.model.gate_up_gain + layer * matrix.width, program.model.gate_up_bias + layer * matrix.rows
     for first in range(0, my_slots(program, matrix), BATCH):
         batch = batch_at(program, matrix, first)
         gate, cursor = multiply(program, cursor, batch, Operands(program.plan.buffers.ffn_input, gain, bias), tag)

@@ -1,5 +1,6 @@
 """The `kogtune` command. Each subcommand imports its heavy parts only when it runs, so `--help` is instant."""
 
+import io
 import logging
 import sys
 from typing import Any
@@ -23,6 +24,8 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except (KogtuneError, StoreError) as error:
             raise click.ClickException(str(error)) from error
+        except click.UsageError as error:  # with no context, click prints it as one line
+            raise click.UsageError(error.format_message()) from error
         except KeyboardInterrupt:
             sys.exit(_INTERRUPTED)
 
@@ -40,6 +43,8 @@ def main() -> None:
 
     MODEL is a Hugging Face id, a checkpoint folder, or shape:NAME for random weights of a real size.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal can't show
     log = logging.getLogger("kogtune")
     log.handlers, log.propagate = [_ToStderr()], False
     log.setLevel(logging.INFO)

@@ -22,7 +22,10 @@ if TYPE_CHECKING:
     "--budget", type=seconds, default="2m", show_default=True, metavar="TIME", help="Stop searching after this long."
 )
 @click.option(
-    "--context", type=click.IntRange(min=1), metavar="N", help="Tune for requests of N tokens in all.  [default: 160]"
+    "--context",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Tune for requests of N tokens in all.  [default: 160; 48 on a CPU]",
 )
 @with_store
 def tune(options: "Options", trials: int, budget: float, context: int | None, store: "Store", as_json: bool) -> None:

@@ -45,7 +45,7 @@ class Search:
         batch: list[Parameters] = []
         while len(batch) < count and (config := next(filter(self._is_new, self._candidates()), None)):
             self._proposed.add(identity(config))
-            batch.append(config)
+            batch.append({name: config[name] for name in self._space.choices})
         return batch
 
     def tell(self, trial: Trial) -> None:

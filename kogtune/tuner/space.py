@@ -1,7 +1,7 @@
 """What to search for each backend: its legal range, pruned by the probes, and the configs to try first."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from kogtune.engine.backends.base import Placement
 from kogtune.engine.backends.hopper import HopperBackend
 from kogtune.engine.backends.plain import TorchBackend
 from kogtune.kernels.dimensions import power_of_two_above
-from kogtune.kernels.hopper.config import CHOICES, program_choices
+from kogtune.kernels.hopper.config import CHOICES, HopperConfig, program_choices
 from kogtune.probes.cpu import thread_counts
 from kogtune.probes.results import Bandwidth, Measurements, Skipped, SyncCost
 
@@ -61,11 +61,12 @@ def _hopper_choices(placement: Placement, context: int, default_split: int) -> d
     narrowest = min(dims.hidden // 2, 1024)
     widest = max(power_of_two_above(max(matrix.width for matrix in dims.matrices)), 256)
     reached = context if max(programs) >= 2 * dims.heads else 0
-    return CHOICES | {
+    choices = CHOICES | {
         "programs": programs,
         "tile_width": tuple(width for width in CHOICES["tile_width"] if narrowest <= width <= widest),
         "split_positions": tuple(at for at in CHOICES["split_positions"] if at < reached or at == default_split),
     }
+    return {field.name: choices[field.name] for field in fields(HopperConfig)}
 
 
 def torch_space(placement: Placement, probes: Measurements, context: int) -> Space:

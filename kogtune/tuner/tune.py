@@ -9,6 +9,7 @@ from functools import partial
 from kogtune.db.records import Parameters, Trial, Tuning
 from kogtune.db.store import Store
 from kogtune.engine.backends.hopper import HopperBackend, build_for
+from kogtune.engine.cache import bytes_per_position
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.startup import Tunings
 from kogtune.engine.target import Options, Target, resolve
@@ -24,9 +25,8 @@ from kogtune.tuner.space import SPACES
 from kogtune.tuner.trial import Rig
 from kogtune.workload import Workload
 
-_DEFAULT_CONTEXT = 160
+_GPU_WORKLOAD, _CPU_WORKLOAD = Workload(32, 128), Workload(32, 16)
 _LEAST_CONTEXT = 4
-_GPU_NEW_TOKENS, _CPU_NEW_TOKENS = 128, 16
 _MAX_BATCH = 12  # larger batches compile no faster for each result that the sampler sees
 _FINALISTS = 3
 
@@ -46,8 +46,7 @@ def tune(
     options: Options, store: Store, trials: int, budget_s: float, context: int | None, progress: Progress
 ) -> Outcome:
     """Try up to `trials` new configs, until `budget_s` has passed. Each is stored as it ends."""
-    deadline = time.monotonic() + budget_s
-    target = resolve(replace(options, max_context=options.max_context or context or _DEFAULT_CONTEXT))
+    target = resolve(replace(options, max_context=options.max_context or context or _GPU_WORKLOAD.context))
     workload = _workload(target, context)
     target.source.check(target.placement.spec)
     store.check_writable()
@@ -63,7 +62,7 @@ def tune(
         outcomes[trial.outcome] += 1
 
     with _lab(options, target, workload, probes) as lab:
-        _explore(search, lab, trials, deadline, keep, progress)
+        _explore(search, lab, trials, budget_s, keep, progress)
         default = asdict(target.backend.default_config(target.placement))
         choice = Tunings(target, store).choose(workload.context)
         incumbent = asdict(choice.config)
@@ -80,9 +79,9 @@ def tune(
 
 
 def _explore(
-    search: Search, lab: Lab, trials: int, deadline: float, keep: Callable[[Trial], None], progress: Progress
+    search: Search, lab: Lab, trials: int, budget_s: float, keep: Callable[[Trial], None], progress: Progress
 ) -> None:
-    done = 0
+    done, deadline = 0, time.monotonic() + budget_s
     progress("Searching", done, trials, None)
     while batch := search.ask(min(lab.batch_size, trials - done)):
         for trial in lab.try_batch(batch):
@@ -112,11 +111,12 @@ def _race(
 
 
 def _workload(target: Target, context: int | None) -> Workload:
-    context = context or min(_DEFAULT_CONTEXT, target.placement.max_context)
+    usual = _GPU_WORKLOAD if target.placement.device.is_gpu else _CPU_WORKLOAD
+    context = context or min(usual.context, target.placement.max_context)
     if context < _LEAST_CONTEXT:
         raise KogtuneError(f"a context of {context} is too short to time; use at least {_LEAST_CONTEXT}")
     target.require_context(context, f"--context {context}")
-    new_tokens = min(_GPU_NEW_TOKENS if target.placement.device.is_gpu else _CPU_NEW_TOKENS, context - 1)
+    new_tokens = min(usual.new_tokens, context - 1)
     return Workload(context - new_tokens, new_tokens)
 
 
@@ -127,12 +127,19 @@ def _lab(options: Options, target: Target, workload: Workload, probes: Measureme
         return build_for(spec, HopperConfig(**parameters))  # type: ignore[arg-type]
 
     compiles = target.backend is HopperBackend
-    # A trial is hung once it has taken 20 times as long as streaming the weights for each of its tokens.
-    gb_per_s = probes.bandwidth.read_gb_per_s if isinstance(probes.bandwidth, Bandwidth) else 1.0
     return Lab(
         make_rig=partial(Rig, replace(options, max_context=workload.context), workload),
         build_for=hopper_build if compiles else None,
         context=workload.context,
-        timeout_s=60 + 20 * 3 * workload.context * spec.weight_bytes / (gb_per_s * 1e9),
+        timeout_s=_trial_timeout_s(target, workload, probes),
         batch_size=min(identify("cpu").hardware.units, _MAX_BATCH) if compiles else 1,
     )
+
+
+def _trial_timeout_s(target: Target, workload: Workload, probes: Measurements) -> float:
+    """A minute, and ten times what a trial's three requests should take at the measured bandwidth."""
+    prefill_speedup = 64 if target.placement.device.is_gpu else 1
+    passes = 3 * (workload.new_tokens + workload.prompt_tokens / prefill_speedup)
+    gb_per_s = probes.bandwidth.read_gb_per_s if isinstance(probes.bandwidth, Bandwidth) else 1.0
+    cache_bytes = workload.context * bytes_per_position(target.placement.spec, 4)
+    return 60 + 10 * passes * (target.placement.spec.weight_bytes + cache_bytes) / (gb_per_s * 1e9)

@@ -13,6 +13,8 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from kogtune.engine.errors import KogtuneError, first_line
 
+_SET_UP_TIMEOUT_S = 1800  # a large model from a slow disk
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -83,8 +85,8 @@ class _Child:
     def await_ready(self) -> None:
         if not self._ready:
             try:
-                self._receive(None)
-            except Crashed as error:
+                self._receive(_SET_UP_TIMEOUT_S)
+            except (Crashed, Hung) as error:
                 raise KogtuneError(f"a tuning worker couldn't start: {error}") from None
             self._ready = True
 
@@ -99,7 +101,7 @@ class _Child:
         self._process.communicate()
         self._log.close()
 
-    def _receive(self, timeout_s: float | None) -> Any:
+    def _receive(self, timeout_s: float) -> Any:
         try:
             if not self._connection.poll(timeout_s):
                 raise Hung(f"no answer in {timeout_s:.0f} s")

@@ -5,6 +5,7 @@ import torch
 from checkpoints import MODELS, Rule, random_ids
 
 from kogtune import Engine
+from kogtune.engine.accuracy import Yardstick
 from kogtune.engine.sampling import Sampling
 from kogtune.engine.target import Options, resolve
 
@@ -50,6 +51,15 @@ def test_the_kernel_chooses_as_torch_does_among_ids_past_16_bits(model, temperat
     logits = engine.logits([70000, *reply[:-1]])
     assert reply == [sampling.choose(row, position) for position, row in enumerate(logits)]
     assert max(reply) > 65536
+
+
+def test_the_last_positions_of_a_128k_context(edited):
+    """Too long for transformers in fp32, so the yardstick is the torch reference."""
+    target = resolve(Options(edited("llama3", max_position_embeddings=131072)))
+    ids, (backend, weights) = random_ids(131072, 512), target.load()
+    backend.configure(backend.default_config(target.placement))
+    yardstick = Yardstick.measure(target.placement.spec, weights, ids, prefilled=131040)
+    assert yardstick.problem(backend.logits(ids, prefilled=131040)) is None
 
 
 VARIANTS = [

@@ -37,6 +37,13 @@ def test_cancelling_ends_the_kernel_early_and_the_next_request_works():
     assert engine.generate([1, 2, 3], 20).token_ids == expected
 
 
+def test_dropping_a_stream_ends_the_kernel():
+    engine = Engine("shape:smollm2-135m")
+    next(engine.stream([1, 2, 3], 8000))
+    assert torch.cuda.current_stream().query()
+    assert engine._backend._chosen[7999] == -1
+
+
 def test_the_kernel_itself_stops_at_an_end_token(model):
     backend = loaded(model("llama3"))
     free = list(backend.decode([5], Sampling(50, 1.0)))
