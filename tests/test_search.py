@@ -68,13 +68,13 @@ def test_the_probes_first_guess_is_in_the_best_tenth_and_pruning_keeps_the_best(
     assert all(value in space.choices[name] for name, value in max(SPEEDS, key=SPEEDS.get))
 
 
-def test_with_no_seeds_the_sampler_learns_where_the_fast_configs_are():
+def test_with_no_seeds_the_search_learns_where_the_fast_configs_are():
     space = replace(recorded_space(NO_PROBES), seeds=())
     later = [speed for seed in range(4) for speed in speeds(replay(Search(space, seed=seed), 30)[15:])]
     assert mean(later) > 1.01 * mean(SPEEDS.values())
 
 
-def test_the_sampler_learns_from_failures():
+def test_the_search_learns_from_failures():
     space = replace(recorded_space(NO_PROBES), seeds=())
     runs = (
         replay(Search(space, seed=seed), 30, fails=lambda config: config["tile_width"] == 2048) for seed in range(4)

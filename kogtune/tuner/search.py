@@ -1,4 +1,4 @@
-"""Proposes configs: the seeds first, then whatever Optuna's TPE makes of the results. It measures nothing."""
+"""Proposes configs: the seeds first, then Optuna's TPE and the leader's neighbours in turn. It measures nothing."""
 
 import random
 from collections.abc import Iterable
@@ -8,11 +8,12 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
 from kogtune.db.records import Parameters, Trial
-from kogtune.tuner.space import Space
+from kogtune.tuner.space import Space, neighbours
 
 _SAMPLER_ATTEMPTS = 30  # many of its proposals are illegal or repeats
 _RANDOM_ATTEMPTS = 2000
 _STARTUP_TRIALS = 4
+_CLIMBED_LEADERS = 3
 
 
 def identity(config: Parameters) -> frozenset[tuple[str, object]]:
@@ -69,6 +70,10 @@ class Search:
     def _candidates(self) -> Iterable[Parameters]:
         yield from self._space.seeds
         choices = self._space.choices
+        # TPE finds the right region, but seldom the one untried step that is left beside the best config.
+        if len(self._proposed) % 2:
+            for leader in self.leaders(_CLIMBED_LEADERS):
+                yield from neighbours(leader.config, choices)
         for _ in range(_SAMPLER_ATTEMPTS):
             asked = self._study.ask(self._distributions)
             self._study.tell(asked, state=optuna.trial.TrialState.FAIL)  # its result comes through `tell`
@@ -81,6 +86,6 @@ class Search:
 
 
 def _distribution(values: tuple[Any, ...]) -> BaseDistribution:
-    if type(values[0]) is int:
+    if type(values[0]) is int and len(values) > 2:  # between two values, an order only blurs the difference
         return IntDistribution(0, len(values) - 1)
     return CategoricalDistribution(range(len(values)))

@@ -49,7 +49,7 @@ def hopper_space(placement: Placement, probes: Measurements, context: int) -> Sp
         variants = ({**seed, "copy_kib": kib} for kib in reversed(CHOICES["copy_kib"]) if kib <= seed["copy_kib"])
         return next(filter(is_legal, variants), None)
 
-    seeds = map(made_legal, (guess, default, *_neighbours(guess, choices)))
+    seeds = map(made_legal, (guess, default, *neighbours(guess, choices)))
     return Space(choices, tuple(filter(None, seeds)), is_legal)
 
 
@@ -103,8 +103,8 @@ def _exchange_costs(measured: tuple[SyncCost, ...], words: int) -> dict[str, flo
     return {cost.protocol: cost.latency_us for cost in measured if cost.words == nearest}
 
 
-def _neighbours(config: dict[str, Any], choices: Choices) -> Iterator[dict[str, Any]]:
-    """One step along each axis, which shows the sampler early what each parameter does."""
+def neighbours(config: Mapping[str, Any], choices: Choices) -> Iterator[dict[str, Any]]:
+    """One step along each axis, legal or not."""
     for name, values in choices.items():
         if config[name] in values:
             at = values.index(config[name])
