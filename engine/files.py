@@ -25,12 +25,12 @@ class ModelFiles:
                 raise KogtuneError(f"{name} is a file; name the folder that holds config.json")
             if not _HUB_ID.fullmatch(name):
                 raise KogtuneError(f"{name!r} is not a folder, a Hugging Face id or a shape:NAME")
-            self.folder = self._download(_SMALL_FILES, revision=None)
+            self.folder = self._download(_SMALL_FILES, revision=None, quiet=True)
 
     def fetch(self, names: Iterable[str]) -> None:
         """Download what isn't here yet, from the commit that the config came from."""
         if self._on_hub and (absent := [name for name in names if not (self.folder / name).exists()]):
-            self._download(absent, revision=self.folder.name)
+            self._download(absent, revision=self.folder.name, quiet=False)
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """None if there is no such file."""
@@ -45,13 +45,13 @@ class ModelFiles:
             raise KogtuneError(f"{path} must hold a JSON object")
         return content
 
-    def _download(self, patterns: list[str], revision: str | None) -> Path:
+    def _download(self, patterns: list[str], revision: str | None, quiet: bool) -> Path:
         # Slow to import, and a folder or a shape doesn't need it.
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
         try:
-            with disable_progress_bars() if patterns is _SMALL_FILES else nullcontext():
+            with disable_progress_bars() if quiet else nullcontext():
                 return Path(
                     snapshot_download(self.name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
                 )

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -15,6 +15,11 @@ from kogtune.engine.text import TextStream
 FinishReason = Literal["stop", "length", "cancelled"]
 
 _CONTEXT_TOKENS = 8  # of a plain prompt, so that its continuation keeps a leading space
+
+
+def decode_speed(times: Sequence[float]) -> float:
+    """Tokens/s from the first token to the last, given when each of two or more arrived."""
+    return (len(times) - 1) / (times[-1] - times[0])
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ class Stream(Iterator[str]):
             config_source=self._source,
             random_weights=self._random_weights,
             first_token_ms=(times[0] - self._started) * 1e3 if times else None,
-            tokens_per_s=(len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None,
+            tokens_per_s=decode_speed(times) if len(times) > 1 else None,
         )
 
     def close(self) -> None:

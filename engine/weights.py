@@ -105,7 +105,6 @@ class Weights:
             views |= self.gate_up.by_checkpoint_name(layer, prefix, "post_attention_layernorm", gate_up)
             views |= self.down.by_checkpoint_name(layer, prefix, None, {"mlp.down_proj": dims.hidden})
             if self.qk_gain is not None:
-                views[f"{prefix}self_attn.q_norm.weight"], views[f"{prefix}self_attn.k_norm.weight"] = self.qk_gain[
-                    layer
-                ]
+                views[f"{prefix}self_attn.q_norm.weight"] = self.qk_gain[layer, 0]
+                views[f"{prefix}self_attn.k_norm.weight"] = self.qk_gain[layer, 1]
         return views

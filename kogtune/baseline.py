@@ -28,7 +28,7 @@ def measure_baseline(target: Target, workload: Workload, runs: int) -> Baseline:
     config = transformers.AutoConfig.for_model(**target.source.config)
     with torch.device(device.address):
         model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, spec.dtype))  # type: ignore[no-untyped-call]
-        prompt = torch.tensor([workload.token_ids(spec.dims.vocab)[: workload.prompt_tokens]])
+        prompt = torch.tensor([workload.prompt(spec.dims.vocab)])
     model.eval()
     cache = transformers.StaticCache(config=config, max_cache_len=workload.context + _WARM_UP_STEPS)
     token = prompt[:, -1:].clone()
@@ -54,7 +54,7 @@ def measure_baseline(target: Target, workload: Workload, runs: int) -> Baseline:
 
 
 def _graphed(choose: Callable[[torch.Tensor], torch.Tensor], token: torch.Tensor) -> Callable[[], object]:
-    # Coordinate descent lets Inductor write its own matrix-vector kernels, which beat cuBLAS at batch 1.
+    # Coordinate descent lets Inductor write its own matrix-vector kernels for batch 1.
     compiled = torch.compile(choose, options={"coordinate_descent_tuning": True})
     for _ in range(_WARM_UP_STEPS):
         compiled(token)

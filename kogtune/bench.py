@@ -62,7 +62,7 @@ def _time_engine(target: Target, store: Store, workload: Workload, runs: int, st
     spec, device = target.placement.spec, target.placement.device
     engine = Decoder(target, store)
     ready_s = time.perf_counter() - started
-    prompt = workload.token_ids(spec.dims.vocab)[: workload.prompt_tokens]
+    prompt = workload.prompt(spec.dims.vocab)
     cold, *warm = (engine.generate(prompt, workload.new_tokens, ignore_end=True) for _ in range(runs + 1))
     speeds = [reply.tokens_per_s or 0.0 for reply in warm]
     return {

@@ -16,3 +16,6 @@ class Workload:
     def token_ids(self, vocab: int) -> list[int]:
         """A prompt and a continuation, the same every time."""
         return random.Random(0).choices(range(vocab), k=self.context)
+
+    def prompt(self, vocab: int) -> list[int]:
+        return self.token_ids(vocab)[: self.prompt_tokens]

@@ -43,5 +43,6 @@ def race(configs: Sequence[Parameters], run: Callable[[Parameters], Trial]) -> l
 def pick(contenders: Sequence[Contender], incumbent: Parameters) -> Contender:
     """The fastest that beats the incumbent beyond the noise, or else the incumbent."""
     holder = next((contender for contender in contenders if contender.config == incumbent), None)
-    eligible = [contender for contender in contenders if holder is None or contender.beats(holder)]
-    return max(eligible, key=lambda contender: contender.tokens_per_s) if eligible or holder is None else holder
+    if holder is not None:
+        contenders = [contender for contender in contenders if contender.beats(holder)] or [holder]
+    return max(contenders, key=lambda contender: contender.tokens_per_s)

@@ -5,6 +5,7 @@ from statistics import median
 
 from kogtune.db.records import Parameters, Trial
 from kogtune.engine.accuracy import Yardstick
+from kogtune.engine.reply import decode_speed
 from kogtune.engine.sampling import Sampling
 from kogtune.engine.target import Options, resolve
 from kogtune.workload import Workload
@@ -20,6 +21,7 @@ class Rig:
         spec = target.placement.spec
         self._workload = workload
         self._token_ids = workload.token_ids(spec.dims.vocab)
+        self._prompt = workload.prompt(spec.dims.vocab)
         self._prefilled = max(workload.context - _CHECKED_POSITIONS, 0)
         self._backend, weights = target.load()
         self._yardstick = Yardstick.measure(spec, weights, self._token_ids, self._prefilled)
@@ -43,8 +45,7 @@ class Rig:
 
     def _decode(self) -> tuple[list[int], float]:
         reply, times = [], []
-        prompt = self._token_ids[: self._workload.prompt_tokens]
-        for token in self._backend.decode(prompt, Sampling(self._workload.new_tokens)):
+        for token in self._backend.decode(self._prompt, Sampling(self._workload.new_tokens)):
             times.append(time.perf_counter())
             reply.append(token)
-        return reply, (len(reply) - 1) / (times[-1] - times[0])
+        return reply, decode_speed(times)

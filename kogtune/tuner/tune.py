@@ -27,7 +27,7 @@ from kogtune.workload import Workload
 
 _GPU_WORKLOAD, _CPU_WORKLOAD = Workload(32, 128), Workload(32, 16)
 _LEAST_CONTEXT = 4
-_MAX_BATCH = 12  # larger batches compile no faster for each result that the sampler sees
+_MAX_BATCH = 12  # a batch is proposed before any of its results are known
 _FINALISTS = 3
 
 # Told the stage, how much of it is done out of how much, and the best tokens/s so far.
