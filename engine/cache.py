@@ -1,6 +1,7 @@
 """The KV cache, with the RoPE angles of its positions."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -18,12 +19,19 @@ class KVCache:
     sin: Tensor
 
     @classmethod
-    def allocate(cls, spec: ModelSpec, capacity: int, dtype: torch.dtype, device: torch.device) -> Self:
-        keys = torch.empty(
-            spec.dims.layers, spec.dims.kv_heads, capacity, spec.dims.head_dim, dtype=dtype, device=device
-        )
+    def allocate(
+        cls,
+        spec: ModelSpec,
+        capacity: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        empty: Callable[[tuple[int, ...], torch.dtype], Tensor] | None = None,
+    ) -> Self:
+        """`empty` makes the keys and the values, if they need memory of a special kind."""
+        shape = spec.dims.layers, spec.dims.kv_heads, capacity, spec.dims.head_dim
+        keys, values = (empty(shape, dtype) if empty else torch.empty(shape, dtype=dtype, device=device) for _ in "kv")
         angles = torch.arange(capacity, dtype=torch.float32, device=device)[:, None] * _frequencies(spec).to(device)
-        return cls(keys, torch.empty_like(keys), angles.cos(), angles.sin_())
+        return cls(keys, values, angles.cos(), angles.sin_())
 
 
 def bytes_per_position(spec: ModelSpec, value_bytes: int) -> int:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast, dataclass_transform
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import CompiledKernel
+from triton.compiler import ASTSource, CompiledKernel
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.language.core import _aggregate
@@ -21,6 +21,7 @@ _BULK_COPY = re.compile(r"(cp\.async\.bulk\.tensor\S+) ([^;]+);")
 _stage_hook_lock = threading.Lock()  # the hook is global to the process
 
 Record = TypeVar("Record")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass_transform()
@@ -37,11 +38,17 @@ def record(cls: type[Record]) -> type[Record]:
     return cast(type[Record], _aggregate(cls))
 
 
+def interpreter_only(function: Function) -> Function:
+    """Lets device code name a Python function, in a branch that no GPU takes."""
+    function.__dict__["__triton_builtin__"] = True
+    return function
+
+
 @cache
 def kernel_version() -> str:
     """Changes whenever the code that a config compiles to may have changed."""
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
+    for path in sorted(path for kind in ("*.py", "*.ll") for path in Path(__file__).parent.rglob(kind)):
         digest.update(path.read_text(encoding="utf-8").encode())
     return f"{digest.hexdigest()[:16]}+triton-{triton.__version__}"
 
@@ -60,22 +67,30 @@ def descriptor_type(dtype: str, box: list[int], layout: gl.NVMMASharedLayout) ->
     return f"tensordesc<{dtype}{box},{layout!r}>"
 
 
-def compile_for_hopper(
-    kernel: triton.JITFunction, signature: Mapping[str, Any], warps: int, evict_first: bool = False
+def compile_for(
+    target: GPUTarget, kernel: triton.JITFunction, signature: Mapping[str, Any], warps: int, **options: Any
 ) -> CompiledKernel:
-    """Compile a Gluon kernel, or fetch it from Triton's cache on disk. Needs no GPU.
+    """Compile a kernel, or fetch it from Triton's cache on disk. Needs no GPU.
 
-    `signature` gives each argument's type, or its `Constants`, which must determine `evict_first`.
-    The launch is cooperative: the driver refuses a grid whose programs can't all be resident.
+    `signature` gives each argument's type, or its `Constants`. The launch is cooperative: the driver
+    refuses a grid whose programs can't all be resident. Loads are left where the source puts them.
     """
     constants = {name: value for name, value in signature.items() if isinstance(value, Constants)}
     types = {name: "constexpr" if name in constants else signature[name] for name in kernel.arg_names}
     aligned = {path: [["tt.divisibility", 16]] for path in _pointer_paths(tuple(types.values()))}
-    source = GluonASTSource(kernel, types, constants, aligned)
+    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, types, constants, aligned)
+    options |= {"num_warps": warps, "num_stages": 1, "launch_cooperative_grid": True}
+    return triton.compile(source, target, options)
+
+
+def compile_for_hopper(
+    kernel: triton.JITFunction, signature: Mapping[str, Any], warps: int, evict_first: bool = False
+) -> CompiledKernel:
+    """The `Constants` in `signature` must determine `evict_first`, which Triton's cache doesn't see."""
     with _stage_hook_lock, triton.knobs.runtime.scope():
         if evict_first:
             triton.knobs.runtime.add_stages_inspection_hook = _hint_bulk_copies
-        return triton.compile(source, _HOPPER, {"num_warps": warps, "launch_cooperative_grid": True})
+        return compile_for(_HOPPER, kernel, signature, warps)
 
 
 def _pointer_paths(types: tuple[Any, ...]) -> Iterator[tuple[int, ...]]:

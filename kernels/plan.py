@@ -14,6 +14,7 @@ import triton.language as tl
 
 from kogtune.kernels.dimensions import Dimensions, ceil_div, power_of_two_above, round_up
 
+BATCH = tl.constexpr(32)  # slots whose results a program holds at once
 MAX_SPLITS = 16
 GROUP_WORDS = 4  # words are polled 16 bytes at a time
 _BUFFER_ALIGNMENT_WORDS = 64  # no two buffers share a cache line
@@ -31,7 +32,7 @@ class Buffers(NamedTuple):
     ffn_input: int
     activations: int
     votes: int
-    residual: int  # at full precision; each word is private to the thread that owns its row
+    residual: int  # at full precision; each word is private to the program that owns its row
     end: int
 
 

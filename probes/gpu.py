@@ -10,6 +10,7 @@ import torch
 
 from kogtune.kernels.dimensions import power_of_two_above
 from kogtune.kernels.hopper.config import CHOICES
+from kogtune.kernels.portable.vendor import Machine
 from kogtune.probes import timed_kernels as kernels
 from kogtune.probes.identity import Device, free_bytes
 from kogtune.probes.results import Bandwidth, LaunchCost, Skipped, SyncCost
@@ -48,12 +49,14 @@ def measure_bandwidth(device: Device, repeats: int) -> Bandwidth:
 
 
 def measure_sync(device: Device, repeats: int) -> tuple[SyncCost, ...] | Skipped:
-    if not device.is_hopper:
-        return Skipped("the barriers belong to the Hopper kernel, which this GPU can't run")
+    """Of the exchange in the kernel that this GPU runs by default."""
+    machine = None if device.is_hopper else Machine(device.hardware.architecture)
+    if machine and not machine.is_supported:
+        return Skipped("the barriers belong to the monokernels, which this GPU can't run")
     programs = power_of_two_above(device.hardware.units + 1) // 2
 
     def cost(protocol: str, words: int) -> SyncCost:
-        build = kernels.ExchangeBuild(protocol, programs, words)
+        build = kernels.ExchangeBuild(protocol, programs, words, machine)
         launch = kernels.compile_exchange(build)[programs, 1, 1]
         workspace = torch.empty(kernels.HEADER_WORDS.value + 2 * words, dtype=torch.int32, device=device.address)
         elapsed_us = _median_us(lambda: launch(workspace.zero_(), _ROUNDS, _TIMEOUT_MS, build), repeats)

@@ -3,21 +3,18 @@
 import json
 import os
 import platform
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from math import ceil
 from pathlib import Path
-from typing import Any, TypeVar
 
 import psutil
-import pynvml
 import torch
 
-_CGROUP = Path("/sys/fs/cgroup")
-_SLOWDOWN_EVENTS = 0xE8  # thermal, power-brake and hardware slowdowns; the lower bits include mere idleness
+from kogtune.probes import amd, nvidia
+from kogtune.probes.readings import Conditions
 
-Value = TypeVar("Value")
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -38,12 +35,21 @@ class Hardware:
 
 
 @dataclass(frozen=True)
+class Unit:
+    """What one SM or CU holds. It follows from the architecture, so a tuning's key leaves it out."""
+
+    registers: int
+    shared_bytes: int  # the most that one program may have
+
+
+@dataclass(frozen=True)
 class Device:
     address: str  # as torch spells it: "cuda:0" or "cpu"
     name: str
     uuid: str
     driver: str | None
     hardware: Hardware
+    unit: Unit | None = None  # of a GPU
 
     @property
     def is_gpu(self) -> bool:
@@ -53,16 +59,9 @@ class Device:
     def is_hopper(self) -> bool:
         return self.hardware.architecture == "sm_90"
 
-
-@dataclass(frozen=True)
-class Conditions:
-    """A GPU's state at one moment. None means that the driver won't say."""
-
-    sm_clock_mhz: int | None = None
-    memory_clock_mhz: int | None = None
-    temperature_c: int | None = None
-    throttled: bool | None = None
-    processes: int | None = None  # ours included
+    @property
+    def is_amd(self) -> bool:
+        return self.hardware.architecture.startswith("gfx")
 
 
 def host_devices() -> list[Device]:
@@ -77,16 +76,7 @@ def identify(address: str) -> Device:
 def conditions(device: Device) -> Conditions:
     if not device.is_gpu:
         return Conditions()
-    with _nvml_handle(device.uuid) as handle:
-        events = _ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
-        processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
-        return Conditions(
-            sm_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
-            memory_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_MEM),
-            temperature_c=_ask(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
-            throttled=None if events is None else bool(events & _SLOWDOWN_EVENTS),
-            processes=None if processes is None else len(processes),
-        )
+    return (amd if device.is_amd else nvidia).conditions(torch.cuda.get_device_properties(device.address))
 
 
 def free_bytes(device: Device) -> int:
@@ -102,46 +92,20 @@ def free_bytes(device: Device) -> int:
 
 
 def _identify_gpu(address: str) -> Device:
-    cuda = torch.cuda.get_device_properties(address)
-    uuid = str(cuda.uuid)
-    with _nvml_handle(uuid) as handle:
-        bus_bits = _ask(pynvml.nvmlDeviceGetMemoryBusWidth, handle)
-        clock_mhz = _ask(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM)
-        hardware = Hardware(
-            architecture=cuda.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{cuda.major}{cuda.minor}",
-            units=cuda.multi_processor_count,
-            l2_bytes=cuda.L2_cache_size,
-            # CUDA knows these two as well, so a container without NVML finds the same tunings.
-            memory_bus_bits=bus_bits or cuda.memory_bus_width,
-            memory_clock_mhz=clock_mhz or cuda.memory_clock_rate // 1000,
-            partition="mig" if _ask(pynvml.nvmlDeviceIsMigDeviceHandle, handle) or "MIG" in cuda.name else None,
-        )
-        driver = _ask(lambda _: pynvml.nvmlSystemGetDriverVersion(), handle)
-    return Device(address, cuda.name, uuid, driver, hardware)
-
-
-@contextmanager
-def _nvml_handle(uuid: str) -> Iterator[Any]:
-    """NVML's handle for a CUDA device, or None. Joined by UUID, as NVML ignores CUDA_VISIBLE_DEVICES."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        yield None
-        return
-    try:
-        yield _ask(pynvml.nvmlDeviceGetHandleByUUID, f"GPU-{uuid}") or _ask(
-            pynvml.nvmlDeviceGetHandleByUUID, f"MIG-{uuid}"
-        )
-    finally:
-        pynvml.nvmlShutdown()
-
-
-def _ask(question: Callable[..., Value], subject: object, *arguments: object) -> Value | None:
-    """Any NVML call may be unsupported, above all in a virtual machine."""
-    try:
-        return None if subject is None else question(subject, *arguments)
-    except pynvml.NVMLError:
-        return None
+    card = torch.cuda.get_device_properties(address)
+    setup = (amd if torch.version.hip else nvidia).setup(card)
+    # torch's figures let a container with no management library find the same tunings. A ROCm build may lack some.
+    hardware = Hardware(
+        architecture=card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}",
+        units=card.multi_processor_count,
+        l2_bytes=card.L2_cache_size,
+        memory_bus_bits=setup.memory_bus_bits or getattr(card, "memory_bus_width", None),
+        memory_clock_mhz=setup.memory_clock_mhz or getattr(card, "memory_clock_rate", 0) // 1000 or None,
+        partition=setup.partition,
+    )
+    shared_bytes = getattr(card, "shared_memory_per_block_optin", 0) or getattr(card, "shared_memory_per_block", 1 << 16)
+    unit = Unit(card.regs_per_multiprocessor, shared_bytes)
+    return Device(address, card.name, str(card.uuid), setup.driver, hardware, unit)
 
 
 def _identify_cpu() -> Device:

@@ -3,7 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from kogtune.probes.identity import Conditions, Device
+from kogtune.probes.identity import Device
+from kogtune.probes.readings import Conditions
 
 
 @dataclass(frozen=True)

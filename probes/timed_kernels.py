@@ -1,4 +1,4 @@
-"""The kernels that the GPU probes time. The Gluon ones are built from the monokernel's own ring and exchange."""
+"""The kernels that the GPU probes time. They use the monokernels' own ring and exchanges."""
 
 from dataclasses import dataclass
 
@@ -9,11 +9,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from kogtune.kernels.compiler import Constants, compile_for_hopper
-from kogtune.kernels.hopper.exchange import Exchange, next_tag
+from kogtune.kernels.common.program import Exchange, Layouts
+from kogtune.kernels.common.words import TAG_MASK, next_tag
+from kogtune.kernels.compiler import Constants, compile_for, compile_for_hopper
+from kogtune.kernels.hopper.exchange import HopperExchange
+from kogtune.kernels.hopper.layouts import HopperLayouts
 from kogtune.kernels.hopper.ring import PRODUCER_REGISTERS, Ring, RingShape, allocate_ring
+from kogtune.kernels.portable.exchange import PortableExchange
+from kogtune.kernels.portable.layouts import PortableLayouts
+from kogtune.kernels.portable.vendor import Machine
 
-WARPS = 8
+WARPS = tl.constexpr(8)
 HEADER_WORDS = gl.constexpr(128)  # the abort flag and the counter, each on a line of its own
 
 
@@ -55,13 +61,13 @@ def _discard(ring: Ring, tiles: gl.tensor) -> None:
 def stream_shape(in_flight_kib: int) -> RingShape:
     """A ring of 192 KiB, in copies of 8."""
     copies = in_flight_kib // 8
-    return RingShape(6, WARPS, tile_width=2048, copies_per_tile=4, segment=256, in_flight=copies, catch_up=copies)
+    return RingShape(6, WARPS.value, tile_width=2048, copies_per_tile=4, segment=256, in_flight=copies, catch_up=copies)
 
 
 def compile_stream(shape: RingShape) -> CompiledKernel:
     """The weight stream with no model behind it."""
     signature = {"source": shape.descriptor_type("bf16"), "tiles": "i32", "shape": shape}
-    return compile_for_hopper(_stream, signature, WARPS, evict_first=True)
+    return compile_for_hopper(_stream, signature, WARPS.value, evict_first=True)
 
 
 @dataclass(frozen=True)
@@ -69,25 +75,41 @@ class ExchangeBuild(Constants):
     protocol: str
     programs: int  # a power of two
     words: int  # a power of two
+    machine: Machine | None = None  # for the portable kernel's exchange; None for the Hopper kernel's
     backoff_ns: int = 0
 
 
-@gluon.jit
-def _exchange(workspace: gl.tensor, rounds: gl.tensor, timeout_ms: gl.tensor, build: gl.constexpr) -> None:
-    exchange = Exchange(workspace, workspace, workspace + HEADER_WORDS // 2, timeout_ms, build)
-    share: gl.constexpr = build.words // build.programs
-    mine = gl.program_id(0) * share + gl.arange(0, share, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    everyone = gl.arange(0, build.words, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
+@triton.jit
+def _run_rounds(exchange: Exchange, layouts: Layouts, rounds: tl.tensor, build: tl.constexpr) -> None:
+    share: tl.constexpr = build.words // build.programs
+    mine = tl.program_id(0) * share + layouts.columns(share)
+    everyone = layouts.columns(tl.constexpr(build.words))
     tag, heard = 1, 0
     for turn in range(rounds):
         buffer = HEADER_WORDS + turn % 2 * build.words
-        exchange.publish(buffer + mine, heard & -256, tag, mine >= 0)
+        exchange.publish(buffer + mine, heard & ~TAG_MASK, tag, mine >= 0)
         exchange.end_phase()
-        heard = gl.max(exchange.receive(buffer + everyone, tag, everyone >= 0), 0)
+        heard = tl.max(exchange.settle(buffer + everyone, exchange.peek(buffer + everyone, tag, everyone >= 0), tag), 0)
         tag = next_tag(tag)
+
+
+@gluon.jit
+def _hopper_exchange(workspace: gl.tensor, rounds: gl.tensor, timeout_ms: gl.tensor, build: gl.constexpr) -> None:
+    exchange = HopperExchange(workspace, workspace, workspace + HEADER_WORDS // 2, timeout_ms, build)
+    _run_rounds(exchange, HopperLayouts(32 * WARPS), rounds, build)
+
+
+@triton.jit
+def _portable_exchange(workspace: tl.tensor, rounds: tl.tensor, timeout_ms: tl.tensor, build: tl.constexpr) -> None:
+    threads: tl.constexpr = build.machine.warp_size * WARPS
+    counter = workspace + HEADER_WORDS // 2
+    exchange = PortableExchange(workspace, workspace, counter, timeout_ms, build, build.machine, threads)
+    _run_rounds(exchange, PortableLayouts(threads), rounds, build)
 
 
 def compile_exchange(build: ExchangeBuild) -> CompiledKernel:
     """Rounds in which every program publishes its share of a vector, then reads all of it."""
     signature = {"workspace": "*i32", "rounds": "i32", "timeout_ms": "i32", "build": build}
-    return compile_for_hopper(_exchange, signature, WARPS)
+    if machine := build.machine:
+        return compile_for(machine.target, _portable_exchange, signature, WARPS.value, **machine.compile_options)
+    return compile_for_hopper(_hopper_exchange, signature, WARPS.value)

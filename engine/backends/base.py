@@ -37,9 +37,9 @@ class Backend(ABC, Generic[Config]):
     def version() -> str:
         """Changes whenever a tuning may have gone stale."""
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def unsupported(spec: ModelSpec, device: Device) -> str | None:
+    def unsupported(cls, spec: ModelSpec, device: Device) -> str | None:
         """Why no config can run this model here, or None if one can."""
 
     @staticmethod

@@ -39,8 +39,8 @@ class TorchBackend(Backend[TorchConfig]):
         source = hashlib.sha256(inspect.getsource(reference).encode())
         return f"{source.hexdigest()[:16]}+torch-{torch.__version__}"
 
-    @staticmethod
-    def unsupported(spec: ModelSpec, device: Device) -> None:
+    @classmethod
+    def unsupported(cls, spec: ModelSpec, device: Device) -> None:
         return None
 
     @staticmethod

@@ -81,7 +81,7 @@ class Ring:
         stage, parity = self._locate(cursor)
         # A new barrier counts its previous phase as complete, so no wait blocks on the first lap.
         mbarrier.wait(self.freed.index(stage), parity ^ 1, pred=live)
-        consumer = gl.max(self.progress.load(gl.BlockedLayout([1], [32], [1], [0])), 0)
+        consumer = self.consumer_cursor()
         live &= consumer != _CLOSED
         lead = gl.where(cursor >= consumer, cursor, cursor + 2 * shape.stages) - consumer
         in_flight = gl.where(lead <= shape.short_lead, shape.catch_up, shape.in_flight)
@@ -92,6 +92,10 @@ class Ring:
             mbarrier.expect(self.landed.index(copy), shape.copy_bytes, pred=live)
             tma.async_copy_global_to_shared(source, origin, self.landed.index(copy), self.copies.index(copy), live)
         return self._advance(cursor), live
+
+    @gluon.jit
+    def consumer_cursor(self) -> gl.tensor:
+        return gl.max(self.progress.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
 
     @gluon.jit
     def await_tile(self, cursor: gl.tensor) -> gl.shared_memory_descriptor:
@@ -110,8 +114,9 @@ class Ring:
         return cursor
 
     @gluon.jit
-    def close(self, cursor: gl.tensor) -> None:
+    def close(self) -> None:
         """Consumer: stop a producer that would go on for ever, with no copy left under way."""
+        cursor = self.consumer_cursor()
         ahead = cursor
         for _ in range(self.shape.stages):
             self.await_tile(ahead)

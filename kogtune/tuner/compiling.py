@@ -3,15 +3,14 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from kogtune.kernels.hopper.launch import compile_decode
-from kogtune.kernels.hopper.program import Build
-from kogtune.tuner.worker import Crashed, Hung, Worker
+from kogtune.kernels.common.build import Build
+from kogtune.engine.worker import Crashed, Hung, Worker
 
 _TIMEOUT_S = 120
 
 
 def _compile(build: Build) -> None:
-    compile_decode(build)
+    build.compile()
 
 
 def _set_up() -> Callable[[Build], None]:

@@ -10,7 +10,8 @@ from kogtune.engine.backends.base import Placement
 from kogtune.engine.backends.hopper import HopperBackend
 from kogtune.engine.backends.plain import TorchBackend
 from kogtune.kernels.dimensions import power_of_two_above
-from kogtune.kernels.hopper.config import CHOICES, HopperConfig, program_choices
+from kogtune.kernels.common.parameters import program_choices
+from kogtune.kernels.hopper.config import CHOICES, HopperConfig
 from kogtune.probes.cpu import thread_counts
 from kogtune.probes.results import Bandwidth, Measurements, Skipped, SyncCost
 

@@ -8,13 +8,12 @@ from functools import partial
 
 from kogtune.db.records import Parameters, Trial, Tuning
 from kogtune.db.store import Store
-from kogtune.engine.backends.hopper import HopperBackend, build_for
+from kogtune.engine.backends.monokernel import MonokernelBackend
 from kogtune.engine.cache import bytes_per_position
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.startup import Tunings
 from kogtune.engine.target import Options, Target, resolve
-from kogtune.kernels.hopper.config import HopperConfig
-from kogtune.kernels.hopper.program import Build
+from kogtune.kernels.common.build import Build
 from kogtune.probes.identity import identify
 from kogtune.probes.results import Bandwidth, Measurements
 from kogtune.probing import stored_or_probed
@@ -121,15 +120,10 @@ def _workload(target: Target, context: int | None) -> Workload:
 
 
 def _lab(options: Options, target: Target, workload: Workload, probes: Measurements) -> Lab:
-    spec = target.placement.spec
-
-    def hopper_build(parameters: Parameters) -> Build:
-        return build_for(spec, HopperConfig(**parameters))  # type: ignore[arg-type]
-
-    compiles = target.backend is HopperBackend
+    compiles = target.placement.device.is_gpu and issubclass(target.backend, MonokernelBackend)
     return Lab(
-        make_rig=partial(Rig, replace(options, max_context=workload.context), workload),
-        build_for=hopper_build if compiles else None,
+        make_rig=partial(Rig, replace(options, backend=target.backend.name, max_context=workload.context), workload),
+        build_for=partial(_build, target) if compiles else None,
         context=workload.context,
         timeout_s=_trial_timeout_s(target, workload, probes),
         batch_size=min(identify("cpu").hardware.units, _MAX_BATCH) if compiles else 1,

@@ -1,4 +1,4 @@
-"""A child process that does one kind of work, and can crash, hang or be killed without harming the tuner."""
+"""A child process that does one kind of work, and can crash, hang or be killed without harming its parent."""
 
 import os
 import signal
@@ -42,7 +42,7 @@ class Worker(Generic[Arguments, Result]):
         self._child = self._child or _Child(self._set_up)
         return self._child
 
-    def call(self, timeout_s: float, /, *arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
+    def call(self, timeout_s: float | None, /, *arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
         """The timeout starts once the child is set up. A failure to set up is no fault of the call's."""
         child = self.start()
         try:
@@ -87,10 +87,10 @@ class _Child:
             try:
                 self._receive(_SET_UP_TIMEOUT_S)
             except (Crashed, Hung) as error:
-                raise KogtuneError(f"a tuning worker couldn't start: {error}") from None
+                raise KogtuneError(f"a worker process couldn't start: {error}") from None
             self._ready = True
 
-    def exchange(self, request: object, timeout_s: float) -> Any:
+    def exchange(self, request: object, timeout_s: float | None) -> Any:
         with suppress(OSError):  # it died while idle, which receiving will report
             self._connection.send(request)
         return self._receive(timeout_s)
@@ -101,7 +101,7 @@ class _Child:
         self._process.communicate()
         self._log.close()
 
-    def _receive(self, timeout_s: float) -> Any:
+    def _receive(self, timeout_s: float | None) -> Any:
         try:
             if not self._connection.poll(timeout_s):
                 raise Hung(f"no answer in {timeout_s:.0f} s")

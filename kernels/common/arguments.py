@@ -1,0 +1,70 @@
+"""A launch's arguments. Their fields hold tensors and numbers on the host, and pointers and scalars on the device."""
+
+from typing import Any, NamedTuple
+
+
+class Model(NamedTuple):
+    """The kernel never reads a tensor that the model's dimensions rule out."""
+
+    qkv: Any  # each matrix is [layers, rows, padded width]
+    out: Any
+    gate_up: Any
+    down: Any
+    head: Any
+    embedding: Any  # [vocab, padded hidden]
+    qkv_gain: Any  # [layers, hidden]
+    gate_up_gain: Any  # [layers, hidden]
+    head_gain: Any  # [hidden]
+    qk_gain: Any  # [layers, 2, head_dim]
+    qkv_bias: Any  # each bias is [layers, rows]
+    out_bias: Any
+    gate_up_bias: Any
+    down_bias: Any
+    windows: Any  # [layers]
+    norm_eps: Any
+
+
+class Cache(NamedTuple):
+    k: Any  # [layers, kv_heads, capacity, head_dim]
+    v: Any
+    cos: Any  # [capacity, head_dim / 2]
+    sin: Any
+    capacity: Any
+
+
+class Request(NamedTuple):
+    start: Any  # the position of the first step; the cache holds all before it
+    steps: Any
+    given: Any  # the inputs of the first steps; later steps take the token just chosen
+    given_count: Any
+    is_end: Any  # [vocab]: 1 for a token that ends the reply
+    temperature: Any
+    seed: Any
+    chosen: Any  # [steps], in pinned host memory
+    cancel: Any  # [1], in pinned host memory
+    logits: Any  # [steps, vocab], written only if `keep_logits`
+    keep_logits: Any
+
+
+def signature(dtype: str) -> dict[str, Any]:
+    """The types of the arguments that both kernels take, for weights of "bf16" or "fp16"."""
+    stored = f"*{dtype}"
+    return {
+        "model": Model(**dict.fromkeys(Model._fields, stored))._replace(windows="*i32", norm_eps="fp32"),
+        "cache": Cache(k=stored, v=stored, cos="*fp32", sin="*fp32", capacity="i32"),
+        "request": Request(
+            start="i32",
+            steps="i32",
+            given="*i32",
+            given_count="i32",
+            is_end="*i8",
+            temperature="fp32",
+            seed="u64",
+            chosen="*i32",
+            cancel="*i32",
+            logits="*fp32",
+            keep_logits="i32",
+        ),
+        "workspace": "*i32",
+        "timeout_ms": "i32",
+    }

@@ -1,0 +1,40 @@
+"""The end of a step: all programs agree on the next token, and on whether to go on."""
+
+import triton
+import triton.language as tl
+
+from kogtune.kernels.common.program import Program
+from kogtune.kernels.common.words import TAG_BITS
+
+HALT = tl.constexpr(1 << 56)  # outranks every candidate
+
+
+@triton.constexpr_function
+def _voters(programs: int, threads: int) -> int:
+    """At least one for each thread: a reduction would ignore threads that hold only a replica."""
+    return max(threads, 1 << (programs - 1).bit_length())
+
+
+@triton.jit
+def elect(program: Program, candidates: tl.tensor, step: tl.tensor, tag: tl.tensor) -> tl.tensor:
+    """The highest of all programs' ranked `candidates`, with HALT set if the launch was aborted.
+
+    A vote is 64 bits in four words. Its fences also order this step's KV entries before the next
+    step's loads, and any abort before the token that it spoiled.
+    """
+    programs: tl.constexpr = program.plan.programs
+    exchange = program.exchange
+    voter, _, word = program.layouts.grid(_voters(programs, program.layouts.threads), 1, 4, 4)
+    # Steps alternate between two ballots, as a program with no rows can be a whole vote ahead of another.
+    ballot = program.plan.buffers.votes + step % 2 * (4 * programs)
+    shift = (16 * word).to(tl.int64)
+
+    mine = tl.max(tl.max(candidates, 1), 0)  # its barrier puts every thread's stores before the fence
+    exchange.fence()
+    words = ((mine >> shift) & 0xFFFF).to(tl.int32) << TAG_BITS
+    exchange.publish(ballot + 4 * tl.program_id(0) + word, words, tag, word < 4)
+    exchange.end_phase()
+    heard = exchange.receive(ballot + 4 * voter + word, tag, voter < programs)
+    exchange.fence()
+    votes = tl.sum(((heard >> TAG_BITS) & 0xFFFF).to(tl.int64) << shift, 2)
+    return tl.max(tl.max(tl.where(exchange.aborted(), HALT, votes), 1), 0)

@@ -1,0 +1,45 @@
+"""The parameters that both kernels have, and the checks and rules of thumb that they share."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from kogtune.kernels.dimensions import Dimensions, ceil_div, power_of_two_above
+
+WEIGHT_BYTES = 2
+
+COMMON_CHOICES: dict[str, tuple[Any, ...]] = {
+    "keys_per_thread": (2, 4, 8),
+    "split_positions": (64, 128, 256, 512, 1024, 2048),
+    "protocol": ("tagged", "counter"),
+    "backoff_ns": (0, 32, 128),
+}
+
+
+def stray_value(config: Any, choices: Mapping[str, tuple[Any, ...]], sm_count: int) -> str | None:
+    """Names a parameter that is out of its own range. That of `programs` comes from the card."""
+    for name, value in asdict(config).items():
+        legal = choices.get(name)
+        if legal and (value not in legal or type(value) is not type(legal[0])):
+            return f"{name} is {value!r}, not one of {legal}"
+    if type(config.programs) is not int or not 1 <= config.programs <= sm_count:
+        return f"{config.programs!r} programs can't all be resident on {sm_count} SMs"
+    return None
+
+
+def program_choices(dims: Dimensions, sm_count: int) -> tuple[int, ...]:
+    """Counts worth trying: every SM, or a few less if that deals the rows more evenly."""
+    even = power_of_two_above(sm_count + 1) // 2
+    fewest_for_hidden = ceil_div(ceil_div(dims.hidden, 8), ceil_div(dims.hidden, 8 * sm_count))
+    counts = {sm_count, even, fewest_for_hidden, sm_count // 8 * 8}
+    return tuple(sorted(count for count in counts if 2 * count > sm_count))
+
+
+def most_even_programs(dims: Dimensions, sm_count: int, tile_rows: int) -> int:
+    """The fewest programs with which the busiest reads least of a layer."""
+
+    def longest_share(programs: int) -> int:
+        layer = dims.matrices[:-1]
+        return sum(ceil_div(matrix.outputs, tile_rows * programs) * matrix.parts * matrix.width for matrix in layer)
+
+    return min(program_choices(dims, sm_count), key=longest_share)

@@ -1,0 +1,101 @@
+"""Matrix-vector products.
+
+A program takes its slots of a matrix in batches of 32, and each batch one tile width at a time. So
+results are `[tile rows, 32]` tensors, a few registers to a thread, whatever the model's size.
+"""
+
+import triton
+import triton.language as tl
+
+from kogtune.kernels.common.program import Program
+from kogtune.kernels.common.words import to_values, to_words
+from kogtune.kernels.compiler import record
+from kogtune.kernels.plan import BATCH, slot_count, slot_output, slot_row
+
+
+@record
+class Batch:
+    """Up to 32 slots of one matrix, from slot `first`. Its tensors are `[tile rows, 32]`."""
+
+    first: tl.tensor
+    size: tl.tensor
+    outputs: tl.tensor
+    rows: tl.tensor
+    real: tl.tensor  # false past the batch's last slot or the matrix's last output
+    published: tl.tensor  # readers take whole groups of four, so a ragged last group is filled with zeros
+    matrix: tl.constexpr
+
+    @triton.jit
+    def zeros(self, dtype: tl.constexpr) -> tl.tensor:
+        return (self.outputs * 0).to(dtype)  # takes its layout from `outputs`
+
+    @triton.jit
+    def publish(self, program: Program, buffer: tl.constexpr, values: tl.tensor, tag: tl.tensor) -> None:
+        words = to_words(tl.where(self.real, values, 0.0))
+        program.exchange.publish(buffer + self.outputs, words, tag, self.published)
+
+
+@triton.jit
+def my_slots(program: Program, matrix: tl.constexpr) -> tl.tensor:
+    return slot_count(program.plan, matrix, tl.program_id(0))
+
+
+@triton.jit
+def batch_at(program: Program, matrix: tl.constexpr, first: tl.tensor) -> Batch:
+    row, slot = program.layouts.results(tl.constexpr(program.plan.tile_rows))
+    slot += first
+    outputs = slot_output(program.plan, matrix, tl.program_id(0), slot) + row
+    return Batch(
+        first=tl.cast(first, tl.int32),
+        size=tl.minimum(my_slots(program, matrix) - first, BATCH),
+        outputs=outputs,
+        rows=slot_row(program.plan, matrix, tl.program_id(0), slot) + row,
+        real=outputs < matrix.outputs,
+        published=(outputs < (matrix.outputs + 3) // 4 * 4) & (slot % matrix.parts == 0),
+        matrix=matrix,
+    )
+
+
+@record
+class Operands:
+    inputs: tl.constexpr  # a buffer of the workspace
+    weights: tl.tensor  # points to the first layer's, as the next two do
+    gain: tl.core.base_value  # read if the matrix is normed
+    bias: tl.core.base_value  # read if it is biased
+    residual: tl.core.base_value  # a pointer, or None
+
+
+@triton.jit
+def multiply(program: Program, batch: Batch, operands: Operands, layer: tl.tensor, tag: tl.tensor) -> tl.tensor:
+    """`weights @ rmsnorm(inputs) + bias + residual` for a batch."""
+    matrix: tl.constexpr = batch.matrix
+    tile_width: tl.constexpr = program.plan.tile_width
+    weights = operands.weights + tl.cast(layer, tl.int64) * (matrix.rows * matrix.padded_width)
+    columns = program.layouts.columns(tile_width)
+    sums, squares = batch.zeros(tl.float32), 0.0
+    place = program.tiles.begin(batch, weights)
+    words = program.exchange.peek(operands.inputs + columns, tag, columns < matrix.width)
+    # These loads come last, because Triton may wait for them here to move them between threads.
+    if matrix.biased:
+        bias = tl.load(operands.bias + layer * matrix.rows + batch.rows, mask=batch.real, other=0.0)
+    if operands.residual is not None:
+        residual = tl.load(operands.residual + batch.outputs, mask=batch.real, other=0.0)
+    for start in range(0, matrix.width, tile_width):
+        chunk = start + columns
+        if matrix.normed:
+            gain = tl.load(operands.gain + layer * matrix.width + chunk, mask=chunk < matrix.width, other=0.0)
+        inputs = to_values(program.exchange.settle(operands.inputs + chunk, words, tag))
+        if matrix.width > tile_width:  # the next chunk travels while this one is multiplied
+            ahead = chunk + tile_width
+            words = program.exchange.peek(operands.inputs + ahead, tag, ahead < matrix.width)
+        if matrix.normed:
+            squares += tl.sum(inputs * inputs, 0)
+            inputs *= gain.to(tl.float32)
+        sums, place = program.tiles.accumulate(place, batch, weights, start, inputs, sums)
+    if matrix.normed:
+        sums *= tl.rsqrt(squares / matrix.width + program.model.norm_eps)
+    if matrix.biased:
+        sums += bias.to(tl.float32)
+    if operands.residual is not None:
+        sums += residual
+    return sums

@@ -1,0 +1,86 @@
+"""What every phase is handed, and the three parts of it that each kernel writes in its own way."""
+
+from typing import Any, Protocol, runtime_checkable
+
+import triton.language as tl
+
+from kogtune.kernels.compiler import record
+
+
+@runtime_checkable
+class Tiles(Protocol):
+    """How weights get from memory to the multipliers. `place` is the kernel's own account of where it has got to."""
+
+    def begin(self, batch: Any, weights: tl.tensor) -> Any:
+        """The place at which a batch starts. This comes before the wait for its inputs."""
+
+    def accumulate(
+        self, place: Any, batch: Any, weights: tl.tensor, start: tl.tensor, inputs: tl.tensor, sums: tl.tensor
+    ) -> tuple[tl.tensor, Any]:
+        """Add the product of `inputs` and one tile of each slot, from column `start`, to `sums`."""
+
+
+@runtime_checkable
+class Exchange(Protocol):
+    """How words travel between programs. Offsets are into the workspace, and are read in aligned groups of four."""
+
+    workspace: tl.tensor
+
+    def publish(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> None: ...
+
+    def end_phase(self) -> None:
+        """Every program calls this between publishing and reading."""
+
+    def peek(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
+        """Start reading. Words outside `mask` read as a zero that has already arrived."""
+
+    def settle(self, offsets: tl.tensor, peeked: tl.tensor, tag: tl.tensor) -> tl.tensor:
+        """Finish reading. Once the launch is aborted this soon returns, with whatever was there."""
+
+    def receive(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
+        """Peek, then settle."""
+
+    def fence(self) -> None:
+        """Order this program's plain loads and stores with its words. It follows a barrier or a reduction."""
+
+    def aborted(self) -> tl.tensor:
+        """Whether a wait has timed out. Threads may disagree until a reduction over all of them."""
+
+    def host_flag(self, flag: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+        """Whether a word of host memory is set, with the same proviso."""
+
+
+@runtime_checkable
+class Layouts(Protocol):
+    """Makes tensors of indices. Gluon must be told which thread holds each element, and Triton can't be."""
+
+    threads: tl.constexpr
+
+    def columns(self, width: tl.constexpr) -> tl.tensor:
+        """`[width]`, for a product's inputs."""
+
+    def results(self, rows: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+        """`[rows, 1]` and `[1, BATCH]`, for its outputs."""
+
+    def from_neighbour(self, results: tl.tensor) -> tl.tensor:
+        """Each even slot gets the result of the odd slot after it."""
+
+    def grid(
+        self, rows: tl.constexpr, layers: tl.constexpr, width: tl.constexpr, run: tl.constexpr
+    ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+        """Three axes, ready to broadcast. A thread holds every layer of `run` neighbours along the width."""
+
+    def regrid(self, values: tl.tensor, run: tl.constexpr) -> tl.tensor:
+        """The same values, held as a grid with another `run` is."""
+
+
+@record
+class Program:
+    model: tl.tuple
+    cache: tl.tuple
+    request: tl.tuple
+    tiles: Tiles
+    exchange: Exchange
+    layouts: Layouts
+    plan: tl.constexpr
+    config: tl.constexpr  # has `keys_per_thread` and `split_positions`

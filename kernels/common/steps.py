@@ -1,0 +1,136 @@
+"""The outline of a reply: every step, layer and phase, as one program sees them. `tag` numbers the rounds."""
+
+import triton
+import triton.language as tl
+
+from kogtune.kernels.common.attention import attend
+from kogtune.kernels.common.election import HALT, elect
+from kogtune.kernels.common.product import Operands, batch_at, multiply, my_slots
+from kogtune.kernels.common.program import Program
+from kogtune.kernels.common.words import next_tag
+from kogtune.kernels.plan import BATCH
+from kogtune.kernels.sampling import gumbel_noise, rank, ranked_id
+
+
+@triton.jit
+def run_steps(program: Program) -> None:
+    request = program.request
+    tag, vote_tag, step, token = 1, 1, 0, 0
+    running = request.steps > 0
+    while running:
+        position = request.start + step
+        if step < request.given_count:
+            token = tl.load(request.given + step)
+        embed(program, token, tag)
+        for layer in range(program.plan.dims.layers):
+            project_qkv(program, layer, tag)
+            attend(program, layer, position, tag)
+            project_out(program, layer, tag)
+            project_gate_up(program, layer, tag)
+            project_down(program, layer, tag)
+            tag = next_tag(tag)
+        winner = elect(program, score_vocabulary(program, step, tag), step, vote_tag)
+
+        running = winner < HALT
+        if running:
+            token = ranked_id(winner)
+            tl.store(request.chosen + step, token, mask=tl.program_id(0) == 0, cache_modifier=".wt")
+            running = (step + 1 < request.steps) & (tl.load(request.is_end + token) == 0)
+        tag, vote_tag, step = next_tag(tag), next_tag(vote_tag), step + 1
+
+
+@triton.jit
+def embed(program: Program, token: tl.tensor, tag: tl.tensor) -> None:
+    """The owners of the residual's rows start it as the token's embedding."""
+    matrix: tl.constexpr = program.plan.dims.down
+    embedding = program.model.embedding + token.to(tl.int64) * program.plan.dims.head.padded_width
+    for first in range(0, my_slots(program, matrix), BATCH):
+        batch = batch_at(program, matrix, first)
+        values = tl.load(embedding + batch.outputs, mask=batch.real, other=0.0).to(tl.float32)
+        batch.publish(program, program.plan.buffers.layer_input, values, tag)
+        tl.store(_residual(program) + batch.outputs, values, mask=batch.real)
+    program.exchange.end_phase()
+
+
+@triton.jit
+def project_qkv(program: Program, layer: tl.tensor, tag: tl.tensor) -> None:
+    matrix: tl.constexpr = program.plan.dims.qkv
+    model = program.model
+    operands = Operands(program.plan.buffers.layer_input, model.qkv, model.qkv_gain, model.qkv_bias, None)
+    for first in range(0, my_slots(program, matrix), BATCH):
+        batch = batch_at(program, matrix, first)
+        batch.publish(program, program.plan.buffers.qkv, multiply(program, batch, operands, layer, tag), tag)
+    program.exchange.end_phase()
+
+
+@triton.jit
+def project_out(program: Program, layer: tl.tensor, tag: tl.tensor) -> None:
+    matrix: tl.constexpr = program.plan.dims.out
+    model = program.model
+    operands = Operands(program.plan.buffers.attended, model.out, None, model.out_bias, _residual(program))
+    _add_to_residual(program, matrix, operands, layer, tag, program.plan.buffers.ffn_input, tag)
+
+
+@triton.jit
+def project_gate_up(program: Program, layer: tl.tensor, tag: tl.tensor) -> None:
+    matrix: tl.constexpr = program.plan.dims.gate_up
+    model = program.model
+    operands = Operands(program.plan.buffers.ffn_input, model.gate_up, model.gate_up_gain, model.gate_up_bias, None)
+    for first in range(0, my_slots(program, matrix), BATCH):
+        batch = batch_at(program, matrix, first)
+        gate = multiply(program, batch, operands, layer, tag)
+        up = program.layouts.from_neighbour(gate)  # even slots hold gate rows, and only they are published
+        batch.publish(program, program.plan.buffers.activations, gate / (1.0 + tl.exp(-gate)) * up, tag)
+    program.exchange.end_phase()
+
+
+@triton.jit
+def project_down(program: Program, layer: tl.tensor, tag: tl.tensor) -> None:
+    """Its result is the input of the next round: the next layer, or the head."""
+    matrix: tl.constexpr = program.plan.dims.down
+    model = program.model
+    operands = Operands(program.plan.buffers.activations, model.down, None, model.down_bias, _residual(program))
+    _add_to_residual(program, matrix, operands, layer, tag, program.plan.buffers.layer_input, next_tag(tag))
+
+
+@triton.jit
+def score_vocabulary(program: Program, step: tl.tensor, tag: tl.tensor) -> tl.tensor:
+    """This program's best candidates for the next token, ranked."""
+    matrix: tl.constexpr = program.plan.dims.head
+    request = program.request
+    operands = Operands(program.plan.buffers.layer_input, program.model.head, program.model.head_gain, None, None)
+    # Programs that each read the flag could disagree, so one reads it and says so with its vote.
+    cancelled = program.exchange.host_flag(request.cancel, tl.program_id(0) == 0)
+    best = batch_at(program, matrix, 0).zeros(tl.int64)
+    for first in range(0, my_slots(program, matrix), BATCH):
+        batch = batch_at(program, matrix, first)
+        scores = multiply(program, batch, operands, 0, tag)
+        if request.keep_logits != 0:
+            tl.store(request.logits + step.to(tl.int64) * matrix.outputs + batch.outputs, scores, mask=batch.real)
+        if request.temperature > 0.0:
+            scores += request.temperature * gumbel_noise(request.seed, request.start + step, batch.outputs)
+        best = tl.where(batch.real, tl.maximum(best, rank(scores, batch.outputs)), best)
+    return tl.where(cancelled, HALT, best)
+
+
+@triton.jit
+def _residual(program: Program) -> tl.tensor:
+    return (program.exchange.workspace + program.plan.buffers.residual).to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
+def _add_to_residual(
+    program: Program,
+    matrix: tl.constexpr,
+    operands: Operands,
+    layer: tl.tensor,
+    tag: tl.tensor,
+    result: tl.constexpr,
+    result_tag: tl.tensor,
+) -> None:
+    for first in range(0, my_slots(program, matrix), BATCH):
+        batch = batch_at(program, matrix, first)
+        residual = multiply(program, batch, operands, layer, tag)
+        batch.publish(program, result, residual, result_tag)
+        tl.store(operands.residual + batch.outputs, residual, mask=batch.real)
+    program.exchange.end_phase()

@@ -1,0 +1,54 @@
+"""The Hopper kernel's `Layouts`."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from kogtune.kernels.compiler import record
+from kogtune.kernels.hopper import ptx
+from kogtune.kernels.plan import BATCH
+
+
+@gluon.constexpr_function
+def result_layout(warps: int) -> gl.BlockedLayout:
+    """A warp owns a row of each tile, and its thread `i` keeps the result for the batch's slot `i`."""
+    return gl.BlockedLayout([1, 1], [1, 32], [warps, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def _grid_layout(run: int, width: int, warps: int) -> gl.BlockedLayout:
+    across = min(width // run, 32)
+    return gl.BlockedLayout([1, 1, run], [32 // across, 1, across], [warps, 1, 1], [2, 0, 1])
+
+
+@record
+class HopperLayouts:
+    threads: gl.constexpr
+
+    @gluon.jit
+    def columns(self, width: gl.constexpr) -> gl.tensor:
+        return gl.arange(0, width, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
+
+    @gluon.jit
+    def results(self, rows: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+        layout: gl.constexpr = result_layout(gl.num_warps())
+        row, slot = gl.arange(0, rows, gl.SliceLayout(1, layout)), gl.arange(0, BATCH, gl.SliceLayout(0, layout))
+        return row[:, None], slot[None, :]
+
+    @gluon.jit
+    def from_neighbour(self, results: gl.tensor) -> gl.tensor:
+        return ptx.from_neighbour(results)
+
+    @gluon.jit
+    def grid(
+        self, rows: gl.constexpr, layers: gl.constexpr, width: gl.constexpr, run: gl.constexpr
+    ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+        layout: gl.constexpr = _grid_layout(run, width, gl.num_warps())
+        return (
+            gl.arange(0, rows, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None, None],
+            gl.arange(0, layers, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :, None],
+            gl.arange(0, width, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, None, :],
+        )
+
+    @gluon.jit
+    def regrid(self, values: gl.tensor, run: gl.constexpr) -> gl.tensor:
+        return gl.convert_layout(values, _grid_layout(run, values.shape[2], gl.num_warps()))

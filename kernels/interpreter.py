@@ -1,0 +1,97 @@
+"""Runs one program of a plain-Triton kernel in Triton 3.6's interpreter.
+
+The interpreter's own launcher runs a grid's programs one after another, so a wait would never end. Here each
+program has a process to itself, and its pointers lead to files that all of them map.
+"""
+
+import mmap
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from types import MethodType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+
+from kogtune.kernels.compiler import Constants
+
+
+class SharedAddress(NamedTuple):
+    path: str
+    offset: int  # bytes
+
+
+def run_program(
+    kernel: triton.JITFunction, signature: Mapping[str, Any], arguments: tuple[Any, ...], program: int, programs: int
+) -> None:
+    """Pointers come as `SharedAddress`es. After the first call, this process can't compile a kernel."""
+    _take_over_triton()
+    mapped: list[mmap.mmap] = []  # they must outlive the pointers into them
+
+    def on_device(kind: Any, value: Any) -> Any:
+        if isinstance(kind, Constants):
+            return value
+        if isinstance(kind, tuple):
+            return type(kind)(*map(on_device, kind, value))
+        if isinstance(value, SharedAddress):
+            with Path(value.path).open("r+b") as file:
+                mapped.append(mmap.mmap(file.fileno(), 0))
+            value = np.frombuffer(mapped[-1], np.uint8).ctypes.data + value.offset
+        dtype = tl.str_to_ty(kind, None)
+        return tl.tensor(TensorHandle(np.array([value or 0], interpreter._get_np_dtype(dtype)), dtype), dtype)
+
+    interpreter.interpreter_builder.set_grid_dim(programs, 1, 1)
+    interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
+    with np.errstate(all="ignore"):  # a GPU overflows in silence
+        kernel(*map(on_device, (signature[name] for name in kernel.arg_names), arguments))
+
+
+@cache
+def _take_over_triton() -> None:
+    """Done once. Triton's own way patches its language again on every call, which takes most of the time."""
+    interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    triton.JITFunction.__call__ = lambda self, *values, **named: _as_python(self.fn)(*values, **named)
+    triton.JITFunction.__get__ = lambda self, owner, _type=None: self if owner is None else MethodType(self, owner)
+    for record in tl.core.base_value.__subclasses__():
+        if hasattr(record, "__triton_aggregate__"):
+            record.__setattr__ = _set_field
+    tl.tensor.__index__ = lambda self: self.handle.data.item()  # NumPy 2.4 refuses `int` of a one-element array
+    interpreter.interpreter_semantic.to_tensor = _assigned
+    interpreter.interpreter_builder.cast_impl = _cast
+
+
+@cache
+def _as_python(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Constants become plain values, or `CONSTANT - tensor` would be a constant too."""
+    names = function.__globals__
+    names.update({name: _plain(value) for name, value in names.items()})
+    return interpreter.FunctionRewriter(function).rewrite_ast()
+
+
+def _set_field(record: object, name: str, value: object) -> None:
+    object.__setattr__(record, name, _plain(value))
+
+
+def _plain(value: object) -> object:
+    return value.value if isinstance(value, tl.constexpr) else value
+
+
+def _assigned(value: Any, check_type: bool = True) -> Any:
+    """The compiler makes a tensor of every number that is assigned. The interpreter misses those in `a, b = 0, 0`."""
+    if type(value) is tuple:
+        return tuple(_assigned(element, check_type) for element in value)
+    return interpreter.TritonSemantic.to_tensor(interpreter.interpreter_semantic, value, check_type)
+
+
+def _cast(source: TensorHandle, dtype: tl.dtype) -> TensorHandle:
+    """Triton's casts truncate to bfloat16, where a GPU rounds to the nearest, and are slow in both directions."""
+    if (source.dtype.scalar, dtype.scalar) == (tl.bfloat16, tl.float32):
+        return TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+    if (source.dtype.scalar, dtype.scalar) == (tl.float32, tl.bfloat16):
+        bits = source.data.view(np.uint32)
+        return TensorHandle(((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16), tl.bfloat16)
+    return interpreter.InterpreterBuilder.cast_impl(interpreter.interpreter_builder, source, dtype)

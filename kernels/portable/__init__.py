@@ -1,0 +1,1 @@
+"""The monokernel for any GPU, in plain Triton. Start reading at decode.py."""

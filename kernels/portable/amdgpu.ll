@@ -1,0 +1,70 @@
+; What Triton can't say on AMD; see vendor.py. This is IR and not assembly, so that LLVM picks the cache
+; bits for each scope and places the waits. "agent" is the whole device, all of its XCDs.
+
+target triple = "amdgcn-amd-amdhsa"
+
+declare i32 @llvm.amdgcn.s.getreg(i32 immarg)
+declare i64 @llvm.amdgcn.s.memrealtime()
+declare void @llvm.amdgcn.s.sleep(i32 immarg)
+
+define i32 @kogtune_poll(i64 %address, i32 %wanted, i32 %fallback) alwaysinline {
+start:
+  %skip = icmp eq i32 %wanted, 0
+  br i1 %skip, label %done, label %read
+read:
+  %pointer = inttoptr i64 %address to ptr addrspace(1)
+  %word = load atomic i32, ptr addrspace(1) %pointer syncscope("agent") monotonic, align 4
+  br label %done
+done:
+  %result = phi i32 [ %fallback, %start ], [ %word, %read ]
+  ret i32 %result
+}
+
+define i32 @kogtune_publish(i64 %address, i32 %wanted, i32 %word) alwaysinline {
+start:
+  %skip = icmp eq i32 %wanted, 0
+  br i1 %skip, label %done, label %write
+write:
+  %pointer = inttoptr i64 %address to ptr addrspace(1)
+  store atomic i32 %word, ptr addrspace(1) %pointer syncscope("agent") monotonic, align 4
+  br label %done
+done:
+  ret i32 0
+}
+
+; With no syncscope, the scope is the whole system.
+define i32 @kogtune_read_host(i64 %address, i32 %wanted) alwaysinline {
+start:
+  %skip = icmp eq i32 %wanted, 0
+  br i1 %skip, label %done, label %read
+read:
+  %pointer = inttoptr i64 %address to ptr addrspace(1)
+  %word = load atomic i32, ptr addrspace(1) %pointer monotonic, align 4
+  br label %done
+done:
+  %result = phi i32 [ 0, %start ], [ %word, %read ]
+  ret i32 %result
+}
+
+define i32 @kogtune_fence(i32 %unused) alwaysinline {
+  fence syncscope("agent") acq_rel
+  ret i32 0
+}
+
+; A constant 100 MHz.
+define i64 @kogtune_ticks(i32 %unused) alwaysinline {
+  %ticks = call i64 @llvm.amdgcn.s.memrealtime()
+  ret i64 %ticks
+}
+
+; Up to 64 cycles.
+define i32 @kogtune_sleep(i32 %unused) alwaysinline {
+  call void @llvm.amdgcn.s.sleep(i32 1)
+  ret i32 0
+}
+
+; The low four bits of HW_REG_XCC_ID: register 20 | offset 0 << 6 | (4 bits - 1) << 11.
+define i32 @kogtune_xcd(i32 %unused) alwaysinline {
+  %xcd = call i32 @llvm.amdgcn.s.getreg(i32 6164)
+  ret i32 %xcd
+}

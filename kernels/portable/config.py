@@ -1,0 +1,102 @@
+"""The portable kernel's parameters, their legal range on a card, and a default for a card that nobody has tuned."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kogtune.kernels.common.parameters import COMMON_CHOICES, WEIGHT_BYTES, most_even_programs, stray_value
+from kogtune.kernels.dimensions import Dimensions, power_of_two_above
+
+_MAX_THREADS = 1024
+_MAX_REGISTERS = 255  # of a thread, on NVIDIA and AMD alike
+_OTHER_REGISTERS = 56  # indices, addresses and results; with fewer the kernel spills heavily
+
+# Every parameter but `programs`, whose range comes from the card.
+CHOICES: dict[str, tuple[Any, ...]] = {
+    "tile_width": (128, 256, 512, 1024, 2048, 4096),
+    "tile_rows": (4, 8, 16, 32),
+    "tiles_ahead": (1, 2, 3, 4),
+    "evict_first": (False, True),
+    "warps": (2, 4, 8, 16),
+    **COMMON_CHOICES,
+}
+
+
+@dataclass(frozen=True)
+class Card:
+    """What a device has room for. All but `sm_count` are for one SM, or one of AMD's CUs."""
+
+    sm_count: int
+    registers: int
+    shared_bytes: int  # the most that one program may have
+    warp_size: int
+
+
+@dataclass(frozen=True)
+class PortableConfig:
+    # Tile
+    tile_width: int
+    tile_rows: int
+    tiles_ahead: int  # tiles that a program holds in registers, or has on their way there
+    evict_first: bool  # the stream leaves the caches to the KV entries and the exchange
+    # Lane
+    programs: int
+    warps: int
+    keys_per_thread: int  # attention's loads under way at once
+    split_positions: int  # a head's context is shared with one more program for each this many positions
+    # Barrier
+    protocol: str
+    backoff_ns: int  # sleep between polls
+
+    @property
+    def in_flight_bytes(self) -> int:
+        return self.tiles_ahead * self.tile_rows * self.tile_width * WEIGHT_BYTES
+
+    def problem(self, card: Card) -> str | None:
+        """Why this config can't run on a card, or None if it can."""
+        if stray := stray_value(self, CHOICES, card.sm_count):
+            return stray
+        threads = self.warps * card.warp_size
+        if threads > min(_MAX_THREADS, self.tile_width) or self.warps > self.tile_rows:
+            return "a tile must have a row for each warp, and a column for each thread"
+        needed, available = self._registers(card), min(card.registers // threads, _MAX_REGISTERS)
+        if needed > available:
+            return f"a thread would need about {needed} registers, and has {available}"
+        if (shared := self.shared_bytes(card)) > card.shared_bytes:
+            return f"a program may need {shared:,} bytes of shared memory, and has {card.shared_bytes:,}"
+        return None
+
+    def shared_bytes(self, card: Card) -> int:
+        """The most that Triton takes, to move a tile's inputs or a block of keys between threads."""
+        return max(4 * self.tile_width, 16 * self.keys_per_thread * self.warps * card.warp_size)
+
+    def _registers(self, card: Card) -> int:
+        """Every warp holds all of a tile's inputs, in fp32. Attention has the registers when the products don't."""
+        products = self.in_flight_bytes // 4 // (self.warps * card.warp_size) + self.tile_width // card.warp_size
+        return max(products, 12 * self.keys_per_thread) + _OTHER_REGISTERS
+
+
+def default_config(dims: Dimensions, card: Card) -> PortableConfig:
+    """Tiles as wide as the model's rows, and as many of them in flight as the card has room for."""
+    programs = most_even_programs(dims, card.sm_count, tile_rows=8)
+    widest = min(max(power_of_two_above(dims.hidden), 8 * card.warp_size), 2048)
+    wanted = PortableConfig(
+        tile_width=widest,
+        tile_rows=8,
+        tiles_ahead=2,
+        evict_first=True,
+        programs=programs,
+        warps=8,
+        keys_per_thread=8,
+        split_positions=256,
+        protocol="tagged",
+        backoff_ns=0,
+    )
+    smaller = [
+        replace(wanted, warps=warps, tile_width=width, tiles_ahead=ahead, keys_per_thread=keys)
+        for warps in (8, 4, 2)
+        for width in reversed(CHOICES["tile_width"])
+        for ahead in (2, 1)
+        for keys in (8, 4, 2)
+        if width <= widest
+    ]
+    return next((config for config in smaller if config.problem(card) is None), smaller[-1])

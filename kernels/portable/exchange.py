@@ -1,0 +1,90 @@
+"""The portable kernel's `Exchange`: a program polls as one, in loops that every vendor and the interpreter share.
+
+A tensor with fewer elements than there are threads is replicated, and a reduction looks at one copy only.
+The others could leave a wait with stale words, so no tensor that is polled may be that small.
+"""
+
+import triton
+import triton.language as tl
+
+from kogtune.kernels.common.words import TAG_MASK, counter_increment
+from kogtune.kernels.compiler import record
+from kogtune.kernels.portable import vendor
+
+_TRIES_PER_CHECK = tl.constexpr(32)  # of the clock and the abort flag
+
+
+@record
+class PortableExchange:
+    workspace: tl.tensor
+    abort: tl.tensor  # 0, or one more than the chiplet of a program that timed out
+    counter: tl.tensor
+    timeout_ms: tl.tensor
+    config: tl.constexpr  # has `programs`, `protocol` and `backoff_ns`
+    machine: tl.constexpr
+    threads: tl.constexpr
+
+    @triton.jit
+    def publish(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> None:
+        vendor.publish(self.machine, self.workspace + offsets, mask, words | tag)
+
+    @triton.jit
+    def end_phase(self) -> None:
+        tl.debug_barrier()  # one thread may load the residual that another stored
+        if self.config.protocol == "counter":
+            # One thread does a scalar atomic, and hands its result to the rest through a barrier.
+            increment = counter_increment(tl.constexpr(self.config.programs))
+            before = tl.atomic_add(self.counter, increment, sem="release", scope="gpu")
+            tries, deadline, waiting = 0, tl.cast(0, tl.int64), True
+            while waiting:
+                waiting = (tl.atomic_add(self.counter, 0, sem="acquire", scope="gpu") ^ before) >= 0
+                if waiting:
+                    tries, deadline, waiting = self._retry(tries, deadline)
+
+    @triton.jit
+    def peek(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
+        return vendor.poll(self.machine, self.workspace + offsets, mask, tag)
+
+    @triton.jit
+    def settle(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor) -> tl.tensor:
+        tl.static_assert(words.numel >= self.threads)
+        if self.config.protocol == "tagged":
+            tries, deadline, patient = 0, tl.cast(0, tl.int64), True
+            while patient & (tl.max((words ^ tag) & TAG_MASK) != 0):
+                tries, deadline, patient = self._retry(tries, deadline)
+                words = vendor.poll(self.machine, self.workspace + offsets, (words & TAG_MASK) != tag, words)
+        return words
+
+    @triton.jit
+    def receive(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
+        """`offsets` is a grid of one layer. It gets more if that is too few for the threads."""
+        layers: tl.constexpr = max(self.threads // offsets.numel, 1)
+        offsets += tl.zeros([1, layers, 1], tl.int32)
+        return tl.max(self.settle(offsets, self.peek(offsets, tag, mask), tag), 1, keep_dims=True)
+
+    @triton.jit
+    def fence(self) -> None:
+        vendor.fence(self.machine)
+        tl.debug_barrier()  # so that it doesn't matter which thread publishes
+
+    @triton.jit
+    def aborted(self) -> tl.tensor:
+        return tl.atomic_add(self.abort, 0, sem="relaxed", scope="gpu") != 0
+
+    @triton.jit
+    def host_flag(self, flag: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+        is_set = vendor.read_host(self.machine, flag, wanted) != 0
+        return tl.max(tl.where(is_set, tl.arange(1, self.threads + 1), 0)) != 0  # leaves the threads of one mind
+
+    @triton.jit
+    def _retry(self, tries: tl.tensor, deadline: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+        """Count a failed try, and say whether to make another. A wait that is late aborts the launch."""
+        vendor.pause(self.machine, tl.constexpr(self.config.backoff_ns))
+        tries += 1
+        patient = True
+        if tries % _TRIES_PER_CHECK == 0:
+            now = vendor.now_ns(self.machine)
+            deadline = tl.where(deadline == 0, now + self.timeout_ms.to(tl.int64) * 1_000_000, deadline)
+            verdict = tl.where(now > deadline, 1 + vendor.chiplet(self.machine), 0)
+            patient = tl.atomic_max(self.abort, verdict, sem="relaxed", scope="gpu") == 0
+        return tries, deadline, patient

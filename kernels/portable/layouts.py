@@ -1,0 +1,35 @@
+"""The portable kernel's `Layouts`. Triton deals elements to threads itself, so these are plain ranges."""
+
+import triton
+import triton.language as tl
+
+from kogtune.kernels.compiler import record
+from kogtune.kernels.plan import BATCH
+
+
+@record
+class PortableLayouts:
+    threads: tl.constexpr
+
+    @triton.jit
+    def columns(self, width: tl.constexpr) -> tl.tensor:
+        return tl.arange(0, width)
+
+    @triton.jit
+    def results(self, rows: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+        return tl.arange(0, rows)[:, None], tl.arange(0, BATCH)[None, :]
+
+    @triton.jit
+    def from_neighbour(self, results: tl.tensor) -> tl.tensor:
+        _, odd = results.reshape(results.shape[0], BATCH // 2, 2).split()
+        return tl.interleave(odd, odd)
+
+    @triton.jit
+    def grid(
+        self, rows: tl.constexpr, layers: tl.constexpr, width: tl.constexpr, run: tl.constexpr
+    ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+        return tl.arange(0, rows)[:, None, None], tl.arange(0, layers)[None, :, None], tl.arange(0, width)[None, None, :]
+
+    @triton.jit
+    def regrid(self, values: tl.tensor, run: tl.constexpr) -> tl.tensor:
+        return values

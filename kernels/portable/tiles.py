@@ -1,0 +1,65 @@
+"""The portable kernel's `Tiles`: weights wait in registers.
+
+A program holds `tiles_ahead` tiles. It loads the first of them before it waits for their inputs, and reloads
+each as soon as it has been multiplied, so the others are always on their way.
+
+A tile is `[rows, segments, segment]`, a segment being 16 bytes for each thread of a warp. Given that shape,
+Triton gives each warp whole rows, so a product ends in shuffles and no warp waits for another.
+"""
+
+import triton
+import triton.language as tl
+
+from kogtune.kernels.common.product import Batch
+from kogtune.kernels.compiler import record
+from kogtune.kernels.plan import BATCH, slot_output, slot_row
+from kogtune.kernels.portable import vendor
+
+
+@record
+class RegisterTiles:
+    build: tl.constexpr
+
+    @triton.jit
+    def begin(self, batch: Batch, weights: tl.tensor) -> tl.tuple:
+        tiles = ()
+        for slot in tl.static_range(tl.constexpr(self.build.config.tiles_ahead)):
+            tiles += (self._load(batch, weights, slot, 0),)
+        return tiles
+
+    @triton.jit
+    def accumulate(
+        self, tiles: tl.tuple, batch: Batch, weights: tl.tensor, start: tl.tensor, inputs: tl.tensor, sums: tl.tensor
+    ) -> tuple[tl.tensor, tl.tuple]:
+        ahead: tl.constexpr = self.build.config.tiles_ahead
+        tile_width: tl.constexpr = self.build.config.tile_width
+        inputs = inputs.reshape(1, tile_width // self.build.segment, self.build.segment)
+        for slot in range(0, batch.size, ahead):
+            wraps = slot + ahead >= batch.size  # to the first slot of the next columns
+            next_slot, next_start = tl.where(wraps, 0, slot + ahead), tl.where(wraps, start + tile_width, start)
+            reloaded = ()
+            for index in tl.static_range(ahead):
+                partial = tl.sum(tiles[index].to(tl.float32) * inputs, 1)
+                reloaded += (self._load(batch, weights, next_slot + index, next_start),)
+                is_slot = tl.arange(0, BATCH)[None, :] == slot + index
+                sums = tl.where(is_slot, sums + tl.sum(partial, 1)[:, None], sums)
+            tiles = reloaded
+        return sums, tiles
+
+    @triton.jit
+    def _load(self, batch: Batch, weights: tl.tensor, slot: tl.tensor, start: tl.tensor) -> tl.tensor:
+        """What a tile overhangs, and a tile past the batch's end, are zeros."""
+        plan: tl.constexpr = self.build.plan
+        matrix: tl.constexpr = batch.matrix
+        segment: tl.constexpr = self.build.segment
+        row = tl.arange(0, plan.tile_rows)[:, None, None]
+        column = tl.arange(0, plan.tile_width // segment)[None, :, None] * segment + tl.arange(0, segment)[None, None, :]
+        real = (slot < batch.size) & (start < matrix.width)
+        if matrix.outputs % plan.tile_rows != 0:
+            real &= slot_output(plan, matrix, tl.program_id(0), batch.first + slot) + row < matrix.outputs
+        if matrix.padded_width % plan.tile_width != 0:
+            real &= start + column < matrix.padded_width
+        first_row = slot_row(plan, matrix, tl.program_id(0), batch.first + slot).to(tl.int64)
+        pointers = weights + (first_row * matrix.padded_width + start) + (row * matrix.padded_width + column)
+        machine: tl.constexpr = self.build.machine
+        return vendor.load_weights(machine, pointers, real, tl.constexpr(self.build.config.evict_first))

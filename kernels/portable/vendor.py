@@ -1,0 +1,167 @@
+"""All that differs between NVIDIA GPUs, AMD GPUs and the interpreter.
+
+Polls and publishes are relaxed atomics at device scope. Triton has no such load or store: its `volatile`
+is system scope on NVIDIA, and no scope at all on AMD, where each XCD has an L2 of its own. So NVIDIA gets
+PTX, and AMD the functions in amdgpu.ll.
+"""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+
+from kogtune.kernels.compiler import Constants, interpreter_only
+
+INTERPRETER = "interpreter"
+_FIRST_NVIDIA = 80  # bfloat16 came with Ampere
+_AMD = "gfx942", "gfx950"
+_AMD_LIBRARY = {"kogtune": str(Path(__file__).with_name("amdgpu.ll"))}
+_AMD_TICK_NS = tl.constexpr(10)
+_AMD_SLEEP_NS = tl.constexpr(32)  # 64 cycles at about 2 GHz
+_INTERPRETER_PAUSE_S = 0.001
+
+
+@dataclass(frozen=True)
+class Machine(Constants):
+    architecture: str  # "sm_89", "gfx942" or INTERPRETER
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.architecture.startswith("sm_")
+
+    @property
+    def is_amd(self) -> bool:
+        return self.architecture.startswith("gfx")
+
+    @property
+    def is_supported(self) -> bool:
+        return self.target.arch >= _FIRST_NVIDIA if self.is_nvidia else self.architecture in (*_AMD, INTERPRETER)
+
+    @property
+    def warp_size(self) -> int:
+        return 64 if self.is_amd else 32
+
+    @property
+    def target(self) -> GPUTarget:
+        if self.is_amd:
+            return GPUTarget("hip", self.architecture, self.warp_size)
+        return GPUTarget("cuda", int(self.architecture.removeprefix("sm_")), self.warp_size)
+
+    @property
+    def compile_options(self) -> dict[str, Any]:
+        return {"extern_libs": _AMD_LIBRARY} if self.is_amd else {}
+
+
+@triton.jit
+def load_weights(machine: tl.constexpr, pointers: tl.tensor, mask: tl.tensor, evict_first: tl.constexpr) -> tl.tensor:
+    """With `evict_first`, the stream leaves the caches to the KV entries and the exchange."""
+    if not evict_first:
+        return tl.load(pointers, mask, other=0.0)
+    elif machine.is_amd:
+        return tl.load(pointers, mask, other=0.0, cache_modifier=".cg")  # non-temporal; it drops eviction policies
+    else:
+        return tl.load(pointers, mask, other=0.0, eviction_policy="evict_first")
+
+
+@triton.jit
+def poll(machine: tl.constexpr, pointers: tl.tensor, wanted: tl.tensor, fallback: tl.tensor) -> tl.tensor:
+    if machine.is_nvidia:
+        load: tl.constexpr = "mov.b32 $0, $3; @p ld.relaxed.gpu.global.b32 $0, [$1];"
+        return _ptx(_predicated(load), "=&r,l,r,r", (pointers, wanted.to(tl.int32), fallback))
+    elif machine.is_amd:
+        return _amd("kogtune_poll", (pointers, wanted.to(tl.int32), fallback))
+    else:
+        return tl.load(pointers, wanted, fallback)
+
+
+@triton.jit
+def publish(machine: tl.constexpr, pointers: tl.tensor, wanted: tl.tensor, words: tl.tensor) -> None:
+    if machine.is_nvidia:
+        store: tl.constexpr = "mov.b32 $0, 0; @p st.relaxed.gpu.global.b32 [$1], $3;"
+        _ptx(_predicated(store), "=&r,l,r,r", (pointers, wanted.to(tl.int32), words))
+    elif machine.is_amd:
+        _amd("kogtune_publish", (pointers, wanted.to(tl.int32), words))
+    else:
+        tl.store(pointers, words, wanted)
+
+
+@triton.jit
+def read_host(machine: tl.constexpr, pointer: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    if machine.is_amd:
+        return _amd("kogtune_read_host", (pointer, wanted.to(tl.int32)))
+    else:
+        return tl.load(pointer, wanted, other=0, volatile=True)
+
+
+@triton.jit
+def fence(machine: tl.constexpr) -> None:
+    """Acquire and release, at device scope. The interpreter's programs are ordered by its atomics."""
+    if machine.is_nvidia:
+        _ptx("fence.acq_rel.gpu; mov.b32 $0, 0;", "=r", ())
+    elif machine.is_amd:
+        _amd("kogtune_fence", (0,))
+
+
+@triton.jit
+def now_ns(machine: tl.constexpr) -> tl.tensor:
+    if machine.is_nvidia:
+        return _ptx("mov.u64 $0, %globaltimer;", "=l", (), tl.int64)
+    elif machine.is_amd:
+        return _amd("kogtune_ticks", (0,), tl.int64) * _AMD_TICK_NS
+    else:
+        return tl.cast(_host_now_ns(), tl.int64)
+
+
+@triton.jit
+def pause(machine: tl.constexpr, backoff_ns: tl.constexpr) -> None:
+    if machine.is_nvidia:
+        if backoff_ns > 0:
+            _ptx("nanosleep.u32 $1; mov.b32 $0, 0;", "=r,r", (backoff_ns,))
+    elif machine.is_amd:
+        for _ in tl.static_range(backoff_ns // _AMD_SLEEP_NS):
+            _amd("kogtune_sleep", (0,))
+    else:
+        _host_pause()
+
+
+@triton.jit
+def chiplet(machine: tl.constexpr) -> tl.tensor:
+    """The XCD that runs this program, or 0. It can't be told from the program's id."""
+    if machine.is_amd:
+        return _amd("kogtune_xcd", (0,))
+    else:
+        return tl.cast(0, tl.int32)
+
+
+@interpreter_only
+def _host_now_ns() -> int:
+    return time.monotonic_ns()
+
+
+@interpreter_only
+def _host_pause() -> None:
+    time.sleep(_INTERPRETER_PAUSE_S)  # there may be more programs than cores
+
+
+@triton.constexpr_function
+def _predicated(instructions: str) -> str:
+    """Operand 2 sets the predicate `p`."""
+    return f"{{ .reg .pred p; setp.ne.u32 p, $2, 0; {instructions} }}"
+
+
+@triton.jit
+def _ptx(code: tl.constexpr, constraints: tl.constexpr, operands: tl.tuple, dtype: tl.constexpr = tl.int32) -> tl.tensor:
+    return tl.inline_asm_elementwise(code, constraints, operands, dtype.value, is_pure=False, pack=1)
+
+
+@tl.core.extern
+def _amd(symbol: str, operands: tl.tuple, dtype: tl.dtype = tl.int32, _semantic: Any = None) -> tl.tensor:
+    """Call a function of amdgpu.ll for each element. Triton can't call one that takes or returns nothing."""
+    tensors = [_semantic.to_tensor(operand) for operand in operands]
+    tensors = [_semantic.cast(tensor, tl.int64) if tensor.dtype.is_ptr() else tensor for tensor in tensors]
+    overloads = {tuple(tensor.dtype for tensor in tensors): (tl.core._unwrap_if_constexpr(symbol), dtype)}
+    return tl.core.extern_elementwise("", "", tensors, overloads, is_pure=False, _semantic=_semantic)

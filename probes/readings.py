@@ -1,0 +1,24 @@
+"""What a GPU's management library can tell. In each field, None means that it won't say."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What stays the same from one moment to the next."""
+
+    driver: str | None = None
+    partition: str | None = None  # "mig", or AMD's modes for compute and memory, such as "CPX/NPS4"
+    memory_bus_bits: int | None = None
+    memory_clock_mhz: int | None = None  # at most
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """A GPU's state at one moment."""
+
+    sm_clock_mhz: int | None = None
+    memory_clock_mhz: int | None = None
+    temperature_c: int | None = None
+    throttled: bool | None = None
+    processes: int | None = None  # ours included
