@@ -19,23 +19,23 @@ log = logging.getLogger("kogtune")
 
 class Decoder:
     def __init__(self, target: Target, store: Store) -> None:
-        self._target = target
         target.source.check(target.placement.spec)
         self._end_tokens = end_tokens(target)
         self._tunings = Tunings(target, store)
+        self._target = self._tunings.target
         self._first_choice = self._tunings.choose(context=1)
         if self._first_choice.source == "default":
             log.warning("Using the default config: %s.", self._first_choice.reason)
         if target.source.random_weights:
             log.info("%s has random weights, so its output means nothing.", target.source.name)
-        self._backend, _ = target.load()
+        self._backend, _ = self._target.load()
         self._backend.configure(self._first_choice.config)
         self._turn = threading.RLock()
         self._latest: tuple[weakref.ref[Stream], Generator[int, None, None]] | None = None
 
     @property
     def backend(self) -> str:
-        """`hopper` or `torch`."""
+        """`hopper`, `portable` or `torch`."""
         return self._target.backend.name
 
     @property

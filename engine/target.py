@@ -12,8 +12,9 @@ import torch
 
 from kogtune.db.records import Key, context_range
 from kogtune.engine import shapes
-from kogtune.engine.backends import BACKENDS
+from kogtune.engine.backends import BACKENDS, MONOKERNELS
 from kogtune.engine.backends.base import Backend, Placement
+from kogtune.engine.backends.plain import TorchBackend
 from kogtune.engine.cache import bytes_per_position
 from kogtune.engine.checkpoint import Checkpoint
 from kogtune.engine.errors import KogtuneError, first_line
@@ -53,6 +54,7 @@ class Target:
     source: ModelSource
     placement: Placement
     backend: type[Backend[Any]]
+    candidates: tuple[type[Backend[Any]], ...]  # the backends that may serve, this one among them
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -96,12 +98,12 @@ def resolve(options: Options, check_memory: bool = True) -> Target:
     source = shapes.Shape(name) if name.startswith(shapes.PREFIX) else Checkpoint(name)
     spec = read_spec(source.config)
     spec = replace(spec, dtype=_dtype(options, spec, device))
-    backend = _backend(options.backend, spec, device)
+    backends = _backends(options.backend, spec, device)
     free = free_bytes(device)
     wanted = _wanted_context(options.max_context, spec)
     if check_memory:
         wanted = _fit_context(name, spec, device, free, wanted, may_cut=options.max_context is None)
-    return Target(source, Placement(spec, device, wanted, free), backend)
+    return Target(source, Placement(spec, device, wanted, free), backends[0], backends)
 
 
 def _device(wanted: str | torch.device | None) -> Device:
@@ -122,25 +124,31 @@ def _dtype(options: Options, spec: ModelSpec, device: Device) -> DType:
         if (name := str(options.dtype).removeprefix("torch.")) not in _DTYPE_NAMES:
             raise KogtuneError(f"{name!r} is not a supported dtype; use {', '.join(DTYPE_BYTES)}")
         return _DTYPE_NAMES[name]
-    if spec.dtype == "float32" and device.is_hopper and options.backend != "torch":
-        log.warning("Loading this float32 checkpoint as bfloat16 for the monokernel; --dtype float32 keeps it.")
+    if spec.dtype == "float32" and _may_use_monokernel(options.backend, device):
+        log.warning("Loading this float32 checkpoint as bfloat16 for the monokernel; --backend torch keeps it.")
         return "bfloat16"
     return spec.dtype
 
 
-def _backend(name: str | None, spec: ModelSpec, device: Device) -> type[Backend[Any]]:
+def _backends(name: str | None, spec: ModelSpec, device: Device) -> tuple[type[Backend[Any]], ...]:
+    """Those that the caller allows and that can run, the usual choice first."""
     if name is not None:
         if name not in BACKENDS:
             raise KogtuneError(f"{name!r} is not a backend; choose from {', '.join(BACKENDS)}")
         if reason := BACKENDS[name].unsupported(spec, device):
             raise KogtuneError(f"the {name} backend can't run this: {reason}; use --backend torch")
-        return BACKENDS[name]
-    reasons = {backend: backend.unsupported(spec, device) for backend in BACKENDS.values()}
-    chosen = next(backend for backend, reason in reasons.items() if reason is None)
-    for backend, reason in reasons.items():
-        if reason and device.is_gpu:
-            log.warning("Using the slower %s backend, as %s can't run this: %s.", chosen.name, backend.name, reason)
-    return chosen
+        return (BACKENDS[name],)
+    if device.is_gpu:
+        reasons = {backend: backend.unsupported(spec, device) for backend in MONOKERNELS}
+        if able := tuple(backend for backend, reason in reasons.items() if reason is None):
+            return able
+        log.warning("Using the slower torch backend, as no monokernel can run this: %s.", reasons[MONOKERNELS[-1]])
+    return (TorchBackend,)
+
+
+def _may_use_monokernel(name: str | None, device: Device) -> bool:
+    allowed = (backend for backend in MONOKERNELS if backend.name == name or (name is None and device.is_gpu))
+    return any(backend.wrong_device(device) is None for backend in allowed)
 
 
 def _wanted_context(max_context: int | None, spec: ModelSpec) -> int:

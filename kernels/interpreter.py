@@ -6,6 +6,7 @@ program has a process to itself, and its pointers lead to files that all of them
 
 import mmap
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from types import MethodType, SimpleNamespace
@@ -61,7 +62,16 @@ def _take_over_triton() -> None:
             record.__setattr__ = _set_field
     tl.tensor.__index__ = lambda self: self.handle.data.item()  # NumPy 2.4 refuses `int` of a one-element array
     interpreter.interpreter_semantic.to_tensor = _assigned
-    interpreter.interpreter_builder.cast_impl = _cast
+    builder = interpreter.interpreter_builder
+    builder.cast_impl = _cast
+    # Both are for speed. A kernel on a GPU isn't checked for overflow either.
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    interpreter._get_np_dtype = _by_name(interpreter._get_np_dtype)
+
+
+def _by_name(convert: Callable[[tl.dtype], Any]) -> Callable[[tl.dtype], Any]:
+    known: dict[str, Any] = {}
+    return lambda dtype: known.get(dtype.name) or known.setdefault(dtype.name, convert(dtype))
 
 
 @cache

@@ -19,7 +19,7 @@ class Engine(Decoder):
     Args:
         model: a Hugging Face id, a checkpoint folder, or `shape:NAME`.
         device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
-        backend: "hopper" or "torch". By default the fastest that can run.
+        backend: "hopper", "portable" or "torch". By default the fastest that can run.
         dtype: "bfloat16", "float16" or "float32". By default the checkpoint's.
         max_context: caps the KV cache. By default the model's own context, cut to what fits.
         db: the store. By default `KOGTUNE_DB`, else a file in the user's data folder.

@@ -30,7 +30,8 @@ def bench(options: Options, store: Store, workload: Workload, runs: int, baselin
     target.require_context(workload.context, f"{workload.prompt_tokens:,} tokens in and {workload.new_tokens:,} out")
     spec, device = target.placement.spec, target.placement.device
     resolved = time.perf_counter()
-    choice = Tunings(target, store).choose(workload.context)
+    tunings = Tunings(target, store)
+    target, choice = tunings.target, tunings.choose(workload.context)
     lookup_ms = (time.perf_counter() - resolved) * 1e3
     figures = _time_engine(target, store, workload, runs, started)
 

@@ -16,7 +16,8 @@ from typing import Any
 from kogtune.probes.readings import Conditions, Setup
 
 _NO_ANSWERS = None, -1, "", "N/A"
-_SLOWDOWNS = "active_prochot_thrm", "active_socket_thrm", "active_vr_thrm", "active_hbm_thrm"  # as for NVML, no power cap
+# As on NVIDIA, running at the power cap doesn't count.
+_SLOWDOWNS = "active_prochot_thrm", "active_socket_thrm", "active_vr_thrm", "active_hbm_thrm"
 
 
 def setup(card: Any) -> Setup:

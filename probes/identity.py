@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from math import ceil
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -76,7 +77,8 @@ def identify(address: str) -> Device:
 def conditions(device: Device) -> Conditions:
     if not device.is_gpu:
         return Conditions()
-    return (amd if device.is_amd else nvidia).conditions(torch.cuda.get_device_properties(device.address))
+    read = amd.conditions if device.is_amd else nvidia.conditions
+    return read(torch.cuda.get_device_properties(device.address))
 
 
 def free_bytes(device: Device) -> int:
@@ -92,7 +94,7 @@ def free_bytes(device: Device) -> int:
 
 
 def _identify_gpu(address: str) -> Device:
-    card = torch.cuda.get_device_properties(address)
+    card: Any = torch.cuda.get_device_properties(address)
     setup = (amd if torch.version.hip else nvidia).setup(card)
     # torch's figures let a container with no management library find the same tunings. A ROCm build may lack some.
     hardware = Hardware(
@@ -103,7 +105,9 @@ def _identify_gpu(address: str) -> Device:
         memory_clock_mhz=setup.memory_clock_mhz or getattr(card, "memory_clock_rate", 0) // 1000 or None,
         partition=setup.partition,
     )
-    shared_bytes = getattr(card, "shared_memory_per_block_optin", 0) or getattr(card, "shared_memory_per_block", 1 << 16)
+    shared_bytes = getattr(card, "shared_memory_per_block_optin", 0) or getattr(
+        card, "shared_memory_per_block", 1 << 16
+    )
     unit = Unit(card.regs_per_multiprocessor, shared_bytes)
     return Device(address, card.name, str(card.uuid), setup.driver, hardware, unit)
 

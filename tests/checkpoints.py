@@ -47,6 +47,20 @@ MODELS = {
     "wide": sized("qwen3", 2560, 2304, 40, 8, vocab=2000, head_dim=64),
 }
 
+# The same features at sizes that Triton's interpreter gets through in seconds. Windows are shorter than any input.
+MINIATURES = {
+    "mini-llama2": sized("llama", 48, 80, 2, 2, vocab=96, rope_parameters={"rope_type": "linear", "factor": 2.0}),
+    "mini-llama3": sized("llama", 48, 80, 6, 2, vocab=96, tie_word_embeddings=True, rope_parameters=LLAMA3_ROPE),
+    "mini-mistral": sized("mistral", 48, 80, 2, 1, vocab=96, head_dim=40, sliding_window=3),
+    "mini-qwen2": sized(
+        "qwen2", 48, 80, 3, 1, vocab=96, use_sliding_window=True, sliding_window=3, max_window_layers=1
+    ),
+    "mini-qwen3": sized("qwen3", 48, 80, 2, 1, vocab=96, head_dim=32, tie_word_embeddings=True),
+    "mini-ragged": sized("llama", 75, 141, 3, 1, vocab=101, head_dim=24, attention_bias=True, mlp_bias=True),
+    # One layer, so that tokens are cheap, and one head, so that a few programs split its context.
+    "mini-shallow": sized("llama", 16, 16, 1, 1, vocab=32, num_hidden_layers=1),
+}
+
 
 def build(folder, config, dtype=torch.bfloat16, **saving):
     """transformers' own initial values would hide bugs: gains of 1, biases of 0, and uniform attention."""

@@ -1,6 +1,7 @@
 import json
 import logging
 import shutil
+from dataclasses import replace
 from functools import cache
 
 import checkpoints
@@ -11,6 +12,8 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 from kogtune.cli import main
+from kogtune.engine.target import Options, resolve
+from kogtune.probes.identity import host_devices
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -19,9 +22,9 @@ transformers.logging.disable_progress_bar()
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not (
-        torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-    ):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("hopper") and not host_devices()[0].is_hopper:
         pytest.skip("needs an H100 or H200")
 
 
@@ -38,6 +41,25 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=[pytest.param("hopper", marks=pytest.mark.hopper), "portable"])
+def backend(request):
+    """For tests on a GPU: the name of each monokernel."""
+    return request.param
+
+
+@pytest.fixture
+def loaded():
+    """`loaded(folder, name, device, key=value)` is a backend with changes to its default config."""
+
+    def load(folder, name, device=None, **changes):
+        target = resolve(Options(folder, device, name))
+        backend, _ = target.load()
+        backend.configure(replace(backend.default_config(target.placement), **changes))
+        return backend
+
+    return load
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """`model(name)` is the folder of a shared checkpoint. Don't change it."""
@@ -45,11 +67,9 @@ def model(tmp_path_factory):
     @cache
     def folder(name, dtype=torch.bfloat16):
         path = tmp_path_factory.mktemp(name)
-        return (
-            checkpoints.cut_smollm2(path)
-            if name == "real"
-            else checkpoints.build(path, checkpoints.MODELS[name], dtype)
-        )
+        if name == "real":
+            return checkpoints.cut_smollm2(path)
+        return checkpoints.build(path, (checkpoints.MODELS | checkpoints.MINIATURES)[name], dtype)
 
     return folder
 

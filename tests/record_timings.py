@@ -8,7 +8,7 @@ from dataclasses import asdict
 from functools import partial
 from itertools import product
 
-from kogtune.engine.backends.hopper import HopperBackend, build_for
+from kogtune.engine.backends.hopper import HopperBackend
 from kogtune.engine.target import Options, resolve
 from kogtune.kernels.hopper.config import HopperConfig
 from kogtune.probes.measure import measure
@@ -35,7 +35,7 @@ if __name__ == "__main__":
     probes = measure(placement.device).to_json(placement.device) | {"uuid": ""}
 
     def build(config):
-        return build_for(placement.spec, HopperConfig(**config))
+        return HopperBackend.build(HopperConfig(**config), placement)
 
     with Lab(partial(Rig, options, WORKLOAD), build, WORKLOAD.context, 30, BATCH) as lab:
         trials = [trial for at in range(0, len(configs), BATCH) for trial in lab.try_batch(configs[at : at + BATCH])]

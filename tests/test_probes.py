@@ -8,6 +8,7 @@ import torch
 from kogtune.db.store import Store
 from kogtune.probes import cpu, identity
 from kogtune.probes.measure import measure
+from kogtune.probes.readings import Conditions
 from kogtune.probes.results import Measurements, Skipped
 from kogtune.probing import stored_or_probed
 
@@ -17,9 +18,7 @@ def test_probe_measures_prints_and_stores(kogtune, kogtune_json):
     device, found = identity.host_devices()[0], result["devices"][0]
     assert found["name"] == device.name
     assert found["bandwidth"]["read_gb_per_s"] >= max(rate for _, rate in found["bandwidth"]["curve"]) > 0
-    assert {cost["protocol"] for cost in found["sync"]} == (
-        {"tagged", "counter"} if device.is_hopper else {"fork-join"}
-    )
+    assert {cost["protocol"] for cost in found["sync"]} == ({"tagged", "counter"} if device.is_gpu else {"fork-join"})
     assert "reason" in found["locality"]
     assert "reason" in result["links"]
     assert stored_or_probed(device, Store()) == Measurements.from_json(found)
@@ -59,6 +58,7 @@ def h100(monkeypatch):
         name="H100", uuid="1234", major=9, minor=0, multi_processor_count=132, L2_cache_size=50 << 20
     )
     cuda.memory_bus_width, cuda.memory_clock_rate = 5120, 2_619_000
+    cuda.regs_per_multiprocessor, cuda.shared_memory_per_block_optin = 65536, 227 << 10
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda address: cuda)
     nvml = {
         "Init": lambda: None,
@@ -79,12 +79,13 @@ def h100(monkeypatch):
 
 
 def test_idle_is_not_throttled_and_unknown_is_not_zero(h100):
-    assert identity.conditions(identity.identify("cuda:0")) == identity.Conditions(345, 345, None, False, None)
+    assert identity.conditions(identity.identify("cuda:0")) == Conditions(345, 345, None, False, None)
 
 
 def test_the_key_ignores_names_indices_and_nvml_but_not_sms(h100, monkeypatch):
     device = identity.identify("cuda:0")
     assert (device.driver, device.is_hopper) == ("580.1", True)
+    assert device.unit == identity.Unit(65536, 227 << 10)
     h100.name, h100.uuid = "Another badge", "5678"
     monkeypatch.setattr(pynvml, "nvmlInit", raising(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
     assert identity.identify("cuda:3").hardware.key == device.hardware.key

@@ -11,17 +11,18 @@ import pytest
 from kogtune.db.records import Trial
 from kogtune.engine.backends.base import Placement
 from kogtune.engine.backends.hopper import HopperBackend
+from kogtune.engine.backends.portable import PortableBackend
 from kogtune.engine.families import read_spec
 from kogtune.engine.shapes import SHAPES
-from kogtune.probes.identity import Device, Hardware
+from kogtune.probes.identity import Device, Hardware, Unit
 from kogtune.probes.results import Bandwidth, Measurements, Skipped, SyncCost
 from kogtune.tuner import confirm
 from kogtune.tuner.search import Search, identity
-from kogtune.tuner.space import Space, hopper_space, torch_space
+from kogtune.tuner.space import Space, hopper_space, portable_space, torch_space
 
 RECORDED = json.loads((Path(__file__).parent / "data" / "timings.json").read_text())
 PROBES = Measurements.from_json(RECORDED["probes"])
-H100 = Device("cuda:0", "H100", "", None, Hardware(**RECORDED["probes"]["hardware"]))
+H100 = Device("cuda:0", "H100", "", None, Hardware(**RECORDED["probes"]["hardware"]), Unit(65536, 227 << 10))
 PLACEMENT = Placement(read_spec(SHAPES["llama-3.2-1b"]), H100, 160, 80 << 30)
 DEFAULT = asdict(HopperBackend.default_config(PLACEMENT))
 VARIED = RECORDED["columns"][:-1]
@@ -97,6 +98,19 @@ def test_a_resumed_search_repeats_nothing_and_ends_when_the_space_does():
     assert len(tried) == len(inside)
     assert set(tried) == set(inside)
     assert foreign not in resumed.leaders(3)
+
+
+def test_the_probes_prune_the_portable_space_and_every_proposal_is_legal():
+    slow_counter = SyncCost("tagged", 128, 2048, 0.9), SyncCost("counter", 128, 2048, 7.7)
+    space = portable_space(PLACEMENT, replace(PROBES, sync=slow_counter), 160)
+    assert space.choices["protocol"] == ("tagged",)
+    starved = space.seeds[0] | {"tile_rows": 4, "warps": 4, "tile_width": 1024, "tiles_ahead": 1}  # 8 KiB in flight
+    assert not space.is_legal(starved)
+    assert portable_space(PLACEMENT, NO_PROBES, 160).is_legal(starved)
+    proposals = Search(space).ask(30)
+    assert len(proposals) == 30
+    assert all(PortableBackend.is_legal(config, PLACEMENT) for config in proposals)
+    assert all(len({config[name] for config in proposals}) > 1 for name in ("tile_width", "tiles_ahead", "warps"))
 
 
 def test_the_probes_prune_and_seed_the_gpu_space():

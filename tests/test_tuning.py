@@ -14,8 +14,8 @@ import rigs
 from kogtune import Engine, KogtuneError
 from kogtune.cli.options import seconds
 from kogtune.db.store import Store
-from kogtune.engine.backends.hopper import build_for
 from kogtune.engine.target import Options, resolve
+from kogtune.kernels.hopper.build import HopperBuild
 from kogtune.kernels.hopper.config import default_config
 from kogtune.tuner.lab import Lab
 from kogtune.tuner.search import identity
@@ -39,6 +39,19 @@ def test_tune_then_lookup_generate_and_bench(model, device, kogtune, kogtune_jso
     assert bench["bytes_per_token"] == width * (weights + cached)
     read_gb_per_s = bench["tokens_per_s"] * bench["bytes_per_token"] / 1e9
     assert bench["ceiling_fraction"] == pytest.approx(read_gb_per_s / bench["ceiling_gb_per_s"])
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_compare_tunes_both_monokernels_and_engines_take_the_faster(model, kogtune_json):
+    tuned = kogtune_json("tune", model("llama2"), "--trials", 2, "--compare")
+    assert set(tuned["backends"]) == {"hopper", "portable"}
+    assert Engine(model("llama2")).backend == tuned["backend"] == max(tuned["backends"], key=tuned["backends"].get)
+    assert Engine(model("llama2"), backend="portable").config_source == "tuned"
+
+
+def test_compare_leaves_no_backend_to_name(model, kogtune):
+    assert "leave out --backend" in kogtune("tune", model("tiny"), "--compare", "--backend", "torch").stderr
 
 
 def test_the_baseline_is_printed_beside_the_speed(model, kogtune):
@@ -111,7 +124,7 @@ def test_a_config_that_does_not_compile_is_never_run(model):
     spec = resolve(Options(model("tiny"), "cpu")).placement.spec
 
     def build(config):
-        return build_for(spec, replace(default_config(spec.dims, 132), tile_width=config["tile_width"]))
+        return HopperBuild(spec.dims, "bf16", replace(default_config(spec.dims, 132), tile_width=config["tile_width"]))
 
     with Lab(rigs.misbehaving, build, 8, 60, batch_size=2) as lab:
         trials = list(lab.try_batch([{"does": "hang", "tile_width": 3000}, {"does": "work", "tile_width": 1024}]))

@@ -4,8 +4,11 @@ from typing import Any
 
 from kogtune.engine.backends.base import Backend
 from kogtune.engine.backends.hopper import HopperBackend
+from kogtune.engine.backends.monokernel import MonokernelBackend
 from kogtune.engine.backends.plain import TorchBackend
 from kogtune.engine.backends.portable import PortableBackend
 
-# On a GPU, fastest first.
-BACKENDS: dict[str, type[Backend[Any]]] = {backend.name: backend for backend in (HopperBackend, PortableBackend, TorchBackend)}
+# Fastest first, until tunings say otherwise.
+MONOKERNELS: tuple[type[MonokernelBackend[Any]], ...] = HopperBackend, PortableBackend
+BACKENDS: dict[str, type[Backend[Any]]] = {backend.name: backend for backend in MONOKERNELS}
+BACKENDS[TorchBackend.name] = TorchBackend

@@ -14,8 +14,7 @@ from kogtune.engine.worker import Worker
 from kogtune.kernels.common.build import Build
 from kogtune.kernels.interpreter import SharedAddress
 from kogtune.kernels.portable.build import interpreter_entry
-
-MAX_PROGRAMS = 16
+from kogtune.kernels.portable.config import INTERPRETER_CARD
 
 
 class InterpreterLauncher(Launcher):
@@ -23,7 +22,7 @@ class InterpreterLauncher(Launcher):
 
     def __init__(self) -> None:
         self._workers: list[Worker[..., None]] = []
-        self._threads = ThreadPoolExecutor(MAX_PROGRAMS)
+        self._threads = ThreadPoolExecutor(INTERPRETER_CARD.sm_count)
         self._running: dict[Future[None], Worker[..., None]] = {}
         self._timeout_s = 0.0
         weakref.finalize(self, _close, self._workers)

@@ -42,7 +42,7 @@ class GpuLauncher(Launcher):
     def __init__(self, device: str) -> None:
         self._device = device
         self._kernels: dict[Build, Any] = {}
-        self._ended = torch.cuda.Event()
+        self._ended = torch.cuda.current_stream(device).record_event()
 
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device)
@@ -57,10 +57,10 @@ class GpuLauncher(Launcher):
     def start(self, build: Build, arguments: tuple[Any, ...]) -> None:
         with torch.cuda.device(self._device):
             self._kernels[build](*arguments, build)
-            self._ended.record()
+            self._ended = torch.cuda.current_stream().record_event()
 
     def has_ended(self) -> bool:
-        return self._ended.query()
+        return bool(self._ended.query())
 
     def wait(self) -> None:
         self._ended.synchronize()

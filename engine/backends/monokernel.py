@@ -58,7 +58,9 @@ class MonokernelBackend(Backend[Config]):
         spec, empty, place = placement.spec, self._launcher.empty, self._launcher.place
         cache = KVCache.allocate(spec, placement.max_context, weights.embedding.dtype, weights.embedding.device, empty)
         self._model = Transformer(spec, weights, cache)
-        self._weights = Model(*(place(field) if isinstance(field, Tensor) else field for field in _model(spec, weights)))
+        self._weights = Model(
+            *(place(field) if isinstance(field, Tensor) else field for field in _model(spec, weights))
+        )
         self._cache = Cache(cache.keys, cache.values, place(cache.cos), place(cache.sin), placement.max_context)
         self._chosen = empty((placement.max_context,), torch.int32, watched=True)
         self._cancel = empty((1,), torch.int32, watched=True)

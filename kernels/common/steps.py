@@ -22,7 +22,8 @@ def run_steps(program: Program) -> None:
         if step < request.given_count:
             token = tl.load(request.given + step)
         embed(program, token, tag)
-        for layer in range(program.plan.dims.layers):
+        # Hoisting every phase's indices out of this loop would make the portable kernel spill.
+        for layer in tl.range(program.plan.dims.layers, disable_licm=True):
             project_qkv(program, layer, tag)
             attend(program, layer, position, tag)
             project_out(program, layer, tag)

@@ -6,14 +6,12 @@ from typing import Any
 from kogtune.kernels.common.parameters import COMMON_CHOICES, WEIGHT_BYTES, most_even_programs, stray_value
 from kogtune.kernels.dimensions import Dimensions, power_of_two_above
 
-_MAX_THREADS = 1024
-_MAX_REGISTERS = 255  # of a thread, on NVIDIA and AMD alike
 _OTHER_REGISTERS = 56  # indices, addresses and results; with fewer the kernel spills heavily
 
 # Every parameter but `programs`, whose range comes from the card.
 CHOICES: dict[str, tuple[Any, ...]] = {
     "tile_width": (128, 256, 512, 1024, 2048, 4096),
-    "tile_rows": (4, 8, 16, 32),
+    "tile_rows": (4, 8, 16, 32, 64, 128),
     "tiles_ahead": (1, 2, 3, 4),
     "evict_first": (False, True),
     "warps": (2, 4, 8, 16),
@@ -29,6 +27,11 @@ class Card:
     registers: int
     shared_bytes: int  # the most that one program may have
     warp_size: int
+    thread_registers: int = 255  # the most that one thread may have, on NVIDIA and AMD alike
+
+
+# Each program is a process, and nothing else about it is scarce.
+INTERPRETER_CARD = Card(sm_count=16, registers=1 << 30, shared_bytes=1 << 30, warp_size=32, thread_registers=1 << 30)
 
 
 @dataclass(frozen=True)
@@ -56,9 +59,9 @@ class PortableConfig:
         if stray := stray_value(self, CHOICES, card.sm_count):
             return stray
         threads = self.warps * card.warp_size
-        if threads > min(_MAX_THREADS, self.tile_width) or self.warps > self.tile_rows:
+        if threads > self.tile_width or self.warps > self.tile_rows:
             return "a tile must have a row for each warp, and a column for each thread"
-        needed, available = self._registers(card), min(card.registers // threads, _MAX_REGISTERS)
+        needed, available = self._registers(card), min(card.registers // threads, card.thread_registers)
         if needed > available:
             return f"a thread would need about {needed} registers, and has {available}"
         if (shared := self.shared_bytes(card)) > card.shared_bytes:
@@ -86,7 +89,7 @@ def default_config(dims: Dimensions, card: Card) -> PortableConfig:
         evict_first=True,
         programs=programs,
         warps=8,
-        keys_per_thread=8,
+        keys_per_thread=4,
         split_positions=256,
         protocol="tagged",
         backoff_ns=0,
@@ -96,7 +99,20 @@ def default_config(dims: Dimensions, card: Card) -> PortableConfig:
         for warps in (8, 4, 2)
         for width in reversed(CHOICES["tile_width"])
         for ahead in (2, 1)
-        for keys in (8, 4, 2)
+        for keys in (4, 2)
         if width <= widest
     ]
     return next((config for config in smaller if config.problem(card) is None), smaller[-1])
+
+
+def interpreter_config(dims: Dimensions, cores: int) -> PortableConfig:
+    """Few, large tiles, as the interpreter pays more for an operation than for its elements. All programs get some."""
+    programs = min(max(cores, 3), 8)
+    return replace(
+        default_config(dims, INTERPRETER_CARD),
+        tile_width=min(max(power_of_two_above(dims.hidden), 128), 1024),
+        tile_rows=min(max(power_of_two_above(dims.hidden // programs + 1) // 2, 4), 128),
+        tiles_ahead=1,
+        programs=programs,
+        warps=2,
+    )

@@ -12,7 +12,12 @@ from kogtune.kernels.portable.tiles import RegisterTiles
 
 @triton.jit
 def decode(
-    model: tl.tuple, cache: tl.tuple, request: tl.tuple, workspace: tl.tensor, timeout_ms: tl.tensor, build: tl.constexpr
+    model: tl.tuple,
+    cache: tl.tuple,
+    request: tl.tuple,
+    workspace: tl.tensor,
+    timeout_ms: tl.tensor,
+    build: tl.constexpr,
 ) -> None:
     buffers: tl.constexpr = build.plan.buffers
     abort, counter = workspace + buffers.abort, workspace + buffers.counter

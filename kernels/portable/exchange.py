@@ -43,7 +43,10 @@ class PortableExchange:
 
     @triton.jit
     def peek(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
-        return vendor.poll(self.machine, self.workspace + offsets, mask, tag)
+        if self.config.protocol == "tagged":
+            return vendor.poll(self.machine, self.workspace + offsets, mask, tag)
+        else:  # the barrier has ordered this load; outside a loop, Triton would repeat a poll in every warp
+            return tl.load(self.workspace + offsets, mask, tag, cache_modifier=".cg")
 
     @triton.jit
     def settle(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor) -> tl.tensor:

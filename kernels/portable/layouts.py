@@ -28,7 +28,11 @@ class PortableLayouts:
     def grid(
         self, rows: tl.constexpr, layers: tl.constexpr, width: tl.constexpr, run: tl.constexpr
     ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-        return tl.arange(0, rows)[:, None, None], tl.arange(0, layers)[None, :, None], tl.arange(0, width)[None, None, :]
+        return (
+            tl.arange(0, rows)[:, None, None],
+            tl.arange(0, layers)[None, :, None],
+            tl.arange(0, width)[None, None, :],
+        )
 
     @triton.jit
     def regrid(self, values: tl.tensor, run: tl.constexpr) -> tl.tensor:

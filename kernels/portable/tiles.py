@@ -24,7 +24,7 @@ class RegisterTiles:
     def begin(self, batch: Batch, weights: tl.tensor) -> tl.tuple:
         tiles = ()
         for slot in tl.static_range(tl.constexpr(self.build.config.tiles_ahead)):
-            tiles += (self._load(batch, weights, slot, 0),)
+            tiles += (self._load(batch, weights, slot, 0),)  # type: ignore[assignment]
         return tiles
 
     @triton.jit
@@ -40,7 +40,7 @@ class RegisterTiles:
             reloaded = ()
             for index in tl.static_range(ahead):
                 partial = tl.sum(tiles[index].to(tl.float32) * inputs, 1)
-                reloaded += (self._load(batch, weights, next_slot + index, next_start),)
+                reloaded += (self._load(batch, weights, next_slot + index, next_start),)  # type: ignore[assignment]
                 is_slot = tl.arange(0, BATCH)[None, :] == slot + index
                 sums = tl.where(is_slot, sums + tl.sum(partial, 1)[:, None], sums)
             tiles = reloaded
@@ -53,7 +53,9 @@ class RegisterTiles:
         matrix: tl.constexpr = batch.matrix
         segment: tl.constexpr = self.build.segment
         row = tl.arange(0, plan.tile_rows)[:, None, None]
-        column = tl.arange(0, plan.tile_width // segment)[None, :, None] * segment + tl.arange(0, segment)[None, None, :]
+        column = (
+            tl.arange(0, plan.tile_width // segment)[None, :, None] * segment + tl.arange(0, segment)[None, None, :]
+        )
         real = (slot < batch.size) & (start < matrix.width)
         if matrix.outputs % plan.tile_rows != 0:
             real &= slot_output(plan, matrix, tl.program_id(0), batch.first + slot) + row < matrix.outputs

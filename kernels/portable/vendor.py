@@ -154,7 +154,9 @@ def _predicated(instructions: str) -> str:
 
 
 @triton.jit
-def _ptx(code: tl.constexpr, constraints: tl.constexpr, operands: tl.tuple, dtype: tl.constexpr = tl.int32) -> tl.tensor:
+def _ptx(
+    code: tl.constexpr, constraints: tl.constexpr, operands: tl.tuple, dtype: tl.constexpr = tl.int32
+) -> tl.tensor:
     return tl.inline_asm_elementwise(code, constraints, operands, dtype.value, is_pure=False, pack=1)
 
 

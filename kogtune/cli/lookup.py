@@ -20,9 +20,9 @@ def lookup(options: "Options", context: int, store: "Store", as_json: bool) -> N
     from kogtune.engine.startup import Tunings
     from kogtune.engine.target import resolve
 
-    target = resolve(options, check_memory=False)
-    choice = Tunings(target, store).choose(context)
-    backend, config = target.backend.name, asdict(choice.config)
+    tunings = Tunings(resolve(options, check_memory=False), store)
+    choice = tunings.choose(context)
+    backend, config = tunings.target.backend.name, asdict(choice.config)
     if as_json:
         print_json({"source": choice.source, "reason": choice.reason, "backend": backend, "config": config})
     else:

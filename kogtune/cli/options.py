@@ -32,7 +32,7 @@ def with_model(command: Command) -> Command:
 
     @click.argument("model")
     @click.option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.  [default: a GPU, if there is one]")
-    @click.option("--backend", metavar="NAME", help="hopper or torch.  [default: the fastest that can run]")
+    @click.option("--backend", metavar="NAME", help="hopper, portable or torch.  [default: the fastest that can run]")
     @click.option("--dtype", metavar="NAME", help="bfloat16, float16 or float32.  [default: the checkpoint's]")
     @click.option("--max-context", type=click.IntRange(min=2), metavar="N", help="Cap the KV cache at N tokens.")
     @wraps(command)

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import click
@@ -27,21 +28,28 @@ if TYPE_CHECKING:
     metavar="N",
     help="Tune for requests of N tokens in all.  [default: 160; 48 on a CPU]",
 )
+@click.option("--compare", is_flag=True, help="Tune each monokernel that can run. Engines then take the faster.")
 @with_store
-def tune(options: "Options", trials: int, budget: float, context: int | None, store: "Store", as_json: bool) -> None:
+def tune(
+    options: "Options", trials: int, budget: float, context: int | None, compare: bool, store: "Store", as_json: bool
+) -> None:
     """Search for MODEL's fastest config, confirm it and store it. Probes first if need be.
 
     Every trial is stored as it ends, so the next run goes on from where this one stopped.
     """
+    from kogtune.tuner.tune import comparable_backends
     from kogtune.tuner.tune import tune as run
 
+    outcomes = []
     try:
-        with _progress_bar() as progress:
-            outcome = run(options, store, trials, budget, context, progress)
+        for backend in comparable_backends(options) if compare else [options.backend]:
+            with _progress_bar() as progress:
+                outcomes.append(run(replace(options, backend=backend), store, trials, budget, context, progress))
     except KeyboardInterrupt:
         click.echo("Interrupted. Finished trials are stored; run the same command to go on.", err=True)
         raise
-    tuning = outcome.tuning
+    outcome = max(outcomes, key=lambda outcome: outcome.tuning.tokens_per_s)
+    tuning, speeds = outcome.tuning, {each.tuning.key.backend: each.tuning.tokens_per_s for each in outcomes}
     if as_json:
         print_json(
             {
@@ -53,6 +61,7 @@ def tune(options: "Options", trials: int, budget: float, context: int | None, st
                 "promoted": outcome.promoted,
                 "trials": outcome.trials,
                 "new_trials": outcome.new_trials,
+                "backends": speeds,
             }
         )
         return
@@ -61,6 +70,7 @@ def tune(options: "Options", trials: int, budget: float, context: int | None, st
         {
             "Speed": f"{tuning.tokens_per_s:,.1f} tokens/s at context {tuning.context:,} (default: {default})",
             "Config": f"{tuning.key.backend}: {settings(tuning.config)}",
+            "Compared": ", ".join(f"{name} {speed:,.1f}" for name, speed in speeds.items()) if compare else None,
             "Verdict": "a new winner" if outcome.promoted else "nothing beat the config in use by more than the noise",
             "Trials": f"{outcome.trials} in all; this run: {settings(outcome.new_trials) or 'none were left to try'}",
             "Store": store.path,

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from kogtune.kernels.common.build import Build
 from kogtune.engine.worker import Crashed, Hung, Worker
+from kogtune.kernels.common.build import Build
 
 _TIMEOUT_S = 120
 

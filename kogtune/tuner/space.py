@@ -1,21 +1,25 @@
 """What to search for each backend: its legal range, pruned by the probes, and the configs to try first."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
 from kogtune.db.records import Parameters
 from kogtune.engine.backends.base import Placement
 from kogtune.engine.backends.hopper import HopperBackend
 from kogtune.engine.backends.plain import TorchBackend
+from kogtune.engine.backends.portable import PortableBackend
+from kogtune.kernels.common.parameters import WEIGHT_BYTES, program_choices
 from kogtune.kernels.dimensions import power_of_two_above
-from kogtune.kernels.common.parameters import program_choices
-from kogtune.kernels.hopper.config import CHOICES, HopperConfig
+from kogtune.kernels.hopper import config as hopper
+from kogtune.kernels.portable import config as portable
 from kogtune.probes.cpu import thread_counts
 from kogtune.probes.results import Bandwidth, Measurements, Skipped, SyncCost
 
 _HOPELESS_RATIO = 2.0  # a setting that a probe finds this much worse than the best isn't tried
+_MEMORY_LATENCY_NS = 500  # low for a GPU under load, so that no config that could win is pruned
 _PARALLEL_OPERATIONS_PER_LAYER = 5  # four products and attention
 
 Choices = Mapping[str, tuple[Any, ...]]
@@ -30,44 +34,71 @@ class Space:
 
 def hopper_space(placement: Placement, probes: Measurements, context: int) -> Space:
     default = asdict(HopperBackend.default_config(placement))
-    choices, guess = _hopper_choices(placement, context, default["split_positions"]), dict(default)
+    choices, guess = _monokernel_start(hopper.CHOICES, default, placement, probes, context)
     if isinstance(probes.bandwidth, Bandwidth) and probes.bandwidth.curve:
         # Past the knee, bytes in flight buy little bandwidth and still delay the polls.
         knee, plateau = probes.bandwidth.reaches(0.95), probes.bandwidth.reaches(0.995)
         plateau = min(plateau, 3 * knee // 2)
-        choices["in_flight_kib"] = tuple(kib for kib in CHOICES["in_flight_kib"] if knee // 2 <= kib <= 3 * knee // 2)
-        choices["catch_up_kib"] = tuple(kib for kib in CHOICES["catch_up_kib"] if knee <= kib <= 2 * knee)
+        choices["in_flight_kib"] = tuple(kib for kib in choices["in_flight_kib"] if knee // 2 <= kib <= 3 * knee // 2)
+        choices["catch_up_kib"] = tuple(kib for kib in choices["catch_up_kib"] if knee <= kib <= 2 * knee)
         guess |= {"in_flight_kib": knee, "catch_up_kib": max(kib for kib in choices["catch_up_kib"] if kib <= plateau)}
-    if not isinstance(probes.sync, Skipped):
-        costs = _exchange_costs(probes.sync, placement.spec.dims.hidden)
-        choices["protocol"] = _worth_trying(costs)
-        guess["protocol"] = min(costs, key=costs.__getitem__)
 
     is_legal = partial(HopperBackend.is_legal, placement=placement)
 
     def made_legal(seed: dict[str, Any]) -> Parameters | None:
         """A step along one axis may need smaller copies."""
-        variants = ({**seed, "copy_kib": kib} for kib in reversed(CHOICES["copy_kib"]) if kib <= seed["copy_kib"])
+        variants = ({**seed, "copy_kib": kib} for kib in reversed(choices["copy_kib"]) if kib <= seed["copy_kib"])
         return next(filter(is_legal, variants), None)
 
     seeds = map(made_legal, (guess, default, *neighbours(guess, choices)))
     return Space(choices, tuple(filter(None, seeds)), is_legal)
 
 
-def _hopper_choices(placement: Placement, context: int, default_split: int) -> dict[str, tuple[Any, ...]]:
-    """The legal values, less those that can't matter for this model and context."""
-    dims = placement.spec.dims
-    programs = program_choices(dims, placement.device.hardware.units)
+def portable_space(placement: Placement, probes: Measurements, context: int) -> Space:
+    default = PortableBackend.default_config(placement)
+    choices, guess = _monokernel_start(portable.CHOICES, asdict(default), placement, probes, context)
+    least_in_flight = 0.0
+    if isinstance(probes.bandwidth, Bandwidth):
+        # By Little's law, each SM needs this many bytes under way to reach the measured bandwidth.
+        needed = probes.bandwidth.read_gb_per_s * _MEMORY_LATENCY_NS / placement.device.hardware.units
+        least_in_flight = min(needed, default.in_flight_bytes)
+
+    def is_legal(parameters: Parameters) -> bool:
+        if not PortableBackend.is_legal(parameters, placement):
+            return False
+        return PortableBackend.config_type(**parameters).in_flight_bytes >= least_in_flight  # type: ignore[arg-type]
+
+    # Warps come with a row each, and a tile of another shape needs another number of them to fill the registers.
+    reshaped = (
+        guess | {"warps": warps, "tile_rows": warps, "tile_width": width, "tiles_ahead": ahead}
+        for warps, width, ahead in product(choices["warps"], choices["tile_width"], choices["tiles_ahead"])
+        if warps * width * ahead * WEIGHT_BYTES == default.in_flight_bytes
+    )
+    seeds = guess, asdict(default), *neighbours(guess, choices), *reshaped
+    return Space(choices, tuple(filter(is_legal, seeds)), is_legal)
+
+
+def _monokernel_start(
+    legal: Choices, default: dict[str, Any], placement: Placement, probes: Measurements, context: int
+) -> tuple[dict[str, tuple[Any, ...]], dict[str, Any]]:
+    """The legal values, less those that can't matter for this model, context and card; and a first guess."""
+    dims, device = placement.spec.dims, placement.device
+    programs = program_choices(dims, device.hardware.units) if device.is_gpu else (default["programs"],)
     # Narrower tiles than these only multiply the polls, and wider ones are all padding.
-    narrowest = min(dims.hidden // 2, 1024)
+    narrowest = min(dims.hidden // 2, 1024, default["tile_width"])
     widest = max(power_of_two_above(max(matrix.width for matrix in dims.matrices)), 256)
+    widths = (width for width in legal["tile_width"] if narrowest <= width <= widest)
     reached = context if max(programs) >= 2 * dims.heads else 0
-    choices = CHOICES | {
-        "programs": programs,
-        "tile_width": tuple(width for width in CHOICES["tile_width"] if narrowest <= width <= widest),
-        "split_positions": tuple(at for at in CHOICES["split_positions"] if at < reached or at == default_split),
-    }
-    return {field.name: choices[field.name] for field in fields(HopperConfig)}
+    choices, guess = {**legal, "programs": programs}, dict(default)
+    choices["tile_width"] = tuple(widths)
+    choices["split_positions"] = tuple(
+        at for at in legal["split_positions"] if at < reached or at == default["split_positions"]
+    )
+    if device.is_gpu and not isinstance(probes.sync, Skipped):
+        costs = _exchange_costs(probes.sync, dims.hidden)
+        choices["protocol"] = _worth_trying(costs)
+        guess["protocol"] = min(costs, key=costs.__getitem__)
+    return {name: choices[name] for name in default}, guess
 
 
 def torch_space(placement: Placement, probes: Measurements, context: int) -> Space:
@@ -91,7 +122,7 @@ def torch_space(placement: Placement, probes: Measurements, context: int) -> Spa
     )
 
 
-SPACES = {HopperBackend.name: hopper_space, TorchBackend.name: torch_space}
+SPACES = {HopperBackend.name: hopper_space, PortableBackend.name: portable_space, TorchBackend.name: torch_space}
 
 
 def _worth_trying(costs: Mapping[Any, float]) -> tuple[Any, ...]:

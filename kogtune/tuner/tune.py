@@ -28,6 +28,7 @@ _GPU_WORKLOAD, _CPU_WORKLOAD = Workload(32, 128), Workload(32, 16)
 _LEAST_CONTEXT = 4
 _MAX_BATCH = 12  # a batch is proposed before any of its results are known
 _FINALISTS = 3
+_INTERPRETER_GB_PER_S = 0.005
 
 # Told the stage, how much of it is done out of how much, and the best tokens/s so far.
 Progress = Callable[[str, int, int, float | None], None]
@@ -63,7 +64,7 @@ def tune(
     with _lab(options, target, workload, probes) as lab:
         _explore(search, lab, trials, budget_s, keep, progress)
         default = asdict(target.backend.default_config(target.placement))
-        choice = Tunings(target, store).choose(workload.context)
+        choice = Tunings(replace(target, candidates=(target.backend,)), store).choose(workload.context)
         incumbent = asdict(choice.config)
         finalists = [incumbent, default, *(trial.config for trial in search.leaders(_FINALISTS))]
         contenders = _race(finalists, lab, keep, progress)
@@ -75,6 +76,13 @@ def tune(
     )
     store.add_tuning(tuning)
     return Outcome(tuning, winner.config != incumbent, search.tried, dict(outcomes))
+
+
+def comparable_backends(options: Options) -> list[str]:
+    """The backends between which an engine would choose."""
+    if options.backend is not None:
+        raise KogtuneError("--compare tunes every backend that can run, so leave out --backend")
+    return [backend.name for backend in resolve(options, check_memory=False).candidates]
 
 
 def _explore(
@@ -120,14 +128,21 @@ def _workload(target: Target, context: int | None) -> Workload:
 
 
 def _lab(options: Options, target: Target, workload: Workload, probes: Measurements) -> Lab:
-    compiles = target.placement.device.is_gpu and issubclass(target.backend, MonokernelBackend)
+    build_for = _builder(target)
     return Lab(
-        make_rig=partial(Rig, replace(options, backend=target.backend.name, max_context=workload.context), workload),
-        build_for=partial(_build, target) if compiles else None,
+        make_rig=partial(Rig, replace(options, max_context=workload.context), workload),
+        build_for=build_for,
         context=workload.context,
         timeout_s=_trial_timeout_s(target, workload, probes),
-        batch_size=min(identify("cpu").hardware.units, _MAX_BATCH) if compiles else 1,
+        batch_size=min(identify("cpu").hardware.units, _MAX_BATCH) if build_for else 1,
     )
+
+
+def _builder(target: Target) -> Callable[[Parameters], Build] | None:
+    backend, placement = target.backend, target.placement
+    if placement.device.is_gpu and issubclass(backend, MonokernelBackend):
+        return lambda parameters: backend.build(backend.config_type(**parameters), placement)
+    return None
 
 
 def _trial_timeout_s(target: Target, workload: Workload, probes: Measurements) -> float:
@@ -135,5 +150,7 @@ def _trial_timeout_s(target: Target, workload: Workload, probes: Measurements) -
     prefill_speedup = 64 if target.placement.device.is_gpu else 1
     passes = 3 * (workload.new_tokens + workload.prompt_tokens / prefill_speedup)
     gb_per_s = probes.bandwidth.read_gb_per_s if isinstance(probes.bandwidth, Bandwidth) else 1.0
+    if issubclass(target.backend, MonokernelBackend) and not target.placement.device.is_gpu:
+        gb_per_s = _INTERPRETER_GB_PER_S
     cache_bytes = workload.context * bytes_per_position(target.placement.spec, 4)
     return 60 + 10 * passes * (target.placement.spec.weight_bytes + cache_bytes) / (gb_per_s * 1e9)

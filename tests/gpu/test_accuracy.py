@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from checkpoints import MODELS, Rule, random_ids
@@ -20,53 +18,62 @@ def vocab(name):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_logits_keep_the_rule_and_repeat_exactly(model, name):
+def test_logits_keep_the_rule_and_repeat_exactly(model, backend, name):
     ids = random_ids(LONG, vocab(name))
-    engine, rule = Engine(model(name)), Rule(model(name), ids, "cuda")
+    engine, rule = Engine(model(name), backend=backend), Rule(model(name), ids, "cuda")
     logits = engine.logits(ids)
-    assert engine.backend == "hopper"
+    assert engine.backend == backend
     rule.check_logits(logits)
     rule.check_logits(logits, start=4096)
     assert torch.equal(engine.logits(ids), logits)
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen3", "ragged"])
-def test_float16(model, name):
+def test_float16(model, backend, name):
     folder, ids = model(name, torch.float16), random_ids(300, vocab(name))
-    Rule(folder, ids, "cuda").check_logits(Engine(folder).logits(ids))
+    Rule(folder, ids, "cuda").check_logits(Engine(folder, backend=backend).logits(ids))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_greedy_tokens_after_a_long_prefill(model, name):
-    prompt, engine = random_ids(LONG, vocab(name)), Engine(model(name))
+def test_greedy_tokens_after_a_long_prefill(model, backend, name):
+    prompt, engine = random_ids(LONG, vocab(name)), Engine(model(name), backend=backend)
     reply = engine.generate(prompt, 100, ignore_end=True).token_ids
     Rule(model(name), prompt + reply, "cuda").check_greedy(prompt, reply)
     assert engine.generate(prompt, 100, ignore_end=True).token_ids == reply
 
 
 @pytest.mark.parametrize("temperature", [0.0, 0.8])
-def test_the_kernel_chooses_as_torch_does_among_ids_past_16_bits(model, temperature):
-    engine, sampling = Engine(model("ragged")), Sampling(400, temperature, seed=2**63 + 5)
+def test_the_kernel_chooses_as_torch_does_among_ids_past_16_bits(model, backend, temperature):
+    engine, sampling = Engine(model("ragged"), backend=backend), Sampling(400, temperature, seed=2**63 + 5)
     reply = engine.generate([70000], 400, temperature, sampling.seed).token_ids
     logits = engine.logits([70000, *reply[:-1]])
     assert reply == [sampling.choose(row, position) for position, row in enumerate(logits)]
     assert max(reply) > 65536
 
 
-def test_the_last_positions_of_a_128k_context(edited):
+def test_the_last_positions_of_a_128k_context(edited, backend):
     """Too long for transformers in fp32, so the yardstick is the torch reference."""
-    target = resolve(Options(edited("llama3", max_position_embeddings=131072)))
-    ids, (backend, weights) = random_ids(131072, 512), target.load()
-    backend.configure(backend.default_config(target.placement))
+    target = resolve(Options(edited("llama3", max_position_embeddings=131072), backend=backend))
+    ids, (kernel, weights) = random_ids(131072, 512), target.load()
+    kernel.configure(kernel.default_config(target.placement))
     yardstick = Yardstick.measure(target.placement.spec, weights, ids, prefilled=131040)
-    assert yardstick.problem(backend.logits(ids, prefilled=131040)) is None
+    assert yardstick.problem(kernel.logits(ids, prefilled=131040)) is None
 
 
-VARIANTS = [
+COMMON_VARIANTS = [
     *({"programs": programs} for programs in (1, 7, 16, 78, 108)),
     {"protocol": "counter"},
     {"protocol": "counter", "programs": 5, "backoff_ns": 32},
     {"backoff_ns": 128, "evict_first": False, "split_positions": 64},
+]
+PORTABLE_VARIANTS = [
+    {"warps": 2, "tile_rows": 4, "tile_width": 128, "tiles_ahead": 4, "keys_per_thread": 8},
+    {"warps": 4, "tile_rows": 32, "tile_width": 512, "tiles_ahead": 1, "split_positions": 64},
+    {"warps": 16, "tile_rows": 16, "tile_width": 1024, "keys_per_thread": 2, "split_positions": 64},
+    {"tile_width": 1024, "tiles_ahead": 3},
+    {"tile_width": 4096, "tiles_ahead": 1},
+]
+HOPPER_VARIANTS = [
     {"warps": 4, "tile_width": 2048, "ring_kib": 208, "copy_kib": 4, "keys_per_thread": 2},
     {
         "warps": 16,
@@ -83,11 +90,16 @@ VARIANTS = [
 
 
 @pytest.mark.parametrize("name", ["ragged", "tiny", "wide"])
-@pytest.mark.parametrize("changes", VARIANTS, ids=lambda changes: "-".join(map(str, changes.values())))
-def test_every_kind_of_config(model, name, changes):
-    target, ids = resolve(Options(model(name))), random_ids(300, vocab(name))
-    backend, _ = target.load()
-    backend.configure(replace(backend.default_config(target.placement), **changes))
-    logits = backend.logits(ids)
+@pytest.mark.parametrize(
+    ("backend", "changes"),
+    [pytest.param("hopper", changes, marks=pytest.mark.hopper) for changes in COMMON_VARIANTS + HOPPER_VARIANTS]
+    + [("portable", changes) for changes in COMMON_VARIANTS + PORTABLE_VARIANTS],
+    ids=lambda value: value if isinstance(value, str) else "-".join(map(str, value.values())),
+)
+def test_every_kind_of_config(model, loaded, name, backend, changes):
+    if changes.get("programs", 0) > torch.cuda.get_device_properties().multi_processor_count:
+        pytest.skip("this card has fewer SMs")
+    kernel, ids = loaded(model(name), backend, **changes), random_ids(300, vocab(name))
+    logits = kernel.logits(ids)
     Rule(model(name), ids, "cuda").check_logits(logits)
-    assert torch.equal(backend.logits(ids), logits)
+    assert torch.equal(kernel.logits(ids), logits)

@@ -2,32 +2,22 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
 
 from kogtune import Engine, KogtuneError
 from kogtune.engine.sampling import Sampling
-from kogtune.engine.target import Options, resolve
-from kogtune.kernels.hopper.launch import compile_decode
 
 pytestmark = pytest.mark.gpu
 
 
-def loaded(folder, **changes):
-    target = resolve(Options(folder))
-    backend, _ = target.load()
-    backend.configure(replace(backend.default_config(target.placement), **changes))
-    return backend
+def regridded(monkeypatch, kernel, programs):
+    monkeypatch.setitem(kernel._launcher._kernels, kernel._build, kernel._build.compile()[programs, 1, 1])
 
 
-def regridded(monkeypatch, backend, programs):
-    monkeypatch.setattr(backend._kernel, "_run", compile_decode(backend._kernel.build)[programs, 1, 1])
-
-
-def test_cancelling_ends_the_kernel_early_and_the_next_request_works():
-    engine = Engine("shape:smollm2-135m")
+def test_cancelling_ends_the_kernel_early_and_the_next_request_works(backend):
+    engine = Engine("shape:smollm2-135m", backend=backend)
     expected = engine.generate([1, 2, 3], 20).token_ids
     with engine.stream([1, 2, 3], 8000) as stream:
         next(stream)
@@ -37,45 +27,47 @@ def test_cancelling_ends_the_kernel_early_and_the_next_request_works():
     assert engine.generate([1, 2, 3], 20).token_ids == expected
 
 
-def test_dropping_a_stream_ends_the_kernel():
-    engine = Engine("shape:smollm2-135m")
+def test_dropping_a_stream_ends_the_kernel(backend):
+    engine = Engine("shape:smollm2-135m", backend=backend)
     next(engine.stream([1, 2, 3], 8000))
     assert torch.cuda.current_stream().query()
     assert engine._backend._chosen[7999] == -1
 
 
-def test_the_kernel_itself_stops_at_an_end_token(model):
-    backend = loaded(model("llama3"))
-    free = list(backend.decode([5], Sampling(50, 1.0)))
-    tokens = backend.decode([5], Sampling(50, 1.0, end_tokens=frozenset({free[9]})))
+def test_the_kernel_itself_stops_at_an_end_token(model, loaded, backend):
+    kernel = loaded(model("llama3"), backend)
+    free = list(kernel.decode([5], Sampling(50, 1.0)))
+    tokens = kernel.decode([5], Sampling(50, 1.0, end_tokens=frozenset({free[9]})))
     next(tokens)
     torch.cuda.synchronize()
     last = free.index(free[9])
-    assert backend._chosen[:50].tolist() == free[: last + 1] + [-1] * (49 - last)
+    assert kernel._chosen[:50].tolist() == free[: last + 1] + [-1] * (49 - last)
 
 
 @pytest.mark.parametrize("protocol", ["tagged", "counter"])
 @pytest.mark.parametrize("name", ["tiny", "wide"])
-def test_a_program_that_never_answers_is_an_error_and_the_next_request_works(model, monkeypatch, name, protocol):
-    backend = loaded(model(name), protocol=protocol)
-    expected = list(backend.decode([1, 2], Sampling(20)))
+def test_a_program_that_never_answers_is_an_error_and_the_next_request_works(
+    model, loaded, backend, monkeypatch, name, protocol
+):
+    kernel = loaded(model(name), backend, protocol=protocol)
+    expected = list(kernel.decode([1, 2], Sampling(20)))
     with monkeypatch.context() as patch:
-        regridded(patch, backend, backend._kernel.build.config.programs - 1)
+        regridded(patch, kernel, kernel._build.config.programs - 1)
         with pytest.raises(KogtuneError, match="gave up after waiting 2000 ms"):
-            next(backend.decode([1, 2], Sampling(5000)))
-    assert list(backend.decode([1, 2], Sampling(20))) == expected
+            next(kernel.decode([1, 2], Sampling(5000)))
+    assert list(kernel.decode([1, 2], Sampling(20))) == expected
 
 
-def test_a_grid_that_cannot_be_resident_is_refused(model, monkeypatch):
+def test_a_grid_that_cannot_be_resident_is_refused(model, loaded, backend, monkeypatch):
     too_many = torch.cuda.get_device_properties().multi_processor_count + 1
     with pytest.raises(KogtuneError, match="can't all be resident"):
-        loaded(model("tiny"), programs=too_many)
-    backend = loaded(model("tiny"))
+        loaded(model("tiny"), backend, programs=too_many)
+    kernel = loaded(model("tiny"), backend)
     with monkeypatch.context() as patch:
-        regridded(patch, backend, too_many)  # as when the driver gives a process fewer SMs than it reports
+        regridded(patch, kernel, 64 * too_many)  # as when the driver gives a process fewer SMs than it reports
         with pytest.raises(KogtuneError, match="too many blocks"):
-            next(backend.decode([1], Sampling(5)))
-    assert len(list(backend.decode([1], Sampling(5)))) == 5
+            next(kernel.decode([1], Sampling(5)))
+    assert len(list(kernel.decode([1], Sampling(5)))) == 5
 
 
 def test_float32_falls_back_aloud(model, warnings):
@@ -86,19 +78,19 @@ def test_float32_falls_back_aloud(model, warnings):
 SANITIZED = """
 import sys
 from kogtune import Engine
-for folder in sys.argv[1:]:
-    engine = Engine(folder, max_context=263)
+for folder in sys.argv[2:]:
+    engine = Engine(folder, backend=sys.argv[1], max_context=263)
     assert len(engine.generate([1] * 250, 20, temperature=1.0).token_ids) == 13  # into splits, and to the cache's end
     assert engine.logits([1, 2]).isfinite().all()
 """
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_memcheck_is_clean(model):
+def test_memcheck_is_clean(model, backend):
     # With torch's allocator off, every tensor has bounds of its own.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "KOGTUNE_WAIT_TIMEOUT_MS": "120000"}
     command = ["compute-sanitizer", "--tool", "memcheck", "--error-exitcode", "1", "--kernel-name", "kns=decode"]
-    command += [sys.executable, "-P", "-c", SANITIZED, model("ragged"), model("qwen3")]
+    command += [sys.executable, "-P", "-c", SANITIZED, backend, model("ragged"), model("qwen3")]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout[-3000:] + result.stderr[-3000:]
     assert result.returncode == 0, result.stderr[-3000:]

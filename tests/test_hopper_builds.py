@@ -1,12 +1,11 @@
 """The Hopper kernel and its plan, as far as they can be checked with no GPU."""
 
 import re
-import subprocess
 from dataclasses import replace
 from itertools import pairwise
 
 import pytest
-import triton
+from builds import dimensions, instructions, spilled_bytes
 from checkpoints import MODELS
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,10 +13,11 @@ from hypothesis import strategies as st
 from kogtune.engine.families import read_spec
 from kogtune.engine.shapes import SHAPES
 from kogtune.kernels import plan as dealing
-from kogtune.kernels.dimensions import Dimensions, Matrix
-from kogtune.kernels.hopper.config import CHOICES, default_config, program_choices, unsupported
-from kogtune.kernels.hopper.launch import compile_decode
-from kogtune.kernels.hopper.program import Build
+from kogtune.kernels.common.build import unsupported
+from kogtune.kernels.common.parameters import program_choices
+from kogtune.kernels.dimensions import Matrix
+from kogtune.kernels.hopper.build import HopperBuild
+from kogtune.kernels.hopper.config import CHOICES, default_config
 from kogtune.kernels.plan import Plan
 from kogtune.probes import timed_kernels
 
@@ -28,26 +28,16 @@ LLAMA = read_spec(SHAPES["llama-3.2-1b"]).dims
 def compiled(dims, dtype="bf16", **changes):
     config = replace(default_config(dims, 132), **changes)
     assert config.problem(132) is None
-    return compile_decode(Build(dims, dtype, config))
-
-
-def cuobjdump(kernel, flag, tmp_path):
-    (path := tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-    return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, path], text=True)
-
-
-def instructions(kernel):
-    """The PTX without its debug information."""
-    return kernel.asm["ptx"].partition(".file")[0]
+    return HopperBuild(dims, dtype, config).compile()
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_every_shape_compiles_for_sm_90_and_fits_an_sm(shape, tmp_path):
+def test_every_shape_compiles_for_sm_90_and_fits_an_sm(shape):
     kernel = compiled(read_spec(SHAPES[shape]).dims)
     assert kernel.metadata.target.arch == 90
     assert kernel.metadata.shared <= SHARED_BYTES
     assert kernel.metadata.launch_cooperative_grid
-    assert int(re.search(r"STACK:(\d+)", cuobjdump(kernel, "-res-usage", tmp_path))[1]) <= 128  # spills
+    assert spilled_bytes(kernel) <= 128
 
 
 def test_ragged_dimensions_compile_in_float16_with_the_largest_ring():
@@ -113,13 +103,6 @@ def test_illegal_configs_say_why(change, cause):
 def test_models_past_the_kernels_limits_are_refused(change):
     assert unsupported(LLAMA) is None
     assert unsupported(replace(LLAMA, **change))
-
-
-@st.composite
-def dimensions(draw):
-    kv_heads, size = draw(st.integers(1, 8)), st.integers(1, 9000)
-    heads, head_dim = kv_heads * draw(st.integers(1, 8)), 8 * draw(st.integers(1, 32))
-    return Dimensions(2, draw(size), draw(size), heads, kv_heads, head_dim, draw(size), (0, 0))
 
 
 @given(dimensions(), st.integers(1, 160))

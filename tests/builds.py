@@ -1,0 +1,52 @@
+"""Reading a compiled kernel, and the models and cards to compile it for."""
+
+import re
+import subprocess
+from tempfile import NamedTemporaryFile
+
+import triton
+from hypothesis import strategies as st
+
+from kogtune.kernels.dimensions import Dimensions
+from kogtune.probes.identity import Device, Hardware, Unit
+
+
+def card(name, architecture, sms, shared_kib):
+    return Device("cuda:0", name, "", None, Hardware(architecture, sms), Unit(65536, shared_kib << 10))
+
+
+CARDS = {
+    "sm_80": card("A100", "sm_80", 108, 163),
+    "sm_89": card("RTX 4090", "sm_89", 128, 99),
+    "sm_90": card("H100", "sm_90", 132, 227),
+    "sm_120": card("RTX PRO 6000", "sm_120", 188, 99),
+    "gfx942": card("MI300X", "gfx942", 304, 64),
+    "gfx950": card("MI355X", "gfx950", 256, 160),
+}
+
+
+def instructions(kernel):
+    """The PTX or AMDGCN, without its debug information."""
+    text = kernel.asm["ptx"].partition(".file")[0] if "ptx" in kernel.asm else kernel.asm["amdgcn"]
+    return re.sub(r"^\s*\.loc\b.*\n", "", text, flags=re.MULTILINE)
+
+
+def cuobjdump(kernel, flag):
+    with NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
+
+
+def spilled_bytes(kernel):
+    """For each thread."""
+    if "cubin" in kernel.asm:
+        return int(re.search(r"STACK:(\d+)", cuobjdump(kernel, "-res-usage"))[1])
+    return int(re.search(r"\.private_segment_fixed_size:\s+(\d+)", kernel.asm["amdgcn"])[1])
+
+
+@st.composite
+def dimensions(draw):
+    kv_heads, size = draw(st.integers(1, 8)), st.integers(1, 9000)
+    heads, head_dim = kv_heads * draw(st.integers(1, 8)), 8 * draw(st.integers(1, 32))
+    return Dimensions(2, draw(size), draw(size), heads, kv_heads, head_dim, draw(size), (0, 0))

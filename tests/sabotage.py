@@ -1,0 +1,37 @@
+"""Stand-ins for `interpreter_entry`, which a program's process imports. They take no torch, so that it starts fast."""
+
+import random
+import time
+
+from kogtune.kernels.portable import vendor
+from kogtune.kernels.portable.exchange import PortableExchange
+
+SLOW_PROGRAM = 1
+
+
+def delayed(function):
+    delays = random.Random(0)
+
+    def call(*arguments):
+        time.sleep(delays.uniform(0.02, 0.06))
+        return function(*arguments)
+
+    return call
+
+
+def one_slow_program():
+    """Late to write, so that others must wait for it, and late to read, so that they must not overwrite."""
+    publish, peek = vendor.publish, PortableExchange.peek
+
+    def run(build, arguments, program):
+        if program == SLOW_PROGRAM:
+            vendor.publish, PortableExchange.peek = delayed(publish), delayed(peek)
+        build.interpret(arguments, program)
+
+    return run
+
+
+def one_slow_program_and_no_wait():
+    PortableExchange.settle = lambda self, offsets, words, tag: words
+    PortableExchange.end_phase = lambda self: None
+    return one_slow_program()

@@ -1,0 +1,142 @@
+"""The real pyrsmi, over stand-ins for what lies beneath it: the amdsmi package, ROCm's C library, or nothing."""
+
+import logging
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from pyrsmi import rocml
+
+from kogtune.probes import identity
+from kogtune.probes.readings import Conditions
+
+OUR_ADDRESS, OTHER_ADDRESS = "0001:c1:00.0", "0000:05:00.0"
+
+
+@pytest.fixture(autouse=True)
+def mi300x(monkeypatch, tmp_path):
+    card = SimpleNamespace(
+        name="AMD Instinct MI300X",
+        uuid="1234",
+        gcnArchName="gfx942:sramecc+:xnack-",
+        multi_processor_count=304,
+        L2_cache_size=4 << 20,
+        regs_per_multiprocessor=65536,
+        shared_memory_per_block=65536,
+        pci_domain_id=1,
+        pci_bus_id=0xC1,
+        pci_device_id=0,
+    )
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda address: card)
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    monkeypatch.setattr(rocml, "rocm_lib", None)
+    monkeypatch.setitem(sys.modules, "amdsmi", None)
+
+
+def unsupported(*_):
+    raise RuntimeError("AMDSMI_STATUS_NOT_SUPPORTED")
+
+
+def install_package(monkeypatch, addresses, modes=("SPX", "NPS1")):
+    """Handles are addresses, and only ours have these readings."""
+
+    def ours(reading):
+        return lambda handle, *_: reading if handle[:-1] == OUR_ADDRESS[:-1] else unsupported()
+
+    package = SimpleNamespace(
+        AmdSmiClkType=SimpleNamespace(GFX=0, MEM=4),
+        AmdSmiTemperatureType=SimpleNamespace(HOTSPOT=1),
+        AmdSmiTemperatureMetric=SimpleNamespace(CURRENT=0),
+        amdsmi_init=lambda: None,
+        amdsmi_shut_down=lambda: None,
+        amdsmi_get_processor_handles=lambda: addresses,
+        amdsmi_get_gpu_device_bdf=lambda handle: handle,
+        amdsmi_get_gpu_driver_info=ours({"driver_version": "6.14.14"}),
+        amdsmi_get_gpu_compute_partition=ours(modes[0]),
+        amdsmi_get_gpu_memory_partition=ours(modes[1]),
+        amdsmi_get_clock_info=lambda handle, clock: ours({"clk": {0: 2100, 4: 1300}[clock]})(handle),
+        amdsmi_get_temp_metric=ours(61),
+        amdsmi_get_violation_status=ours({"active_hbm_thrm": False, "active_vr_thrm": "N/A", "active_ppt_pwr": True}),
+        amdsmi_get_gpu_process_list=ours([{"pid": 7}, {"pid": 8}]),
+    )
+    monkeypatch.setitem(sys.modules, "amdsmi", package)
+    return package
+
+
+def install_library(monkeypatch, bdfs):
+    """C functions, which fill their arguments and return a status."""
+
+    def fill(pointer, value):
+        getattr(pointer, "_obj", pointer).value = value
+        return 0
+
+    def bdf(handle, result):
+        result._obj.as_uint = bdfs[handle]
+        return 0
+
+    def discover():
+        rocml._processor_handles = list(range(len(bdfs)))
+        return True
+
+    ours = bdfs.index(0x1_C100)
+    library = SimpleNamespace(
+        amdsmi_init=lambda flags: 0,
+        amdsmi_shut_down=lambda: 0,
+        amdsmi_get_gpu_device_bdf=bdf,
+        rsmi_version_str_get=lambda component, text, size: fill(text, b"6.10.5"),
+        rsmi_dev_compute_partition_get=lambda index, text, size: fill(text, b"SPX" if index == ours else b"CPX"),
+        rsmi_dev_memory_partition_get=lambda index, text, size: 2,  # not supported
+        rsmi_compute_process_info_get=lambda processes, count: fill(count, 3),
+    )
+    monkeypatch.setattr(rocml, "rocm_lib", library)
+    monkeypatch.setattr(rocml, "_driver_initialized", lambda: True)
+    monkeypatch.setattr(rocml, "_init_processor_handles_by_type", discover)
+
+
+def read():
+    device = identity.identify("cuda:0")
+    return device.driver, device.hardware.partition, identity.conditions(device)
+
+
+def test_with_no_rocm_tools_the_card_is_still_known_and_nothing_is_printed(monkeypatch, capfd):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    device = identity.identify("cuda:0")
+    assert (device.hardware, device.unit) == (
+        identity.Hardware("gfx942", 304, l2_bytes=4 << 20),
+        identity.Unit(65536, 65536),
+    )
+    assert read() == (None, None, Conditions())
+    assert capfd.readouterr() == ("", "")
+    assert logging.root.handlers == []
+
+
+@pytest.mark.parametrize(("bdfs", "processes"), [([0x1_C100], 3), ([0x0500, 0x1_C100], None)])
+def test_pyrsmi_alone_finds_the_card_by_its_address(monkeypatch, bdfs, processes):
+    install_library(monkeypatch, bdfs)
+    assert read() == ("6.10.5", "SPX", Conditions(processes=processes))
+
+
+def test_amdsmi_answers_where_its_presence_breaks_pyrsmi(monkeypatch):
+    install_package(monkeypatch, [OTHER_ADDRESS, OUR_ADDRESS])
+    assert read() == ("6.14.14", "SPX/NPS1", Conditions(2100, 1300, 61, False, 2))
+    rocml.smi_initialize()
+    with pytest.raises(AttributeError):
+        rocml.smi_get_device_compute_partition(1)
+    rocml.smi_shutdown()
+
+
+def test_what_amdsmi_does_not_know_is_unknown(monkeypatch):
+    package = install_package(monkeypatch, [OUR_ADDRESS], modes=("N/A", "N/A"))
+    package.amdsmi_get_violation_status = package.amdsmi_get_gpu_process_list = unsupported
+    package.amdsmi_get_clock_info = lambda handle, clock: {"clk": "N/A"}
+    assert read() == ("6.14.14", None, Conditions(temperature_c=61))
+
+
+def test_a_partition_has_its_own_key_and_no_count_of_processes(monkeypatch):
+    install_package(monkeypatch, [OUR_ADDRESS])
+    whole = identity.identify("cuda:0").hardware.key
+    install_package(monkeypatch, [f"{OUR_ADDRESS[:-1]}{xcd}" for xcd in range(8)], modes=("CPX", "NPS4"))
+    assert read()[1:] == ("CPX/NPS4", Conditions(2100, 1300, 61, False, None))
+    assert identity.identify("cuda:0").hardware.key != whole

@@ -1,0 +1,133 @@
+"""The portable kernel's maths and synchronisation, with a process for each program and no GPU."""
+
+import gc
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+import sabotage
+import torch
+from checkpoints import Rule, random_ids
+
+from kogtune import Engine, KogtuneError
+from kogtune.engine.backends import interpreting
+from kogtune.engine.sampling import Sampling
+
+every_protocol = pytest.mark.parametrize("protocol", ["tagged", "counter"])
+
+
+@pytest.fixture
+def interpreted(model, loaded):
+    """`interpreted(name, key=value)`. The number of programs doesn't depend on the host's cores."""
+    yield lambda name, **changes: loaded(model(name), "portable", "cpu", **{"programs": 3, "tile_rows": 16} | changes)
+    gc.collect()  # ends the programs' processes
+
+
+def check_logits(kernel, folder, count):
+    ids = random_ids(count, 32)
+    logits = kernel.logits(ids)
+    Rule(folder, ids).check_logits(logits)
+    return logits
+
+
+def process_id(kernel, program):
+    return kernel._launcher._workers[program]._child._process.pid
+
+
+@every_protocol
+@pytest.mark.parametrize("family", ["llama2", "llama3", "mistral", "qwen2", "qwen3", "ragged"])
+def test_every_family_keeps_the_rule(model, interpreted, family, protocol):
+    check_logits(interpreted(f"mini-{family}", protocol=protocol), model(f"mini-{family}"), 6)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"programs": 1, "tile_rows": 4, "tiles_ahead": 3},  # several batches, none of them whole groups of tiles
+        {"programs": 5, "tile_rows": 64, "tiles_ahead": 2},  # programs with no rows in some phases, or in any
+    ],
+    ids=["one-program", "idle-programs"],
+)
+def test_awkward_configs(model, interpreted, changes):
+    check_logits(interpreted("mini-ragged", **changes), model("mini-ragged"), 2)
+
+
+# A step of this model is two rounds, and one vote. Only the tagged protocol waits on the votes' own number.
+@pytest.mark.parametrize(("protocol", "steps"), [("tagged", 258), ("counter", 130)])
+def test_the_exchanges_number_wraps_round_and_the_context_splits(model, interpreted, protocol, steps):
+    kernel = interpreted("mini-shallow", programs=2, protocol=protocol, split_positions=128, tile_rows=32)
+    logits = check_logits(kernel, model("mini-shallow"), steps)
+    Rule(model("mini-shallow"), random_ids(steps, 32)).check_logits(logits, start=steps - 6)
+
+
+@every_protocol
+def test_a_slow_program_changes_no_bit(model, interpreted, monkeypatch, protocol):
+    expected = check_logits(interpreted("mini-llama2", protocol=protocol), model("mini-llama2"), 2)
+    monkeypatch.setattr(interpreting, "interpreter_entry", sabotage.one_slow_program)
+    assert torch.equal(check_logits(interpreted("mini-llama2", protocol=protocol), model("mini-llama2"), 2), expected)
+
+
+@every_protocol
+def test_the_same_check_fails_if_the_wait_is_broken(model, interpreted, monkeypatch, protocol):
+    monkeypatch.setattr(interpreting, "interpreter_entry", sabotage.one_slow_program_and_no_wait)
+    with pytest.raises(AssertionError):
+        check_logits(interpreted("mini-llama2", protocol=protocol), model("mini-llama2"), 2)
+
+
+@pytest.mark.parametrize(
+    ("protocol", "harm", "error"),
+    [
+        ("tagged", signal.SIGSTOP, "gave up after waiting 300 ms"),
+        ("counter", signal.SIGSTOP, "gave up after waiting 300 ms"),
+        ("tagged", signal.SIGKILL, "ended with status -9"),
+    ],
+)
+def test_a_program_that_never_answers_is_an_error_and_the_next_request_works(
+    interpreted, monkeypatch, protocol, harm, error
+):
+    kernel = interpreted("mini-shallow", protocol=protocol)
+    expected = list(kernel.decode([1, 2], Sampling(2)))
+    with monkeypatch.context() as patch:
+        patch.setattr(kernel, "_timeout_ms", 300)
+        os.kill(process_id(kernel, 1), harm)
+        with pytest.raises(KogtuneError, match=error):
+            next(kernel.decode([1, 2], Sampling(5000)))
+    assert list(kernel.decode([1, 2], Sampling(2))) == expected
+
+
+def test_the_engine_prefills_samples_stops_and_cancels(model, edited):
+    folder, prompt = model("mini-shallow", torch.float16), random_ids(600, 32)
+    engine = Engine(folder, device="cpu", backend="portable")
+    assert (engine.backend, engine.config_source) == ("portable", "default")
+    greedy = engine.generate(prompt, 4).token_ids  # in three splits, each of several blocks
+    Rule(folder, prompt + greedy).check_greedy(prompt, greedy)
+
+    sampling = Sampling(5, 0.8, seed=2**63 + 5)
+    sampled = engine.generate([3], 5, sampling.temperature, sampling.seed).token_ids
+    assert sampled == [sampling.choose(row, at) for at, row in enumerate(engine.logits([3, *sampled[:-1]]))]
+
+    kernel = engine._backend
+    ended = list(kernel.decode([3], Sampling(50, 0.8, sampling.seed, frozenset({sampled[2]}))))
+    assert ended == sampled[: sampled.index(sampled[2]) + 1]
+    tokens = kernel.decode([3], Sampling(8000))
+    next(tokens)
+    tokens.close()
+    assert kernel._chosen[7999] == -1
+
+
+def test_a_dropped_engine_leaves_no_process_and_no_memory(model):
+    def shared_files():
+        return {path.name for path in Path("/proc/self/fd").iterdir() if "memfd:kogtune" in os.path.realpath(path)}
+
+    gc.collect()
+    before = shared_files()
+    engine = Engine(model("mini-shallow"), "cpu", "portable")
+    engine.generate([1], 1)
+    program = process_id(engine._backend, 0)
+    assert shared_files() > before
+    del engine
+    gc.collect()
+    assert not psutil.pid_exists(program)
+    assert shared_files() == before
