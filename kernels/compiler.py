@@ -4,11 +4,13 @@ import hashlib
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast, dataclass_transform
 
 import triton
+from triton._C import libtriton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.experimental.gluon import language as gl
@@ -18,7 +20,7 @@ from triton.language.core import _aggregate
 _HOPPER = GPUTarget("cuda", 90, 32)
 _EVICT_FIRST_POLICY = "0x12F0000000000000"  # the descriptor that `createpolicy.fractional.L2::evict_first` makes
 _BULK_COPY = re.compile(r"(cp\.async\.bulk\.tensor\S+) ([^;]+);")
-_stage_hook_lock = threading.Lock()  # the hook is global to the process
+_global_state_lock = threading.Lock()  # Triton's knobs and hooks are global to the process
 
 Record = TypeVar("Record")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -80,17 +82,31 @@ def compile_for(
     aligned = {path: [["tt.divisibility", 16]] for path in _pointer_paths(tuple(types.values()))}
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, types, constants, aligned)
     options |= {"num_warps": warps, "num_stages": 1, "launch_cooperative_grid": True}
-    return triton.compile(source, target, options)
+    with _without_range_analysis() if target.backend == "hip" else nullcontext():
+        return triton.compile(source, target, options)
 
 
 def compile_for_hopper(
     kernel: triton.JITFunction, signature: Mapping[str, Any], warps: int, evict_first: bool = False
 ) -> CompiledKernel:
     """The `Constants` in `signature` must determine `evict_first`, which Triton's cache doesn't see."""
-    with _stage_hook_lock, triton.knobs.runtime.scope():
+    with _global_state_lock, triton.knobs.runtime.scope():
         if evict_first:
             triton.knobs.runtime.add_stages_inspection_hook = _hint_bulk_copies
         return compile_for(_HOPPER, kernel, signature, warps)
+
+
+@contextmanager
+def _without_range_analysis() -> Iterator[None]:
+    """Leaves out the two optimisations for AMD that use it. On our loops it fails an assertion, in some runs only."""
+    passes = libtriton.amd.passes.ttgpuir
+    with _global_state_lock, triton.knobs.amd.scope():
+        triton.knobs.amd.use_buffer_ops = False
+        fold, passes.add_fold_true_cmpi = passes.add_fold_true_cmpi, lambda _manager: None
+        try:
+            yield
+        finally:
+            passes.add_fold_true_cmpi = fold
 
 
 def _pointer_paths(types: tuple[Any, ...]) -> Iterator[tuple[int, ...]]:

@@ -80,7 +80,7 @@ class ExchangeBuild(Constants):
 
 
 @triton.jit
-def _run_rounds(exchange: Exchange, layouts: Layouts, rounds: tl.tensor, build: tl.constexpr) -> None:
+def _run_rounds(exchange: "Exchange", layouts: "Layouts", rounds: tl.tensor, build: tl.constexpr) -> None:
     share: tl.constexpr = build.words // build.programs
     mine = tl.program_id(0) * share + layouts.columns(share)
     everyone = layouts.columns(tl.constexpr(build.words))

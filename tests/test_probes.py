@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kogtune.db.store import Store
-from kogtune.probes import cpu, identity
+from kogtune.probes import cpu, gpu, identity
 from kogtune.probes.measure import measure
 from kogtune.probes.readings import Conditions
 from kogtune.probes.results import Measurements, Skipped
@@ -23,6 +23,13 @@ def test_probe_measures_prints_and_stores(kogtune, kogtune_json):
     assert "reason" in result["links"]
     assert stored_or_probed(device, Store()) == Measurements.from_json(found)
     assert "GB/s" in kogtune("probe", "--quick").stdout
+
+
+@pytest.mark.gpu
+def test_the_portable_exchange_can_be_probed(monkeypatch):
+    monkeypatch.setattr(identity.Device, "is_hopper", False)
+    costs = gpu.measure_sync(identity.identify("cuda:0"), repeats=1)
+    assert {cost.protocol for cost in costs if cost.latency_us > 0} == {"tagged", "counter"}
 
 
 def test_a_failed_probe_gives_its_reason_and_keeps_the_others(monkeypatch):

@@ -68,11 +68,12 @@ def portable_space(placement: Placement, probes: Measurements, context: int) -> 
             return False
         return PortableBackend.config_type(**parameters).in_flight_bytes >= least_in_flight  # type: ignore[arg-type]
 
-    # Warps come with a row each, and a tile of another shape needs another number of them to fill the registers.
+    # One step along an axis halves or doubles the bytes in flight. These hold as many, in other shapes.
+    axes = "warps", "tile_rows", "tile_width", "tiles_ahead"
     reshaped = (
-        guess | {"warps": warps, "tile_rows": warps, "tile_width": width, "tiles_ahead": ahead}
-        for warps, width, ahead in product(choices["warps"], choices["tile_width"], choices["tiles_ahead"])
-        if warps * width * ahead * WEIGHT_BYTES == default.in_flight_bytes
+        guess | dict(zip(axes, (warps, rows, width, ahead), strict=True))
+        for warps, rows, width, ahead in product(*(choices[axis] for axis in axes))
+        if rows <= 2 * warps and rows * width * ahead * WEIGHT_BYTES == default.in_flight_bytes
     )
     seeds = guess, asdict(default), *neighbours(guess, choices), *reshaped
     return Space(choices, tuple(filter(is_legal, seeds)), is_legal)
