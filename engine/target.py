@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import triton
 
 from kogtune.db.records import Key, context_range
 from kogtune.engine import shapes
@@ -99,10 +100,13 @@ def resolve(options: Options, check_memory: bool = True) -> Target:
     spec = read_spec(source.config)
     spec = replace(spec, dtype=_dtype(options, spec, device))
     backends = _backends(options.backend, spec, device)
+    if device.is_gpu and backends[0] in MONOKERNELS and triton.knobs.runtime.interpret:
+        raise KogtuneError("TRITON_INTERPRET is set, so nothing can be compiled for the GPU; unset it")
     free = free_bytes(device)
     wanted = _wanted_context(options.max_context, spec)
     if check_memory:
-        wanted = _fit_context(name, spec, device, free, wanted, may_cut=options.max_context is None)
+        copied = backends[0].copied_bytes(spec, device)
+        wanted = _fit_context(name, spec, device, free, copied, wanted, may_cut=options.max_context is None)
     return Target(source, Placement(spec, device, wanted, free), backends[0], backends)
 
 
@@ -157,10 +161,10 @@ def _wanted_context(max_context: int | None, spec: ModelSpec) -> int:
     return min(max_context or spec.context, spec.context)
 
 
-def _fit_context(name: str, spec: ModelSpec, device: Device, free: int, wanted: int, may_cut: bool) -> int:
+def _fit_context(name: str, spec: ModelSpec, device: Device, free: int, copied: int, wanted: int, may_cut: bool) -> int:
     def needed(context: int) -> int:
         cache = context * bytes_per_position(spec, DTYPE_BYTES[spec.dtype])
-        return spec.weight_bytes + cache + working_bytes(spec, context) + _HEADROOM_BYTES
+        return spec.weight_bytes + copied + cache + working_bytes(spec, context) + _HEADROOM_BYTES
 
     fits = bisect_right(range(1, wanted + 1), free, key=needed)
     if fits < (least := min(wanted, _LEAST_CONTEXT)):

@@ -5,8 +5,8 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from tempfile import TemporaryFile
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -42,16 +42,26 @@ class Worker(Generic[Arguments, Result]):
         self._child = self._child or _Child(self._set_up)
         return self._child
 
-    def call(self, timeout_s: float | None, /, *arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
+    def call(self, timeout_s: float, /, *arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
         """The timeout starts once the child is set up. A failure to set up is no fault of the call's."""
+        self.submit(*arguments, **named)
+        return self.result(timeout_s)
+
+    def submit(self, *arguments: Arguments.args, **named: Arguments.kwargs) -> None:
+        """The first half of `call`."""
         child = self.start()
-        try:
+        with self._stopping_on_failure():
             child.await_ready()
-            result: Result = child.exchange((arguments, named), timeout_s)
-        except BaseException:
-            self.stop()
-            raise
+            child.send((arguments, named))
+
+    def result(self, timeout_s: float) -> Result:
+        with self._stopping_on_failure():
+            result: Result = self.start().receive(timeout_s)
         return result
+
+    def fileno(self) -> int:
+        """Readable once `result` wouldn't wait."""
+        return self.start().connection.fileno()
 
     def stop(self) -> None:
         child, self._child = self._child, None
@@ -63,10 +73,18 @@ class Worker(Generic[Arguments, Result]):
         self._closed = True
         self.stop()
 
+    @contextmanager
+    def _stopping_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.stop()
+            raise
+
 
 class _Child:
     def __init__(self, set_up: object) -> None:
-        self._connection, theirs = Pipe()
+        self.connection, theirs = Pipe()
         self._log = TemporaryFile()  # noqa: SIM115 (lives as long as the child)
         self._ready = False
         with theirs:
@@ -78,22 +96,22 @@ class _Child:
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
                 process_group=0,
+                env=os.environ | {"TRITON_INTERPRET": "0"},  # we start Triton's interpreter in our own way
             )
-        self._connection.send(sys.path)
-        self._connection.send(set_up)
+        self.connection.send(sys.path)
+        self.connection.send(set_up)
 
     def await_ready(self) -> None:
         if not self._ready:
             try:
-                self._receive(_SET_UP_TIMEOUT_S)
+                self.receive(_SET_UP_TIMEOUT_S)
             except (Crashed, Hung) as error:
                 raise KogtuneError(f"a worker process couldn't start: {error}") from None
             self._ready = True
 
-    def exchange(self, request: object, timeout_s: float | None) -> Any:
+    def send(self, request: object) -> None:
         with suppress(OSError):  # it died while idle, which receiving will report
-            self._connection.send(request)
-        return self._receive(timeout_s)
+            self.connection.send(request)
 
     def kill(self) -> None:
         if self._process.poll() is None:
@@ -101,11 +119,11 @@ class _Child:
         self._process.communicate()
         self._log.close()
 
-    def _receive(self, timeout_s: float | None) -> Any:
+    def receive(self, timeout_s: float) -> Any:
         try:
-            if not self._connection.poll(timeout_s):
+            if not self.connection.poll(timeout_s):
                 raise Hung(f"no answer in {timeout_s:.0f} s")
-            failure, result = self._connection.recv()
+            failure, result = self.connection.recv()
         except (EOFError, OSError):
             raise Crashed(f"the process ended with status {self._process.wait()}{self._last_words()}") from None
         if failure:

@@ -1,4 +1,4 @@
-"""Everything that depends on Triton 3.6's internals. A new Triton should need changes here alone."""
+"""Records, constants and compiling with no GPU: all of them depend on Triton 3.6's internals."""
 
 import hashlib
 import re

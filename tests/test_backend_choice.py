@@ -44,6 +44,18 @@ def test_a_card_that_neither_kernel_runs_on_falls_back_aloud(plug_in, warnings, 
     assert f"A card is {architecture}" in kogtune("lookup", MODEL, "--backend", "portable").stderr
 
 
+def test_a_gpu_refuses_tritons_own_interpreter(plug_in, kogtune, monkeypatch):
+    plug_in(CARDS["sm_80"])
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert "TRITON_INTERPRET is set" in kogtune("generate", MODEL, "hi").stderr
+
+
+def test_the_interpreters_copy_of_the_weights_must_fit(kogtune, monkeypatch):
+    monkeypatch.setattr(target, "free_bytes", lambda device: 4 << 30)
+    assert resolve(Options(MODEL, "cpu")).backend.name == "torch"
+    assert "has 4.0 GiB free" in kogtune("generate", MODEL, "hi", "--device", "cpu", "--backend", "portable").stderr
+
+
 def test_a_cpu_gets_the_interpreter_only_by_name(edited, warnings):
     folder = edited("tiny", dtype="float32")
     usual, named = resolve(Options(folder, "cpu")), resolve(Options(folder, "cpu", "portable"))

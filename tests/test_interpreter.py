@@ -3,6 +3,8 @@
 import gc
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -115,6 +117,30 @@ def test_the_engine_prefills_samples_stops_and_cancels(model, edited):
     next(tokens)
     tokens.close()
     assert kernel._chosen[7999] == -1
+
+
+LEAVES_A_STREAM_OPEN = """
+import sys
+from kogtune import Engine
+stream = Engine(sys.argv[1], "cpu", "portable").stream([1], 8000)
+next(stream)
+"""
+
+
+def test_a_script_exits_with_a_stream_open_and_needs_no_particular_environment(model):
+    command = [sys.executable, "-P", "-c", LEAVES_A_STREAM_OPEN, model("mini-shallow")]
+    result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, timeout=120)
+    assert (result.returncode, b"Traceback" in result.stderr) == (0, False), result.stderr
+
+
+def test_ctrl_c_ends_the_programs_and_the_next_request_works(interpreted):
+    kernel = interpreted("mini-shallow")
+    tokens, program = kernel.decode([1], Sampling(8000)), process_id(kernel, 0)
+    first = next(tokens)
+    with pytest.raises(KeyboardInterrupt):
+        tokens.throw(KeyboardInterrupt)
+    assert not psutil.pid_exists(program)
+    assert list(kernel.decode([1], Sampling(1))) == [first]
 
 
 def test_a_dropped_engine_leaves_no_process_and_no_memory(model):

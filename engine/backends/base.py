@@ -56,6 +56,11 @@ class Backend(ABC, Generic[Config]):
         """What the weights and the cache are held in."""
         return spec.dtype
 
+    @staticmethod
+    def copied_bytes(spec: ModelSpec, device: Device) -> int:
+        """Memory for weights that any config holds more than once."""
+        return 0
+
     @classmethod
     def objection(cls, parameters: Parameters, placement: Placement) -> str | None:
         """As `problem`, for a config as it is stored."""

@@ -2,19 +2,18 @@
 
 import os
 import weakref
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from math import prod
+from multiprocessing import connection
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kogtune.engine.backends.launching import Launcher
-from kogtune.engine.worker import Worker
+from kogtune.engine.worker import Crashed, Worker
 from kogtune.kernels.common.build import Build
 from kogtune.kernels.interpreter import SharedAddress
 from kogtune.kernels.portable.build import interpreter_entry
-from kogtune.kernels.portable.config import INTERPRETER_CARD
 
 
 class InterpreterLauncher(Launcher):
@@ -22,10 +21,10 @@ class InterpreterLauncher(Launcher):
 
     def __init__(self) -> None:
         self._workers: list[Worker[..., None]] = []
-        self._threads = ThreadPoolExecutor(INTERPRETER_CARD.sm_count)
-        self._running: dict[Future[None], Worker[..., None]] = {}
+        self._running: list[Worker[..., None]] = []
         self._timeout_s = 0.0
-        weakref.finalize(self, _close, self._workers)
+        weakref.finalize(self, _stop, self._workers)
+        weakref.finalize(self, _stop, self._running)  # at exit, an open stream must find nothing to wait for
 
     def place(self, tensor: Tensor) -> Tensor:
         span = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
@@ -49,31 +48,33 @@ class InterpreterLauncher(Launcher):
         self.prepare(build)  # replaces any that the last launch lost
         *_, timeout_ms = arguments
         self._timeout_s, addresses = timeout_ms / 1e3, _addresses(arguments)
-        self._running = {
-            self._threads.submit(worker.call, None, build, addresses, program): worker
-            for program, worker in enumerate(self._workers[: build.plan.programs])
-        }
+        for program, worker in enumerate(self._workers[: build.plan.programs]):
+            self._running.append(worker)
+            worker.submit(build, addresses, program)
 
     def has_ended(self) -> bool:
-        if self._running and not any(program.done() for program in self._running):
+        if self._running and not self._finished(timeout_s=0):
             return False
         self.wait()
         return True
 
     def wait(self) -> None:
-        """Programs end together. One that outlasts the first by the timeout is stuck, and is killed."""
-        running, self._running = self._running, {}
+        """Programs end together. Once none has for the length of the timeout, the rest are killed."""
         try:
-            first, _ = wait(running, return_when=FIRST_COMPLETED)
-            failure = next(filter(None, (program.exception() for program in first)), None)
-            if failure:
-                raise RuntimeError(f"a program's process failed: {failure}")
-            wait(running, self._timeout_s)
+            while self._running and (finished := self._finished(self._timeout_s)):
+                self._running.remove(finished[0])
+                finished[0].result(timeout_s=0)
+        except Crashed as error:
+            raise RuntimeError(f"a program's process failed: {error}") from None
         finally:
-            for program, worker in running.items():
-                if not program.done():
-                    worker.stop()
-            wait(running)
+            self.interrupt()
+
+    def interrupt(self) -> None:
+        _stop(self._running)
+
+    def _finished(self, timeout_s: float) -> list[Worker[..., None]]:
+        ready = connection.wait([worker.fileno() for worker in self._running], timeout_s)
+        return [worker for worker in self._running if worker.fileno() in ready]
 
 
 def _addresses(value: Any) -> Any:
@@ -84,6 +85,6 @@ def _addresses(value: Any) -> Any:
     return value
 
 
-def _close(workers: list[Worker[..., None]]) -> None:
-    for worker in workers:
-        worker.close()
+def _stop(workers: list[Worker[..., None]]) -> None:
+    while workers:
+        workers.pop().stop()

@@ -35,6 +35,10 @@ class Launcher(ABC):
     @abstractmethod
     def wait(self) -> None: ...
 
+    @abstractmethod
+    def interrupt(self) -> None:
+        """Spare the user the wait for a cancelled step to end, if that is long."""
+
 
 class GpuLauncher(Launcher):
     default_timeout_ms = 2000
@@ -64,3 +68,6 @@ class GpuLauncher(Launcher):
 
     def wait(self) -> None:
         self._ended.synchronize()
+
+    def interrupt(self) -> None:
+        """A step takes milliseconds."""

@@ -112,6 +112,9 @@ class MonokernelBackend(Backend[Config]):
                     return
         except RuntimeError as error:  # a grid that can't be resident, or a fault on the GPU
             raise KogtuneError(f"the kernel failed: {first_line(error)}") from error
+        except KeyboardInterrupt:
+            launcher.interrupt()
+            raise
         finally:
             cancel[0] = 1
             with suppress(RuntimeError):  # a fault is raised again by every later call

@@ -1,9 +1,12 @@
 """The `portable` backend: the plain-Triton monokernel, on any GPU or in the interpreter."""
 
+from dataclasses import replace
+
 from kogtune.engine.backends.base import Placement
 from kogtune.engine.backends.interpreting import InterpreterLauncher
 from kogtune.engine.backends.launching import GpuLauncher, Launcher
 from kogtune.engine.backends.monokernel import KERNEL_DTYPES, MonokernelBackend
+from kogtune.engine.spec import ModelSpec
 from kogtune.kernels.portable.build import PortableBuild
 from kogtune.kernels.portable.config import INTERPRETER_CARD, Card, PortableConfig, default_config, interpreter_config
 from kogtune.kernels.portable.vendor import INTERPRETER, Machine
@@ -46,6 +49,11 @@ class PortableBackend(MonokernelBackend[PortableConfig]):
     def build(config: PortableConfig, placement: Placement) -> PortableBuild:
         spec = placement.spec
         return PortableBuild(spec.dims, KERNEL_DTYPES[spec.dtype], config, machine_of(placement.device))
+
+    @staticmethod
+    def copied_bytes(spec: ModelSpec, device: Device) -> int:
+        """The interpreter's programs share a copy, in which the embedding and the head are apart."""
+        return 0 if device.is_gpu else replace(spec, tied=False).weight_bytes
 
     @staticmethod
     def launcher(device: Device) -> Launcher:

@@ -69,7 +69,7 @@ class PortableConfig:
         return None
 
     def shared_bytes(self, card: Card) -> int:
-        """The most that Triton takes, to move a tile's inputs or a block of keys between threads."""
+        """About what Triton takes to move a tile's inputs or a block of keys between threads."""
         return max(4 * self.tile_width, 16 * self.keys_per_thread * self.warps * card.warp_size)
 
     def _registers(self, card: Card) -> int:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     metavar="N",
     help="Tune for requests of N tokens in all.  [default: 160; 48 on a CPU]",
 )
-@click.option("--compare", is_flag=True, help="Tune each monokernel that can run. Engines then take the faster.")
+@click.option("--compare", is_flag=True, help="Tune each monokernel that can run, with all the trials and budget.")
 @with_store
 def tune(
     options: "Options", trials: int, budget: float, context: int | None, compare: bool, store: "Store", as_json: bool
@@ -37,7 +37,7 @@ def tune(
 
     Every trial is stored as it ends, so the next run goes on from where this one stopped.
     """
-    from kogtune.tuner.tune import comparable_backends
+    from kogtune.tuner.tune import backend_in_use, comparable_backends
     from kogtune.tuner.tune import tune as run
 
     outcomes = []
@@ -50,6 +50,8 @@ def tune(
         raise
     outcome = max(outcomes, key=lambda outcome: outcome.tuning.tokens_per_s)
     tuning, speeds = outcome.tuning, {each.tuning.key.backend: each.tuning.tokens_per_s for each in outcomes}
+    if options.backend is None and (in_use := backend_in_use(options, store)) != tuning.key.backend:
+        click.echo(f"Engines take {in_use}: only the shortest context at which both are tuned decides.", err=True)
     if as_json:
         print_json(
             {

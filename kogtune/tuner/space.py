@@ -87,7 +87,7 @@ def _monokernel_start(
     programs = program_choices(dims, device.hardware.units) if device.is_gpu else (default["programs"],)
     # Narrower tiles than these only multiply the polls, and wider ones are all padding.
     narrowest = min(dims.hidden // 2, 1024, default["tile_width"])
-    widest = max(power_of_two_above(max(matrix.width for matrix in dims.matrices)), 256)
+    widest = max(power_of_two_above(max(matrix.width for matrix in dims.matrices)), default["tile_width"])
     widths = (width for width in legal["tile_width"] if narrowest <= width <= widest)
     reached = context if max(programs) >= 2 * dims.heads else 0
     choices, guess = {**legal, "programs": programs}, dict(default)

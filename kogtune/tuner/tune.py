@@ -47,6 +47,8 @@ def tune(
 ) -> Outcome:
     """Try up to `trials` new configs, until `budget_s` has passed. Each is stored as it ends."""
     target = resolve(replace(options, max_context=options.max_context or context or _GPU_WORKLOAD.context))
+    target = Tunings(target, store).target
+    options = replace(options, backend=target.backend.name)
     workload = _workload(target, context)
     target.source.check(target.placement.spec)
     store.check_writable()
@@ -83,6 +85,11 @@ def comparable_backends(options: Options) -> list[str]:
     if options.backend is not None:
         raise KogtuneError("--compare tunes every backend that can run, so leave out --backend")
     return [backend.name for backend in resolve(options, check_memory=False).candidates]
+
+
+def backend_in_use(options: Options, store: Store) -> str:
+    """The one that an engine takes if it names none."""
+    return Tunings(resolve(options, check_memory=False), store).target.backend.name
 
 
 def _explore(
