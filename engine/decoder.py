@@ -20,9 +20,9 @@ log = logging.getLogger("kogtune")
 class Decoder:
     def __init__(self, target: Target, store: Store) -> None:
         target.source.check(target.placement.spec)
-        self._end_tokens = end_tokens(target)
         self._tunings = Tunings(target, store)
         self._target = self._tunings.target
+        self._end_tokens = end_tokens(self._target)
         self._first_choice = self._tunings.choose(context=1)
         if self._first_choice.source == "default":
             log.warning("Using the default config: %s.", self._first_choice.reason)
