@@ -77,8 +77,9 @@ def _copy(path: Path, draft: Path) -> None:
 def _verified_version(connection: duckdb.DuckDBPyConnection, path: Path) -> int:
     """Damage shows only in the blocks that are read, so read them all before building on them."""
     version = schema.read_version(connection, path)
-    for table in schema.TABLES:
-        connection.execute(f"SELECT max(hash(entry)) FROM {table} entry").fetchall()
+    for table, since in schema.TABLES.items():
+        if version >= since:
+            connection.execute(f"SELECT max(hash(entry)) FROM {table} entry").fetchall()
     return version
 
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from datetime import datetime
+from typing import Generic, Literal, TypeVar
 
 Parameters = Mapping[str, int | str | bool]
+Record = TypeVar("Record")
 Outcome = Literal["ok", "wrong", "crashed", "hung", "uncompilable"]
 
 # A context range is named by its last length. The final range has no end.
@@ -49,3 +51,10 @@ class Tuning:
     tokens_per_s: float
     default_tokens_per_s: float | None  # None if the default config failed
     driver: str | None
+    model_name: str | None = None  # as it was given to the tuner; for people to read, and no part of the key
+
+
+@dataclass(frozen=True)
+class Dated(Generic[Record]):
+    recorded_at: datetime  # UTC
+    record: Record

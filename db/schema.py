@@ -22,9 +22,13 @@ MIGRATIONS = (
     CREATE TABLE tunings ({_ROW}, {_KEY}, config TEXT NOT NULL, context INTEGER NOT NULL,
                           tokens_per_s DOUBLE NOT NULL, default_tokens_per_s DOUBLE, driver TEXT);
     """,
+    f"""
+    CREATE TABLE links ({_ROW}, result TEXT NOT NULL);
+    ALTER TABLE tunings ADD model_name TEXT;
+    """,
 )
 VERSION = len(MIGRATIONS)
-TABLES = ("probes", "trials", "tunings")
+TABLES = {"probes": 1, "trials": 1, "tunings": 1, "links": 2}  # and the version that brought each
 
 
 def read_version(connection: duckdb.DuckDBPyConnection, path: Path) -> int:

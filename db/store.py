@@ -10,9 +10,12 @@ from typing import Any
 from platformdirs import user_data_path
 
 from kogtune.db.file import reading, writing
-from kogtune.db.records import Key, StoreError, Trial, Tuning
+from kogtune.db.records import Dated, Key, StoreError, Trial, Tuning
+from kogtune.db.schema import TABLES, read_version
 
 _KEY_COLUMNS = [field.name for field in fields(Key)]
+_KEY = ", ".join(_KEY_COLUMNS)
+_TUNINGS_OF_ANY_VERSION = "FROM tunings UNION ALL BY NAME SELECT NULL::TEXT AS model_name WHERE false"
 
 
 class Store:
@@ -39,6 +42,21 @@ class Store:
         )
         return next((self._parse(result) for (result,) in self._select(query, hardware, driver)), None)
 
+    def recent_probes(self, count: int) -> list[Dated[dict[str, Any]]]:
+        """Up to `count` for each device, newest first."""
+        query = """
+            SELECT recorded_at, result FROM probes
+            QUALIFY row_number() OVER (PARTITION BY try(result ->> 'uuid') ORDER BY id DESC) <= ? ORDER BY id DESC
+        """
+        return [Dated(at, self._parse(result)) for at, result in self._select(query, count)]
+
+    def add_links(self, result: dict[str, Any]) -> None:
+        self._insert("links", {"result": json.dumps(result)})
+
+    def latest_links(self) -> Dated[dict[str, Any]] | None:
+        rows = self._select("SELECT recorded_at, result FROM links ORDER BY id DESC LIMIT 1", since=TABLES["links"])
+        return next((Dated(at, self._parse(result)) for at, result in rows), None)
+
     def add_trial(self, key: Key, trial: Trial) -> None:
         self._insert("trials", asdict(key) | vars(trial) | {"config": json.dumps(dict(trial.config))})
 
@@ -55,12 +73,20 @@ class Store:
 
     def current_tunings(self, model: str) -> list[Tuning]:
         """The latest winner under each of a model's keys, newest first."""
-        key = ", ".join(_KEY_COLUMNS)
+        latest = f"WHERE model = ? QUALIFY row_number() OVER (PARTITION BY {_KEY} ORDER BY id DESC) = 1"
+        return [dated.record for dated in self._tunings(latest, model)]
+
+    def all_tunings(self) -> list[Dated[Tuning]]:
+        """Newest first."""
+        return self._tunings("")
+
+    def _tunings(self, condition: str, *values: object) -> list[Dated[Tuning]]:
         query = f"""
-            SELECT [{key}], config, context, tokens_per_s, default_tokens_per_s, driver FROM tunings
-            WHERE model = ? QUALIFY row_number() OVER (PARTITION BY {key} ORDER BY id DESC) = 1 ORDER BY id DESC
+            SELECT recorded_at, [{_KEY}], config, context, tokens_per_s, default_tokens_per_s, driver, model_name
+            FROM ({_TUNINGS_OF_ANY_VERSION}) {condition} ORDER BY id DESC
         """
-        return [Tuning(Key(*key), self._parse(config), *rest) for key, config, *rest in self._select(query, model)]
+        rows = self._select(query, *values)
+        return [Dated(at, Tuning(Key(*key), self._parse(config), *rest)) for at, key, config, *rest in rows]
 
     def _insert(self, table: str, row: dict[str, Any]) -> None:
         row = row | {"recorded_at": datetime.now(UTC).replace(tzinfo=None)}
@@ -69,11 +95,12 @@ class Store:
             statement = f"INSERT INTO {table} (id, {', '.join(row)}) VALUES ({next_id}{', ?' * len(row)})"
             connection.execute(statement, list(row.values()))
 
-    def _select(self, query: str, *values: object) -> list[tuple[Any, ...]]:
+    def _select(self, query: str, *values: object, since: int = 1) -> list[tuple[Any, ...]]:
+        """Readers never migrate, so a file of a version before `since` has no rows to give."""
         if not self.exists():
             return []
         with reading(self.path) as connection:
-            return connection.execute(query, values).fetchall()
+            return connection.execute(query, values).fetchall() if read_version(connection, self.path) >= since else []
 
     def _parse(self, text: str) -> dict[str, Any]:
         try:

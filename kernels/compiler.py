@@ -74,26 +74,26 @@ def compile_for(
 ) -> CompiledKernel:
     """Compile a kernel, or fetch it from Triton's cache on disk. Needs no GPU.
 
-    `signature` gives each argument's type, or its `Constants`. The launch is cooperative: the driver
-    refuses a grid whose programs can't all be resident. Loads are left where the source puts them.
+    `signature` gives each argument's type, or its value if that is `Constants` or a number. By default the launch is
+    cooperative: the driver refuses a grid whose programs can't all be resident. Loads stay where the source puts them.
     """
-    constants = {name: value for name, value in signature.items() if isinstance(value, Constants)}
+    constants = {name: value for name, value in signature.items() if isinstance(value, Constants | int)}
     types = {name: "constexpr" if name in constants else signature[name] for name in kernel.arg_names}
     aligned = {path: [["tt.divisibility", 16]] for path in _pointer_paths(tuple(types.values()))}
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, types, constants, aligned)
-    options |= {"num_warps": warps, "num_stages": 1, "launch_cooperative_grid": True}
+    options = {"num_warps": warps, "num_stages": 1, "launch_cooperative_grid": True} | options
     with _without_range_analysis() if target.backend == "hip" else nullcontext():
         return triton.compile(source, target, options)
 
 
 def compile_for_hopper(
-    kernel: triton.JITFunction, signature: Mapping[str, Any], warps: int, evict_first: bool = False
+    kernel: triton.JITFunction, signature: Mapping[str, Any], warps: int, evict_first: bool = False, **options: Any
 ) -> CompiledKernel:
     """The `Constants` in `signature` must determine `evict_first`, which Triton's cache doesn't see."""
     with _global_state_lock, triton.knobs.runtime.scope():
         if evict_first:
             triton.knobs.runtime.add_stages_inspection_hook = _hint_bulk_copies
-        return compile_for(_HOPPER, kernel, signature, warps)
+        return compile_for(_HOPPER, kernel, signature, warps, **options)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from kogtune.engine.errors import first_line
 from kogtune.engine.spec import DTYPE_BYTES
 from kogtune.engine.startup import Tunings
 from kogtune.engine.target import Options, Target, resolve
+from kogtune.placements import compare_placements
 from kogtune.probes.identity import conditions
 from kogtune.probes.measure import measure_bandwidth
 from kogtune.probes.results import Bandwidth
@@ -23,7 +24,9 @@ from kogtune.workload import Workload
 log = logging.getLogger("kogtune")
 
 
-def bench(options: Options, store: Store, workload: Workload, runs: int, baseline: bool) -> dict[str, Any]:
+def bench(
+    options: Options, store: Store, workload: Workload, runs: int, baseline: bool, placement: bool
+) -> dict[str, Any]:
     """The figures of `kogtune bench --json`."""
     started = time.perf_counter()
     target = resolve(replace(options, max_context=options.max_context or workload.context))
@@ -56,6 +59,7 @@ def bench(options: Options, store: Store, workload: Workload, runs: int, baselin
         "ceiling_gb_per_s": ceiling,
         "ceiling_fraction": ceiling and figures["tokens_per_s"] * bytes_per_token / (ceiling * 1e9),
         "baseline": _baseline(target, workload, runs) if baseline else None,
+        "placement": compare_placements(target, choice.config, store, workload, runs) if placement else None,
     }
 
 

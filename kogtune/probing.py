@@ -1,28 +1,109 @@
-"""Probes, kept in the store."""
+"""Probes, kept in the store. A stored result that this version can't read counts as none."""
 
 import logging
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import cache, partial
+from typing import Any, Self, TypeVar
 
+from pydantic import TypeAdapter, ValidationError
+
+from kogtune.db.records import Dated, StoreError
 from kogtune.db.store import Store
+from kogtune.engine.worker import Worker
+from kogtune.probes.gpu.collective import measure_all_reduce
 from kogtune.probes.identity import Device
+from kogtune.probes.links import measure_links
 from kogtune.probes.measure import measure
-from kogtune.probes.results import Bandwidth, Measurements
+from kogtune.probes.results import NOT_RECORDED, AllReduce, Bandwidth, Links, Measurements, Skipped, attempt
 
 log = logging.getLogger("kogtune")
 
+_ALL_REDUCE_TIMEOUT_S = 60
 
-def probe(device: Device, store: Store, quick: bool = False) -> Measurements:
+Record = TypeVar("Record")
+
+
+@dataclass(frozen=True)
+class Probe:
+    device: Device
+    found: Measurements
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self.device) | asdict(self.found)
+
+    @classmethod
+    def from_json(cls, result: dict[str, Any]) -> Self | None:
+        device, found = _read(Device, result), _read(Measurements, result)
+        return cls(device, found) if device and found else None
+
+
+def probe(device: Device, store: Store, quick: bool = False) -> Probe:
     log.info("Probing %s (%s).", device.name, device.address)
-    measurements = measure(device, quick)
-    store.add_probe(device.hardware.key, device.driver, measurements.to_json(device))
-    return measurements
+    result = Probe(device, measure(device, quick))
+    store.add_probe(device.hardware.key, device.driver, result.to_json())
+    return result
+
+
+def probe_links(devices: Sequence[Device], store: Store, quick: bool = False) -> Links | Skipped:
+    if not devices[0].is_gpu:
+        return Skipped("this host has no GPU")
+    log.info("Probing the links.")
+    links = attempt(measure_links, devices, quick, partial(all_reduce_apart, devices, quick))
+    if isinstance(links, Links):
+        store.add_links(asdict(links))
+    return links
+
+
+def all_reduce_apart(devices: Sequence[Device], quick: bool) -> AllReduce:
+    """In a process of its own, since NCCL can hang where peer access is advertised and doesn't work."""
+    worker = Worker(_all_reduce_entry)
+    try:
+        return worker.call(_ALL_REDUCE_TIMEOUT_S, devices, quick)
+    finally:
+        worker.close()
+
+
+def stored(device: Device, store: Store) -> Measurements | Skipped:
+    """The latest probe of this hardware and driver."""
+    try:
+        result = store.latest_probe(device.hardware.key, device.driver)
+    except StoreError:
+        return Skipped("the store can't be read")
+    return _read(Measurements, result) or Skipped("this device has no probe; `kogtune probe` makes one")
 
 
 def stored_or_probed(device: Device, store: Store) -> Measurements:
-    """The latest probe of this hardware and driver that measured a bandwidth, or a new one."""
-    if stored := store.latest_probe(device.hardware.key, device.driver):
-        with suppress(KeyError, TypeError):  # another version's record
-            measurements = Measurements.from_json(stored)
-            if isinstance(measurements.bandwidth, Bandwidth):
-                return measurements
-    return probe(device, store, quick=True)
+    found = stored(device, store)
+    if isinstance(found, Measurements) and isinstance(found.bandwidth, Bandwidth) and found.exchange != NOT_RECORDED:
+        return found
+    return probe(device, store, quick=True).found
+
+
+def history(store: Store, count: int) -> dict[str, list[Dated[Probe]]]:
+    """Up to `count` probes for each device's UUID, newest first."""
+    by_uuid: dict[str, list[Dated[Probe]]] = {}
+    for dated in store.recent_probes(count):
+        if result := Probe.from_json(dated.record):
+            by_uuid.setdefault(result.device.uuid, []).append(Dated(dated.recorded_at, result))
+    return by_uuid
+
+
+def latest_links(store: Store) -> Dated[Links] | None:
+    dated = store.latest_links()
+    return Dated(dated.recorded_at, links) if dated and (links := _read(Links, dated.record)) else None
+
+
+def _all_reduce_entry() -> Callable[[Sequence[Device], bool], AllReduce]:
+    return measure_all_reduce
+
+
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+def _read(kind: type[Record], result: object) -> Record | None:
+    try:
+        record: Record = _adapter(kind).validate_python(result)
+    except ValidationError:
+        return None
+    return record

@@ -1,7 +1,13 @@
 """The request that is timed, by the tuner and the bench alike."""
 
 import random
+import time
 from dataclasses import dataclass
+from typing import Any
+
+from kogtune.engine.backends.base import Backend
+from kogtune.engine.reply import decode_speed
+from kogtune.engine.sampling import Sampling
 
 
 @dataclass(frozen=True)
@@ -19,3 +25,11 @@ class Workload:
 
     def prompt(self, vocab: int) -> list[int]:
         return self.token_ids(vocab)[: self.prompt_tokens]
+
+    def decode(self, backend: Backend[Any], prompt: list[int]) -> tuple[list[int], float]:
+        """The greedy reply, and its tokens/s."""
+        reply, times = [], []
+        for token in backend.decode(prompt, Sampling(self.new_tokens)):
+            times.append(time.perf_counter())
+            reply.append(token)
+        return reply, decode_speed(times)

@@ -7,73 +7,117 @@ found by its PCI address. The partitions of a split card share one, and torch do
 
 import io
 import logging
-import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
+from functools import partial
 from importlib import import_module
+from operator import itemgetter
 from typing import Any
 
-from kogtune.probes.readings import Conditions, Setup
+from kogtune.probes.readings import Attachment, Conditions, Setup, Wiring
 
 _NO_ANSWERS = None, -1, "", "N/A"
+_NO_NODE = 2**32 - 1  # the kernel's -1, unsigned
+_LINK_KINDS = {1: "PCIe", 2: "xGMI"}
 # As on NVIDIA, running at the power cap doesn't count.
 _SLOWDOWNS = "active_prochot_thrm", "active_socket_thrm", "active_vr_thrm", "active_hbm_thrm"
 
 
 def setup(card: Any) -> Setup:
-    with _pyrsmi(card) as (rocml, indices):
+    with _pyrsmi() as rocml:
+        indices = _indices(rocml, card)
         driver = _ask(lambda: rocml.smi_get_kernel_version())
         compute = _ask(lambda: rocml.smi_get_device_compute_partition(indices[0]))
         memory = _ask(lambda: rocml.smi_get_device_memory_partition(indices[0]))
-    with _amdsmi(card) as (smi, handles):
+    with _amdsmi() as smi:
+        handles = _handles(smi, card)
         driver = driver or _ask(lambda: smi.amdsmi_get_gpu_driver_info(handles[0])["driver_version"])
         compute = compute or _ask(lambda: smi.amdsmi_get_gpu_compute_partition(handles[0]))
         memory = memory or _ask(lambda: smi.amdsmi_get_gpu_memory_partition(handles[0]))
     return Setup(driver, "/".join(filter(None, (compute, memory))) or None)
 
 
-def conditions(card: Any) -> Conditions:
-    with _pyrsmi(card) as (rocml, indices):
-        # Its list is the whole host's, and empty if the call fails.
-        is_alone = bool(indices) and _ask(lambda: rocml.smi_get_device_count()) == 1
-        processes = _ask(lambda: len(rocml.smi_get_device_compute_process()) or None) if is_alone else None
-    with _amdsmi(card) as (smi, handles):
-        if processes is None and len(handles) == 1:
-            processes = _ask(lambda: len(smi.amdsmi_get_gpu_process_list(handles[0])))
-        violations = _ask(lambda: smi.amdsmi_get_violation_status(handles[0])) or {}
-        slowdowns = [violations[name] for name in _SLOWDOWNS if violations.get(name) not in _NO_ANSWERS]
-        return Conditions(
-            sm_clock_mhz=_ask(lambda: smi.amdsmi_get_clock_info(handles[0], smi.AmdSmiClkType.GFX)["clk"]),
-            memory_clock_mhz=_ask(lambda: smi.amdsmi_get_clock_info(handles[0], smi.AmdSmiClkType.MEM)["clk"]),
-            temperature_c=_ask(
-                lambda: smi.amdsmi_get_temp_metric(
-                    handles[0], smi.AmdSmiTemperatureType.HOTSPOT, smi.AmdSmiTemperatureMetric.CURRENT
-                )
-            ),
-            throttled=any(slowdowns) if slowdowns else None,
-            processes=processes,
-        )
-
-
 @contextmanager
-def _pyrsmi(card: Any) -> Iterator[tuple[Any, list[int]]]:
+def watching(card: Any) -> Iterator[Callable[[], Conditions]]:
+    with _pyrsmi() as rocml, _amdsmi() as smi:
+        yield partial(_conditions, rocml, _indices(rocml, card), smi, _handles(smi, card))
+
+
+def attachment(card: Any) -> Attachment:
+    with _pyrsmi() as rocml:
+        node = _ask(lambda: rocml.smi_get_device_topo_numa_node_number(_indices(rocml, card)[0]))
+    with _amdsmi() as smi:
+        handles = _handles(smi, card)
+        node = _ask(lambda: smi.amdsmi_topo_get_numa_node_number(handles[0])) if node is None else node
+        width = _ask(lambda: smi.amdsmi_get_pcie_info(handles[0])["pcie_metric"]["pcie_width"])
+    return Attachment(None if node == _NO_NODE else node, width and f"x{width}")
+
+
+def wiring(card: Any, other: Any) -> Wiring:
+    if _address(card) == _address(other):
+        return Wiring("same card")
+    with _pyrsmi() as rocml:
+        pair = _indices(rocml, card)[:1] + _indices(rocml, other)[:1]
+        link = _ask(lambda: rocml.smi_get_device_link_type(*pair))
+        peer_access = _ask(lambda: rocml.smi_is_device_p2p_accessible(*pair))
+    with _amdsmi() as smi:
+        handles = _handles(smi, card)[:1] + _handles(smi, other)[:1]
+        link = link or _ask(lambda: itemgetter("hops", "type")(smi.amdsmi_topo_get_link_type(*handles)))
+        if peer_access is None:
+            peer_access = _ask(lambda: bool(smi.amdsmi_is_P2P_accessible(*handles)))
+    hops, kind = link or (0, 0)
+    return Wiring(_LINK_KINDS.get(kind), f"{hops} hop{'s' * (hops > 1)}" if hops else None, peer_access)
+
+
+def _conditions(rocml: Any, indices: list[int], smi: Any, handles: list[Any]) -> Conditions:
+    # pyrsmi's list is the whole host's, and empty if the call fails.
+    is_alone = bool(indices) and _ask(lambda: rocml.smi_get_device_count()) == 1
+    processes = _ask(lambda: len(rocml.smi_get_device_compute_process()) or None) if is_alone else None
+    if processes is None and len(handles) == 1:
+        processes = _ask(lambda: len(smi.amdsmi_get_gpu_process_list(handles[0])))
+    violations = _ask(lambda: smi.amdsmi_get_violation_status(handles[0])) or {}
+    slowdowns = [violations[name] for name in _SLOWDOWNS if violations.get(name) not in _NO_ANSWERS]
+    return Conditions(
+        sm_clock_mhz=_ask(lambda: smi.amdsmi_get_clock_info(handles[0], smi.AmdSmiClkType.GFX)["clk"]),
+        memory_clock_mhz=_ask(lambda: smi.amdsmi_get_clock_info(handles[0], smi.AmdSmiClkType.MEM)["clk"]),
+        temperature_c=_ask(
+            lambda: smi.amdsmi_get_temp_metric(
+                handles[0], smi.AmdSmiTemperatureType.HOTSPOT, smi.AmdSmiTemperatureMetric.CURRENT
+            )
+        ),
+        throttled=any(slowdowns) if slowdowns else None,
+        processes=processes,
+    )
+
+
+def _address(card: Any) -> str:
+    return f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}"
+
+
+def _indices(rocml: Any, card: Any) -> list[int]:
+    """pyrsmi's, one for each partition."""
     slot = card.pci_bus_id << 8 | card.pci_device_id << 3
     # Where it puts the domain depends on whether it found the amdsmi package. The low bits are the partition.
     addresses = card.pci_domain_id << 16 | slot, card.pci_domain_id << 32 | slot
-    with _opened("pyrsmi.rocml", "smi_initialize", "smi_shutdown") as rocml:
-        indices = range(_ask(lambda: rocml.smi_get_device_count()) or 0)
-        yield rocml, [index for index in indices if rocml.smi_get_device_pci_id(index) & ~7 in addresses]
+    indices = range(_ask(lambda: rocml.smi_get_device_count()) or 0)
+    return [index for index in indices if rocml.smi_get_device_pci_id(index) & ~7 in addresses]
 
 
-@contextmanager
-def _amdsmi(card: Any) -> Iterator[tuple[Any, list[Any]]]:
-    address = rf"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}\.\d"
-    with _opened("amdsmi", "amdsmi_init", "amdsmi_shut_down") as smi:
+def _handles(smi: Any, card: Any) -> list[Any]:
+    """amdsmi's, one for each partition."""
 
-        def is_ours(handle: object) -> bool:
-            return bool(_ask(lambda: re.fullmatch(address, smi.amdsmi_get_gpu_device_bdf(handle))))
+    def is_ours(handle: object) -> bool:
+        return bool(_ask(lambda: smi.amdsmi_get_gpu_device_bdf(handle).startswith(f"{_address(card)}.")))
 
-        yield smi, list(filter(is_ours, _ask(lambda: smi.amdsmi_get_processor_handles()) or []))
+    return list(filter(is_ours, _ask(lambda: smi.amdsmi_get_processor_handles()) or []))
+
+
+def _pyrsmi() -> AbstractContextManager[Any]:
+    return _opened("pyrsmi.rocml", "smi_initialize", "smi_shutdown")
+
+
+def _amdsmi() -> AbstractContextManager[Any]:
+    return _opened("amdsmi", "amdsmi_init", "amdsmi_shut_down")
 
 
 @contextmanager

@@ -3,12 +3,11 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from statistics import median
 
 import torch
 
 from kogtune.probes.identity import Device, free_bytes
-from kogtune.probes.results import Bandwidth, SyncCost
+from kogtune.probes.results import Bandwidth, Figure, SyncCost
 
 _BUFFER_BYTES = 1 << 30  # well past any last-level cache
 _REGIONS = 500
@@ -30,11 +29,11 @@ def using_threads(count: int) -> Iterator[None]:
 
 def measure_bandwidth(device: Device, repeats: int) -> Bandwidth:
     buffer = torch.ones(min(_BUFFER_BYTES, free_bytes(device) // 4) // 4)
-    curve = tuple(
-        (threads, buffer.nbytes / _median_seconds(buffer.sum, threads, repeats) / 1e9)
+    rates = {
+        threads: Figure.of(buffer.nbytes / seconds / 1e9 for seconds in _seconds(buffer.sum, threads, repeats))
         for threads in thread_counts(device.hardware.units)
-    )
-    return Bandwidth(max(rate for _, rate in curve), "threads", curve)
+    }
+    return Bandwidth.of("threads", rates)
 
 
 def measure_sync(device: Device, repeats: int) -> tuple[SyncCost, ...]:
@@ -47,18 +46,17 @@ def measure_sync(device: Device, repeats: int) -> tuple[SyncCost, ...]:
             for _ in range(_REGIONS):
                 torch.nn.functional.avg_pool2d(planes, 1)  # pooling forks however small its input is
 
-        return SyncCost(
-            "fork-join", threads, threads, _median_seconds(fork_and_join, threads, repeats) / _REGIONS * 1e6
-        )
+        took = Figure.of(seconds / _REGIONS * 1e6 for seconds in _seconds(fork_and_join, threads, repeats))
+        return SyncCost("fork-join", threads, threads, took.median, took.spread)
 
     return tuple(map(cost, thread_counts(device.hardware.units)))
 
 
-def _median_seconds(work: Callable[[], object], threads: int, repeats: int) -> float:
+def _seconds(work: Callable[[], object], threads: int, repeats: int) -> list[float]:
     times = []
     with using_threads(threads):
         for _ in range(repeats + 1):
             start = time.perf_counter()
             work()
             times.append(time.perf_counter() - start)
-    return median(times[1:])
+    return times[1:]

@@ -3,7 +3,8 @@
 import json
 import os
 import platform
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from math import ceil
 from pathlib import Path
@@ -13,7 +14,7 @@ import psutil
 import torch
 
 from kogtune.probes import amd, nvidia
-from kogtune.probes.readings import Conditions
+from kogtune.probes.readings import Attachment, Conditions, Wiring
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -75,10 +76,23 @@ def identify(address: str) -> Device:
 
 
 def conditions(device: Device) -> Conditions:
+    with watching(device) as read:
+        return read()
+
+
+def watching(device: Device) -> AbstractContextManager[Callable[[], Conditions]]:
+    """For many readings, as a management library is slow to open."""
     if not device.is_gpu:
-        return Conditions()
-    read = amd.conditions if device.is_amd else nvidia.conditions
-    return read(torch.cuda.get_device_properties(device.address))
+        return nullcontext(Conditions)
+    return (amd.watching if device.is_amd else nvidia.watching)(_card(device))
+
+
+def attachment(gpu: Device) -> Attachment:
+    return (amd.attachment if gpu.is_amd else nvidia.attachment)(_card(gpu))
+
+
+def wiring(gpu: Device, other: Device) -> Wiring:
+    return (amd.wiring if gpu.is_amd else nvidia.wiring)(_card(gpu), _card(other))
 
 
 def free_bytes(device: Device) -> int:
@@ -91,6 +105,10 @@ def free_bytes(device: Device) -> int:
         limit = int((_CGROUP / "memory.max").read_text())
         available = min(available, limit - psutil.Process().memory_info().rss)
     return available
+
+
+def _card(gpu: Device) -> Any:
+    return torch.cuda.get_device_properties(gpu.address)
 
 
 def _identify_gpu(address: str) -> Device:

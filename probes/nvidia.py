@@ -2,13 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import pynvml
 
-from kogtune.probes.readings import Conditions, Setup
+from kogtune.probes.readings import Attachment, Conditions, Setup, Wiring
 
 _SLOWDOWN_EVENTS = 0xE8  # thermal, power-brake and hardware slowdowns; the lower bits include mere idleness
+_P2P_READ = 0  # pynvml's own constant is a tuple
+_NVLINK_VERSIONS = {1: "1.0", 2: "2.0", 3: "2.2", 4: "3.0", 5: "3.1", 6: "4.0", 7: "5.0", 8: "6.0"}
+_PCIE_PATHS = {
+    pynvml.NVML_TOPOLOGY_INTERNAL: "on one board",
+    pynvml.NVML_TOPOLOGY_SINGLE: "one switch",
+    pynvml.NVML_TOPOLOGY_MULTIPLE: "several switches",
+    pynvml.NVML_TOPOLOGY_HOSTBRIDGE: "one host bridge",
+    pynvml.NVML_TOPOLOGY_NODE: "within a NUMA node",
+    pynvml.NVML_TOPOLOGY_SYSTEM: "across NUMA nodes",
+}
 
 Value = TypeVar("Value")
 
@@ -23,17 +34,84 @@ def setup(card: Any) -> Setup:
         )
 
 
-def conditions(card: Any) -> Conditions:
+@contextmanager
+def watching(card: Any) -> Iterator[Callable[[], Conditions]]:
     with _handle(card) as handle:
-        events = _ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
-        processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
-        return Conditions(
-            sm_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
-            memory_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_MEM),
-            temperature_c=_ask(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
-            throttled=None if events is None else bool(events & _SLOWDOWN_EVENTS),
-            processes=None if processes is None else len(processes),
-        )
+        yield partial(_conditions, handle)
+
+
+def attachment(card: Any) -> Attachment:
+    with _handle(card) as handle:
+        board = _board(handle)
+        node = _ask(pynvml.nvmlDeviceGetNumaNodeId, board)
+        generation = _ask(pynvml.nvmlDeviceGetCurrPcieLinkGeneration, board)
+        width = _ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, board)
+    return Attachment(
+        numa_node=None if node is None or node < 0 else node,
+        pcie=f"gen {generation} x{width}" if generation and width else None,
+    )
+
+
+def wiring(card: Any, other: Any) -> Wiring:
+    with _handle(card) as our_handle, _handle(other) as their_handle:
+        ours, theirs = _board(our_handle), _board(their_handle)
+        if ours is None or theirs is None:
+            return Wiring()
+        address = _pci_address(_ask(pynvml.nvmlDeviceGetPciInfo, theirs))
+        if address and address == _pci_address(_ask(pynvml.nvmlDeviceGetPciInfo, ours)):
+            return Wiring("same card")
+        status = _ask(pynvml.nvmlDeviceGetP2PStatus, ours, theirs, _P2P_READ)
+        peer_access = None if status in (None, pynvml.NVML_P2P_STATUS_UNKNOWN) else status == pynvml.NVML_P2P_STATUS_OK
+        if direct := [link for link in _active_links(ours) if address and _far_end(ours, link) == address]:
+            return Wiring("NVLink", _describe_links(ours, direct), peer_access)
+        # Behind a switch, a link's far end is the switch. The GPU with fewer links sets the pace.
+        if switched := min(_switched_links(ours), _switched_links(theirs), key=len):
+            return Wiring("NVSwitch", _describe_links(ours, switched), peer_access)
+        # A virtual machine may hide the links one by one, and still admit that they join the pair.
+        by_nvlink = _ask(pynvml.nvmlDeviceGetP2PStatus, ours, theirs, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        if by_nvlink == pynvml.NVML_P2P_STATUS_OK:
+            return Wiring("NVLink", None, peer_access)
+        path = _PCIE_PATHS.get(_ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, ours, theirs))
+        return Wiring(path and "PCIe", path, peer_access)
+
+
+def _conditions(handle: object) -> Conditions:
+    events = _ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
+    processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    return Conditions(
+        sm_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
+        memory_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_MEM),
+        temperature_c=_ask(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
+        throttled=None if events is None else bool(events & _SLOWDOWN_EVENTS),
+        processes=None if processes is None else len(processes),
+    )
+
+
+def _board(handle: object) -> Any:
+    """The whole GPU, which answers for a MIG slice's links."""
+    return _ask(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, handle) or handle
+
+
+def _active_links(board: object) -> list[int]:
+    return [link for link in range(pynvml.NVML_NVLINK_MAX_LINKS) if _ask(pynvml.nvmlDeviceGetNvLinkState, board, link)]
+
+
+def _switched_links(board: object) -> list[int]:
+    far_type = partial(_ask, pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, board)
+    return [link for link in _active_links(board) if far_type(link) == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH]
+
+
+def _far_end(board: object, link: int) -> tuple[int, int, int] | None:
+    return _pci_address(_ask(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, board, link))
+
+
+def _pci_address(info: Any) -> tuple[int, int, int] | None:
+    return None if info is None else (info.domain, info.bus, info.device)
+
+
+def _describe_links(board: object, links: list[int]) -> str:
+    version = _NVLINK_VERSIONS.get(_ask(pynvml.nvmlDeviceGetNvLinkVersion, board, links[0]) or 0)
+    return f"{len(links)} x NVLink {version or ''}".strip()
 
 
 @contextmanager

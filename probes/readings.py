@@ -22,3 +22,20 @@ class Conditions:
     temperature_c: int | None = None
     throttled: bool | None = None
     processes: int | None = None  # ours included
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """How a GPU hangs from the host."""
+
+    numa_node: int | None = None
+    pcie: str | None = None  # as it runs now, such as "gen 5 x16"
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """What joins one GPU to another."""
+
+    kind: str | None = None  # "NVSwitch", "NVLink", "xGMI", "PCIe" or "same card"
+    detail: str | None = None
+    peer_access: bool | None = None

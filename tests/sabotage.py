@@ -3,7 +3,7 @@
 import random
 import time
 
-from kogtune.kernels.portable import vendor
+from kogtune.kernels import vendor
 from kogtune.kernels.portable.exchange import PortableExchange
 
 SLOW_PROGRAM = 1

@@ -19,7 +19,6 @@ from kogtune.kernels.dimensions import Matrix
 from kogtune.kernels.hopper.build import HopperBuild
 from kogtune.kernels.hopper.config import CHOICES, default_config
 from kogtune.kernels.plan import Plan
-from kogtune.probes import timed_kernels
 
 SHARED_BYTES = 227 * 1024
 LLAMA = read_spec(SHAPES["llama-3.2-1b"]).dims
@@ -69,18 +68,12 @@ def test_polls_are_scoped_and_bounded_and_copies_are_hinted():
         {"split_positions": 512},
         {"protocol": "counter"},
         {"backoff_ns": 32},
+        {"copies": 2},
     ],
     ids=lambda change: next(iter(change)),
 )
 def test_every_parameter_changes_the_code(change):
     assert instructions(compiled(LLAMA, **change)) != instructions(compiled(LLAMA))
-
-
-def test_the_probes_compile_from_the_kernels_own_parts():
-    assert "L2::cache_hint" in timed_kernels.compile_stream(timed_kernels.stream_shape(32)).asm["ptx"]
-    for protocol in CHOICES["protocol"]:
-        ptx = timed_kernels.compile_exchange(timed_kernels.ExchangeBuild(protocol, 128, 2048)).asm["ptx"]
-        assert ("atom.add.release.gpu" in ptx) == (protocol == "counter")
 
 
 @pytest.mark.parametrize(

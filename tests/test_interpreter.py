@@ -5,10 +5,12 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
+import recorded
 import sabotage
 import torch
 from checkpoints import Rule, random_ids
@@ -16,6 +18,7 @@ from checkpoints import Rule, random_ids
 from kogtune import Engine, KogtuneError
 from kogtune.engine.backends import interpreting
 from kogtune.engine.sampling import Sampling
+from kogtune.probes.chiplets import find_chiplets
 
 every_protocol = pytest.mark.parametrize("protocol", ["tagged", "counter"])
 
@@ -54,6 +57,26 @@ def test_every_family_keeps_the_rule(model, interpreted, family, protocol):
 )
 def test_awkward_configs(model, interpreted, changes):
     check_logits(interpreted("mini-ragged", **changes), model("mini-ragged"), 2)
+
+
+@pytest.mark.parametrize(("protocol", "far"), [("tagged", False), ("counter", True)])
+def test_copies_near_each_chiplet_change_no_bit(model, interpreted, monkeypatch, protocol, far):
+    def map_pages(launcher, pages):
+        return find_chiplets(recorded.halves(sites=16, addresses=len(pages) // 1024))
+
+    monkeypatch.setattr(interpreting.InterpreterLauncher, "map_pages", map_pages)
+    kernel = interpreted("mini-ragged", protocol=protocol)
+    expected = check_logits(kernel, model("mini-ragged"), 2)
+    placed = replace(kernel._build.config, copies=2)
+    assert kernel.configure(placed, far) == placed
+    assert torch.equal(check_logits(kernel, model("mini-ragged"), 2), expected)
+
+    shape, table = kernel._build.routes, kernel._route_table.tolist()
+    assert set(table[:3]) == {0, 1}  # both copies were polled
+    planned, *copies = (
+        kernel._workspace[kernel._build.plan.buffers.qkv + move] for move in (0, *table[256 :: shape.pages])
+    )
+    assert planned == 0 != copies[0] == copies[1]
 
 
 # A step of this model is two rounds, and one vote. Only the tagged protocol waits on the votes' own number.

@@ -15,8 +15,6 @@ from kogtune.engine.backends.portable import PortableBackend, card_of
 from kogtune.engine.families import read_spec
 from kogtune.engine.shapes import SHAPES
 from kogtune.kernels.portable.config import INTERPRETER_CARD, Card, default_config, interpreter_config
-from kogtune.kernels.portable.vendor import Machine
-from kogtune.probes import timed_kernels
 
 LLAMA = read_spec(SHAPES["llama-3.2-1b"])
 NVIDIA, AMD = ["sm_80", "sm_89", "sm_90", "sm_120"], ["gfx942", "gfx950"]
@@ -104,14 +102,9 @@ def test_on_amd_words_have_device_scope_and_weights_come_16_bytes_at_a_time(arch
     assert gcn.count("s_memrealtime") == gcn.count("HW_REG_XCC_ID") >= 7  # every wait is bounded
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "gfx942"])
-def test_the_exchange_probe_compiles_and_its_counter_has_device_scope(architecture):
-    tagged, counter = (
-        instructions(timed_kernels.compile_exchange(timed_kernels.ExchangeBuild(name, 64, 1024, Machine(architecture))))
-        for name in ("tagged", "counter")
-    )
-    ordering = ["buffer_wbl2 sc1", "buffer_inv sc1"] if architecture in AMD else [".gpu.release.add", ".gpu.acquire"]
-    assert all(instruction in counter and instruction not in tagged for instruction in ordering)
+def test_copies_of_the_buffers_fit_and_leave_each_thread_its_own_words():
+    check_fit(build("sm_90", copies=2))
+    assert "%smid" in isa("sm_90", copies=2)
 
 
 SMALL = replace(LLAMA, dims=replace(LLAMA.dims, hidden=256, ffn=512))  # compiles sooner
@@ -132,6 +125,7 @@ SMALL = replace(LLAMA, dims=replace(LLAMA.dims, hidden=256, ffn=512))  # compile
         ("sm_90", {"backoff_ns": 32}),
         ("gfx942", {"evict_first": False}),
         ("gfx942", {"backoff_ns": 32}),
+        ("gfx942", {"copies": 4}),
     ],
     ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )

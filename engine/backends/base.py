@@ -78,8 +78,8 @@ class Backend(ABC, Generic[Config]):
     def __init__(self, placement: Placement, weights: Weights) -> None: ...
 
     @abstractmethod
-    def configure(self, config: Config) -> None:
-        """Use this config from the next request on, compiling it if need be."""
+    def configure(self, config: Config) -> Config:
+        """Use this config from the next request on, compiling it if need be. Returns it as it could be applied."""
 
     @abstractmethod
     def decode(self, prompt: Sequence[int], sampling: Sampling) -> Generator[int, None, None]:

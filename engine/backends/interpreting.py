@@ -14,6 +14,7 @@ from kogtune.engine.worker import Crashed, Worker
 from kogtune.kernels.common.build import Build
 from kogtune.kernels.interpreter import SharedAddress
 from kogtune.kernels.portable.build import interpreter_entry
+from kogtune.probes.results import Skipped
 
 
 class InterpreterLauncher(Launcher):
@@ -36,6 +37,9 @@ class InterpreterLauncher(Launcher):
         tensor = torch.from_file(f"/proc/{os.getpid()}/fd/{file}", shared=True, size=prod(shape), dtype=dtype)
         weakref.finalize(tensor.untyped_storage(), os.close, file)
         return tensor.view(shape)
+
+    def map_pages(self, pages: Tensor) -> Skipped:
+        return Skipped("the interpreter has no chiplets")
 
     def prepare(self, build: Build) -> None:
         """All are ready before any starts, or the first would time out waiting for the last."""

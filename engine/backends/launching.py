@@ -7,6 +7,11 @@ import torch
 from torch import Tensor
 
 from kogtune.kernels.common.build import Build
+from kogtune.probes.chiplets import Chiplets
+from kogtune.probes.gpu import locality
+from kogtune.probes.gpu.harness import Gpu
+from kogtune.probes.identity import Device
+from kogtune.probes.results import Skipped
 
 
 class Launcher(ABC):
@@ -21,6 +26,10 @@ class Launcher(ABC):
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, watched: bool = False) -> Tensor:
         """Memory for the kernel. If `watched`, the host can use it while the kernel runs."""
+
+    @abstractmethod
+    def map_pages(self, pages: Tensor) -> Chiplets | Skipped:
+        """Which chiplet each page of some aligned zeros is near."""
 
     @abstractmethod
     def prepare(self, build: Build) -> None:
@@ -43,16 +52,19 @@ class Launcher(ABC):
 class GpuLauncher(Launcher):
     default_timeout_ms = 2000
 
-    def __init__(self, device: str) -> None:
-        self._device = device
+    def __init__(self, device: Device) -> None:
+        self._device, self._gpu = device.address, Gpu(device)
         self._kernels: dict[Build, Any] = {}
-        self._ended = torch.cuda.current_stream(device).record_event()
+        self._ended = torch.cuda.current_stream(self._device).record_event()
 
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, watched: bool = False) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu" if watched else self._device, pin_memory=watched)
+
+    def map_pages(self, pages: Tensor) -> Chiplets | Skipped:
+        return locality.map_pages(self._gpu, pages)
 
     def prepare(self, build: Build) -> None:
         with torch.cuda.device(self._device):

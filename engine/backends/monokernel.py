@@ -1,17 +1,20 @@
 """What both monokernel backends do: prefill in torch, then one launch for the whole reply."""
 
+import logging
 import os
 import time
 from abc import abstractmethod
 from collections.abc import Generator, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from kogtune.engine.backends.base import Backend, Config, Placement
+from kogtune.engine.backends.base import Backend, Placement
 from kogtune.engine.backends.launching import GpuLauncher, Launcher
+from kogtune.engine.backends.workspace import Workspace
 from kogtune.engine.cache import KVCache
 from kogtune.engine.errors import KogtuneError, first_line
 from kogtune.engine.reference import Transformer
@@ -20,16 +23,24 @@ from kogtune.engine.spec import ModelSpec
 from kogtune.engine.weights import Weights
 from kogtune.kernels.common.arguments import Cache, Model, Request
 from kogtune.kernels.common.build import Build, unsupported
+from kogtune.kernels.common.routes import RouteShape
 from kogtune.kernels.compiler import kernel_version
+from kogtune.kernels.hopper.config import HopperConfig
+from kogtune.kernels.portable.config import PortableConfig
 from kogtune.probes.identity import Device
+from kogtune.probes.results import Skipped
+
+log = logging.getLogger("kogtune")
 
 KERNEL_DTYPES = {"bfloat16": "bf16", "float16": "fp16"}
 _PENDING = -1
 _POLL_S = 20e-6  # sleeping frees the core and the GIL, and delays a token by about a tenth of a millisecond
 _LOGITS_PER_LAUNCH = 1 << 24  # bounds the GPU memory that `logits` takes
 
+KernelConfig = TypeVar("KernelConfig", bound=HopperConfig | PortableConfig)
 
-class MonokernelBackend(Backend[Config]):
+
+class MonokernelBackend(Backend[KernelConfig]):
     @staticmethod
     def version() -> str:
         return kernel_version()
@@ -46,11 +57,11 @@ class MonokernelBackend(Backend[Config]):
 
     @staticmethod
     @abstractmethod
-    def build(config: Config, placement: Placement) -> Build: ...
+    def build(config: KernelConfig, placement: Placement) -> Build: ...
 
     @staticmethod
     def launcher(device: Device) -> Launcher:
-        return GpuLauncher(device.address)
+        return GpuLauncher(device)
 
     def __init__(self, placement: Placement, weights: Weights) -> None:
         self._placement, self._launcher = placement, self.launcher(placement.device)
@@ -65,14 +76,24 @@ class MonokernelBackend(Backend[Config]):
         self._chosen = empty((placement.max_context,), torch.int32, watched=True)
         self._cancel = empty((1,), torch.int32, watched=True)
         self._bound: dict[Build, tuple[Any, ...]] = {}
+        self._workspaces: dict[RouteShape, Workspace | Skipped] = {}
 
-    def configure(self, config: Config) -> None:
+    def configure(self, config: KernelConfig, far: bool = False) -> KernelConfig:
+        """`far` has each program poll the wrong copy, which shows what placement is worth."""
         if problem := self.problem(config, self._placement):
             raise KogtuneError(problem)
-        if (build := self.build(config, self._placement)) not in self._bound:
+        build = self.build(config, self._placement)
+        if isinstance(workspace := self._workspace_for(build.routes), Skipped):
+            return self.configure(replace(config, copies=1))
+        if build not in self._bound:
             self._launcher.prepare(build)
             self._bound[build] = build.bind(self._weights, self._cache)
-        self._build = build
+        self._build, self._workspace, self._route_table = (
+            build,
+            workspace.words,
+            workspace.far if far else workspace.near,
+        )
+        return config
 
     def decode(self, prompt: Sequence[int], sampling: Sampling) -> Generator[int, None, None]:
         self._model.prefill(prompt[:-1])
@@ -91,6 +112,14 @@ class MonokernelBackend(Backend[Config]):
             result[start - prefilled :][: len(given)] = logits
         return result
 
+    def _workspace_for(self, shape: RouteShape) -> Workspace | Skipped:
+        """Configs share one where they can: a map is made once, and no config has better luck with its addresses."""
+        if shape not in self._workspaces:
+            found = self._workspaces[shape] = Workspace.allocate(self._launcher, shape)
+            if isinstance(found, Skipped):
+                log.warning("Buffer placement is off, as %s.", found.reason)
+        return self._workspaces[shape]
+
     def _run(
         self, given: Sequence[int], start: int, sampling: Sampling, logits: Tensor | None = None
     ) -> Generator[int, None, None]:
@@ -99,9 +128,9 @@ class MonokernelBackend(Backend[Config]):
         chosen, cancel = self._chosen.numpy(), self._cancel.numpy()
         chosen[: sampling.max_tokens], cancel[0] = _PENDING, 0
         request = self._request(given, start, sampling, logits)
-        workspace = launcher.empty((build.plan.buffers.end,), torch.int32).zero_()
+        workspace = self._workspace.zero_()
         try:
-            launcher.start(build, (*self._bound[build], request, workspace, self._timeout_ms))
+            launcher.start(build, (*self._bound[build], request, workspace, self._route_table, self._timeout_ms))
             for step in range(sampling.max_tokens):
                 while chosen[step] == _PENDING and not launcher.has_ended():
                     time.sleep(_POLL_S)

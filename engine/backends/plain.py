@@ -70,12 +70,13 @@ class TorchBackend(Backend[TorchConfig]):
         self._threads = self.default_config(placement).threads
         self._model = self._in_dtype(weights, weights.embedding.dtype)
 
-    def configure(self, config: TorchConfig) -> None:
+    def configure(self, config: TorchConfig) -> TorchConfig:
         if problem := self.problem(config, self._placement):
             raise KogtuneError(problem)
         self._threads = config.threads
         if (dtype := getattr(torch, config.compute_dtype)) != self._model.cache.keys.dtype:
             self._model = self._in_dtype(self._model.weights, dtype)  # widening is exact, and so is going back
+        return config
 
     def decode(self, prompt: Sequence[int], sampling: Sampling) -> Generator[int, None, None]:
         *history, token = prompt

@@ -9,7 +9,7 @@ from kogtune.engine.backends.monokernel import KERNEL_DTYPES, MonokernelBackend
 from kogtune.engine.spec import ModelSpec
 from kogtune.kernels.portable.build import PortableBuild
 from kogtune.kernels.portable.config import INTERPRETER_CARD, Card, PortableConfig, default_config, interpreter_config
-from kogtune.kernels.portable.vendor import INTERPRETER, Machine
+from kogtune.kernels.vendor import INTERPRETER, Machine
 from kogtune.probes.identity import Device
 
 
@@ -57,4 +57,4 @@ class PortableBackend(MonokernelBackend[PortableConfig]):
 
     @staticmethod
     def launcher(device: Device) -> Launcher:
-        return GpuLauncher(device.address) if device.is_gpu else InterpreterLauncher()
+        return GpuLauncher(device) if device.is_gpu else InterpreterLauncher()

@@ -66,5 +66,6 @@ def signature(dtype: str) -> dict[str, Any]:
             keep_logits="i32",
         ),
         "workspace": "*i32",
+        "route_table": "*i32",
         "timeout_ms": "i32",
     }

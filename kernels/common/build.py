@@ -7,6 +7,7 @@ from typing import Any
 from triton.compiler import CompiledKernel
 
 from kogtune.kernels.common.arguments import Cache, Model
+from kogtune.kernels.common.routes import RouteShape
 from kogtune.kernels.compiler import Constants
 from kogtune.kernels.dimensions import Dimensions
 from kogtune.kernels.plan import Plan
@@ -27,12 +28,16 @@ class Build(Constants, ABC):
     @abstractmethod
     def plan(self) -> Plan: ...
 
+    @property
+    @abstractmethod
+    def routes(self) -> RouteShape: ...
+
     @abstractmethod
     def compile(self) -> CompiledKernel:
         """Needs no GPU."""
 
     def bind(self, model: Model, cache: Cache) -> tuple[Any, ...]:
-        """The kernel's first arguments. The request, the cleared workspace, the timeout and this build follow."""
+        """The kernel's first arguments. The request, workspace, route table, timeout and this build follow."""
         return model, cache
 
 

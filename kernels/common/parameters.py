@@ -13,6 +13,7 @@ COMMON_CHOICES: dict[str, tuple[Any, ...]] = {
     "split_positions": (64, 128, 256, 512, 1024, 2048),
     "protocol": ("tagged", "counter"),
     "backoff_ns": (0, 32, 128),
+    "copies": (1, 2, 3, 4, 5, 6, 7, 8),
 }
 
 

@@ -4,6 +4,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import triton.language as tl
 
+from kogtune.kernels.common.routes import Routes
 from kogtune.kernels.compiler import record
 
 
@@ -24,7 +25,7 @@ class Tiles(Protocol):
 class Exchange(Protocol):
     """How words travel between programs. Offsets are into the workspace, and are read in aligned groups of four."""
 
-    workspace: tl.tensor
+    routes: Routes
 
     def publish(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> None: ...
 

@@ -116,7 +116,7 @@ def score_vocabulary(program: Program, step: tl.tensor, tag: tl.tensor) -> tl.te
 
 @triton.jit
 def _residual(program: Program) -> tl.tensor:
-    return (program.exchange.workspace + program.plan.buffers.residual).to(tl.pointer_type(tl.float32))
+    return (program.exchange.routes.workspace + program.plan.buffers.residual).to(tl.pointer_type(tl.float32))
 
 
 @triton.jit

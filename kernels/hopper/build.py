@@ -8,11 +8,13 @@ from triton.compiler import CompiledKernel
 
 from kogtune.kernels.common.arguments import Cache, Model, signature
 from kogtune.kernels.common.build import Build
+from kogtune.kernels.common.routes import RouteShape
 from kogtune.kernels.compiler import compile_for_hopper
 from kogtune.kernels.hopper.config import HopperConfig
 from kogtune.kernels.hopper.decode import decode
 from kogtune.kernels.hopper.ring import RingShape
 from kogtune.kernels.plan import Plan
+from kogtune.kernels.vendor import HOPPER
 
 _STREAMED = "qkv", "out", "gate_up", "down", "head"
 
@@ -24,6 +26,10 @@ class HopperBuild(Build):
     @property
     def plan(self) -> Plan:
         return Plan(self.dims, self.config.programs, self.config.warps, self.config.tile_width)
+
+    @property
+    def routes(self) -> RouteShape:
+        return RouteShape.holding(self.plan.buffers.end, self.config.copies, HOPPER)
 
     @property
     def ring(self) -> RingShape:

@@ -36,6 +36,7 @@ class HopperConfig:
     # Barrier
     protocol: str
     backoff_ns: int  # sleep between polls
+    copies: int = 1  # of the polled buffers: one for all programs, or one near each chiplet
 
     @property
     def tile_kib(self) -> int:

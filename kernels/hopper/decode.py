@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from kogtune.kernels.common.program import Program
+from kogtune.kernels.common.routes import find_routes
 from kogtune.kernels.common.steps import run_steps
 from kogtune.kernels.hopper.exchange import HopperExchange
 from kogtune.kernels.hopper.layouts import HopperLayouts
@@ -26,13 +27,15 @@ def decode(
     cache: gl.tuple,
     request: gl.tuple,
     workspace: gl.tensor,
+    route_table: gl.tensor,
     timeout_ms: gl.tensor,
     build: gl.constexpr,
 ) -> None:
     buffers: gl.constexpr = build.plan.buffers
     ring = allocate_ring(qkv, gl.constexpr(build.ring))
     abort, counter = workspace + buffers.abort, workspace + buffers.counter
-    exchange = HopperExchange(workspace, abort, counter, timeout_ms, build.config)
+    routes = find_routes(workspace, route_table, build)
+    exchange = HopperExchange(routes, abort, counter, timeout_ms, build.config)
     layouts = HopperLayouts(32 * gl.num_warps())
     program = Program(model, cache, request, RingTiles(ring), exchange, layouts, build.plan, build.config)
     sources = qkv, out, gate_up, down, head

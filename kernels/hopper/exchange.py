@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from kogtune.kernels.common.routes import Routes
 from kogtune.kernels.common.words import counter_increment
 from kogtune.kernels.compiler import record
 from kogtune.kernels.hopper import ptx
@@ -10,7 +11,7 @@ from kogtune.kernels.hopper import ptx
 
 @record
 class HopperExchange:
-    workspace: gl.tensor
+    routes: Routes
     abort: gl.tensor
     counter: gl.tensor
     timeout_ms: gl.tensor
@@ -18,7 +19,8 @@ class HopperExchange:
 
     @gluon.jit
     def publish(self, offsets: gl.tensor, words: gl.tensor, tag: gl.tensor, mask: gl.tensor) -> None:
-        gl.store(self.workspace + offsets, words | tag, mask=mask, cache_modifier=".cg")
+        for copy in gl.static_range(gl.constexpr(self.routes.shape.copies)):
+            gl.store(self.routes.in_copy(copy, offsets), words | tag, mask=mask, cache_modifier=".cg")
 
     @gluon.jit
     def end_phase(self) -> None:
@@ -30,12 +32,12 @@ class HopperExchange:
 
     @gluon.jit
     def peek(self, offsets: gl.tensor, tag: gl.tensor, mask: gl.tensor) -> gl.tensor:
-        return ptx.load_words(self.workspace + offsets, mask, tag)
+        return ptx.load_words(self.routes.to_poll(offsets), mask, tag)
 
     @gluon.jit
     def settle(self, offsets: gl.tensor, peeked: gl.tensor, tag: gl.tensor) -> gl.tensor:
         if self.config.protocol == "tagged":
-            addresses = self.workspace + offsets
+            addresses = self.routes.to_poll(offsets)
             peeked = ptx.await_tag(addresses, peeked, tag, self.abort, self.timeout_ms, self.config.backoff_ns)
         return peeked
 

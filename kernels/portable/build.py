@@ -8,12 +8,13 @@ from triton.compiler import CompiledKernel
 
 from kogtune.kernels.common.arguments import signature
 from kogtune.kernels.common.build import Build
+from kogtune.kernels.common.routes import RouteShape
 from kogtune.kernels.compiler import compile_for
 from kogtune.kernels.interpreter import run_program
 from kogtune.kernels.plan import Plan
 from kogtune.kernels.portable.config import PortableConfig
 from kogtune.kernels.portable.decode import decode
-from kogtune.kernels.portable.vendor import Machine
+from kogtune.kernels.vendor import Machine
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class PortableBuild(Build):
     @property
     def plan(self) -> Plan:
         return Plan(self.dims, self.config.programs, self.config.tile_rows, self.config.tile_width)
+
+    @property
+    def routes(self) -> RouteShape:
+        return RouteShape.holding(self.plan.buffers.end, self.config.copies, self.machine)
 
     @property
     def threads(self) -> int:

@@ -49,6 +49,7 @@ class PortableConfig:
     # Barrier
     protocol: str
     backoff_ns: int  # sleep between polls
+    copies: int = 1  # of the polled buffers: one for all programs, or one near each chiplet
 
     @property
     def in_flight_bytes(self) -> int:

@@ -7,16 +7,17 @@ The others could leave a wait with stale words, so no tensor that is polled may 
 import triton
 import triton.language as tl
 
+from kogtune.kernels import vendor
+from kogtune.kernels.common.routes import Routes
 from kogtune.kernels.common.words import TAG_MASK, counter_increment
 from kogtune.kernels.compiler import record
-from kogtune.kernels.portable import vendor
 
 _TRIES_PER_CHECK = tl.constexpr(32)  # of the clock and the abort flag
 
 
 @record
 class PortableExchange:
-    workspace: tl.tensor
+    routes: Routes
     abort: tl.tensor  # 0, or one more than the chiplet of a program that timed out
     counter: tl.tensor
     timeout_ms: tl.tensor
@@ -26,7 +27,9 @@ class PortableExchange:
 
     @triton.jit
     def publish(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> None:
-        vendor.publish(self.machine, self.workspace + offsets, mask, words | tag)
+        copies: tl.constexpr = self.routes.shape.copies
+        for copy in tl.static_range(copies):
+            vendor.publish(self.machine, self.routes.in_copy(copy, offsets), mask, words | tag)
 
     @triton.jit
     def end_phase(self) -> None:
@@ -39,14 +42,14 @@ class PortableExchange:
             while waiting:
                 waiting = (tl.atomic_add(self.counter, 0, sem="acquire", scope="gpu") ^ before) >= 0
                 if waiting:
-                    tries, deadline, waiting = self._retry(tries, deadline)
+                    tries, deadline, waiting = self.retry(tries, deadline)
 
     @triton.jit
     def peek(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
         if self.config.protocol == "tagged":
-            return vendor.poll(self.machine, self.workspace + offsets, mask, tag)
+            return vendor.poll(self.machine, self.routes.to_poll(offsets), mask, tag)
         else:  # the barrier has ordered this load; outside a loop, Triton would repeat a poll in every warp
-            return tl.load(self.workspace + offsets, mask, tag, cache_modifier=".cg")
+            return tl.load(self.routes.to_poll(offsets), mask, tag, cache_modifier=".cg")
 
     @triton.jit
     def settle(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor) -> tl.tensor:
@@ -54,8 +57,8 @@ class PortableExchange:
         if self.config.protocol == "tagged":
             tries, deadline, patient = 0, tl.cast(0, tl.int64), True
             while patient & (tl.max((words ^ tag) & TAG_MASK) != 0):
-                tries, deadline, patient = self._retry(tries, deadline)
-                words = vendor.poll(self.machine, self.workspace + offsets, (words & TAG_MASK) != tag, words)
+                tries, deadline, patient = self.retry(tries, deadline)
+                words = vendor.poll(self.machine, self.routes.to_poll(offsets), (words & TAG_MASK) != tag, words)
         return words
 
     @triton.jit
@@ -76,11 +79,11 @@ class PortableExchange:
 
     @triton.jit
     def host_flag(self, flag: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-        is_set = vendor.read_host(self.machine, flag, wanted) != 0
+        is_set = vendor.read_outside(self.machine, flag, wanted) != 0
         return tl.max(tl.where(is_set, tl.arange(1, self.threads + 1), 0)) != 0  # leaves the threads of one mind
 
     @triton.jit
-    def _retry(self, tries: tl.tensor, deadline: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    def retry(self, tries: tl.tensor, deadline: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
         """Count a failed try, and say whether to make another. A wait that is late aborts the launch."""
         vendor.pause(self.machine, tl.constexpr(self.config.backoff_ns))
         tries += 1

@@ -10,10 +10,10 @@ Triton gives each warp whole rows, so a product ends in shuffles and no warp wai
 import triton
 import triton.language as tl
 
+from kogtune.kernels import vendor
 from kogtune.kernels.common.product import Batch
 from kogtune.kernels.compiler import record
 from kogtune.kernels.plan import BATCH, slot_output, slot_row
-from kogtune.kernels.portable import vendor
 
 
 @record

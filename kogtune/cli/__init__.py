@@ -11,6 +11,7 @@ from kogtune.cli.bench import bench
 from kogtune.cli.generate import generate
 from kogtune.cli.lookup import lookup
 from kogtune.cli.probe import probe
+from kogtune.cli.report import report
 from kogtune.cli.tune import tune
 from kogtune.db.records import StoreError
 from kogtune.engine.errors import KogtuneError
@@ -36,7 +37,7 @@ class _ToStderr(logging.Handler):
         click.echo(label + record.getMessage(), err=True)
 
 
-@click.group(cls=_Commands, commands=[probe, tune, lookup, generate, bench])
+@click.group(cls=_Commands, commands=[probe, tune, lookup, generate, bench, report])
 @click.version_option(package_name="kogtune")
 def main() -> None:
     """Decode one request as fast as memory allows, with a kernel that is tuned to this machine.

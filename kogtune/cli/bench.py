@@ -22,15 +22,23 @@ if TYPE_CHECKING:
     "--runs", type=click.IntRange(min=1), default=5, show_default=True, metavar="N", help="Warm runs to time."
 )
 @click.option("--baseline", is_flag=True, help="Also time transformers, under torch.compile and a CUDA graph.")
+@click.option("--placement", is_flag=True, help="Also time the buffers placed near each chiplet, far, and not at all.")
 @with_store
 def bench(
-    options: "Options", prompt_tokens: int, new_tokens: int, runs: int, baseline: bool, store: "Store", as_json: bool
+    options: "Options",
+    prompt_tokens: int,
+    new_tokens: int,
+    runs: int,
+    baseline: bool,
+    placement: bool,
+    store: "Store",
+    as_json: bool,
 ) -> None:
     """Time MODEL's decode, beside the memory ceiling measured in the same run."""
     from kogtune.bench import bench as run
     from kogtune.workload import Workload
 
-    result = run(options, store, Workload(prompt_tokens, new_tokens), runs, baseline)
+    result = run(options, store, Workload(prompt_tokens, new_tokens), runs, baseline, placement)
     if as_json:
         print_json(result)
     else:
@@ -48,6 +56,8 @@ def _describe(result: dict[str, Any]) -> dict[str, object]:
         baseline = f"{baseline['tokens_per_s']:,.1f} tokens/s ({baseline['method']}); kogtune is {ratio:.2f} times that"
     elif baseline:
         baseline = baseline["reason"]
+    if placement := result["placement"]:
+        placement = placement.get("reason") or ", ".join(f"{name} {rate:,.1f}" for name, rate in placement.items())
     return {
         "Model": f"{result['model']}, {result['dtype']}{', random weights' * result['random_weights']}",
         "Request": line("{prompt_tokens:,} tokens in, {new_tokens:,} out, batch 1, greedy"),
@@ -63,4 +73,5 @@ def _describe(result: dict[str, Any]) -> dict[str, object]:
             "{peak_gpu_gb:.3f} GB at peak; weights {weight_gb:.3f}, cache {cache_gb:.3f}", "peak_gpu_bytes"
         ),
         "Baseline": baseline,
+        "Placement": placement,
     }

@@ -16,14 +16,25 @@ if TYPE_CHECKING:
 @click.option("--context", type=click.IntRange(min=1), default=1, metavar="N", help="For a request of N tokens in all.")
 @with_store
 def lookup(options: "Options", context: int, store: "Store", as_json: bool) -> None:
-    """Say which config an engine would start with, and why. Loads no weights."""
+    """Say which config an engine would start with, why, and what speed the probes predict. Loads no weights."""
     from kogtune.engine.startup import Tunings
     from kogtune.engine.target import resolve
+    from kogtune.prediction import Prediction, predict
+    from kogtune.probing import stored
 
     tunings = Tunings(resolve(options, check_memory=False), store)
-    choice = tunings.choose(context)
-    backend, config = tunings.target.backend.name, asdict(choice.config)
+    target, choice = tunings.target, tunings.choose(context)
+    backend, config = target.backend.name, asdict(choice.config)
+    prediction = predict(target, choice.config, stored(target.placement.device, store), context)
     if as_json:
-        print_json({"source": choice.source, "reason": choice.reason, "backend": backend, "config": config})
-    else:
-        print_fields({"Source": choice.source, "Reason": choice.reason, "Config": f"{backend}: {settings(config)}"})
+        found = {"source": choice.source, "reason": choice.reason, "backend": backend, "config": config}
+        print_json(found | {"prediction": asdict(prediction)})
+        return
+    print_fields(
+        {
+            "Source": choice.source,
+            "Reason": choice.reason,
+            "Config": f"{backend}: {settings(config)}",
+            "Predicted": str(prediction) if isinstance(prediction, Prediction) else f"nothing: {prediction.reason}",
+        }
+    )

@@ -1,9 +1,15 @@
 """Results on stdout."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 import click
+
+if TYPE_CHECKING:
+    from kogtune.report.table import Table
+
+_UNWRAPPED_WIDTH = 160  # for a file or a pipe
 
 
 def print_json(result: object) -> None:
@@ -16,6 +22,29 @@ def print_fields(fields: Mapping[str, object]) -> None:
     for label, value in fields.items():
         if value is not None:
             click.echo(f"{label:<{width}}{value}")
+
+
+def print_tables(heading: str, tables: Iterable["Table"]) -> None:
+    import rich.table
+    from rich import box
+    from rich.console import Console
+
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = _UNWRAPPED_WIDTH
+    console.print(heading, style="bold underline")
+    for table in tables:
+        console.print(f"\n{table.title}", style="bold")
+        if table.rows:
+            grid = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, show_header=any(table.columns))
+            for index, column in enumerate(table.columns):
+                grid.add_column(column, justify="left" if index < table.labels else "right", overflow="fold")
+            for row in table.rows:
+                grid.add_row(*row)
+            console.print(grid)
+        for note in table.notes:
+            console.print(f" {note}", style="dim" if table.rows else None)
+    console.print()
 
 
 def settings(values: Mapping[str, object]) -> str:

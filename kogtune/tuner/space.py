@@ -12,15 +12,15 @@ from kogtune.engine.backends.hopper import HopperBackend
 from kogtune.engine.backends.plain import TorchBackend
 from kogtune.engine.backends.portable import PortableBackend
 from kogtune.kernels.common.parameters import WEIGHT_BYTES, program_choices
+from kogtune.kernels.common.routes import PAGE_WORDS
 from kogtune.kernels.dimensions import power_of_two_above
 from kogtune.kernels.hopper import config as hopper
 from kogtune.kernels.portable import config as portable
+from kogtune.prediction import cpu_token_times_us, exchange_costs_us
 from kogtune.probes.cpu import thread_counts
-from kogtune.probes.results import Bandwidth, Measurements, Skipped, SyncCost
+from kogtune.probes.results import Bandwidth, Latency, Locality, Measurements
 
 _HOPELESS_RATIO = 2.0  # a setting that a probe finds this much worse than the best isn't tried
-_MEMORY_LATENCY_NS = 500  # low for a GPU under load, so that no config that could win is pruned
-_PARALLEL_OPERATIONS_PER_LAYER = 5  # four products and attention
 
 Choices = Mapping[str, tuple[Any, ...]]
 
@@ -34,7 +34,7 @@ class Space:
 
 def hopper_space(placement: Placement, probes: Measurements, context: int) -> Space:
     default = asdict(HopperBackend.default_config(placement))
-    choices, guess = _monokernel_start(hopper.CHOICES, default, placement, probes, context)
+    choices, guess = _monokernel_start(HopperBackend.name, hopper.CHOICES, default, placement, probes, context)
     if isinstance(probes.bandwidth, Bandwidth) and probes.bandwidth.curve:
         # Past the knee, bytes in flight buy little bandwidth and still delay the polls.
         knee, plateau = probes.bandwidth.reaches(0.95), probes.bandwidth.reaches(0.995)
@@ -56,11 +56,14 @@ def hopper_space(placement: Placement, probes: Measurements, context: int) -> Sp
 
 def portable_space(placement: Placement, probes: Measurements, context: int) -> Space:
     default = PortableBackend.default_config(placement)
-    choices, guess = _monokernel_start(portable.CHOICES, asdict(default), placement, probes, context)
+    choices, guess = _monokernel_start(
+        PortableBackend.name, portable.CHOICES, asdict(default), placement, probes, context
+    )
     least_in_flight = 0.0
-    if isinstance(probes.bandwidth, Bandwidth):
-        # By Little's law, each SM needs this many bytes under way to reach the measured bandwidth.
-        needed = probes.bandwidth.read_gb_per_s * _MEMORY_LATENCY_NS / placement.device.hardware.units
+    if isinstance(probes.bandwidth, Bandwidth) and isinstance(probes.latency, Latency):
+        # By Little's law, each SM needs this many bytes under way. Idle latency is low, so no winner is pruned.
+        latency_ns = probes.latency.curve[-1].idle_ns.median
+        needed = probes.bandwidth.read_gb_per_s * latency_ns / placement.device.hardware.units
         least_in_flight = min(needed, default.in_flight_bytes)
 
     def is_legal(parameters: Parameters) -> bool:
@@ -80,7 +83,7 @@ def portable_space(placement: Placement, probes: Measurements, context: int) -> 
 
 
 def _monokernel_start(
-    legal: Choices, default: dict[str, Any], placement: Placement, probes: Measurements, context: int
+    kernel: str, legal: Choices, default: dict[str, Any], placement: Placement, probes: Measurements, context: int
 ) -> tuple[dict[str, tuple[Any, ...]], dict[str, Any]]:
     """The legal values, less those that can't matter for this model, context and card; and a first guess."""
     dims, device = placement.spec.dims, placement.device
@@ -95,8 +98,8 @@ def _monokernel_start(
     choices["split_positions"] = tuple(
         at for at in legal["split_positions"] if at < reached or at == default["split_positions"]
     )
-    if device.is_gpu and not isinstance(probes.sync, Skipped):
-        costs = _exchange_costs(probes.sync, dims.hidden)
+    choices["copies"] = _copies_worth_trying(probes)
+    if costs := exchange_costs_us(probes, kernel, copies=1):
         choices["protocol"] = _worth_trying(costs)
         guess["protocol"] = min(costs, key=costs.__getitem__)
     return {name: choices[name] for name in default}, guess
@@ -106,13 +109,8 @@ def torch_space(placement: Placement, probes: Measurements, context: int) -> Spa
     spec, default = placement.spec, TorchBackend.default_config(placement)
     threads = (default.threads,) if placement.device.is_gpu else thread_counts(placement.device.hardware.units)
     best = default.threads
-    if not placement.device.is_gpu and isinstance(probes.bandwidth, Bandwidth) and not isinstance(probes.sync, Skipped):
-        rates = dict(probes.bandwidth.curve)
-        operations = _PARALLEL_OPERATIONS_PER_LAYER * spec.dims.layers
-        token_us = {
-            cost.participants: spec.weight_bytes / rates[cost.participants] / 1e3 + operations * cost.latency_us
-            for cost in probes.sync
-        }
+    if not placement.device.is_gpu and (times := cpu_token_times_us(spec.weight_bytes, spec.dims, probes)):
+        token_us = {count: sum(parts) for count, parts in times.items()}
         threads = _worth_trying(token_us)
         best = min(threads, key=token_us.__getitem__)
     dtypes = tuple(dict.fromkeys((spec.dtype, "float32")))
@@ -130,10 +128,12 @@ def _worth_trying(costs: Mapping[Any, float]) -> tuple[Any, ...]:
     return tuple(setting for setting, cost in costs.items() if cost <= _HOPELESS_RATIO * min(costs.values()))
 
 
-def _exchange_costs(measured: tuple[SyncCost, ...], words: int) -> dict[str, float]:
-    """Each protocol's cost at the measured payload nearest to `words`."""
-    nearest = min((cost.words for cost in measured), key=lambda payload: abs(payload - words))
-    return {cost.protocol: cost.latency_us for cost in measured if cost.words == nearest}
+def _copies_worth_trying(probes: Measurements) -> tuple[int, ...]:
+    """One for each chiplet too, if the probes saw some, and a page has a single home."""
+    locality = probes.locality
+    if isinstance(locality, Locality) and (locality.granule_bytes or 0) >= 4 * PAGE_WORDS:
+        return 1, len(locality.groups)
+    return (1,)
 
 
 def neighbours(config: Mapping[str, Any], choices: Choices) -> Iterator[dict[str, Any]]:

@@ -1,12 +1,9 @@
 """One trial, inside the worker: check a config's logits, then time the real decode."""
 
-import time
 from statistics import median
 
 from kogtune.db.records import Parameters, Trial
 from kogtune.engine.accuracy import Yardstick
-from kogtune.engine.reply import decode_speed
-from kogtune.engine.sampling import Sampling
 from kogtune.engine.target import Options, resolve
 from kogtune.workload import Workload
 
@@ -30,22 +27,16 @@ class Rig:
     def __call__(self, parameters: Parameters, runs: int) -> Trial:
         context = self._workload.context
         config = self._backend.config_type(**parameters)
-        self._backend.configure(config)
+        if self._backend.configure(config) != config:
+            return Trial(parameters, context, "crashed", detail="its buffers couldn't be placed")
         if config not in self._replies:
             logits = self._backend.logits(self._token_ids, self._prefilled)  # also the warm-up
             if problem := self._yardstick.problem(logits):
                 return Trial(parameters, context, "wrong", detail=problem)
         speeds = []
         for _ in range(runs):
-            reply, tokens_per_s = self._decode()
+            reply, tokens_per_s = self._workload.decode(self._backend, self._prompt)
             if reply != self._replies.setdefault(config, reply):
                 return Trial(parameters, context, "wrong", detail="two runs gave different tokens")
             speeds.append(tokens_per_s)
         return Trial(parameters, context, "ok", median(speeds))
-
-    def _decode(self) -> tuple[list[int], float]:
-        reply, times = [], []
-        for token in self._backend.decode(self._prompt, Sampling(self._workload.new_tokens)):
-            times.append(time.perf_counter())
-            reply.append(token)
-        return reply, decode_speed(times)

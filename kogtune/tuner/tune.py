@@ -73,9 +73,9 @@ def tune(
 
     winner = confirm.pick(contenders, incumbent)
     default_speed = next((contender.tokens_per_s for contender in contenders if contender.config == default), None)
-    tuning = Tuning(
-        key, winner.config, workload.context, winner.tokens_per_s, default_speed, target.placement.device.driver
-    )
+    name = target.source.name.encode(errors="replace").decode()  # a path may hold bytes that aren't text
+    driver = target.placement.device.driver
+    tuning = Tuning(key, winner.config, workload.context, winner.tokens_per_s, default_speed, driver, name)
     store.add_tuning(tuning)
     return Outcome(tuning, winner.config != incumbent, search.tried, dict(outcomes))
 

@@ -65,6 +65,8 @@ COMMON_VARIANTS = [
     {"protocol": "counter"},
     {"protocol": "counter", "programs": 5, "backoff_ns": 32},
     {"backoff_ns": 128, "evict_first": False, "split_positions": 64},
+    {"copies": 2, "split_positions": 64},
+    {"copies": 2, "protocol": "counter", "programs": 7},
 ]
 PORTABLE_VARIANTS = [
     {"warps": 2, "tile_rows": 4, "tile_width": 128, "tiles_ahead": 4, "keys_per_thread": 8},

@@ -5,6 +5,7 @@ target triple = "amdgcn-amd-amdhsa"
 
 declare i32 @llvm.amdgcn.s.getreg(i32 immarg)
 declare i64 @llvm.amdgcn.s.memrealtime()
+declare i64 @llvm.amdgcn.s.memtime()
 declare void @llvm.amdgcn.s.sleep(i32 immarg)
 
 define i32 @kogtune_poll(i64 %address, i32 %wanted, i32 %fallback) alwaysinline {
@@ -33,7 +34,7 @@ done:
 }
 
 ; With no syncscope, the scope is the whole system.
-define i32 @kogtune_read_host(i64 %address, i32 %wanted) alwaysinline {
+define i32 @kogtune_read_outside(i64 %address, i32 %wanted) alwaysinline {
 start:
   %skip = icmp eq i32 %wanted, 0
   br i1 %skip, label %done, label %read
@@ -46,6 +47,18 @@ done:
   ret i32 %result
 }
 
+define i32 @kogtune_write_outside(i64 %address, i32 %word) alwaysinline {
+  %pointer = inttoptr i64 %address to ptr addrspace(1)
+  store atomic i32 %word, ptr addrspace(1) %pointer monotonic, align 4
+  ret i32 0
+}
+
+define i32 @kogtune_read_constant(i64 %address) alwaysinline {
+  %pointer = inttoptr i64 %address to ptr addrspace(4)
+  %word = load i32, ptr addrspace(4) %pointer, align 4
+  ret i32 %word
+}
+
 define i32 @kogtune_fence(i32 %unused) alwaysinline {
   fence syncscope("agent") acq_rel
   ret i32 0
@@ -55,6 +68,12 @@ define i32 @kogtune_fence(i32 %unused) alwaysinline {
 define i64 @kogtune_ticks(i32 %unused) alwaysinline {
   %ticks = call i64 @llvm.amdgcn.s.memrealtime()
   ret i64 %ticks
+}
+
+define i32 @kogtune_cycles(i32 %unused) alwaysinline {
+  %cycles = call i64 @llvm.amdgcn.s.memtime()
+  %low = trunc i64 %cycles to i32
+  ret i32 %low
 }
 
 ; Up to 64 cycles.

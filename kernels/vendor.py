@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from kogtune.kernels.compiler import Constants, interpreter_only
 
 INTERPRETER = "interpreter"
+SITES = tl.constexpr(256)  # `site` is below this
 _FIRST_NVIDIA = 80  # bfloat16 came with Ampere
 _AMD = "gfx942", "gfx950"
 _AMD_LIBRARY = {"kogtune": str(Path(__file__).with_name("amdgpu.ll"))}
@@ -56,6 +57,9 @@ class Machine(Constants):
         return {"extern_libs": _AMD_LIBRARY} if self.is_amd else {}
 
 
+HOPPER = Machine("sm_90")
+
+
 @triton.jit
 def load_weights(machine: tl.constexpr, pointers: tl.tensor, mask: tl.tensor, evict_first: tl.constexpr) -> tl.tensor:
     """With `evict_first`, the stream leaves the caches to the KV entries and the exchange."""
@@ -90,11 +94,33 @@ def publish(machine: tl.constexpr, pointers: tl.tensor, wanted: tl.tensor, words
 
 
 @triton.jit
-def read_host(machine: tl.constexpr, pointer: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+def read_outside(machine: tl.constexpr, pointer: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """A word that the host or another GPU writes."""
     if machine.is_amd:
-        return _amd("kogtune_read_host", (pointer, wanted.to(tl.int32)))
+        return _amd("kogtune_read_outside", (pointer, wanted.to(tl.int32)))
     else:
         return tl.load(pointer, wanted, other=0, volatile=True)
+
+
+@triton.jit
+def write_outside(machine: tl.constexpr, pointer: tl.tensor, word: tl.tensor) -> None:
+    """A word that the host or another GPU polls."""
+    if machine.is_amd:
+        _amd("kogtune_write_outside", (pointer, word))
+    else:
+        _ptx("st.relaxed.sys.global.b32 [$1], $2; mov.b32 $0, 0;", "=r,l,r", (pointer, word))
+
+
+@triton.jit
+def read_constant(machine: tl.constexpr, pointers: tl.tensor) -> tl.tensor:
+    """From a table that stays in L1. Unlike a load, this has no say in the layout of the tensors around it."""
+    if machine.is_nvidia:
+        load: tl.constexpr = "ld.global.nc.L1::evict_last.b32 $0, [$1];"
+        return tl.inline_asm_elementwise(load, "=r,l", (pointers,), tl.int32, is_pure=True, pack=1)
+    elif machine.is_amd:
+        return _amd("kogtune_read_constant", (pointers,))
+    else:
+        return tl.load(pointers)
 
 
 @triton.jit
@@ -117,6 +143,15 @@ def now_ns(machine: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def cycles(machine: tl.constexpr) -> tl.tensor:
+    """The SM's own clock, modulo 2**32."""
+    if machine.is_amd:
+        return _amd("kogtune_cycles", (0,))
+    else:
+        return _ptx("mov.u32 $0, %clock;", "=r", ())
+
+
+@triton.jit
 def pause(machine: tl.constexpr, backoff_ns: tl.constexpr) -> None:
     if machine.is_nvidia:
         if backoff_ns > 0:
@@ -135,6 +170,17 @@ def chiplet(machine: tl.constexpr) -> tl.tensor:
         return _amd("kogtune_xcd", (0,))
     else:
         return tl.cast(0, tl.int32)
+
+
+@triton.jit
+def site(machine: tl.constexpr) -> tl.tensor:
+    """Where this program runs, finely enough to tell its chiplet: the SM, or AMD's XCD."""
+    if machine.is_nvidia:
+        return _ptx("mov.u32 $0, %smid;", "=r", ()) & (SITES - 1)
+    elif machine.is_amd:
+        return chiplet(machine)
+    else:
+        return tl.program_id(0)
 
 
 @interpreter_only

@@ -1,0 +1,34 @@
+"""The memory through which a kernel's programs exchange words, and where its copies lie."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from kogtune.engine.backends.launching import Launcher
+from kogtune.kernels.common.routes import PAGE_WORDS, RouteShape
+from kogtune.probes.chiplets import Chiplets
+from kogtune.probes.results import Skipped
+
+
+@dataclass(frozen=True)
+class Workspace:
+    words: Tensor
+    near: Tensor | None = None  # the route table, if there are copies
+    far: Tensor | None = None  # the same with every program polling another chiplet's copy, for comparison
+
+    @classmethod
+    def allocate(cls, launcher: Launcher, shape: RouteShape) -> Self | Skipped:
+        memory = launcher.empty((shape.workspace_words + PAGE_WORDS,), torch.int32).zero_()
+        words = memory[-memory.data_ptr() // 4 % PAGE_WORDS :][: shape.workspace_words]
+        if shape.copies == 1:
+            return cls(words)
+        if not isinstance(found := launcher.map_pages(words), Chiplets):
+            return found
+        if found.count != shape.copies:
+            return Skipped(f"timing shows {found.count} chiplets, not {shape.copies}")
+        near, far = (shape.table(found.site_groups, found.homes.tolist(), far) for far in (False, True))
+        if near is None:
+            return Skipped("too few of the pages are near one of the chiplets")
+        return cls(words, *(launcher.place(torch.tensor(table, dtype=torch.int32)) for table in (near, far)))

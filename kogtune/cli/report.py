@@ -1,0 +1,23 @@
+from typing import TYPE_CHECKING
+
+import click
+
+from kogtune.cli.options import with_store
+from kogtune.cli.output import print_fields, print_json
+
+if TYPE_CHECKING:
+    from kogtune.db.store import Store
+
+
+@click.command()
+@click.option("-o", "--output", default="kogtune.html", show_default=True, metavar="FILE", help="The page to write.")
+@with_store
+def report(output: str, store: "Store", as_json: bool) -> None:
+    """Write the store's probes and tunings as one self-contained HTML page. Measures nothing."""
+    from kogtune.report.page import write_report
+
+    path = write_report(store, output)
+    if as_json:
+        print_json({"path": str(path)})
+    else:
+        print_fields({"Report": path})

@@ -1,0 +1,114 @@
+"""A model's tokens/s from the probes alone, and which of the two limits it meets.
+
+*Stream* is the time to read the weights. *Sync* is the chain of phases in each layer, each of which waits for the
+last. The probes give the bandwidth, the clock and the exchange's cost. The rest is how many cycles the kernels' own
+code takes, which was fitted to benchmarks on Hopper; docs/probes.md has the method.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from kogtune.engine.backends.monokernel import MonokernelBackend
+from kogtune.engine.spec import DTYPE_BYTES
+from kogtune.engine.target import Target
+from kogtune.kernels.common.parameters import WEIGHT_BYTES
+from kogtune.kernels.dimensions import Dimensions, ceil_div
+from kogtune.kernels.plan import Plan
+from kogtune.probes.results import Bandwidth, Latency, Measurements, Skipped
+
+_PHASES_PER_LAYER = 5  # four products and attention
+
+
+@dataclass(frozen=True)
+class _KernelCosts:
+    """On one SM."""
+
+    phase_cycles: float  # besides the exchange
+    key_bytes_per_cycle: float
+    ring_bytes_per_cycle: float | None  # how fast tiles that have arrived are used up; None with no ring
+
+
+_KERNEL_COSTS = {"hopper": _KernelCosts(1500, 15, 23), "portable": _KernelCosts(3500, 15, None)}
+
+
+@dataclass(frozen=True)
+class Prediction:
+    tokens_per_s: float
+    limit: Literal["stream", "sync"]
+    stream_us: float  # for each token
+    sync_us: float
+    attention_us: float  # reading the KV cache, which comes on top
+
+    def __str__(self) -> str:
+        return (
+            f"{self.tokens_per_s:,.1f} tokens/s, limited by {self.limit} (a token's stream takes "
+            f"{self.stream_us:,.0f} us, its sync {self.sync_us:,.0f} and its KV cache {self.attention_us:,.0f})"
+        )
+
+
+def predict(target: Target, config: Any, probes: Measurements | Skipped, context: int) -> Prediction | Skipped:
+    if issubclass(target.backend, MonokernelBackend) != target.placement.device.is_gpu:
+        return Skipped("only a monokernel on a GPU, and torch on a CPU, are predicted")
+    if isinstance(probes, Skipped):
+        return probes
+    context = min(context, target.placement.max_context)
+    if issubclass(target.backend, MonokernelBackend):
+        plan = target.backend.build(config, target.placement).plan
+        prediction = _on_gpu(target.backend.name, plan, config, probes, context)
+    else:
+        prediction = _on_cpu(target.placement.spec.dims, config, probes, context)
+    return prediction or Skipped("the latest probe lacks a figure that it takes; run `kogtune probe`")
+
+
+def exchange_costs_us(probes: Measurements, kernel: str, copies: int) -> dict[str, float]:
+    """By protocol, while memory streams."""
+    wanted = kernel, True, "none" if copies == 1 else "near"
+    measured = () if isinstance(probes.exchange, Skipped) else probes.exchange
+    return {cost.protocol: cost.latency_us for cost in measured if (cost.kernel, cost.loaded, cost.placement) == wanted}
+
+
+def cpu_token_times_us(streamed_bytes: int, dims: Dimensions, probes: Measurements) -> dict[int, tuple[float, float]]:
+    """Stream and sync, for each number of threads."""
+    if isinstance(probes.bandwidth, Skipped) or isinstance(probes.sync, Skipped):
+        return {}
+    rates, forks = dict(probes.bandwidth.curve), _PHASES_PER_LAYER * dims.layers
+    return {
+        cost.participants: (streamed_bytes / rates[cost.participants] / 1e3, forks * cost.latency_us)
+        for cost in probes.sync
+    }
+
+
+def _on_gpu(kernel: str, plan: Plan, config: Any, probes: Measurements, context: int) -> Prediction | None:
+    exchanges = exchange_costs_us(probes, kernel, 1) | exchange_costs_us(probes, kernel, config.copies)
+    if not (isinstance(probes.bandwidth, Bandwidth) and isinstance(probes.latency, Latency) and exchanges):
+        return None
+    dims, costs, cycles_per_us = plan.dims, _KERNEL_COSTS[kernel], probes.latency.clock_mhz
+    bytes_per_us = probes.bandwidth.read_gb_per_s * 1e3
+    head_bytes = dims.head.parameters * WEIGHT_BYTES
+    layers_bytes = dims.streamed_parameters * WEIGHT_BYTES - head_bytes
+
+    splits = min(context // config.split_positions + 1, plan.max_splits)
+    phases = (_PHASES_PER_LAYER + (splits > 1)) * dims.layers + 2  # a merge of splits; the head and the election
+    sync_us = phases * (exchanges[config.protocol] + costs.phase_cycles / cycles_per_us)
+    key_bytes = dims.cached_values(context) * WEIGHT_BYTES / dims.kv_heads / splits
+    attention_us = key_bytes * ceil_div(dims.heads * splits, plan.programs) / costs.key_bytes_per_cycle / cycles_per_us
+    stream_us = (layers_bytes + head_bytes) / bytes_per_us
+    if costs.ring_bytes_per_cycle is None:
+        return _prediction(stream_us + sync_us, stream_us, sync_us, attention_us)
+    # The stream runs on through every wait, so the slower of the two sets the pace. The head has no waits to hide in.
+    sync_us += layers_bytes / plan.programs / costs.ring_bytes_per_cycle / cycles_per_us + head_bytes / bytes_per_us
+    return _prediction(max(stream_us, sync_us), stream_us, sync_us, attention_us)
+
+
+def _on_cpu(dims: Dimensions, config: Any, probes: Measurements, context: int) -> Prediction | None:
+    times = cpu_token_times_us(dims.streamed_parameters * DTYPE_BYTES[config.compute_dtype], dims, probes)
+    if not times:
+        return None
+    stream_us, sync_us = times[min(times, key=lambda threads: abs(threads - config.threads))]
+    attention_us = stream_us * dims.cached_values(context) / dims.streamed_parameters
+    return _prediction(stream_us + sync_us, stream_us, sync_us, attention_us)
+
+
+def _prediction(weights_us: float, stream_us: float, sync_us: float, attention_us: float) -> Prediction:
+    limit: Literal["stream", "sync"] = "stream" if stream_us >= sync_us else "sync"
+    return Prediction(1e6 / (weights_us + attention_us), limit, stream_us, sync_us, attention_us)

@@ -1,0 +1,1 @@
+"""Probes and tunings for people to read: tables for the terminal, and the HTML page."""

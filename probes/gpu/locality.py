@@ -1,0 +1,79 @@
+"""Times every SM against a range of addresses. It takes atomics: a load from afar leaves a copy nearby."""
+
+from dataclasses import replace
+
+import torch
+import triton
+import triton.language as tl
+
+from kogtune.kernels import vendor
+from kogtune.kernels.common.routes import PAGE_WORDS
+from kogtune.probes.chiplets import Chiplets, Timings, describe_locality, find_chiplets
+from kogtune.probes.gpu.harness import Gpu, Kernel
+from kogtune.probes.results import Locality, Skipped
+
+_SCAN_ADDRESSES, _SCAN_STRIDE_WORDS = 1024, 128
+_SCAN_ALIGNMENT_WORDS = 1 << 19  # within a 2 MiB page, virtual and physical addresses end alike
+_PASSES = 4
+_WARM_ATOMICS, _TIMED_ATOMICS = tl.constexpr(2), tl.constexpr(16)
+
+
+def kernel(gpu: Gpu) -> Kernel:
+    pointers = dict.fromkeys(("memory", "cycles", "sites"), "*i32")
+    numbers = dict.fromkeys(("passes", "addresses", "stride", "zero"), "i32")
+    return Kernel(_time_atomics, pointers | numbers | {"machine": gpu.machine}, warps=1)
+
+
+def measure(gpu: Gpu) -> Locality:
+    return replace(describe_locality(scan(gpu)), conditions=gpu.conditions())
+
+
+def scan(gpu: Gpu) -> Timings:
+    memory = aligned_zeros(gpu, _SCAN_ADDRESSES * _SCAN_STRIDE_WORDS, _SCAN_ALIGNMENT_WORDS)
+    return _time_addresses(gpu, memory, _SCAN_STRIDE_WORDS)
+
+
+def map_pages(gpu: Gpu, pages: torch.Tensor) -> Chiplets | Skipped:
+    """Homes follow physical addresses, so each allocation has its own. `pages` must be aligned zeros."""
+    return find_chiplets(_time_addresses(gpu, pages, PAGE_WORDS))
+
+
+def aligned_zeros(gpu: Gpu, words: int, alignment_words: int = PAGE_WORDS) -> torch.Tensor:
+    memory = gpu.zeros(words + alignment_words)
+    return memory[-memory.data_ptr() // 4 % alignment_words :][:words]
+
+
+def _time_addresses(gpu: Gpu, memory: torch.Tensor, stride_words: int) -> Timings:
+    shape = _PASSES, gpu.units, len(memory) // stride_words
+    cycles, sites = memory.new_empty(shape), gpu.zeros(gpu.units)
+    with torch.cuda.device(gpu.address):
+        gpu.launcher(kernel(gpu), gpu.units)(memory, cycles, sites, _PASSES, shape[2], stride_words, 0)
+    return Timings(cycles.cpu().numpy() / _TIMED_ATOMICS.value, sites.cpu().numpy().astype(int), 4 * stride_words)
+
+
+@triton.jit
+def _time_atomics(
+    memory: tl.tensor,
+    cycles: tl.tensor,
+    sites: tl.tensor,
+    passes: tl.tensor,
+    addresses: tl.tensor,
+    stride: tl.tensor,
+    zero: tl.tensor,  # Triton would make a load of adding a constant 0
+    machine: tl.constexpr,
+) -> None:
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    tl.store(sites + program, vendor.site(machine))
+    # A scalar atomic would hand its result round through shared memory, so one thread of a tensor does the work.
+    thread = tl.arange(0, machine.warp_size)
+    for visit in range(passes * addresses):
+        address = (visit + program * addresses // programs) % addresses  # programs keep out of each other's way
+        pointer, found = memory + address * stride + thread, thread * 0 + zero
+        for _ in tl.static_range(_WARM_ATOMICS):
+            found = tl.atomic_add(pointer, found, thread == 0, sem="relaxed")
+        start = vendor.cycles(machine)
+        for _ in tl.static_range(_TIMED_ATOMICS):
+            found = tl.atomic_add(pointer, found, thread == 0, sem="relaxed")
+        elapsed = vendor.cycles(machine) - start
+        result = cycles + (visit // addresses * programs + program) * addresses + address
+        tl.store(result + thread, elapsed + found, thread == 0)

@@ -1,0 +1,104 @@
+"""The links between GPUs, and from each to the host: how they are wired, and what they carry."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from itertools import combinations
+from statistics import median
+
+import torch
+
+from kogtune.probes.gpu import flags, transfers
+from kogtune.probes.gpu.harness import Gpu, probing
+from kogtune.probes.gpu.transfers import End, Flow
+from kogtune.probes.identity import Device, attachment, wiring
+from kogtune.probes.readings import Wiring
+from kogtune.probes.results import HOST, AllReduce, Figure, Link, Links, Port, Skipped, attempt
+
+_ALONE = Skipped("only one GPU is visible")
+_NO_KERNEL = Skipped("the host runs no kernel")
+_NO_PEER_ACCESS = Skipped("no peer access")
+_SLOW_FRACTION, _SLOW_FLAG_RATIO = 0.7, 2.0  # against the median of the other links
+
+Outcome = Figure | Skipped
+
+
+def measure_links(devices: Sequence[Device], quick: bool, all_reduce: Callable[[], AllReduce]) -> Links:
+    """`all_reduce` is the caller's to run, since NCCL can hang."""
+    with ExitStack() as stack:
+        gpus = [stack.enter_context(probing(device, quick)) for device in devices]
+        host, ports = [], []
+        for gpu in gpus:
+            gpu.preload([transfers.kernel(), flags.kernel(gpu)])
+            host += measure_pair(gpu, None)
+            # An idle PCIe link drops to a slower generation, so this reading follows the transfers.
+            ports.append(Port(gpu.address, gpu.device.name, gpu.device.uuid, attachment(gpu.device)))
+        peers = tuple(link for one, other in combinations(gpus, 2) for link in measure_pair(one, other))
+    to_host, from_host = ([link for link in host if (link.target == HOST) == way] for way in (True, False))
+    slow = tuple(sentence for links in (peers, to_host, from_host) for sentence in slow_links(links))
+    return Links(tuple(ports), tuple(host), peers or _ALONE, attempt(all_reduce) if peers else _ALONE, slow)
+
+
+def measure_pair(gpu: Gpu, other: End) -> list[Link]:
+    """Both directions. With no peer access, the driver takes the copy engine's data through the host."""
+    directions = (gpu, other), (other, gpu)
+
+    def one_way(source: End, target: End, driver: End, by_kernel: bool) -> Outcome:
+        if driver is None:
+            return _NO_KERNEL
+        return attempt(lambda: transfers.rates([Flow(source, target, driver, by_kernel)])[0])
+
+    def both_ways(by_kernel: bool) -> Sequence[Outcome]:
+        found = attempt(lambda: transfers.rates([Flow(one, to, one or gpu, by_kernel) for one, to in directions]))
+        return (found, found) if isinstance(found, Skipped) else found
+
+    # These come first, because a copy is what makes torch enable peer access.
+    copies = [one_way(source, target, source or gpu, by_kernel=False) for source, target in directions]
+    figures = [copies, both_ways(by_kernel=False)]
+    if other is None or _are_peers(gpu, other):
+        flag = attempt(flags.between_gpus, gpu, other) if other else attempt(flags.with_host, gpu)
+        figures += [
+            [one_way(source, target, source, by_kernel=True) for source, target in directions],
+            [one_way(source, target, target, by_kernel=True) for source, target in directions],
+            both_ways(by_kernel=True),
+            (flag, flag),
+        ]
+    else:
+        figures += 4 * [(_NO_PEER_ACCESS, _NO_PEER_ACCESS)]
+    return [
+        Link(_name(source), _name(target), _wiring(source, target), *(figure[way] for figure in figures))
+        for way, (source, target) in enumerate(directions)
+    ]
+
+
+def slow_links(links: Sequence[Link]) -> Iterator[str]:
+    for link in links:
+        causes = []
+        for name in ("copy_engine", "kernel_write", "kernel_read"):
+            ours, usual = _against_others(link, links, f"{name}_gb_per_s")
+            if ours < _SLOW_FRACTION * usual:
+                causes.append(f"{name.replace('_', ' ')} {ours:,.1f} GB/s against {usual:,.1f}")
+        ours, usual = _against_others(link, links, "flag_round_trip_us")
+        if ours > _SLOW_FLAG_RATIO * usual:
+            causes.append(f"flag round trip {ours:,.1f} us against {usual:,.1f}")
+        if causes:
+            yield f"{link.source} to {link.target} is well below its peers: {'; '.join(causes)}"
+
+
+def _against_others(link: Link, links: Sequence[Link], figure: str) -> tuple[float, float]:
+    """Zeros if there is nothing to compare."""
+    ours, others = getattr(link, figure), (getattr(other, figure) for other in links if other is not link)
+    theirs = [found.median for found in others if isinstance(found, Figure)]
+    return (ours.median, median(theirs)) if isinstance(ours, Figure) and theirs else (0.0, 0.0)
+
+
+def _are_peers(one: Gpu, other: Gpu) -> bool:
+    reaches = torch.cuda.can_device_access_peer
+    return one.address == other.address or (reaches(one.address, other.address) and reaches(other.address, one.address))
+
+
+def _name(end: End) -> str:
+    return end.address if end else HOST
+
+
+def _wiring(source: End, target: End) -> Wiring:
+    return wiring(source.device, target.device) if source and target else Wiring()
