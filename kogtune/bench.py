@@ -51,7 +51,6 @@ def bench(
         "backend": target.backend.name,
         "version": target.backend.version(),
         "config_source": choice.source,
-        "config": asdict(choice.config),
         **asdict(workload),
         **figures,
         "lookup_ms": lookup_ms,
@@ -71,11 +70,13 @@ def _time_engine(target: Target, store: Store, workload: Workload, runs: int, st
     cold, *warm = (engine.generate(prompt, workload.new_tokens, ignore_end=True) for _ in range(runs + 1))
     speeds = [reply.tokens_per_s or 0.0 for reply in warm]
     return {
+        "config": asdict(engine._backend.config),
         "tokens_per_s": median(speeds),
         "runs": speeds,
         "first_token_ms": median(reply.first_token_ms or 0.0 for reply in warm),
         "cold_first_token_ms": cold.first_token_ms,
         "ready_s": ready_s,
+        "mapping_ms": engine._backend.mapping_ms,
         "conditions": asdict(conditions(device)),
         "weight_bytes": spec.weight_bytes,
         "cache_bytes": engine.max_context * bytes_per_position(spec, DTYPE_BYTES[spec.dtype]),

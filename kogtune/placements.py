@@ -22,7 +22,8 @@ def compare_placements(target: Target, config: Any, store: Store, workload: Work
     backend = target.load()[0]
     assert isinstance(backend, MonokernelBackend)
     placed = replace(config, copies=len(locality.groups))
-    if backend.configure(placed) != placed:
+    backend.configure(placed)
+    if backend.config != placed:
         return {"reason": "the map of the buffers was unclear"}
 
     configs = {"none": replace(config, copies=1), "near": placed, "far": placed}

@@ -28,7 +28,7 @@ class _KernelCosts:
     ring_bytes_per_cycle: float | None  # how fast tiles that have arrived are used up; None with no ring
 
 
-_KERNEL_COSTS = {"hopper": _KernelCosts(1500, 15, 23), "portable": _KernelCosts(3500, 15, None)}
+_KERNEL_COSTS = {"hopper": _KernelCosts(400, 14, 20), "portable": _KernelCosts(2300, 14, None)}
 
 
 @dataclass(frozen=True)

@@ -43,8 +43,9 @@ class Chiplets:
 
 
 def find_chiplets(timings: Timings) -> Chiplets | Skipped:
-    # A disturbance only ever adds time, so the least of a few passes is the truest.
-    first, second = (_pairwise_part(half.min(0)) for half in np.array_split(timings.cycles, 2))
+    # A disturbance only ever adds time, so take the least of a few passes, and cap what is still far out.
+    halves = np.stack([half.min(0) for half in np.array_split(timings.cycles, 2)])
+    first, second = map(_pairwise_part, halves.clip(max=np.percentile(halves, 99.5)))
     repeating = float((first * second).sum())
     agreement = repeating / (float(np.linalg.norm(first) * np.linalg.norm(second)) or 1.0)
     evidence = f"the pattern's correlation between passes is {agreement:.2f}"

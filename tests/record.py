@@ -1,5 +1,6 @@
 """Records tests/data on a Hopper GPU, so that the analysis and the search can be replayed without one.
 
+kogtune probe --json > tests/data/probe-h100.json
 python tests/record.py atomics tests/data/atomics-h100.npz
 python tests/record.py grid qwen3-0.6b > tests/data/grid-qwen3-0.6b.json
 """
@@ -25,9 +26,9 @@ from kogtune.workload import Workload
 WORKLOAD, BATCH, ADDRESSES = Workload(32, 48), 15, 256
 GRID = {
     "tile_width": (1024, 2048),
-    "in_flight_kib": (16, 32, 48),
+    "copy_kib": (8, 16),
+    "in_flight_kib": (16, 24, 32, 48),
     "catch_up_kib": (32, 48, 64),
-    "evict_first": (False, True),
     "protocol": ("tagged", "counter"),
     "copies": (1, 2),
 }

@@ -9,7 +9,7 @@ import torch
 from pyrsmi import rocml
 
 from kogtune.probes import identity
-from kogtune.probes.readings import Conditions
+from kogtune.probes.readings import Attachment, Conditions, Wiring
 
 OUR_ADDRESS, OTHER_ADDRESS = "0001:c1:00.0", "0000:05:00.0"
 
@@ -33,6 +33,7 @@ def mi300x(monkeypatch, tmp_path):
     monkeypatch.setenv("ROCM_PATH", str(tmp_path))
     monkeypatch.setattr(rocml, "rocm_lib", None)
     monkeypatch.setitem(sys.modules, "amdsmi", None)
+    return card
 
 
 def unsupported(*_):
@@ -140,3 +141,63 @@ def test_a_partition_has_its_own_key_and_no_count_of_processes(monkeypatch):
     install_package(monkeypatch, [f"{OUR_ADDRESS[:-1]}{xcd}" for xcd in range(8)], modes=("CPX", "NPS4"))
     assert read()[1:] == ("CPX/NPS4", Conditions(2100, 1300, 61, False, None))
     assert identity.identify("cuda:0").hardware.key != whole
+
+
+def visible(monkeypatch, mi300x, *buses):
+    """The devices as HIP_VISIBLE_DEVICES orders them. Bus 0xC1 is in domain 1."""
+    cards = [SimpleNamespace(**vars(mi300x) | {"pci_bus_id": bus, "pci_domain_id": int(bus == 0xC1)}) for bus in buses]
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda address: cards[int(address.removeprefix("cuda:"))])
+    return [identity.identify(f"cuda:{index}") for index in range(len(buses))]
+
+
+def install_topology(library, joined):
+    """`joined(one, other)` is (hops, link type, DMA), or None where the call isn't supported."""
+
+    def link_type(one, other, hops, kind):
+        if link := joined(one, other):
+            hops._obj.value, kind._obj.value, _ = link
+        return 0 if link else 2
+
+    def p2p_status(one, other, kind, capability):
+        if link := joined(one, other):
+            _, kind._obj.value, capability._obj.is_iolink_dma = link
+        return 0 if link else 2
+
+    def numa_node(handle, node):
+        node._obj.value = handle // 4
+        return 0
+
+    library.amdsmi_topo_get_link_type, library.amdsmi_topo_get_p2p_status = link_type, p2p_status
+    library.amdsmi_topo_get_numa_node_number = numa_node
+
+
+MESH = [bus << 8 for bus in range(1, 8)] + [0x1_C100]
+
+
+def test_an_xgmi_mesh_with_one_card_on_pcie_seen_in_another_order(monkeypatch, mi300x):
+    install_library(monkeypatch, MESH)
+    install_topology(rocml.rocm_lib, lambda one, other: (2, 1, 0) if 1 in (one, other) else (1, 2, 1))
+    last, first, second = visible(monkeypatch, mi300x, 0xC1, 1, 2)
+    assert identity.wiring(last, first) == identity.wiring(first, last) == Wiring("xGMI", "1 hop", True)
+    assert identity.wiring(last, second) == Wiring("PCIe", "2 hops", False)
+    assert [identity.attachment(device) for device in (last, first)] == [Attachment(1), Attachment(0)]
+
+
+def test_a_failed_peer_test_is_unknown_and_not_true(monkeypatch, mi300x):
+    install_library(monkeypatch, MESH)
+    install_topology(rocml.rocm_lib, lambda *_: None)
+    assert identity.wiring(*visible(monkeypatch, mi300x, 1, 2)) == Wiring()
+
+
+def test_amdsmi_gives_the_topology_of_cpx_partitions(monkeypatch, mi300x):
+    addresses = [f"{card[:-1]}{xcd}" for card in (OTHER_ADDRESS, OUR_ADDRESS) for xcd in range(8)]
+    package = install_package(monkeypatch, addresses, modes=("CPX", "NPS4"))
+    ours, sibling, other = visible(monkeypatch, mi300x, 0xC1, 0xC1, 5)
+    assert (identity.wiring(ours, other), identity.attachment(ours)) == (Wiring(), Attachment())
+    package.amdsmi_topo_get_link_type = lambda one, two: {"hops": 1, "type": 2 if one[:-1] != two[:-1] else 0}
+    package.amdsmi_is_P2P_accessible = lambda one, two: True
+    package.amdsmi_topo_get_numa_node_number = lambda handle: 0 if handle.startswith("0001") else 2**32 - 1
+    package.amdsmi_get_pcie_info = lambda handle: {"pcie_metric": {"pcie_width": 16 if "c1" in handle else "N/A"}}
+    assert identity.wiring(ours, other) == Wiring("xGMI", "1 hop", True)
+    assert identity.wiring(ours, sibling) == Wiring("same card")
+    assert (identity.attachment(ours), identity.attachment(other)) == (Attachment(0, "x16"), Attachment())

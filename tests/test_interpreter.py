@@ -67,8 +67,9 @@ def test_copies_near_each_chiplet_change_no_bit(model, interpreted, monkeypatch,
     monkeypatch.setattr(interpreting.InterpreterLauncher, "map_pages", map_pages)
     kernel = interpreted("mini-ragged", protocol=protocol)
     expected = check_logits(kernel, model("mini-ragged"), 2)
-    placed = replace(kernel._build.config, copies=2)
-    assert kernel.configure(placed, far) == placed
+    placed = replace(kernel.config, copies=2)
+    kernel.configure(placed, far)
+    assert kernel.config == placed
     assert torch.equal(check_logits(kernel, model("mini-ragged"), 2), expected)
 
     shape, table = kernel._build.routes, kernel._route_table.tolist()
@@ -77,6 +78,18 @@ def test_copies_near_each_chiplet_change_no_bit(model, interpreted, monkeypatch,
         kernel._workspace[kernel._build.plan.buffers.qkv + move] for move in (0, *table[256 :: shape.pages])
     )
     assert planned == 0 != copies[0] == copies[1]
+
+
+def test_a_noisy_map_turns_placement_off_with_one_warning(model, interpreted, monkeypatch, warnings):
+    noise = recorded.halves(sites=16, addresses=129, noise=2000)
+    monkeypatch.setattr(interpreting.InterpreterLauncher, "map_pages", lambda *_: find_chiplets(noise))
+    kernel = interpreted("mini-shallow", copies=2)
+    kernel.configure(replace(kernel.config, copies=2))
+    assert kernel.config.copies == 1
+    check_logits(kernel, model("mini-shallow"), 2)
+    [warning] = warnings()
+    assert "placement is off" in warning
+    assert "noise" in warning
 
 
 # A step of this model is two rounds, and one vote. Only the tagged protocol waits on the votes' own number.

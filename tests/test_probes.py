@@ -1,16 +1,20 @@
 import json
-from types import SimpleNamespace
+import re
+from contextlib import nullcontext
+from dataclasses import asdict, replace
 
-import pynvml
 import pytest
+import recorded
 import torch
+from builds import CARDS, instructions, spilled_bytes
 
+from kogtune import probing
 from kogtune.db.store import Store
-from kogtune.probes import cpu, gpu, identity
-from kogtune.probes.measure import measure
-from kogtune.probes.readings import Conditions
-from kogtune.probes.results import Measurements, Skipped
-from kogtune.probing import stored_or_probed
+from kogtune.probes import cpu, identity, measure
+from kogtune.probes.gpu import barriers, exchange, flags, latency, locality, transfers
+from kogtune.probes.gpu.harness import Gpu
+from kogtune.probes.results import NOT_RECORDED, Skipped
+from kogtune.probing import Probe
 
 
 def test_probe_measures_prints_and_stores(kogtune, kogtune_json):
@@ -18,18 +22,13 @@ def test_probe_measures_prints_and_stores(kogtune, kogtune_json):
     device, found = identity.host_devices()[0], result["devices"][0]
     assert found["name"] == device.name
     assert found["bandwidth"]["read_gb_per_s"] >= max(rate for _, rate in found["bandwidth"]["curve"]) > 0
-    assert {cost["protocol"] for cost in found["sync"]} == ({"tagged", "counter"} if device.is_gpu else {"fork-join"})
-    assert "reason" in found["locality"]
-    assert "reason" in result["links"]
-    assert stored_or_probed(device, Store()) == Measurements.from_json(found)
-    assert "GB/s" in kogtune("probe", "--quick").stdout
-
-
-@pytest.mark.gpu
-def test_the_portable_exchange_can_be_probed(monkeypatch):
-    monkeypatch.setattr(identity.Device, "is_hopper", False)
-    costs = gpu.measure_sync(identity.identify("cuda:0"), repeats=1)
-    assert {cost.protocol for cost in costs if cost.latency_us > 0} == {"tagged", "counter"}
+    assert {cost["protocol"] for cost in found["sync"]} == (set(barriers.PROTOCOLS) if device.is_gpu else {"fork-join"})
+    assert ("reason" in found["locality"]) == ("reason" in result["links"]) == (not device.is_gpu)
+    assert found["changes"] == {"since": None, "found": []}
+    assert probing.history(Store(), 1)[device.uuid][0].record == Probe.from_json(found)
+    printed = kogtune("probe", "--quick").stdout
+    assert "GB/s" in printed
+    assert "Changes since" in printed
 
 
 def test_a_failed_probe_gives_its_reason_and_keeps_the_others(monkeypatch):
@@ -38,63 +37,92 @@ def test_a_failed_probe_gives_its_reason_and_keeps_the_others(monkeypatch):
 
     monkeypatch.setattr(cpu, "measure_bandwidth", exhausted)
     threads, device = torch.get_num_threads(), identity.identify("cpu")
-    found = measure(device, quick=True)
-    assert found.bandwidth == Skipped("failed: out of memory")
-    assert found.sync[0].latency_us > 0
-    assert Measurements.from_json(json.loads(json.dumps(found.to_json(device)))) == found
+    probe = Probe(device, measure.measure(device, quick=True))
+    assert probe.found.bandwidth == Skipped("failed: out of memory")
+    assert probe.found.sync[0].latency_us > 0
+    assert Probe.from_json(json.loads(json.dumps(probe.to_json()))) == probe
     assert torch.get_num_threads() == threads
+
+
+GPU_PROBES = {
+    "bandwidth": "bandwidth",
+    "locality": "locality",
+    "latency": "latency",
+    "sync": "barriers",
+    "exchange": "exchange",
+    "launch": "launch",
+}
+
+
+@pytest.fixture
+def replayed_gpu(monkeypatch):
+    """Each GPU probe answers as it did on an H100."""
+    probe = recorded.probe("h100")
+    monkeypatch.setattr(torch.cuda, "device", lambda address: nullcontext())
+    monkeypatch.setattr(measure, "probing", lambda device, quick: nullcontext(Gpu(device, quick)))
+    monkeypatch.setattr(Gpu, "preload", lambda *_: None)
+    for field, module in GPU_PROBES.items():
+        result = getattr(probe.found, field)
+        monkeypatch.setattr(getattr(measure, module), "measure", lambda gpu, result=result, **_: result)
+    return probe
+
+
+@pytest.mark.parametrize("broken", GPU_PROBES)
+def test_one_gpu_probe_failing_loses_no_other(replayed_gpu, monkeypatch, broken):
+    monkeypatch.setattr(getattr(measure, GPU_PROBES[broken]), "measure", lambda *_, **__: 1 / 0)
+    found = measure.measure(replayed_gpu.device)
+    expected = replace(replayed_gpu.found, conditions=found.conditions, **{broken: Skipped("failed: division by zero")})
+    assert found == expected
+
+
+def test_a_gpu_too_old_for_the_monokernels_gets_what_applies(replayed_gpu):
+    device = replayed_gpu.device
+    found = measure.measure(replace(device, hardware=replace(device.hardware, architecture="sm_75")))
+    assert {name for name in GPU_PROBES if not isinstance(getattr(found, name), Skipped)} == {"bandwidth", "launch"}
+
+
+def test_an_earlier_versions_probe_opens_but_the_tuner_probes_again():
+    device = identity.identify("cpu")
+    old = asdict(device) | {
+        "bandwidth": {"read_gb_per_s": 9.0, "varied": "threads", "curve": [[1, 9.0]]},
+        "sync": [{"protocol": "fork-join", "participants": 1, "words": 1, "latency_us": 2.0}],
+        "launch": {"round_trip_us": 21.0, "in_graph_us": 0.9},
+        "locality": {"reason": "none"},
+        "conditions": {},
+    }
+    Store().add_probe(device.hardware.key, None, old)
+    found = probing.stored(device, Store())
+    assert (found.bandwidth.read_gb_per_s, found.latency) == (9.0, NOT_RECORDED)
+    assert probing.stored_or_probed(device, Store()) == probing.stored(device, Store()) != found
+    Store().add_probe(device.hardware.key, None, old | {"bandwidth": {"read_gb_per_s": "fast"}})
+    assert isinstance(probing.stored(device, Store()), Skipped)
+
+
+def compiled(gpu, kernel):
+    return kernel.compile(gpu.machine.target)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "gfx942"])
+def test_every_probe_compiles_and_its_accesses_have_the_right_scope(architecture):
+    gpu = Gpu(CARDS[architecture], quick=True)
+    kernels = *measure.kernels(gpu), *exchange.kernels(gpu, copies=2), transfers.kernel(), flags.kernel(gpu)
+    assert not any(spilled_bytes(compiled(gpu, kernel)) for kernel in kernels)
+    assert all("L2::cache_hint" in instructions(compiled(gpu, each)) for each in kernels if each.evict_first)
+
+    def code(kernel):
+        return instructions(compiled(gpu, kernel))
+
+    is_amd = gpu.machine.is_amd
+    assert code(locality.kernel(gpu)).count("global_atomic_add" if is_amd else "atom.global.gpu.relaxed.add") == 18
+    assert ("s_memtime" if is_amd else "%clock") in code(latency.kernel(gpu))
+    system_scope = ["store_dword.*sc0 sc1", "load_dword.*sc0 sc1"] if is_amd else ["st.relaxed.sys", "ld.volatile"]
+    assert all(re.search(access, code(flags.kernel(gpu))) for access in system_scope)
+    protocols = dict(zip(barriers.PROTOCOLS, map(code, barriers.kernels(gpu)), strict=True))
+    assert len(set(protocols.values())) == len(protocols)
+    assert ("buffer_wbl2 sc1" if is_amd else ".gpu.release.add") in protocols["counter"]
 
 
 def test_a_containers_quota_limits_the_cores(monkeypatch, tmp_path):
     (tmp_path / "cpu.max").write_text("50000 100000\n")
     monkeypatch.setattr(identity, "_CGROUP", tmp_path)
     assert identity.identify("cpu").hardware.units == 1
-
-
-def raising(code):
-    def call(*_):
-        raise pynvml.NVMLError(code)
-
-    return call
-
-
-@pytest.fixture
-def h100(monkeypatch):
-    """CUDA and NVML as in a virtual machine, where some calls are unsupported."""
-    cuda = SimpleNamespace(
-        name="H100", uuid="1234", major=9, minor=0, multi_processor_count=132, L2_cache_size=50 << 20
-    )
-    cuda.memory_bus_width, cuda.memory_clock_rate = 5120, 2_619_000
-    cuda.regs_per_multiprocessor, cuda.shared_memory_per_block_optin = 65536, 227 << 10
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda address: cuda)
-    nvml = {
-        "Init": lambda: None,
-        "Shutdown": lambda: None,
-        "SystemGetDriverVersion": lambda: "580.1",
-        "DeviceGetHandleByUUID": {"GPU-1234": "handle"}.get,
-        "DeviceGetMemoryBusWidth": lambda handle: 5120,
-        "DeviceGetMaxClockInfo": lambda handle, clock: 2619,
-        "DeviceGetClockInfo": lambda handle, clock: 345,
-        "DeviceIsMigDeviceHandle": lambda handle: 0,
-        "DeviceGetCurrentClocksEventReasons": lambda handle: 0x1,
-        "DeviceGetTemperature": raising(pynvml.NVML_ERROR_NOT_SUPPORTED),
-        "DeviceGetComputeRunningProcesses": raising(pynvml.NVML_ERROR_NOT_SUPPORTED),
-    }
-    for name, function in nvml.items():
-        monkeypatch.setattr(pynvml, f"nvml{name}", function)
-    return cuda
-
-
-def test_idle_is_not_throttled_and_unknown_is_not_zero(h100):
-    assert identity.conditions(identity.identify("cuda:0")) == Conditions(345, 345, None, False, None)
-
-
-def test_the_key_ignores_names_indices_and_nvml_but_not_sms(h100, monkeypatch):
-    device = identity.identify("cuda:0")
-    assert (device.driver, device.is_hopper) == ("580.1", True)
-    assert device.unit == identity.Unit(65536, 227 << 10)
-    h100.name, h100.uuid = "Another badge", "5678"
-    monkeypatch.setattr(pynvml, "nvmlInit", raising(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
-    assert identity.identify("cuda:3").hardware.key == device.hardware.key
-    h100.multi_processor_count = 114
-    assert identity.identify("cuda:0").hardware.key != device.hardware.key

@@ -1,66 +1,40 @@
-"""The search and the confirmation, replayed on timings recorded from an H100 by record_timings.py."""
+"""The search and the confirmation, replayed on timings recorded from an H100."""
 
-import json
 import random
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import replace
 from statistics import mean
 
 import pytest
+from replay import NO_PROBES, PROBES, Grid, compare, placement_of
 
 from kogtune.db.records import Trial
-from kogtune.engine.backends.base import Placement
 from kogtune.engine.backends.hopper import HopperBackend
 from kogtune.engine.backends.portable import PortableBackend
-from kogtune.engine.families import read_spec
 from kogtune.engine.shapes import SHAPES
-from kogtune.probes.identity import Device, Hardware, Unit
-from kogtune.probes.results import Bandwidth, Measurements, Skipped, SyncCost
+from kogtune.probes.identity import Device, Hardware
+from kogtune.probes.results import Bandwidth, SyncCost
 from kogtune.tuner import confirm
 from kogtune.tuner.search import Search, identity
-from kogtune.tuner.space import Space, hopper_space, portable_space, torch_space
+from kogtune.tuner.space import hopper_space, portable_space, torch_space
 
-RECORDED = json.loads((Path(__file__).parent / "data" / "timings.json").read_text())
-PROBES = Measurements.from_json(RECORDED["probes"])
-H100 = Device("cuda:0", "H100", "", None, Hardware(**RECORDED["probes"]["hardware"]), Unit(65536, 227 << 10))
-PLACEMENT = Placement(read_spec(SHAPES["llama-3.2-1b"]), H100, 160, 80 << 30)
-DEFAULT = asdict(HopperBackend.default_config(PLACEMENT))
-VARIED = RECORDED["columns"][:-1]
-SPEEDS = {identity(DEFAULT | dict(zip(VARIED, row, strict=True))): speed for *row, speed in RECORDED["rows"]}
-BEST = max(SPEEDS.values())
-NO_PROBES = replace(PROBES, bandwidth=Skipped("none"), sync=Skipped("none"))
+GRID = Grid("llama-3.2-1b")
+PLACEMENT, DEFAULT, SPEEDS = GRID.placement, GRID.default, GRID.speeds
+recorded_space, replay = GRID.space, GRID.replay
 
 
-def recorded_space(probes=PROBES):
-    """The tuner's own space, cut to the configs that were recorded."""
-    space = hopper_space(PLACEMENT, probes, RECORDED["context"])
-    seen = set().union(*SPEEDS)
-    choices = {
-        name: tuple(value for value in values if (name, value) in seen) for name, values in space.choices.items()
-    }
-    return Space(choices, space.seeds, lambda config: identity(config) in SPEEDS)
-
-
-def replay(search, count, batch=4, fails=lambda config: False):
-    trials = []
-    while configs := search.ask(min(batch, count - len(trials))):
-        for config in configs:
-            trials.append(
-                Trial(config, 80, "crashed") if fails(config) else Trial(config, 80, "ok", SPEEDS[identity(config)])
-            )
-            search.tell(trials[-1])
-    return trials
+def exchange(protocol, latency_us, kernel, placement="none"):
+    return SyncCost(protocol, 128, 2048, latency_us, loaded=True, placement=placement, kernel=kernel)
 
 
 def speeds(trials):
     return [trial.tokens_per_s for trial in trials]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_25_trials_come_within_1_percent_of_the_best(seed):
-    search = Search(recorded_space(), seed=seed)
-    trials = replay(search, 25)
-    assert search.leaders(1)[0].tokens_per_s == max(speeds(trials)) >= 0.99 * BEST
+@pytest.mark.parametrize("shape", ["llama-3.2-1b", "qwen3-0.6b"])
+def test_25_seeded_trials_come_within_1_percent_of_the_best_and_sooner_than_random_ones(shape):
+    seeded, at_random = compare(Grid(shape), searches=3)
+    assert max(seeded[25]) <= 0.01
+    assert all(mean(seeded[trials]) < mean(at_random[trials]) for trials in (1, 5, 10))
 
 
 def test_the_probes_first_guess_is_in_the_best_tenth_and_pruning_keeps_the_best():
@@ -87,7 +61,7 @@ def test_a_resumed_search_repeats_nothing_and_ends_when_the_space_does():
     space = recorded_space()
     space = replace(
         space,
-        choices=space.choices | {"tile_width": (2048,), "evict_first": (True,), "protocol": ("tagged",)},
+        choices=space.choices | {"tile_width": (2048,), "protocol": ("tagged",)},
         seeds=(),
     )
     foreign = Trial(DEFAULT | {"in_flight_kib": 7}, 80, "ok", 1e9)  # from a space that has since changed
@@ -101,8 +75,8 @@ def test_a_resumed_search_repeats_nothing_and_ends_when_the_space_does():
 
 
 def test_the_probes_prune_the_portable_space_and_every_proposal_is_legal():
-    slow_counter = SyncCost("tagged", 128, 2048, 0.9), SyncCost("counter", 128, 2048, 7.7)
-    space = portable_space(PLACEMENT, replace(PROBES, sync=slow_counter), 160)
+    slow_counter = exchange("tagged", 0.9, "portable"), exchange("counter", 7.7, "portable")
+    space = portable_space(PLACEMENT, replace(PROBES, exchange=slow_counter), 160)
     assert space.choices["protocol"] == ("tagged",)
     starved = space.seeds[0] | {"tile_rows": 4, "warps": 4, "tile_width": 1024, "tiles_ahead": 1}  # 8 KiB in flight
     assert not space.is_legal(starved)
@@ -115,19 +89,32 @@ def test_the_probes_prune_the_portable_space_and_every_proposal_is_legal():
 
 def test_the_probes_prune_and_seed_the_gpu_space():
     curve = tuple((kib, min(kib, 64) * 50.0) for kib in (8, 16, 32, 48, 64, 96, 128))
-    sync = SyncCost("tagged", 128, 2048, 5.0), SyncCost("counter", 128, 2048, 1.0), SyncCost("tagged", 128, 16, 0.1)
+    costs = exchange("tagged", 5.0, "hopper"), exchange("counter", 1.0, "hopper"), exchange("tagged", 0.1, "portable")
     space = hopper_space(
-        PLACEMENT, replace(PROBES, bandwidth=Bandwidth(3200.0, "in_flight_kib", curve), sync=sync), 160
+        PLACEMENT, replace(PROBES, bandwidth=Bandwidth(3200.0, "in_flight_kib", curve), exchange=costs), 160
     )
-    assert (space.choices["in_flight_kib"], space.choices["protocol"]) == ((32, 40, 48, 64, 96), ("counter",))
+    assert (space.choices["in_flight_kib"], space.choices["protocol"]) == ((32, 40, 48, 64, 96, 128), ("counter",))
     assert (space.seeds[0]["in_flight_kib"], space.seeds[0]["protocol"]) == (64, "counter")
+
+
+@pytest.mark.parametrize("space_of", [hopper_space, portable_space])
+def test_placement_is_tried_only_where_a_page_has_one_home_and_first_only_where_it_paid(space_of):
+    def offered(**changes):
+        space = space_of(PLACEMENT, replace(PROBES, **changes), 160)
+        return space.choices["copies"], space.seeds[0]["copies"]
+
+    assert offered() == ((1, 2), 2)
+    dear = tuple(replace(cost, latency_us=9.0) if cost.placement == "near" else cost for cost in PROBES.exchange)
+    assert offered(exchange=dear) == ((1, 2), 1)
+    assert offered(locality=replace(PROBES.locality, granule_bytes=1024)) == ((1,), 1)
+    assert offered(locality=replace(PROBES.locality, groups=(), granule_bytes=None)) == ((1,), 1)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("sms", [16, 78, 132])
 def test_every_proposal_is_legal(shape, sms):
-    device = replace(H100, hardware=replace(H100.hardware, units=sms))
-    placement = replace(PLACEMENT, spec=read_spec(SHAPES[shape]), device=device)
+    h100 = PLACEMENT.device
+    placement = placement_of(shape, replace(h100, hardware=replace(h100.hardware, units=sms)))
     proposals = Search(hopper_space(placement, PROBES, 5000)).ask(30)
     assert len(set(map(identity, proposals))) == 30
     assert all(HopperBackend.is_legal(config, placement) for config in proposals)

@@ -1,3 +1,4 @@
+import json
 import os
 import random
 import resource
@@ -5,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import duckdb
@@ -92,6 +93,30 @@ def test_an_older_schema_is_migrated_on_the_next_write(db, monkeypatch):
         assert connection.sql("SELECT schema_version, note FROM kogtune, tunings").fetchall() == [
             (schema.VERSION, None)
         ]
+
+
+def test_a_version_1_store_reads_whole_before_and_after_its_migration(db):
+    with duckdb.connect(db) as connection:
+        connection.execute(schema.MIGRATIONS[0] + "UPDATE kogtune SET schema_version = 1")
+        row = *astuple(TUNING.key), json.dumps(TUNING.config), *astuple(TUNING)[2:6]
+        connection.execute(f"INSERT INTO tunings VALUES (1, now(){', ?' * len(row)})", row)
+        connection.execute("""INSERT INTO probes VALUES (1, now(), 'h', NULL, '{"uuid": "u"}')""")
+    store, before = Store(), db.read_bytes()
+
+    def contents():
+        return [[dated.record for dated in rows] for rows in (store.all_tunings(), store.recent_probes(5))]
+
+    assert (contents(), store.latest_links(), db.read_bytes()) == ([[TUNING], [{"uuid": "u"}]], None, before)
+    store.add_links({"gpus": []})
+    store.add_tuning(named := replace(TUNING, model_name="named"))
+    assert contents() == [[named, TUNING], [{"uuid": "u"}]]
+    assert (store.latest_links().record, store.current_tunings("m")) == ({"gpus": []}, [named])
+
+
+def test_each_device_keeps_its_own_recent_probes():
+    for number, uuid in enumerate("aabaa"):
+        Store().add_probe("h", None, {"uuid": uuid, "number": number})
+    assert [dated.record["number"] for dated in Store().recent_probes(2)] == [4, 3, 2]
 
 
 def test_the_store_needs_neither_torch_nor_optuna():

@@ -31,6 +31,8 @@ class Backend(ABC, Generic[Config]):
 
     name: ClassVar[str]
     config_type: type[Config]
+    config: Config  # in use: the last one given, less any placement that had to be turned off
+    mapping_ms = 0.0  # spent so far on finding which memory is near which chiplet
 
     @staticmethod
     @abstractmethod
@@ -78,8 +80,8 @@ class Backend(ABC, Generic[Config]):
     def __init__(self, placement: Placement, weights: Weights) -> None: ...
 
     @abstractmethod
-    def configure(self, config: Config) -> Config:
-        """Use this config from the next request on, compiling it if need be. Returns it as it could be applied."""
+    def configure(self, config: Config) -> None:
+        """Use this config from the next request on, compiling it if need be."""
 
     @abstractmethod
     def decode(self, prompt: Sequence[int], sampling: Sampling) -> Generator[int, None, None]:

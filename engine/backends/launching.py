@@ -11,7 +11,7 @@ from kogtune.probes.chiplets import Chiplets
 from kogtune.probes.gpu import locality
 from kogtune.probes.gpu.harness import Gpu
 from kogtune.probes.identity import Device
-from kogtune.probes.results import Skipped
+from kogtune.probes.results import Skipped, attempt
 
 
 class Launcher(ABC):
@@ -64,7 +64,7 @@ class GpuLauncher(Launcher):
         return torch.empty(shape, dtype=dtype, device="cpu" if watched else self._device, pin_memory=watched)
 
     def map_pages(self, pages: Tensor) -> Chiplets | Skipped:
-        return locality.map_pages(self._gpu, pages)
+        return attempt(locality.map_pages, self._gpu, pages)
 
     def prepare(self, build: Build) -> None:
         with torch.cuda.device(self._device):

@@ -78,22 +78,18 @@ class MonokernelBackend(Backend[KernelConfig]):
         self._bound: dict[Build, tuple[Any, ...]] = {}
         self._workspaces: dict[RouteShape, Workspace | Skipped] = {}
 
-    def configure(self, config: KernelConfig, far: bool = False) -> KernelConfig:
+    def configure(self, config: KernelConfig, far: bool = False) -> None:
         """`far` has each program poll the wrong copy, which shows what placement is worth."""
         if problem := self.problem(config, self._placement):
             raise KogtuneError(problem)
-        build = self.build(config, self._placement)
-        if isinstance(workspace := self._workspace_for(build.routes), Skipped):
-            return self.configure(replace(config, copies=1))
-        if build not in self._bound:
+        if (build := self.build(config, self._placement)) not in self._bound:
             self._launcher.prepare(build)
             self._bound[build] = build.bind(self._weights, self._cache)
-        self._build, self._workspace, self._route_table = (
-            build,
-            workspace.words,
-            workspace.far if far else workspace.near,
-        )
-        return config
+        if isinstance(workspace := self._workspace_for(build.routes), Skipped):
+            self.configure(replace(config, copies=1))
+        else:
+            self.config, self._build, self._workspace = config, build, workspace.words
+            self._route_table = workspace.far if far else workspace.near
 
     def decode(self, prompt: Sequence[int], sampling: Sampling) -> Generator[int, None, None]:
         self._model.prefill(prompt[:-1])
@@ -115,9 +111,11 @@ class MonokernelBackend(Backend[KernelConfig]):
     def _workspace_for(self, shape: RouteShape) -> Workspace | Skipped:
         """Configs share one where they can: a map is made once, and no config has better luck with its addresses."""
         if shape not in self._workspaces:
+            started = time.perf_counter()
             found = self._workspaces[shape] = Workspace.allocate(self._launcher, shape)
+            self.mapping_ms += (time.perf_counter() - started) * 1e3 if shape.copies > 1 else 0
             if isinstance(found, Skipped):
-                log.warning("Buffer placement is off, as %s.", found.reason)
+                log.warning("Buffer placement is off (%s), so decoding may be slower.", found.reason)
         return self._workspaces[shape]
 
     def _run(

@@ -67,16 +67,15 @@ class TorchBackend(Backend[TorchConfig]):
 
     def __init__(self, placement: Placement, weights: Weights) -> None:
         self._placement = placement
-        self._threads = self.default_config(placement).threads
+        self.config = self.default_config(placement)
         self._model = self._in_dtype(weights, weights.embedding.dtype)
 
-    def configure(self, config: TorchConfig) -> TorchConfig:
+    def configure(self, config: TorchConfig) -> None:
         if problem := self.problem(config, self._placement):
             raise KogtuneError(problem)
-        self._threads = config.threads
+        self.config = config
         if (dtype := getattr(torch, config.compute_dtype)) != self._model.cache.keys.dtype:
             self._model = self._in_dtype(self._model.weights, dtype)  # widening is exact, and so is going back
-        return config
 
     def decode(self, prompt: Sequence[int], sampling: Sampling) -> Generator[int, None, None]:
         *history, token = prompt
@@ -92,11 +91,11 @@ class TorchBackend(Backend[TorchConfig]):
         return torch.stack([self._step(token_ids[at], at).cpu() for at in range(prefilled, len(token_ids))])
 
     def _prefill(self, token_ids: Sequence[int]) -> None:
-        with using_threads(self._threads):
+        with using_threads(self.config.threads):
             self._model.prefill(token_ids)
 
     def _step(self, token: int, position: int) -> Tensor:
-        with using_threads(self._threads):
+        with using_threads(self.config.threads):
             return self._model.logits(self._model.forward([token], position))[0]
 
     @torch.inference_mode(False)  # or the cache could be written only in that mode

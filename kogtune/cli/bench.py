@@ -68,7 +68,9 @@ def _describe(result: dict[str, Any]) -> dict[str, object]:
         "Read": line("{gb_per_token:.3f} GB a token"),
         "Ceiling": line("{ceiling_fraction:.1%} of {ceiling_gb_per_s:,.1f} GB/s", "ceiling_fraction") or "not measured",
         "First token": line("{first_token_ms:,.1f} ms ({cold_first_token_ms:,.0f} ms for the first request)"),
-        "Startup": line("{ready_s:.2f} s with loading, of which lookup {lookup_ms:.0f} ms"),
+        "Startup": line(
+            "{ready_s:.2f} s with loading, of which lookup {lookup_ms:.0f} ms and mapping {mapping_ms:.0f} ms"
+        ),
         "GPU memory": line(
             "{peak_gpu_gb:.3f} GB at peak; weights {weight_gb:.3f}, cache {cache_gb:.3f}", "peak_gpu_bytes"
         ),

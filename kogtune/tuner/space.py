@@ -39,8 +39,8 @@ def hopper_space(placement: Placement, probes: Measurements, context: int) -> Sp
         # Past the knee, bytes in flight buy little bandwidth and still delay the polls.
         knee, plateau = probes.bandwidth.reaches(0.95), probes.bandwidth.reaches(0.995)
         plateau = min(plateau, 3 * knee // 2)
-        choices["in_flight_kib"] = tuple(kib for kib in choices["in_flight_kib"] if knee // 2 <= kib <= 3 * knee // 2)
-        choices["catch_up_kib"] = tuple(kib for kib in choices["catch_up_kib"] if knee <= kib <= 2 * knee)
+        choices["in_flight_kib"] = tuple(kib for kib in choices["in_flight_kib"] if knee // 2 <= kib <= 2 * knee)
+        choices["catch_up_kib"] = tuple(kib for kib in choices["catch_up_kib"] if knee <= kib <= 3 * knee)
         guess |= {"in_flight_kib": knee, "catch_up_kib": max(kib for kib in choices["catch_up_kib"] if kib <= plateau)}
 
     is_legal = partial(HopperBackend.is_legal, placement=placement)
@@ -99,9 +99,14 @@ def _monokernel_start(
         at for at in legal["split_positions"] if at < reached or at == default["split_positions"]
     )
     choices["copies"] = _copies_worth_trying(probes)
-    if costs := exchange_costs_us(probes, kernel, copies=1):
-        choices["protocol"] = _worth_trying(costs)
-        guess["protocol"] = min(costs, key=costs.__getitem__)
+    costs = {
+        (protocol, copies): cost
+        for copies in choices["copies"]
+        for protocol, cost in exchange_costs_us(probes, kernel, copies).items()
+    }
+    if costs:
+        choices["protocol"] = tuple(dict.fromkeys(protocol for protocol, _ in _worth_trying(costs)))
+        guess["protocol"], guess["copies"] = min(costs, key=costs.__getitem__)
     return {name: choices[name] for name in default}, guess
 
 

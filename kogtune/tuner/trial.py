@@ -27,7 +27,8 @@ class Rig:
     def __call__(self, parameters: Parameters, runs: int) -> Trial:
         context = self._workload.context
         config = self._backend.config_type(**parameters)
-        if self._backend.configure(config) != config:
+        self._backend.configure(config)
+        if self._backend.config != config:
             return Trial(parameters, context, "crashed", detail="its buffers couldn't be placed")
         if config not in self._replies:
             logits = self._backend.logits(self._token_ids, self._prefilled)  # also the warm-up

@@ -102,6 +102,8 @@ def test_every_kind_of_config(model, loaded, name, backend, changes):
     if changes.get("programs", 0) > torch.cuda.get_device_properties().multi_processor_count:
         pytest.skip("this card has fewer SMs")
     kernel, ids = loaded(model(name), backend, **changes), random_ids(300, vocab(name))
+    if kernel.config.copies != changes.get("copies", 1):
+        pytest.skip("this card doesn't show two chiplets")
     logits = kernel.logits(ids)
     Rule(model(name), ids, "cuda").check_logits(logits)
     assert torch.equal(kernel.logits(ids), logits)

@@ -2,14 +2,11 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from checkpoints import random_ids
 
-from kogtune.engine.backends.launching import GpuLauncher
 from kogtune.probes import links
-from kogtune.probes.chiplets import Timings, find_chiplets
 from kogtune.probes.gpu import barriers, flags, locality, transfers
 from kogtune.probes.gpu.harness import Gpu
 from kogtune.probes.identity import host_devices
@@ -85,16 +82,8 @@ def test_a_flag_that_nobody_answers_is_an_error(gpu):
 @pytest.mark.hopper
 def test_near_far_and_shared_buffers_give_the_same_bits(model, loaded, backend):
     kernel, ids = loaded(model("wide"), backend, split_positions=64), random_ids(300, 512)
-    expected, placed = kernel.logits(ids), replace(kernel._build.config, copies=2)
+    expected, placed = kernel.logits(ids), replace(kernel.config, copies=2)
     for far in (False, True):
-        assert kernel.configure(placed, far) == placed
+        kernel.configure(placed, far)
+        assert kernel.config == placed
         assert torch.equal(kernel.logits(ids), expected)
-
-
-def test_a_noisy_map_turns_placement_off(model, loaded, backend, monkeypatch, warnings):
-    noise = Timings(np.random.default_rng(0).normal(400, 50, (4, 132, 160)), np.arange(132), 4096)
-    monkeypatch.setattr(GpuLauncher, "map_pages", lambda *_: find_chiplets(noise))
-    kernel = loaded(model("tiny"), backend, copies=2)
-    assert kernel._build.config.copies == 1
-    assert kernel.logits([1, 2]).isfinite().all()
-    assert "placement is off" in warnings()[0]

@@ -1,0 +1,108 @@
+"""Which link gets which figure, and which is called out, on a made-up host of four GPUs."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import recorded
+import torch
+
+from kogtune import probing
+from kogtune.db.store import Store
+from kogtune.probes import identity, links
+from kogtune.probes.gpu.harness import Gpu
+from kogtune.probes.readings import Attachment, Wiring
+from kogtune.probes.results import AllReduce, Figure, Skipped
+
+
+@pytest.fixture
+def host(monkeypatch):
+    """A rate tells how it was measured: 300 less 10 by kernel, 1 if the target drives, and 20 both ways."""
+    probe = recorded.probe("h100")
+    devices = [replace(probe.device, address=f"cuda:{index}", uuid=f"uuid-{index}") for index in range(4)]
+    host = SimpleNamespace(devices=devices, slow=set(), broken=set(), loners=set())
+
+    def rate(flow, together):
+        source, target, driver, by_kernel = flow
+        route = links._name(source), links._name(target)
+        if route in host.broken:
+            raise RuntimeError("the data arrived damaged")
+        full = (300 if source and target else 55) - 10 * by_kernel - (driver is target) - 20 * together
+        return Figure(full / 4 if route in host.slow else full, 0.01)
+
+    monkeypatch.setattr(links, "Flow", lambda source, target, driver, by_kernel: (source, target, driver, by_kernel))
+    monkeypatch.setattr(links.transfers, "rates", lambda flows: [rate(flow, len(flows) > 1) for flow in flows])
+    monkeypatch.setattr(links.flags, "between_gpus", lambda *_: Figure(2.0, 0.01))
+    monkeypatch.setattr(links.flags, "with_host", lambda *_: Figure(3.0, 0.01))
+    monkeypatch.setattr(links, "probing", lambda device, quick: nullcontext(Gpu(device, quick)))
+    monkeypatch.setattr(links, "wiring", lambda *_: Wiring("NVSwitch", "18 x NVLink 4.0", True))
+    monkeypatch.setattr(links, "attachment", lambda device: Attachment(0, "gen 5 x16"))
+    monkeypatch.setattr(Gpu, "preload", lambda *_: None)
+    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda *pair: not host.loners & set(pair))
+    monkeypatch.setattr(identity, "host_devices", lambda: host.devices)
+    monkeypatch.setattr(probing, "measure", lambda device, quick: probe.found)
+    monkeypatch.setattr(probing, "all_reduce_apart", lambda *_: AllReduce(2048, Figure(8.0, 0.01)))
+    return host
+
+
+def measured(host):
+    found = probing.probe_links(host.devices, Store())
+    assert probing.latest_links(Store()).record == found
+    every = (*found.host, *(() if isinstance(found.peers, Skipped) else found.peers))
+    results = {(link.source, link.target): list(vars(link).values())[3:] for link in every}
+    return found, {route: [getattr(it, "median", None) or it.reason for it in row] for route, row in results.items()}
+
+
+def test_every_direction_of_every_pair_gets_every_figure(host):
+    found, figures = measured(host)
+    assert (len(found.peers), len(found.host), found.slow, found.all_reduce.words) == (12, 8, (), 2048)
+    assert figures["cuda:3", "cuda:1"] == figures["cuda:1", "cuda:3"] == [300, 280, 290, 289, 270, 2]
+    assert figures["cuda:2", "host"] == [55, 35, 45, "the host runs no kernel", 25, 3]
+    assert figures["host", "cuda:2"] == [54, 34, "the host runs no kernel", 44, 24, 3]
+
+
+def test_one_gpu_says_so_and_reports_its_host_link(host, kogtune):
+    del host.devices[1:]
+    found, figures = measured(host)
+    assert found.peers == found.all_reduce == Skipped("only one GPU is visible")
+    assert set(figures) == {("cuda:0", "host"), ("host", "cuda:0")}
+    assert "only one GPU is visible" in kogtune("probe").stdout
+
+
+def test_links_well_below_their_peers_are_called_out(host, kogtune):
+    host.slow = {("cuda:2", "cuda:0"), ("host", "cuda:3")}
+    peer, from_host = measured(host)[0].slow
+    assert peer.startswith("cuda:2 to cuda:0 is well below its peers: copy engine 75.0 GB/s against 300.0")
+    assert from_host.startswith("host to cuda:3")
+    printed = kogtune("probe").stdout
+    assert all(words in printed for words in (peer, "NVSwitch, 18 x NVLink 4.0", "all-reduce"))
+
+
+def test_without_peer_access_no_kernel_crosses_and_a_broken_link_loses_no_other(host, monkeypatch):
+    host.loners, host.broken = {"cuda:3"}, {("cuda:0", "cuda:1")}
+    monkeypatch.setattr(probing, "all_reduce_apart", lambda *_: 1 / 0)
+    found, figures = measured(host)
+    assert figures["cuda:0", "cuda:3"] == [300, 280, *["no peer access"] * 4]
+    assert figures["cuda:0", "cuda:1"] == [*["failed: the data arrived damaged"] * 5, 2]
+    assert figures["cuda:1", "cuda:0"][0] == figures["cuda:1", "cuda:2"][0] == 300
+    assert found.all_reduce == Skipped("failed: division by zero")
+
+
+def test_changes_follow_a_card_to_its_new_index(host, kogtune_json):
+    host.slow = {("cuda:0", "cuda:1")}
+    kogtune_json("probe")
+    host.devices = [replace(device, uuid=f"uuid-{3 - index}") for index, device in enumerate(host.devices)]
+    host.slow = {("cuda:3", "cuda:2")}
+    assert kogtune_json("probe")["link_changes"]["found"] == []
+    host.slow = set()
+    first, *rest = kogtune_json("probe")["link_changes"]["found"]
+    assert first == {"what": "cuda:3 to cuda:2: Copy engine, GB/s", "before": 75, "now": 300}
+    assert all(change["what"].startswith("cuda:3 to cuda:2") for change in rest)
+
+
+def test_the_report_has_the_whole_matrix(host, kogtune, tmp_path):
+    kogtune("probe")
+    kogtune("report", "-o", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert [page.count(f">{rate}</td>") for rate in ("300.0", "55.0", "54.0")] == [12, 4, 4]
