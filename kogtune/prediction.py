@@ -1,8 +1,8 @@
 """A model's tokens/s from the probes alone, and which of the two limits it meets.
 
-*Stream* is the time to read the weights. *Sync* is the chain of phases in each layer, each of which waits for the
-last. The probes give the bandwidth, the clock and the exchange's cost. The rest is how many cycles the kernels' own
-code takes, which was fitted to benchmarks on Hopper; docs/probes.md has the method.
+*Stream* is the time to read the weights and the KV cache. *Sync* is the chain of phases in each layer, each of which
+waits for the last. The probes give the bandwidth, the clock and the exchange's cost. The rest is how many cycles the
+kernels' own code takes, which was fitted to benchmarks on Hopper; docs/probes.md has the method.
 """
 
 from dataclasses import dataclass
@@ -35,15 +35,9 @@ _KERNEL_COSTS = {"hopper": _KernelCosts(400, 14, 20), "portable": _KernelCosts(2
 class Prediction:
     tokens_per_s: float
     limit: Literal["stream", "sync"]
-    stream_us: float  # for each token
+    stream_us: float  # of the weights, for each token
     sync_us: float
     attention_us: float  # reading the KV cache, which comes on top
-
-    def __str__(self) -> str:
-        return (
-            f"{self.tokens_per_s:,.1f} tokens/s, limited by {self.limit} (a token's stream takes "
-            f"{self.stream_us:,.0f} us, its sync {self.sync_us:,.0f} and its KV cache {self.attention_us:,.0f})"
-        )
 
 
 def predict(target: Target, config: Any, probes: Measurements | Skipped, context: int) -> Prediction | Skipped:
@@ -110,5 +104,5 @@ def _on_cpu(dims: Dimensions, config: Any, probes: Measurements, context: int) -
 
 
 def _prediction(weights_us: float, stream_us: float, sync_us: float, attention_us: float) -> Prediction:
-    limit: Literal["stream", "sync"] = "stream" if stream_us >= sync_us else "sync"
+    limit: Literal["stream", "sync"] = "stream" if stream_us + attention_us >= sync_us else "sync"
     return Prediction(1e6 / (weights_us + attention_us), limit, stream_us, sync_us, attention_us)

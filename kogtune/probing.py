@@ -1,8 +1,9 @@
 """Probes, kept in the store. A stored result that this version can't read counts as none."""
 
 import logging
+import os
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from typing import Any, Self, TypeVar
 
@@ -59,9 +60,12 @@ def all_reduce_apart(devices: Sequence[Device], quick: bool) -> AllReduce:
     """In a process of its own, since NCCL can hang where peer access is advertised and doesn't work."""
     worker = Worker(_all_reduce_entry)
     try:
-        return worker.call(_ALL_REDUCE_TIMEOUT_S, devices, quick)
+        found = worker.call(_ALL_REDUCE_TIMEOUT_S, devices, quick)
     finally:
         worker.close()
+    seen = found.latency_us.conditions  # it took this process for another tenant
+    conditions = replace(seen, processes=seen.processes and max(seen.processes - 1, 1))
+    return replace(found, latency_us=replace(found.latency_us, conditions=conditions))
 
 
 def stored(device: Device, store: Store) -> Measurements | Skipped:
@@ -95,6 +99,8 @@ def latest_links(store: Store) -> Dated[Links] | None:
 
 
 def _all_reduce_entry() -> Callable[[Sequence[Device], bool], AllReduce]:
+    # All the GPUs are in this process, so NCCL needs no network, and may take long to look for one.
+    os.environ.update({"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_NET_PLUGIN": "none"})
     return measure_all_reduce
 
 

@@ -7,9 +7,10 @@ found by its PCI address. The partitions of a split card share one, and torch do
 
 import io
 import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
-from functools import partial
+from functools import lru_cache, partial
 from importlib import import_module
 from operator import itemgetter
 from typing import Any
@@ -21,6 +22,9 @@ _NO_NODE = 2**32 - 1  # the kernel's -1, unsigned
 _LINK_KINDS = {1: "PCIe", 2: "xGMI"}
 # As on NVIDIA, running at the power cap doesn't count.
 _SLOWDOWNS = "active_prochot_thrm", "active_socket_thrm", "active_vr_thrm", "active_hbm_thrm"
+_THROTTLE_PERIOD_S = 1  # asking takes a tenth of a second, so an answer is kept for this long
+
+_open_libraries: dict[str, Any] = {}
 
 
 def setup(card: Any) -> Setup:
@@ -40,7 +44,16 @@ def setup(card: Any) -> Setup:
 @contextmanager
 def watching(card: Any) -> Iterator[Callable[[], Conditions]]:
     with _pyrsmi() as rocml, _amdsmi() as smi:
-        yield partial(_conditions, rocml, _indices(rocml, card), smi, _handles(smi, card))
+        handles = _handles(smi, card)
+
+        @lru_cache(maxsize=1)
+        def throttled(_period: float) -> bool | None:
+            violations = _ask(lambda: smi.amdsmi_get_violation_status(handles[0])) or {}
+            slowdowns = [violations[name] for name in _SLOWDOWNS if violations.get(name) not in _NO_ANSWERS]
+            return any(slowdowns) if slowdowns else None
+
+        read = partial(_conditions, rocml, _indices(rocml, card), smi, handles)
+        yield lambda: read(throttled(time.monotonic() // _THROTTLE_PERIOD_S))
 
 
 def attachment(card: Any) -> Attachment:
@@ -69,14 +82,12 @@ def wiring(card: Any, other: Any) -> Wiring:
     return Wiring(_LINK_KINDS.get(kind), f"{hops} hop{'s' * (hops > 1)}" if hops else None, peer_access)
 
 
-def _conditions(rocml: Any, indices: list[int], smi: Any, handles: list[Any]) -> Conditions:
+def _conditions(rocml: Any, indices: list[int], smi: Any, handles: list[Any], throttled: bool | None) -> Conditions:
     # pyrsmi's list is the whole host's, and empty if the call fails.
     is_alone = bool(indices) and _ask(lambda: rocml.smi_get_device_count()) == 1
     processes = _ask(lambda: len(rocml.smi_get_device_compute_process()) or None) if is_alone else None
     if processes is None and len(handles) == 1:
         processes = _ask(lambda: len(smi.amdsmi_get_gpu_process_list(handles[0])))
-    violations = _ask(lambda: smi.amdsmi_get_violation_status(handles[0])) or {}
-    slowdowns = [violations[name] for name in _SLOWDOWNS if violations.get(name) not in _NO_ANSWERS]
     return Conditions(
         sm_clock_mhz=_ask(lambda: smi.amdsmi_get_clock_info(handles[0], smi.AmdSmiClkType.GFX)["clk"]),
         memory_clock_mhz=_ask(lambda: smi.amdsmi_get_clock_info(handles[0], smi.AmdSmiClkType.MEM)["clk"]),
@@ -85,7 +96,7 @@ def _conditions(rocml: Any, indices: list[int], smi: Any, handles: list[Any]) ->
                 handles[0], smi.AmdSmiTemperatureType.HOTSPOT, smi.AmdSmiTemperatureMetric.CURRENT
             )
         ),
-        throttled=any(slowdowns) if slowdowns else None,
+        throttled=throttled,
         processes=processes,
     )
 
@@ -123,6 +134,9 @@ def _amdsmi() -> AbstractContextManager[Any]:
 @contextmanager
 def _opened(module: str, start: str, stop: str) -> Iterator[Any]:
     """The library, or None. Both print to stdout, and pyrsmi would set up the root logger for the whole program."""
+    if module in _open_libraries:  # neither counts its users, so only the first may shut it down
+        yield _open_libraries[module]
+        return
     with ExitStack() as cleanup:
         cleanup.enter_context(redirect_stdout(io.StringIO()))
         logging.root.addHandler(silence := logging.NullHandler())
@@ -133,6 +147,8 @@ def _opened(module: str, start: str, stop: str) -> Iterator[Any]:
             cleanup.callback(_ask, getattr(library, stop))
         except Exception:  # with no ROCm, each fails in several unrelated ways
             library = None
+        _open_libraries[module] = library
+        cleanup.callback(_open_libraries.pop, module)
         yield library
 
 

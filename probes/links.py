@@ -1,8 +1,10 @@
 """The links between GPUs, and from each to the host: how they are wired, and what they carry."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import combinations
+from pathlib import Path
 from statistics import median
 
 import torch
@@ -17,6 +19,8 @@ from kogtune.probes.results import HOST, AllReduce, Figure, Link, Links, Port, S
 _ALONE = Skipped("only one GPU is visible")
 _NO_KERNEL = Skipped("the host runs no kernel")
 _NO_PEER_ACCESS = Skipped("no peer access")
+_COPY_FAILED = Skipped("a plain copy failed, so no kernel was risked")
+_NUMA_NODES = Path("/sys/devices/system/node")
 _SLOW_FRACTION, _SLOW_FLAG_RATIO = 0.7, 2.0  # against the median of the other links
 
 Outcome = Figure | Skipped
@@ -29,7 +33,8 @@ def measure_links(devices: Sequence[Device], quick: bool, all_reduce: Callable[[
         host, ports = [], []
         for gpu in gpus:
             gpu.preload([transfers.kernel(), flags.kernel(gpu)])
-            host += measure_pair(gpu, None)
+            with _on_numa_node(attachment(gpu.device).numa_node):
+                host += measure_pair(gpu, None)
             # An idle PCIe link drops to a slower generation, so this reading follows the transfers.
             ports.append(Port(gpu.address, gpu.device.name, gpu.device.uuid, attachment(gpu.device)))
         peers = tuple(link for one, other in combinations(gpus, 2) for link in measure_pair(one, other))
@@ -54,7 +59,11 @@ def measure_pair(gpu: Gpu, other: End) -> list[Link]:
     # These come first, because a copy is what makes torch enable peer access.
     copies = [one_way(source, target, source or gpu, by_kernel=False) for source, target in directions]
     figures = [copies, both_ways(by_kernel=False)]
-    if other is None or _are_peers(gpu, other):
+    if other and not _are_peers(gpu, other):
+        figures += 4 * [(_NO_PEER_ACCESS, _NO_PEER_ACCESS)]
+    elif other and any(isinstance(copy, Skipped) for copy in copies):  # a kernel's fault would end every later probe
+        figures += 4 * [(_COPY_FAILED, _COPY_FAILED)]
+    else:
         flag = attempt(flags.between_gpus, gpu, other) if other else attempt(flags.with_host, gpu)
         figures += [
             [one_way(source, target, source, by_kernel=True) for source, target in directions],
@@ -62,8 +71,6 @@ def measure_pair(gpu: Gpu, other: End) -> list[Link]:
             both_ways(by_kernel=True),
             (flag, flag),
         ]
-    else:
-        figures += 4 * [(_NO_PEER_ACCESS, _NO_PEER_ACCESS)]
     return [
         Link(_name(source), _name(target), _wiring(source, target), *(figure[way] for figure in figures))
         for way, (source, target) in enumerate(directions)
@@ -89,6 +96,19 @@ def _against_others(link: Link, links: Sequence[Link], figure: str) -> tuple[flo
     ours, others = getattr(link, figure), (getattr(other, figure) for other in links if other is not link)
     theirs = [found.median for found in others if isinstance(found, Figure)]
     return (ours.median, median(theirs)) if isinstance(ours, Figure) and theirs else (0.0, 0.0)
+
+
+@contextmanager
+def _on_numa_node(node: int | None) -> Iterator[None]:
+    """Pinned memory lies where the thread that asks for it runs. From another socket, a good link would look slow."""
+    allowed = os.sched_getaffinity(0)
+    local = {int(cpu.name.removeprefix("cpu")) for cpu in _NUMA_NODES.glob(f"node{node}/cpu[0-9]*")}
+    torch._C._host_emptyCache()  # or torch would hand out the last GPU's pinned memory
+    os.sched_setaffinity(0, allowed & local or allowed)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 def _are_peers(one: Gpu, other: Gpu) -> bool:

@@ -82,6 +82,10 @@ class Latency:
     stream_gb_per_s: float  # the load, for `loaded_ns`
     clock_mhz: float  # the SM's cycles, counted against time
 
+    def __post_init__(self) -> None:
+        if not self.curve:
+            raise ValueError("no working set was timed")
+
 
 @dataclass(frozen=True)
 class Group:

@@ -189,6 +189,16 @@ def test_a_failed_peer_test_is_unknown_and_not_true(monkeypatch, mi300x):
     assert identity.wiring(*visible(monkeypatch, mi300x, 1, 2)) == Wiring()
 
 
+def test_asking_about_links_does_not_shut_the_library_on_a_watcher(monkeypatch):
+    package, calls = install_package(monkeypatch, [OUR_ADDRESS]), []
+    device = identity.identify("cuda:0")
+    package.amdsmi_shut_down = lambda: calls.append("shut down")
+    with identity.watching(device) as read:
+        identity.attachment(device)
+        assert (calls, read().sm_clock_mhz) == ([], 2100)
+    assert calls
+
+
 def test_amdsmi_gives_the_topology_of_cpx_partitions(monkeypatch, mi300x):
     addresses = [f"{card[:-1]}{xcd}" for card in (OTHER_ADDRESS, OUR_ADDRESS) for xcd in range(8)]
     package = install_package(monkeypatch, addresses, modes=("CPX", "NPS4"))

@@ -1,5 +1,6 @@
 """Which link gets which figure, and which is called out, on a made-up host of four GPUs."""
 
+import os
 from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
@@ -84,9 +85,27 @@ def test_without_peer_access_no_kernel_crosses_and_a_broken_link_loses_no_other(
     monkeypatch.setattr(probing, "all_reduce_apart", lambda *_: 1 / 0)
     found, figures = measured(host)
     assert figures["cuda:0", "cuda:3"] == [300, 280, *["no peer access"] * 4]
-    assert figures["cuda:0", "cuda:1"] == [*["failed: the data arrived damaged"] * 5, 2]
+    assert figures["cuda:0", "cuda:1"] == [*["failed: the data arrived damaged"] * 2, *[links._COPY_FAILED.reason] * 4]
     assert figures["cuda:1", "cuda:0"][0] == figures["cuda:1", "cuda:2"][0] == 300
     assert found.all_reduce == Skipped("failed: division by zero")
+
+
+def test_a_host_link_is_measured_from_its_gpus_numa_node(host, monkeypatch, tmp_path):
+    allowed, seen = os.sched_getaffinity(0), []
+    (tmp_path / "node1" / f"cpu{max(allowed)}").mkdir(parents=True)
+    monkeypatch.setattr(links, "_NUMA_NODES", tmp_path)
+    monkeypatch.setattr(links, "attachment", lambda device: Attachment({"cuda:1": 1, "cuda:2": 7}.get(device.address)))
+    monkeypatch.setattr(links.flags, "with_host", lambda gpu: seen.append(os.sched_getaffinity(0)) or Figure(3.0, 0))
+    measured(host)
+    assert seen == [allowed, {max(allowed)}, allowed, allowed]
+
+
+def test_links_that_can_no_longer_be_probed_are_a_change(host, kogtune_json, monkeypatch):
+    kogtune_json("probe")
+    monkeypatch.setattr(probing, "measure_links", lambda *_: 1 / 0)
+    result = kogtune_json("probe")
+    assert len(result["devices"]) == 4
+    assert [change["now"] for change in result["link_changes"]["found"]] == ["failed: division by zero"]
 
 
 def test_changes_follow_a_card_to_its_new_index(host, kogtune_json):

@@ -43,6 +43,10 @@ def test_a_missing_figure_is_never_filled_in(missing):
     assert "kogtune probe" in predicted("qwen3-0.6b", **{missing: Skipped("failed")}).reason
 
 
+def test_at_a_long_context_even_a_small_model_is_limited_by_what_it_streams():
+    assert predicted("smollm2-135m", context=32000).limit == "stream"
+
+
 def test_torch_on_a_gpu_is_not_predicted():
     assert isinstance(predicted("qwen3-0.6b", "torch"), Skipped)
 
@@ -53,7 +57,8 @@ def test_lookup_predicts_once_there_is_a_probe_and_never_probes(kogtune, kogtune
     kogtune("probe", "--quick")
     prediction = kogtune_json("lookup", "shape:qwen3-8b")["prediction"]
     assert (
-        f"{prediction['tokens_per_s']:,.1f} tokens/s, limited by stream" in kogtune("lookup", "shape:qwen3-8b").stdout
+        f"{prediction['tokens_per_s']:,.1f} tokens/s at context 1, limited by stream"
+        in kogtune("lookup", "shape:qwen3-8b").stdout
     )
     db.write_bytes(b"damaged")
     assert "can't be read" in kogtune_json("lookup", "shape:qwen3-8b")["prediction"]["reason"]

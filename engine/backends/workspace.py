@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kogtune.engine.backends.launching import Launcher
 from kogtune.kernels.common.routes import PAGE_WORDS, RouteShape
-from kogtune.probes.chiplets import Chiplets
+from kogtune.probes.gpu.locality import aligned
 from kogtune.probes.results import Skipped
 
 
@@ -20,11 +20,12 @@ class Workspace:
 
     @classmethod
     def allocate(cls, launcher: Launcher, shape: RouteShape) -> Self | Skipped:
-        memory = launcher.empty((shape.workspace_words + PAGE_WORDS,), torch.int32).zero_()
-        words = memory[-memory.data_ptr() // 4 % PAGE_WORDS :][: shape.workspace_words]
+        words = aligned(launcher.empty((shape.workspace_words + PAGE_WORDS,), torch.int32).zero_())
         if shape.copies == 1:
             return cls(words)
-        if not isinstance(found := launcher.map_pages(words), Chiplets):
+        if isinstance(found := launcher.map_pages(words), Skipped):
+            found = launcher.map_pages(words)  # the disturbance may have passed
+        if isinstance(found, Skipped):
             return found
         if found.count != shape.copies:
             return Skipped(f"timing shows {found.count} chiplets, not {shape.copies}")

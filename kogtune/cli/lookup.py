@@ -9,6 +9,9 @@ from kogtune.cli.output import print_fields, print_json, settings
 if TYPE_CHECKING:
     from kogtune.db.store import Store
     from kogtune.engine.target import Options
+    from kogtune.prediction import Prediction
+    from kogtune.probes.identity import Device
+    from kogtune.probes.results import Skipped
 
 
 @click.command()
@@ -19,7 +22,7 @@ def lookup(options: "Options", context: int, store: "Store", as_json: bool) -> N
     """Say which config an engine would start with, why, and what speed the probes predict. Loads no weights."""
     from kogtune.engine.startup import Tunings
     from kogtune.engine.target import resolve
-    from kogtune.prediction import Prediction, predict
+    from kogtune.prediction import predict
     from kogtune.probing import stored
 
     tunings = Tunings(resolve(options, check_memory=False), store)
@@ -35,6 +38,18 @@ def lookup(options: "Options", context: int, store: "Store", as_json: bool) -> N
             "Source": choice.source,
             "Reason": choice.reason,
             "Config": f"{backend}: {settings(config)}",
-            "Predicted": str(prediction) if isinstance(prediction, Prediction) else f"nothing: {prediction.reason}",
+            "Predicted": _describe(prediction, min(context, target.placement.max_context), target.placement.device),
         }
+    )
+
+
+def _describe(prediction: "Prediction | Skipped", context: int, device: "Device") -> str:
+    from kogtune.probes.results import Skipped
+
+    if isinstance(prediction, Skipped):
+        return f"nothing: {prediction.reason}"
+    return (
+        f"{prediction.tokens_per_s:,.1f} tokens/s at context {context:,}, limited by {prediction.limit} "
+        f"(us a token: weights {prediction.stream_us:,.0f}, KV cache {prediction.attention_us:,.0f}, "
+        f"sync {prediction.sync_us:,.0f}){'' if device.is_hopper else '; a projection, checked only on Hopper'}"
     )

@@ -13,7 +13,7 @@ from kogtune.report.links import FIGURES, describe_wiring
 from kogtune.report.table import Table, date, size
 
 # Beyond the repeats' own spread. Latencies also depend on the addresses that a run happens to get.
-_MEMORY_TOLERANCE, _LINK_TOLERANCE, _LATENCY_TOLERANCE = 0.02, 0.1, 0.25
+_MEMORY_TOLERANCE, _PATH_TOLERANCE, _LATENCY_TOLERANCE = 0.02, 0.1, 0.25
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,10 @@ def of_device(earlier: Dated[Probe] | None, now: Probe) -> Changes:
 
 
 def of_links(earlier: Dated[Links] | None, now: Links | Skipped) -> Changes:
-    if earlier is None or isinstance(now, Skipped):
-        return Changes(earlier.recorded_at if earlier else None)
+    if earlier is None:
+        return Changes(None)
+    if isinstance(now, Skipped):
+        return Changes(earlier.recorded_at, (Change("the links probe", "measured", now.reason),))
     # An address means another GPU once CUDA_VISIBLE_DEVICES differs.
     addresses = {gpu.uuid: gpu.address for gpu in now.gpus}
     return Changes(
@@ -93,8 +95,8 @@ def _device_readings(probe: Probe) -> Readings:
         yield "chiplets", locality.summary
         if locality.granule_bytes and locality.near_cycles and locality.far_cycles:
             yield "granule", size(locality.granule_bytes)
-            yield "near atomic, cycles", _Reading(locality.near_cycles, _LINK_TOLERANCE)
-            yield "far atomic, cycles", _Reading(locality.far_cycles, _LINK_TOLERANCE)
+            yield "near atomic, cycles", _Reading(locality.near_cycles, _PATH_TOLERANCE)
+            yield "far atomic, cycles", _Reading(locality.far_cycles, _PATH_TOLERANCE)
     if isinstance(found.latency, Latency):
         for point in found.latency.curve:
             yield f"latency in {size(point.working_set_kib << 10)}, ns", _reading(point.idle_ns, _LATENCY_TOLERANCE)
@@ -104,20 +106,26 @@ def _device_readings(probe: Probe) -> Readings:
             what += f", {PLACEMENTS[cost.placement]}" * (cost.placement != "none") + ", streaming" * cost.loaded
             yield f"{what}, us", _Reading(cost.latency_us, _LATENCY_TOLERANCE, cost.spread)
     if isinstance(launch := found.launch, LaunchCost):
-        for name, spread in launch.spreads.items():
-            yield f"{LAUNCH_FIGURES[name]}, us", _Reading(getattr(launch, name), _LATENCY_TOLERANCE, spread)
+        for name, label in LAUNCH_FIGURES.items():
+            if took_us := getattr(launch, name):
+                yield f"{label}, us", _Reading(took_us, _LATENCY_TOLERANCE, launch.spreads.get(name))
 
 
 def _link_readings(links: Links, addresses: dict[str, str]) -> Readings:
     names = {gpu.address: addresses.get(gpu.uuid, gpu.uuid) for gpu in links.gpus}
     yield "GPUs", ", ".join(sorted(gpu.uuid for gpu in links.gpus))
+    found = links.all_reduce
+    yield (
+        "all-reduce, us",
+        found.reason if isinstance(found, Skipped) else _reading(found.latency_us, _LATENCY_TOLERANCE),
+    )
     for gpu in links.gpus:
         yield f"{names[gpu.address]}: PCIe", str(gpu.attachment.pcie)
     for link in (*links.host, *(() if isinstance(links.peers, Skipped) else links.peers)):
         route = " to ".join(names.get(end, end) for end in (link.source, link.target))
         yield f"{route}: wiring", describe_wiring(link)
         for name, label in FIGURES.items():
-            result, tolerance = getattr(link, name), _LATENCY_TOLERANCE if name.endswith("_us") else _LINK_TOLERANCE
+            result, tolerance = getattr(link, name), _LATENCY_TOLERANCE if name.endswith("_us") else _PATH_TOLERANCE
             yield f"{route}: {label}", result.reason if isinstance(result, Skipped) else _reading(result, tolerance)
 
 

@@ -64,7 +64,7 @@ def _device(probes: Sequence[Dated[Probe]]) -> dict[str, Any]:
     device = latest.record.device
     changed = changes.of_device(next(iter(probes[1:]), None), latest.record)
     return {
-        "order": (len(device.address), device.address),
+        "order": (not device.is_gpu, len(device.address), device.address),
         "device": device,
         "recorded_at": latest.recorded_at,
         "headlines": _headlines(found),

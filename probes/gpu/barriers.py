@@ -17,7 +17,7 @@ from kogtune.kernels.common.words import TAG_BITS, next_tag
 from kogtune.kernels.compiler import Constants
 from kogtune.kernels.portable.exchange import PortableExchange
 from kogtune.probes.chiplets import Chiplets
-from kogtune.probes.gpu.harness import TIMEOUT_MS, Gpu, Kernel
+from kogtune.probes.gpu.harness import LINE_WORDS, TIMEOUT_MS, Gpu, Kernel
 from kogtune.probes.gpu.load import under_load
 from kogtune.probes.gpu.locality import aligned_zeros, map_pages
 from kogtune.probes.results import Placing, SyncCost
@@ -29,7 +29,7 @@ _ROUNDS = 500
 _MEMORY_PAGES = 128
 _THREADS = tl.constexpr(256)
 _LEAF = tl.constexpr(8)  # participants that share a counter of the first level
-_LINE_WORDS = tl.constexpr(32)
+_LINE_WORDS = tl.constexpr(LINE_WORDS)
 _SENTINEL = tl.constexpr(-1)  # a NaN
 
 
@@ -93,7 +93,7 @@ def _seatings(gpu: Gpu) -> Iterator[tuple[int, _Seating]]:
 
 
 def _cost(gpu: Gpu, protocol: str, words: int, seating: _Seating, loaded: bool) -> SyncCost:
-    launch, control = gpu.launcher(_kernel(gpu, protocol, words), gpu.units), gpu.zeros(2 * _LINE_WORDS.value)
+    launch, control = gpu.launcher(_kernel(gpu, protocol, words), gpu.units), gpu.zeros(2 * LINE_WORDS)
     numbers = seating.participants, seating.quota, _ROUNDS, TIMEOUT_MS
 
     def swap() -> None:
@@ -127,7 +127,8 @@ def _swap(
     seat = tl.atomic_add(control + _LINE_WORDS + group, 1)
     rank = group * quota + seat
     if (seat < quota) & (rank < participants):
-        share, index = build.words // participants, tl.arange(0, build.words // _LEAF)
+        # With fewer elements than threads, every replica would store its words again.
+        share, index = build.words // participants, tl.arange(0, max(build.words // _LEAF, _THREADS))
         mine, everyone = rank * share + index, tl.arange(0, build.words)
         tag, wrong = 1, 0
         for turn in range(rounds):

@@ -58,7 +58,7 @@ def _shared_cases(gpu: Gpu) -> Iterator[Callable[..., SyncCost]]:
 
 
 def _placed_cases(gpu: Gpu, chiplets: int) -> Iterator[Callable[..., SyncCost]]:
-    """None if this allocation's map is unclear."""
+    """There are no cases if this allocation's map is unclear."""
     builds = _builds(gpu, chiplets)
     workspace = aligned_zeros(gpu, builds[0].routes.workspace_words)
     found = map_pages(gpu, workspace)
@@ -100,12 +100,13 @@ def _cost(
 def _run_rounds(exchange: "Exchange", layouts: "Layouts", rounds: tl.tensor, build: tl.constexpr) -> None:
     """Every program publishes its share of a vector, then reads all of it."""
     share: tl.constexpr = _WORDS // build.programs
-    mine = tl.program_id(0) * share + layouts.columns(share)
+    index = layouts.columns(max(share, layouts.threads))  # with fewer, replicas would store the words again
+    mine = tl.program_id(0) * share + index
     everyone = layouts.columns(_WORDS)
     tag, heard = 1, 0
     for turn in range(rounds):
         buffer = _HEADER_WORDS + turn % 2 * _WORDS
-        exchange.publish(buffer + mine, heard & ~TAG_MASK, tag, mine >= 0)
+        exchange.publish(buffer + mine, heard & ~TAG_MASK, tag, index < share)
         exchange.end_phase()
         heard = tl.max(exchange.settle(buffer + everyone, exchange.peek(buffer + everyone, tag, everyone >= 0), tag), 0)
         tag = next_tag(tag)

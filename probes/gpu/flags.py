@@ -7,11 +7,10 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels import vendor
-from kogtune.probes.gpu.harness import TIMEOUT_MS, Gpu, Kernel
+from kogtune.probes.gpu.harness import LINE_WORDS, TIMEOUT_MS, Gpu, Kernel
 from kogtune.probes.results import Figure
 
 _TRIPS = tl.constexpr(500)  # in each repeat
-_LINE_WORDS = 32
 _TIMEOUT_NS = tl.constexpr(TIMEOUT_MS * 10**6)
 _TRIES_PER_CHECK = tl.constexpr(1024)  # of the clock
 
@@ -22,7 +21,7 @@ def kernel(gpu: Gpu) -> Kernel:
 
 
 def between_gpus(server: Gpu, returner: Gpu) -> Figure:
-    ours, theirs = server.zeros(_LINE_WORDS), returner.zeros(_LINE_WORDS)
+    ours, theirs = server.zeros(LINE_WORDS), returner.zeros(LINE_WORDS)
     players = _Player(server), _Player(returner)  # all is loaded and allocated before either spins
     players[0].start(ours, theirs, serves=True)
     players[1].start(theirs, ours, serves=False)
@@ -34,13 +33,13 @@ def between_gpus(server: Gpu, returner: Gpu) -> Figure:
 
 def with_host(gpu: Gpu) -> Figure:
     """Both flags are in pinned memory, as the engine's are. The host's end is a Python loop, as the engine's is."""
-    pinned, player = torch.zeros(2 * _LINE_WORDS, dtype=torch.int32, pin_memory=True), _Player(gpu)
+    pinned, player = torch.zeros(2 * LINE_WORDS, dtype=torch.int32, pin_memory=True), _Player(gpu)
     flags, last = pinned.numpy().data, (gpu.repeats + 1) * _TRIPS.value
-    player.start(pinned[_LINE_WORDS:], pinned, serves=True)
+    player.start(pinned[LINE_WORDS:], pinned, serves=True)
     answered, deadline = 0, time.monotonic() + TIMEOUT_MS / 1e3
     while answered < last and time.monotonic() < deadline:
         if flags[0] > answered:
-            flags[_LINE_WORDS] = answered = flags[0]
+            flags[LINE_WORDS] = answered = flags[0]
     return player.round_trip_us()
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -20,8 +21,9 @@ from kogtune.probes.readings import Conditions
 from kogtune.probes.results import Figure
 
 TIMEOUT_MS = 2000  # for any wait in a kernel
+LINE_WORDS = 32  # a cache line
 _REPEATS, _QUICK_REPEATS = 9, 3
-_GATE_CYCLES = 20_000_000  # about 10 ms
+_GATE_CYCLES = 20_000_000, 200_000_000  # about 10 ms, and longer for a host that needs it
 
 Work = Callable[[], object]
 
@@ -53,6 +55,10 @@ class Gpu:
     def even_units(self) -> int:
         """The most SMs that are a power of two."""
         return power_of_two_above(self.units + 1) // 2
+
+    @cached_property
+    def side_stream(self) -> torch.Stream:
+        return torch.Stream(self.address)
 
     def launcher(self, kernel: Kernel, programs: int) -> Callable[..., None]:
         """Loads the kernel now, since loading would wait for any that is running. Launches leave out its constants."""
@@ -88,7 +94,7 @@ class Gpu:
         work()  # also keeps the GPU busy while the first repeat is queued
         if not gated:
             return intervals_us([mark(), *(mark(work) for _ in range(self.repeats))])
-        return [intervals_us([mark(_hold_stream), mark(work)])[0] for _ in range(self.repeats)]
+        return [_gated_us(work) for _ in range(self.repeats)]
 
     def figure(self, repeats: Iterable[float]) -> Figure:
         return Figure.of(repeats, self.conditions())
@@ -98,10 +104,6 @@ class Gpu:
 def probing(device: Device, quick: bool) -> Iterator[Gpu]:
     with watching(device) as conditions:
         yield Gpu(device, quick, conditions)
-
-
-def _hold_stream() -> None:
-    torch.cuda._sleep(_GATE_CYCLES)  # type: ignore[no-untyped-call]
 
 
 def mark(after: Work = tuple) -> torch.Event:
@@ -114,3 +116,11 @@ def mark(after: Work = tuple) -> torch.Event:
 def intervals_us(marks: list[torch.Event]) -> list[float]:
     marks[-1].synchronize()  # not the whole device, where another stream may be waiting for us
     return [start.elapsed_time(end) * 1e3 for start, end in pairwise(marks)]
+
+
+def _gated_us(work: Work) -> float:
+    for cycles in _GATE_CYCLES:
+        marks = [mark(partial(torch.cuda._sleep, cycles)), mark(work)]
+        if not marks[0].query():
+            return intervals_us(marks)[0]
+    raise RuntimeError("the host was too slow to queue the launches ahead of the GPU")

@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels import vendor
-from kogtune.probes.gpu.harness import Gpu, Kernel
+from kogtune.probes.gpu.harness import LINE_WORDS, Gpu, Kernel
 from kogtune.probes.gpu.load import under_load
 from kogtune.probes.results import Figure, Latency, LatencyPoint
 
 _WORKING_SETS_KIB = (16, 128, 512, 2 << 10, 8 << 10, 16 << 10, 32 << 10, 64 << 10, 256 << 10, 1 << 20)
 _QUICK_WORKING_SETS_KIB = (16, 2 << 10, 16 << 10, 1 << 20)
-_LINE_WORDS = 32
+_INFINITY_CACHE_BYTES = 256 << 20  # decides only which working sets are read once before they are timed
 _STEPS = tl.constexpr(2000)  # in each repeat
 
 
@@ -28,11 +28,12 @@ def measure(gpu: Gpu) -> Latency:
     chains = {kib: _chain(gpu, kib << 10) for kib in wanted if kib << 10 <= most}
     launch = gpu.launcher(kernel(gpu), 1)
     marks = torch.empty(gpu.repeats + 1, 2, dtype=torch.int64, device=gpu.address)
+    cache_bytes = _INFINITY_CACHE_BYTES if gpu.device.is_amd else 2 * (gpu.device.hardware.l2_bytes or 0)
     clocks_mhz: list[float] = []
 
     def latency_ns(chain: torch.Tensor) -> Figure:
-        could_be_cached = chain.nbytes <= 2 * (gpu.device.hardware.l2_bytes or 0)
-        launch(chain, marks, len(chain) // _LINE_WORDS if could_be_cached else _STEPS.value, gpu.repeats)
+        could_be_cached = chain.nbytes <= cache_bytes
+        launch(chain, marks, len(chain) // LINE_WORDS if could_be_cached else _STEPS.value, gpu.repeats)
         intervals = marks.cpu().diff(dim=0).tolist()
         clocks_mhz.extend(cycles % 2**32 / ns * 1e3 for ns, cycles in intervals)
         return gpu.figure(ns / _STEPS.value for ns, _ in intervals)
@@ -45,8 +46,8 @@ def measure(gpu: Gpu) -> Latency:
 def _chain(gpu: Gpu, size_bytes: int) -> torch.Tensor:
     """Each line leads to another, through all of them: a congruential generator of full period."""
     chain = gpu.zeros(size_bytes // 4)
-    lines = len(chain) // _LINE_WORDS
-    chain[::_LINE_WORDS] = (torch.arange(lines, device=gpu.address) * 1_664_525 + 1_013_904_223) % lines * _LINE_WORDS
+    lines = len(chain) // LINE_WORDS
+    chain[::LINE_WORDS] = (torch.arange(lines, device=gpu.address) * 1_664_525 + 1_013_904_223) % lines * LINE_WORDS
     return chain
 
 

@@ -26,13 +26,13 @@ def kernel(gpu: Gpu) -> Kernel:
 
 def under_load(gpu: Gpu, measure: Callable[[], Result]) -> tuple[Result, float]:
     """The result, and the stream's GB/s. `measure` must have run before: loading a kernel waits for the stream."""
-    programs, side = _PROGRAMS_PER_SM * gpu.units, torch.Stream(gpu.address)
+    programs = _PROGRAMS_PER_SM * gpu.units
     words = gpu.zeros(gpu.affordable_bytes(_BUFFER_BYTES) // 4)
     sink, passes, stop = gpu.zeros(programs), gpu.zeros(programs), gpu.zeros(1)
     launch = gpu.launcher(kernel(gpu), programs)
     stop.fill_(0)  # loads the kernel that will set it
     torch.cuda.synchronize()
-    with side:
+    with gpu.side_stream:
         marks = [mark(), mark(lambda: launch(words, sink, passes, stop, len(words) // _BLOCK_WORDS))]
     try:
         result = measure()

@@ -39,8 +39,12 @@ def map_pages(gpu: Gpu, pages: torch.Tensor) -> Chiplets | Skipped:
 
 
 def aligned_zeros(gpu: Gpu, words: int, alignment_words: int = PAGE_WORDS) -> torch.Tensor:
-    memory = gpu.zeros(words + alignment_words)
-    return memory[-memory.data_ptr() // 4 % alignment_words :][:words]
+    return aligned(gpu.zeros(words + alignment_words), alignment_words)
+
+
+def aligned(memory: torch.Tensor, alignment_words: int = PAGE_WORDS) -> torch.Tensor:
+    """All but `alignment_words` of it."""
+    return memory[-memory.data_ptr() // 4 % alignment_words :][: len(memory) - alignment_words]
 
 
 def _time_addresses(gpu: Gpu, memory: torch.Tensor, stride_words: int) -> Timings:
