@@ -35,6 +35,7 @@ class Space:
 def hopper_space(placement: Placement, probes: Measurements, context: int) -> Space:
     default = asdict(HopperBackend.default_config(placement))
     choices, guess = _monokernel_start(HopperBackend.name, hopper.CHOICES, default, placement, probes, context)
+    default_tiles = dict(guess)  # with the exchange that the probes favour
     if isinstance(probes.bandwidth, Bandwidth) and probes.bandwidth.curve:
         # Past the knee, bytes in flight buy little bandwidth and still delay the polls.
         knee, plateau = probes.bandwidth.reaches(0.95), probes.bandwidth.reaches(0.995)
@@ -50,7 +51,7 @@ def hopper_space(placement: Placement, probes: Measurements, context: int) -> Sp
         variants = ({**seed, "copy_kib": kib} for kib in reversed(choices["copy_kib"]) if kib <= seed["copy_kib"])
         return next(filter(is_legal, variants), None)
 
-    seeds = map(made_legal, (guess, default, *neighbours(guess, choices)))
+    seeds = map(made_legal, (guess, default_tiles, default, *neighbours(guess, choices)))
     return Space(choices, tuple(filter(None, seeds)), is_legal)
 
 
