@@ -15,7 +15,7 @@ from kogtune.probes.identity import Device, Hardware
 from kogtune.probes.results import Bandwidth, SyncCost
 from kogtune.tuner import confirm
 from kogtune.tuner.search import Search, identity
-from kogtune.tuner.space import hopper_space, portable_space, torch_space
+from kogtune.tuner.space import Space, hopper_space, neighbours, portable_space, torch_space
 
 GRID = Grid("llama-3.2-1b")
 PLACEMENT, DEFAULT, SPEEDS = GRID.placement, GRID.default, GRID.speeds
@@ -24,6 +24,12 @@ recorded_space, replay = GRID.space, GRID.replay
 
 def exchange(protocol, latency_us, kernel, placement="none"):
     return SyncCost(protocol, 128, 2048, latency_us, loaded=True, placement=placement, kernel=kernel)
+
+
+def proposed(space, count):
+    search = Search(space)
+    seeds = search.ask(count)
+    return seeds + search.ask(count - len(seeds))
 
 
 def speeds(trials):
@@ -47,6 +53,17 @@ def test_with_no_seeds_the_search_learns_where_the_fast_configs_are():
     space = replace(recorded_space(NO_PROBES), seeds=())
     later = [speed for seed in range(4) for speed in speeds(replay(Search(space, seed=seed), 30)[15:])]
     assert mean(later) > 1.01 * mean(SPEEDS.values())
+
+
+def test_steps_that_each_paid_are_tried_together_as_soon_as_the_seeds_are_done():
+    start, gains = dict.fromkeys("abcdefgh", 0), {"b": 0.03, "e": 0.02, "f": 0.015, "h": 0.01}
+    choices = dict.fromkeys(start, (0, 1))
+    search = Search(Space(choices, (start, *neighbours(start, choices)), lambda config: config["b"] + config["f"] < 2))
+    seeds = search.ask(12)
+    for config in seeds:
+        search.tell(Trial(config, 80, "ok", 1 + sum(gains.get(name, -0.05) for name in config if config[name])))
+    assert len(seeds) == 9
+    assert search.ask(2) == [start | {"b": 1, "e": 1}, start | {"b": 1, "e": 1, "h": 1}]
 
 
 def test_the_search_learns_from_failures():
@@ -81,7 +98,7 @@ def test_the_probes_prune_the_portable_space_and_every_proposal_is_legal():
     starved = space.seeds[0] | {"tile_rows": 4, "warps": 4, "tile_width": 1024, "tiles_ahead": 1}  # 8 KiB in flight
     assert not space.is_legal(starved)
     assert portable_space(PLACEMENT, NO_PROBES, 160).is_legal(starved)
-    proposals = Search(space).ask(30)
+    proposals = proposed(space, 30)
     assert len(proposals) == 30
     assert all(PortableBackend.is_legal(config, PLACEMENT) for config in proposals)
     assert all(len({config[name] for config in proposals}) > 1 for name in ("tile_width", "tiles_ahead", "warps"))
@@ -115,7 +132,7 @@ def test_placement_is_tried_only_where_a_page_has_one_home_and_first_only_where_
 def test_every_proposal_is_legal(shape, sms):
     h100 = PLACEMENT.device
     placement = placement_of(shape, replace(h100, hardware=replace(h100.hardware, units=sms)))
-    proposals = Search(hopper_space(placement, PROBES, 5000)).ask(30)
+    proposals = proposed(hopper_space(placement, PROBES, 5000), 30)
     assert len(set(map(identity, proposals))) == 30
     assert all(HopperBackend.is_legal(config, placement) for config in proposals)
 

@@ -19,6 +19,7 @@ class Workspace:
     far: Tensor | None = None  # the same with every program polling another chiplet's copy, for comparison
 
     @classmethod
+    @torch.inference_mode(False)  # or it could be cleared only in that mode
     def allocate(cls, launcher: Launcher, shape: RouteShape) -> Self | Skipped:
         words = aligned(launcher.empty((shape.workspace_words + PAGE_WORDS,), torch.int32).zero_())
         if shape.copies == 1:

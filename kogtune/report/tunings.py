@@ -8,6 +8,7 @@ from statistics import median
 from kogtune.db.records import Dated, Key, Parameters, Trial, Tuning
 from kogtune.db.store import Store
 from kogtune.report.table import NO_FIGURE, Table, date
+from kogtune.tuner.comparisons import comparisons
 
 
 @dataclass(frozen=True)
@@ -59,14 +60,9 @@ def gain(tuning: Tuning) -> str:
 
 def effects(trials: Sequence[Trial]) -> list[Effect]:
     """Largest first. The search steps along one axis at a time, so most parameters have such trials."""
-    alike: dict[tuple[str, object], dict[object, float]] = defaultdict(dict)
-    for trial in trials:
-        for name, value in trial.config.items() if trial.tokens_per_s else ():
-            alike[name, frozenset(trial.config.items() - {(name, value)})][value] = trial.tokens_per_s or 0.0
     gains = defaultdict(list)
-    for (name, _), speeds in alike.items():
-        if len(speeds) > 1:
-            gains[name].append(max(speeds.values()) / min(speeds.values()) - 1)
+    for name, speeds in comparisons(trials):
+        gains[name].append(max(speeds.values()) / min(speeds.values()) - 1)
     return sorted((Effect(name, median(found), len(found)) for name, found in gains.items()), key=lambda it: -it.gain)
 
 

@@ -1,13 +1,14 @@
-"""Proposes configs: the seeds first, then Optuna's TPE and the leader's neighbours in turn. It measures nothing."""
+"""Proposes configs: the seeds, then blends of what paid, then Optuna's TPE and the leaders' neighbours in turn."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
 from kogtune.db.records import Parameters, Trial
+from kogtune.tuner.comparisons import promising_changes
 from kogtune.tuner.space import Space, neighbours
 
 _SAMPLER_ATTEMPTS = 30  # many of its proposals are illegal or repeats
@@ -44,7 +45,9 @@ class Search:
     def ask(self, count: int) -> list[Parameters]:
         """Up to `count` legal configs that are new. None at all means that the space is exhausted."""
         batch: list[Parameters] = []
-        while len(batch) < count and (config := next(filter(self._is_new, self._candidates()), None)):
+        # What follows the seeds builds on their results, so it waits for the next batch.
+        candidates = (lambda: self._space.seeds) if any(map(self._is_new, self._space.seeds)) else self._candidates
+        while len(batch) < count and (config := next(filter(self._is_new, candidates()), None)):
             self._proposed.add(identity(config))
             batch.append({name: config[name] for name in self._space.choices})
         return batch
@@ -68,7 +71,7 @@ class Search:
         return sorted(passed, key=lambda trial: -(trial.tokens_per_s or 0.0))[:count]
 
     def _candidates(self) -> Iterable[Parameters]:
-        yield from self._space.seeds
+        yield from self._blends()
         choices = self._space.choices
         # TPE finds the right region, but seldom the one untried step that is left beside the best config.
         if len(self._proposed) % 2:
@@ -80,6 +83,14 @@ class Search:
             yield {name: choices[name][index] for name, index in asked.params.items()}
         for _ in range(_RANDOM_ATTEMPTS):
             yield {name: self._random.choice(values) for name, values in choices.items()}
+
+    def _blends(self) -> Iterator[Parameters]:
+        """The leader with more and more of the steps that paid elsewhere. Small gains mostly add up."""
+        for leader in self.leaders(1):
+            blend = leader.config
+            for name, value in promising_changes(leader.config, self._latest.values()):
+                if self._space.is_legal(changed := {**blend, name: value}):
+                    yield (blend := changed)
 
     def _is_new(self, config: Parameters) -> bool:
         return identity(config) not in self._proposed and self._space.is_legal(config)

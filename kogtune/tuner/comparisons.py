@@ -1,0 +1,32 @@
+"""What one parameter does, as told by trials that differ in nothing else."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from statistics import mean
+from typing import Any
+
+from kogtune.db.records import Parameters, Trial
+
+
+def comparisons(trials: Iterable[Trial]) -> Iterator[tuple[str, dict[Any, float]]]:
+    """A parameter and the speed of each of its values, for each set of such trials."""
+    alike: dict[tuple[str, object], dict[Any, float]] = defaultdict(dict)
+    for trial in trials:
+        if trial.tokens_per_s:
+            for name, value in trial.config.items():
+                alike[name, frozenset(trial.config.items() - {(name, value)})][value] = trial.tokens_per_s
+    return ((name, speeds) for (name, _), speeds in alike.items() if len(speeds) > 1)
+
+
+def promising_changes(config: Parameters, trials: Iterable[Trial]) -> list[tuple[str, Any]]:
+    """For each parameter, the value that has done best against this config's, if one has beaten it. Largest first."""
+    ratios = defaultdict(list)
+    for name, speeds in comparisons(trials):
+        if ours := speeds.get(config.get(name)):
+            for value, speed in speeds.items():
+                ratios[name, value].append(speed / ours)
+    best: dict[str, Any] = {}
+    for name, value in sorted(ratios, key=lambda change: -mean(ratios[change])):
+        if mean(ratios[name, value]) > 1:
+            best.setdefault(name, value)
+    return list(best.items())
