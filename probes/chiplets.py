@@ -43,9 +43,11 @@ class Chiplets:
 
 
 def find_chiplets(timings: Timings) -> Chiplets | Skipped:
+    """Engines call this as they start. It avoids `np.unique` and `np.percentile`, which take long to import `np.ma`."""
     # A disturbance only ever adds time, so take the least of a few passes, and cap what is still far out.
     halves = np.stack([half.min(0) for half in np.array_split(timings.cycles, 2)])
-    first, second = map(_pairwise_part, halves.clip(max=np.percentile(halves, 99.5)))
+    rank = halves.size * 995 // 1000
+    first, second = map(_pairwise_part, halves.clip(max=np.partition(halves, rank, axis=None)[rank]))
     repeating = float((first * second).sum())
     agreement = repeating / (float(np.linalg.norm(first) * np.linalg.norm(second)) or 1.0)
     evidence = f"the pattern's correlation between passes is {agreement:.2f}"
@@ -100,7 +102,7 @@ def _distances(points: Floats, centres: Floats) -> Floats:
 
 
 def _group_means(rows: Floats, groups: Integers) -> Floats:
-    return np.stack([rows[groups == group].mean(0) for group in np.unique(groups)])
+    return np.stack([rows[groups == group].mean(0) for group in sorted(set(groups))])
 
 
 def _cluster(points: Floats, count: int) -> Integers:
@@ -120,7 +122,7 @@ def _are_tight(points: Floats, groups: Integers) -> bool:
 
 
 def _numbered(groups: Integers, sites: Integers) -> Integers:
-    lowest_sites = [sites[groups == group].min() for group in np.unique(groups)]
+    lowest_sites = [sites[groups == group].min() for group in sorted(set(groups))]
     return np.argsort(np.argsort(lowest_sites))[groups]
 
 
