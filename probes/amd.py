@@ -148,7 +148,7 @@ def _opened(module: str, start: str, stop: str) -> Iterator[Any]:
         except Exception:  # with no ROCm, each fails in several unrelated ways
             library = None
         _open_libraries[module] = library
-        cleanup.callback(_open_libraries.pop, module)
+        cleanup.callback(_open_libraries.pop, module, None)
         yield library
 
 

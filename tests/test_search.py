@@ -1,7 +1,7 @@
 """The search and the confirmation, replayed on timings recorded from an H100."""
 
 import random
-from dataclasses import replace
+from dataclasses import asdict, replace
 from statistics import mean
 
 import pytest
@@ -135,6 +135,13 @@ def test_every_proposal_is_legal(shape, sms):
     proposals = proposed(hopper_space(placement, PROBES, 5000), 30)
     assert len(set(map(identity, proposals))) == 30
     assert all(HopperBackend.is_legal(config, placement) for config in proposals)
+
+
+@pytest.mark.parametrize("backend", [HopperBackend, PortableBackend])
+def test_a_stored_config_that_names_no_copies_is_still_legal(backend):
+    stored = asdict(backend.default_config(PLACEMENT))
+    del stored["copies"]
+    assert backend.is_legal(stored, PLACEMENT)
 
 
 def test_the_probes_prune_and_seed_the_cpu_space():
