@@ -21,10 +21,10 @@ _LOCK_TIMEOUT_S = 60
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
+def reading(path: Path) -> Iterator[tuple[duckdb.DuckDBPyConnection, int]]:
+    """A connection, and the file's schema version."""
     with _explained(path, "read"), _attached(path, "READ_ONLY") as connection:
-        schema.read_version(connection, path)
-        yield connection
+        yield connection, schema.read_version(connection, path)
 
 
 @contextmanager

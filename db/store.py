@@ -11,7 +11,7 @@ from platformdirs import user_data_path
 
 from kogtune.db.file import reading, writing
 from kogtune.db.records import Dated, Key, StoreError, Trial, Tuning
-from kogtune.db.schema import TABLES, read_version
+from kogtune.db.schema import TABLES
 
 _KEY_COLUMNS = [field.name for field in fields(Key)]
 _KEY = ", ".join(_KEY_COLUMNS)
@@ -99,8 +99,8 @@ class Store:
         """Readers never migrate, so a file of a version before `since` has no rows to give."""
         if not self.exists():
             return []
-        with reading(self.path) as connection:
-            return connection.execute(query, values).fetchall() if read_version(connection, self.path) >= since else []
+        with reading(self.path) as (connection, version):
+            return connection.execute(query, values).fetchall() if version >= since else []
 
     def _parse(self, text: str) -> dict[str, Any]:
         try:

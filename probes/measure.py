@@ -11,9 +11,8 @@ from kogtune.probes import cpu
 from kogtune.probes.gpu import bandwidth, barriers, exchange, latency, launch, load, locality
 from kogtune.probes.gpu.harness import Gpu, Kernel, probing
 from kogtune.probes.identity import Device, conditions
-from kogtune.probes.results import Bandwidth, Locality, Measurements, Skipped, attempt
+from kogtune.probes.results import Bandwidth, Locality, Measurements, Skipped, attempt, repeat_count
 
-_CPU_REPEATS, _QUICK_CPU_REPEATS = 9, 3
 _GPUS_ONLY = Skipped("it applies only to a GPU")
 _UNSUPPORTED = Skipped("it shares device code with the monokernels, which this GPU can't run")
 
@@ -22,7 +21,7 @@ Result = TypeVar("Result")
 
 def measure(device: Device, quick: bool = False) -> Measurements:
     if not device.is_gpu:
-        sync = attempt(cpu.measure_sync, device, _QUICK_CPU_REPEATS if quick else _CPU_REPEATS)
+        sync = attempt(cpu.measure_sync, device, repeat_count(quick))
         rates = measure_bandwidth(device, quick)
         return Measurements(rates, sync, _GPUS_ONLY, _GPUS_ONLY, conditions(device), _GPUS_ONLY, _GPUS_ONLY)
     with probing(device, quick) as gpu:
@@ -47,7 +46,7 @@ def measure(device: Device, quick: bool = False) -> Measurements:
 
 def measure_bandwidth(device: Device, quick: bool = False) -> Bandwidth | Skipped:
     if not device.is_gpu:
-        return attempt(cpu.measure_bandwidth, device, _QUICK_CPU_REPEATS if quick else _CPU_REPEATS)
+        return attempt(cpu.measure_bandwidth, device, repeat_count(quick))
     with probing(device, quick) as gpu:
         return _attempt(bandwidth.measure, gpu)
 

@@ -33,6 +33,11 @@ def attempt(
         return Skipped(f"failed: {next(iter(str(error).strip().splitlines()), type(error).__name__)}")
 
 
+def repeat_count(quick: bool) -> int:
+    """How many timings make a figure."""
+    return 3 if quick else 9
+
+
 @dataclass(frozen=True)
 class Figure:
     median: float
@@ -197,3 +202,7 @@ class Links:
     peers: tuple[Link, ...] | Skipped
     all_reduce: AllReduce | Skipped
     slow: tuple[str, ...]  # a sentence for each link that is well below its peers
+
+    @property
+    def every(self) -> tuple[Link, ...]:
+        return self.host if isinstance(self.peers, Skipped) else self.host + self.peers

@@ -50,8 +50,7 @@ def host(monkeypatch):
 def measured(host):
     found = probing.probe_links(host.devices, Store())
     assert probing.latest_links(Store()).record == found
-    every = (*found.host, *(() if isinstance(found.peers, Skipped) else found.peers))
-    results = {(link.source, link.target): list(vars(link).values())[3:] for link in every}
+    results = {(link.source, link.target): list(vars(link).values())[3:] for link in found.every}
     return found, {route: [getattr(it, "median", None) or it.reason for it in row] for route, row in results.items()}
 
 

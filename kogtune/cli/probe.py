@@ -35,4 +35,4 @@ def probe(quick: bool, store: "Store", as_json: bool) -> None:
     if as_json:
         print_json({"devices": results, "links": asdict(links), "link_changes": changed.to_json()})
     else:
-        print_tables("Links", [*link_tables(links), *[changed.table()] * devices[0].is_gpu])
+        print_tables("Links", [*link_tables(links), changed.table()] if devices[0].is_gpu else link_tables(links))

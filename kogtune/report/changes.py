@@ -121,7 +121,7 @@ def _link_readings(links: Links, addresses: dict[str, str]) -> Readings:
     )
     for gpu in links.gpus:
         yield f"{names[gpu.address]}: PCIe", str(gpu.attachment.pcie)
-    for link in (*links.host, *(() if isinstance(links.peers, Skipped) else links.peers)):
+    for link in links.every:
         route = " to ".join(names.get(end, end) for end in (link.source, link.target))
         yield f"{route}: wiring", describe_wiring(link)
         for name, label in FIGURES.items():

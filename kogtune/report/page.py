@@ -130,8 +130,7 @@ def _sync_chart(found: Measurements) -> Chart | None:
 
 
 def _links(dated: Dated[Links]) -> dict[str, Any]:
-    links = dated.record
-    every = [*links.host, *(() if isinstance(links.peers, Skipped) else links.peers)]
+    links, every = dated.record, dated.record.every
     figures = {(link.source, link.target): link.copy_engine_gb_per_s for link in every}
     rates = {route: figure.median for route, figure in figures.items() if isinstance(figure, Figure)}
     return {"recorded_at": dated.recorded_at, "ends": ends_of(every), "rates": rates, "tables": link_tables(links)}

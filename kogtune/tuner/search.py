@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import optuna
@@ -45,9 +46,13 @@ class Search:
     def ask(self, count: int) -> list[Parameters]:
         """Up to `count` legal configs that are new. None at all means that the space is exhausted."""
         batch: list[Parameters] = []
-        # What follows the seeds builds on their results, so it waits for the next batch.
-        candidates = (lambda: self._space.seeds) if any(map(self._is_new, self._space.seeds)) else self._candidates
-        while len(batch) < count and (config := next(filter(self._is_new, candidates()), None)):
+        seeds = list(filter(self._is_new, self._space.seeds))
+        blends = list(self._blends())
+        while len(batch) < count:
+            # What follows the seeds builds on their results, so it waits for the next batch.
+            candidates = seeds or chain(blends, self._explorations())
+            if (config := next(filter(self._is_new, candidates), None)) is None:
+                break
             self._proposed.add(identity(config))
             batch.append({name: config[name] for name in self._space.choices})
         return batch
@@ -70,8 +75,7 @@ class Search:
         )
         return sorted(passed, key=lambda trial: -(trial.tokens_per_s or 0.0))[:count]
 
-    def _candidates(self) -> Iterable[Parameters]:
-        yield from self._blends()
+    def _explorations(self) -> Iterator[Parameters]:
         choices = self._space.choices
         # TPE finds the right region, but seldom the one untried step that is left beside the best config.
         if len(self._proposed) % 2:

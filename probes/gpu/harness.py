@@ -18,11 +18,10 @@ from kogtune.kernels.dimensions import power_of_two_above
 from kogtune.kernels.vendor import Machine
 from kogtune.probes.identity import Device, free_bytes, watching
 from kogtune.probes.readings import Conditions
-from kogtune.probes.results import Figure
+from kogtune.probes.results import Figure, repeat_count
 
 TIMEOUT_MS = 2000  # for any wait in a kernel
 LINE_WORDS = 32  # a cache line
-_REPEATS, _QUICK_REPEATS = 9, 3
 _GATE_CYCLES = 20_000_000, 200_000_000  # about 10 ms, and longer for a host that needs it
 
 Work = Callable[[], object]
@@ -48,7 +47,7 @@ class Gpu:
         self.device, self.quick, self.conditions = device, quick, conditions
         self.address, self.units = device.address, device.hardware.units
         self.machine = Machine(device.hardware.architecture)
-        self.repeats = _QUICK_REPEATS if quick else _REPEATS
+        self.repeats = repeat_count(quick)
         self._loaded: dict[object, CompiledKernel] = {}
 
     @property
