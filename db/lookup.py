@@ -8,6 +8,7 @@ from kogtune.db.records import CONTEXT_RANGES, Key, Parameters, Tuning
 
 Source = Literal["tuned", "nearest", "default"]
 
+_MUST_MATCH = "model", "backend", "architecture", "lanes"
 # How a near miss may differ, worst first.
 _DIFFERENCES = {
     "hardware": "other hardware of this architecture",
@@ -28,11 +29,7 @@ def find(
     tunings: Iterable[Tuning], key: Key, driver: str | None, objection: Callable[[Parameters], str | None]
 ) -> Match:
     """`objection` says why a config can't run here. Of equally near `tunings`, the first wins."""
-    related = [
-        tuning
-        for tuning in tunings
-        if (tuning.key.model, tuning.key.backend, tuning.key.architecture) == (key.model, key.backend, key.architecture)
-    ]
+    related = [tuning for tuning in tunings if all(getattr(tuning.key, it) == getattr(key, it) for it in _MUST_MATCH)]
     if not related:
         return Match("default", "this model has no tuning for this device; `kogtune tune` makes one")
     usable = [tuning for tuning in related if objection(tuning.config) is None]

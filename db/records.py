@@ -32,6 +32,7 @@ class Key:
     context_range: str
     backend: str
     kernel: str
+    lanes: str = ""  # how the model is spread over devices; empty for one
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Tuning:
     default_tokens_per_s: float | None  # None if the default config failed
     driver: str | None
     model_name: str | None = None  # as it was given to the tuner; for people to read, and no part of the key
+    devices: tuple[str, ...] = ()  # the UUID of each shard's device
 
 
 @dataclass(frozen=True)

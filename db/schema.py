@@ -26,6 +26,11 @@ MIGRATIONS = (
     CREATE TABLE links ({_ROW}, result TEXT NOT NULL);
     ALTER TABLE tunings ADD model_name TEXT;
     """,
+    """
+    ALTER TABLE trials ADD lanes TEXT;
+    ALTER TABLE tunings ADD lanes TEXT;
+    ALTER TABLE tunings ADD devices TEXT[];
+    """,
 )
 VERSION = len(MIGRATIONS)
 TABLES = {"probes": 1, "trials": 1, "tunings": 1, "links": 2}  # and the version that brought each

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, astuple, fields
+from dataclasses import asdict, astuple, fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,14 @@ from kogtune.db.schema import TABLES
 
 _KEY_COLUMNS = [field.name for field in fields(Key)]
 _KEY = ", ".join(_KEY_COLUMNS)
-_TUNINGS_OF_ANY_VERSION = "FROM tunings UNION ALL BY NAME SELECT NULL::TEXT AS model_name WHERE false"
+# A table as it is today, whatever the file's version. Rows from before a column have NULL there.
+_CURRENT = """(
+    SELECT * REPLACE (coalesce(lanes, '') AS lanes, coalesce(devices, []) AS devices) FROM (
+        FROM {} UNION ALL BY NAME
+        SELECT NULL::TEXT AS model_name, NULL::TEXT AS lanes, NULL::TEXT[] AS devices WHERE false
+    )
+)"""
+_TRIALS, _TUNINGS = map(_CURRENT.format, ("trials", "tunings"))
 
 
 class Store:
@@ -63,11 +70,12 @@ class Store:
     def trials(self, key: Key) -> list[Trial]:
         """Oldest first."""
         matches = " AND ".join(f"{column} = ?" for column in _KEY_COLUMNS)
-        query = f"SELECT config, context, outcome, tokens_per_s, detail FROM trials WHERE {matches} ORDER BY id"
+        query = f"SELECT config, context, outcome, tokens_per_s, detail FROM {_TRIALS} WHERE {matches} ORDER BY id"
         return [Trial(self._parse(config), *rest) for config, *rest in self._select(query, *astuple(key))]
 
     def add_tuning(self, tuning: Tuning) -> None:
         row = asdict(tuning.key) | vars(tuning) | {"config": json.dumps(dict(tuning.config))}
+        row["devices"] = list(tuning.devices)
         del row["key"]
         self._insert("tunings", row)
 
@@ -82,11 +90,15 @@ class Store:
 
     def _tunings(self, condition: str, *values: object) -> list[Dated[Tuning]]:
         query = f"""
-            SELECT recorded_at, [{_KEY}], config, context, tokens_per_s, default_tokens_per_s, driver, model_name
-            FROM ({_TUNINGS_OF_ANY_VERSION}) {condition} ORDER BY id DESC
+            SELECT recorded_at, [{_KEY}], config, devices, context, tokens_per_s, default_tokens_per_s, driver,
+                   model_name
+            FROM {_TUNINGS} {condition} ORDER BY id DESC
         """
         rows = self._select(query, *values)
-        return [Dated(at, Tuning(Key(*key), self._parse(config), *rest)) for at, key, config, *rest in rows]
+        return [
+            Dated(at, replace(Tuning(Key(*key), self._parse(config), *rest), devices=tuple(devices)))
+            for at, key, config, devices, *rest in rows
+        ]
 
     def _insert(self, table: str, row: dict[str, Any]) -> None:
         row = row | {"recorded_at": datetime.now(UTC).replace(tzinfo=None)}

@@ -7,7 +7,6 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from kogtune.engine.cache import KVCache
 from kogtune.engine.reference import Transformer
 from kogtune.engine.spec import ModelSpec
 from kogtune.engine.weights import Weights
@@ -27,10 +26,9 @@ class Yardstick:
     allowed_error: float
 
     @classmethod
-    def measure(cls, spec: ModelSpec, weights: Weights, token_ids: Sequence[int], prefilled: int) -> Self:
+    def measure(cls, spec: ModelSpec, weights: Sequence[Weights], token_ids: Sequence[int], prefilled: int) -> Self:
         def logits(dtype: torch.dtype) -> Tensor:
-            cache = KVCache.allocate(spec, len(token_ids), dtype, weights.embedding.device)
-            model = Transformer(spec, weights, cache, residual_dtype=dtype)
+            model = Transformer.with_cache(spec, weights, len(token_ids), dtype, residual_dtype=dtype)
             model.prefill(token_ids[:prefilled])
             return model.logits(model.forward(token_ids[prefilled:], prefilled)).cpu()
 

@@ -1,4 +1,4 @@
-"""The KV cache, with the RoPE angles of its positions."""
+"""A shard's KV cache, with the RoPE angles of its positions."""
 
 import math
 from collections.abc import Callable
@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from kogtune.engine.spec import ModelSpec
+from kogtune.kernels.split import Split
+
+Allocator = Callable[[tuple[int, ...], torch.dtype, torch.device], Tensor]
 
 
 @dataclass(frozen=True)
@@ -22,14 +25,15 @@ class KVCache:
     def allocate(
         cls,
         spec: ModelSpec,
+        split: Split,
         capacity: int,
         dtype: torch.dtype,
         device: torch.device,
-        empty: Callable[[tuple[int, ...], torch.dtype], Tensor] | None = None,
+        empty: Allocator | None,
     ) -> Self:
         """`empty` makes the keys and the values, if they need memory of a special kind."""
-        shape = spec.dims.layers, spec.dims.kv_heads, capacity, spec.dims.head_dim
-        keys, values = (empty(shape, dtype) if empty else torch.empty(shape, dtype=dtype, device=device) for _ in "kv")
+        shape = spec.dims.layers, spec.dims.kv_heads // split.shards, capacity, spec.dims.head_dim
+        keys, values = ((empty or _empty)(shape, dtype, device) for _ in "kv")
         angles = torch.arange(capacity, dtype=torch.float32, device=device)[:, None] * _frequencies(spec).to(device)
         return cls(keys, values, angles.cos(), angles.sin_())
 
@@ -37,6 +41,10 @@ class KVCache:
 def bytes_per_position(spec: ModelSpec, value_bytes: int) -> int:
     dims = spec.dims
     return (2 * dims.layers * dims.kv_heads * value_bytes + 4) * dims.head_dim
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def _frequencies(spec: ModelSpec) -> Tensor:

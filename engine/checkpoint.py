@@ -1,6 +1,6 @@
 """Checkpoints in the Hugging Face layout, with safetensors weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -10,10 +10,12 @@ from safetensors import SafetensorError, safe_open
 
 from kogtune.engine.errors import KogtuneError, first_line
 from kogtune.engine.files import ModelFiles
+from kogtune.engine.pieces import HEAD, embedding_name, pieces
 from kogtune.engine.source import ModelSource
 from kogtune.engine.spec import ModelSpec
 from kogtune.engine.text import Tokenizer, load_tokenizer
-from kogtune.engine.weights import EMBEDDING, HEAD, Weights
+from kogtune.engine.weights import Weights
+from kogtune.kernels.split import Split
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -31,27 +33,27 @@ class Checkpoint(ModelSource):
         self.config = config
 
     def check(self, spec: ModelSpec) -> None:
-        with self._open() as shards:
-            for name, wanted in Weights.allocate(spec, "meta").by_checkpoint_name().items():
-                if (stored_name := _stored_name(name, shards, spec)) not in shards:
+        with self._open() as files:
+            for piece in pieces(Weights.allocate(spec, Split(spec.dims), 0, "meta")):
+                if (stored_name := _stored_name(name := piece.name, files, spec)) not in files:
                     raise KogtuneError(f"{self.name} lacks the tensor {name}; download or save it again")
-                stored = shards[stored_name].get_slice(stored_name)
+                stored = files[stored_name].get_slice(stored_name)
                 if stored.get_dtype() not in _FLOAT_TYPES:
                     raise KogtuneError(f"{name} is stored as {stored.get_dtype()}: quantisation isn't supported")
-                if stored.get_shape() != list(wanted.shape):
+                if stored.get_shape() != list(piece.shape):
                     raise KogtuneError(
-                        f"{name} has shape {stored.get_shape()}, but config.json implies {list(wanted.shape)}"
+                        f"{name} has shape {stored.get_shape()}, but config.json implies {list(piece.shape)}"
                     )
 
-    def load_weights(self, spec: ModelSpec, device: str) -> Weights:
-        with self._open() as shards:
-            if spec.tied and _has_own_head(shards):
+    def load_weights(self, spec: ModelSpec, split: Split, devices: Sequence[str]) -> list[Weights]:
+        with self._open() as files:
+            if spec.tied and _has_own_head(files, spec):
                 spec = replace(spec, tied=False)
-            weights = Weights.allocate(spec, device)
-            for name, tensor in weights.by_checkpoint_name().items():
-                stored_name = _stored_name(name, shards, spec)
-                tensor.copy_(shards[stored_name].get_tensor(stored_name))
-        return weights
+            shards = [Weights.allocate(spec, split, shard, device) for shard, device in enumerate(devices)]
+            for piece in (piece for weights in shards for piece in pieces(weights) if piece.view.numel()):
+                stored_name = _stored_name(piece.name, files, spec)
+                piece.fill(files[stored_name].get_slice(stored_name)[piece.index])
+        return shards
 
     def load_tokenizer(self) -> Tokenizer:
         return load_tokenizer(self._files.folder, self.config)
@@ -65,20 +67,20 @@ class Checkpoint(ModelSource):
 
     @contextmanager
     def _open(self) -> Iterator[dict[str, Any]]:
-        """The open shard that holds each tensor."""
+        """The open file that holds each tensor."""
         with ExitStack() as stack:
-            shards = {}
-            for name in self._shard_names():
+            files = {}
+            for name in self._file_names():
                 try:
-                    shard = stack.enter_context(safe_open(self._files.folder / name, "pt"))
+                    file = stack.enter_context(safe_open(self._files.folder / name, "pt"))
                 except (SafetensorError, OSError) as error:
                     raise KogtuneError(
                         f"can't read {name} of {self.name} ({first_line(error)}); download it again"
                     ) from None
-                shards.update(dict.fromkeys(shard.keys(), shard))
-            yield shards
+                files.update(dict.fromkeys(file.keys(), file))
+            yield files
 
-    def _shard_names(self) -> list[str]:
+    def _file_names(self) -> list[str]:
         index = None if (self._files.folder / _SINGLE_FILE).exists() else self._files.read_json(_INDEX)
         if index is not None and not isinstance(index.get("weight_map"), dict):
             raise KogtuneError(f"{_INDEX} of {self.name} has no weight_map; download it again")
@@ -91,14 +93,15 @@ class Checkpoint(ModelSource):
         return names
 
 
-def _stored_name(name: str, shards: dict[str, Any], spec: ModelSpec) -> str:
+def _stored_name(name: str, files: dict[str, Any], spec: ModelSpec) -> str:
     """A tied table is saved under either of its names."""
-    return HEAD if name == EMBEDDING and spec.tied and name not in shards and HEAD in shards else name
+    return HEAD if name == embedding_name(spec.dims) and spec.tied and name not in files and HEAD in files else name
 
 
-def _has_own_head(shards: dict[str, Any]) -> bool:
+def _has_own_head(files: dict[str, Any], spec: ModelSpec) -> bool:
     """Some fine-tunes train the head apart but leave the config saying tied. transformers unties them too."""
-    if HEAD not in shards or EMBEDDING not in shards:
+    names = HEAD, embedding_name(spec.dims)
+    if not all(name in files for name in names):
         return False
-    head, embedding = (shards[name].get_tensor(name) for name in (HEAD, EMBEDDING))
+    head, embedding = (files[name].get_tensor(name) for name in names)
     return head.shape == embedding.shape and not torch.equal(head, embedding)

@@ -44,6 +44,11 @@ class Decoder:
         return self._first_choice.source
 
     @property
+    def devices(self) -> list[str]:
+        """Where each shard is, such as `["cuda:0", "cuda:1"]`."""
+        return self._target.placement.addresses
+
+    @property
     def max_context(self) -> int:
         """How many tokens a prompt and its reply may come to."""
         return self._target.placement.max_context

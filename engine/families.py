@@ -1,18 +1,16 @@
 """From a Hugging Face `config.json` to a ModelSpec. What changes the maths and isn't built is refused by name."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from kogtune.engine import laneformer
 from kogtune.engine.errors import KogtuneError
+from kogtune.engine.settings import Config, count, positive
 from kogtune.engine.spec import DTYPE_BYTES, Llama3Band, ModelSpec, Rope
 from kogtune.kernels.dimensions import Dimensions
 
-Config = Mapping[str, Any]
-
 _MAX_LAYERS = 1024
-_MAX_COUNT = 1 << 30
 
 
 def _no_windows(config: Config, layers: int) -> list[int]:
@@ -20,13 +18,13 @@ def _no_windows(config: Config, layers: int) -> list[int]:
 
 
 def _mistral_windows(config: Config, layers: int) -> list[int]:
-    window = _count(config, "sliding_window") if config["sliding_window"] else 0
+    window = count(config, "sliding_window") if config["sliding_window"] else 0
     return _by_layer_type(config, layers, window) or [window] * layers
 
 
 def _qwen_windows(config: Config, layers: int) -> list[int]:
-    window = _count(config, "sliding_window") if config.get("use_sliding_window") and config["sliding_window"] else 0
-    first = _count(config, "max_window_layers", least=0) if window else 0
+    window = count(config, "sliding_window") if config.get("use_sliding_window") and config["sliding_window"] else 0
+    first = count(config, "max_window_layers", least=0) if window else 0
     return _by_layer_type(config, layers, window) or [window * (layer >= first) for layer in range(layers)]
 
 
@@ -47,6 +45,7 @@ class Family:
     defaults: Config  # as transformers fills in keys that a config leaves out
     switches: Mapping[str, str] = field(default_factory=dict)  # a flag of Dimensions, and the key that sets it
     always: tuple[str, ...] = ()  # flags of Dimensions that are always set
+    delayed: bool = False  # it is Laneformer
 
 
 _ATTENTION_BIAS = {"qkv_bias": "attention_bias", "out_bias": "attention_bias"}
@@ -60,12 +59,14 @@ FAMILIES = {
     "mistral": Family("MistralForCausalLM", _mistral_windows, _MISTRAL),
     "qwen2": Family("Qwen2ForCausalLM", _qwen_windows, _QWEN, always=("qkv_bias",)),
     "qwen3": Family("Qwen3ForCausalLM", _qwen_windows, _QWEN | {"head_dim": 128}, _ATTENTION_BIAS, ("qk_norm",)),
+    "laneformer": Family("LaneformerForCausalLM", laneformer.windows, {}, delayed=True),
+    "laneformer_tp": Family("LaneformerTPForCausalLM", laneformer.windows, {}, delayed=True),
 }
 
 
 def read_spec(config: Config) -> ModelSpec:
     family = _family(config)
-    config = {"rms_norm_eps": 1e-6, **family.defaults, **config}
+    config = {"rms_norm_eps": 1e-6, **family.defaults, **(laneformer.respelled(config) if family.delayed else config)}
     _refuse_unsupported(config)
     dtype = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
     if dtype not in tuple(DTYPE_BYTES):
@@ -73,9 +74,9 @@ def read_spec(config: Config) -> ModelSpec:
     return ModelSpec(
         dims=_dimensions(config, family),
         rope=_rope(config),
-        norm_eps=_positive(config, "rms_norm_eps"),
+        norm_eps=positive(config, "rms_norm_eps"),
         tied=bool(config.get("tie_word_embeddings")),
-        context=_count(config, "max_position_embeddings"),
+        context=count(config, "max_position_embeddings"),
         dtype=dtype,
     )
 
@@ -103,56 +104,44 @@ def _refuse_unsupported(config: Config) -> None:
 
 
 def _dimensions(config: Config, family: Family) -> Dimensions:
-    layers = _count(config, "num_hidden_layers", most=_MAX_LAYERS)
-    hidden, heads = _count(config, "hidden_size"), _count(config, "num_attention_heads")
-    kv_heads = _count(config, "num_key_value_heads", heads)
-    head_dim = _count(config, "head_dim", hidden // heads)
+    layers = count(config, "num_hidden_layers", most=_MAX_LAYERS)
+    hidden, heads = count(config, "hidden_size"), count(config, "num_attention_heads")
+    kv_heads = count(config, "num_key_value_heads", heads)
+    head_dim = count(config, "head_dim", hidden // heads)
     if heads % kv_heads or head_dim % 2:
         raise KogtuneError(f"config.json is inconsistent: {heads} heads of {head_dim} over {kv_heads} KV heads")
-    return Dimensions(
+    flags: dict[str, Any] = {flag: bool(config.get(key)) for flag, key in family.switches.items()}
+    flags |= dict.fromkeys(family.always, True)
+    dims = Dimensions(
         layers=layers,
         hidden=hidden,
-        ffn=_count(config, "intermediate_size"),
+        ffn=count(config, "intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        vocab=_count(config, "vocab_size"),
+        vocab=count(config, "vocab_size"),
         windows=tuple(family.windows(config, layers)),
-        **{flag: bool(config.get(key)) for flag, key in family.switches.items()},
-        **dict.fromkeys(family.always, True),
+        **flags,
     )
+    return laneformer.with_delay(config, dims) if family.delayed else dims
 
 
 def _rope(config: Config) -> Rope:
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
         raise KogtuneError("RoPE settings in config.json must be one flat object for all layers")
-    settings = {"original_max_position_embeddings": config["max_position_embeddings"], **config, **given}
+    settings = {"original_max_position_embeddings": config.get("max_position_embeddings"), **config, **given}
     if settings.get("partial_rotary_factor") not in (None, 1):
         raise KogtuneError("partial_rotary_factor isn't supported")
-    theta = _positive({"rope_theta": 10000.0} | settings, "rope_theta")
+    theta = positive({"rope_theta": 10000.0} | settings, "rope_theta")
     match given.get("rope_type") or given.get("type") or "default":
         case "default":
             return Rope(theta)
         case "linear":
-            return Rope(theta, _positive(given, "factor"))
+            return Rope(theta, positive(given, "factor"))
         case "llama3":
-            low, high = _positive(given, "low_freq_factor"), _positive(given, "high_freq_factor")
-            band = Llama3Band(low, high, _count(settings, "original_max_position_embeddings"))
-            return Rope(theta, _positive(given, "factor"), band)
+            low, high = positive(given, "low_freq_factor"), positive(given, "high_freq_factor")
+            band = Llama3Band(low, high, count(settings, "original_max_position_embeddings"))
+            return Rope(theta, positive(given, "factor"), band)
         case kind:
             raise KogtuneError(f"RoPE scaling of type {kind!r} isn't supported, only 'linear' and 'llama3'")
-
-
-def _count(config: Config, key: str, default: int | None = None, least: int = 1, most: int = _MAX_COUNT) -> int:
-    value: Any = default if config.get(key) is None else config[key]
-    if type(value) not in (int, float) or not least <= value <= most or value != int(value):
-        raise KogtuneError(f"{key} in config.json must be a whole number from {least} to {most}, not {value!r}")
-    return int(value)
-
-
-def _positive(config: Config, key: str) -> float:
-    value = config.get(key)
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise KogtuneError(f"{key} in config.json must be a positive number, not {value!r}")
-    return float(value)

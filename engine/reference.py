@@ -1,91 +1,122 @@
-"""The model in plain torch: every backend's prefill, the torch backend's decode, and the yardstick of accuracy."""
+"""The model in plain torch: every backend's prefill, the torch backend's decode, and the yardstick of accuracy.
+
+This is the outline, and what passes between lanes. A list has a tensor for each shard, on that shard's device.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.cuda import comm
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kogtune.engine.cache import KVCache
+from kogtune.engine.cache import Allocator, KVCache
+from kogtune.engine.shard import Shard
 from kogtune.engine.spec import ModelSpec
-from kogtune.engine.weights import Projection, Weights
+from kogtune.engine.weights import Weights
+from kogtune.kernels.split import Split
 
 PREFILL_CHUNK = 1024  # tokens at a time, which bounds the working space
 # Not cuDNN's, which builds a plan for every new length.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
+Sharded = list[Tensor]
+
 
 @dataclass(frozen=True)
 class Transformer:
-    """Products run in the cache's dtype. Weights in another are converted a matrix at a time, as they are used."""
-
-    spec: ModelSpec
-    weights: Weights
-    cache: KVCache
+    shards: tuple[Shard, ...]
     residual_dtype: torch.dtype = torch.float32
+
+    @classmethod
+    def with_cache(
+        cls,
+        spec: ModelSpec,
+        weights: Sequence[Weights],
+        capacity: int,
+        dtype: torch.dtype,
+        residual_dtype: torch.dtype = torch.float32,
+        empty: Allocator | None = None,
+    ) -> Self:
+        """`dtype` is that of the cache and the products."""
+        caches = (KVCache.allocate(spec, it.split, capacity, dtype, it.embedding.device, empty) for it in weights)
+        return cls(tuple(Shard(*pair, spec.norm_eps) for pair in zip(weights, caches, strict=True)), residual_dtype)
+
+    @property
+    def split(self) -> Split:
+        return self.shards[0].weights.split
 
     def prefill(self, token_ids: Sequence[int]) -> None:
         for start in range(0, len(token_ids), PREFILL_CHUNK):
             self.forward(token_ids[start : start + PREFILL_CHUNK], start)
 
     @torch.no_grad()
-    def forward(self, token_ids: Sequence[int], start: int) -> Tensor:
-        """Cache the tokens from position `start` on, and return their final `[tokens, hidden]` states."""
-        weights = self.weights
-        x = weights.embedding[torch.tensor(token_ids, device=self.cache.keys.device)].to(self.residual_dtype)
+    def forward(self, token_ids: Sequence[int], start: int) -> Sharded:
+        """Cache the tokens from position `start` on, and return their final states."""
+        embedded = self._all_reduce([shard.embed(token_ids) for shard in self.shards])
+        states = [x.to(self.residual_dtype).expand(self.split.local_lanes, -1, -1) for x in embedded]
+        in_flight: dict[int, Sharded] = {}
         with sdpa_kernel(_ATTENTION_KERNELS):
-            for layer in range(self.spec.dims.layers):
-                attended = self._attend(self._project(x, weights.qkv, layer), layer, start)
-                x = x + self._project(attended, weights.out, layer)
-                gate, up = self._project(x, weights.gate_up, layer).chunk(2, -1)
-                x = x + self._project(functional.silu(gate) * up, weights.down, layer)
-        return x
+            for module in range(2 * self.split.whole.layers):
+                layer, run = module // 2, Shard.ffn if module % 2 else Shard.attention
+                outputs = [run(shard, x, layer, start) for shard, x in zip(self.shards, states, strict=True)]
+                states = _add(states, self._update(outputs, module, in_flight))
+        return states
 
-    def logits(self, states: Tensor) -> Tensor:
-        return self._project(states, self.weights.head, 0).float()
+    def logits(self, states: Sharded) -> Tensor:
+        """`[tokens, vocab]` in fp32, on the first shard's device."""
+        if (dims := self.split.whole).head.prescaled:
+            states = [shard.normalise(x) / self.split.lanes for shard, x in zip(self.shards, states, strict=True)]
+        if dims.merges_lanes:
+            states = self._sum_lanes(states)
+        return join_logits([shard.logits(x) for shard, x in zip(self.shards, states, strict=True)], dims.vocab)
 
-    def _project(self, x: Tensor, projection: Projection, layer: int) -> Tensor:
-        dtype = self.cache.keys.dtype
-        if projection.gain is not None:
-            x = self._norm(x, projection.gain[layer])
-        bias = None if projection.bias is None else projection.bias[layer].to(dtype)
-        return functional.linear(x.to(dtype), projection.weight(layer).to(dtype), bias)
+    def _update(self, outputs: Sharded, module: int, in_flight: dict[int, Sharded]) -> Sharded:
+        """What each lane adds to its residual. `in_flight` has what was sent, by the module that hears it."""
+        if (delay := self.split.whole.delay) is None:
+            return self._all_reduce(outputs)
+        outputs, lag = [output.to(self.residual_dtype) for output in outputs], 2 * delay.layers
+        sends = (delay.ffn if module % 2 else delay.attention) and module + lag < 2 * self.split.whole.layers
+        sums_at_once = delay.early and module < lag
+        totals = self._sum_lanes(outputs) if sends or sums_at_once else []
+        if sends:
+            in_flight[module + lag] = [total - own for total, own in zip(totals, outputs, strict=True)]
+        if sums_at_once:
+            return totals
+        if module in in_flight:
+            return _add(outputs, in_flight.pop(module))
+        return [output * delay.lanes**0.5 for output in outputs]
 
-    def _norm(self, x: Tensor, gain: Tensor) -> Tensor:
-        return functional.rms_norm(x, x.shape[-1:], eps=self.spec.norm_eps) * gain
+    def _sum_lanes(self, states: Sharded) -> Sharded:
+        return self._all_reduce([x.sum(0, keepdim=True) for x in states])
 
-    def _attend(self, qkv: Tensor, layer: int, start: int) -> Tensor:
-        dims, cache, end = self.spec.dims, self.cache, start + len(qkv)
-        heads = qkv.view(len(qkv), -1, dims.head_dim).transpose(0, 1)  # [heads, tokens, head_dim]
-        q, k, v = torch.split(heads, [dims.heads, dims.kv_heads, dims.kv_heads])
-        q, k = q.to(self.residual_dtype), k.to(self.residual_dtype)
-        if (gain := self.weights.qk_gain) is not None:
-            q, k = self._norm(q, gain[layer, 0]), self._norm(k, gain[layer, 1])
-        rotated = _rotate(torch.cat((q, k)), cache.cos[start:end], cache.sin[start:end]).to(v.dtype)
-        q, k = rotated[: dims.heads], rotated[dims.heads :]
-        cache.keys[layer, :, start:end], cache.values[layer, :, start:end] = k, v
-
-        window = dims.windows[layer] or end
-        oldest = max(start + 1 - window, 0)
-        q = torch.unflatten(q, 0, (dims.kv_heads, -1))  # KV heads are the batch, so a group shares them with no copy
-        k, v = (kept[layer, :, None, oldest:end].expand(-1, q.shape[1], -1, -1) for kept in (cache.keys, cache.values))
-        plainly_causal, mask = start == 0 and window >= end, None
-        if len(qkv) > 1 and not plainly_causal:
-            age = torch.arange(start, end, device=q.device)[:, None] - torch.arange(oldest, end, device=q.device)
-            mask = (age >= 0) & (age < window)
-        attended = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=plainly_causal)
-        return attended.permute(2, 0, 1, 3).flatten(1)
-
-
-def working_bytes(spec: ModelSpec, context: int) -> int:
-    """An upper estimate of what one chunk of prefill allocates: activations, and the attention mask."""
-    dims = spec.dims
-    return min(PREFILL_CHUNK, context) * (16 * (dims.ffn + dims.hidden + dims.qkv.outputs) + 16 * context)
+    def _all_reduce(self, parts: Sharded) -> Sharded:
+        if self.split.shards == 1:
+            return parts
+        parts = [part.to(self.residual_dtype).contiguous() for part in parts]
+        if self.split.rehearsed:
+            return [parts[0] * self.split.shards]
+        if not parts[0].is_cuda:
+            return [sum(parts[1:], parts[0])] * len(parts)
+        # Between different GPUs, these use NCCL or RCCL.
+        total = comm.reduce_add(parts, parts[0].device)  # type: ignore[no-untyped-call]
+        return list(comm.broadcast(total, [part.device for part in parts]))  # type: ignore[no-untyped-call]
 
 
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = heads.chunk(2, -1)
-    cos, sin = cos.to(heads.dtype), sin.to(heads.dtype)
-    return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
+def join_logits(parts: Sharded, vocab: int) -> Tensor:
+    """Without the padding. A rehearsal has only the first shard's."""
+    joined = parts[0] if len(parts) == 1 else torch.cat([part.to(parts[0].device) for part in parts], 1)
+    return joined[:, :vocab]
+
+
+def working_bytes(split: Split, context: int) -> int:
+    """An upper estimate of what a shard allocates for one chunk of prefill: activations, and the attention mask."""
+    dims, in_flight = split.lane, split.whole.delay.layers if split.whole.delay else 0
+    lane_bytes = 16 * (dims.ffn + (1 + in_flight) * dims.hidden + dims.qkv.outputs)
+    return min(PREFILL_CHUNK, context) * (split.local_lanes * lane_bytes + 16 * context)
+
+
+def _add(left: Sharded, right: Sharded) -> Sharded:
+    return [one + other for one, other in zip(left, right, strict=True)]

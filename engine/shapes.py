@@ -1,13 +1,17 @@
 """`shape:` models: real dimensions with seeded random weights, for tuning and benchmarks with no download."""
 
+from collections.abc import Sequence
+
 import torch
 
 from kogtune.engine.errors import KogtuneError
-from kogtune.engine.families import Config
+from kogtune.engine.pieces import pieces
+from kogtune.engine.settings import Config
 from kogtune.engine.source import ModelSource
 from kogtune.engine.spec import ModelSpec
 from kogtune.engine.text import ByteTokenizer, Tokenizer
 from kogtune.engine.weights import Weights
+from kogtune.kernels.split import Split
 
 PREFIX = "shape:"
 
@@ -42,12 +46,35 @@ _QWEN3: dict[str, object] = {
     "max_position_embeddings": 40960,
     "rope_theta": 1e6,
 }
+_LANEFORMER_SIZES = _sized(15, 3072, 12288, 32, 16, tied=False) | {
+    "vocab_size": 32000,
+    "max_position_embeddings": 4096,
+    "sliding_window": 2048,
+    "rope_theta": 1e4,
+    "rms_norm_eps": 1e-5,
+}
+_LANEFORMER: dict[str, object] = {
+    "model_type": "laneformer",
+    "num_lanes": 8,
+    "broadcast_delay": 2,
+    "swa_layers": list(range(10)),
+    "use_comm": True,
+    # The release's values for these aren't known. This kind of head takes the most exchanges.
+    "use_early_comm": False,
+    "lm_head_type": "replicate",
+}
+_BLOCKING: dict[str, object] = {
+    "model_type": "mistral",
+    "layer_types": 10 * ["sliding_attention"] + 5 * ["full_attention"],
+}
 
 SHAPES: dict[str, Config] = {
     "smollm2-135m": _SMOLLM2 | _sized(30, 576, 1536, 9, 3, tied=True),
     "qwen3-0.6b": _QWEN3 | _sized(28, 1024, 3072, 16, 8, tied=True),
     "llama-3.2-1b": _llama3(32.0) | _sized(16, 2048, 8192, 32, 8, tied=True),
     "qwen3-1.7b": _QWEN3 | _sized(28, 2048, 6144, 16, 8, tied=True),
+    "laneformer-2b": _LANEFORMER | _LANEFORMER_SIZES,
+    "laneformer-2b-blocking": _BLOCKING | _LANEFORMER_SIZES,  # an ordinary model, to show what the delay buys
     "llama-3.1-8b": _llama3(8.0) | _sized(32, 4096, 14336, 32, 8, tied=False),
     "qwen3-8b": _QWEN3 | _sized(36, 4096, 12288, 32, 8, tied=False),
     "qwen3-32b": _QWEN3 | _sized(64, 5120, 25600, 64, 8, tied=False),
@@ -65,17 +92,24 @@ class Shape(ModelSource):
     def check(self, spec: ModelSpec) -> None:
         """Made on demand, so never incomplete."""
 
-    def load_weights(self, spec: ModelSpec, device: str) -> Weights:
-        weights = Weights.allocate(spec, device)
-        generator = torch.Generator(device).manual_seed(0)
-        for name, tensor in weights.by_checkpoint_name().items():
-            # Products keep their input's scale, and gains are not all 1, so that a wrong kernel shows.
-            mean, deviation = (1.0, 0.1) if "norm" in name else (0.0, tensor.shape[-1] ** -0.5)
-            tensor.normal_(mean, deviation, generator=generator)
-        return weights
+    def load_weights(self, spec: ModelSpec, split: Split, devices: Sequence[str]) -> list[Weights]:
+        return [_randomised(Weights.allocate(spec, split, shard, device)) for shard, device in enumerate(devices)]
 
     def load_tokenizer(self) -> Tokenizer:
         return ByteTokenizer()
 
     def end_tokens(self) -> frozenset[int]:
         return frozenset()
+
+
+def _randomised(weights: Weights) -> Weights:
+    """Each tensor is drawn whole, so that the model is the same however it is split."""
+    generator = torch.Generator(weights.embedding.device).manual_seed(0)
+    for piece in pieces(weights):
+        # Products keep their input's scale, and gains are not all 1, so that a wrong kernel shows.
+        mean, deviation = (1.0, 0.1) if "norm" in piece.name else (0.0, piece.shape[-1] ** -0.5)
+        if piece.view.shape == piece.shape and piece.view.is_contiguous():
+            piece.view.normal_(mean, deviation, generator=generator)
+        else:
+            piece.fill(piece.view.new_empty(piece.shape).normal_(mean, deviation, generator=generator)[piece.index])
+    return weights

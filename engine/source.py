@@ -1,11 +1,13 @@
 """Where a model comes from: a checkpoint, or a shape."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
-from kogtune.engine.families import Config
+from kogtune.engine.settings import Config
 from kogtune.engine.spec import ModelSpec
 from kogtune.engine.text import Tokenizer
 from kogtune.engine.weights import Weights
+from kogtune.kernels.split import Split
 
 
 class ModelSource(ABC):
@@ -20,7 +22,8 @@ class ModelSource(ABC):
         """Raise if the weights are incomplete, without loading them."""
 
     @abstractmethod
-    def load_weights(self, spec: ModelSpec, device: str) -> Weights: ...
+    def load_weights(self, spec: ModelSpec, split: Split, devices: Sequence[str]) -> list[Weights]:
+        """A shard on each device, from the first shard on."""
 
     @abstractmethod
     def load_tokenizer(self) -> Tokenizer: ...

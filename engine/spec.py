@@ -40,7 +40,8 @@ class ModelSpec:
     def key(self) -> str:
         """Models that agree on this share their tunings."""
         windows = [(window, len(list(run))) for window, run in groupby(self.dims.windows)]
-        return json.dumps(asdict(self.dims) | {"windows": windows})
+        fields = {name: value for name, value in asdict(self.dims).items() if value is not None}
+        return json.dumps(fields | {"windows": windows})
 
     @property
     def parameters(self) -> int:

@@ -1,5 +1,6 @@
-"""An engine's backend, and its config in each context range. Whatever state the store is in, there is one."""
+"""An engine's backend and devices, and its config in each context range. No state of the store leaves it without."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from kogtune.db.lookup import Match, Source, find
 from kogtune.db.records import StoreError, Tuning
 from kogtune.db.store import Store
-from kogtune.engine.target import Target
+from kogtune.engine.target import Target, device_counts
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Choice:
 
 
 class Tunings:
-    """A model's stored tunings, read once. `target` has the backend that they favour."""
+    """A model's stored tunings, read once. `target` has the backend and devices that they favour."""
 
     def __init__(self, target: Target, store: Store) -> None:
         self._stored: list[Tuning] = []
@@ -29,7 +30,7 @@ class Tunings:
                 self._fault = f"there is no store at {store.path} yet; `kogtune tune` makes one"
         except StoreError as error:
             self._fault = str(error)
-        self.target = self._with_fastest_backend(target)
+        self.target = self._fastest(target)
 
     def choose(self, context: int) -> Choice:
         backend, match = self.target.backend, self._match(self.target, context)
@@ -37,15 +38,32 @@ class Tunings:
             return Choice(backend.config_type(**match.tuning.config), match.source, match.reason)
         return Choice(backend.default_config(self.target.placement), match.source, match.reason)
 
-    def _with_fastest_backend(self, target: Target) -> Target:
+    def _fastest(self, target: Target) -> Target:
         """Speeds compare only if they were measured here and at one context. The shortest such context decides."""
-        rivals = {backend.name: replace(target, backend=backend) for backend in target.candidates}
+        rivals = [replace(it, backend=backend) for it in self._placed(target) for backend in it.candidates]
         for context in sorted({tuning.context for tuning in self._stored}):
-            matches = (self._match(rival, context) for rival in rivals.values())
-            tuned = [m.tuning for m in matches if m.source == "tuned" and m.tuning and m.tuning.context == context]
-            if len(tuned) > 1:
-                return rivals[max(tuned, key=lambda tuning: tuning.tokens_per_s).key.backend]
-        return target
+            speeds = [
+                (match.tuning.key, match.tuning.tokens_per_s, rival)
+                for rival in rivals
+                if (match := self._match(rival, context)).source == "tuned"
+                and match.tuning
+                and match.tuning.context == context
+            ]
+            if len({key for key, _, _ in speeds}) > 1:
+                return max(speeds, key=lambda timed: timed[1])[2]
+        usual = (rival for rival in rivals if rival.backend is target.backend)
+        return next((rival for rival in usual if self._match(rival, 1).tuning), target)
+
+    def _placed(self, target: Target) -> Iterator[Target]:
+        """If the devices are open: on those that tunings were made on, and then on the first few of the pool."""
+        if not target.pool:
+            yield target
+            return
+        by_uuid = {device.uuid: device for device in target.pool}
+        stored = (tuning.devices for tuning in self._stored if len(tuning.devices) == len(set(tuning.devices)))
+        choices = [tuple(by_uuid[uuid] for uuid in uuids) for uuids in stored if uuids and by_uuid.keys() >= set(uuids)]
+        choices += [target.pool[:count] for count in device_counts(target.placement.spec, target.pool)]
+        yield from filter(None, map(target.moved_to, dict.fromkeys(choices)))
 
     def _match(self, target: Target, context: int) -> Match:
         if self._fault:

@@ -2,8 +2,9 @@
 
 import logging
 import os
-import re
-from bisect import bisect_right
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,18 +15,29 @@ import triton
 from kogtune.db.records import Key, context_range
 from kogtune.engine import shapes
 from kogtune.engine.backends import BACKENDS, MONOKERNELS
-from kogtune.engine.backends.base import Backend, Placement
+from kogtune.engine.backends.base import Backend
 from kogtune.engine.backends.plain import TorchBackend
-from kogtune.engine.cache import bytes_per_position
 from kogtune.engine.checkpoint import Checkpoint
+from kogtune.engine.devices import (
+    AUTO,
+    DeviceName,
+    DeviceNames,
+    device_pool,
+    find_device,
+    find_devices,
+    hardware_key,
+    mismatch,
+)
 from kogtune.engine.errors import KogtuneError, first_line
 from kogtune.engine.families import read_spec
-from kogtune.engine.reference import working_bytes
+from kogtune.engine.memory import fitted
+from kogtune.engine.placement import Placement, Rehearsal
 from kogtune.engine.source import ModelSource
 from kogtune.engine.spec import DTYPE_BYTES, DType, ModelSpec
 from kogtune.engine.text import Tokenizer
 from kogtune.engine.weights import Weights
-from kogtune.probes.identity import Device, free_bytes, identify
+from kogtune.kernels.split import MAX_LANES, Split
+from kogtune.probes.identity import Device, free_bytes
 
 log = logging.getLogger("kogtune")
 
@@ -35,8 +47,6 @@ _DTYPE_NAMES: dict[str, DType] = {
     "fp16": "float16",
     "fp32": "float32",
 }
-_LEAST_CONTEXT = 256  # a model that leaves room for less counts as too big
-_HEADROOM_BYTES = 512 << 20  # for libraries' own workspaces
 
 
 @dataclass(frozen=True)
@@ -44,10 +54,16 @@ class Options:
     """What the caller asked for. None leaves the choice to kogtune."""
 
     model: str | os.PathLike[str]
-    device: str | torch.device | None = None
+    device: DeviceName | None = None
     backend: str | None = None
     dtype: str | torch.dtype | None = None
     max_context: int | None = None
+    devices: DeviceNames | None = None
+    rehearsal: Rehearsal | None = None
+
+    @property
+    def devices_are_open(self) -> bool:
+        return isinstance(self.devices, str) and self.devices == AUTO
 
 
 @dataclass(frozen=True)
@@ -56,6 +72,9 @@ class Target:
     placement: Placement
     backend: type[Backend[Any]]
     candidates: tuple[type[Backend[Any]], ...]  # the backends that may serve, this one among them
+    options: Options
+    checks_memory: bool
+    pool: tuple[Device, ...] = ()  # the devices that it may move to, if the caller left them open
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -65,13 +84,22 @@ class Target:
         spec, hardware = self.placement.spec, self.placement.device.hardware
         return Key(
             architecture=hardware.architecture,
-            hardware=hardware.key,
+            hardware=self._hardware_key,
             model=spec.key,
             dtype=spec.dtype,
             context_range=context_range(context),
             backend=self.backend.name,
             kernel=self.backend.version(),
+            lanes=self.placement.lanes_key,
         )
+
+    def moved_to(self, devices: Sequence[Device]) -> "Target | None":
+        """The same model on other devices of the pool, unless it can't run there."""
+        try:
+            moved = _place(self.source, self.placement.spec, devices, self.options, self.checks_memory)
+        except KogtuneError:
+            return None
+        return None if mismatch(devices) else replace(moved, pool=self.pool)
 
     def require_context(self, context: int, purpose: str) -> None:
         """`purpose` opens the error: what it is that takes `context` positions."""
@@ -81,46 +109,77 @@ class Target:
             raise KogtuneError(f"{purpose} doesn't fit the context of {held:,} tokens; {cure}")
 
     @torch.inference_mode(False)  # or the cache could be written only in that mode
-    def load(self) -> tuple[Backend[Any], Weights]:
+    def load(self) -> tuple[Backend[Any], list[Weights]]:
         """The backend still needs a config."""
-        spec, device = self.placement.spec, self.placement.device
-        self.source.check(spec)
+        placement = self.placement
+        self.source.check(placement.spec)
+        if placement.max_context < _wanted_context(self.options.max_context, placement.spec):
+            log.info("The context is cut to %d tokens, which is what fits in memory.", placement.max_context)
         try:
-            weights = self.source.load_weights(spec, device.address)
-            return self.backend(self.placement, weights), weights
+            weights = self.source.load_weights(placement.spec, placement.split, placement.addresses)
+            return self.backend(placement, weights), weights
         except torch.OutOfMemoryError as error:  # another process took the memory since it was counted
-            raise KogtuneError(f"{device.name} ran out of memory while loading ({first_line(error)})") from None
+            name = placement.device.name
+            raise KogtuneError(f"{name} ran out of memory while loading ({first_line(error)})") from None
+
+    @cached_property
+    def _hardware_key(self) -> str:
+        return hardware_key(self.placement.devices)
 
 
 def resolve(options: Options, check_memory: bool = True) -> Target:
-    """`check_memory` is for callers that will load the model."""
+    """`check_memory` is for callers that will load the model. With "auto", it takes the fewest devices that do."""
     name = os.fspath(options.model)
-    device = _device(options.device)
+    if options.devices is None:
+        devices: tuple[Device, ...] = (find_device(options.device),)
+    elif options.device is not None or options.rehearsal:
+        raise KogtuneError(
+            f"--devices can't go with {'a rehearsal' if options.rehearsal else '--device'}; leave one out"
+        )
+    else:
+        devices = device_pool() if options.devices_are_open else find_devices(options.devices)
     source = shapes.Shape(name) if name.startswith(shapes.PREFIX) else Checkpoint(name)
     spec = read_spec(source.config)
-    spec = replace(spec, dtype=_dtype(options, spec, device))
-    backends = _backends(options.backend, spec, device)
-    if device.is_gpu and backends[0] in MONOKERNELS and triton.knobs.runtime.interpret:
+    spec = replace(spec, dtype=_dtype(options, spec, devices[0]))
+    if options.devices_are_open:
+        target = replace(_on_fewest(source, spec, devices, options, check_memory), pool=devices)
+    else:
+        target = _place(source, spec, devices, options, check_memory)
+    if devices[0].is_gpu and options.backend is None and target.backend is TorchBackend:
+        reason = MONOKERNELS[-1].unsupported(target.placement)
+        log.warning("Using the slower torch backend, as no monokernel can run this: %s.", reason)
+    return target
+
+
+def device_counts(spec: ModelSpec, pool: Sequence[Device]) -> list[int]:
+    """Those among which the model divides."""
+    return [count for count in range(1, min(len(pool), MAX_LANES) + 1) if not Split(spec.dims, count).problem()]
+
+
+def _on_fewest(
+    source: ModelSource, spec: ModelSpec, pool: Sequence[Device], options: Options, check_memory: bool
+) -> Target:
+    *fewer, most = (pool[:count] for count in device_counts(spec, pool) if not mismatch(pool[:count]))
+    for devices in fewer:
+        with suppress(KogtuneError):
+            return _place(source, spec, devices, options, check_memory=True)
+    return _place(source, spec, most, options, check_memory)
+
+
+def _place(
+    source: ModelSource, spec: ModelSpec, devices: Sequence[Device], options: Options, check_memory: bool
+) -> Target:
+    free = min(free_bytes(device) // shards for device, shards in Counter(devices).items())
+    placement = Placement(spec, tuple(devices), _wanted_context(options.max_context, spec), free, options.rehearsal)
+    if problem := placement.split.problem():
+        raise KogtuneError(f"{source.name} can't be split this way: {problem}")
+    backends = _backends(options.backend, placement)
+    if placement.device.is_gpu and backends[0] in MONOKERNELS and triton.knobs.runtime.interpret:
         raise KogtuneError("TRITON_INTERPRET is set, so nothing can be compiled for the GPU; unset it")
-    free = free_bytes(device)
-    wanted = _wanted_context(options.max_context, spec)
     if check_memory:
-        copied = backends[0].copied_bytes(spec, device)
-        wanted = _fit_context(name, spec, device, free, copied, wanted, may_cut=options.max_context is None)
-    return Target(source, Placement(spec, device, wanted, free), backends[0], backends)
-
-
-def _device(wanted: str | torch.device | None) -> Device:
-    gpus = torch.cuda.device_count()
-    address = str(wanted) if wanted is not None else "cuda" if gpus else "cpu"
-    if address == "cpu":
-        return identify(address)
-    if not (match := re.fullmatch(r"cuda(?::(\d+))?|(\d+)", address)):
-        raise KogtuneError(f"{address!r} is not a device; use cpu, cuda or cuda:N")
-    index = int(match[1] or match[2] or (torch.cuda.current_device() if gpus else 0))
-    if index >= gpus:
-        raise KogtuneError(f"there is no device {address}: torch sees {gpus} GPUs; choose another with --device")
-    return identify(f"cuda:{index}")
+        copied = backends[0].copied_bytes(spec, placement.device)
+        placement = fitted(source.name, placement, copied, may_cut=options.max_context is None)
+    return Target(source, placement, backends[0], backends, options, check_memory)
 
 
 def _dtype(options: Options, spec: ModelSpec, device: Device) -> DType:
@@ -134,20 +193,19 @@ def _dtype(options: Options, spec: ModelSpec, device: Device) -> DType:
     return spec.dtype
 
 
-def _backends(name: str | None, spec: ModelSpec, device: Device) -> tuple[type[Backend[Any]], ...]:
+def _backends(name: str | None, placement: Placement) -> tuple[type[Backend[Any]], ...]:
     """Those that the caller allows and that can run, the usual choice first."""
     if name is not None:
         if name not in BACKENDS:
             raise KogtuneError(f"{name!r} is not a backend; choose from {', '.join(BACKENDS)}")
-        if reason := BACKENDS[name].unsupported(spec, device):
-            raise KogtuneError(f"the {name} backend can't run this: {reason}; use --backend torch")
+        if reason := BACKENDS[name].unsupported(placement):
+            cure = "" if placement.rehearsal else "; use --backend torch"
+            raise KogtuneError(f"the {name} backend can't run this: {reason}{cure}")
         return (BACKENDS[name],)
-    if device.is_gpu:
-        reasons = {backend: backend.unsupported(spec, device) for backend in MONOKERNELS}
-        if able := tuple(backend for backend, reason in reasons.items() if reason is None):
-            return able
-        log.warning("Using the slower torch backend, as no monokernel can run this: %s.", reasons[MONOKERNELS[-1]])
-    return (TorchBackend,)
+    able = tuple(backend for backend in MONOKERNELS if placement.device.is_gpu and not backend.unsupported(placement))
+    if placement.rehearsal and not able:
+        raise KogtuneError(f"a rehearsal takes a GPU that a monokernel can run this on, not {placement.device.name}")
+    return able or (TorchBackend,)
 
 
 def _may_use_monokernel(name: str | None, device: Device) -> bool:
@@ -159,21 +217,3 @@ def _wanted_context(max_context: int | None, spec: ModelSpec) -> int:
     if max_context is not None and (type(max_context) is not int or max_context < 2):
         raise KogtuneError(f"max_context must be a whole number of at least 2, not {max_context!r}")
     return min(max_context or spec.context, spec.context)
-
-
-def _fit_context(name: str, spec: ModelSpec, device: Device, free: int, copied: int, wanted: int, may_cut: bool) -> int:
-    def needed(context: int) -> int:
-        cache = context * bytes_per_position(spec, DTYPE_BYTES[spec.dtype])
-        return spec.weight_bytes + copied + cache + working_bytes(spec, context) + _HEADROOM_BYTES
-
-    fits = bisect_right(range(1, wanted + 1), free, key=needed)
-    if fits < (least := min(wanted, _LEAST_CONTEXT)):
-        raise KogtuneError(
-            f"{name} needs {needed(least) / 2**30:.1f} GiB and {device.name} has {free / 2**30:.1f} GiB free; "
-            "use a smaller model or a larger device"
-        )
-    if fits < wanted and not may_cut:
-        raise KogtuneError(f"{device.name} has memory for a context of {fits:,}, not {wanted:,}; lower --max-context")
-    if fits < wanted:
-        log.info("The context is cut to %d tokens, which is what fits in memory.", fits)
-    return fits

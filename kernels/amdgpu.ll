@@ -34,7 +34,7 @@ done:
 }
 
 ; With no syncscope, the scope is the whole system.
-define i32 @kogtune_read_outside(i64 %address, i32 %wanted) alwaysinline {
+define i32 @kogtune_poll_outside(i64 %address, i32 %wanted, i32 %fallback) alwaysinline {
 start:
   %skip = icmp eq i32 %wanted, 0
   br i1 %skip, label %done, label %read
@@ -43,13 +43,19 @@ read:
   %word = load atomic i32, ptr addrspace(1) %pointer monotonic, align 4
   br label %done
 done:
-  %result = phi i32 [ 0, %start ], [ %word, %read ]
+  %result = phi i32 [ %fallback, %start ], [ %word, %read ]
   ret i32 %result
 }
 
-define i32 @kogtune_write_outside(i64 %address, i32 %word) alwaysinline {
+define i32 @kogtune_publish_outside(i64 %address, i32 %wanted, i32 %word) alwaysinline {
+start:
+  %skip = icmp eq i32 %wanted, 0
+  br i1 %skip, label %done, label %write
+write:
   %pointer = inttoptr i64 %address to ptr addrspace(1)
   store atomic i32 %word, ptr addrspace(1) %pointer monotonic, align 4
+  br label %done
+done:
   ret i32 0
 }
 

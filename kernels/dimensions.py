@@ -1,6 +1,7 @@
 """The part of a model's description that decides a kernel's code and its speed."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 # Rows of weights are stored zero-padded to a multiple of this, so that any width can be bulk-copied.
 ROW_ALIGNMENT = 64
@@ -28,6 +29,7 @@ class Matrix:
     parts: int = 1  # 2 for gate and up, whose rows meet in one output
     normed: bool = False  # its input passes through RMSNorm
     biased: bool = False
+    prescaled: bool = False  # of that RMSNorm, only the gain is left to apply
 
     @property
     def rows(self) -> int:
@@ -40,6 +42,18 @@ class Matrix:
     @property
     def parameters(self) -> int:
         return self.rows * (self.width + self.biased) + self.width * self.normed
+
+
+@dataclass(frozen=True)
+class Delay:
+    """Laneformer: each lane has a residual of its own, and adds the other lanes' outputs some layers late."""
+
+    lanes: int
+    layers: int
+    attention: bool  # whether this kind of module sends its output
+    ffn: bool
+    early: bool  # the first `layers` layers, which have nothing to hear yet, sum at once
+    head: Literal["mean of norms", "norm of sum", "own lane"]  # what the head reads
 
 
 @dataclass(frozen=True)
@@ -56,6 +70,7 @@ class Dimensions:
     qkv_bias: bool = False
     out_bias: bool = False
     ffn_bias: bool = False
+    delay: Delay | None = None
 
     @property
     def qkv(self) -> Matrix:
@@ -76,7 +91,13 @@ class Dimensions:
 
     @property
     def head(self) -> Matrix:
-        return Matrix(self.vocab, self.hidden, normed=True)
+        prescaled = self.delay is not None and self.delay.head == "mean of norms"
+        return Matrix(self.vocab, self.hidden, normed=True, prescaled=prescaled)
+
+    @property
+    def merges_lanes(self) -> bool:
+        """The lanes' residuals differ, and the head reads them all."""
+        return self.delay is not None and self.delay.head != "own lane"
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:

@@ -37,7 +37,8 @@ def run_program(
         if isinstance(kind, Constants):
             return value
         if isinstance(kind, tuple):
-            return type(kind)(*map(on_device, kind, value))
+            fields = map(on_device, kind, value)
+            return tuple(fields) if type(kind) is tuple else type(kind)(*fields)
         if isinstance(value, SharedAddress):
             with Path(value.path).open("r+b") as file:
                 mapped.append(mmap.mmap(file.fileno(), 0))

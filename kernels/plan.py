@@ -1,29 +1,33 @@
 """Which program works on what, and where the words that programs exchange are kept.
 
-A tile is `tile_rows` rows by `tile_width` columns of a matrix. Bands of `tile_rows` rows are dealt to
-programs in turn, because memory is fastest when neighbouring programs read neighbouring addresses. The
-bands that a program is dealt are its *slots*.
+A plan is for one lane, and all lanes have the same. A tile is `tile_rows` rows by `tile_width` columns of a matrix.
+Bands of `tile_rows` rows are dealt to programs in turn, because memory is fastest when neighbouring programs read
+neighbouring addresses. The bands that a program is dealt are its *slots*.
 """
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from kogtune.kernels.dimensions import Dimensions, ceil_div, power_of_two_above, round_up
+from kogtune.kernels.dimensions import Dimensions, Matrix, ceil_div, power_of_two_above, round_up
+from kogtune.kernels.split import Split
 
 BATCH = tl.constexpr(32)  # slots whose results a program holds at once
 MAX_SPLITS = 16
 GROUP_WORDS = 4  # words are polled 16 bytes at a time
-_BUFFER_ALIGNMENT_WORDS = 64  # no two buffers share a cache line
+BUFFER_ALIGNMENT_WORDS = 64  # no two buffers share a cache line
+_FOLDS = 1, 2, 4
+_NARROWEST_FOLDED = 256  # 16 bytes for each thread of a warp
 
 
 class Buffers(NamedTuple):
-    """Offsets into the workspace, in 32-bit words."""
+    """Offsets into a lane's part of the workspace, in 32-bit words."""
 
-    abort: int  # set once by any wait that times out
+    abort: int  # set once by any wait that times out; a launch's lanes all use the first lane's
     counter: int
     layer_input: int
     qkv: int
@@ -36,23 +40,83 @@ class Buffers(NamedTuple):
     end: int
 
 
-@dataclass(frozen=True)
-class Plan:
-    dims: Dimensions
-    programs: int
+@dataclass(frozen=True, kw_only=True)
+class Tiled(Matrix):
+    """A matrix as it is dealt."""
+
     tile_rows: int
     tile_width: int
+    programs: int
+
+    @property
+    def bands(self) -> int:
+        return ceil_div(self.outputs, self.tile_rows)
+
+    @property
+    def most_tiles(self) -> int:
+        """That any one program takes."""
+        return ceil_div(self.bands, self.programs) * self.parts * ceil_div(self.width, self.tile_width)
+
+
+@dataclass(frozen=True)
+class Plan:
+    split: Split
+    programs: int  # in each lane
+    tile_rows: int
+    tile_width: int
+    fold: bool = False  # a matrix may have taller, narrower tiles of the same size, if it then takes fewer
+
+    @property
+    def dims(self) -> Dimensions:
+        return self.split.lane
+
+    @property
+    def launch_programs(self) -> int:
+        return self.programs * self.split.local_lanes
+
+    @cached_property
+    def qkv(self) -> Tiled:
+        return self._tiled(self.dims.qkv)[0]
+
+    @cached_property
+    def out(self) -> Tiled:
+        """Its tiles are `down`'s, so that one program owns a row of the residual throughout."""
+        return self._tiled(self.dims.out, self.dims.down)[0]
+
+    @cached_property
+    def gate_up(self) -> Tiled:
+        return self._tiled(self.dims.gate_up)[0]
+
+    @cached_property
+    def down(self) -> Tiled:
+        return self._tiled(self.dims.down, self.dims.out)[0]
+
+    @cached_property
+    def head(self) -> Tiled:
+        return self._tiled(self.dims.head)[0]
+
+    @property
+    def matrices(self) -> tuple[Tiled, ...]:
+        return self.qkv, self.out, self.gate_up, self.down, self.head
 
     @property
     def busy_programs(self) -> int:
         """Programs from this index on are dealt no tile of any matrix."""
-        most_bands = max(ceil_div(matrix.outputs, self.tile_rows) for matrix in self.dims.matrices)
-        return min(self.programs, most_bands)
+        return min(self.programs, max(matrix.bands for matrix in self.matrices))
+
+    @property
+    def padded_hidden(self) -> int:
+        """Wide enough for a row of the residual, and for every thread to poll."""
+        return max(power_of_two_above(self.dims.hidden), self.tile_width)
 
     @property
     def max_splits(self) -> int:
         """How many programs may share the context of one attention head."""
         return max(1, min(self.programs // self.dims.heads, MAX_SPLITS))
+
+    @property
+    def padded_lanes(self) -> int:
+        return power_of_two_above(self.split.lanes)
 
     @property
     def padded_splits(self) -> int:
@@ -67,7 +131,7 @@ class Plan:
         """A split's weighted values, then one group for its top score and total weight."""
         return self.dims.head_dim + GROUP_WORDS
 
-    @property
+    @cached_property
     def buffers(self) -> Buffers:
         dims = self.dims
         sizes = Buffers(
@@ -83,23 +147,31 @@ class Plan:
             residual=dims.hidden,
             end=0,
         )
-        padded = (round_up(size, _BUFFER_ALIGNMENT_WORDS) for size in sizes[:-1])
+        padded = (round_up(size, BUFFER_ALIGNMENT_WORDS) for size in sizes[:-1])
         return Buffers(*accumulate(padded, initial=0))
 
+    def _tiled(self, *matrices: Matrix) -> list[Tiled]:
+        folds = [fold for fold in _FOLDS if fold == 1 or (self.fold and self.tile_width // fold >= _NARROWEST_FOLDED)]
+        ways = ([self._folded(matrix, fold) for matrix in matrices] for fold in folds)
+        return min(ways, key=lambda way: sum(matrix.most_tiles for matrix in way))
+
+    def _folded(self, matrix: Matrix, fold: int) -> Tiled:
+        rows, width = self.tile_rows * fold, self.tile_width // fold
+        return Tiled(**asdict(matrix), tile_rows=rows, tile_width=width, programs=self.programs)
+
 
 @triton.jit
-def slot_count(plan: tl.constexpr, matrix: tl.constexpr, program: tl.tensor) -> tl.tensor:
-    bands: tl.constexpr = (matrix.outputs + plan.tile_rows - 1) // plan.tile_rows
-    return (bands + plan.programs - 1 - program) // plan.programs * matrix.parts
+def slot_count(matrix: tl.constexpr, program: tl.tensor) -> tl.tensor:
+    return (matrix.bands + matrix.programs - 1 - program) // matrix.programs * matrix.parts
 
 
 @triton.jit
-def slot_output(plan: tl.constexpr, matrix: tl.constexpr, program: tl.tensor, slot: tl.tensor) -> tl.tensor:
+def slot_output(matrix: tl.constexpr, program: tl.tensor, slot: tl.tensor) -> tl.tensor:
     """The first output of a slot. Gate and up rows for the same outputs take neighbouring slots."""
-    return (slot // matrix.parts * plan.programs + program) * plan.tile_rows
+    return (slot // matrix.parts * matrix.programs + program) * matrix.tile_rows
 
 
 @triton.jit
-def slot_row(plan: tl.constexpr, matrix: tl.constexpr, program: tl.tensor, slot: tl.tensor) -> tl.tensor:
-    """The first row of a slot within its layer's matrix."""
-    return slot % matrix.parts * matrix.outputs + slot_output(plan, matrix, program, slot)
+def slot_row(matrix: tl.constexpr, program: tl.tensor, slot: tl.tensor) -> tl.tensor:
+    """The first row of a slot within its lane's matrix of one layer."""
+    return slot % matrix.parts * matrix.outputs + slot_output(matrix, program, slot)

@@ -1,7 +1,7 @@
 """All that differs between NVIDIA GPUs, AMD GPUs and the interpreter.
 
-Polls and publishes are relaxed atomics at device scope. Triton has no such load or store: its `volatile`
-is system scope on NVIDIA, and no scope at all on AMD, where each XCD has an L2 of its own. So NVIDIA gets
+Polls and publishes are relaxed atomics, at device scope or the system's. Triton has no such load or store: its
+`volatile` is system scope on NVIDIA, and no scope at all on AMD, where each XCD has an L2 of its own. So NVIDIA gets
 PTX, and AMD the functions in amdgpu.ll.
 """
 
@@ -72,43 +72,45 @@ def load_weights(machine: tl.constexpr, pointers: tl.tensor, mask: tl.tensor, ev
 
 
 @triton.jit
-def poll(machine: tl.constexpr, pointers: tl.tensor, wanted: tl.tensor, fallback: tl.tensor) -> tl.tensor:
+def poll(
+    machine: tl.constexpr, pointers: tl.tensor, wanted: tl.tensor, fallback: tl.tensor, outside: tl.constexpr = False
+) -> tl.tensor:
+    """With `outside`, the host or another GPU writes these words."""
+    operands = pointers, wanted.to(tl.int32), fallback
     if machine.is_nvidia:
-        load: tl.constexpr = "mov.b32 $0, $3; @p ld.relaxed.gpu.global.b32 $0, [$1];"
-        return _ptx(_predicated(load), "=&r,l,r,r", (pointers, wanted.to(tl.int32), fallback))
+        return _ptx(_scoped("mov.b32 $0, $3; @p ld.relaxed.{}.global.b32 $0, [$1];", outside), "=&r,l,r,r", operands)
     elif machine.is_amd:
-        return _amd("kogtune_poll", (pointers, wanted.to(tl.int32), fallback))
+        return _amd("kogtune_poll_outside" if outside else "kogtune_poll", operands)
     else:
         return tl.load(pointers, wanted, fallback)
 
 
 @triton.jit
-def publish(machine: tl.constexpr, pointers: tl.tensor, wanted: tl.tensor, words: tl.tensor) -> None:
+def publish(
+    machine: tl.constexpr, pointers: tl.tensor, wanted: tl.tensor, words: tl.tensor, outside: tl.constexpr = False
+) -> None:
+    """With `outside`, the host or another GPU polls these words."""
+    operands = pointers, wanted.to(tl.int32), words
     if machine.is_nvidia:
-        store: tl.constexpr = "mov.b32 $0, 0; @p st.relaxed.gpu.global.b32 [$1], $3;"
-        _ptx(_predicated(store), "=&r,l,r,r", (pointers, wanted.to(tl.int32), words))
+        _ptx(_scoped("mov.b32 $0, 0; @p st.relaxed.{}.global.b32 [$1], $3;", outside), "=&r,l,r,r", operands)
     elif machine.is_amd:
-        _amd("kogtune_publish", (pointers, wanted.to(tl.int32), words))
+        _amd("kogtune_publish_outside" if outside else "kogtune_publish", operands)
     else:
         tl.store(pointers, words, wanted)
 
 
 @triton.jit
 def read_outside(machine: tl.constexpr, pointer: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """A word that the host or another GPU writes."""
+    """One word that the host or another GPU writes."""
     if machine.is_amd:
-        return _amd("kogtune_read_outside", (pointer, wanted.to(tl.int32)))
+        return poll(machine, pointer, wanted, 0, True)
     else:
         return tl.load(pointer, wanted, other=0, volatile=True)
 
 
 @triton.jit
 def write_outside(machine: tl.constexpr, pointer: tl.tensor, word: tl.tensor) -> None:
-    """A word that the host or another GPU polls."""
-    if machine.is_amd:
-        _amd("kogtune_write_outside", (pointer, word))
-    else:
-        _ptx("st.relaxed.sys.global.b32 [$1], $2; mov.b32 $0, 0;", "=r,l,r", (pointer, word))
+    publish(machine, pointer, tl.cast(1, tl.int1), word, True)
 
 
 @triton.jit
@@ -194,9 +196,9 @@ def _host_pause() -> None:
 
 
 @triton.constexpr_function
-def _predicated(instructions: str) -> str:
-    """Operand 2 sets the predicate `p`."""
-    return f"{{ .reg .pred p; setp.ne.u32 p, $2, 0; {instructions} }}"
+def _scoped(instructions: str, outside: bool) -> str:
+    """The scope goes in the braces, and operand 2 sets the predicate `p`."""
+    return f"{{ .reg .pred p; setp.ne.u32 p, $2, 0; {instructions.format('sys' if outside else 'gpu')} }}"
 
 
 @triton.jit

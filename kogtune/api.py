@@ -1,6 +1,7 @@
 """The public Python interface."""
 
 import os
+from collections.abc import Sequence
 
 import torch
 
@@ -23,6 +24,8 @@ class Engine(Decoder):
         dtype: "bfloat16", "float16" or "float32". By default the checkpoint's.
         max_context: caps the KV cache. By default the model's own context, cut to what fits.
         db: the store. By default `KOGTUNE_DB`, else a file in the user's data folder.
+        devices: in place of `device`, those to spread the model over, such as `[0, 1]`. One that is named twice is
+            shared. With "auto", the store's fastest choice of this host's GPUs, or else the fewest that hold the model.
     """
 
     def __init__(
@@ -33,5 +36,6 @@ class Engine(Decoder):
         dtype: str | torch.dtype | None = None,
         max_context: int | None = None,
         db: str | os.PathLike[str] | None = None,
+        devices: str | Sequence[str | int | torch.device] | None = None,
     ) -> None:
-        super().__init__(resolve(Options(model, device, backend, dtype, max_context)), Store(db))
+        super().__init__(resolve(Options(model, device, backend, dtype, max_context, devices)), Store(db))

@@ -38,15 +38,22 @@ def bench(
     lookup_ms = (time.perf_counter() - resolved) * 1e3
     figures = _time_engine(target, store, workload, runs, started)
 
-    bandwidth = measure_bandwidth(device)  # the engine is gone by now, so there is memory for it
+    # The engine is gone by now, so there is memory for this.
+    bandwidths = [measure_bandwidth(each) for each in target.placement.distinct_devices]
+    rates = [bandwidth.read_gb_per_s for bandwidth in bandwidths if isinstance(bandwidth, Bandwidth)]
+    ceiling = sum(rates) if len(rates) == len(bandwidths) else None
     values = spec.dims.streamed_parameters + spec.dims.cached_values(workload.prompt_tokens + workload.new_tokens // 2)
-    bytes_per_token = values * DTYPE_BYTES[target.backend.compute_dtype(choice.config, spec)]
-    ceiling = bandwidth.read_gb_per_s if isinstance(bandwidth, Bandwidth) else None
+    bytes_per_token = _here(values * DTYPE_BYTES[target.backend.compute_dtype(choice.config, spec)], target)
+    if options.rehearsal:  # its prefill has no links in it
+        figures |= dict.fromkeys(("first_token_ms", "cold_first_token_ms"))
     return {
         "model": target.source.name,
         "random_weights": target.source.random_weights,
         "dtype": spec.dtype,
         "device": device.name,
+        "devices": target.placement.addresses,
+        "lanes": target.placement.lanes_key,
+        "projection": options.rehearsal is not None,
         "driver": device.driver,
         "backend": target.backend.name,
         "version": target.backend.version(),
@@ -69,6 +76,7 @@ def _time_engine(target: Target, store: Store, workload: Workload, runs: int, st
     prompt = workload.prompt(spec.dims.vocab)
     cold, *warm = (engine.generate(prompt, workload.new_tokens, ignore_end=True) for _ in range(runs + 1))
     speeds = [reply.tokens_per_s or 0.0 for reply in warm]
+    peaks = map(torch.cuda.max_memory_reserved, set(target.placement.addresses))
     return {
         "config": asdict(engine._backend.config),
         "tokens_per_s": median(speeds),
@@ -78,13 +86,20 @@ def _time_engine(target: Target, store: Store, workload: Workload, runs: int, st
         "ready_s": ready_s,
         "mapping_ms": engine._backend.mapping_ms,
         "conditions": asdict(conditions(device)),
-        "weight_bytes": spec.weight_bytes,
-        "cache_bytes": engine.max_context * bytes_per_position(spec, DTYPE_BYTES[spec.dtype]),
-        "peak_gpu_bytes": torch.cuda.max_memory_reserved(device.address) if device.is_gpu else None,
+        "weight_bytes": _here(spec.weight_bytes, target),
+        "cache_bytes": _here(engine.max_context * bytes_per_position(spec, DTYPE_BYTES[spec.dtype]), target),
+        "peak_gpu_bytes": sum(peaks) if device.is_gpu else None,
     }
 
 
+def _here(whole_bytes: int, target: Target) -> int:
+    """A rehearsal holds only its first shard."""
+    return whole_bytes * len(target.placement.devices) // target.placement.split.shards
+
+
 def _baseline(target: Target, workload: Workload, runs: int) -> dict[str, Any]:
+    if target.placement.spec.dims.delay:
+        return {"reason": "transformers has no Laneformer"}
     from kogtune.baseline import measure_baseline  # transformers takes seconds to import
 
     log.info("Timing transformers, which may compile for some minutes.")

@@ -7,6 +7,7 @@ from typing import Any
 from kogtune.db.store import Store
 from kogtune.engine.backends.monokernel import MonokernelBackend
 from kogtune.engine.target import Target
+from kogtune.kernels.common.parameters import unplaced
 from kogtune.probes.results import Locality
 from kogtune.probing import stored_or_probed
 from kogtune.workload import Workload
@@ -26,7 +27,7 @@ def compare_placements(target: Target, config: Any, store: Store, workload: Work
     if backend.config != placed:
         return {"reason": "the map of the buffers was unclear"}
 
-    configs = {"none": replace(config, copies=1), "near": placed, "far": placed}
+    configs = {"none": unplaced(config), "near": placed, "far": placed}
     prompt = workload.prompt(target.placement.spec.dims.vocab)
 
     def tokens_per_s(name: str) -> float:

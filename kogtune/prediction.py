@@ -43,6 +43,8 @@ class Prediction:
 def predict(target: Target, config: Any, probes: Measurements | Skipped, context: int) -> Prediction | Skipped:
     if issubclass(target.backend, MonokernelBackend) != target.placement.device.is_gpu:
         return Skipped("only a monokernel on a GPU, and torch on a CPU, are predicted")
+    if target.placement.split.lanes > 1:
+        return Skipped("only one lane is predicted; `kogtune bench` times several, and rehearses more")
     if isinstance(probes, Skipped):
         return probes
     context = min(context, target.placement.max_context)

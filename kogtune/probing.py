@@ -84,6 +84,16 @@ def stored_or_probed(device: Device, store: Store) -> Measurements:
     return probe(device, store, quick=True).found
 
 
+def stored_or_probed_links(devices: Sequence[Device], store: Store) -> Links | Skipped:
+    """The latest links, if they were measured between all of these different GPUs."""
+    if len(devices) == 1:
+        return Skipped("one device has no links")
+    dated = latest_links(store)
+    if dated and {device.uuid for device in devices} <= {port.uuid for port in dated.record.gpus}:
+        return dated.record
+    return probe_links(devices, store, quick=True)
+
+
 def history(store: Store, count: int) -> dict[str, list[Dated[Probe]]]:
     """Up to `count` probes for each device's UUID, newest first."""
     by_uuid: dict[str, list[Dated[Probe]]] = {}

@@ -95,6 +95,12 @@ def wiring(gpu: Device, other: Device) -> Wiring:
     return (amd.wiring if gpu.is_amd else nvidia.wiring)(_card(gpu), _card(other))
 
 
+def are_peers(gpu: Device, other: Device) -> bool:
+    """Whether a kernel on either can reach the other's memory."""
+    reaches, one, two = torch.cuda.can_device_access_peer, gpu.address, other.address
+    return one == two or (reaches(one, two) and reaches(two, one))
+
+
 def free_bytes(device: Device) -> int:
     """Memory that this process could still allocate."""
     if device.is_gpu:

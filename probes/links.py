@@ -12,7 +12,7 @@ import torch
 from kogtune.probes.gpu import flags, transfers
 from kogtune.probes.gpu.harness import Gpu, probing
 from kogtune.probes.gpu.transfers import End, Flow
-from kogtune.probes.identity import Device, attachment, wiring
+from kogtune.probes.identity import Device, are_peers, attachment, wiring
 from kogtune.probes.readings import Wiring
 from kogtune.probes.results import HOST, AllReduce, Figure, Link, Links, Port, Skipped, attempt
 
@@ -59,7 +59,7 @@ def measure_pair(gpu: Gpu, other: End) -> list[Link]:
     # These come first, because a copy is what makes torch enable peer access.
     copies = [one_way(source, target, source or gpu, by_kernel=False) for source, target in directions]
     figures = [copies, both_ways(by_kernel=False)]
-    if other and not _are_peers(gpu, other):
+    if other and not are_peers(gpu.device, other.device):
         figures += 4 * [(_NO_PEER_ACCESS, _NO_PEER_ACCESS)]
     elif other and any(isinstance(copy, Skipped) for copy in copies):  # a kernel's fault would end every later probe
         figures += 4 * [(_COPY_FAILED, _COPY_FAILED)]
@@ -109,11 +109,6 @@ def _on_numa_node(node: int | None) -> Iterator[None]:
         yield
     finally:
         os.sched_setaffinity(0, allowed)
-
-
-def _are_peers(one: Gpu, other: Gpu) -> bool:
-    reaches = torch.cuda.can_device_access_peer
-    return one.address == other.address or (reaches(one.address, other.address) and reaches(other.address, one.address))
 
 
 def _name(end: End) -> str:

@@ -47,6 +47,14 @@ MODELS = {
     "wide": sized("qwen3", 2560, 2304, 40, 8, vocab=2000, head_dim=64),
 }
 
+# Eight KV heads, so that up to eight lanes divide them. No FFN or vocabulary here divides by eight.
+DIVISIBLE = {
+    "split-llama": sized("llama", 256, 691, 16, 8, vocab=509, attention_bias=True, mlp_bias=True),
+    "split-mistral": sized("mistral", 128, 1540, 8, 8, vocab=70001, head_dim=96, sliding_window=20),
+    "split-qwen2": sized("qwen2", 384, 636, 24, 8, vocab=510, max_position_embeddings=16384),
+    "split-qwen3": sized("qwen3", 320, 770, 8, 8, vocab=515, head_dim=64, tie_word_embeddings=True),
+}
+
 # The same features at sizes that Triton's interpreter gets through in seconds. Windows are shorter than any input.
 MINIATURES = {
     "mini-llama2": sized("llama", 48, 80, 2, 2, vocab=96, rope_parameters={"rope_type": "linear", "factor": 2.0}),
@@ -57,9 +65,14 @@ MINIATURES = {
     ),
     "mini-qwen3": sized("qwen3", 48, 80, 2, 1, vocab=96, head_dim=32, tie_word_embeddings=True),
     "mini-ragged": sized("llama", 75, 141, 3, 1, vocab=101, head_dim=24, attention_bias=True, mlp_bias=True),
+    "mini-split": sized(
+        "llama", 40, 53, 8, 8, vocab=41, head_dim=8, attention_bias=True, mlp_bias=True, tie_word_embeddings=True
+    ),
     # One layer, so that tokens are cheap, and one head, so that a few programs split its context.
     "mini-shallow": sized("llama", 16, 16, 1, 1, vocab=32, num_hidden_layers=1),
 }
+
+EVERY = MODELS | DIVISIBLE | MINIATURES
 
 
 def build(folder, config, dtype=torch.bfloat16, **saving):
@@ -109,11 +122,11 @@ def relative_error(logits, exact):
 
 
 class Rule:
-    """The accuracy rule for one input, with transformers as the yardstick."""
+    """The accuracy rule for one input, by default with transformers as the yardstick."""
 
-    def __init__(self, folder, token_ids, device="cpu"):
-        self.exact = transformers_logits(folder, token_ids, torch.float32, device)
-        self.rough = transformers_logits(folder, token_ids, torch.bfloat16, device)
+    def __init__(self, folder, token_ids, device="cpu", yardstick=transformers_logits):
+        self.exact = yardstick(folder, token_ids, torch.float32, device)
+        self.rough = yardstick(folder, token_ids, torch.bfloat16, device)
 
     def check_logits(self, logits, start=0):
         exact, rough = self.exact[start:], self.rough[start:]

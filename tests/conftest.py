@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 import checkpoints
+import laneformers
 import pytest
 import torch
 import transformers
@@ -49,10 +50,14 @@ def backend(request):
 
 @pytest.fixture
 def loaded():
-    """`loaded(folder, name, device, key=value)` is a backend with changes to its default config."""
+    """`loaded(folder, name, device, key=value)` is a backend with changes to its default config.
 
-    def load(folder, name, device=None, **changes):
-        target = resolve(Options(folder, device, name))
+    A list of devices splits the model.
+    """
+
+    def load(folder, name, device=None, rehearsal=None, **changes):
+        where = {"devices" if isinstance(device, list) else "device": device}
+        target = resolve(Options(folder, backend=name, rehearsal=rehearsal, **where))
         backend, _ = target.load()
         backend.configure(replace(backend.default_config(target.placement), **changes))
         return backend
@@ -69,7 +74,9 @@ def model(tmp_path_factory):
         path = tmp_path_factory.mktemp(name)
         if name == "real":
             return checkpoints.cut_smollm2(path)
-        return checkpoints.build(path, (checkpoints.MODELS | checkpoints.MINIATURES)[name], dtype)
+        if name in laneformers.CONFIGS:
+            return laneformers.write(path, laneformers.CONFIGS[name])
+        return checkpoints.build(path, checkpoints.EVERY[name], dtype)
 
     return folder
 

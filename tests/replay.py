@@ -11,9 +11,9 @@ from statistics import mean
 import recorded
 
 from kogtune.db.records import Trial
-from kogtune.engine.backends.base import Placement
 from kogtune.engine.backends.hopper import HopperBackend
 from kogtune.engine.families import read_spec
+from kogtune.engine.placement import Placement
 from kogtune.engine.shapes import SHAPES
 from kogtune.probes.results import Skipped
 from kogtune.tuner.search import Search, identity
@@ -26,7 +26,7 @@ RANDOM_SEARCHES = 1000
 
 
 def placement_of(shape, device=H100):
-    return Placement(read_spec(SHAPES[shape]), device, 160, 80 << 30)
+    return Placement(read_spec(SHAPES[shape]), (device,), 160, 80 << 30)
 
 
 class Grid:

@@ -33,7 +33,7 @@ class SabotagedRig(Rig):
         parameters = dict(parameters)
         match parameters.pop("does", None):
             case "overwrite":
-                self._backend._model.weights.down.padded.zero_()
+                self._backend._model.shards[0].weights.down.padded.zero_()
             case "poison":
                 torch.zeros(1, device="cuda")[torch.tensor([9], device="cuda")].item()
         return super().__call__(parameters, runs)

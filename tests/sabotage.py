@@ -6,7 +6,7 @@ import time
 from kogtune.kernels import vendor
 from kogtune.kernels.portable.exchange import PortableExchange
 
-SLOW_PROGRAM = 1
+SLOW_PROGRAM = SLOW_LANE = 1
 
 
 def delayed(function):
@@ -35,3 +35,23 @@ def one_slow_program_and_no_wait():
     PortableExchange.settle = lambda self, offsets, words, tag: words
     PortableExchange.end_phase = lambda self: None
     return one_slow_program()
+
+
+def one_slow_lane():
+    publish, collect = vendor.publish, PortableExchange.collect
+
+    def run(build, arguments, program):
+        *_, first_lane, _link_ns = arguments[-1]
+        if first_lane == SLOW_LANE:
+            vendor.publish, PortableExchange.collect = delayed(publish), delayed(collect)
+        build.interpret(arguments, program)
+
+    return run
+
+
+def one_slow_lane_and_no_wait():
+    def glance(self, addresses, tag, mask, outside):
+        return vendor.poll(self.machine, addresses, mask, tag)
+
+    PortableExchange.collect = glance
+    return one_slow_lane()

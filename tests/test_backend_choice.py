@@ -16,7 +16,7 @@ MODEL = "shape:llama-3.2-1b"
 @pytest.fixture
 def plug_in(monkeypatch):
     def plug(device):
-        monkeypatch.setattr(target, "_device", lambda wanted: device)
+        monkeypatch.setattr(target, "find_device", lambda wanted: device)
         monkeypatch.setattr(target, "free_bytes", lambda device: 80 << 30)
 
     return plug

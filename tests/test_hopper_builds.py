@@ -15,19 +15,20 @@ from kogtune.engine.shapes import SHAPES
 from kogtune.kernels import plan as dealing
 from kogtune.kernels.common.build import unsupported
 from kogtune.kernels.common.parameters import program_choices
-from kogtune.kernels.dimensions import Matrix
 from kogtune.kernels.hopper.build import HopperBuild
 from kogtune.kernels.hopper.config import CHOICES, default_config
-from kogtune.kernels.plan import Plan
+from kogtune.kernels.plan import Plan, Tiled
+from kogtune.kernels.split import Split
 
 SHARED_BYTES = 227 * 1024
 LLAMA = read_spec(SHAPES["llama-3.2-1b"]).dims
 
 
-def compiled(dims, dtype="bf16", **changes):
-    config = replace(default_config(dims, 132), **changes)
+def compiled(dims, dtype="bf16", shards=1, **changes):
+    split = Split(dims, shards)
+    config = replace(default_config(split.lane, 132 // split.local_lanes), **changes)
     assert config.problem(132) is None
-    return HopperBuild(dims, dtype, config).compile()
+    return HopperBuild(split, dtype, config).compile()
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -106,24 +107,24 @@ def test_the_default_is_legal_on_any_sm_count(dims, sm_count):
 
 @given(st.integers(1, 3000), st.sampled_from([1, 2]), st.integers(1, 160), st.sampled_from(CHOICES["warps"]))
 def test_every_row_is_dealt_exactly_once(outputs, parts, programs, tile_rows):
-    plan, matrix = Plan(LLAMA, programs, tile_rows, 256), Matrix(outputs, 64, parts)
+    matrix = Tiled(outputs, 64, parts, tile_rows=tile_rows, tile_width=256, programs=programs)
     # The device functions are plain arithmetic, so their Python runs here.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dealing, "slot_output", dealing.slot_output.fn)
         rows = [
-            dealing.slot_row.fn(plan, matrix, program, slot) + row
+            dealing.slot_row.fn(matrix, program, slot) + row
             for program in range(programs)
-            for slot in range(dealing.slot_count.fn(plan, matrix, program))
+            for slot in range(dealing.slot_count.fn(matrix, program))
             for row in range(tile_rows)
-            if dealing.slot_output(plan, matrix, program, slot) + row < outputs
+            if dealing.slot_output(matrix, program, slot) + row < outputs
         ]
     assert sorted(rows) == list(range(matrix.rows))
 
 
 @given(dimensions(), st.integers(1, 160))
 def test_buffers_are_aligned_and_apart_and_idle_programs_are_known(dims, programs):
-    plan = Plan(dims, programs, 8, 256)
+    plan = Plan(Split(dims), programs, 8, 256)
     assert all(start % 4 == 0 and start < end for start, end in pairwise(plan.buffers))
     assert plan.buffers.votes - plan.buffers.activations >= dims.ffn + -dims.ffn % 4
-    busy = [any(dealing.slot_count.fn(plan, matrix, at) for matrix in dims.matrices) for at in range(programs)]
+    busy = [any(dealing.slot_count.fn(matrix, at) for matrix in plan.matrices) for at in range(programs)]
     assert busy == [at < plan.busy_programs for at in range(programs)]

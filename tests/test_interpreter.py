@@ -72,10 +72,11 @@ def test_copies_near_each_chiplet_change_no_bit(model, interpreted, monkeypatch,
     assert kernel.config == placed
     assert torch.equal(check_logits(kernel, model("mini-ragged"), 2), expected)
 
-    shape, table = kernel._build.routes, kernel._route_table.tolist()
+    [workspace] = kernel._in_use
+    shape, table = kernel._build.routes, workspace.near.tolist()
     assert set(table[:3]) == {0, 1}  # both copies were polled
     planned, *copies = (
-        kernel._workspace[kernel._build.plan.buffers.qkv + move] for move in (0, *table[256 :: shape.pages])
+        workspace.words[kernel._build.plan.buffers.qkv + move] for move in (0, *table[256 :: shape.pages])
     )
     assert planned == 0 != copies[0] == copies[1]
 

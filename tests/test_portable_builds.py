@@ -10,9 +10,9 @@ from checkpoints import MODELS
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kogtune.engine.backends.base import Placement
 from kogtune.engine.backends.portable import PortableBackend, card_of
 from kogtune.engine.families import read_spec
+from kogtune.engine.placement import Placement
 from kogtune.engine.shapes import SHAPES
 from kogtune.kernels.portable.config import INTERPRETER_CARD, Card, default_config, interpreter_config
 
@@ -20,8 +20,12 @@ LLAMA = read_spec(SHAPES["llama-3.2-1b"])
 NVIDIA, AMD = ["sm_80", "sm_89", "sm_90", "sm_120"], ["gfx942", "gfx950"]
 
 
-def build(architecture, spec=LLAMA, **changes):
-    placement = Placement(spec, CARDS[architecture], 160, 0)
+def on_card(architecture, spec=LLAMA, shards=1):
+    return Placement(spec, tuple(replace(CARDS[architecture], uuid=str(shard)) for shard in range(shards)), 160, 0)
+
+
+def build(architecture, spec=LLAMA, shards=1, **changes):
+    placement = on_card(architecture, spec, shards)
     config = replace(PortableBackend.default_config(placement), **changes)
     assert PortableBackend.problem(config, placement) is None
     return PortableBackend.build(config, placement)
@@ -41,7 +45,7 @@ def check_fit(built):
     kernel = built.compile()
     assert kernel.metadata.launch_cooperative_grid
     assert kernel.metadata.warp_size == (64 if built.machine.is_amd else 32)
-    assert kernel.metadata.shared <= built.config.shared_bytes(card_of(CARDS[built.machine.architecture]))
+    assert kernel.metadata.shared <= built.config.shared_bytes(card_of(on_card(built.machine.architecture)))
     assert spilled_bytes(kernel) <= 128
     check_no_poll_is_replicated(kernel)
 
@@ -145,7 +149,7 @@ def test_the_default_is_legal_on_any_card_and_in_the_interpreter(dims, card, cor
 
 
 def test_the_default_follows_the_sms_the_registers_and_the_shared_memory():
-    a100 = card_of(CARDS["sm_80"])
+    a100 = card_of(on_card("sm_80"))
     roomy = default_config(LLAMA.dims, a100)
     assert default_config(LLAMA.dims, replace(a100, sm_count=24)).programs <= 24 < roomy.programs
     assert default_config(LLAMA.dims, replace(a100, registers=32768)).in_flight_bytes < roomy.in_flight_bytes
@@ -163,4 +167,4 @@ def test_the_default_follows_the_sms_the_registers_and_the_shared_memory():
     ],
 )
 def test_illegal_configs_say_why(change, cause):
-    assert cause in replace(build("sm_80").config, **change).problem(card_of(CARDS["sm_80"]))
+    assert cause in replace(build("sm_80").config, **change).problem(card_of(on_card("sm_80")))

@@ -17,6 +17,7 @@ from kogtune.db.store import Store
 from kogtune.engine.target import Options, resolve
 from kogtune.kernels.hopper.build import HopperBuild
 from kogtune.kernels.hopper.config import default_config
+from kogtune.kernels.split import Split
 from kogtune.tuner.lab import Lab
 from kogtune.tuner.search import identity
 from kogtune.tuner.trial import Rig
@@ -124,7 +125,9 @@ def test_a_config_that_does_not_compile_is_never_run(model):
     spec = resolve(Options(model("tiny"), "cpu")).placement.spec
 
     def build(config):
-        return HopperBuild(spec.dims, "bf16", replace(default_config(spec.dims, 132), tile_width=config["tile_width"]))
+        return HopperBuild(
+            Split(spec.dims), "bf16", replace(default_config(spec.dims, 132), tile_width=config["tile_width"])
+        )
 
     with Lab(rigs.misbehaving, build, 8, 60, batch_size=2) as lab:
         trials = list(lab.try_batch([{"does": "hang", "tile_width": 3000}, {"does": "work", "tile_width": 1024}]))

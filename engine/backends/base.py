@@ -2,28 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
 from torch import Tensor
 
 from kogtune.db.records import Parameters
+from kogtune.engine.placement import Placement
 from kogtune.engine.sampling import Sampling
 from kogtune.engine.spec import DType, ModelSpec
 from kogtune.engine.weights import Weights
 from kogtune.probes.identity import Device
 
 Config = TypeVar("Config")
-
-
-@dataclass(frozen=True)
-class Placement:
-    """A model on a device, before anything is loaded."""
-
-    spec: ModelSpec
-    device: Device
-    max_context: int
-    free_bytes: int
 
 
 class Backend(ABC, Generic[Config]):
@@ -41,7 +31,7 @@ class Backend(ABC, Generic[Config]):
 
     @classmethod
     @abstractmethod
-    def unsupported(cls, spec: ModelSpec, device: Device) -> str | None:
+    def unsupported(cls, placement: Placement) -> str | None:
         """Why no config can run this model here, or None if one can."""
 
     @staticmethod
@@ -77,7 +67,8 @@ class Backend(ABC, Generic[Config]):
         return cls.objection(parameters, placement) is None
 
     @abstractmethod
-    def __init__(self, placement: Placement, weights: Weights) -> None: ...
+    def __init__(self, placement: Placement, weights: Sequence[Weights]) -> None:
+        """`weights` has a shard for each of the placement's devices."""
 
     @abstractmethod
     def configure(self, config: Config) -> None:

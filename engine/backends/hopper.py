@@ -1,7 +1,10 @@
 """The `hopper` backend: the Gluon monokernel."""
 
-from kogtune.engine.backends.base import Placement
+from dataclasses import replace
+
 from kogtune.engine.backends.monokernel import KERNEL_DTYPES, MonokernelBackend
+from kogtune.engine.placement import Placement
+from kogtune.kernels.common.parameters import lane_problem
 from kogtune.kernels.hopper.build import HopperBuild
 from kogtune.kernels.hopper.config import HopperConfig, default_config
 from kogtune.probes.identity import Device
@@ -17,12 +20,13 @@ class HopperBackend(MonokernelBackend[HopperConfig]):
 
     @staticmethod
     def default_config(placement: Placement) -> HopperConfig:
-        return default_config(placement.spec.dims, placement.device.hardware.units)
+        split = placement.split
+        return replace(default_config(split.lane, placement.lane_units), fold=split.lanes > 1)
 
     @staticmethod
     def problem(config: HopperConfig, placement: Placement) -> str | None:
-        return config.problem(placement.device.hardware.units)
+        return config.problem(placement.lane_units) or lane_problem(config, placement.split)
 
     @staticmethod
     def build(config: HopperConfig, placement: Placement) -> HopperBuild:
-        return HopperBuild(placement.spec.dims, KERNEL_DTYPES[placement.spec.dtype], config)
+        return HopperBuild(placement.split, KERNEL_DTYPES[placement.spec.dtype], config)

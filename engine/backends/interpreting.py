@@ -2,6 +2,8 @@
 
 import os
 import weakref
+from collections.abc import Sequence
+from itertools import product
 from math import prod
 from multiprocessing import connection
 from typing import Any
@@ -20,18 +22,19 @@ from kogtune.probes.results import Skipped
 class InterpreterLauncher(Launcher):
     default_timeout_ms = 120_000  # one phase of a real model takes seconds
 
-    def __init__(self) -> None:
+    def __init__(self, shards: int) -> None:
+        self._shards = shards
         self._workers: list[Worker[..., None]] = []
         self._running: list[Worker[..., None]] = []
         self._timeout_s = 0.0
         weakref.finalize(self, _stop, self._workers)
         weakref.finalize(self, _stop, self._running)  # at exit, an open stream must find nothing to wait for
 
-    def place(self, tensor: Tensor) -> Tensor:
+    def place(self, tensor: Tensor, device: torch.device) -> Tensor:
         span = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
-        return self.empty((span,), tensor.dtype).as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+        return self.empty((span,), tensor.dtype, device).as_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, watched: bool = False) -> Tensor:
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | None) -> Tensor:
         # Unlike /dev/shm, an anonymous file is not capped in a container, and no crash leaves it behind.
         file = os.memfd_create("kogtune")
         tensor = torch.from_file(f"/proc/{os.getpid()}/fd/{file}", shared=True, size=prod(shape), dtype=dtype)
@@ -43,16 +46,16 @@ class InterpreterLauncher(Launcher):
 
     def prepare(self, build: Build) -> None:
         """All are ready before any starts, or the first would time out waiting for the last."""
-        programs = build.plan.programs
+        programs = self._shards * build.plan.launch_programs
         self._workers.extend(Worker(interpreter_entry) for _ in range(len(self._workers), programs))
         for child in [worker.start() for worker in self._workers[:programs]]:
             child.await_ready()
 
-    def start(self, build: Build, arguments: tuple[Any, ...]) -> None:
+    def start(self, build: Build, arguments: Sequence[tuple[Any, ...]], timeout_ms: int) -> None:
         self.prepare(build)  # replaces any that the last launch lost
-        *_, timeout_ms = arguments
-        self._timeout_s, addresses = timeout_ms / 1e3, _addresses(arguments)
-        for program, worker in enumerate(self._workers[: build.plan.programs]):
+        self._timeout_s = timeout_ms / 1e3
+        programs = product(map(_addresses, arguments), range(build.plan.launch_programs))
+        for worker, (addresses, program) in zip(self._workers, programs, strict=False):
             self._running.append(worker)
             worker.submit(build, addresses, program)
 

@@ -1,6 +1,8 @@
-"""Where a monokernel runs: on a GPU, or (in interpreting.py) in processes that stand for its programs."""
+"""Where a monokernel runs: on GPUs, or (in interpreting.py) in processes that stand for its programs."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import permutations
 from typing import Any, ClassVar
 
 import torch
@@ -15,17 +17,17 @@ from kogtune.probes.results import Skipped, attempt
 
 
 class Launcher(ABC):
-    """Runs one launch at a time. A launch that fails, or can't start, raises RuntimeError."""
+    """Runs a launch for each shard, side by side, for one request at a time. A failure raises RuntimeError."""
 
     default_timeout_ms: ClassVar[int]
 
     @abstractmethod
-    def place(self, tensor: Tensor) -> Tensor:
-        """The tensor, or a copy, where the kernel can reach it."""
+    def place(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """The tensor, or a copy, where that device's kernel can reach it."""
 
     @abstractmethod
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, watched: bool = False) -> Tensor:
-        """Memory for the kernel. If `watched`, the host can use it while the kernel runs."""
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | None) -> Tensor:
+        """Memory for the kernel. With no device it is the host's, which can use it while the kernel runs."""
 
     @abstractmethod
     def map_pages(self, pages: Tensor) -> Chiplets | Skipped:
@@ -36,7 +38,8 @@ class Launcher(ABC):
         """Do whatever is slow about a build's first launch."""
 
     @abstractmethod
-    def start(self, build: Build, arguments: tuple[Any, ...]) -> None: ...
+    def start(self, build: Build, arguments: Sequence[tuple[Any, ...]], timeout_ms: int) -> None:
+        """`arguments` has each shard's."""
 
     @abstractmethod
     def has_ended(self) -> bool: ...
@@ -52,34 +55,56 @@ class Launcher(ABC):
 class GpuLauncher(Launcher):
     default_timeout_ms = 2000
 
-    def __init__(self, device: Device) -> None:
-        self._device, self._gpu = device.address, Gpu(device)
-        self._kernels: dict[Build, Any] = {}
-        self._ended = torch.cuda.current_stream(self._device).record_event()
+    def __init__(self, devices: Sequence[Device]) -> None:
+        self._addresses = [device.address for device in devices]
+        self._gpus = {device.address: Gpu(device) for device in devices}
+        self._side_streams = [torch.Stream(address) for address in self._addresses] if len(devices) > 1 else []
+        self._kernels: dict[Build, list[Any]] = {}
+        self._ends: list[torch.Event] = []
+        for source, target in permutations(self._gpus, 2):
+            torch.zeros(1, device=source).to(target)  # a copy is what makes torch enable peer access
 
-    def place(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._device)
+    def place(self, tensor: Tensor, device: torch.device) -> Tensor:
+        return tensor.to(device)
 
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, watched: bool = False) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device="cpu" if watched else self._device, pin_memory=watched)
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | None) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=device or "cpu", pin_memory=device is None)
 
     def map_pages(self, pages: Tensor) -> Chiplets | Skipped:
-        return attempt(locality.map_pages, self._gpu, pages)
+        return attempt(locality.map_pages, self._gpus[str(pages.device)], pages)
 
     def prepare(self, build: Build) -> None:
-        with torch.cuda.device(self._device):
-            self._kernels[build] = build.compile()[build.plan.programs, 1, 1]
+        """Loading a kernel may wait for those that are running, so it can't be left until some lanes have started."""
+        loaded = {}
+        for address in self._gpus:
+            with torch.cuda.device(address):
+                loaded[address] = build.compile()[build.plan.launch_programs, 1, 1]
+        self._kernels[build] = [loaded[address] for address in self._addresses]
 
-    def start(self, build: Build, arguments: tuple[Any, ...]) -> None:
-        with torch.cuda.device(self._device):
-            self._kernels[build](*arguments, build)
-            self._ended = torch.cuda.current_stream().record_event()
+    def start(self, build: Build, arguments: Sequence[tuple[Any, ...]], timeout_ms: int) -> None:
+        streams = self._streams_when_all_are_ready()
+        try:
+            for kernel, stream, shard_arguments in zip(self._kernels[build], streams, arguments, strict=True):
+                with stream:
+                    kernel(*shard_arguments, build)
+        finally:
+            # Streams share a few hardware queues, where an event could hold up a launch that its kernel waits for.
+            self._ends = [stream.record_event() for stream in streams]
 
     def has_ended(self) -> bool:
-        return bool(self._ended.query())
+        return all(end.query() for end in self._ends)
 
     def wait(self) -> None:
-        self._ended.synchronize()
+        for end in self._ends:
+            end.synchronize()
 
     def interrupt(self) -> None:
         """A step takes milliseconds."""
+
+    def _streams_when_all_are_ready(self) -> list[torch.Stream]:
+        """No lane may write to an inbox that is yet to be cleared, or time out on another's prefill."""
+        current = [torch.accelerator.current_stream(address) for address in self._gpus]
+        for stream in self._side_streams:
+            for earlier in current:
+                stream.wait_stream(earlier)
+        return self._side_streams or current

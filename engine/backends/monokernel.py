@@ -1,4 +1,4 @@
-"""What both monokernel backends do: prefill in torch, then one launch for the whole reply."""
+"""What both monokernel backends do: prefill in torch, then one launch on each device for the whole reply."""
 
 import logging
 import os
@@ -6,23 +6,23 @@ import time
 from abc import abstractmethod
 from collections.abc import Generator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from kogtune.engine.backends.base import Backend, Placement
+from kogtune.engine.backends.base import Backend
 from kogtune.engine.backends.launching import GpuLauncher, Launcher
+from kogtune.engine.backends.placed import PlacedShard
 from kogtune.engine.backends.workspace import Workspace
-from kogtune.engine.cache import KVCache
 from kogtune.engine.errors import KogtuneError, first_line
-from kogtune.engine.reference import Transformer
+from kogtune.engine.placement import Placement
+from kogtune.engine.reference import Transformer, join_logits
 from kogtune.engine.sampling import Sampling
-from kogtune.engine.spec import ModelSpec
 from kogtune.engine.weights import Weights
-from kogtune.kernels.common.arguments import Cache, Model, Request
+from kogtune.kernels.common.arguments import Peers
 from kogtune.kernels.common.build import Build, unsupported
+from kogtune.kernels.common.parameters import unplaced
 from kogtune.kernels.common.routes import RouteShape
 from kogtune.kernels.compiler import kernel_version
 from kogtune.kernels.hopper.config import HopperConfig
@@ -46,9 +46,11 @@ class MonokernelBackend(Backend[KernelConfig]):
         return kernel_version()
 
     @classmethod
-    def unsupported(cls, spec: ModelSpec, device: Device) -> str | None:
+    def unsupported(cls, placement: Placement) -> str | None:
+        spec, device = placement.spec, placement.device
         wrong_dtype = None if spec.dtype in KERNEL_DTYPES else f"it runs bfloat16 and float16, not {spec.dtype}"
-        return cls.wrong_device(device) or wrong_dtype or unsupported(spec.dims)
+        too_small = f"{device.name} has fewer SMs than lanes" if device.is_gpu and not placement.lane_units else None
+        return cls.wrong_device(device) or wrong_dtype or unsupported(spec.dims) or too_small
 
     @staticmethod
     @abstractmethod
@@ -60,23 +62,18 @@ class MonokernelBackend(Backend[KernelConfig]):
     def build(config: KernelConfig, placement: Placement) -> Build: ...
 
     @staticmethod
-    def launcher(device: Device) -> Launcher:
-        return GpuLauncher(device)
+    def launcher(devices: Sequence[Device]) -> Launcher:
+        return GpuLauncher(devices)
 
-    def __init__(self, placement: Placement, weights: Weights) -> None:
-        self._placement, self._launcher = placement, self.launcher(placement.device)
+    def __init__(self, placement: Placement, weights: Sequence[Weights]) -> None:
+        self._placement, self._launcher = placement, self.launcher(placement.devices)
         self._timeout_ms = _timeout_ms(self._launcher.default_timeout_ms)
-        spec, empty, place = placement.spec, self._launcher.empty, self._launcher.place
-        cache = KVCache.allocate(spec, placement.max_context, weights.embedding.dtype, weights.embedding.device, empty)
-        self._model = Transformer(spec, weights, cache)
-        self._weights = Model(
-            *(place(field) if isinstance(field, Tensor) else field for field in _model(spec, weights))
-        )
-        self._cache = Cache(cache.keys, cache.values, place(cache.cos), place(cache.sin), placement.max_context)
-        self._chosen = empty((placement.max_context,), torch.int32, watched=True)
-        self._cancel = empty((1,), torch.int32, watched=True)
-        self._bound: dict[Build, tuple[Any, ...]] = {}
-        self._workspaces: dict[RouteShape, Workspace | Skipped] = {}
+        capacity, dtype, empty = placement.max_context, weights[0].embedding.dtype, self._launcher.empty
+        self._model = Transformer.with_cache(placement.spec, weights, capacity, dtype, empty=empty)
+        self._shards = [PlacedShard(self._launcher, shard) for shard in self._model.shards]
+        self._chosen, self._cancel = empty((capacity,), torch.int32, None), empty((1,), torch.int32, None)
+        self._bound: dict[Build, list[tuple[Any, ...]]] = {}
+        self._workspaces: dict[RouteShape, list[Workspace] | Skipped] = {}
 
     def configure(self, config: KernelConfig, far: bool = False) -> None:
         """`far` has each program poll the wrong copy, which shows what placement is worth."""
@@ -84,56 +81,59 @@ class MonokernelBackend(Backend[KernelConfig]):
             raise KogtuneError(problem)
         if (build := self.build(config, self._placement)) not in self._bound:
             self._launcher.prepare(build)
-            self._bound[build] = build.bind(self._weights, self._cache)
-        if isinstance(workspace := self._workspace_for(build.routes), Skipped):
-            self.configure(replace(config, copies=1))
+            self._bound[build] = [build.bind(shard.model, shard.cache) for shard in self._shards]
+        if isinstance(workspaces := self._workspaces_for(build.routes), Skipped):
+            self.configure(unplaced(config))
         else:
-            self.config, self._build, self._workspace = config, build, workspace.words
-            self._route_table = workspace.far if far else workspace.near
+            self.config, self._build, self._in_use, self._far = config, build, workspaces, far
 
     def decode(self, prompt: Sequence[int], sampling: Sampling) -> Generator[int, None, None]:
         self._model.prefill(prompt[:-1])
-        yield from self._run(prompt[-1:], len(prompt) - 1, sampling)
+        yield from self._run(prompt[-1:], len(prompt) - 1, sampling, [None] * len(self._shards))
 
     def logits(self, token_ids: Sequence[int], prefilled: int = 0) -> Tensor:
         self._model.prefill(token_ids[:prefilled])
-        vocab = self._placement.spec.dims.vocab
+        vocab = min(self._placement.spec.dims.vocab, len(self._shards) * self._placement.split.shard_vocab)
         result = torch.empty(len(token_ids) - prefilled, vocab, dtype=torch.float32)
         stride = max(_LOGITS_PER_LAUNCH // vocab, 1)
         for start in range(prefilled, len(token_ids), stride):
             given = token_ids[start : start + stride]
-            logits = self._launcher.empty((len(given), vocab), torch.float32)
+            logits = [shard.empty_logits(len(given)) for shard in self._shards]
             for _ in self._run(given, start, Sampling(len(given)), logits):
                 pass
-            result[start - prefilled :][: len(given)] = logits
+            result[start - prefilled :][: len(given)] = join_logits(logits, vocab)
         return result
 
-    def _workspace_for(self, shape: RouteShape) -> Workspace | Skipped:
-        """Configs share one where they can: a map is made once, and no config has better luck with its addresses."""
+    def _workspaces_for(self, shape: RouteShape) -> list[Workspace] | Skipped:
+        """Configs share them where they can: a map is made once, and no config has better luck with its addresses."""
         if shape not in self._workspaces:
             started = time.perf_counter()
-            found = self._workspaces[shape] = Workspace.allocate(self._launcher, shape)
+            found = [Workspace.allocate(self._launcher, shape, shard.device) for shard in self._shards]
             self.mapping_ms += (time.perf_counter() - started) * 1e3 if shape.copies > 1 else 0
-            if isinstance(found, Skipped):
-                log.warning("Buffer placement is off (%s), so decoding may be slower.", found.reason)
+            if unclear := next((it for it in found if isinstance(it, Skipped)), None):
+                log.warning("Buffer placement is off (%s), so decoding may be slower.", unclear.reason)
+            self._workspaces[shape] = unclear or [it for it in found if isinstance(it, Workspace)]
         return self._workspaces[shape]
 
     def _run(
-        self, given: Sequence[int], start: int, sampling: Sampling, logits: Tensor | None = None
+        self, given: Sequence[int], start: int, sampling: Sampling, logits: Sequence[Tensor | None]
     ) -> Generator[int, None, None]:
-        """Launch, and pass on each token that appears in host memory. The kernel has ended when this has."""
-        launcher, build = self._launcher, self._build
-        chosen, cancel = self._chosen.numpy(), self._cancel.numpy()
+        """Launch, and pass on each token that appears in host memory. Every launch has ended when this has."""
+        launcher, chosen, cancel = self._launcher, self._chosen.numpy(), self._cancel.numpy()
         chosen[: sampling.max_tokens], cancel[0] = _PENDING, 0
-        request = self._request(given, start, sampling, logits)
-        workspace = self._workspace.zero_()
+        arguments = []
+        each_shard = zip(self._shards, self._bound[self._build], self._in_use, logits, self._peers(), strict=True)
+        for shard, bound, workspace, kept, peers in each_shard:
+            request = shard.request(given, start, sampling, self._chosen, self._cancel, kept)
+            table = workspace.far if self._far else workspace.near
+            arguments.append((*bound, request, workspace.words.zero_(), table, self._timeout_ms, peers))
         try:
-            launcher.start(build, (*self._bound[build], request, workspace, self._route_table, self._timeout_ms))
+            launcher.start(self._build, arguments, self._timeout_ms)
             for step in range(sampling.max_tokens):
                 while chosen[step] == _PENDING and not launcher.has_ended():
                     time.sleep(_POLL_S)
                 if (token := int(chosen[step])) == _PENDING:
-                    raise self._gave_up(int(workspace[build.plan.buffers.abort]))
+                    raise self._gave_up()
                 yield token
                 if token in sampling.end_tokens:
                     return
@@ -147,50 +147,28 @@ class MonokernelBackend(Backend[KernelConfig]):
             with suppress(RuntimeError):  # a fault is raised again by every later call
                 launcher.wait()
 
-    def _request(self, given: Sequence[int], start: int, sampling: Sampling, logits: Tensor | None) -> Request:
-        is_end = torch.zeros(self._placement.spec.dims.vocab, dtype=torch.int8)
-        is_end[list(sampling.end_tokens)] = 1
-        return Request(
-            start=start,
-            steps=sampling.max_tokens,
-            given=self._launcher.place(torch.tensor(given, dtype=torch.int32)),
-            given_count=len(given),
-            is_end=self._launcher.place(is_end),
-            temperature=sampling.temperature,
-            seed=sampling.seed,
-            chosen=self._chosen,
-            cancel=self._cancel,
-            logits=logits,
-            keep_logits=int(logits is not None),
-        )
+    def _peers(self) -> list[Peers]:
+        """For each shard, with every inbox empty."""
+        split, rehearsal = self._placement.split, self._placement.rehearsal
+        if split.lanes == 1:
+            return [Peers((None,), None, first_lane=0, link_ns=0)]
+        size = (self._build.mail.words,)
+        inboxes = tuple(self._launcher.empty(size, torch.int32, shard.device).zero_() for shard in self._shards)
+        if rehearsal:  # what the first shard writes for another lands where that one's own words would
+            stride = split.local_lanes * self._build.mail.box_words
+            mirrors = tuple(inboxes[0][shard * stride :] for shard in range(split.shards))
+            return [Peers(mirrors, inboxes[0], first_lane=0, link_ns=round(rehearsal.link_us * 1e3))]
+        return [Peers(inboxes, inbox, shard * split.local_lanes, link_ns=0) for shard, inbox in enumerate(inboxes)]
 
-    def _gave_up(self, abort_flag: int) -> KogtuneError:
-        where = f" on XCD {abort_flag - 1}" if self._placement.device.is_amd else ""
+    def _gave_up(self) -> KogtuneError:
+        flags = [int(workspace.words[self._build.plan.buffers.abort]) for workspace in self._in_use]
+        where = f" on XCD {max(flags) - 1}" if self._placement.device.is_amd else ""
+        if len(flags) > 1:
+            where += f" in shard {', '.join(str(shard) for shard, flag in enumerate(flags) if flag)} of {len(flags)}"
         return KogtuneError(
             f"the kernel gave up{where} after waiting {self._timeout_ms} ms for one of its programs; "
             "try again, or raise KOGTUNE_WAIT_TIMEOUT_MS if the device is shared or under a debugger"
         )
-
-
-def _model(spec: ModelSpec, weights: Weights) -> Model:
-    return Model(
-        qkv=weights.qkv.padded,
-        out=weights.out.padded,
-        gate_up=weights.gate_up.padded,
-        down=weights.down.padded,
-        head=weights.head.padded,
-        embedding=weights.embedding,
-        qkv_gain=weights.qkv.gain,
-        gate_up_gain=weights.gate_up.gain,
-        head_gain=weights.head.gain,
-        qk_gain=weights.qk_gain,
-        qkv_bias=weights.qkv.bias,
-        out_bias=weights.out.bias,
-        gate_up_bias=weights.gate_up.bias,
-        down_bias=weights.down.bias,
-        windows=torch.tensor(spec.dims.windows, dtype=torch.int32),
-        norm_eps=spec.norm_eps,
-    )
 
 
 def _timeout_ms(default: int) -> int:

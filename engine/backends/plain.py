@@ -9,16 +9,16 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from kogtune.engine import reference
-from kogtune.engine.backends.base import Backend, Placement
-from kogtune.engine.cache import KVCache, bytes_per_position
+from kogtune.engine import reference, shard
+from kogtune.engine.backends.base import Backend
+from kogtune.engine.cache import bytes_per_position
 from kogtune.engine.errors import KogtuneError
+from kogtune.engine.placement import Placement
 from kogtune.engine.reference import Transformer
 from kogtune.engine.sampling import Sampling
 from kogtune.engine.spec import DTYPE_BYTES, DType, ModelSpec
 from kogtune.engine.weights import Weights
 from kogtune.probes.cpu import using_threads
-from kogtune.probes.identity import Device
 
 _DEFAULT_MAX_THREADS = 16  # one token's products are too small to share among many more
 
@@ -36,12 +36,12 @@ class TorchBackend(Backend[TorchConfig]):
     @staticmethod
     @cache
     def version() -> str:
-        source = hashlib.sha256(inspect.getsource(reference).encode())
+        source = hashlib.sha256("".join(map(inspect.getsource, (reference, shard))).encode())
         return f"{source.hexdigest()[:16]}+torch-{torch.__version__}"
 
     @classmethod
-    def unsupported(cls, spec: ModelSpec, device: Device) -> None:
-        return None
+    def unsupported(cls, placement: Placement) -> str | None:
+        return "only a monokernel can rehearse" if placement.rehearsal else None
 
     @staticmethod
     def default_config(placement: Placement) -> TorchConfig:
@@ -57,7 +57,8 @@ class TorchBackend(Backend[TorchConfig]):
             return f"a {spec.dtype} model can't be computed in {config.compute_dtype}"
         wide = DTYPE_BYTES["float32"]
         widened_bytes = spec.parameters * wide + placement.max_context * bytes_per_position(spec, wide)
-        if config.compute_dtype != spec.dtype and spec.weight_bytes + widened_bytes > placement.free_bytes:
+        free_bytes = placement.free_bytes * placement.split.shards
+        if config.compute_dtype != spec.dtype and spec.weight_bytes + widened_bytes > free_bytes:
             return "there is no memory for a float32 copy unless --max-context is lower"
         return None
 
@@ -65,17 +66,18 @@ class TorchBackend(Backend[TorchConfig]):
     def compute_dtype(config: TorchConfig, spec: ModelSpec) -> DType:
         return config.compute_dtype
 
-    def __init__(self, placement: Placement, weights: Weights) -> None:
+    def __init__(self, placement: Placement, weights: Sequence[Weights]) -> None:
         self._placement = placement
         self.config = self.default_config(placement)
-        self._model = self._in_dtype(weights, weights.embedding.dtype)
+        self._model = self._in_dtype(weights, weights[0].embedding.dtype)
 
     def configure(self, config: TorchConfig) -> None:
         if problem := self.problem(config, self._placement):
             raise KogtuneError(problem)
         self.config = config
-        if (dtype := getattr(torch, config.compute_dtype)) != self._model.cache.keys.dtype:
-            self._model = self._in_dtype(self._model.weights, dtype)  # widening is exact, and so is going back
+        if (dtype := getattr(torch, config.compute_dtype)) != self._model.shards[0].cache.keys.dtype:
+            # Widening is exact, and so is going back.
+            self._model = self._in_dtype([part.weights for part in self._model.shards], dtype)
 
     def decode(self, prompt: Sequence[int], sampling: Sampling) -> Generator[int, None, None]:
         *history, token = prompt
@@ -99,7 +101,6 @@ class TorchBackend(Backend[TorchConfig]):
             return self._model.logits(self._model.forward([token], position))[0]
 
     @torch.inference_mode(False)  # or the cache could be written only in that mode
-    def _in_dtype(self, weights: Weights, dtype: torch.dtype) -> Transformer:
-        spec = self._placement.spec
-        kv_cache = KVCache.allocate(spec, self._placement.max_context, dtype, weights.embedding.device)
-        return Transformer(spec, weights.to(dtype), kv_cache)
+    def _in_dtype(self, weights: Sequence[Weights], dtype: torch.dtype) -> Transformer:
+        converted = [part.to(dtype) for part in weights]
+        return Transformer.with_cache(self._placement.spec, converted, self._placement.max_context, dtype)

@@ -1,12 +1,14 @@
 """The `portable` backend: the plain-Triton monokernel, on any GPU or in the interpreter."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from kogtune.engine.backends.base import Placement
 from kogtune.engine.backends.interpreting import InterpreterLauncher
 from kogtune.engine.backends.launching import GpuLauncher, Launcher
 from kogtune.engine.backends.monokernel import KERNEL_DTYPES, MonokernelBackend
+from kogtune.engine.placement import Placement
 from kogtune.engine.spec import ModelSpec
+from kogtune.kernels.common.parameters import lane_problem
 from kogtune.kernels.portable.build import PortableBuild
 from kogtune.kernels.portable.config import INTERPRETER_CARD, Card, PortableConfig, default_config, interpreter_config
 from kogtune.kernels.vendor import INTERPRETER, Machine
@@ -17,10 +19,11 @@ def machine_of(device: Device) -> Machine:
     return Machine(device.hardware.architecture if device.is_gpu else INTERPRETER)
 
 
-def card_of(device: Device) -> Card:
-    if device.unit is None:
+def card_of(placement: Placement) -> Card:
+    """One lane's share."""
+    if (unit := placement.device.unit) is None:
         return INTERPRETER_CARD
-    return Card(device.hardware.units, device.unit.registers, device.unit.shared_bytes, machine_of(device).warp_size)
+    return Card(placement.lane_units, unit.registers, unit.shared_bytes, machine_of(placement.device).warp_size)
 
 
 class PortableBackend(MonokernelBackend[PortableConfig]):
@@ -36,19 +39,18 @@ class PortableBackend(MonokernelBackend[PortableConfig]):
 
     @staticmethod
     def default_config(placement: Placement) -> PortableConfig:
-        dims, device = placement.spec.dims, placement.device
-        return (
-            default_config(dims, card_of(device)) if device.is_gpu else interpreter_config(dims, device.hardware.units)
-        )
+        split, device = placement.split, placement.device
+        if device.is_gpu:
+            return default_config(split.lane, card_of(placement))
+        return interpreter_config(split.lane, device.hardware.units, split.local_lanes * len(placement.devices))
 
     @staticmethod
     def problem(config: PortableConfig, placement: Placement) -> str | None:
-        return config.problem(card_of(placement.device))
+        return config.problem(card_of(placement)) or lane_problem(config, placement.split)
 
     @staticmethod
     def build(config: PortableConfig, placement: Placement) -> PortableBuild:
-        spec = placement.spec
-        return PortableBuild(spec.dims, KERNEL_DTYPES[spec.dtype], config, machine_of(placement.device))
+        return PortableBuild(placement.split, KERNEL_DTYPES[placement.spec.dtype], config, machine_of(placement.device))
 
     @staticmethod
     def copied_bytes(spec: ModelSpec, device: Device) -> int:
@@ -56,5 +58,5 @@ class PortableBackend(MonokernelBackend[PortableConfig]):
         return 0 if device.is_gpu else replace(spec, tied=False).weight_bytes
 
     @staticmethod
-    def launcher(device: Device) -> Launcher:
-        return GpuLauncher(device) if device.is_gpu else InterpreterLauncher()
+    def launcher(devices: Sequence[Device]) -> Launcher:
+        return GpuLauncher(devices) if devices[0].is_gpu else InterpreterLauncher(len(devices))

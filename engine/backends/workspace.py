@@ -20,8 +20,8 @@ class Workspace:
 
     @classmethod
     @torch.inference_mode(False)  # or it could be cleared only in that mode
-    def allocate(cls, launcher: Launcher, shape: RouteShape) -> Self | Skipped:
-        words = aligned(launcher.empty((shape.workspace_words + PAGE_WORDS,), torch.int32).zero_())
+    def allocate(cls, launcher: Launcher, shape: RouteShape, device: torch.device) -> Self | Skipped:
+        words = aligned(launcher.empty((shape.workspace_words + PAGE_WORDS,), torch.int32, device).zero_())
         if shape.copies == 1:
             return cls(words)
         if isinstance(found := launcher.map_pages(words), Skipped):
@@ -33,4 +33,4 @@ class Workspace:
         near, far = (shape.table(found.site_groups, found.homes.tolist(), far) for far in (False, True))
         if near is None:
             return Skipped("too few of the pages are near one of the chiplets")
-        return cls(words, *(launcher.place(torch.tensor(table, dtype=torch.int32)) for table in (near, far)))
+        return cls(words, *(launcher.place(torch.tensor(table, dtype=torch.int32), device) for table in (near, far)))

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 class Model(NamedTuple):
     """The kernel never reads a tensor that the model's dimensions rule out."""
 
-    qkv: Any  # each matrix is [layers, rows, padded width]
+    qkv: Any  # each matrix is [layers, the shard's lanes, rows, padded width]
     out: Any
     gate_up: Any
     down: Any
     head: Any
-    embedding: Any  # [vocab, padded hidden]
+    embedding: Any  # [the shard's vocabulary, padded hidden]
     qkv_gain: Any  # [layers, hidden]
     gate_up_gain: Any  # [layers, hidden]
     head_gain: Any  # [hidden]
@@ -25,7 +25,7 @@ class Model(NamedTuple):
 
 
 class Cache(NamedTuple):
-    k: Any  # [layers, kv_heads, capacity, head_dim]
+    k: Any  # [layers, the shard's KV heads, capacity, head_dim]
     v: Any
     cos: Any  # [capacity, head_dim / 2]
     sin: Any
@@ -42,11 +42,20 @@ class Request(NamedTuple):
     seed: Any
     chosen: Any  # [steps], in pinned host memory
     cancel: Any  # [1], in pinned host memory
-    logits: Any  # [steps, vocab], written only if `keep_logits`
+    logits: Any  # [steps, the shard's vocabulary], written only if `keep_logits`
     keep_logits: Any
 
 
-def signature(dtype: str) -> dict[str, Any]:
+class Peers(NamedTuple):
+    """Never read if there is one lane."""
+
+    inboxes: Any  # a tuple, with each shard's
+    inbox: Any  # this shard's
+    first_lane: Any
+    link_ns: Any  # in a rehearsal, how long words take to arrive
+
+
+def signature(dtype: str, shards: int) -> dict[str, Any]:
     """The types of the arguments that both kernels take, for weights of "bf16" or "fp16"."""
     stored = f"*{dtype}"
     return {
@@ -68,4 +77,5 @@ def signature(dtype: str) -> dict[str, Any]:
         "workspace": "*i32",
         "route_table": "*i32",
         "timeout_ms": "i32",
+        "peers": Peers(inboxes=("*i32",) * shards, inbox="*i32", first_lane="i32", link_ns="u32"),
     }

@@ -59,7 +59,7 @@ def attend(program: Program, layer: tl.tensor, position: tl.tensor, tag: tl.tens
         window = tl.load(program.model.windows + layer)
         oldest = tl.where(window > 0, tl.maximum(position + 1 - window, 0), 0)
     share = tl.cdiv(position - oldest, splits)
-    for task in range(tl.program_id(0), heads * splits, program.plan.programs):
+    for task in range(program.seat.index, heads * splits, program.plan.programs):
         head, split = task % heads, task // heads
         begin = oldest + split * share
         softmax = _attend_span(program, layer, position, head, split, begin, tl.minimum(begin + share, position), tag)
@@ -69,8 +69,8 @@ def attend(program: Program, layer: tl.tensor, position: tl.tensor, tag: tl.tens
             _publish_split(program, head, split, softmax, tag)
     program.exchange.end_phase()
     if program.plan.max_splits > 1 and splits > 1:
-        if tl.program_id(0) < heads:
-            _merge_splits(program, tl.program_id(0), splits, tag)
+        if program.seat.index < heads:
+            _merge_splits(program, program.seat.index, splits, tag)
         program.exchange.end_phase()
 
 
@@ -92,7 +92,7 @@ def _attend_span(
     block: tl.constexpr = program.config.keys_per_thread * groups
     group, held, dim = program.layouts.grid(groups, tl.constexpr(program.config.keys_per_thread), width, _KEY_RUN)
     kv_head = head // (dims.heads // dims.kv_heads)
-    slab = tl.cast(layer * dims.kv_heads + kv_head, tl.int64) * program.cache.capacity * dims.head_dim
+    slab = (program.seat.block(layer) * dims.kv_heads + kv_head).to(tl.int64) * program.cache.capacity * dims.head_dim
     offsets = held * groups + group
 
     # These loads travel while the program waits for its query.

@@ -2,16 +2,20 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from triton.compiler import CompiledKernel
 
 from kogtune.kernels.common.arguments import Cache, Model
+from kogtune.kernels.common.mail import Mail
 from kogtune.kernels.common.routes import RouteShape
 from kogtune.kernels.compiler import Constants
 from kogtune.kernels.dimensions import Dimensions
 from kogtune.kernels.plan import Plan
 from kogtune.kernels.sampling import MAX_VOCAB
+from kogtune.kernels.split import MAX_LANES, Split
+from kogtune.kernels.vendor import Machine
 
 MAX_HEAD_DIM = 256  # a warp holds one key, eight values to a thread
 MAX_LAYERS = 250  # a program with rows in the head alone waits out a whole step, in which no tag may repeat
@@ -21,23 +25,34 @@ MAX_LAYERS = 250  # a program with rows in the head alone waits out a whole step
 class Build(Constants, ABC):
     """Everything that a kernel's code depends on."""
 
-    dims: Dimensions
+    split: Split
     dtype: str  # "bf16" or "fp16"
+    config: Any  # of the kernel's own type
+    machine: Machine
 
     @property
     @abstractmethod
     def plan(self) -> Plan: ...
 
+    @cached_property
+    def routes(self) -> RouteShape:
+        return RouteShape.holding(self.split.local_lanes * self.plan.buffers.end, self.config.copies, self.machine)
+
+    @cached_property
+    def mail(self) -> Mail:
+        return Mail(self.plan)
+
     @property
-    @abstractmethod
-    def routes(self) -> RouteShape: ...
+    def compile_options(self) -> dict[str, Any]:
+        """The driver needn't run two cooperative launches side by side, and those on one GPU wait for each other."""
+        return self.machine.compile_options | {"launch_cooperative_grid": not self.split.crowded}
 
     @abstractmethod
     def compile(self) -> CompiledKernel:
         """Needs no GPU."""
 
     def bind(self, model: Model, cache: Cache) -> tuple[Any, ...]:
-        """The kernel's first arguments. The request, workspace, route table, timeout and this build follow."""
+        """The kernel's first arguments. The request, workspace, route table, timeout, peers and this build follow."""
         return model, cache
 
 
@@ -47,6 +62,8 @@ def unsupported(dims: Dimensions) -> str | None:
         return f"its heads are {dims.head_dim} wide, not a multiple of 8 up to {MAX_HEAD_DIM}"
     if dims.layers > MAX_LAYERS:
         return f"it has more than {MAX_LAYERS} layers"
+    if dims.delay and dims.delay.lanes > MAX_LANES:
+        return f"it has more than {MAX_LANES} lanes"
     if dims.vocab > MAX_VOCAB:
         return f"its vocabulary is larger than {MAX_VOCAB:,}"
     return None

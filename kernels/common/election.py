@@ -1,8 +1,10 @@
-"""The end of a step: all programs agree on the next token, and on whether to go on."""
+"""The end of a step: all programs of all lanes agree on the next token, and on whether to go on."""
 
 import triton
 import triton.language as tl
 
+from kogtune.kernels.common.collectives import gather
+from kogtune.kernels.common.mail import BALLOTS
 from kogtune.kernels.common.program import Program
 from kogtune.kernels.common.words import TAG_BITS
 
@@ -17,7 +19,7 @@ def _voters(programs: int, threads: int) -> int:
 
 @triton.jit
 def elect(program: Program, candidates: tl.tensor, step: tl.tensor, tag: tl.tensor) -> tl.tensor:
-    """The highest of all programs' ranked `candidates`, with HALT set if the launch was aborted.
+    """The highest of all programs' ranked `candidates`, with HALT set if any launch was aborted.
 
     A vote is 64 bits in four words. Its fences also order this step's KV entries before the next
     step's loads, and any abort before the token that it spoiled.
@@ -27,14 +29,26 @@ def elect(program: Program, candidates: tl.tensor, step: tl.tensor, tag: tl.tens
     voter, _, word = program.layouts.grid(_voters(programs, program.layouts.threads), 1, 4, 4)
     # Steps alternate between two ballots, as a program with no rows can be a whole vote ahead of another.
     ballot = program.plan.buffers.votes + step % 2 * (4 * programs)
-    shift = (16 * word).to(tl.int64)
 
     mine = tl.max(tl.max(candidates, 1), 0)  # its barrier puts every thread's stores before the fence
     exchange.fence()
-    words = ((mine >> shift) & 0xFFFF).to(tl.int32) << TAG_BITS
-    exchange.publish(ballot + 4 * tl.program_id(0) + word, words, tag, word < 4)
+    words = _as_words(mine, word)
+    exchange.publish(ballot + 4 * program.seat.index + word, words, tag, word < 4)
     exchange.end_phase()
     heard = exchange.receive(ballot + 4 * voter + word, tag, voter < programs)
     exchange.fence()
-    votes = tl.sum(((heard >> TAG_BITS) & 0xFFFF).to(tl.int64) << shift, 2)
-    return tl.max(tl.max(tl.where(exchange.aborted(), HALT, votes), 1), 0)
+    winner = _count(program, heard, word)
+    if program.plan.split.lanes > 1:  # each lane's winner is its vote in a second round
+        winner = _count(program, gather(program, BALLOTS + step % 2, voter, word, _as_words(winner, word), tag), word)
+    return winner
+
+
+@triton.jit
+def _as_words(vote: tl.tensor, word: tl.tensor) -> tl.tensor:
+    return ((vote >> (16 * word).to(tl.int64)) & 0xFFFF).to(tl.int32) << TAG_BITS
+
+
+@triton.jit
+def _count(program: Program, heard: tl.tensor, word: tl.tensor) -> tl.tensor:
+    votes = tl.sum(((heard >> TAG_BITS) & 0xFFFF).to(tl.int64) << (16 * word).to(tl.int64), 2)
+    return tl.max(tl.max(tl.where(program.exchange.aborted(), HALT, votes), 1), 0)

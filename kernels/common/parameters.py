@@ -1,10 +1,11 @@
 """The parameters that both kernels have, and the checks and rules of thumb that they share."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from kogtune.kernels.dimensions import Dimensions, ceil_div, power_of_two_above
+from kogtune.kernels.split import Split
 
 WEIGHT_BYTES = 2
 
@@ -14,6 +15,8 @@ COMMON_CHOICES: dict[str, tuple[Any, ...]] = {
     "protocol": ("tagged", "counter"),
     "backoff_ns": (0, 32, 128),
     "copies": (1, 2, 3, 4, 5, 6, 7, 8),
+    "collective": ("one-shot", "two-shot"),
+    "grouped": (False, True),
 }
 
 
@@ -26,6 +29,25 @@ def stray_value(config: Any, choices: Mapping[str, tuple[Any, ...]], sm_count: i
     if type(config.programs) is not int or not 1 <= config.programs <= sm_count:
         return f"{config.programs!r} programs can't all be resident on {sm_count} SMs"
     return None
+
+
+def may_relay(split: Split) -> bool:
+    """Delayed words must reach every lane as they are, and a rehearsal has nobody to relay them."""
+    return split.shards > 1 and split.whole.delay is None and not split.rehearsed
+
+
+def lane_problem(config: Any, split: Split) -> str | None:
+    """Names a parameter that these lanes have no use for."""
+    if config.collective == "two-shot" and not may_relay(split):
+        return "two-shot sums are for an ordinary model on several devices"
+    if config.grouped and 1 in (split.local_lanes, config.copies):
+        return "grouping takes several lanes in one launch, and a copy of the buffers for each chiplet"
+    return None
+
+
+def unplaced(config: Any) -> Any:
+    """The same config, with nothing that needs a map of the chiplets."""
+    return replace(config, copies=1, grouped=False)
 
 
 def program_choices(dims: Dimensions, sm_count: int) -> tuple[int, ...]:

@@ -37,19 +37,19 @@ class Batch:
 
 @triton.jit
 def my_slots(program: Program, matrix: tl.constexpr) -> tl.tensor:
-    return slot_count(program.plan, matrix, tl.program_id(0))
+    return slot_count(matrix, program.seat.index)
 
 
 @triton.jit
 def batch_at(program: Program, matrix: tl.constexpr, first: tl.tensor) -> Batch:
-    row, slot = program.layouts.results(tl.constexpr(program.plan.tile_rows))
+    row, slot = program.layouts.results(tl.constexpr(matrix.tile_rows))
     slot += first
-    outputs = slot_output(program.plan, matrix, tl.program_id(0), slot) + row
+    outputs = slot_output(matrix, program.seat.index, slot) + row
     return Batch(
         first=tl.cast(first, tl.int32),
         size=tl.minimum(my_slots(program, matrix) - first, BATCH),
         outputs=outputs,
-        rows=slot_row(program.plan, matrix, tl.program_id(0), slot) + row,
+        rows=slot_row(matrix, program.seat.index, slot) + row,
         real=outputs < matrix.outputs,
         published=(outputs < (matrix.outputs + 3) // 4 * 4) & (slot % matrix.parts == 0),
         matrix=matrix,
@@ -62,15 +62,17 @@ class Operands:
     weights: tl.tensor  # points to the first layer's, as the next two do
     gain: tl.core.base_value  # read if the matrix is normed
     bias: tl.core.base_value  # read if it is biased
-    residual: tl.core.base_value  # a pointer, or None
 
 
 @triton.jit
-def multiply(program: Program, batch: Batch, operands: Operands, layer: tl.tensor, tag: tl.tensor) -> tl.tensor:
-    """`weights @ rmsnorm(inputs) + bias + residual` for a batch."""
+def multiply(
+    program: Program, batch: Batch, operands: Operands, layer: tl.tensor, tag: tl.tensor, addend: tl.tensor | None
+) -> tl.tensor:
+    """`weights @ rmsnorm(inputs) + bias` for a batch, plus the vector that `addend` points to."""
     matrix: tl.constexpr = batch.matrix
-    tile_width: tl.constexpr = program.plan.tile_width
-    weights = operands.weights + tl.cast(layer, tl.int64) * (matrix.rows * matrix.padded_width)
+    tile_width: tl.constexpr = matrix.tile_width
+    rescaled: tl.constexpr = matrix.normed and not matrix.prescaled
+    weights = operands.weights + program.seat.block(layer).to(tl.int64) * (matrix.rows * matrix.padded_width)
     columns = program.layouts.columns(tile_width)
     sums, squares = batch.zeros(tl.float32), 0.0
     place = program.tiles.begin(batch, weights)
@@ -78,8 +80,8 @@ def multiply(program: Program, batch: Batch, operands: Operands, layer: tl.tenso
     # These loads come last, because Triton may wait for them here to move them between threads.
     if matrix.biased:
         bias = tl.load(operands.bias + layer * matrix.rows + batch.rows, mask=batch.real, other=0.0)
-    if operands.residual is not None:
-        residual = tl.load(operands.residual + batch.outputs, mask=batch.real, other=0.0)
+    if addend is not None:
+        added = tl.load(addend + batch.outputs, mask=batch.real, other=0.0)
     for start in range(0, matrix.width, tile_width):
         chunk = start + columns
         if matrix.normed:
@@ -88,14 +90,15 @@ def multiply(program: Program, batch: Batch, operands: Operands, layer: tl.tenso
         if matrix.width > tile_width:  # the next chunk travels while this one is multiplied
             ahead = chunk + tile_width
             words = program.exchange.peek(operands.inputs + ahead, tag, ahead < matrix.width)
-        if matrix.normed:
+        if rescaled:
             squares += tl.sum(inputs * inputs, 0)
+        if matrix.normed:
             inputs *= gain.to(tl.float32)
         sums, place = program.tiles.accumulate(place, batch, weights, start, inputs, sums)
-    if matrix.normed:
+    if rescaled:
         sums *= tl.rsqrt(squares / matrix.width + program.model.norm_eps)
     if matrix.biased:
         sums += bias.to(tl.float32)
-    if operands.residual is not None:
-        sums += residual
+    if addend is not None:
+        sums += added
     return sums

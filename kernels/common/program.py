@@ -2,9 +2,11 @@
 
 from typing import Any, Protocol, runtime_checkable
 
+import triton
 import triton.language as tl
 
 from kogtune.kernels.common.routes import Routes
+from kogtune.kernels.common.seats import Seat
 from kogtune.kernels.compiler import record
 
 
@@ -41,6 +43,9 @@ class Exchange(Protocol):
     def receive(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
         """Peek, then settle."""
 
+    def collect(self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor, outside: tl.constexpr) -> tl.tensor:
+        """Wait for single words of an inbox, whatever the protocol. With `outside`, other GPUs may write them."""
+
     def fence(self) -> None:
         """Order this program's plain loads and stores with its words. It follows a barrier or a reduction."""
 
@@ -66,6 +71,15 @@ class Layouts(Protocol):
     def from_neighbour(self, results: tl.tensor) -> tl.tensor:
         """Each even slot gets the result of the odd slot after it."""
 
+    def lanes(self, count: tl.constexpr) -> tl.tensor:
+        """`[count, 1, 1]`: an axis in front of the results."""
+
+    def for_each_lane(self, results: tl.tensor) -> tl.tensor:
+        """The same values, ready to broadcast along that axis."""
+
+    def sum_lanes(self, values: tl.tensor) -> tl.tensor:
+        """Back to results."""
+
     def grid(
         self, rows: tl.constexpr, layers: tl.constexpr, width: tl.constexpr, run: tl.constexpr
     ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -80,8 +94,24 @@ class Program:
     model: tl.tuple
     cache: tl.tuple
     request: tl.tuple
+    peers: tl.tuple
+    seat: Seat
     tiles: Tiles
     exchange: Exchange
     layouts: Layouts
     plan: tl.constexpr
-    config: tl.constexpr  # has `keys_per_thread` and `split_positions`
+    mail: tl.constexpr
+    config: tl.constexpr  # has `keys_per_thread`, `split_positions` and `collective`
+
+    @triton.jit
+    def lane(self) -> tl.tensor:
+        """Among the lanes of all shards."""
+        if self.plan.split.shards > 1:
+            return self.peers.first_lane + self.seat.local_lane
+        else:
+            return self.seat.local_lane
+
+    @triton.jit
+    def leads(self) -> tl.tensor:
+        """One program of all the lanes' speaks with the host."""
+        return (self.seat.index == 0) & (self.lane() == 0)

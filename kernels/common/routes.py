@@ -58,11 +58,22 @@ class Routes:
     workspace: tl.tensor
     table: tl.tensor  # never read if there is one copy
     polled: tl.tensor  # this program's copy
+    start: tl.tensor  # of its lane's buffers
     shape: tl.constexpr
+
+    @triton.jit
+    def starting_at(self, start: tl.tensor) -> "Routes":
+        return Routes(self.workspace, self.table, self.polled, start, self.shape)
+
+    @triton.jit
+    def unrouted(self, offset: tl.constexpr) -> tl.tensor:
+        """The address of a buffer that has no copies."""
+        return self.workspace + (self.start + offset)
 
     @triton.jit
     def in_copy(self, copy: tl.tensor, offsets: tl.tensor) -> tl.tensor:
         """The addresses of planned offsets. An aligned group of four words stays together."""
+        offsets += self.start
         if self.shape.copies > 1:
             moves = self.table + (vendor.SITES + copy * self.shape.pages)
             page = (offsets >> _PAGE_BITS) & (self.shape.pages - 1)
@@ -83,4 +94,4 @@ def find_routes(workspace: tl.tensor, table: tl.tensor, build: tl.constexpr) -> 
     if shape.copies > 1:
         machine: tl.constexpr = shape.machine
         polled = vendor.read_constant(machine, table + vendor.site(machine))
-    return Routes(workspace, table, polled, shape)
+    return Routes(workspace, table, polled, tl.cast(0, tl.int32), shape)

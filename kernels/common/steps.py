@@ -7,6 +7,7 @@ from kogtune.kernels.common.attention import attend
 from kogtune.kernels.common.election import HALT, elect
 from kogtune.kernels.common.product import Operands, batch_at, multiply, my_slots
 from kogtune.kernels.common.program import Program
+from kogtune.kernels.common.residual import ATTENTION, FFN, add_module, embed, merge_lanes
 from kogtune.kernels.common.words import next_tag
 from kogtune.kernels.plan import BATCH
 from kogtune.kernels.sampling import gumbel_noise, rank, ranked_id
@@ -35,51 +36,36 @@ def run_steps(program: Program) -> None:
         running = winner < HALT
         if running:
             token = ranked_id(winner)
-            tl.store(request.chosen + step, token, mask=tl.program_id(0) == 0, cache_modifier=".wt")
+            tl.store(request.chosen + step, token, mask=program.leads(), cache_modifier=".wt")
             running = (step + 1 < request.steps) & (tl.load(request.is_end + token) == 0)
         tag, vote_tag, step = next_tag(tag), next_tag(vote_tag), step + 1
 
 
 @triton.jit
-def embed(program: Program, token: tl.tensor, tag: tl.tensor) -> None:
-    """The owners of the residual's rows start it as the token's embedding."""
-    matrix: tl.constexpr = program.plan.dims.down
-    embedding = program.model.embedding + token.to(tl.int64) * program.plan.dims.head.padded_width
-    for first in range(0, my_slots(program, matrix), BATCH):
-        batch = batch_at(program, matrix, first)
-        values = tl.load(embedding + batch.outputs, mask=batch.real, other=0.0).to(tl.float32)
-        batch.publish(program, program.plan.buffers.layer_input, values, tag)
-        tl.store(_residual(program) + batch.outputs, values, mask=batch.real)
-    program.exchange.end_phase()
-
-
-@triton.jit
 def project_qkv(program: Program, layer: tl.tensor, tag: tl.tensor) -> None:
-    matrix: tl.constexpr = program.plan.dims.qkv
+    matrix: tl.constexpr = program.plan.qkv
     model = program.model
-    operands = Operands(program.plan.buffers.layer_input, model.qkv, model.qkv_gain, model.qkv_bias, None)
+    operands = Operands(program.plan.buffers.layer_input, model.qkv, model.qkv_gain, model.qkv_bias)
     for first in range(0, my_slots(program, matrix), BATCH):
         batch = batch_at(program, matrix, first)
-        batch.publish(program, program.plan.buffers.qkv, multiply(program, batch, operands, layer, tag), tag)
+        batch.publish(program, program.plan.buffers.qkv, multiply(program, batch, operands, layer, tag, None), tag)
     program.exchange.end_phase()
 
 
 @triton.jit
 def project_out(program: Program, layer: tl.tensor, tag: tl.tensor) -> None:
-    matrix: tl.constexpr = program.plan.dims.out
-    model = program.model
-    operands = Operands(program.plan.buffers.attended, model.out, None, model.out_bias, _residual(program))
-    _add_to_residual(program, matrix, operands, layer, tag, program.plan.buffers.ffn_input, tag)
+    operands = Operands(program.plan.buffers.attended, program.model.out, None, program.model.out_bias)
+    add_module(program, ATTENTION, operands, layer, tag, program.plan.buffers.ffn_input, tag)
 
 
 @triton.jit
 def project_gate_up(program: Program, layer: tl.tensor, tag: tl.tensor) -> None:
-    matrix: tl.constexpr = program.plan.dims.gate_up
+    matrix: tl.constexpr = program.plan.gate_up
     model = program.model
-    operands = Operands(program.plan.buffers.ffn_input, model.gate_up, model.gate_up_gain, model.gate_up_bias, None)
+    operands = Operands(program.plan.buffers.ffn_input, model.gate_up, model.gate_up_gain, model.gate_up_bias)
     for first in range(0, my_slots(program, matrix), BATCH):
         batch = batch_at(program, matrix, first)
-        gate = multiply(program, batch, operands, layer, tag)
+        gate = multiply(program, batch, operands, layer, tag, None)
         up = program.layouts.from_neighbour(gate)  # even slots hold gate rows, and only they are published
         batch.publish(program, program.plan.buffers.activations, gate / (1.0 + tl.exp(-gate)) * up, tag)
     program.exchange.end_phase()
@@ -88,50 +74,34 @@ def project_gate_up(program: Program, layer: tl.tensor, tag: tl.tensor) -> None:
 @triton.jit
 def project_down(program: Program, layer: tl.tensor, tag: tl.tensor) -> None:
     """Its result is the input of the next round: the next layer, or the head."""
-    matrix: tl.constexpr = program.plan.dims.down
-    model = program.model
-    operands = Operands(program.plan.buffers.activations, model.down, None, model.down_bias, _residual(program))
-    _add_to_residual(program, matrix, operands, layer, tag, program.plan.buffers.layer_input, next_tag(tag))
+    operands = Operands(program.plan.buffers.activations, program.model.down, None, program.model.down_bias)
+    add_module(program, FFN, operands, layer, tag, program.plan.buffers.layer_input, next_tag(tag))
 
 
 @triton.jit
 def score_vocabulary(program: Program, step: tl.tensor, tag: tl.tensor) -> tl.tensor:
     """This program's best candidates for the next token, ranked."""
-    matrix: tl.constexpr = program.plan.dims.head
+    matrix: tl.constexpr = program.plan.head
+    split: tl.constexpr = program.plan.split
+    buffers: tl.constexpr = program.plan.buffers
+    inputs: tl.constexpr = buffers.ffn_input if program.plan.dims.merges_lanes else buffers.layer_input
+    if program.plan.dims.merges_lanes:
+        merge_lanes(program, inputs, tag)
     request = program.request
-    operands = Operands(program.plan.buffers.layer_input, program.model.head, program.model.head_gain, None, None)
+    operands = Operands(inputs, program.model.head, program.model.head_gain, None)
     # Programs that each read the flag could disagree, so one reads it and says so with its vote.
-    cancelled = program.exchange.host_flag(request.cancel, tl.program_id(0) == 0)
+    cancelled = program.exchange.host_flag(request.cancel, program.leads())
     best = batch_at(program, matrix, 0).zeros(tl.int64)
     for first in range(0, my_slots(program, matrix), BATCH):
         batch = batch_at(program, matrix, first)
-        scores = multiply(program, batch, operands, 0, tag)
+        scores = multiply(program, batch, operands, 0, tag, None)
+        ids, real = program.lane() * matrix.outputs + batch.outputs, batch.real
+        if split.lanes * matrix.outputs > split.whole.vocab:
+            real &= ids < split.whole.vocab
         if request.keep_logits != 0:
-            tl.store(request.logits + step.to(tl.int64) * matrix.outputs + batch.outputs, scores, mask=batch.real)
+            kept = request.logits + program.seat.block(step.to(tl.int64)) * matrix.outputs
+            tl.store(kept + batch.outputs, scores, mask=batch.real)
         if request.temperature > 0.0:
-            scores += request.temperature * gumbel_noise(request.seed, request.start + step, batch.outputs)
-        best = tl.where(batch.real, tl.maximum(best, rank(scores, batch.outputs)), best)
+            scores += request.temperature * gumbel_noise(request.seed, request.start + step, ids)
+        best = tl.where(real, tl.maximum(best, rank(scores, ids)), best)
     return tl.where(cancelled, HALT, best)
-
-
-@triton.jit
-def _residual(program: Program) -> tl.tensor:
-    return (program.exchange.routes.workspace + program.plan.buffers.residual).to(tl.pointer_type(tl.float32))
-
-
-@triton.jit
-def _add_to_residual(
-    program: Program,
-    matrix: tl.constexpr,
-    operands: Operands,
-    layer: tl.tensor,
-    tag: tl.tensor,
-    result: tl.constexpr,
-    result_tag: tl.tensor,
-) -> None:
-    for first in range(0, my_slots(program, matrix), BATCH):
-        batch = batch_at(program, matrix, first)
-        residual = multiply(program, batch, operands, layer, tag)
-        batch.publish(program, result, residual, result_tag)
-        tl.store(operands.residual + batch.outputs, residual, mask=batch.real)
-    program.exchange.end_phase()

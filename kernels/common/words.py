@@ -23,6 +23,11 @@ def next_tag(tag: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def earlier_tag(tag: tl.tensor, rounds: tl.constexpr) -> tl.tensor:
+    return tl.where(tag > rounds, tag - rounds, tag - rounds + TAG_MASK)
+
+
+@triton.jit
 def to_words(values: tl.tensor) -> tl.tensor:
     return values.to(tl.int32, bitcast=True) & ~TAG_MASK
 
@@ -33,6 +38,6 @@ def to_values(words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def counter_increment(programs: tl.constexpr) -> tl.tensor:
+def counter_increment(program: tl.tensor, programs: tl.constexpr) -> tl.tensor:
     """The increments sum to 2**31, so the counter's top bit flips when the last program arrives."""
-    return tl.where(tl.program_id(0) == 0, 2**31 - programs, 0) + 1
+    return tl.where(program == 0, 2**31 - programs, 0) + 1

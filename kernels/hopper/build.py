@@ -1,6 +1,7 @@
 """The host's side of the Hopper kernel."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import gcd
 from typing import Any
 
@@ -8,13 +9,12 @@ from triton.compiler import CompiledKernel
 
 from kogtune.kernels.common.arguments import Cache, Model, signature
 from kogtune.kernels.common.build import Build
-from kogtune.kernels.common.routes import RouteShape
 from kogtune.kernels.compiler import compile_for_hopper
 from kogtune.kernels.hopper.config import HopperConfig
 from kogtune.kernels.hopper.decode import decode
 from kogtune.kernels.hopper.ring import RingShape
 from kogtune.kernels.plan import Plan
-from kogtune.kernels.vendor import HOPPER
+from kogtune.kernels.vendor import HOPPER, Machine
 
 _STREAMED = "qkv", "out", "gate_up", "down", "head"
 
@@ -22,34 +22,31 @@ _STREAMED = "qkv", "out", "gate_up", "down", "head"
 @dataclass(frozen=True)
 class HopperBuild(Build):
     config: HopperConfig
+    machine: Machine = HOPPER
 
-    @property
+    @cached_property
     def plan(self) -> Plan:
-        return Plan(self.dims, self.config.programs, self.config.warps, self.config.tile_width)
-
-    @property
-    def routes(self) -> RouteShape:
-        return RouteShape.holding(self.plan.buffers.end, self.config.copies, HOPPER)
+        config = self.config
+        return Plan(self.split, config.programs, config.warps, config.tile_width, config.fold)
 
     @property
     def ring(self) -> RingShape:
         config = self.config
         return RingShape(
             stages=config.ring_kib // config.tile_kib,
-            tile_rows=config.warps,
-            tile_width=config.tile_width,
             copies_per_tile=config.tile_kib // config.copy_kib,
-            segment=gcd(256, *(matrix.padded_width for matrix in self.dims.matrices)),
+            copy_bytes=config.copy_kib * 1024,
+            segment=gcd(256, *(matrix.padded_width for matrix in self.plan.matrices)),
             in_flight=config.in_flight_kib // config.copy_kib,
             catch_up=config.catch_up_kib // config.copy_kib,
         )
 
     def compile(self) -> CompiledKernel:
-        sources = dict.fromkeys(_STREAMED, self.ring.descriptor_type(self.dtype))
-        types = sources | signature(self.dtype) | {"build": self}
-        return compile_for_hopper(decode, types, self.config.warps, self.config.evict_first)
+        sources = {name: self.ring.descriptor_type(getattr(self.plan, name), self.dtype) for name in _STREAMED}
+        types = sources | signature(self.dtype, self.split.shards) | {"build": self}
+        return compile_for_hopper(decode, types, self.config.warps, self.config.evict_first, **self.compile_options)
 
     def bind(self, model: Model, cache: Cache) -> tuple[Any, ...]:
-        matrices = (getattr(model, name) for name in _STREAMED)
-        sources = (self.ring.describe(rows, rows.numel() // rows.shape[-1], rows.shape[-1]) for rows in matrices)
+        streamed = ((getattr(self.plan, name), getattr(model, name)) for name in _STREAMED)
+        sources = (self.ring.describe(matrix, rows, rows.numel() // rows.shape[-1]) for matrix, rows in streamed)
         return *sources, model, cache

@@ -16,6 +16,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "evict_first": (False, True),
     "warps": (4, 8, 16),
     **COMMON_CHOICES,
+    "fold": (False, True),
 }
 
 
@@ -29,7 +30,7 @@ class HopperConfig:
     catch_up_kib: int  # the same, for a program that has run out of tiles
     evict_first: bool  # the stream leaves L2 to the KV cache and the exchange
     # Lane
-    programs: int
+    programs: int  # in each lane
     warps: int
     keys_per_thread: int  # attention's loads under way at once
     split_positions: int  # a head's context is shared with one more program for each this many positions
@@ -37,6 +38,10 @@ class HopperConfig:
     protocol: str
     backoff_ns: int  # sleep between polls
     copies: int = 1  # of the polled buffers: one for all programs, or one near each chiplet
+    # Several lanes
+    collective: str = "one-shot"  # a blocking sum's words go to every lane, or ("two-shot") to one that sends it back
+    grouped: bool = False  # a lane's programs sit on one chiplet, as far as they fit
+    fold: bool = False  # narrow matrices, as lanes have, get taller tiles in place of padding
 
     @property
     def tile_kib(self) -> int:

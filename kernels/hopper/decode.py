@@ -9,6 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from kogtune.kernels.common.program import Program
 from kogtune.kernels.common.routes import find_routes
+from kogtune.kernels.common.seats import Seat, take_seat
 from kogtune.kernels.common.steps import run_steps
 from kogtune.kernels.hopper.exchange import HopperExchange
 from kogtune.kernels.hopper.layouts import HopperLayouts
@@ -29,38 +30,40 @@ def decode(
     workspace: gl.tensor,
     route_table: gl.tensor,
     timeout_ms: gl.tensor,
+    peers: gl.tuple,
     build: gl.constexpr,
 ) -> None:
     buffers: gl.constexpr = build.plan.buffers
     ring = allocate_ring(qkv, gl.constexpr(build.ring))
-    abort, counter = workspace + buffers.abort, workspace + buffers.counter
-    routes = find_routes(workspace, route_table, build)
-    exchange = HopperExchange(routes, abort, counter, timeout_ms, build.config)
-    layouts = HopperLayouts(32 * gl.num_warps())
-    program = Program(model, cache, request, RingTiles(ring), exchange, layouts, build.plan, build.config)
-    sources = qkv, out, gate_up, down, head
-    gl.warp_specialize(
-        [(consume, (program, ring)), (stream_weights, (ring, sources, program.plan))], [1], [PRODUCER_REGISTERS]
+    seat, routes = take_seat(find_routes(workspace, route_table, build), peers.inbox, build)
+    abort, counter = workspace + buffers.abort, routes.unrouted(buffers.counter)
+    exchange = HopperExchange(routes, abort, counter, seat.index, timeout_ms, build.config)
+    tiles, layouts = RingTiles(ring), HopperLayouts(32 * gl.num_warps())
+    program = Program(
+        model, cache, request, peers, seat, tiles, exchange, layouts, build.plan, build.mail, build.config
     )
+    sources = qkv, out, gate_up, down, head
+    gl.warp_specialize([(consume, (program, ring)), (stream_weights, (ring, sources, seat))], [1], [PRODUCER_REGISTERS])
 
 
 @gluon.jit
 def consume(program: Program, ring: Ring) -> None:
     run_steps(program)
-    if gl.program_id(0) < program.plan.busy_programs:
+    if program.seat.index < program.plan.busy_programs:
         ring.close()
 
 
 @gluon.jit
-def stream_weights(ring: Ring, sources: gl.tuple, plan: gl.constexpr) -> None:
+def stream_weights(ring: Ring, sources: gl.tuple, seat: Seat) -> None:
     """Weights don't depend on the token, so the stream runs on into the next step until the ring closes."""
+    plan: gl.constexpr = seat.plan
     qkv, out, gate_up, down, head = sources
     cursor = 0
-    live = gl.program_id(0) < plan.busy_programs
+    live = seat.index < plan.busy_programs
     while live:
         for layer in range(plan.dims.layers):
-            cursor, live = stream_matrix(ring, cursor, live, qkv, layer, gl.constexpr(plan.dims.qkv), plan)
-            cursor, live = stream_matrix(ring, cursor, live, out, layer, gl.constexpr(plan.dims.out), plan)
-            cursor, live = stream_matrix(ring, cursor, live, gate_up, layer, gl.constexpr(plan.dims.gate_up), plan)
-            cursor, live = stream_matrix(ring, cursor, live, down, layer, gl.constexpr(plan.dims.down), plan)
-        cursor, live = stream_matrix(ring, cursor, live, head, 0, gl.constexpr(plan.dims.head), plan)
+            cursor, live = stream_matrix(ring, seat, cursor, live, qkv, layer, gl.constexpr(plan.qkv))
+            cursor, live = stream_matrix(ring, seat, cursor, live, out, layer, gl.constexpr(plan.out))
+            cursor, live = stream_matrix(ring, seat, cursor, live, gate_up, layer, gl.constexpr(plan.gate_up))
+            cursor, live = stream_matrix(ring, seat, cursor, live, down, layer, gl.constexpr(plan.down))
+        cursor, live = stream_matrix(ring, seat, cursor, live, head, 0, gl.constexpr(plan.head))

@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from kogtune.kernels import vendor
 from kogtune.kernels.common.routes import Routes
 from kogtune.kernels.common.words import counter_increment
 from kogtune.kernels.compiler import record
@@ -14,6 +15,7 @@ class HopperExchange:
     routes: Routes
     abort: gl.tensor
     counter: gl.tensor
+    index: gl.tensor  # this program's, among those that meet at the counter
     timeout_ms: gl.tensor
     config: gl.constexpr  # has `programs`, `protocol` and `backoff_ns`
 
@@ -25,7 +27,7 @@ class HopperExchange:
     @gluon.jit
     def end_phase(self) -> None:
         if self.config.protocol == "counter":
-            increment = counter_increment(gl.constexpr(self.config.programs))
+            increment = counter_increment(self.index, gl.constexpr(self.config.programs))
             gl.thread_barrier()  # thread 0 releases the whole program's stores...
             ptx.arrive_and_await_flip(self.counter, increment, self.abort, self.timeout_ms, self.config.backoff_ns)
             gl.thread_barrier()  # ...and acquires for the whole program
@@ -44,6 +46,12 @@ class HopperExchange:
     @gluon.jit
     def receive(self, offsets: gl.tensor, tag: gl.tensor, mask: gl.tensor) -> gl.tensor:
         return self.settle(offsets, self.peek(offsets, tag, mask), tag)
+
+    @gluon.jit
+    def collect(self, addresses: gl.tensor, tag: gl.tensor, mask: gl.tensor, outside: gl.constexpr) -> gl.tensor:
+        machine: gl.constexpr = self.routes.shape.machine
+        seen = vendor.poll(machine, addresses, mask, tag, outside)
+        return ptx.await_tag(addresses, seen, tag, self.abort, self.timeout_ms, self.config.backoff_ns, 1, outside)
 
     @gluon.jit
     def fence(self) -> None:

@@ -10,8 +10,14 @@ from kogtune.kernels.plan import BATCH
 
 @gluon.constexpr_function
 def result_layout(warps: int) -> gl.BlockedLayout:
-    """A warp owns a row of each tile, and its thread `i` keeps the result for the batch's slot `i`."""
+    """A warp owns whole rows of each tile, and its thread `i` keeps the results for the batch's slot `i`."""
     return gl.BlockedLayout([1, 1], [1, 32], [warps, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def _lanes_layout(warps: int) -> gl.BlockedLayout:
+    """The results' layout, with every lane's word for a row in one thread."""
+    return gl.BlockedLayout([1, 1, 1], [1, 1, 32], [1, warps, 1], [2, 1, 0])
 
 
 @gluon.constexpr_function
@@ -37,6 +43,19 @@ class HopperLayouts:
     @gluon.jit
     def from_neighbour(self, results: gl.tensor) -> gl.tensor:
         return ptx.from_neighbour(results)
+
+    @gluon.jit
+    def lanes(self, count: gl.constexpr) -> gl.tensor:
+        return gl.arange(0, count, gl.SliceLayout(1, gl.SliceLayout(2, _lanes_layout(gl.num_warps()))))[:, None, None]
+
+    @gluon.jit
+    def for_each_lane(self, results: gl.tensor) -> gl.tensor:
+        layout: gl.constexpr = gl.SliceLayout(0, _lanes_layout(gl.num_warps()))
+        return gl.convert_layout(results, layout, assert_trivial=True)[None, :, :]
+
+    @gluon.jit
+    def sum_lanes(self, values: gl.tensor) -> gl.tensor:
+        return gl.convert_layout(gl.sum(values, 0), result_layout(gl.num_warps()), assert_trivial=True)
 
     @gluon.jit
     def grid(

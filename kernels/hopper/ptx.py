@@ -32,9 +32,10 @@ def _bounded(body: str) -> str:
 
 
 @gluon.constexpr_function
-def _load_group(first: int, words: int) -> str:
-    """Four words into operands `first` onward. Their address is the operand `words` further on."""
-    return f"ld.relaxed.gpu.global.v4.b32 {{${first}, ${first + 1}, ${first + 2}, ${first + 3}}}, [${words + first}];"
+def _load_group(first: int, words: int, group: int = 4, scope: str = "gpu") -> str:
+    """Neighbouring words into operands `first` onward. Their address is the operand `words` further on."""
+    vector, results = ".v4" if group == 4 else "", ", ".join(f"${first + word}" for word in range(group))
+    return f"ld.relaxed.{scope}.global{vector}.b32 {{{results}}}, [${words + first}];"
 
 
 @gluon.constexpr_function
@@ -51,18 +52,18 @@ def _load_asm(words: int) -> str:
 
 
 @gluon.constexpr_function
-def _await_asm(words: int, backoff_ns: int) -> str:
+def _await_asm(words: int, group: int, outside: bool, backoff_ns: int) -> str:
     """Operands, `words` of each: result, address, first reading, tag, abort flag, timeout."""
     tag, abort, timeout_ms = (f"${operand * words}" for operand in (3, 4, 5))
-    groups = range(0, words, 4)
+    groups, scope = range(0, words, group), "sys" if outside else "gpu"
     start = "".join(f"mov.b32 ${i}, ${2 * words + i};" for i in range(words))
     check = "".join(
         "mov.b32 wrong, 0;"
-        + "".join(f"xor.b32 bits, ${i}, {tag}; or.b32 wrong, wrong, bits;" for i in range(first, first + 4))
+        + "".join(f"xor.b32 bits, ${i}, {tag}; or.b32 wrong, wrong, bits;" for i in range(first, first + group))
         + f"and.b32 wrong, wrong, 255; setp.ne.u32 stale{first}, wrong, 0; or.pred p, p, stale{first};"
         for first in groups
     )
-    reload = "".join(f"@stale{first} {_load_group(first, words)}" for first in groups)
+    reload = "".join(f"@stale{first} {_load_group(first, words, group, scope)}" for first in groups)
     return _bounded(f"""
         .reg .pred stale<{words}>; .reg .b32 wrong; {start}
         check: setp.ne.u32 p, 0, 0; {check} @!p bra done;
@@ -111,12 +112,19 @@ def await_tag(
     abort: gl.tensor,
     timeout_ms: gl.tensor,
     backoff_ns: gl.constexpr,
+    group: gl.constexpr = 4,
+    outside: gl.constexpr = False,
 ) -> gl.tensor:
     """Reload each group of `seen` until its low bytes equal `tag`, or the launch is aborted."""
     words: gl.constexpr = _words_per_thread(addresses.type)
     operands = addresses, seen, tag, abort.to(gl.int64), timeout_ms
     return gl.inline_asm_elementwise(
-        _await_asm(words, backoff_ns), _constraints("=&r l r r l r", words), operands, gl.int32, False, words
+        _await_asm(words, group, outside, backoff_ns),
+        _constraints("=&r l r r l r", words),
+        operands,
+        gl.int32,
+        False,
+        words,
     )
 
 

@@ -17,6 +17,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kogtune.kernels.compiler import Constants, descriptor_type, record
 from kogtune.kernels.dimensions import ceil_div
+from kogtune.kernels.plan import Tiled
 
 PRODUCER_REGISTERS = gl.constexpr(40)
 _CLOSED = gl.constexpr(-1)
@@ -26,9 +27,8 @@ _COPY_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=16, r
 @dataclass(frozen=True)
 class RingShape(Constants):
     stages: int
-    tile_rows: int
-    tile_width: int
     copies_per_tile: int
+    copy_bytes: int
     segment: int  # a copy's box is at most 256 long on any side, so rows are described as runs of segments
     in_flight: int  # copies
     catch_up: int  # copies in flight while the consumer is short of tiles
@@ -38,35 +38,27 @@ class RingShape(Constants):
         return self.stages * self.copies_per_tile
 
     @property
-    def copy_rows(self) -> int:
-        return self.tile_rows // self.copies_per_tile
-
-    @property
-    def copy_bytes(self) -> int:
-        return 2 * self.copy_rows * self.tile_width
-
-    @property
     def short_lead(self) -> int:
         """A producer that is no more tiles ahead than this has none waiting: they are all still in flight."""
         return ceil_div(self.catch_up, self.copies_per_tile)
 
-    @property
-    def box(self) -> list[int]:
-        return [self.copy_rows, self.tile_width // self.segment, self.segment]
+    def box(self, matrix: Tiled) -> list[int]:
+        return [matrix.tile_rows // self.copies_per_tile, matrix.tile_width // self.segment, self.segment]
 
-    def descriptor_type(self, dtype: str) -> str:
-        return descriptor_type(dtype, self.box, _COPY_LAYOUT)
+    def descriptor_type(self, matrix: Tiled, dtype: str) -> str:
+        return descriptor_type(dtype, self.box(matrix), _COPY_LAYOUT)
 
-    def describe(self, matrix: object, rows: int, width: int) -> TensorDescriptor:
-        """Address a contiguous `[rows, width]` tensor. What a tile overhangs arrives as zeros."""
-        shape = [rows, width // self.segment, self.segment]
-        return TensorDescriptor(matrix, shape, [width, self.segment, 1], self.box, _COPY_LAYOUT)
+    def describe(self, matrix: Tiled, weights: object, rows: int) -> TensorDescriptor:
+        """Address a contiguous `[rows, padded width]` tensor. What a tile overhangs arrives as zeros."""
+        width, segment = matrix.padded_width, self.segment
+        return TensorDescriptor(
+            weights, [rows, width // segment, segment], [width, segment, 1], self.box(matrix), _COPY_LAYOUT
+        )
 
 
 @record
 class Ring:
-    copies: gl.shared_memory_descriptor  # as the copy engine sees it
-    tiles: gl.shared_memory_descriptor  # the same memory, as the consumer sees it
+    memory: gl.shared_memory_descriptor  # each side views it in the shape of the matrix at hand
     landed: gl.shared_memory_descriptor  # a barrier for each copy
     freed: gl.shared_memory_descriptor  # a barrier for each stage
     progress: gl.shared_memory_descriptor  # the consumer's cursor, or _CLOSED
@@ -78,6 +70,8 @@ class Ring:
     ) -> tuple[gl.tensor, gl.tensor]:
         """Producer: copy the tile at `row`, `column`. Does nothing, and stays not `live`, once closed."""
         shape: gl.constexpr = self.shape
+        box: gl.constexpr = source.block_shape
+        copies = self.memory._reinterpret(source.dtype, [shape.copies, box[0], box[1], box[2]], source.layout)
         stage, parity = self._locate(cursor)
         # A new barrier counts its previous phase as complete, so no wait blocks on the first lap.
         mbarrier.wait(self.freed.index(stage), parity ^ 1, pred=live)
@@ -88,9 +82,9 @@ class Ring:
         for part in gl.static_range(gl.constexpr(shape.copies_per_tile)):
             self._await_copy(cursor * shape.copies_per_tile + part + 2 * shape.copies - in_flight, live)
             copy = stage * shape.copies_per_tile + part
-            origin = row + part * shape.copy_rows, column // shape.segment, 0
+            origin = row + part * box[0], column // shape.segment, 0
             mbarrier.expect(self.landed.index(copy), shape.copy_bytes, pred=live)
-            tma.async_copy_global_to_shared(source, origin, self.landed.index(copy), self.copies.index(copy), live)
+            tma.async_copy_global_to_shared(source, origin, self.landed.index(copy), copies.index(copy), live)
         return self._advance(cursor), live
 
     @gluon.jit
@@ -98,12 +92,18 @@ class Ring:
         return gl.max(self.progress.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
 
     @gluon.jit
-    def await_tile(self, cursor: gl.tensor) -> gl.shared_memory_descriptor:
+    def await_tile(self, cursor: gl.tensor, matrix: gl.constexpr) -> gl.shared_memory_descriptor:
         """Consumer: the tile at the cursor, once it has landed."""
+        shape: gl.constexpr = [self.shape.stages, matrix.tile_rows, matrix.tile_width]
+        tiles = self.memory._reinterpret(self.memory.dtype, shape, gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+        return tiles.index(self.await_stage(cursor))
+
+    @gluon.jit
+    def await_stage(self, cursor: gl.tensor) -> gl.tensor:
         stage, parity = self._locate(cursor)
         for part in gl.static_range(gl.constexpr(self.shape.copies_per_tile)):
             mbarrier.wait(self.landed.index(stage * self.shape.copies_per_tile + part), parity)
-        return self.tiles.index(stage)
+        return stage
 
     @gluon.jit
     def release(self, cursor: gl.tensor) -> gl.tensor:
@@ -119,7 +119,7 @@ class Ring:
         cursor = self.consumer_cursor()
         ahead = cursor
         for _ in range(self.shape.stages):
-            self.await_tile(ahead)
+            self.await_stage(ahead)
             ahead = self._advance(ahead)
         # The ring is full, so the producer is waiting for the stage at the cursor. Wake it to see the news.
         self.progress.store(_one_word(_CLOSED))
@@ -154,10 +154,8 @@ def _one_word(value: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def allocate_ring(source: tma.tensor_descriptor, shape: gl.constexpr) -> Ring:
-    box: gl.constexpr = shape.box
-    copies = gl.allocate_shared_memory(source.dtype, [shape.copies, box[0], box[1], box[2]], source.layout)
-    tile_layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-    tiles = copies._reinterpret(source.dtype, [shape.stages, shape.tile_rows, shape.tile_width], tile_layout)
+    box: gl.constexpr = source.block_shape
+    memory = gl.allocate_shared_memory(source.dtype, [shape.copies, box[0], box[1], box[2]], source.layout)
     landed = gl.allocate_shared_memory(gl.int64, [shape.copies, 1], mbarrier.MBarrierLayout())
     freed = gl.allocate_shared_memory(gl.int64, [shape.stages, 1], mbarrier.MBarrierLayout())
     for copy in range(shape.copies):
@@ -166,4 +164,4 @@ def allocate_ring(source: tma.tensor_descriptor, shape: gl.constexpr) -> Ring:
         mbarrier.init(freed.index(stage), count=1)
     progress = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]), _one_word(0))
     fence_async_shared()  # the copy engine must see the barriers initialised
-    return Ring(copies, tiles, landed, freed, progress, shape)
+    return Ring(memory, landed, freed, progress, shape)

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from kogtune.kernels.common.product import Batch
+from kogtune.kernels.common.seats import Seat
 from kogtune.kernels.compiler import record
 from kogtune.kernels.hopper.layouts import result_layout
 from kogtune.kernels.hopper.ring import Ring
@@ -14,19 +15,19 @@ from kogtune.kernels.plan import BATCH, slot_count, slot_row
 @gluon.jit
 def stream_matrix(
     ring: Ring,
+    seat: Seat,
     cursor: gl.tensor,
     live: gl.tensor,
     source: tma.tensor_descriptor,
     layer: gl.tensor,
     matrix: gl.constexpr,
-    plan: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
     """Producer: copy this program's tiles of one layer's matrix."""
-    slots = slot_count(plan, matrix, gl.program_id(0))
+    slots = slot_count(matrix, seat.index)
     for first in range(0, slots, BATCH):
-        for column in range(0, matrix.width, plan.tile_width):
+        for column in range(0, matrix.width, matrix.tile_width):
             for slot in range(first, gl.minimum(first + BATCH, slots)):
-                row = layer * matrix.rows + slot_row(plan, matrix, gl.program_id(0), slot)
+                row = seat.block(layer) * matrix.rows + slot_row(matrix, seat.index, slot)
                 cursor, live = ring.fill(cursor, live, source, row, column)
     return cursor, live
 
@@ -46,14 +47,15 @@ class RingTiles:
         self, cursor: gl.tensor, batch: Batch, weights: gl.tensor, start: gl.tensor, inputs: gl.tensor, sums: gl.tensor
     ) -> tuple[gl.tensor, gl.tensor]:
         warps: gl.constexpr = gl.num_warps()
+        matrix: gl.constexpr = batch.matrix
         tile_layout: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [warps, 1], [1, 0])
         row_layout: gl.constexpr = gl.SliceLayout(1, result_layout(warps))
         inputs = gl.convert_layout(inputs, gl.SliceLayout(0, tile_layout))[None, :]  # every warp holds them all
         thread = gl.arange(0, BATCH, gl.SliceLayout(0, result_layout(warps)))[None, :]
         for slot in range(batch.size):
-            products = self.ring.await_tile(cursor).load(tile_layout).to(gl.float32) * inputs
+            products = self.ring.await_tile(cursor, matrix).load(tile_layout).to(gl.float32) * inputs
             # Summing across a thread's loads first gives it eight independent chains of additions.
-            partial = gl.sum(products.reshape([warps, self.ring.shape.tile_width // 256, 256]), 1)
+            partial = gl.sum(products.reshape([matrix.tile_rows, matrix.tile_width // 256, 256]), 1)
             cursor = self.ring.release(cursor)
             row_sums = gl.convert_layout(gl.sum(partial, 1), row_layout, assert_trivial=True)
             sums = gl.where(thread == slot, sums + row_sums[:, None], sums)

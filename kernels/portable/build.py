@@ -2,33 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from triton.compiler import CompiledKernel
 
 from kogtune.kernels.common.arguments import signature
 from kogtune.kernels.common.build import Build
-from kogtune.kernels.common.routes import RouteShape
 from kogtune.kernels.compiler import compile_for
 from kogtune.kernels.interpreter import run_program
 from kogtune.kernels.plan import Plan
 from kogtune.kernels.portable.config import PortableConfig
 from kogtune.kernels.portable.decode import decode
-from kogtune.kernels.vendor import Machine
 
 
 @dataclass(frozen=True)
 class PortableBuild(Build):
     config: PortableConfig
-    machine: Machine
 
-    @property
+    @cached_property
     def plan(self) -> Plan:
-        return Plan(self.dims, self.config.programs, self.config.tile_rows, self.config.tile_width)
-
-    @property
-    def routes(self) -> RouteShape:
-        return RouteShape.holding(self.plan.buffers.end, self.config.copies, self.machine)
+        return Plan(self.split, self.config.programs, self.config.tile_rows, self.config.tile_width)
 
     @property
     def threads(self) -> int:
@@ -40,16 +34,15 @@ class PortableBuild(Build):
         return min(8 * self.machine.warp_size, self.config.tile_width)
 
     def compile(self) -> CompiledKernel:
-        machine = self.machine
-        return compile_for(machine.target, decode, self._signature, self.config.warps, **machine.compile_options)
+        return compile_for(self.machine.target, decode, self._signature, self.config.warps, **self.compile_options)
 
     def interpret(self, arguments: tuple[Any, ...], program: int) -> None:
         """Run one program to its end. It needs a process of its own, and the others running beside it."""
-        run_program(decode, self._signature, (*arguments, self), program, self.config.programs)
+        run_program(decode, self._signature, (*arguments, self), program, self.plan.launch_programs)
 
     @property
     def _signature(self) -> dict[str, Any]:
-        return signature(self.dtype) | {"build": self}
+        return signature(self.dtype, self.split.shards) | {"build": self}
 
 
 def interpreter_entry() -> Callable[[PortableBuild, tuple[Any, ...], int], None]:

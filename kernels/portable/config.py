@@ -42,7 +42,7 @@ class PortableConfig:
     tiles_ahead: int  # tiles that a program holds in registers, or has on their way there
     evict_first: bool  # the stream leaves the caches to the KV entries and the exchange
     # Lane
-    programs: int
+    programs: int  # in each lane
     warps: int
     keys_per_thread: int  # attention's loads under way at once
     split_positions: int  # a head's context is shared with one more program for each this many positions
@@ -50,6 +50,9 @@ class PortableConfig:
     protocol: str
     backoff_ns: int  # sleep between polls
     copies: int = 1  # of the polled buffers: one for all programs, or one near each chiplet
+    # Several lanes
+    collective: str = "one-shot"  # a blocking sum's words go to every lane, or ("two-shot") to one that sends it back
+    grouped: bool = False  # a lane's programs sit on one chiplet, as far as they fit
 
     @property
     def in_flight_bytes(self) -> int:
@@ -106,9 +109,9 @@ def default_config(dims: Dimensions, card: Card) -> PortableConfig:
     return next((config for config in smaller if config.problem(card) is None), smaller[-1])
 
 
-def interpreter_config(dims: Dimensions, cores: int) -> PortableConfig:
+def interpreter_config(dims: Dimensions, cores: int, lanes: int = 1) -> PortableConfig:
     """Few, large tiles, as the interpreter pays more for an operation than for its elements. All programs get some."""
-    programs = min(max(cores, 3), 8)
+    programs = max(min(max(cores, 3), 8) // lanes, 1)
     return replace(
         default_config(dims, INTERPRETER_CARD),
         tile_width=min(max(power_of_two_above(dims.hidden), 128), 1024),

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from kogtune.kernels.common.program import Program
 from kogtune.kernels.common.routes import find_routes
+from kogtune.kernels.common.seats import take_seat
 from kogtune.kernels.common.steps import run_steps
 from kogtune.kernels.portable.exchange import PortableExchange
 from kogtune.kernels.portable.layouts import PortableLayouts
@@ -19,11 +20,13 @@ def decode(
     workspace: tl.tensor,
     route_table: tl.tensor,
     timeout_ms: tl.tensor,
+    peers: tl.tuple,
     build: tl.constexpr,
 ) -> None:
     buffers: tl.constexpr = build.plan.buffers
-    abort, counter = workspace + buffers.abort, workspace + buffers.counter
-    routes = find_routes(workspace, route_table, build)
-    exchange = PortableExchange(routes, abort, counter, timeout_ms, build.config, build.machine, build.threads)
-    layouts = PortableLayouts(build.threads)
-    run_steps(Program(model, cache, request, RegisterTiles(build), exchange, layouts, build.plan, build.config))
+    config: tl.constexpr = build.config
+    seat, routes = take_seat(find_routes(workspace, route_table, build), peers.inbox, build)
+    abort, counter = workspace + buffers.abort, routes.unrouted(buffers.counter)
+    exchange = PortableExchange(routes, abort, counter, seat.index, timeout_ms, config, build.machine, build.threads)
+    tiles, layouts = RegisterTiles(seat.index, build), PortableLayouts(build.threads)
+    run_steps(Program(model, cache, request, peers, seat, tiles, exchange, layouts, build.plan, build.mail, config))

@@ -20,6 +20,7 @@ class PortableExchange:
     routes: Routes
     abort: tl.tensor  # 0, or one more than the chiplet of a program that timed out
     counter: tl.tensor
+    index: tl.tensor  # this program's, among those that meet at the counter
     timeout_ms: tl.tensor
     config: tl.constexpr  # has `programs`, `protocol` and `backoff_ns`
     machine: tl.constexpr
@@ -36,7 +37,7 @@ class PortableExchange:
         tl.debug_barrier()  # one thread may load the residual that another stored
         if self.config.protocol == "counter":
             # One thread does a scalar atomic, and hands its result to the rest through a barrier.
-            increment = counter_increment(tl.constexpr(self.config.programs))
+            increment = counter_increment(self.index, tl.constexpr(self.config.programs))
             before = tl.atomic_add(self.counter, increment, sem="release", scope="gpu")
             tries, deadline, waiting = 0, tl.cast(0, tl.int64), True
             while waiting:
@@ -53,12 +54,8 @@ class PortableExchange:
 
     @triton.jit
     def settle(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor) -> tl.tensor:
-        tl.static_assert(words.numel >= self.threads)
         if self.config.protocol == "tagged":
-            tries, deadline, patient = 0, tl.cast(0, tl.int64), True
-            while patient & (tl.max((words ^ tag) & TAG_MASK) != 0):
-                tries, deadline, patient = self.retry(tries, deadline)
-                words = vendor.poll(self.machine, self.routes.to_poll(offsets), (words & TAG_MASK) != tag, words)
+            words = self._await_tag(self.routes.to_poll(offsets), words, tag, False)
         return words
 
     @triton.jit
@@ -67,6 +64,10 @@ class PortableExchange:
         layers: tl.constexpr = max(self.threads // offsets.numel, 1)
         offsets += tl.zeros([1, layers, 1], tl.int32)
         return tl.max(self.settle(offsets, self.peek(offsets, tag, mask), tag), 1, keep_dims=True)
+
+    @triton.jit
+    def collect(self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor, outside: tl.constexpr) -> tl.tensor:
+        return self._await_tag(addresses, vendor.poll(self.machine, addresses, mask, tag, outside), tag, outside)
 
     @triton.jit
     def fence(self) -> None:
@@ -94,3 +95,12 @@ class PortableExchange:
             verdict = tl.where(now > deadline, 1 + vendor.chiplet(self.machine), 0)
             patient = tl.atomic_max(self.abort, verdict, sem="relaxed", scope="gpu") == 0
         return tries, deadline, patient
+
+    @triton.jit
+    def _await_tag(self, addresses: tl.tensor, words: tl.tensor, tag: tl.tensor, outside: tl.constexpr) -> tl.tensor:
+        tl.static_assert(words.numel >= self.threads)
+        tries, deadline, patient = 0, tl.cast(0, tl.int64), True
+        while patient & (tl.max((words ^ tag) & TAG_MASK) != 0):
+            tries, deadline, patient = self.retry(tries, deadline)
+            words = vendor.poll(self.machine, addresses, (words & TAG_MASK) != tag, words, outside)
+        return words

@@ -25,6 +25,18 @@ class PortableLayouts:
         return tl.interleave(odd, odd)
 
     @triton.jit
+    def lanes(self, count: tl.constexpr) -> tl.tensor:
+        return tl.arange(0, count)[:, None, None]
+
+    @triton.jit
+    def for_each_lane(self, results: tl.tensor) -> tl.tensor:
+        return results[None, :, :]
+
+    @triton.jit
+    def sum_lanes(self, values: tl.tensor) -> tl.tensor:
+        return tl.sum(values, 0)
+
+    @triton.jit
     def grid(
         self, rows: tl.constexpr, layers: tl.constexpr, width: tl.constexpr, run: tl.constexpr
     ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:

@@ -18,6 +18,7 @@ from kogtune.kernels.plan import BATCH, slot_output, slot_row
 
 @record
 class RegisterTiles:
+    program: tl.tensor  # its index in its lane
     build: tl.constexpr
 
     @triton.jit
@@ -49,19 +50,18 @@ class RegisterTiles:
     @triton.jit
     def _load(self, batch: Batch, weights: tl.tensor, slot: tl.tensor, start: tl.tensor) -> tl.tensor:
         """What a tile overhangs, and a tile past the batch's end, are zeros."""
-        plan: tl.constexpr = self.build.plan
         matrix: tl.constexpr = batch.matrix
         segment: tl.constexpr = self.build.segment
-        row = tl.arange(0, plan.tile_rows)[:, None, None]
+        row = tl.arange(0, matrix.tile_rows)[:, None, None]
         column = (
-            tl.arange(0, plan.tile_width // segment)[None, :, None] * segment + tl.arange(0, segment)[None, None, :]
+            tl.arange(0, matrix.tile_width // segment)[None, :, None] * segment + tl.arange(0, segment)[None, None, :]
         )
         real = (slot < batch.size) & (start < matrix.width)
-        if matrix.outputs % plan.tile_rows != 0:
-            real &= slot_output(plan, matrix, tl.program_id(0), batch.first + slot) + row < matrix.outputs
-        if matrix.padded_width % plan.tile_width != 0:
+        if matrix.outputs % matrix.tile_rows != 0:
+            real &= slot_output(matrix, self.program, batch.first + slot) + row < matrix.outputs
+        if matrix.padded_width % matrix.tile_width != 0:
             real &= start + column < matrix.padded_width
-        first_row = slot_row(plan, matrix, tl.program_id(0), batch.first + slot).to(tl.int64)
+        first_row = slot_row(matrix, self.program, batch.first + slot).to(tl.int64)
         pointers = weights + (first_row * matrix.padded_width + start) + (row * matrix.padded_width + column)
         machine: tl.constexpr = self.build.machine
         return vendor.load_weights(machine, pointers, real, tl.constexpr(self.build.config.evict_first))

@@ -2,8 +2,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from kogtune.cli.options import with_model, with_store
-from kogtune.cli.output import print_fields, print_json, settings
+from kogtune.cli.options import with_model, with_rehearsal, with_store
+from kogtune.cli.output import lanes_line, print_fields, print_json, settings
 
 if TYPE_CHECKING:
     from kogtune.db.store import Store
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @with_model
+@with_rehearsal
 @click.option(
     "--prompt-tokens", type=click.IntRange(min=1), default=32, show_default=True, metavar="N", help="Tokens in."
 )
@@ -62,12 +63,17 @@ def _describe(result: dict[str, Any]) -> dict[str, object]:
         "Model": f"{result['model']}, {result['dtype']}{', random weights' * result['random_weights']}",
         "Request": line("{prompt_tokens:,} tokens in, {new_tokens:,} out, batch 1, greedy"),
         "Device": result["device"] + (line(", driver {driver}", "driver") or ""),
+        "Lanes": lanes_line(result["lanes"], result["devices"]),
         "Conditions": settings(result["conditions"]) or None,
         "Config": f"{result['backend']}, {result['config_source']}: {settings(result['config'])}",
-        "Speed": f"{speed:,.1f} tokens/s (median of {len(runs)}: {min(runs):,.1f} to {max(runs):,.1f})",
-        "Read": line("{gb_per_token:.3f} GB a token"),
+        "Projected"
+        if result["projection"]
+        else "Speed": f"{speed:,.1f} tokens/s (median of {len(runs)}: {min(runs):,.1f} to {max(runs):,.1f})",
+        "Read": line("{gb_per_token:.3f} GB a token" + " by this GPU" * result["projection"]),
         "Ceiling": line("{ceiling_fraction:.1%} of {ceiling_gb_per_s:,.1f} GB/s", "ceiling_fraction") or "not measured",
-        "First token": line("{first_token_ms:,.1f} ms ({cold_first_token_ms:,.0f} ms for the first request)"),
+        "First token": line(
+            "{first_token_ms:,.1f} ms ({cold_first_token_ms:,.0f} ms for the first request)", "first_token_ms"
+        ),
         "Startup": line(
             "{ready_s:.2f} s with loading, of which lookup {lookup_ms:.0f} ms and mapping {mapping_ms:.0f} ms"
         ),

@@ -51,7 +51,7 @@ def generate(
                 click.echo(piece, nl=False)
         reply = stream.reply()
     if as_json:
-        print_json(asdict(reply) | {"backend": engine.backend})
+        print_json(asdict(reply) | {"backend": engine.backend, "devices": engine.devices})
         return
     click.echo()
     speed = f" at {reply.tokens_per_s:,.1f} tokens/s" if reply.tokens_per_s else ""

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 import click
 
 from kogtune.cli.options import with_model, with_store
-from kogtune.cli.output import print_fields, print_json, settings
+from kogtune.cli.output import lanes_line, print_fields, print_json, settings
 
 if TYPE_CHECKING:
     from kogtune.db.store import Store
@@ -31,12 +31,13 @@ def lookup(options: "Options", context: int, store: "Store", as_json: bool) -> N
     prediction = predict(target, choice.config, stored(target.placement.device, store), context)
     if as_json:
         found = {"source": choice.source, "reason": choice.reason, "backend": backend, "config": config}
-        print_json(found | {"prediction": asdict(prediction)})
+        print_json(found | {"devices": target.placement.addresses, "prediction": asdict(prediction)})
         return
     print_fields(
         {
             "Source": choice.source,
             "Reason": choice.reason,
+            "Lanes": lanes_line(target.placement.lanes_key, target.placement.addresses),
             "Config": f"{backend}: {settings(config)}",
             "Predicted": _describe(prediction, min(context, target.placement.max_context), target.placement.device),
         }

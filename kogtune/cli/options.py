@@ -3,13 +3,18 @@
 import math
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+if TYPE_CHECKING:
+    from kogtune.engine.target import Options
+
 Command = Callable[..., None]
 
+_USUAL_LINK_US, _LONGEST_LINK_US = 2.0, 1000
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
@@ -32,16 +37,45 @@ def with_model(command: Command) -> Command:
 
     @click.argument("model")
     @click.option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.  [default: a GPU, if there is one]")
+    @click.option("--devices", metavar="LIST", help="Spread the model over GPUs such as 0,1,2,3, or choose with auto.")
     @click.option("--backend", metavar="NAME", help="hopper, portable or torch.  [default: the fastest that can run]")
     @click.option("--dtype", metavar="NAME", help="bfloat16, float16 or float32.  [default: the checkpoint's]")
     @click.option("--max-context", type=click.IntRange(min=2), metavar="N", help="Cap the KV cache at N tokens.")
     @wraps(command)
-    def run(
-        model: str, device: str | None, backend: str | None, dtype: str | None, max_context: int | None, **rest: Any
-    ) -> None:
+    def run(model: str, **rest: Any) -> None:
         from kogtune.engine.target import Options
 
-        command(options=Options(model, device, backend, dtype, max_context), **rest)
+        placed = {name: rest.pop(name) for name in ("device", "devices", "backend", "dtype", "max_context")}
+        command(options=Options(model, **placed), **rest)
+
+    return run
+
+
+def with_rehearsal(command: Command) -> Command:
+    """Adds the options that turn `options` into a rehearsal's. It goes below `with_model`."""
+
+    @click.option(
+        "--rehearse-lanes",
+        type=click.IntRange(min=2),
+        metavar="N",
+        help="Project the speed on N GPUs, by doing the first one's work on this one.",
+    )
+    @click.option(
+        "--link-us",
+        type=click.FloatRange(0, _LONGEST_LINK_US),
+        metavar="US",
+        help=f"In that projection, how long a word takes between GPUs.  [default: {_USUAL_LINK_US:g}]",
+    )
+    @wraps(command)
+    def run(options: "Options", rehearse_lanes: int | None, link_us: float | None, **rest: Any) -> None:
+        from kogtune.engine.placement import Rehearsal
+
+        if link_us is not None and (rehearse_lanes is None or math.isnan(link_us)):
+            raise click.UsageError("--link-us takes a number, and goes with --rehearse-lanes")
+        if rehearse_lanes:
+            rehearsal = Rehearsal(rehearse_lanes, _USUAL_LINK_US if link_us is None else link_us)
+            options = replace(options, rehearsal=rehearsal)
+        command(options=options, **rest)
 
     return run
 

@@ -49,3 +49,8 @@ def print_tables(heading: str, tables: Iterable["Table"]) -> None:
 
 def settings(values: Mapping[str, object]) -> str:
     return " ".join(f"{name}={value}" for name, value in values.items() if value is not None)
+
+
+def lanes_line(spread: str, devices: Iterable[str]) -> str | None:
+    """Nothing needs saying of one shard."""
+    return f"{spread} (on {','.join(devices)})" if spread else None

@@ -1,21 +1,21 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import click
 
-from kogtune.cli.options import seconds, with_model, with_store
-from kogtune.cli.output import print_fields, print_json, settings
+from kogtune.cli.options import seconds, with_model, with_rehearsal, with_store
+from kogtune.cli.output import lanes_line, print_fields, print_json, settings
 
 if TYPE_CHECKING:
     from kogtune.db.store import Store
     from kogtune.engine.target import Options
-    from kogtune.tuner.tune import Progress
+    from kogtune.tuner.tune import Outcome, Progress
 
 
 @click.command()
 @with_model
+@with_rehearsal
 @click.option(
     "--trials", type=click.IntRange(min=1), default=60, show_default=True, metavar="N", help="New configs to try."
 )
@@ -37,25 +37,30 @@ def tune(
 
     Every trial is stored as it ends, so the next run goes on from where this one stopped.
     """
-    from kogtune.tuner.tune import backend_in_use, comparable_backends
+    from kogtune.tuner.tune import contestants, in_use
     from kogtune.tuner.tune import tune as run
 
     outcomes = []
     try:
-        for backend in comparable_backends(options) if compare else [options.backend]:
-            with _progress_bar() as progress:
-                outcomes.append(run(replace(options, backend=backend), store, trials, budget, context, progress))
+        for contestant in contestants(options, store, context, compare):
+            with _progress_bar(projected=options.rehearsal is not None) as progress:
+                outcomes.append(run(contestant, store, trials, budget, context, progress))
     except KeyboardInterrupt:
         click.echo("Interrupted. Finished trials are stored; run the same command to go on.", err=True)
         raise
-    outcome = max(outcomes, key=lambda outcome: outcome.tuning.tokens_per_s)
-    tuning, speeds = outcome.tuning, {each.tuning.key.backend: each.tuning.tokens_per_s for each in outcomes}
-    if options.backend is None and (in_use := backend_in_use(options, store)) != tuning.key.backend:
-        click.echo(f"Engines take {in_use}: only the shortest context at which both are tuned decides.", err=True)
+    outcomes.sort(key=lambda outcome: outcome.tuning.tokens_per_s)
+    outcome, tuning = outcomes[-1], outcomes[-1].tuning
+    if options.backend is None or options.devices_are_open:
+        backend, devices = in_use(options, store)
+        if (backend, devices) != (tuning.key.backend, outcome.devices):
+            taken = f"{backend} on {','.join(devices)}"
+            click.echo(f"Engines take {taken}: only the shortest context at which both are tuned decides.", err=True)
     if as_json:
         print_json(
             {
                 "backend": tuning.key.backend,
+                "devices": outcome.devices,
+                "projection": options.rehearsal is not None,
                 "context": tuning.context,
                 "config": tuning.config,
                 "tokens_per_s": tuning.tokens_per_s,
@@ -63,16 +68,24 @@ def tune(
                 "promoted": outcome.promoted,
                 "trials": outcome.trials,
                 "new_trials": outcome.new_trials,
-                "backends": speeds,
+                "backends": {each.tuning.key.backend: each.tuning.tokens_per_s for each in outcomes},
+                "compared": [_summary(each) for each in reversed(outcomes)],
             }
         )
         return
     default = f"{tuning.default_tokens_per_s:,.1f}" if tuning.default_tokens_per_s else "failed"
+    compared = (
+        f"{each.tuning.key.backend} on {','.join(each.devices)}: {each.tuning.tokens_per_s:,.1f}"
+        for each in reversed(outcomes)
+    )
     print_fields(
         {
-            "Speed": f"{tuning.tokens_per_s:,.1f} tokens/s at context {tuning.context:,} (default: {default})",
+            "Projected"
+            if options.rehearsal
+            else "Speed": f"{tuning.tokens_per_s:,.1f} tokens/s at context {tuning.context:,} (default: {default})",
+            "Lanes": lanes_line(tuning.key.lanes, outcome.devices),
             "Config": f"{tuning.key.backend}: {settings(tuning.config)}",
-            "Compared": ", ".join(f"{name} {speed:,.1f}" for name, speed in speeds.items()) if compare else None,
+            "Compared": "; ".join(compared) if len(outcomes) > 1 else None,
             "Verdict": "a new winner" if outcome.promoted else "nothing beat the config in use by more than the noise",
             "Trials": f"{outcome.trials} in all; this run: {settings(outcome.new_trials) or 'none were left to try'}",
             "Store": store.path,
@@ -80,8 +93,13 @@ def tune(
     )
 
 
+def _summary(outcome: "Outcome") -> dict[str, object]:
+    tuning = outcome.tuning
+    return {"backend": tuning.key.backend, "devices": outcome.devices, "tokens_per_s": tuning.tokens_per_s}
+
+
 @contextmanager
-def _progress_bar() -> Iterator["Progress"]:
+def _progress_bar(projected: bool) -> Iterator["Progress"]:
     from rich import progress as bars
     from rich.console import Console
 
@@ -97,7 +115,7 @@ def _progress_bar() -> Iterator["Progress"]:
         tasks: dict[str, bars.TaskID] = {}
 
         def show(stage: str, done: int, total: int, tokens_per_s: float | None) -> None:
-            best = f"best {tokens_per_s:,.1f} tokens/s" if tokens_per_s else ""
+            best = f"best {tokens_per_s:,.1f} tokens/s{', projected' * projected}" if tokens_per_s else ""
             if stage not in tasks:
                 tasks[stage] = display.add_task(stage, best="")
             display.update(tasks[stage], completed=done, total=total, best=best)

@@ -7,11 +7,11 @@ from itertools import product
 from typing import Any
 
 from kogtune.db.records import Parameters
-from kogtune.engine.backends.base import Placement
 from kogtune.engine.backends.hopper import HopperBackend
 from kogtune.engine.backends.plain import TorchBackend
 from kogtune.engine.backends.portable import PortableBackend
-from kogtune.kernels.common.parameters import WEIGHT_BYTES, program_choices
+from kogtune.engine.placement import Placement
+from kogtune.kernels.common.parameters import WEIGHT_BYTES, may_relay, program_choices
 from kogtune.kernels.common.routes import PAGE_WORDS
 from kogtune.kernels.dimensions import power_of_two_above
 from kogtune.kernels.hopper import config as hopper
@@ -19,6 +19,7 @@ from kogtune.kernels.portable import config as portable
 from kogtune.prediction import cpu_token_times_us, exchange_costs_us
 from kogtune.probes.cpu import thread_counts
 from kogtune.probes.results import Bandwidth, Latency, Locality, Measurements
+from kogtune.tuner.spreading import Reach
 
 _HOPELESS_RATIO = 2.0  # a setting that a probe finds this much worse than the best isn't tried
 
@@ -32,9 +33,11 @@ class Space:
     is_legal: Callable[[Parameters], bool]
 
 
-def hopper_space(placement: Placement, probes: Measurements, context: int) -> Space:
+def hopper_space(placement: Placement, probes: Measurements, context: int, reach: Reach | None = None) -> Space:
     default = asdict(HopperBackend.default_config(placement))
     choices, guess = _monokernel_start(HopperBackend.name, hopper.CHOICES, default, placement, probes, context)
+    choices, guess = _with_lanes(choices, guess, placement, reach)
+    choices["fold"] = choices["fold"] if placement.split.lanes > 1 else (default["fold"],)
     default_tiles = dict(guess)  # with the exchange that the probes favour
     if isinstance(probes.bandwidth, Bandwidth) and probes.bandwidth.curve:
         # Past the knee, bytes in flight buy little bandwidth and still delay the polls.
@@ -55,11 +58,12 @@ def hopper_space(placement: Placement, probes: Measurements, context: int) -> Sp
     return Space(choices, tuple(filter(None, seeds)), is_legal)
 
 
-def portable_space(placement: Placement, probes: Measurements, context: int) -> Space:
+def portable_space(placement: Placement, probes: Measurements, context: int, reach: Reach | None = None) -> Space:
     default = PortableBackend.default_config(placement)
     choices, guess = _monokernel_start(
         PortableBackend.name, portable.CHOICES, asdict(default), placement, probes, context
     )
+    choices, guess = _with_lanes(choices, guess, placement, reach)
     least_in_flight = 0.0
     if isinstance(probes.bandwidth, Bandwidth) and isinstance(probes.latency, Latency):
         # By Little's law, each SM needs this many bytes under way. Idle latency is low, so no winner is pruned.
@@ -87,8 +91,8 @@ def _monokernel_start(
     kernel: str, legal: Choices, default: dict[str, Any], placement: Placement, probes: Measurements, context: int
 ) -> tuple[dict[str, tuple[Any, ...]], dict[str, Any]]:
     """The legal values, less those that can't matter for this model, context and card; and a first guess."""
-    dims, device = placement.spec.dims, placement.device
-    programs = program_choices(dims, device.hardware.units) if device.is_gpu else (default["programs"],)
+    dims = placement.split.lane
+    programs = program_choices(dims, placement.lane_units) if placement.device.is_gpu else (default["programs"],)
     # Narrower tiles than these only multiply the polls, and wider ones are all padding.
     narrowest = min(dims.hidden // 2, 1024, default["tile_width"])
     widest = max(power_of_two_above(max(matrix.width for matrix in dims.matrices)), default["tile_width"])
@@ -111,7 +115,20 @@ def _monokernel_start(
     return {name: choices[name] for name in default}, guess
 
 
-def torch_space(placement: Placement, probes: Measurements, context: int) -> Space:
+def _with_lanes(
+    choices: Choices, guess: dict[str, Any], placement: Placement, reach: Reach | None
+) -> tuple[dict[str, tuple[Any, ...]], dict[str, Any]]:
+    """`reach` is that of the links between the placement's GPUs, if it has several."""
+    split = placement.split
+    collectives = choices["collective"] if may_relay(split) else (guess["collective"],)
+    if reach:
+        costs = reach.sum_costs_us(split)
+        collectives, guess = _worth_trying(costs), guess | {"collective": min(costs, key=costs.__getitem__)}
+    may_group = split.local_lanes > 1 and max(choices["copies"]) > 1
+    return {**choices, "collective": collectives, "grouped": choices["grouped"] if may_group else (False,)}, guess
+
+
+def torch_space(placement: Placement, probes: Measurements, context: int, reach: Reach | None = None) -> Space:
     spec, default = placement.spec, TorchBackend.default_config(placement)
     threads = (default.threads,) if placement.device.is_gpu else thread_counts(placement.device.hardware.units)
     best = default.threads

@@ -16,11 +16,12 @@ from kogtune.engine.target import Options, Target, resolve
 from kogtune.kernels.common.build import Build
 from kogtune.probes.identity import identify
 from kogtune.probes.results import Bandwidth, Measurements
-from kogtune.probing import stored_or_probed
+from kogtune.probing import stored_or_probed, stored_or_probed_links
 from kogtune.tuner import confirm
 from kogtune.tuner.lab import Lab
 from kogtune.tuner.search import Search, identity
 from kogtune.tuner.space import SPACES
+from kogtune.tuner.spreading import LinkMatrix, promising_placements
 from kogtune.tuner.trial import Rig
 from kogtune.workload import Workload
 
@@ -37,6 +38,7 @@ Progress = Callable[[str, int, int, float | None], None]
 @dataclass(frozen=True)
 class Outcome:
     tuning: Tuning
+    devices: list[str]  # the address of each shard's
     promoted: bool  # the winner is not the config that it was up against
     trials: int  # configs tried for this key and context, by earlier runs too
     new_trials: dict[str, int]  # this run's, by outcome
@@ -45,17 +47,21 @@ class Outcome:
 def tune(
     options: Options, store: Store, trials: int, budget_s: float, context: int | None, progress: Progress
 ) -> Outcome:
-    """Try up to `trials` new configs, until `budget_s` has passed. Each is stored as it ends."""
-    target = resolve(replace(options, max_context=options.max_context or context or _GPU_WORKLOAD.context))
-    target = Tunings(target, store).target
+    """Try up to `trials` new configs, until `budget_s` has passed. Each is stored as it ends.
+
+    `options` are one of the `contestants`.
+    """
+    target = Tunings(_resolve(options, context), store).target
     options = replace(options, backend=target.backend.name)
     workload = _workload(target, context)
     target.source.check(target.placement.spec)
     store.check_writable()
-    probes = stored_or_probed(target.placement.device, store)
+    placement = target.placement
+    probes = stored_or_probed(placement.device, store)
+    reach = LinkMatrix(stored_or_probed_links(placement.distinct_devices, store)).among(placement.devices)
     key = target.key(workload.context)
     history = [trial for trial in store.trials(key) if trial.context == workload.context]
-    search = Search(SPACES[key.backend](target.placement, probes, workload.context), history)
+    search = Search(SPACES[key.backend](placement, probes, workload.context, reach), history)
     outcomes: Counter[str] = Counter()
 
     def keep(trial: Trial) -> None:
@@ -65,7 +71,7 @@ def tune(
 
     with _lab(options, target, workload, probes) as lab:
         _explore(search, lab, trials, budget_s, keep, progress)
-        default = asdict(target.backend.default_config(target.placement))
+        default = asdict(target.backend.default_config(placement))
         choice = Tunings(replace(target, candidates=(target.backend,)), store).choose(workload.context)
         incumbent = asdict(choice.config)
         finalists = [incumbent, default, *(trial.config for trial in search.leaders(_FINALISTS))]
@@ -74,22 +80,37 @@ def tune(
     winner = confirm.pick(contenders, incumbent)
     default_speed = next((contender.tokens_per_s for contender in contenders if contender.config == default), None)
     name = target.source.name.encode(errors="replace").decode()  # a path may hold bytes that aren't text
-    driver = target.placement.device.driver
-    tuning = Tuning(key, winner.config, workload.context, winner.tokens_per_s, default_speed, driver, name)
+    driver, uuids = placement.device.driver, tuple(device.uuid for device in placement.devices)
+    tuning = Tuning(key, winner.config, workload.context, winner.tokens_per_s, default_speed, driver, name, uuids)
     store.add_tuning(tuning)
-    return Outcome(tuning, winner.config != incumbent, search.tried, dict(outcomes))
+    return Outcome(tuning, placement.addresses, winner.config != incumbent, search.tried, dict(outcomes))
 
 
-def comparable_backends(options: Options) -> list[str]:
-    """The backends between which an engine would choose."""
-    if options.backend is not None:
+def contestants(options: Options, store: Store, context: int | None, compare: bool) -> list[Options]:
+    """What to tune: each promising placement if the devices are open, and with `compare` each backend that can run."""
+    if compare and options.backend is not None:
         raise KogtuneError("--compare tunes every backend that can run, so leave out --backend")
-    return [backend.name for backend in resolve(options, check_memory=False).candidates]
+    if not compare and not options.devices_are_open:
+        return [options]
+    targets = [target := _resolve(options, context)]
+    if len(target.pool) > 1:
+        matrix = LinkMatrix(stored_or_probed_links(target.pool, store))
+        targets = promising_placements(target, stored_or_probed(target.placement.device, store), matrix)
+    return [
+        replace(options, backend=backend, devices=target.placement.addresses if target.pool else options.devices)
+        for target in targets
+        for backend in ([candidate.name for candidate in target.candidates] if compare else [options.backend])
+    ]
 
 
-def backend_in_use(options: Options, store: Store) -> str:
-    """The one that an engine takes if it names none."""
-    return Tunings(resolve(options, check_memory=False), store).target.backend.name
+def in_use(options: Options, store: Store) -> tuple[str, list[str]]:
+    """The backend and devices that an engine takes."""
+    target = Tunings(resolve(options, check_memory=False), store).target
+    return target.backend.name, target.placement.addresses
+
+
+def _resolve(options: Options, context: int | None) -> Target:
+    return resolve(replace(options, max_context=options.max_context or context or _GPU_WORKLOAD.context))
 
 
 def _explore(

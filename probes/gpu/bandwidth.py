@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from kogtune.kernels.hopper.config import CHOICES
 from kogtune.kernels.hopper.ring import PRODUCER_REGISTERS, Ring, RingShape, allocate_ring
+from kogtune.kernels.plan import Tiled
 from kogtune.probes.gpu.harness import Gpu, Kernel
 from kogtune.probes.results import Bandwidth, Figure
 
@@ -19,6 +20,7 @@ _BUFFER_BYTES = 4 << 30  # L2 keeps about 1% of it
 _PASSES = 4  # back to back, so that a launch's ramp is a small part of the time
 _PLAIN_READS = ((4, 8192, 8), (2, 16384, 16), (64, 4096, 8))  # programs for each SM, words a load, warps
 _RING_WARPS = 8
+_TILE = Tiled(_RING_WARPS, 2048, tile_rows=_RING_WARPS, tile_width=2048, programs=1)  # a matrix of one tile
 
 
 def kernels(gpu: Gpu) -> list[Kernel]:
@@ -39,9 +41,9 @@ def measure(gpu: Gpu) -> Bandwidth:
         return rate(partial(launch, words, sink, len(words) // block_words))
 
     def ring_rate(shape: RingShape) -> Figure:
-        rows = size // 2 // shape.tile_width
-        source = shape.describe(words.view(torch.bfloat16), rows, shape.tile_width)
-        return rate(partial(gpu.launcher(_ring_kernel(shape), gpu.units), source, rows // shape.tile_rows))
+        rows = size // 2 // _TILE.width
+        source = shape.describe(_TILE, words.view(torch.bfloat16), rows)
+        return rate(partial(gpu.launcher(_ring_kernel(shape), gpu.units), source, rows // _TILE.rows))
 
     plain = [plain_rate(*setting) for setting in _PLAIN_READS]
     return Bandwidth.of("in_flight_kib", {kib: ring_rate(shape) for kib, shape in _ring_shapes(gpu).items()}, plain)
@@ -53,13 +55,13 @@ def _plain_kernel(block_words: int, warps: int) -> Kernel:
 
 def _ring_shapes(gpu: Gpu) -> dict[int, RingShape]:
     """By the KiB in flight. The ring is 192 KiB, in copies of 8."""
-    shape = partial(RingShape, stages=6, tile_rows=_RING_WARPS, tile_width=2048, copies_per_tile=4, segment=256)
+    shape = partial(RingShape, stages=6, copies_per_tile=4, copy_bytes=8192, segment=256)
     amounts = CHOICES["in_flight_kib"] if gpu.device.is_hopper else ()
     return {kib: shape(in_flight=kib // 8, catch_up=kib // 8) for kib in amounts}
 
 
 def _ring_kernel(shape: RingShape) -> Kernel:
-    signature = {"source": shape.descriptor_type("bf16"), "tiles": "i32", "shape": shape}
+    signature = {"source": shape.descriptor_type(_TILE, "bf16"), "tiles": "i32", "shape": shape}
     return Kernel(_stream, signature, _RING_WARPS, evict_first=True)
 
 
@@ -82,12 +84,12 @@ def _stream(source: tma.tensor_descriptor, tiles: gl.tensor, shape: gl.constexpr
 def _fill(ring: Ring, source: tma.tensor_descriptor, tiles: gl.tensor) -> None:
     cursor, live = 0, True
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        cursor, live = ring.fill(cursor, live, source, tile * ring.shape.tile_rows, 0)
+        cursor, live = ring.fill(cursor, live, source, tile * source.block_shape[0] * ring.shape.copies_per_tile, 0)
 
 
 @gluon.jit
 def _discard(ring: Ring, tiles: gl.tensor) -> None:
     cursor = 0
     for _ in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        ring.await_tile(cursor)
+        ring.await_stage(cursor)
         cursor = ring.release(cursor)

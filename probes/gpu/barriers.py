@@ -122,7 +122,8 @@ def _swap(
 ) -> None:
     machine: tl.constexpr = build.routes.machine
     routes = find_routes(memory, memory, build)
-    exchange = PortableExchange(routes, control, memory + 3 * build.words, timeout_ms, build, machine, _THREADS)
+    counter = memory + 3 * build.words
+    exchange = PortableExchange(routes, control, counter, tl.program_id(0), timeout_ms, build, machine, _THREADS)
     group = tl.load(site_groups + vendor.site(machine))
     seat = tl.atomic_add(control + _LINE_WORDS + group, 1)
     rank = group * quota + seat

@@ -117,7 +117,7 @@ def _hopper_rounds(
     workspace: gl.tensor, table: gl.tensor, rounds: gl.tensor, timeout_ms: gl.tensor, build: gl.constexpr
 ) -> None:
     routes = find_routes(workspace, table, build)
-    exchange = HopperExchange(routes, workspace, workspace + _HEADER_WORDS // 2, timeout_ms, build)
+    exchange = HopperExchange(routes, workspace, workspace + _HEADER_WORDS // 2, gl.program_id(0), timeout_ms, build)
     _run_rounds(exchange, HopperLayouts(32 * _WARPS), rounds, build)
 
 
@@ -128,5 +128,5 @@ def _portable_rounds(
     machine: tl.constexpr = build.routes.machine
     threads: tl.constexpr = machine.warp_size * _WARPS
     routes, counter = find_routes(workspace, table, build), workspace + _HEADER_WORDS // 2
-    exchange = PortableExchange(routes, workspace, counter, timeout_ms, build, machine, threads)
+    exchange = PortableExchange(routes, workspace, counter, tl.program_id(0), timeout_ms, build, machine, threads)
     _run_rounds(exchange, PortableLayouts(threads), rounds, build)

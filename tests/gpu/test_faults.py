@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 
 def regridded(monkeypatch, kernel, programs):
-    monkeypatch.setitem(kernel._launcher._kernels, kernel._build, kernel._build.compile()[programs, 1, 1])
+    monkeypatch.setitem(kernel._launcher._kernels, kernel._build, [kernel._build.compile()[programs, 1, 1]])
 
 
 def test_cancelling_ends_the_kernel_early_and_the_next_request_works(backend):

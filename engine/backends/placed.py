@@ -1,0 +1,72 @@
+"""What one shard's launches are given: its weights and cache as the kernel takes them, and each request."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kogtune.engine.backends.launching import Launcher
+from kogtune.engine.sampling import Sampling
+from kogtune.engine.shard import Shard
+from kogtune.kernels.common.arguments import Cache, Model, Request
+
+
+class PlacedShard:
+    def __init__(self, launcher: Launcher, shard: Shard) -> None:
+        self._launcher, self._split, cache = launcher, shard.weights.split, shard.cache
+        self.device = cache.keys.device
+        self.model = Model(*(self._place(field) if isinstance(field, Tensor) else field for field in _model(shard)))
+        self.cache = Cache(cache.keys, cache.values, self._place(cache.cos), self._place(cache.sin), len(cache.cos))
+
+    def empty_logits(self, steps: int) -> Tensor:
+        return self._launcher.empty((steps, self._split.shard_vocab), torch.float32, self.device)
+
+    def request(
+        self,
+        given: Sequence[int],
+        start: int,
+        sampling: Sampling,
+        chosen: Tensor,
+        cancel: Tensor,
+        logits: Tensor | None,
+    ) -> Request:
+        is_end = torch.zeros(self._split.whole.vocab, dtype=torch.int8)
+        is_end[list(sampling.end_tokens)] = 1
+        return Request(
+            start=start,
+            steps=sampling.max_tokens,
+            given=self._place(torch.tensor(given, dtype=torch.int32)),
+            given_count=len(given),
+            is_end=self._place(is_end),
+            temperature=sampling.temperature,
+            seed=sampling.seed,
+            chosen=chosen,
+            cancel=cancel,
+            logits=logits,
+            keep_logits=int(logits is not None),
+        )
+
+    def _place(self, tensor: Tensor) -> Tensor:
+        return self._launcher.place(tensor, self.device)
+
+
+def _model(shard: Shard) -> Model:
+    weights = shard.weights
+    return Model(
+        qkv=weights.qkv.padded,
+        out=weights.out.padded,
+        gate_up=weights.gate_up.padded,
+        down=weights.down.padded,
+        head=weights.head.padded,
+        embedding=weights.embedding,
+        qkv_gain=weights.qkv.gain,
+        gate_up_gain=weights.gate_up.gain,
+        head_gain=weights.head.gain,
+        qk_gain=weights.qk_gain,
+        qkv_bias=weights.qkv.bias,
+        out_bias=weights.out.bias,
+        gate_up_bias=weights.gate_up.bias,
+        down_bias=weights.down.bias,
+        windows=torch.tensor(weights.split.whole.windows, dtype=torch.int32),
+        norm_eps=shard.norm_eps,
+    )

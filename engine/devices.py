@@ -1,0 +1,68 @@
+"""From what a caller calls its devices to devices that can share a model."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from itertools import combinations
+
+import torch
+
+from kogtune.engine.errors import KogtuneError
+from kogtune.kernels.split import MAX_LANES
+from kogtune.probes.identity import Device, are_peers, host_devices, identify, wiring
+
+AUTO = "auto"
+
+DeviceName = str | int | torch.device
+DeviceNames = str | Sequence[DeviceName]
+
+
+def find_device(wanted: DeviceName | None) -> Device:
+    gpus = torch.cuda.device_count()
+    address = str(wanted).strip() if wanted is not None else "cuda" if gpus else "cpu"
+    if address == "cpu":
+        return identify(address)
+    if not (match := re.fullmatch(r"cuda(?::(\d{1,9}))?|(\d{1,9})", address)):
+        raise KogtuneError(f"{address!r} is not a device; use cpu, cuda or cuda:N")
+    index = int(match[1] or match[2] or (torch.cuda.current_device() if gpus else 0))
+    if index >= gpus:
+        raise KogtuneError(f"there is no device {address}: torch sees {gpus} GPUs; choose another with --device")
+    return identify(f"cuda:{index}")
+
+
+def find_devices(wanted: DeviceNames) -> tuple[Device, ...]:
+    """`wanted` is a list, or text with commas."""
+    names = wanted.split(",") if isinstance(wanted, str) else wanted
+    if not isinstance(names, Sequence) or not 1 <= len(names) <= MAX_LANES:
+        raise KogtuneError(f"devices must be {AUTO!r}, or a list of 1 to {MAX_LANES} devices such as 0,1")
+    found = {name: find_device(name) for name in dict.fromkeys(map(str, names))}
+    devices = tuple(found[str(name)] for name in names)
+    if problem := mismatch(devices):
+        raise KogtuneError(problem)
+    return devices
+
+
+def device_pool() -> tuple[Device, ...]:
+    """What "auto" chooses from: the GPUs of the first one's kind."""
+    first, *others = host_devices()
+    return first, *(device for device in others if device.hardware == first.hardware)
+
+
+def mismatch(devices: Iterable[Device]) -> str | None:
+    """Why these can't hold the lanes of one model, or None if they can."""
+    for one, other in combinations(dict.fromkeys(devices), 2):
+        if one.hardware != other.hardware:
+            return f"{one.address} ({one.name}) and {other.address} ({other.name}) differ; name devices of one kind"
+        if not are_peers(one, other):
+            return (
+                f"{one.address} and {other.address} have no peer access, and lanes write into each other's memory; "
+                "name GPUs that have it (`kogtune probe` lists the links)"
+            )
+    return None
+
+
+def hardware_key(devices: Sequence[Device]) -> str:
+    """For several GPUs, also the kinds of link between them."""
+    links = {wiring(*pair).kind or "unknown" for pair in combinations(dict.fromkeys(devices), 2)}
+    key = devices[0].hardware.key
+    return json.dumps(json.loads(key) | {"links": sorted(links)}) if links else key

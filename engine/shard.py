@@ -1,0 +1,85 @@
+"""One shard's part of the model in plain torch. States are `[the shard's lanes, tokens, hidden]`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kogtune.engine.cache import KVCache
+from kogtune.engine.weights import Projection, Weights
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Products run in the cache's dtype. Weights in another are converted a matrix at a time, as they are used."""
+
+    weights: Weights
+    cache: KVCache
+    norm_eps: float
+
+    def embed(self, token_ids: Sequence[int]) -> Tensor:
+        """`[1, tokens, hidden]`, with zeros for the tokens whose rows are another shard's."""
+        table = self.weights.embedding
+        rows = torch.tensor([token_ids], device=table.device)
+        if self.weights.split.shards == 1:
+            return table[rows]
+        rows -= self.weights.shard * len(table)
+        held = (rows >= 0) & (rows < len(table))
+        return torch.where(held[..., None], table[rows * held], 0)
+
+    def attention(self, x: Tensor, layer: int, start: int) -> Tensor:
+        qkv = self._project(x, self.weights.qkv, layer)
+        return self._project(self._attend(qkv, layer, start, x.dtype), self.weights.out, layer)
+
+    def ffn(self, x: Tensor, layer: int, start: int) -> Tensor:
+        gate, up = self._project(x, self.weights.gate_up, layer).chunk(2, -1)
+        return self._project(functional.silu(gate) * up, self.weights.down, layer)
+
+    def logits(self, x: Tensor) -> Tensor:
+        """`[tokens, the shard's vocabulary]`."""
+        return self._project(x, self.weights.head, 0).transpose(0, 1).flatten(1).float()
+
+    def normalise(self, x: Tensor) -> Tensor:
+        return functional.rms_norm(x, x.shape[-1:], eps=self.norm_eps)
+
+    def _project(self, x: Tensor, projection: Projection, layer: int) -> Tensor:
+        dtype = self.cache.keys.dtype
+        if projection.gain is not None:
+            x = (x if projection.matrix.prescaled else self.normalise(x)) * projection.gain[layer]
+        x, weight = x.to(dtype), projection.weight(layer).to(dtype)
+        if len(weight) > 1:
+            return x @ weight.mT
+        return functional.linear(x, weight[0], None if projection.bias is None else projection.bias[layer].to(dtype))
+
+    def _attend(self, qkv: Tensor, layer: int, start: int, dtype: torch.dtype) -> Tensor:
+        """The cache has the first lane's KV heads, then the second's, so lanes attend as one model would."""
+        dims, cache, (lanes, tokens, _) = self.weights.split.lane, self.cache, qkv.shape
+        end = start + tokens
+        heads = qkv.view(lanes, tokens, -1, dims.head_dim).transpose(1, 2)  # [lanes, heads, tokens, head_dim]
+        q, k, v = torch.split(heads, [dims.heads, dims.kv_heads, dims.kv_heads], 1)
+        q, k = q.to(dtype), k.to(dtype)
+        if (gain := self.weights.qk_gain) is not None:
+            q, k = self.normalise(q) * gain[layer, 0], self.normalise(k) * gain[layer, 1]
+        rotated = _rotate(torch.cat((q, k), 1), cache.cos[start:end], cache.sin[start:end]).to(v.dtype)
+        q, k = rotated[:, : dims.heads], rotated[:, dims.heads :]
+        cache.keys[layer, :, start:end], cache.values[layer, :, start:end] = k.flatten(0, 1), v.flatten(0, 1)
+
+        window = dims.windows[layer] or end
+        oldest = max(start + 1 - window, 0)
+        # KV heads are the batch, so a group shares them with no copy.
+        q = q.reshape(lanes * dims.kv_heads, -1, tokens, dims.head_dim)
+        k, v = (kept[layer, :, None, oldest:end].expand(-1, q.shape[1], -1, -1) for kept in (cache.keys, cache.values))
+        plainly_causal, mask = start == 0 and window >= end, None
+        if tokens > 1 and not plainly_causal:
+            age = torch.arange(start, end, device=q.device)[:, None] - torch.arange(oldest, end, device=q.device)
+            mask = (age >= 0) & (age < window)
+        attended = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=plainly_causal)
+        return torch.unflatten(attended, 0, (lanes, -1)).permute(0, 3, 1, 2, 4).flatten(2)
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = heads.chunk(2, -1)
+    cos, sin = cos.to(heads.dtype), sin.to(heads.dtype)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)

@@ -1,0 +1,94 @@
+"""What the link matrix says about spreading a model: on how many GPUs, on which, and with which kind of sum.
+
+Its estimates are rough, and only choose what is worth timing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import permutations
+
+from kogtune.engine.spec import DTYPE_BYTES
+from kogtune.engine.target import Target, device_counts
+from kogtune.kernels.common.parameters import may_relay
+from kogtune.kernels.split import Split
+from kogtune.probes.identity import Device
+from kogtune.probes.results import Bandwidth, Figure, Links, Measurements, Skipped
+
+_WORD_BYTES = 4
+_HOPELESS_RATIO = 1.5  # each placement that is kept costs a whole search
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The worst of some links."""
+
+    latency_us: float  # one way
+    gb_per_s: float
+
+    def sum_costs_us(self, split: Split) -> dict[str, float]:
+        """Of one blocking sum, by the `collective` that makes it."""
+        sent_us = (split.shards - 1) * split.local_lanes * split.whole.hidden * _WORD_BYTES / self.gb_per_s / 1e3
+        relayed = {"two-shot": 2 * (self.latency_us + sent_us / split.shards)} if may_relay(split) else {}
+        return {"one-shot": self.latency_us + sent_us} | relayed
+
+
+class LinkMatrix:
+    """By UUID, since a device's index changes with CUDA_VISIBLE_DEVICES."""
+
+    def __init__(self, links: Links | Skipped) -> None:
+        self._reaches: dict[tuple[str, str], Reach] = {}
+        if isinstance(links, Links) and not isinstance(links.peers, Skipped):
+            uuids = {port.address: port.uuid for port in links.gpus}
+            for link in links.peers:
+                trip, rate = link.flag_round_trip_us, link.kernel_write_gb_per_s
+                if isinstance(trip, Figure) and isinstance(rate, Figure):
+                    self._reaches[uuids[link.source], uuids[link.target]] = Reach(trip.median / 2, rate.median)
+
+    def among(self, devices: Sequence[Device]) -> Reach | None:
+        """None if there is no link between them, or one that no kernel was seen to cross."""
+        pairs = list(permutations({device.uuid for device in devices}, 2))
+        if not pairs or not all(pair in self._reaches for pair in pairs):
+            return None
+        reaches = [self._reaches[one, other] for one, other in pairs]
+        return Reach(max(reach.latency_us for reach in reaches), min(reach.gb_per_s for reach in reaches))
+
+
+def promising_placements(target: Target, probes: Measurements, matrix: LinkMatrix) -> list[Target]:
+    """For each count of the pool's GPUs that holds the model, the best linked, unless another count is far ahead."""
+    spec = target.placement.spec
+    groups = (_best_linked(target.pool, Split(spec.dims, count), matrix) for count in device_counts(spec, target.pool))
+    placed = [moved for group in groups if group and (moved := target.moved_to(group))]
+    if not placed or not isinstance(probes.bandwidth, Bandwidth):
+        return placed or [target]
+    stream_us = spec.dims.streamed_parameters * DTYPE_BYTES[spec.dtype] / probes.bandwidth.read_gb_per_s / 1e3
+    estimates = [
+        stream_us / split.shards + _blocking_sums(split) * _sum_cost_us(moved.placement.devices, split, matrix)
+        for moved in placed
+        for split in [moved.placement.split]
+    ]
+    return [moved for moved, us in zip(placed, estimates, strict=True) if us <= _HOPELESS_RATIO * min(estimates)]
+
+
+def _best_linked(pool: Sequence[Device], split: Split, matrix: LinkMatrix) -> list[Device] | None:
+    """Grows a group from each GPU in turn, as a host of partitions has too many subsets to try."""
+
+    def cost(group: list[Device]) -> float:
+        return _sum_cost_us(group, split, matrix)
+
+    groups = [[first] for first in pool]
+    for _ in range(split.shards - 1):
+        groups = [min(([*group, added] for added in pool if added not in group), key=cost) for group in groups]
+    best = min(groups, key=cost)
+    return sorted(best, key=pool.index) if cost(best) < float("inf") else None
+
+
+def _sum_cost_us(devices: Sequence[Device], split: Split, matrix: LinkMatrix) -> float:
+    if reach := matrix.among(devices):
+        return min(reach.sum_costs_us(split).values())
+    return 0.0 if len(devices) == 1 else float("inf")
+
+
+def _blocking_sums(split: Split) -> int:
+    """In each step, with the embedding's and the election's."""
+    dims, delay = split.whole, split.whole.delay
+    return 2 + (2 * dims.layers if delay is None else 2 * delay.layers * delay.early + dims.merges_lanes)
