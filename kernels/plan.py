@@ -21,6 +21,7 @@ MAX_SPLITS = 16
 GROUP_WORDS = 4  # words are polled 16 bytes at a time
 BUFFER_ALIGNMENT_WORDS = 64  # no two buffers share a cache line
 _FOLDS = 1, 2, 4
+_TILES_PER_WAIT = 2  # about what each further run of columns costs in polls
 _NARROWEST_FOLDED = 256  # 16 bytes for each thread of a warp
 
 
@@ -53,9 +54,10 @@ class Tiled(Matrix):
         return ceil_div(self.outputs, self.tile_rows)
 
     @property
-    def most_tiles(self) -> int:
-        """That any one program takes."""
-        return ceil_div(self.bands, self.programs) * self.parts * ceil_div(self.width, self.tile_width)
+    def cost(self) -> int:
+        """The most tiles that one program takes, and the waits for their inputs."""
+        slots = ceil_div(self.bands, self.programs) * self.parts
+        return (slots + _TILES_PER_WAIT) * ceil_div(self.width, self.tile_width)
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Plan:
     programs: int  # in each lane
     tile_rows: int
     tile_width: int
-    fold: bool = False  # a matrix may have taller, narrower tiles of the same size, if it then takes fewer
+    fold: bool = False  # a matrix may have taller, narrower tiles of the same size, if that costs less
 
     @property
     def dims(self) -> Dimensions:
@@ -98,6 +100,10 @@ class Plan:
     @property
     def matrices(self) -> tuple[Tiled, ...]:
         return self.qkv, self.out, self.gate_up, self.down, self.head
+
+    @property
+    def is_folded(self) -> bool:
+        return any(matrix.tile_rows != self.tile_rows for matrix in self.matrices)
 
     @property
     def busy_programs(self) -> int:
@@ -153,7 +159,7 @@ class Plan:
     def _tiled(self, *matrices: Matrix) -> list[Tiled]:
         folds = [fold for fold in _FOLDS if fold == 1 or (self.fold and self.tile_width // fold >= _NARROWEST_FOLDED)]
         ways = ([self._folded(matrix, fold) for matrix in matrices] for fold in folds)
-        return min(ways, key=lambda way: sum(matrix.most_tiles for matrix in way))
+        return min(ways, key=lambda way: sum(matrix.cost for matrix in way))
 
     def _folded(self, matrix: Matrix, fold: int) -> Tiled:
         rows, width = self.tile_rows * fold, self.tile_width // fold

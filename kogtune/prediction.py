@@ -16,7 +16,7 @@ from kogtune.kernels.dimensions import Dimensions, ceil_div
 from kogtune.kernels.plan import Plan
 from kogtune.probes.results import Bandwidth, Latency, Measurements, Skipped
 
-_PHASES_PER_LAYER = 5  # four products and attention
+PHASES_PER_LAYER = 5  # four products and attention
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def cpu_token_times_us(streamed_bytes: int, dims: Dimensions, probes: Measuremen
     """Stream and sync, for each number of threads."""
     if isinstance(probes.bandwidth, Skipped) or isinstance(probes.sync, Skipped):
         return {}
-    rates, forks = dict(probes.bandwidth.curve), _PHASES_PER_LAYER * dims.layers
+    rates, forks = dict(probes.bandwidth.curve), PHASES_PER_LAYER * dims.layers
     return {
         cost.participants: (streamed_bytes / rates[cost.participants] / 1e3, forks * cost.latency_us)
         for cost in probes.sync
@@ -84,7 +84,7 @@ def _on_gpu(kernel: str, plan: Plan, config: Any, probes: Measurements, context:
     layers_bytes = dims.streamed_parameters * WEIGHT_BYTES - head_bytes
 
     splits = min(context // config.split_positions + 1, plan.max_splits)
-    phases = (_PHASES_PER_LAYER + (splits > 1)) * dims.layers + 2  # a merge of splits; the head and the election
+    phases = (PHASES_PER_LAYER + (splits > 1)) * dims.layers + 2  # a merge of splits; the head and the election
     sync_us = phases * (exchanges[config.protocol] + costs.phase_cycles / cycles_per_us)
     key_bytes = dims.cached_values(context) * WEIGHT_BYTES / dims.kv_heads / splits
     attention_us = key_bytes * ceil_div(dims.heads * splits, plan.programs) / costs.key_bytes_per_cycle / cycles_per_us

@@ -10,9 +10,11 @@ import pytest
 import torch
 import transformers
 from click.testing import CliRunner
+from hosts import host  # noqa: F401 (a fixture)
 from hypothesis import settings
 
 from kogtune.cli import main
+from kogtune.engine.checkpoint import Checkpoint
 from kogtune.engine.target import Options, resolve
 from kogtune.probes.identity import host_devices
 
@@ -108,6 +110,20 @@ def kogtune_json(kogtune):
         result = kogtune(*arguments, "--json")
         assert result.exit_code == 0, result.stderr
         return json.loads(result.stdout)
+
+    return run
+
+
+@pytest.fixture
+def refused(kogtune, monkeypatch):
+    """The command's one line of error, given before any weights are loaded."""
+    monkeypatch.setattr(Checkpoint, "load_weights", lambda *_: pytest.fail("loaded the weights"))
+
+    def run(*arguments):
+        result = kogtune(*arguments)
+        assert (result.exit_code, result.stdout) == (1, "")
+        [line] = result.stderr.splitlines()
+        return line
 
     return run
 

@@ -33,20 +33,6 @@ def rewrite_tensors(folder, change):
     return folder
 
 
-@pytest.fixture
-def refused(kogtune, monkeypatch):
-    """The command's one line of error, given before any weights are loaded."""
-    monkeypatch.setattr(Checkpoint, "load_weights", lambda *_: pytest.fail("loaded the weights"))
-
-    def run(*arguments):
-        result = kogtune(*arguments)
-        assert (result.exit_code, result.stdout) == (1, "")
-        [line] = result.stderr.splitlines()
-        return line
-
-    return run
-
-
 def test_shards_read_as_one_file_and_a_missing_one_is_named(model, tmp_path):
     folder = checkpoints.build(tmp_path / "sharded", MODELS["llama2"], max_shard_size="1MB")
     assert torch.equal(logits(folder), logits(model("llama2")))
@@ -167,7 +153,7 @@ def test_a_folder_with_awkward_characters(model, tmp_path):
 
 @pytest.mark.parametrize(
     ("shape", "billions"),
-    list(zip(SHAPES, [0.135, 0.596, 1.236, 1.721, 8.030, 8.191, 32.762], strict=True)),
+    list(zip(SHAPES, [0.135, 0.596, 1.236, 1.721, 2.320, 2.320, 8.030, 8.191, 32.762], strict=True)),
 )
 def test_shapes_have_their_models_sizes(shape, billions):
     assert round(read_spec(SHAPES[shape]).parameters / 1e9, 3) == billions

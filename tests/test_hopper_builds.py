@@ -14,6 +14,7 @@ from kogtune.engine.families import read_spec
 from kogtune.engine.shapes import SHAPES
 from kogtune.kernels import plan as dealing
 from kogtune.kernels.common.build import unsupported
+from kogtune.kernels.common.mail import Mail
 from kogtune.kernels.common.parameters import program_choices
 from kogtune.kernels.hopper.build import HopperBuild
 from kogtune.kernels.hopper.config import CHOICES, default_config
@@ -22,6 +23,7 @@ from kogtune.kernels.split import Split
 
 SHARED_BYTES = 227 * 1024
 LLAMA = read_spec(SHAPES["llama-3.2-1b"]).dims
+LANEFORMER = read_spec(SHAPES["laneformer-2b"]).dims
 
 
 def compiled(dims, dtype="bf16", shards=1, **changes):
@@ -38,6 +40,26 @@ def test_every_shape_compiles_for_sm_90_and_fits_an_sm(shape):
     assert kernel.metadata.shared <= SHARED_BYTES
     assert kernel.metadata.launch_cooperative_grid
     assert spilled_bytes(kernel) <= 128
+
+
+@pytest.mark.parametrize("shards", [1, 8])
+def test_lanes_use_system_scope_between_shards_only_and_bound_every_wait(shards):
+    ptx = compiled(LANEFORMER, shards=shards).asm["ptx"]
+    assert ("ld.relaxed.sys" in ptx) == ("st.relaxed.sys" in ptx) == (shards > 1)
+    assert ptx.count("retry:") == ptx.count("%globaltimer")
+
+
+@pytest.mark.parametrize(
+    ("dims", "shards", "usual", "change"),
+    [
+        (LANEFORMER, 1, {}, {"fold": True}),
+        (LANEFORMER, 1, {"copies": 2}, {"grouped": True}),
+        (LLAMA, 2, {}, {"collective": "two-shot"}),
+    ],
+    ids=["fold", "grouped", "collective"],
+)
+def test_every_parameter_of_lanes_changes_the_code(dims, shards, usual, change):
+    assert len({instructions(compiled(dims, shards=shards, **usual, **changes)) for changes in ({}, change)}) == 2
 
 
 def test_ragged_dimensions_compile_in_float16_with_the_largest_ring():
@@ -128,3 +150,13 @@ def test_buffers_are_aligned_and_apart_and_idle_programs_are_known(dims, program
     assert plan.buffers.votes - plan.buffers.activations >= dims.ffn + -dims.ffn % 4
     busy = [any(dealing.slot_count.fn(matrix, at) for matrix in plan.matrices) for at in range(programs)]
     assert busy == [at < plan.busy_programs for at in range(programs)]
+
+
+@given(dimensions(), st.integers(1, 160), st.sampled_from(CHOICES["tile_width"]))
+def test_folded_tiles_fill_a_stage_and_the_residuals_rows_have_one_owner_and_a_place_in_a_box(dims, programs, width):
+    plan, plain = (Plan(Split(dims), programs, 8, width, fold) for fold in (True, False))
+    assert all(matrix.tile_rows * matrix.tile_width == 8 * width for matrix in plan.matrices)
+    assert sum(matrix.cost for matrix in plan.matrices) <= sum(matrix.cost for matrix in plain.matrices)
+    assert plan.out.tile_rows == plan.down.tile_rows
+    assert Mail(plan).slots_per_program == dealing.slot_count.fn(plan.down, 0)
+    assert Mail(plan).box_words >= max(dims.hidden, 4)

@@ -14,6 +14,7 @@ from kogtune.engine.backends.portable import PortableBackend, card_of
 from kogtune.engine.families import read_spec
 from kogtune.engine.placement import Placement
 from kogtune.engine.shapes import SHAPES
+from kogtune.kernels.dimensions import Delay
 from kogtune.kernels.portable.config import INTERPRETER_CARD, Card, default_config, interpreter_config
 
 LLAMA = read_spec(SHAPES["llama-3.2-1b"])
@@ -112,6 +113,21 @@ def test_copies_of_the_buffers_fit_and_leave_each_thread_its_own_words():
 
 
 SMALL = replace(LLAMA, dims=replace(LLAMA.dims, hidden=256, ffn=512))  # compiles sooner
+DELAYED = replace(SMALL, dims=replace(SMALL.dims, delay=Delay(4, 2, True, True, early=True, head="mean of norms")))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "spec", "changes", "scoped"),
+    [
+        ("sm_80", DELAYED, {}, r"(?:ld|st)\.relaxed\.sys"),
+        ("gfx942", SMALL, {"collective": "two-shot"}, r"global_(?:load|store)_dword .*sc0 sc1"),
+    ],
+    ids=["sm_80", "gfx942"],
+)
+def test_words_between_shards_have_system_scope(architecture, spec, changes, scoped):
+    built = build(architecture, spec, shards=2, **changes)
+    check_fit(built)
+    assert len(re.findall(scoped, instructions(built.compile()))) >= 16  # each of four sums, to and from two shards
 
 
 @pytest.mark.parametrize(

@@ -145,7 +145,7 @@ def test_a_stored_config_that_names_no_copies_is_still_legal(backend):
 
 
 def test_the_probes_prune_and_seed_the_cpu_space():
-    placement = replace(PLACEMENT, device=Device("cpu", "cpu", "cpu", None, Hardware("x86_64", 64)))
+    placement = replace(PLACEMENT, devices=(Device("cpu", "cpu", "cpu", None, Hardware("x86_64", 64)),))
     bandwidth = Bandwidth(100.0, "threads", ((1, 10.0), (8, 70.0), (16, 95.0), (64, 100.0)))
     sync = tuple(
         SyncCost("fork-join", threads, threads, cost) for threads, cost in ((1, 2), (8, 5), (16, 9), (64, 900))

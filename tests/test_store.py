@@ -95,22 +95,28 @@ def test_an_older_schema_is_migrated_on_the_next_write(db, monkeypatch):
         ]
 
 
-def test_a_version_1_store_reads_whole_before_and_after_its_migration(db):
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_older_store_reads_whole_before_and_after_its_migration(db, version):
+    trial, key = Trial(TUNING.config, 160, "ok", 5.0), astuple(TUNING.key)[:7]
     with duckdb.connect(db) as connection:
-        connection.execute(schema.MIGRATIONS[0] + "UPDATE kogtune SET schema_version = 1")
-        row = *astuple(TUNING.key), json.dumps(TUNING.config), *astuple(TUNING)[2:6]
-        connection.execute(f"INSERT INTO tunings VALUES (1, now(){', ?' * len(row)})", row)
+        connection.execute(schema.MIGRATIONS[0])
+        for table, rest in {"tunings": astuple(TUNING)[2:6], "trials": astuple(trial)[1:]}.items():
+            row = *key, json.dumps(TUNING.config), *rest
+            connection.execute(f"INSERT INTO {table} VALUES (1, now(){', ?' * len(row)})", row)
         connection.execute("""INSERT INTO probes VALUES (1, now(), 'h', NULL, '{"uuid": "u"}')""")
+        connection.execute("".join(schema.MIGRATIONS[1:version]) + f"UPDATE kogtune SET schema_version = {version}")
     store, before = Store(), db.read_bytes()
 
     def contents():
+        assert store.trials(TUNING.key) == [trial]
         return [[dated.record for dated in rows] for rows in (store.all_tunings(), store.recent_probes(5))]
 
     assert (contents(), store.latest_links(), db.read_bytes()) == ([[TUNING], [{"uuid": "u"}]], None, before)
     store.add_links({"gpus": []})
     store.add_tuning(named := replace(TUNING, model_name="named"))
-    assert contents() == [[named, TUNING], [{"uuid": "u"}]]
-    assert (store.latest_links().record, store.current_tunings("m")) == ({"gpus": []}, [named])
+    store.add_tuning(spread := replace(TUNING, key=replace(TUNING.key, lanes="2 GPUs"), devices=("u", "v")))
+    assert contents() == [[spread, named, TUNING], [{"uuid": "u"}]]
+    assert (store.latest_links().record, store.current_tunings("m")) == ({"gpus": []}, [spread, named])
 
 
 def test_each_device_keeps_its_own_recent_probes():

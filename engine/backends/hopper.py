@@ -20,8 +20,8 @@ class HopperBackend(MonokernelBackend[HopperConfig]):
 
     @staticmethod
     def default_config(placement: Placement) -> HopperConfig:
-        split = placement.split
-        return replace(default_config(split.lane, placement.lane_units), fold=split.lanes > 1)
+        folding = replace(default_config(placement.split.lane, placement.lane_units), fold=True)
+        return replace(folding, fold=HopperBuild(placement.split, "bf16", folding).plan.is_folded)
 
     @staticmethod
     def problem(config: HopperConfig, placement: Placement) -> str | None:

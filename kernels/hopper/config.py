@@ -38,10 +38,10 @@ class HopperConfig:
     protocol: str
     backoff_ns: int  # sleep between polls
     copies: int = 1  # of the polled buffers: one for all programs, or one near each chiplet
+    fold: bool = False  # a matrix that would leave tiles part empty gets taller, narrower ones
     # Several lanes
     collective: str = "one-shot"  # a blocking sum's words go to every lane, or ("two-shot") to one that sends it back
     grouped: bool = False  # a lane's programs sit on one chiplet, as far as they fit
-    fold: bool = False  # narrow matrices, as lanes have, get taller tiles in place of padding
 
     @property
     def tile_kib(self) -> int:

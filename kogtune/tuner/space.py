@@ -37,7 +37,7 @@ def hopper_space(placement: Placement, probes: Measurements, context: int, reach
     default = asdict(HopperBackend.default_config(placement))
     choices, guess = _monokernel_start(HopperBackend.name, hopper.CHOICES, default, placement, probes, context)
     choices, guess = _with_lanes(choices, guess, placement, reach)
-    choices["fold"] = choices["fold"] if placement.split.lanes > 1 else (default["fold"],)
+    choices["fold"] = choices["fold"] if default["fold"] else (False,)  # the default folds wherever that may pay
     default_tiles = dict(guess)  # with the exchange that the probes favour
     if isinstance(probes.bandwidth, Bandwidth) and probes.bandwidth.curve:
         # Past the knee, bytes in flight buy little bandwidth and still delay the polls.

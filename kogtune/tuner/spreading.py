@@ -11,6 +11,7 @@ from kogtune.engine.spec import DTYPE_BYTES
 from kogtune.engine.target import Target, device_counts
 from kogtune.kernels.common.parameters import may_relay
 from kogtune.kernels.split import Split
+from kogtune.prediction import PHASES_PER_LAYER, exchange_costs_us
 from kogtune.probes.identity import Device
 from kogtune.probes.results import Bandwidth, Figure, Links, Measurements, Skipped
 
@@ -60,13 +61,17 @@ def promising_placements(target: Target, probes: Measurements, matrix: LinkMatri
     placed = [moved for group in groups if group and (moved := target.moved_to(group))]
     if not placed or not isinstance(probes.bandwidth, Bandwidth):
         return placed or [target]
-    stream_us = spec.dims.streamed_parameters * DTYPE_BYTES[spec.dtype] / probes.bandwidth.read_gb_per_s / 1e3
-    estimates = [
-        stream_us / split.shards + _blocking_sums(split) * _sum_cost_us(moved.placement.devices, split, matrix)
-        for moved in placed
-        for split in [moved.placement.split]
-    ]
+    estimates = [_token_us(moved, probes, probes.bandwidth, matrix) for moved in placed]
     return [moved for moved, us in zip(placed, estimates, strict=True) if us <= _HOPELESS_RATIO * min(estimates)]
+
+
+def _token_us(target: Target, probes: Measurements, bandwidth: Bandwidth, matrix: LinkMatrix) -> float:
+    """More GPUs divide the stream, but not each layer's chain of exchanges, and they add the sums."""
+    spec, split = target.placement.spec, target.placement.split
+    stream_us = spec.dims.streamed_parameters * DTYPE_BYTES[spec.dtype] / bandwidth.read_gb_per_s / 1e3
+    exchange_us = min(exchange_costs_us(probes, target.backend.name, copies=1).values(), default=0.0)
+    sums_us = _blocking_sums(split) * _sum_cost_us(target.placement.devices, split, matrix)
+    return max(stream_us / split.shards, PHASES_PER_LAYER * spec.dims.layers * exchange_us) + sums_us
 
 
 def _best_linked(pool: Sequence[Device], split: Split, matrix: LinkMatrix) -> list[Device] | None:
