@@ -19,6 +19,7 @@ from kogtune.kernels.split import Split
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_LEARNED = (".weight", ".bias")
 _FLOAT_TYPES = ("BF16", "F16", "F32")
 
 
@@ -34,7 +35,11 @@ class Checkpoint(ModelSource):
 
     def check(self, spec: ModelSpec) -> None:
         with self._open() as files:
-            for piece in pieces(Weights.allocate(spec, Split(spec.dims), 0, "meta")):
+            wanted = list(pieces(Weights.allocate(spec, Split(spec.dims), 0, "meta")))
+            unused = (name for name in files.keys() - {HEAD, *(it.name for it in wanted)} if name.endswith(_LEARNED))
+            if spec.dims.delay and (stray := min(unused, default=None)):  # the release may have more than we know of
+                raise KogtuneError(f"{self.name} has the tensor {stray}, which no Laneformer that kogtune knows has")
+            for piece in wanted:
                 if (stored_name := _stored_name(name := piece.name, files, spec)) not in files:
                     raise KogtuneError(f"{self.name} lacks the tensor {name}; download or save it again")
                 stored = files[stored_name].get_slice(stored_name)

@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 
 import torch
 
 from kogtune.engine.errors import KogtuneError
-from kogtune.kernels.split import MAX_LANES
+from kogtune.kernels.dimensions import Dimensions
+from kogtune.kernels.split import MAX_LANES, Split
 from kogtune.probes.identity import Device, are_peers, host_devices, identify, wiring
 
 AUTO = "auto"
@@ -26,7 +27,7 @@ def find_device(wanted: DeviceName | None) -> Device:
         raise KogtuneError(f"{address!r} is not a device; use cpu, cuda or cuda:N")
     index = int(match[1] or match[2] or (torch.cuda.current_device() if gpus else 0))
     if index >= gpus:
-        raise KogtuneError(f"there is no device {address}: torch sees {gpus} GPUs; choose another with --device")
+        raise KogtuneError(f"there is no device {address}: torch sees {gpus} GPUs; name another")
     return identify(f"cuda:{index}")
 
 
@@ -46,6 +47,22 @@ def device_pool() -> tuple[Device, ...]:
     """What "auto" chooses from: the GPUs of the first one's kind."""
     first, *others = host_devices()
     return first, *(device for device in others if device.hardware == first.hardware)
+
+
+def device_counts(dims: Dimensions, pool: Sequence[Device]) -> list[int]:
+    """Those among which a model divides."""
+    return [count for count in range(1, min(len(pool), MAX_LANES) + 1) if not Split(dims, count).problem()]
+
+
+def peer_groups(pool: Sequence[Device], count: int) -> Iterator[tuple[Device, ...]]:
+    """From each device in turn: it and the next ones that can share a model with it, if there are enough."""
+    for first in range(len(pool)):
+        group: tuple[Device, ...] = ()
+        for device in pool[first:]:
+            if len(group) < count and not mismatch((*group, device)):
+                group += (device,)
+        if len(group) == count:
+            yield group
 
 
 def mismatch(devices: Iterable[Device]) -> str | None:

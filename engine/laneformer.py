@@ -15,7 +15,10 @@ _MOST_LANES = 1024
 
 def respelled(config: Config) -> Config:
     """With its norm and RoPE settings as transformers spells them."""
-    eps = positive(config, "rms_norm_eps" if "rms_norm_eps" in config and "norm_eps" not in config else "norm_eps")
+    spellings = [key for key in ("norm_eps", "rms_norm_eps") if key in config] or ["norm_eps"]
+    eps, *others = {positive(config, key) for key in spellings}
+    if others:
+        raise KogtuneError("config.json is inconsistent: norm_eps and rms_norm_eps differ")
     common = {**config, "rms_norm_eps": eps, "rope_theta": positive(config, "rope_theta")}
     if not (scaling := config.get("rope_scaling_args")):
         return common
@@ -27,11 +30,13 @@ def respelled(config: Config) -> Config:
 
 
 def windows(config: Config, layers: int) -> list[int]:
-    if (sliding := config.get("swa_layers")) is None:
-        how_many = count(config, "sliding_window_n_layers", 0, least=-layers, most=layers)
-        if config.get("sliding_window") and "sliding_window_n_layers" not in config:
-            raise KogtuneError("config.json has a sliding_window, but no swa_layers to say where")
-        sliding = list(range(layers)[:how_many] if how_many >= 0 else range(layers)[how_many:])
+    sliding, how_many = config.get("swa_layers"), count(config, "sliding_window_n_layers", 0, -layers, layers)
+    counted = list(range(layers)[:how_many] if how_many >= 0 else range(layers)[how_many:])
+    if sliding is None and config.get("sliding_window") and config.get("sliding_window_n_layers") is None:
+        raise KogtuneError("config.json has a sliding_window, but no swa_layers to say where")
+    if counted and sliding not in (None, counted):
+        raise KogtuneError("config.json is inconsistent: swa_layers and sliding_window_n_layers differ")
+    sliding = counted if sliding is None else sliding
     if not isinstance(sliding, list) or not all(type(layer) is int and 0 <= layer < layers for layer in sliding):
         raise KogtuneError(f"swa_layers in config.json must list layers from 0 to {layers - 1}, not {sliding!r}")
     if config.get("unclamped_layers"):
@@ -42,6 +47,8 @@ def windows(config: Config, layers: int) -> list[int]:
 def with_delay(config: Config, dims: Dimensions) -> Dimensions:
     if not flag(config, "replicated_rmsn_scale", default=True):  # the tensors' shapes check this default
         raise KogtuneError("replicated_rmsn_scale must be true: norms with a gain for each lane aren't supported")
+    if biased := next((key for key in ("attention_bias", "mlp_bias") if config.get(key)), None):
+        raise KogtuneError(f"{biased} isn't supported in a Laneformer")
     both = flag(config, "use_comm") if "use_comm" in config else None
     delay = Delay(
         lanes=count(config, "num_lanes", least=2, most=_MOST_LANES),

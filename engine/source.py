@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 
 from kogtune.engine.settings import Config
 from kogtune.engine.spec import ModelSpec
@@ -16,6 +17,10 @@ class ModelSource(ABC):
     name: str
     config: Config  # in transformers' spelling
     random_weights: bool
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self.load_tokenizer()
 
     @abstractmethod
     def check(self, spec: ModelSpec) -> None:

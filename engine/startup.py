@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 from kogtune.db.lookup import Match, Source, find
 from kogtune.db.records import StoreError, Tuning
 from kogtune.db.store import Store
-from kogtune.engine.target import Target, device_counts
+from kogtune.engine.devices import peer_groups
+from kogtune.engine.target import Target
 
 
 @dataclass(frozen=True)
@@ -42,28 +44,22 @@ class Tunings:
         """Speeds compare only if they were measured here and at one context. The shortest such context decides."""
         rivals = [replace(it, backend=backend) for it in self._placed(target) for backend in it.candidates]
         for context in sorted({tuning.context for tuning in self._stored}):
-            speeds = [
-                (match.tuning.key, match.tuning.tokens_per_s, rival)
-                for rival in rivals
-                if (match := self._match(rival, context)).source == "tuned"
-                and match.tuning
-                and match.tuning.context == context
-            ]
-            if len({key for key, _, _ in speeds}) > 1:
-                return max(speeds, key=lambda timed: timed[1])[2]
+            matches = ((self._match(rival, context), rival) for rival in rivals)
+            tuned = [(it.tuning, rival) for it, rival in matches if it.source == "tuned" and it.tuning]
+            timed = [(tuning, rival) for tuning, rival in tuned if tuning.context == context]
+            if len({tuning.key for tuning, _ in timed}) > 1:
+                return max(timed, key=lambda pair: pair[0].tokens_per_s)[1]
         usual = (rival for rival in rivals if rival.backend is target.backend)
         return next((rival for rival in usual if self._match(rival, 1).tuning), target)
 
     def _placed(self, target: Target) -> Iterator[Target]:
-        """If the devices are open: on those that tunings were made on, and then on the first few of the pool."""
-        if not target.pool:
-            yield target
-            return
+        """If the devices are open: on each tuning's own, or else on the first like them that hold the model."""
         by_uuid = {device.uuid: device for device in target.pool}
-        stored = (tuning.devices for tuning in self._stored if len(tuning.devices) == len(set(tuning.devices)))
-        choices = [tuple(by_uuid[uuid] for uuid in uuids) for uuids in stored if uuids and by_uuid.keys() >= set(uuids)]
-        choices += [target.pool[:count] for count in device_counts(target.placement.spec, target.pool)]
-        yield from filter(None, map(target.moved_to, dict.fromkeys(choices)))
+        for uuids in dict.fromkeys(tuning.devices for tuning in self._stored if target.pool and tuning.devices):
+            own = [[by_uuid[uuid] for uuid in uuids]] if len(by_uuid.keys() & set(uuids)) == len(uuids) else []
+            groups = chain(own, peer_groups(target.pool, len(uuids)))
+            yield from islice(filter(None, map(target.moved_to, groups)), 1)
+        yield target
 
     def _match(self, target: Target, context: int) -> Match:
         if self._fault:

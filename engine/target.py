@@ -22,11 +22,13 @@ from kogtune.engine.devices import (
     AUTO,
     DeviceName,
     DeviceNames,
+    device_counts,
     device_pool,
     find_device,
     find_devices,
     hardware_key,
     mismatch,
+    peer_groups,
 )
 from kogtune.engine.errors import KogtuneError, first_line
 from kogtune.engine.families import read_spec
@@ -36,7 +38,6 @@ from kogtune.engine.source import ModelSource
 from kogtune.engine.spec import DTYPE_BYTES, DType, ModelSpec
 from kogtune.engine.text import Tokenizer
 from kogtune.engine.weights import Weights
-from kogtune.kernels.split import MAX_LANES, Split
 from kogtune.probes.identity import Device, free_bytes
 
 log = logging.getLogger("kogtune")
@@ -73,12 +74,11 @@ class Target:
     backend: type[Backend[Any]]
     candidates: tuple[type[Backend[Any]], ...]  # the backends that may serve, this one among them
     options: Options
-    checks_memory: bool
     pool: tuple[Device, ...] = ()  # the devices that it may move to, if the caller left them open
 
-    @cached_property
+    @property
     def tokenizer(self) -> Tokenizer:
-        return self.source.load_tokenizer()
+        return self.source.tokenizer
 
     def key(self, context: int) -> Key:
         spec, hardware = self.placement.spec, self.placement.device.hardware
@@ -95,11 +95,11 @@ class Target:
 
     def moved_to(self, devices: Sequence[Device]) -> "Target | None":
         """The same model on other devices of the pool, unless it can't run there."""
-        try:
-            moved = _place(self.source, self.placement.spec, devices, self.options, self.checks_memory)
-        except KogtuneError:
-            return None
-        return None if mismatch(devices) else replace(moved, pool=self.pool)
+        with suppress(KogtuneError):
+            if not mismatch(devices):
+                moved = _place(self.source, self.placement.spec, devices, self.options, check_memory=True)
+                return replace(moved, pool=self.pool)
+        return None
 
     def require_context(self, context: int, purpose: str) -> None:
         """`purpose` opens the error: what it is that takes `context` positions."""
@@ -151,25 +151,29 @@ def resolve(options: Options, check_memory: bool = True) -> Target:
     return target
 
 
-def device_counts(spec: ModelSpec, pool: Sequence[Device]) -> list[int]:
-    """Those among which the model divides."""
-    return [count for count in range(1, min(len(pool), MAX_LANES) + 1) if not Split(spec.dims, count).problem()]
-
-
 def _on_fewest(
     source: ModelSource, spec: ModelSpec, pool: Sequence[Device], options: Options, check_memory: bool
 ) -> Target:
-    *fewer, most = (pool[:count] for count in device_counts(spec, pool) if not mismatch(pool[:count]))
-    for devices in fewer:
+    """That hold the whole context, or else those that hold the most. Asking a GPU for its memory takes some of it."""
+    groups = [group for count in device_counts(spec.dims, pool) for group in peer_groups(pool, count)]
+    cut = []
+    for devices in groups:
         with suppress(KogtuneError):
-            return _place(source, spec, devices, options, check_memory=True)
-    return _place(source, spec, most, options, check_memory)
+            target = _place(source, spec, devices, options, check_memory=True)
+            if target.placement.max_context == _wanted_context(options.max_context, spec):
+                return target
+            cut.append(target)
+    roomiest = max(cut, key=lambda target: target.placement.max_context, default=None)
+    return roomiest or _place(source, spec, groups[-1], options, check_memory)  # which says what is wrong
 
 
 def _place(
     source: ModelSource, spec: ModelSpec, devices: Sequence[Device], options: Options, check_memory: bool
 ) -> Target:
-    free = min(free_bytes(device) // shards for device, shards in Counter(devices).items())
+    try:
+        free = min(free_bytes(device) // shards for device, shards in Counter(devices).items())
+    except RuntimeError as error:  # a GPU that is full, or in another process's exclusive use
+        raise KogtuneError(f"can't open {', '.join(it.address for it in devices)} ({first_line(error)})") from None
     placement = Placement(spec, tuple(devices), _wanted_context(options.max_context, spec), free, options.rehearsal)
     if problem := placement.split.problem():
         raise KogtuneError(f"{source.name} can't be split this way: {problem}")
@@ -179,7 +183,7 @@ def _place(
     if check_memory:
         copied = backends[0].copied_bytes(spec, placement.device)
         placement = fitted(source.name, placement, copied, may_cut=options.max_context is None)
-    return Target(source, placement, backends[0], backends, options, check_memory)
+    return Target(source, placement, backends[0], backends, options)
 
 
 def _dtype(options: Options, spec: ModelSpec, device: Device) -> DType:

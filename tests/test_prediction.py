@@ -13,7 +13,7 @@ from kogtune.probes.results import Skipped
 
 def predicted(shape, backend="hopper", context=160, copies=1, **probes):
     placement = replace(placement_of(shape), max_context=32768)
-    target = Target(None, placement, BACKENDS[backend], ())
+    target = Target(None, placement, BACKENDS[backend], (), None)
     config = target.backend.default_config(placement)
     return predict(target, replace(config, copies=copies) if copies > 1 else config, replace(PROBES, **probes), context)
 

@@ -92,6 +92,10 @@ def test_a_link_latency_needs_a_rehearsal_and_a_number(kogtune, arguments):
     assert (result.exit_code, "--link-us" in result.stderr) == (2, True)
 
 
+def test_a_projection_is_not_set_against_a_baseline(kogtune):
+    assert "projection" in kogtune("bench", "shape:qwen3-8b", "--rehearse-lanes", 2, "--baseline").stderr
+
+
 def test_a_rehearsal_is_labelled_a_projection(model, kogtune):
     placed = model("lanes-mini-own-head"), "--device", "cpu", "--backend", "portable", "--rehearse-lanes", 2
     printed = kogtune("bench", *placed, "--link-us", 2.5, "--new-tokens", 2, "--runs", 1).stdout

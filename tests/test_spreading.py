@@ -9,6 +9,7 @@ from kogtune.db.records import Tuning
 from kogtune.db.store import Store
 from kogtune.engine import devices, target
 from kogtune.engine.placement import Rehearsal
+from kogtune.engine.startup import Tunings
 from kogtune.engine.target import Options, resolve
 from kogtune.probes.readings import Wiring
 from kogtune.probes.results import Figure
@@ -22,10 +23,17 @@ PROBES = recorded.probe("h100").found
 
 @pytest.fixture(autouse=True)
 def plugged_in(host, monkeypatch):
-    host.free_gib, host.kind = 80, "NVSwitch"
+    host.free_gib, host.kind, host.busy, host.opened = 80, "NVSwitch", set(), set()
+
+    def free_bytes(device):
+        host.opened.add(device.address)
+        if device.address in host.busy:
+            raise RuntimeError("CUDA error: out of memory")
+        return host.free_gib << 30
+
     monkeypatch.setattr(devices, "host_devices", lambda: host.devices)
     monkeypatch.setattr(devices, "wiring", lambda *_: Wiring(host.kind))
-    monkeypatch.setattr(target, "free_bytes", lambda device: host.free_gib << 30)
+    monkeypatch.setattr(target, "free_bytes", free_bytes)
     for module in (devices, target):
         monkeypatch.setattr(module, "find_device", lambda name: host.devices[int(str(name or 0)[-1])])
 
@@ -70,15 +78,24 @@ def test_gpus_with_no_peer_access_or_of_two_kinds_are_refused(host, refused):
     assert "name devices of one kind" in refused("generate", "shape:qwen3-8b", "hi", "--devices", "0,1")
 
 
-def test_untuned_auto_takes_the_fewest_gpus_that_hold_the_model(host, refused):
-    def count():
-        return len(resolve(Options("shape:qwen3-32b", devices="auto")).placement.devices)
+def test_untuned_auto_takes_the_fewest_gpus_that_hold_the_model_and_its_context(host, refused):
+    def taken():
+        found = Tunings(resolve(Options("shape:qwen3-32b", devices="auto")), Store()).target.placement
+        return "".join(address[-1] for address in found.addresses)
 
-    assert count() == 1
-    host.free_gib = 40
-    assert count() == 2
-    host.free_gib = 10
+    assert (taken(), host.opened) == ("0", {"cuda:0"})
+    host.free_gib = 64  # the weights, and little else
+    assert taken() == "01"
+    host.busy, host.loners = {"cuda:0"}, {"cuda:2"}
+    assert taken() == "13"
+    host.free_gib, host.busy, host.loners = 10, set(), set()
     assert "for each of 4 shards" in refused("generate", "shape:qwen3-32b", "hi", "--devices", "auto")
+
+
+def test_a_busy_gpu_is_not_tuned_on_and_is_an_error_if_it_is_named(host, refused):
+    host.busy = {"cuda:0"}
+    assert tried("qwen3-32b") == ["12"]
+    assert "can't open cuda:0, cuda:1" in refused("generate", "shape:qwen3-8b", "hi", "--devices", "0,1")
 
 
 def test_auto_takes_the_fastest_stored_placement_and_named_devices_stay(host, kogtune_json):

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from kogtune.engine.errors import KogtuneError
 from kogtune.kernels.common.build import Build
 from kogtune.probes.chiplets import Chiplets
 from kogtune.probes.gpu import locality
@@ -58,11 +59,13 @@ class GpuLauncher(Launcher):
     def __init__(self, devices: Sequence[Device]) -> None:
         self._addresses = [device.address for device in devices]
         self._gpus = {device.address: Gpu(device) for device in devices}
-        self._side_streams = [torch.Stream(address) for address in self._addresses] if len(devices) > 1 else []
+        self._side_streams = [_new_stream(address) for address in self._addresses] if len(devices) > 1 else []
         self._kernels: dict[Build, list[Any]] = {}
-        self._ends: list[torch.Event] = []
+        self._ends: list[torch.cuda.Event] = []
         for source, target in permutations(self._gpus, 2):
-            torch.zeros(1, device=source).to(target)  # a copy is what makes torch enable peer access
+            # A copy is what makes torch enable peer access. Where that is advertised and broken, NCCL would hang.
+            if torch.ones(1, device=source).to(target).item() != 1:
+                raise KogtuneError(f"a copy from {source} to {target} arrived damaged; check the host's IOMMU and ACS")
 
     def place(self, tensor: Tensor, device: torch.device) -> Tensor:
         return tensor.to(device)
@@ -85,14 +88,14 @@ class GpuLauncher(Launcher):
         streams = self._streams_when_all_are_ready()
         try:
             for kernel, stream, shard_arguments in zip(self._kernels[build], streams, arguments, strict=True):
-                with stream:
-                    kernel(*shard_arguments, build)
+                with torch.cuda.device(stream.device):
+                    kernel(*shard_arguments, build, stream=stream.cuda_stream)
         finally:
             # Streams share a few hardware queues, where an event could hold up a launch that its kernel waits for.
             self._ends = [stream.record_event() for stream in streams]
 
     def has_ended(self) -> bool:
-        return all(end.query() for end in self._ends)
+        return all(end.query() for end in self._ends)  # type: ignore[no-untyped-call]
 
     def wait(self) -> None:
         for end in self._ends:
@@ -101,10 +104,14 @@ class GpuLauncher(Launcher):
     def interrupt(self) -> None:
         """A step takes milliseconds."""
 
-    def _streams_when_all_are_ready(self) -> list[torch.Stream]:
+    def _streams_when_all_are_ready(self) -> list[torch.cuda.Stream]:
         """No lane may write to an inbox that is yet to be cleared, or time out on another's prefill."""
-        current = [torch.accelerator.current_stream(address) for address in self._gpus]
+        current = [torch.cuda.current_stream(address) for address in self._gpus]
         for stream in self._side_streams:
             for earlier in current:
                 stream.wait_stream(earlier)
         return self._side_streams or current
+
+
+def _new_stream(address: str) -> torch.cuda.Stream:
+    return torch.cuda.Stream(address)  # type: ignore[no-untyped-call]

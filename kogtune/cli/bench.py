@@ -39,6 +39,8 @@ def bench(
     from kogtune.bench import bench as run
     from kogtune.workload import Workload
 
+    if baseline and options.rehearsal:
+        raise click.UsageError("--baseline is a measurement on one GPU, and can't be set against a projection")
     result = run(options, store, Workload(prompt_tokens, new_tokens), runs, baseline, placement)
     if as_json:
         print_json(result)
@@ -81,5 +83,5 @@ def _describe(result: dict[str, Any]) -> dict[str, object]:
             "{peak_gpu_gb:.3f} GB at peak; weights {weight_gb:.3f}, cache {cache_gb:.3f}", "peak_gpu_bytes"
         ),
         "Baseline": baseline,
-        "Placement": placement,
+        "Placement": placement and "projected: " * result["projection"] + placement,
     }

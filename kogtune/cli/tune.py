@@ -76,6 +76,7 @@ def tune(
     default = f"{tuning.default_tokens_per_s:,.1f}" if tuning.default_tokens_per_s else "failed"
     compared = (
         f"{each.tuning.key.backend} on {','.join(each.devices)}: {each.tuning.tokens_per_s:,.1f}"
+        + ", projected" * (options.rehearsal is not None)
         for each in reversed(outcomes)
     )
     print_fields(

@@ -5,10 +5,11 @@ Its estimates are rough, and only choose what is worth timing.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import islice, permutations
 
+from kogtune.engine.devices import device_counts
 from kogtune.engine.spec import DTYPE_BYTES
-from kogtune.engine.target import Target, device_counts
+from kogtune.engine.target import Target
 from kogtune.kernels.common.parameters import may_relay
 from kogtune.kernels.split import Split
 from kogtune.prediction import PHASES_PER_LAYER, exchange_costs_us
@@ -56,9 +57,10 @@ class LinkMatrix:
 
 def promising_placements(target: Target, probes: Measurements, matrix: LinkMatrix) -> list[Target]:
     """For each count of the pool's GPUs that holds the model, the best linked, unless another count is far ahead."""
-    spec = target.placement.spec
-    groups = (_best_linked(target.pool, Split(spec.dims, count), matrix) for count in device_counts(spec, target.pool))
-    placed = [moved for group in groups if group and (moved := target.moved_to(group))]
+    dims, placed = target.placement.spec.dims, list[Target]()
+    for count in device_counts(dims, target.pool):
+        groups = _by_links(target.pool, Split(dims, count), matrix)
+        placed += islice(filter(None, map(target.moved_to, groups)), 1)
     if not placed or not isinstance(probes.bandwidth, Bandwidth):
         return placed or [target]
     estimates = [_token_us(moved, probes, probes.bandwidth, matrix) for moved in placed]
@@ -74,17 +76,20 @@ def _token_us(target: Target, probes: Measurements, bandwidth: Bandwidth, matrix
     return max(stream_us / split.shards, PHASES_PER_LAYER * spec.dims.layers * exchange_us) + sums_us
 
 
-def _best_linked(pool: Sequence[Device], split: Split, matrix: LinkMatrix) -> list[Device] | None:
-    """Grows a group from each GPU in turn, as a host of partitions has too many subsets to try."""
+def _by_links(pool: Sequence[Device], split: Split, matrix: LinkMatrix) -> list[list[Device]]:
+    """The best first. A group grows from each GPU in turn, as a host of partitions has too many subsets to try."""
 
     def cost(group: list[Device]) -> float:
         return _sum_cost_us(group, split, matrix)
 
-    groups = [[first] for first in pool]
-    for _ in range(split.shards - 1):
-        groups = [min(([*group, added] for added in pool if added not in group), key=cost) for group in groups]
-    best = min(groups, key=cost)
-    return sorted(best, key=pool.index) if cost(best) < float("inf") else None
+    def grown(first: int) -> list[Device]:
+        group, turned = [pool[first]], [*pool[first:], *pool[:first]]  # so that equal links give different groups
+        while len(group) < split.shards:
+            group = min(([*group, added] for added in turned if added not in group), key=cost)
+        return group
+
+    groups = map(grown, range(len(pool)))
+    return [sorted(group, key=pool.index) for group in sorted(groups, key=cost) if cost(group) < float("inf")]
 
 
 def _sum_cost_us(devices: Sequence[Device], split: Split, matrix: LinkMatrix) -> float:

@@ -90,7 +90,16 @@ def test_memcheck_is_clean(model, backend):
     # With torch's allocator off, every tensor has bounds of its own.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "KOGTUNE_WAIT_TIMEOUT_MS": "120000"}
     command = ["compute-sanitizer", "--tool", "memcheck", "--error-exitcode", "1", "--kernel-name", "kns=decode"]
-    command += [sys.executable, "-P", "-c", SANITIZED, backend, model("ragged"), model("qwen3")]
+    command += [
+        sys.executable,
+        "-P",
+        "-c",
+        SANITIZED,
+        backend,
+        model("ragged"),
+        model("qwen3"),
+        model("lanes-eight-quiet-ffn"),
+    ]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout[-3000:] + result.stderr[-3000:]
     assert result.returncode == 0, result.stderr[-3000:]

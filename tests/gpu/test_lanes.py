@@ -109,7 +109,7 @@ def test_a_dead_lane_ends_them_all_and_the_next_request_works(model, loaded, mon
     expected = list(kernel.decode([1, 2], Sampling(20)))
     with monkeypatch.context() as patch:
         patch.setattr(kernel, "_timeout_ms", 300)
-        replace_launch(patch, kernel, dead, lambda *arguments: None)
+        replace_launch(patch, kernel, dead, lambda *arguments, stream: None)
         with pytest.raises(KogtuneError, match=f"gave up in shard {1 - dead} of 2"):
             next(kernel.decode([1, 2], Sampling(5000)))
     assert list(kernel.decode([1, 2], Sampling(20))) == expected
