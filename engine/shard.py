@@ -45,13 +45,12 @@ class Shard:
         return functional.rms_norm(x, x.shape[-1:], eps=self.norm_eps)
 
     def _project(self, x: Tensor, projection: Projection, layer: int) -> Tensor:
-        dtype = self.cache.keys.dtype
-        if projection.gain is not None:
-            x = (x if projection.matrix.prescaled else self.normalise(x)) * projection.gain[layer]
-        x, weight = x.to(dtype), projection.weight(layer).to(dtype)
-        if len(weight) > 1:
-            return x @ weight.mT
-        return functional.linear(x, weight[0], None if projection.bias is None else projection.bias[layer].to(dtype))
+        dtype, (weight, gain, bias) = self.cache.keys.dtype, projection.operands[layer]
+        if gain is not None:
+            x = (x if projection.matrix.prescaled else self.normalise(x)) * gain
+        if weight.dim() == 3:
+            return x.to(dtype) @ weight.to(dtype).mT
+        return functional.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
     def _attend(self, qkv: Tensor, layer: int, start: int, dtype: torch.dtype) -> Tensor:
         """The cache has the first lane's KV heads, then the second's, so lanes attend as one model would."""

@@ -1,6 +1,7 @@
 """A shard's weights, held once, in the layout that prefill and every kernel share."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -31,6 +32,15 @@ class Projection:
 
     def weight(self, layer: int) -> Tensor:
         return self.padded[layer, :, :, : self.matrix.width]
+
+    @cached_property
+    def operands(self) -> list[tuple[Tensor, Tensor | None, Tensor | None]]:
+        """Each layer's weight, gain and bias, with no axis for a lone lane. Indexing is much of a short prefill."""
+        layers = range(len(self.padded))
+        gains, biases = (
+            [None if stack is None else stack[layer] for layer in layers] for stack in (self.gain, self.bias)
+        )
+        return [(self.weight(layer).squeeze(0), gains[layer], biases[layer]) for layer in layers]
 
     def to(self, dtype: torch.dtype) -> Self:
         gain, bias = (None if vector is None else vector.to(dtype) for vector in (self.gain, self.bias))

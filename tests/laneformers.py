@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from checkpoints import Rule
 from safetensors.torch import load_file, save_file
 
 _DATA = Path(__file__).parent / "data" / "laneformer"
@@ -134,9 +133,3 @@ def defined_logits(folder, token_ids, dtype, device="cpu"):
     else:
         logits = sum(norm(x, "norm") for x in xs) / len(lanes) @ weights["lm_head"].T
     return logits.float().cpu()
-
-
-def rule_for(folder, token_ids, device="cpu"):
-    """The accuracy rule for a checkpoint of any family."""
-    is_laneformer = "num_lanes" in json.loads((folder / "config.json").read_text())
-    return Rule(folder, token_ids, device, defined_logits) if is_laneformer else Rule(folder, token_ids, device)

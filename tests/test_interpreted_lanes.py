@@ -10,7 +10,7 @@ import recorded
 import sabotage
 import torch
 from checkpoints import random_ids
-from laneformers import rule_for
+from rules import check_logits, rule_for
 
 from kogtune import KogtuneError
 from kogtune.engine.accuracy import Yardstick
@@ -27,13 +27,6 @@ def interpreted(model, loaded):
     usual = {"programs": 1, "tile_rows": 128}
     yield lambda name, shards, **changes: loaded(model(name), "portable", ["cpu"] * shards, **usual | changes)
     gc.collect()  # ends the programs' processes
-
-
-def check_logits(kernel, folder, count):
-    ids = random_ids(count, 32)
-    logits = kernel.logits(ids)
-    rule_for(folder, ids).check_logits(logits)
-    return logits
 
 
 def test_the_laneformer_sample_matches(model, interpreted):

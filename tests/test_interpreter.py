@@ -14,6 +14,7 @@ import recorded
 import sabotage
 import torch
 from checkpoints import Rule, random_ids
+from rules import check_logits
 
 from kogtune import Engine, KogtuneError
 from kogtune.engine.backends import interpreting
@@ -28,13 +29,6 @@ def interpreted(model, loaded):
     """`interpreted(name, key=value)`. The number of programs doesn't depend on the host's cores."""
     yield lambda name, **changes: loaded(model(name), "portable", "cpu", **{"programs": 3, "tile_rows": 16} | changes)
     gc.collect()  # ends the programs' processes
-
-
-def check_logits(kernel, folder, count):
-    ids = random_ids(count, 32)
-    logits = kernel.logits(ids)
-    Rule(folder, ids).check_logits(logits)
-    return logits
 
 
 def process_id(kernel, program):

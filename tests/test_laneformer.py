@@ -4,9 +4,12 @@ import laneformers
 import pytest
 import torch
 from checkpoints import random_ids, relative_error
-from laneformers import SAMPLE_LOGITS, SAMPLE_TOKENS, defined_logits, rule_for
+from hypothesis import given
+from hypothesis import strategies as st
+from laneformers import SAMPLE_LOGITS, SAMPLE_TOKENS, defined_logits
+from rules import rule_for
 
-from kogtune import Engine
+from kogtune import Engine, KogtuneError
 from kogtune.engine import reference
 from kogtune.engine.families import read_spec
 from kogtune.engine.shapes import SHAPES
@@ -92,3 +95,19 @@ def test_a_checkpoints_own_python_is_never_run(edited):
 )
 def test_what_is_not_known_or_understood_is_refused_by_name(edited, refused, changes, cause):
     assert cause in refused("bench", edited("lanes-sample", **changes), "--new-tokens", 4)
+
+
+KEYS = [*SAMPLE, "use_comm", "sliding_window_n_layers", "rope_scaling_args", "rms_norm_eps"]
+scalars = st.none() | st.booleans() | st.integers(-9, 9) | st.floats() | st.text(max_size=3)
+values = scalars | st.lists(scalars, max_size=3) | st.dictionaries(st.sampled_from(["factor", "rope_type"]), scalars)
+
+
+@given(st.dictionaries(st.sampled_from(KEYS), values, max_size=2))
+def test_any_config_is_refused_or_divides_among_its_lanes(changes):
+    try:
+        dims = read_spec(SAMPLE | changes).dims
+    except KogtuneError as error:
+        assert "\n" not in str(error)
+    else:
+        assert dims.heads % dims.delay.lanes == dims.kv_heads % dims.delay.lanes == dims.ffn % dims.delay.lanes == 0
+        assert len(dims.windows) == dims.layers

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from kogtune import Engine, KogtuneError
 from kogtune.engine import shapes
+from kogtune.engine.devices import find_devices
 from kogtune.engine.pieces import pieces
 from kogtune.engine.spec import ModelSpec, Rope
 from kogtune.engine.target import Options, resolve
@@ -90,6 +91,15 @@ def test_devices_of_the_wrong_type_are_refused(model, devices):
 def test_a_link_latency_needs_a_rehearsal_and_a_number(kogtune, arguments):
     result = kogtune("bench", "shape:laneformer-2b", *arguments)
     assert (result.exit_code, "--link-us" in result.stderr) == (2, True)
+
+
+@given(st.lists(st.sampled_from(["cpu", " cpu ", "", "cuda:", "-1", "9" * 5000, "auto"]) | st.text(max_size=4)))
+def test_any_list_of_names_is_refused_or_gives_a_device_for_each(names):
+    text = ",".join(names)
+    try:
+        assert len(find_devices(text)) == text.count(",") + 1 <= 8
+    except KogtuneError as error:
+        assert "device" in str(error)
 
 
 def test_a_projection_is_not_set_against_a_baseline(kogtune):

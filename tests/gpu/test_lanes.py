@@ -6,7 +6,7 @@ import laneformers
 import pytest
 import torch
 from checkpoints import DIVISIBLE, random_ids, relative_error
-from laneformers import rule_for
+from rules import rule_for
 
 from kogtune import Engine, KogtuneError
 from kogtune.engine.accuracy import Yardstick
