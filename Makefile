@@ -17,8 +17,10 @@ demo: setup
 	$(BIN)/kogtune tune $(DEMO_MODEL) --trials 12 --budget 30s
 	$(BIN)/kogtune generate $(DEMO_MODEL) "What is the capital of France?"
 
+# Workers with a thread each don't fight for cores. GPU tests go one at a time, as some fill the card.
 test: setup
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not gpu' --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest -m gpu
 
 lint: setup
 	$(BIN)/ruff check .
