@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from kogtune.cli.options import with_model, with_rehearsal, with_store
-from kogtune.cli.output import lanes_line, print_fields, print_json, settings
+from kogtune.cli.output import lanes_line, print_fields, print_json, settings, speed_label
 
 if TYPE_CHECKING:
     from kogtune.db.store import Store
@@ -68,9 +68,9 @@ def _describe(result: dict[str, Any]) -> dict[str, object]:
         "Lanes": lanes_line(result["lanes"], result["devices"]),
         "Conditions": settings(result["conditions"]) or None,
         "Config": f"{result['backend']}, {result['config_source']}: {settings(result['config'])}",
-        "Projected"
-        if result["projection"]
-        else "Speed": f"{speed:,.1f} tokens/s (median of {len(runs)}: {min(runs):,.1f} to {max(runs):,.1f})",
+        speed_label(result["projection"]): (
+            f"{speed:,.1f} tokens/s (median of {len(runs)}: {min(runs):,.1f} to {max(runs):,.1f})"
+        ),
         "Read": line("{gb_per_token:.3f} GB a token" + " by this GPU" * result["projection"]),
         "Ceiling": line("{ceiling_fraction:.1%} of {ceiling_gb_per_s:,.1f} GB/s", "ceiling_fraction") or "not measured",
         "First token": line(

@@ -54,3 +54,7 @@ def settings(values: Mapping[str, object]) -> str:
 def lanes_line(spread: str, devices: Iterable[str]) -> str | None:
     """Nothing needs saying of one shard."""
     return f"{spread} (on {','.join(devices)})" if spread else None
+
+
+def speed_label(projected: bool) -> str:
+    return "Projected" if projected else "Speed"

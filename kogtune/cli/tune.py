@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from kogtune.cli.options import seconds, with_model, with_rehearsal, with_store
-from kogtune.cli.output import lanes_line, print_fields, print_json, settings
+from kogtune.cli.output import lanes_line, print_fields, print_json, settings, speed_label
 
 if TYPE_CHECKING:
     from kogtune.db.store import Store
@@ -40,10 +40,10 @@ def tune(
     from kogtune.tuner.tune import contestants, in_use
     from kogtune.tuner.tune import tune as run
 
-    outcomes = []
+    outcomes, projected = [], options.rehearsal is not None
     try:
         for contestant in contestants(options, store, context, compare):
-            with _progress_bar(projected=options.rehearsal is not None) as progress:
+            with _progress_bar(projected) as progress:
                 outcomes.append(run(contestant, store, trials, budget, context, progress))
     except KeyboardInterrupt:
         click.echo("Interrupted. Finished trials are stored; run the same command to go on.", err=True)
@@ -60,7 +60,7 @@ def tune(
             {
                 "backend": tuning.key.backend,
                 "devices": outcome.devices,
-                "projection": options.rehearsal is not None,
+                "projection": projected,
                 "context": tuning.context,
                 "config": tuning.config,
                 "tokens_per_s": tuning.tokens_per_s,
@@ -76,14 +76,14 @@ def tune(
     default = f"{tuning.default_tokens_per_s:,.1f}" if tuning.default_tokens_per_s else "failed"
     compared = (
         f"{each.tuning.key.backend} on {','.join(each.devices)}: {each.tuning.tokens_per_s:,.1f}"
-        + ", projected" * (options.rehearsal is not None)
+        + ", projected" * projected
         for each in reversed(outcomes)
     )
     print_fields(
         {
-            "Projected"
-            if options.rehearsal
-            else "Speed": f"{tuning.tokens_per_s:,.1f} tokens/s at context {tuning.context:,} (default: {default})",
+            speed_label(projected): (
+                f"{tuning.tokens_per_s:,.1f} tokens/s at context {tuning.context:,} (default: {default})"
+            ),
             "Lanes": lanes_line(tuning.key.lanes, outcome.devices),
             "Config": f"{tuning.key.backend}: {settings(tuning.config)}",
             "Compared": "; ".join(compared) if len(outcomes) > 1 else None,

@@ -35,8 +35,7 @@ class Space:
 
 def hopper_space(placement: Placement, probes: Measurements, context: int, reach: Reach | None = None) -> Space:
     default = asdict(HopperBackend.default_config(placement))
-    choices, guess = _monokernel_start(HopperBackend.name, hopper.CHOICES, default, placement, probes, context)
-    choices, guess = _with_lanes(choices, guess, placement, reach)
+    choices, guess = _monokernel_start(HopperBackend.name, hopper.CHOICES, default, placement, probes, context, reach)
     choices["fold"] = choices["fold"] if default["fold"] else (False,)  # the default folds wherever that may pay
     default_tiles = dict(guess)  # with the exchange that the probes favour
     if isinstance(probes.bandwidth, Bandwidth) and probes.bandwidth.curve:
@@ -61,9 +60,8 @@ def hopper_space(placement: Placement, probes: Measurements, context: int, reach
 def portable_space(placement: Placement, probes: Measurements, context: int, reach: Reach | None = None) -> Space:
     default = PortableBackend.default_config(placement)
     choices, guess = _monokernel_start(
-        PortableBackend.name, portable.CHOICES, asdict(default), placement, probes, context
+        PortableBackend.name, portable.CHOICES, asdict(default), placement, probes, context, reach
     )
-    choices, guess = _with_lanes(choices, guess, placement, reach)
     least_in_flight = 0.0
     if isinstance(probes.bandwidth, Bandwidth) and isinstance(probes.latency, Latency):
         # By Little's law, each SM needs this many bytes under way. Idle latency is low, so no winner is pruned.
@@ -88,7 +86,13 @@ def portable_space(placement: Placement, probes: Measurements, context: int, rea
 
 
 def _monokernel_start(
-    kernel: str, legal: Choices, default: dict[str, Any], placement: Placement, probes: Measurements, context: int
+    kernel: str,
+    legal: Choices,
+    default: dict[str, Any],
+    placement: Placement,
+    probes: Measurements,
+    context: int,
+    reach: Reach | None,
 ) -> tuple[dict[str, tuple[Any, ...]], dict[str, Any]]:
     """The legal values, less those that can't matter for this model, context and card; and a first guess."""
     dims = placement.split.lane
@@ -112,7 +116,7 @@ def _monokernel_start(
     if costs:
         choices["protocol"] = tuple(dict.fromkeys(protocol for protocol, _ in _worth_trying(costs)))
         guess["protocol"], guess["copies"] = min(costs, key=costs.__getitem__)
-    return {name: choices[name] for name in default}, guess
+    return _with_lanes({name: choices[name] for name in default}, guess, placement, reach)
 
 
 def _with_lanes(
