@@ -5,6 +5,7 @@ changes a copy and renames it into place. Readers take no lock and always see a 
 """
 
 import os
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -52,6 +53,23 @@ def writing(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
                 _discard(draft)
 
 
+def in_memory() -> closing[duckdb.DuckDBPyConnection]:
+    settings: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
+    return closing(duckdb.connect(":memory:", config=settings))
+
+
+def write_whole(path: Path, content: bytes, durable: bool = False) -> None:
+    """For other files: a reader sees the old content or the new, and a failure leaves the old."""
+    draft = path.with_name(f".{secrets.token_hex(8)}.draft")
+    try:
+        draft.write_bytes(content)
+        if durable:
+            _sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 @contextmanager
 def _write_lock(path: Path) -> Iterator[None]:
     """The next writer waits holding the turnstile, so that a busy one can't take the lock again and again."""
@@ -93,8 +111,7 @@ def _refuse_read_only(path: Path) -> None:
 @contextmanager
 def _attached(path: Path, options: str) -> Iterator[duckdb.DuckDBPyConnection]:
     # `duckdb.connect(path)` would return the replaced file for as long as this process has it open.
-    settings: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
-    with closing(duckdb.connect(":memory:", config=settings)) as connection:
+    with in_memory() as connection:
         literal = str(path.absolute()).replace("'", "''")  # ATTACH takes no parameters
         connection.execute(f"ATTACH '{literal}' AS store (TYPE duckdb, {options}); USE store")
         yield connection

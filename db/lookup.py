@@ -35,14 +35,25 @@ def find(
     usable = [tuning for tuning in related if objection(tuning.config) is None]
     if not usable:
         return Match("default", f"no stored tuning can run here, as {objection(related[0].config)}")
+    if pinned := next(iter(pins(usable, key)), None):
+        kernel = "" if pinned.key == key else ", and tuned for another version of the kernel"
+        return Match("nearest" if kernel else "tuned", f"pinned by an operator{kernel}", pinned)
     best = min(usable, key=lambda tuning: _distance(tuning.key, key))
     if best.key != key:
         differences = (text for field, text in _DIFFERENCES.items() if getattr(best.key, field) != getattr(key, field))
         return Match("nearest", f"tuned for {' and '.join(differences)}", best)
     reason = f"tuned for this device, model and kernel at a context of {best.context}"
+    if best.layers:
+        reason += f", on {best.layers} of its layers"
+    if best.origin == "shipped":
+        reason += "; it came with kogtune"
     if best.driver != driver:
         reason += f"; the driver was {best.driver} then, so a retune is due"
     return Match("tuned", reason, best)
+
+
+def pins(current: Iterable[Tuning], key: Key) -> list[Tuning]:
+    return [tuning for tuning in current if tuning.pinned and tuning.key.but_for_kernel() == key.but_for_kernel()]
 
 
 def _distance(stored: Key, wanted: Key) -> tuple[int, ...]:

@@ -1,20 +1,26 @@
 """What the store keeps."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
-from datetime import datetime
-from typing import Generic, Literal, TypeVar
+from dataclasses import asdict, dataclass, field, fields, replace
+from datetime import UTC, datetime
+from typing import Any, Generic, Literal, Self, TypeVar
 
 Parameters = Mapping[str, int | str | bool]
 Record = TypeVar("Record")
 Outcome = Literal["ok", "wrong", "crashed", "hung", "uncompilable"]
+Origin = Literal["tuned", "import", "shipped", "rollback", "pin", "release"]
 
 # A context range is named by its last length. The final range has no end.
 CONTEXT_RANGES = {"1k": 1024, "8k": 8192, "long": float("inf")}
 
 
 class StoreError(Exception):
-    """The store can't be read or written. The file is as it was."""
+    """The store, or a file of exports, can't be read or written. It is as it was."""
+
+
+def utc_now() -> datetime:
+    return datetime.now(UTC).replace(tzinfo=None)
 
 
 def context_range(context: int) -> str:
@@ -33,6 +39,10 @@ class Key:
     backend: str
     kernel: str
     lanes: str = ""  # how the model is spread over devices; empty for one
+
+    def but_for_kernel(self) -> "Key":
+        """What a pin holds for, so that it outlasts an upgrade."""
+        return replace(self, kernel="")
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,37 @@ class Tuning:
     driver: str | None
     model_name: str | None = None  # as it was given to the tuner; for people to read, and no part of the key
     devices: tuple[str, ...] = ()  # the UUID of each shard's device
+    layers: int | None = None  # if it was searched and timed on fewer than the model has
+    origin: Origin = "tuned"
+    pinned: bool = False
+    measured_at: datetime = field(default_factory=utc_now, compare=False)
+
+    def restated(self, origin: Origin, pinned: bool = False) -> Self:
+        """The same measurement, as a new row."""
+        return replace(self, origin=origin, pinned=pinned)
+
+    def is_timed_like(self, other: "Tuning") -> bool:
+        return (self.context, self.layers) == (other.context, other.layers)
+
+    def to_row(self) -> dict[str, Any]:
+        row = asdict(self.key) | vars(self) | {"config": json.dumps(dict(self.config)), "devices": list(self.devices)}
+        del row["key"]
+        return row
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> Self:
+        """With its config already parsed."""
+        rest = {it.name: row[it.name] for it in fields(cls) if it.name in row}
+        rest["devices"] = tuple(row["devices"] or ())
+        return cls(Key(*(row[it.name] for it in fields(Key))), **rest)
+
+
+@dataclass(frozen=True)
+class StoredProbe:
+    hardware: str
+    driver: str | None
+    result: dict[str, Any]
+    recorded_at: datetime
 
 
 @dataclass(frozen=True)

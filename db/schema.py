@@ -31,9 +31,40 @@ MIGRATIONS = (
     ALTER TABLE tunings ADD lanes TEXT;
     ALTER TABLE tunings ADD devices TEXT[];
     """,
+    """
+    ALTER TABLE probes ADD imported BOOLEAN;
+    ALTER TABLE tunings ADD layers INTEGER;
+    ALTER TABLE tunings ADD origin TEXT;
+    ALTER TABLE tunings ADD pinned BOOLEAN;
+    ALTER TABLE tunings ADD measured_at TIMESTAMP;
+    """,
 )
 VERSION = len(MIGRATIONS)
 TABLES = {"probes": 1, "trials": 1, "tunings": 1, "links": 2}  # and the version that brought each
+
+
+def _with_defaults(table: str, **defaults: str) -> str:
+    """An older file lacks these columns, and rows from before a migration have NULL in them."""
+    filled = ", ".join(f"coalesce({column}, {default}) AS {column}" for column, default in defaults.items())
+    blank = ", ".join(f"NULL AS {column}" for column in defaults)
+    return f"(SELECT * REPLACE ({filled}) FROM (FROM {table} UNION ALL BY NAME SELECT {blank} WHERE false))"
+
+
+# Each table as it is today, whatever the file's version.
+CURRENT = {
+    "probes": _with_defaults("probes", imported="false"),
+    "trials": _with_defaults("trials", lanes="''"),
+    "tunings": _with_defaults(
+        "tunings",
+        model_name="NULL",
+        lanes="''",
+        devices="[]::TEXT[]",
+        layers="NULL",
+        origin="'tuned'",
+        pinned="false",
+        measured_at="recorded_at",
+    ),
+}
 
 
 def read_version(connection: duckdb.DuckDBPyConnection, path: Path) -> int:

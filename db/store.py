@@ -2,27 +2,24 @@
 
 import json
 import os
-from dataclasses import asdict, astuple, fields, replace
-from datetime import UTC, datetime
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict, astuple, fields
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from duckdb import DuckDBPyConnection
 from platformdirs import user_data_path
 
 from kogtune.db.file import reading, writing
-from kogtune.db.records import Dated, Key, StoreError, Trial, Tuning
-from kogtune.db.schema import TABLES
+from kogtune.db.records import Dated, Key, StoredProbe, StoreError, Trial, Tuning, utc_now
+from kogtune.db.schema import CURRENT, TABLES, VERSION
 
 _KEY_COLUMNS = [field.name for field in fields(Key)]
 _KEY = ", ".join(_KEY_COLUMNS)
-# A table as it is today, whatever the file's version. Rows from before a column have NULL there.
-_CURRENT = """(
-    SELECT * REPLACE (coalesce(lanes, '') AS lanes, coalesce(devices, []) AS devices) FROM (
-        FROM {} UNION ALL BY NAME
-        SELECT NULL::TEXT AS model_name, NULL::TEXT AS lanes, NULL::TEXT[] AS devices WHERE false
-    )
-)"""
-_TRIALS, _TUNINGS = map(_CURRENT.format, ("trials", "tunings"))
+_TUNING_COLUMNS = [field.name for field in fields(Tuning)[1:]]
+_LATEST = f"QUALIFY row_number() OVER (PARTITION BY {_KEY} ORDER BY id DESC) = 1"
 
 
 class Store:
@@ -31,17 +28,45 @@ class Store:
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         default = os.environ.get("KOGTUNE_DB") or user_data_path("kogtune") / "kogtune.duckdb"
         self.path = Path(os.path.expanduser(path or default))
+        self._draft: DuckDBPyConnection | None = None
+
+    @property
+    def folder(self) -> Path:
+        """Where engines and the daemon leave things for each other."""
+        return Path(f"{os.path.realpath(self.path)}.d")
 
     def exists(self) -> bool:
         return os.path.exists(self.path)
 
+    def stamp(self) -> tuple[int, ...] | None:
+        """Changes with every write."""
+        try:
+            status = self.path.stat()
+        except (OSError, ValueError):
+            return None
+        return status.st_ino, status.st_mtime_ns, status.st_size
+
+    @contextmanager
+    def transaction(self) -> Iterator[DuckDBPyConnection]:
+        """Within it, no other process writes, and this object's writes are kept or lost together."""
+        outer = self._draft
+        with nullcontext(outer) if outer else writing(self.path) as draft:
+            self._draft = draft
+            try:
+                yield draft
+            finally:
+                self._draft = outer
+
     def check_writable(self) -> None:
         """Fail now, rather than after the work whose result can't be kept."""
-        with writing(self.path):
+        with self.transaction():
             pass
 
     def add_probe(self, hardware: str, driver: str | None, result: dict[str, Any]) -> None:
         self._insert("probes", {"hardware": hardware, "driver": driver, "result": json.dumps(result)})
+
+    def import_probe(self, probe: StoredProbe) -> None:
+        self._insert("probes", vars(probe) | {"result": json.dumps(probe.result), "imported": True})
 
     def latest_probe(self, hardware: str, driver: str | None) -> dict[str, Any] | None:
         query = (
@@ -49,10 +74,18 @@ class Store:
         )
         return next((self._parse(result) for (result,) in self._select(query, hardware, driver)), None)
 
-    def recent_probes(self, count: int) -> list[Dated[dict[str, Any]]]:
-        """Up to `count` for each device, newest first."""
+    def current_probes(self) -> list[StoredProbe]:
+        """The latest for each hardware and driver."""
         query = """
-            SELECT recorded_at, result FROM probes
+            SELECT hardware, driver, result, recorded_at FROM probes
+            QUALIFY row_number() OVER (PARTITION BY hardware, driver ORDER BY id DESC) = 1 ORDER BY id
+        """
+        return [StoredProbe(kind, driver, self._parse(result), at) for kind, driver, result, at in self._select(query)]
+
+    def recent_probes(self, count: int) -> list[Dated[dict[str, Any]]]:
+        """Up to `count` for each of this host's devices, newest first."""
+        query = f"""
+            SELECT recorded_at, result FROM {CURRENT["probes"]} WHERE NOT imported
             QUALIFY row_number() OVER (PARTITION BY try(result ->> 'uuid') ORDER BY id DESC) <= ? ORDER BY id DESC
         """
         return [Dated(at, self._parse(result)) for at, result in self._select(query, count)]
@@ -67,52 +100,48 @@ class Store:
     def add_trial(self, key: Key, trial: Trial) -> None:
         self._insert("trials", asdict(key) | vars(trial) | {"config": json.dumps(dict(trial.config))})
 
-    def trials(self, key: Key) -> list[Trial]:
+    def trials(self, key: Key, after: datetime | None = None) -> list[Trial]:
         """Oldest first."""
-        matches = " AND ".join(f"{column} = ?" for column in _KEY_COLUMNS)
-        query = f"SELECT config, context, outcome, tokens_per_s, detail FROM {_TRIALS} WHERE {matches} ORDER BY id"
-        return [Trial(self._parse(config), *rest) for config, *rest in self._select(query, *astuple(key))]
+        query = f"""
+            SELECT config, context, outcome, tokens_per_s, detail FROM {CURRENT["trials"]}
+            WHERE {" AND ".join(f"{column} = ?" for column in _KEY_COLUMNS)} AND recorded_at > ? ORDER BY id
+        """
+        rows = self._select(query, *astuple(key), after or datetime.min)
+        return [Trial(self._parse(config), *rest) for config, *rest in rows]
 
     def add_tuning(self, tuning: Tuning) -> None:
-        row = asdict(tuning.key) | vars(tuning) | {"config": json.dumps(dict(tuning.config))}
-        row["devices"] = list(tuning.devices)
-        del row["key"]
-        self._insert("tunings", row)
+        self._insert("tunings", tuning.to_row())
 
-    def current_tunings(self, model: str) -> list[Tuning]:
-        """The latest winner under each of a model's keys, newest first."""
-        latest = f"WHERE model = ? QUALIFY row_number() OVER (PARTITION BY {_KEY} ORDER BY id DESC) = 1"
-        return [dated.record for dated in self._tunings(latest, model)]
+    def current_tunings(self, model: str | None = None) -> list[Tuning]:
+        """The latest winner under each key, of one model or of all, newest first."""
+        return [dated.record for dated in self._tunings(f"WHERE model = coalesce(?, model) {_LATEST}", model)]
 
     def all_tunings(self) -> list[Dated[Tuning]]:
         """Newest first."""
         return self._tunings("")
 
     def _tunings(self, condition: str, *values: object) -> list[Dated[Tuning]]:
-        query = f"""
-            SELECT recorded_at, [{_KEY}], config, devices, context, tokens_per_s, default_tokens_per_s, driver,
-                   model_name
-            FROM {_TUNINGS} {condition} ORDER BY id DESC
-        """
-        rows = self._select(query, *values)
-        return [
-            Dated(at, replace(Tuning(Key(*key), self._parse(config), *rest), devices=tuple(devices)))
-            for at, key, config, devices, *rest in rows
-        ]
+        columns = _KEY_COLUMNS + _TUNING_COLUMNS
+        query = f"SELECT recorded_at, {', '.join(columns)} FROM {CURRENT['tunings']} {condition} ORDER BY id DESC"
+        rows = [(at, dict(zip(columns, row, strict=True))) for at, *row in self._select(query, *values)]
+        return [Dated(at, Tuning.from_row(row | {"config": self._parse(row["config"])})) for at, row in rows]
 
     def _insert(self, table: str, row: dict[str, Any]) -> None:
-        row = row | {"recorded_at": datetime.now(UTC).replace(tzinfo=None)}
+        row = {"recorded_at": utc_now()} | row
         next_id = f"(SELECT coalesce(max(id), 0) + 1 FROM {table})"
-        with writing(self.path) as connection:
+        with self.transaction() as draft:
             statement = f"INSERT INTO {table} (id, {', '.join(row)}) VALUES ({next_id}{', ?' * len(row)})"
-            connection.execute(statement, list(row.values()))
+            draft.execute(statement, list(row.values()))
 
     def _select(self, query: str, *values: object, since: int = 1) -> list[tuple[Any, ...]]:
         """Readers never migrate, so a file of a version before `since` has no rows to give."""
-        if not self.exists():
+        if not self._draft and not self.exists():
             return []
-        with reading(self.path) as (connection, version):
+        with self._reading() as (connection, version):
             return connection.execute(query, values).fetchall() if version >= since else []
+
+    def _reading(self) -> AbstractContextManager[tuple[DuckDBPyConnection, int]]:
+        return nullcontext((self._draft, VERSION)) if self._draft else reading(self.path)
 
     def _parse(self, text: str) -> dict[str, Any]:
         try:

@@ -1,5 +1,6 @@
 """A loaded model that serves requests in turn, each with the config for its context."""
 
+import inspect
 import logging
 import threading
 import weakref
@@ -9,10 +10,14 @@ from torch import Tensor
 
 from kogtune.db.lookup import Source
 from kogtune.db.store import Store
+from kogtune.engine.errors import KogtuneError, first_line
+from kogtune.engine.marks import loading
+from kogtune.engine.presence import Presence
 from kogtune.engine.reply import Reply, Stream
 from kogtune.engine.request import Prompt, checked_ids, end_tokens, make_request
 from kogtune.engine.startup import Choice, Tunings
 from kogtune.engine.target import Target
+from kogtune.engine.upkeep import Upkeep
 
 log = logging.getLogger("kogtune")
 
@@ -23,15 +28,22 @@ class Decoder:
         self._tunings = Tunings(target, store)
         self._target = self._tunings.target
         self._end_tokens = end_tokens(self._target)
-        self._first_choice = self._tunings.choose(context=1)
-        if self._first_choice.source == "default":
-            log.warning("Using the default config: %s.", self._first_choice.reason)
+        choice = self._tunings.choose(context=1)
+        if choice.source == "default":
+            log.warning("Using the default config: %s.", choice.reason)
+        elif self._tunings.fault and store.exists():
+            log.warning("Using a tuning that came with kogtune: %s.", self._tunings.fault)
         if target.source.random_weights:
             log.info("%s has random weights, so its output means nothing.", target.source.name)
         self._backend, _ = self._target.load()
-        self._backend.configure(self._first_choice.config)
+        self._backend.configure(choice.config)
         self._turn = threading.RLock()
         self._latest: tuple[weakref.ref[Stream], Generator[int, None, None]] | None = None
+        self._latest_context = 1
+        self._offered: Tunings | None = None
+        self._folder = store.folder
+        self._presence = Presence(self._target, self._folder)
+        weakref.finalize(self, Upkeep(self._tunings, store, self._presence, self._offer).stop)
 
     @property
     def backend(self) -> str:
@@ -41,7 +53,7 @@ class Decoder:
     @property
     def config_source(self) -> Source:
         """`tuned`, `nearest` or `default`, for contexts of up to 1,024 tokens. A reply names its own."""
-        return self._first_choice.source
+        return self._tunings.choose(context=1).source
 
     @property
     def devices(self) -> list[str]:
@@ -81,10 +93,9 @@ class Decoder:
         """As `generate`, but yields the text as it is made."""
         ends = frozenset() if ignore_end else self._end_tokens
         request = make_request(self._target, prompt, max_tokens, temperature, seed, ends)
-        choice = self._tunings.choose(request.context)
         with self._turn:
-            self._take_turn(choice)
-            tokens = self._backend.decode(request.prompt, request.sampling)
+            choice = self._take_turn(request.context)
+            tokens = self._presence.serving(self._backend.decode(request.prompt, request.sampling), request, choice)
             stream = Stream(tokens, request, self._target, choice.source, self._turn)
             self._latest = weakref.ref(stream), tokens
         return stream
@@ -93,14 +104,45 @@ class Decoder:
         """`[len(token_ids), vocab]` in fp32 on the CPU, each position computed by the decode path."""
         ids = checked_ids(self._target, token_ids)
         with self._turn:
-            self._take_turn(self._tunings.choose(len(ids)))
-            return self._backend.logits(ids)
+            self._take_turn(len(ids))
+            with self._presence.busy():
+                return self._backend.logits(ids)
 
-    def _take_turn(self, choice: Choice) -> None:
+    def _take_turn(self, context: int) -> Choice:
         """There is one cache, so an earlier reply that someone may still read is finished first."""
         if self._latest:
             reader, tokens = self._latest
             if stream := reader():
                 stream._run_to_end()
             tokens.close()  # another thread may have dropped the stream, and not yet cancelled it
-        self._backend.configure(choice.config)
+        self._latest_context = context
+        with self._presence.busy():
+            self._adopt()
+            choice = self._tunings.choose(context)
+            self._backend.configure(choice.config)
+        return choice
+
+    def _offer(self, tunings: Tunings) -> None:
+        """From the background: take these up now if no reply is under way, or else before the next."""
+        with self._turn:
+            if tunings.choose(self._latest_context).config == self._tunings.choose(self._latest_context).config:
+                self._tunings, self._offered = tunings, None
+                return
+        with loading(self._folder), self._turn:  # a job of the daemon's would blur the map of the chiplets
+            self._offered = tunings
+            if not self._latest or inspect.getgeneratorstate(self._latest[1]) == inspect.GEN_CLOSED:
+                with self._presence.busy():
+                    self._adopt()
+
+    def _adopt(self) -> None:
+        offered, self._offered = self._offered, None
+        if offered is None:
+            return
+        choice = offered.choose(self._latest_context)
+        try:
+            self._backend.configure(choice.config)
+        except (KogtuneError, RuntimeError) as error:
+            log.warning("Keeping the config in use, as the new one failed: %s.", first_line(error))
+        else:
+            self._tunings = offered
+            log.info("Took up the store's new tunings (%s).", choice.reason)

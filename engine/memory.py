@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from dataclasses import replace
+from functools import partial
 
 from kogtune.engine.cache import bytes_per_position
 from kogtune.engine.errors import KogtuneError
@@ -13,14 +14,22 @@ _LEAST_CONTEXT = 256  # a model that leaves room for less counts as too big
 _HEADROOM_BYTES = 512 << 20  # for libraries' own workspaces
 
 
+def needed_bytes(placement: Placement, copied_bytes: int, context: int) -> int:
+    """For each shard."""
+    spec = placement.spec
+    whole = spec.weight_bytes + copied_bytes + context * bytes_per_position(spec, DTYPE_BYTES[spec.dtype])
+    return whole // placement.split.shards + spare_bytes(placement, context)
+
+
+def spare_bytes(placement: Placement, context: int) -> int:
+    """The part of that which is allocated only when a request needs it."""
+    return working_bytes(placement.split, context) + _HEADROOM_BYTES // placement.crowding
+
+
 def fitted(name: str, placement: Placement, copied_bytes: int, may_cut: bool) -> Placement:
     """With its context cut to what fits, if that is allowed. `copied_bytes` are weights that are held twice."""
-    spec, split, free, wanted = placement.spec, placement.split, placement.free_bytes, placement.max_context
-
-    def needed(context: int) -> int:
-        whole = spec.weight_bytes + copied_bytes + context * bytes_per_position(spec, DTYPE_BYTES[spec.dtype])
-        return whole // split.shards + working_bytes(split, context) + _HEADROOM_BYTES // placement.crowding
-
+    split, free, wanted = placement.split, placement.free_bytes, placement.max_context
+    needed = partial(needed_bytes, placement, copied_bytes)
     fits, device = bisect_right(range(1, wanted + 1), free, key=needed), placement.device.name
     if fits < (least := min(wanted, _LEAST_CONTEXT)):
         each = f" for each of {split.shards} shards" * (split.shards > 1)

@@ -84,10 +84,14 @@ SHAPES: dict[str, Config] = {
 class Shape(ModelSource):
     random_weights = True
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, config: Config) -> None:
+        self.name, self.config = name, config
+
+    @classmethod
+    def named(cls, name: str) -> ModelSource:
         if (shape := name.removeprefix(PREFIX)) not in SHAPES:
             raise KogtuneError(f"there is no shape named {shape!r}; choose from {', '.join(SHAPES)}")
-        self.name, self.config = name, SHAPES[shape]
+        return cls(name, SHAPES[shape])
 
     def check(self, spec: ModelSpec) -> None:
         """Made on demand, so never incomplete."""

@@ -1,9 +1,9 @@
 """The one description of a model that drives every backend."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import groupby
-from typing import Literal
+from typing import Literal, Self
 
 from kogtune.kernels.dimensions import Dimensions
 
@@ -42,6 +42,11 @@ class ModelSpec:
         windows = [(window, len(list(run))) for window, run in groupby(self.dims.windows)]
         fields = {name: value for name, value in asdict(self.dims).items() if value is not None}
         return json.dumps(fields | {"windows": windows})
+
+    def with_layers(self, count: int) -> Self:
+        """Taken at even steps, which keeps the mix of windows."""
+        windows = tuple(self.dims.windows[index * self.dims.layers // count] for index in range(count))
+        return replace(self, dims=replace(self.dims, layers=count, windows=windows))
 
     @property
     def parameters(self) -> int:

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
+from kogtune.db.bundle import shipped_tunings
 from kogtune.db.lookup import Match, Source, find
 from kogtune.db.records import StoreError, Tuning
 from kogtune.db.store import Store
@@ -18,35 +19,41 @@ class Choice:
     config: Any  # of the backend's `config_type`
     source: Source
     reason: str
+    tuning: Tuning | None = None
 
 
 class Tunings:
-    """A model's stored tunings, read once. `target` has the backend and devices that they favour."""
+    """A model's stored and shipped tunings, read once. `target` has the backend and devices that they favour."""
 
     def __init__(self, target: Target, store: Store) -> None:
+        model, self.stamp = target.placement.spec.key, store.stamp()
         self._stored: list[Tuning] = []
-        self._fault = None
+        self.fault = None  # why the store gave nothing
         try:
-            self._stored = store.current_tunings(target.placement.spec.key)
+            self._stored = store.current_tunings(model)
             if not self._stored and not store.exists():
-                self._fault = f"there is no store at {store.path} yet; `kogtune tune` makes one"
+                self.fault = f"there is no store at {store.path} yet; `kogtune tune` makes one"
         except StoreError as error:
-            self._fault = str(error)
+            self.fault = str(error)
+        self._stored += (tuning for tuning in shipped_tunings() if tuning.key.model == model)
         self.target = self._fastest(target)
 
     def choose(self, context: int) -> Choice:
         backend, match = self.target.backend, self._match(self.target, context)
         if match.tuning:
-            return Choice(backend.config_type(**match.tuning.config), match.source, match.reason)
+            return Choice(backend.config_type(**match.tuning.config), match.source, match.reason, match.tuning)
         return Choice(backend.default_config(self.target.placement), match.source, match.reason)
 
     def _fastest(self, target: Target) -> Target:
-        """Speeds compare only if they were measured here and at one context. The shortest such context decides."""
+        """Unless one is pinned. Speeds compare only if measured here and alike. The shortest such context decides."""
         rivals = [replace(it, backend=backend) for it in self._placed(target) for backend in it.candidates]
+        for pin in (tuning for tuning in self._stored if tuning.pinned):
+            if pinned := next((rival for rival in rivals if self._match(rival, pin.context).tuning is pin), None):
+                return pinned
         for context in sorted({tuning.context for tuning in self._stored}):
             matches = ((self._match(rival, context), rival) for rival in rivals)
             tuned = [(it.tuning, rival) for it, rival in matches if it.source == "tuned" and it.tuning]
-            timed = [(tuning, rival) for tuning, rival in tuned if tuning.context == context]
+            timed = [(tuning, rival) for tuning, rival in tuned if (tuning.context, tuning.layers) == (context, None)]
             if len({tuning.key for tuning, _ in timed}) > 1:
                 return max(timed, key=lambda pair: pair[0].tokens_per_s)[1]
         usual = (rival for rival in rivals if rival.backend is target.backend)
@@ -62,7 +69,6 @@ class Tunings:
         yield target
 
     def _match(self, target: Target, context: int) -> Match:
-        if self._fault:
-            return Match("default", self._fault)
         objection = partial(target.backend.objection, placement=target.placement)
-        return find(self._stored, target.key(context), target.placement.device.driver, objection)
+        match = find(self._stored, target.key(context), target.placement.device.driver, objection)
+        return Match("default", self.fault) if self.fault and not match.tuning else match

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -61,6 +62,7 @@ class Options:
     max_context: int | None = None
     devices: DeviceNames | None = None
     rehearsal: Rehearsal | None = None
+    layers: int | None = None  # stand in for the model with only so many, and random weights
 
     @property
     def devices_are_open(self) -> bool:
@@ -138,8 +140,10 @@ def resolve(options: Options, check_memory: bool = True) -> Target:
         )
     else:
         devices = device_pool() if options.devices_are_open else find_devices(options.devices)
-    source = shapes.Shape(name) if name.startswith(shapes.PREFIX) else Checkpoint(name)
+    source = shapes.Shape.named(name) if name.startswith(shapes.PREFIX) else Checkpoint(name)
     spec = read_spec(source.config)
+    if options.layers:
+        source, spec = shapes.Shape(name, source.config), spec.with_layers(options.layers)
     spec = replace(spec, dtype=_dtype(options, spec, devices[0]))
     if options.devices_are_open:
         target = replace(_on_fewest(source, spec, devices, options, check_memory), pool=devices)
@@ -171,7 +175,9 @@ def _place(
     source: ModelSource, spec: ModelSpec, devices: Sequence[Device], options: Options, check_memory: bool
 ) -> Target:
     try:
-        free = min(free_bytes(device) // shards for device, shards in Counter(devices).items())
+        free = sys.maxsize  # asking a GPU opens a context on it, which takes memory and counts as a tenant
+        if check_memory or not devices[0].is_gpu:
+            free = min(free_bytes(device) // shards for device, shards in Counter(devices).items())
     except RuntimeError as error:  # a GPU that is full, or in another process's exclusive use
         raise KogtuneError(f"can't open {', '.join(it.address for it in devices)} ({first_line(error)})") from None
     placement = Placement(spec, tuple(devices), _wanted_context(options.max_context, spec), free, options.rehearsal)

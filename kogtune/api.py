@@ -8,6 +8,7 @@ import torch
 from kogtune.db.store import Store
 from kogtune.engine.decoder import Decoder
 from kogtune.engine.errors import KogtuneError
+from kogtune.engine.marks import loading
 from kogtune.engine.reply import Reply, Stream
 from kogtune.engine.target import Options, resolve
 
@@ -15,7 +16,7 @@ __all__ = ["Engine", "KogtuneError", "Reply", "Stream"]
 
 
 class Engine(Decoder):
-    """A model, loaded with the best config that the store has for this device.
+    """A model, loaded with the best config that the store has for this device. It follows the store as it changes.
 
     Args:
         model: a Hugging Face id, a checkpoint folder, or `shape:NAME`.
@@ -38,4 +39,6 @@ class Engine(Decoder):
         db: str | os.PathLike[str] | None = None,
         devices: str | Sequence[str | int | torch.device] | None = None,
     ) -> None:
-        super().__init__(resolve(Options(model, device, backend, dtype, max_context, devices)), Store(db))
+        store = Store(db)
+        with loading(store.folder):
+            super().__init__(resolve(Options(model, device, backend, dtype, max_context, devices)), store)

@@ -77,11 +77,16 @@ def stored(device: Device, store: Store) -> Measurements | Skipped:
     return _read(Measurements, result) or Skipped("this device has no probe; `kogtune probe` makes one")
 
 
-def stored_or_probed(device: Device, store: Store) -> Measurements:
+def usable_probe(device: Device, store: Store) -> Measurements | None:
+    """The latest, if a search can go by it."""
     found = stored(device, store)
     if isinstance(found, Measurements) and isinstance(found.bandwidth, Bandwidth) and found.exchange != NOT_RECORDED:
         return found
-    return probe(device, store, quick=True).found
+    return None
+
+
+def stored_or_probed(device: Device, store: Store) -> Measurements:
+    return usable_probe(device, store) or probe(device, store, quick=True).found
 
 
 def stored_or_probed_links(devices: Sequence[Device], store: Store) -> Links | Skipped:

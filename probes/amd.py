@@ -5,8 +5,9 @@ So amdsmi, if it imports, answers whatever pyrsmi didn't. Both ignore HIP_VISIBL
 found by its PCI address. The partitions of a split card share one, and torch doesn't tell them apart.
 """
 
-import io
 import logging
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
@@ -15,7 +16,7 @@ from importlib import import_module
 from operator import itemgetter
 from typing import Any
 
-from kogtune.probes.readings import Attachment, Conditions, Setup, Wiring
+from kogtune.probes.readings import Attachment, Conditions, Setup, Usage, Wiring
 
 _NO_ANSWERS = None, -1, "", "N/A"
 _NO_NODE = 2**32 - 1  # the kernel's -1, unsigned
@@ -25,6 +26,7 @@ _SLOWDOWNS = "active_prochot_thrm", "active_socket_thrm", "active_vr_thrm", "act
 _THROTTLE_PERIOD_S = 1  # asking takes a tenth of a second, so an answer is kept for this long
 
 _open_libraries: dict[str, Any] = {}
+_one_thread = threading.RLock()  # or one could shut a library down under another
 
 
 def setup(card: Any) -> Setup:
@@ -54,6 +56,12 @@ def watching(card: Any) -> Iterator[Callable[[], Conditions]]:
 
         read = partial(_conditions, rocml, _indices(rocml, card), smi, handles)
         yield lambda: read(throttled(time.monotonic() // _THROTTLE_PERIOD_S))
+
+
+@contextmanager
+def watching_usage(card: Any) -> Iterator[Callable[[], Usage]]:
+    with watching(card) as conditions, _pyrsmi() as rocml:
+        yield lambda: _usage(rocml, _indices(rocml, card), conditions())
 
 
 def attachment(card: Any) -> Attachment:
@@ -101,6 +109,14 @@ def _conditions(rocml: Any, indices: list[int], smi: Any, handles: list[Any], th
     )
 
 
+def _usage(rocml: Any, indices: list[int], state: Conditions) -> Usage:
+    """Partitions can't be told apart, so a split card's is unknown."""
+    questions = "smi_get_device_memory_total", "smi_get_device_memory_used", "smi_get_device_utilization"
+    total, used, busy = (_ask(partial(getattr(rocml, it), *indices)) if len(indices) == 1 else None for it in questions)
+    free = None if total is None or used is None else total - used
+    return Usage(free, used, busy, state.processes, state.throttled)
+
+
 def _address(card: Any) -> str:
     return f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}"
 
@@ -134,11 +150,11 @@ def _amdsmi() -> AbstractContextManager[Any]:
 @contextmanager
 def _opened(module: str, start: str, stop: str) -> Iterator[Any]:
     """The library, or None. Both print to stdout, and pyrsmi would set up the root logger for the whole program."""
-    if module in _open_libraries:  # neither counts its users, so only the first may shut it down
-        yield _open_libraries[module]
-        return
-    with ExitStack() as cleanup:
-        cleanup.enter_context(redirect_stdout(io.StringIO()))
+    with _one_thread, ExitStack() as cleanup:
+        if module in _open_libraries:  # neither counts its users, so only the first may shut it down
+            yield _open_libraries[module]
+            return
+        cleanup.enter_context(redirect_stdout(_MutedHere()))
         logging.root.addHandler(silence := logging.NullHandler())
         cleanup.callback(logging.root.removeHandler, silence)
         try:
@@ -150,6 +166,22 @@ def _opened(module: str, start: str, stop: str) -> Iterator[Any]:
         _open_libraries[module] = library
         cleanup.callback(_open_libraries.pop, module, None)
         yield library
+
+
+class _MutedHere:
+    """Stdout for every thread but this one, as an engine takes readings in the background."""
+
+    def __init__(self) -> None:
+        self._stdout, self._muted = sys.stdout, threading.get_ident()
+
+    def write(self, text: str) -> int:
+        return len(text) if threading.get_ident() == self._muted else self._stdout.write(text)
+
+    def flush(self) -> None:
+        self._stdout.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stdout, name)
 
 
 def _ask(question: Callable[[], Any]) -> Any:

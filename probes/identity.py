@@ -10,13 +10,11 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from kogtune.probes import amd, nvidia
-from kogtune.probes.readings import Attachment, Conditions, Wiring
-
-_CGROUP = Path("/sys/fs/cgroup")
+from kogtune.probes.readings import Attachment, Conditions, Locator, Wiring
+from kogtune.probes.usage import CGROUP, host_free_bytes
 
 
 @dataclass(frozen=True)
@@ -106,11 +104,14 @@ def free_bytes(device: Device) -> int:
     if device.is_gpu:
         cached = torch.cuda.memory_reserved(device.address) - torch.cuda.memory_allocated(device.address)
         return torch.cuda.mem_get_info(device.address)[0] + cached
-    available = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # no container, or its limit is "max"
-        limit = int((_CGROUP / "memory.max").read_text())
-        available = min(available, limit - psutil.Process().memory_info().rss)
-    return available
+    return host_free_bytes()
+
+
+def locator(device: Device) -> Locator:
+    if not device.is_amd:
+        return Locator(device.address, device.uuid)
+    card = _card(device)
+    return Locator(device.address, device.uuid, True, card.pci_domain_id, card.pci_bus_id, card.pci_device_id)
 
 
 def _card(gpu: Device) -> Any:
@@ -143,6 +144,6 @@ def _identify_cpu() -> Device:
         model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), model)
     cores = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):  # no container, or its quota is "max"
-        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
+        quota, period = map(int, (CGROUP / "cpu.max").read_text().split())
         cores = min(cores, ceil(quota / period))
     return Device("cpu", model, "cpu", None, Hardware(platform.machine(), cores, cpu_model=model))

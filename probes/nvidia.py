@@ -1,15 +1,18 @@
 """Readings of an NVIDIA GPU, through NVML. `card` is torch's record of its properties."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import pynvml
 
-from kogtune.probes.readings import Attachment, Conditions, Setup, Wiring
+from kogtune.probes.readings import Attachment, Conditions, Setup, Usage, Wiring
 
 _SLOWDOWN_EVENTS = 0xE8  # thermal, power-brake and hardware slowdowns; the lower bits include mere idleness
+_MPS_FOLDER = "/tmp/nvidia-mps"
 _P2P_READ = 0  # pynvml's own constant is a tuple
 _NVLINK_VERSIONS = {1: "1.0", 2: "2.0", 3: "2.2", 4: "3.0", 5: "3.1", 6: "4.0", 7: "5.0", 8: "6.0"}
 _PCIE_PATHS = {
@@ -38,6 +41,12 @@ def setup(card: Any) -> Setup:
 def watching(card: Any) -> Iterator[Callable[[], Conditions]]:
     with _handle(card) as handle:
         yield partial(_conditions, handle)
+
+
+@contextmanager
+def watching_usage(card: Any) -> Iterator[Callable[[], Usage]]:
+    with _handle(card) as handle:
+        yield partial(_usage, handle)
 
 
 def attachment(card: Any) -> Attachment:
@@ -84,6 +93,21 @@ def _conditions(handle: object) -> Conditions:
         temperature_c=_ask(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
         throttled=None if events is None else bool(events & _SLOWDOWN_EVENTS),
         processes=None if processes is None else len(processes),
+    )
+
+
+def _usage(handle: object) -> Usage:
+    memory, rates = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle), _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    state = _conditions(handle)
+    # The service starts its server only when a client comes, and a job of ours would be one.
+    control = Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or _MPS_FOLDER, "control")
+    return Usage(
+        free_bytes=memory and memory.free,
+        used_bytes=memory and memory.used,
+        busy_percent=rates and rates.gpu,
+        processes=state.processes,
+        throttled=state.throttled,
+        mps=os.path.exists(control) or bool(_ask(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle)),
     )
 
 

@@ -25,6 +25,34 @@ class Conditions:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """What decides whether a device is free for other work."""
+
+    free_bytes: int | None = None
+    used_bytes: int | None = None
+    busy_percent: int | None = None
+    processes: int | None = None
+    throttled: bool | None = None
+    mps: bool = False  # NVIDIA's service, under which processes share one context and so one fate
+
+
+@dataclass(frozen=True)
+class Locator:
+    """Finds a device with no torch. The UUID and the PCI address are named as in torch's record."""
+
+    address: str
+    uuid: str
+    is_amd: bool = False
+    pci_domain_id: int = 0
+    pci_bus_id: int = 0
+    pci_device_id: int = 0
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.address != "cpu"
+
+
+@dataclass(frozen=True)
 class Attachment:
     """How a GPU hangs from the host."""
 

@@ -124,5 +124,5 @@ def test_every_probe_compiles_and_its_accesses_have_the_right_scope(architecture
 
 def test_a_containers_quota_limits_the_cores(monkeypatch, tmp_path):
     (tmp_path / "cpu.max").write_text("50000 100000\n")
-    monkeypatch.setattr(identity, "_CGROUP", tmp_path)
+    monkeypatch.setattr(identity, "CGROUP", tmp_path)
     assert identity.identify("cpu").hardware.units == 1

@@ -20,6 +20,7 @@ class Backend(ABC, Generic[Config]):
     """Holds the weights and the cache, and serves one request at a time."""
 
     name: ClassVar[str]
+    runs_ahead: ClassVar[bool] = False  # it makes tokens whether or not they are read
     config_type: type[Config]
     config: Config  # in use: the last one given, less any placement that had to be turned off
     mapping_ms = 0.0  # spent so far on finding which memory is near which chiplet
@@ -77,6 +78,9 @@ class Backend(ABC, Generic[Config]):
     @abstractmethod
     def decode(self, prompt: Sequence[int], sampling: Sampling) -> Generator[int, None, None]:
         """The reply's tokens as they are made, an end token included. Closing the generator cancels."""
+
+    def abandon(self) -> None:
+        """From another thread, before the process exits: stop whatever runs on without it."""
 
     @abstractmethod
     def logits(self, token_ids: Sequence[int], prefilled: int = 0) -> Tensor:

@@ -4,13 +4,14 @@ import logging
 import os
 import time
 from abc import abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from kogtune.db.records import Parameters
 from kogtune.engine.backends.base import Backend
 from kogtune.engine.backends.launching import GpuLauncher, Launcher
 from kogtune.engine.backends.placed import PlacedShard
@@ -41,6 +42,8 @@ KernelConfig = TypeVar("KernelConfig", bound=HopperConfig | PortableConfig)
 
 
 class MonokernelBackend(Backend[KernelConfig]):
+    runs_ahead = True
+
     @staticmethod
     def version() -> str:
         return kernel_version()
@@ -90,6 +93,9 @@ class MonokernelBackend(Backend[KernelConfig]):
     def decode(self, prompt: Sequence[int], sampling: Sampling) -> Generator[int, None, None]:
         self._model.prefill(prompt[:-1])
         yield from self._run(prompt[-1:], len(prompt) - 1, sampling, [None] * len(self._shards))
+
+    def abandon(self) -> None:
+        self._cancel.numpy()[0] = 1
 
     def logits(self, token_ids: Sequence[int], prefilled: int = 0) -> Tensor:
         self._model.prefill(token_ids[:prefilled])
@@ -169,6 +175,13 @@ class MonokernelBackend(Backend[KernelConfig]):
             f"the kernel gave up{where} after waiting {self._timeout_ms} ms for one of its programs; "
             "try again, or raise KOGTUNE_WAIT_TIMEOUT_MS if the device is shared or under a debugger"
         )
+
+
+def gpu_builder(backend: type[Backend[Any]], placement: Placement) -> Callable[[Parameters], Build] | None:
+    """From a config to what must be compiled for it. None if nothing is compiled."""
+    if placement.device.is_gpu and issubclass(backend, MonokernelBackend):
+        return lambda parameters: backend.build(backend.config_type(**parameters), placement)
+    return None
 
 
 def _timeout_ms(default: int) -> int:

@@ -8,7 +8,10 @@ from typing import Any
 import click
 
 from kogtune.cli.bench import bench
+from kogtune.cli.daemon import daemon, status
+from kogtune.cli.fleet import export, import_
 from kogtune.cli.generate import generate
+from kogtune.cli.history import history, pin, rollback
 from kogtune.cli.lookup import lookup
 from kogtune.cli.probe import probe
 from kogtune.cli.report import report
@@ -37,7 +40,10 @@ class _ToStderr(logging.Handler):
         click.echo(label + record.getMessage(), err=True)
 
 
-@click.group(cls=_Commands, commands=[probe, tune, lookup, generate, bench, report])
+@click.group(
+    cls=_Commands,
+    commands=[probe, tune, lookup, generate, bench, report, daemon, status, history, rollback, pin, export, import_],
+)
 @click.version_option(package_name="kogtune")
 def main() -> None:
     """Decode one request as fast as memory allows, with a kernel that is tuned to this machine.

@@ -34,17 +34,19 @@ def generate(
 ) -> None:
     """Stream MODEL's reply to PROMPT."""
     from kogtune.engine.decoder import Decoder
+    from kogtune.engine.marks import loading
     from kogtune.engine.request import make_request
     from kogtune.engine.target import resolve
 
-    target = resolve(options)
-    chat = not raw and target.tokenizer.has_chat_template
-    if not raw and not chat:
-        log.warning("%s has no chat template, so it will continue the prompt as plain text.", target.source.name)
-    content = [{"role": "user", "content": prompt}] if chat else prompt
-    make_request(target, content, max_tokens, temperature, seed, frozenset())  # refuse it before loading weights
+    with loading(store.folder):
+        target = resolve(options)
+        chat = not raw and target.tokenizer.has_chat_template
+        if not raw and not chat:
+            log.warning("%s has no chat template, so it will continue the prompt as plain text.", target.source.name)
+        content = [{"role": "user", "content": prompt}] if chat else prompt
+        make_request(target, content, max_tokens, temperature, seed, frozenset())  # refuse it before loading weights
+        engine = Decoder(target, store)
 
-    engine = Decoder(target, store)
     with engine.stream(content, max_tokens, temperature, seed) as stream:
         for piece in stream:
             if not as_json:

@@ -1,7 +1,6 @@
 """The options that commands share."""
 
 import math
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
@@ -9,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from kogtune import durations
+
 if TYPE_CHECKING:
     from kogtune.engine.target import Options
 
 Command = Callable[..., None]
 
 _USUAL_LINK_US, _LONGEST_LINK_US = 2.0, 1000
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
 def with_store(command: Command) -> Command:
@@ -36,17 +36,28 @@ def with_model(command: Command) -> Command:
     """Adds MODEL and the options that place it. The command receives them as `options`."""
 
     @click.argument("model")
+    @with_placement
+    @wraps(command)
+    def run(model: str, placed: dict[str, Any], **rest: Any) -> None:
+        from kogtune.engine.target import Options
+
+        command(options=Options(model, **placed), **rest)
+
+    return run
+
+
+def with_placement(command: Command) -> Command:
+    """Adds the options that place a model. The command receives them by name in `placed`."""
+
     @click.option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.  [default: a GPU, if there is one]")
     @click.option("--devices", metavar="LIST", help="Spread the model over GPUs such as 0,1,2,3, or choose with auto.")
     @click.option("--backend", metavar="NAME", help="hopper, portable or torch.  [default: the fastest that can run]")
     @click.option("--dtype", metavar="NAME", help="bfloat16, float16 or float32.  [default: the checkpoint's]")
     @click.option("--max-context", type=click.IntRange(min=2), metavar="N", help="Cap the KV cache at N tokens.")
     @wraps(command)
-    def run(model: str, **rest: Any) -> None:
-        from kogtune.engine.target import Options
-
+    def run(**rest: Any) -> None:
         placed = {name: rest.pop(name) for name in ("device", "devices", "backend", "dtype", "max_context")}
-        command(options=Options(model, **placed), **rest)
+        command(placed=placed, **rest)
 
     return run
 
@@ -81,10 +92,7 @@ def with_rehearsal(command: Command) -> Command:
 
 
 def seconds(text: str) -> float:
-    """A duration such as 90, 90s, 1.5m or 1h30m."""
-    part = r"\s*(\d+(?:\.\d+)?)\s*([smh]|$)"
-    parts = re.findall(part, text.lower()) if re.fullmatch(rf"(?:{part})+\s*", text.lower()) else []
-    total = sum(float(number) * _SECONDS[unit] for number, unit in parts)
-    if not 0 < total < math.inf:
-        raise click.BadParameter(f"{text!r} is not a duration such as 90s, 5m or 1h")
-    return total
+    try:
+        return durations.seconds(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None

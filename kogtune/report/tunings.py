@@ -39,7 +39,7 @@ class Story:
     def history_table(self) -> Table:
         configs = [dated.record.config for dated in self.winners]
         rows = [
-            (date(dated.recorded_at), _difference(dated.record.config, before), *_speeds(dated.record))
+            (date(dated.recorded_at), difference(dated.record.config, before), *_speeds(dated.record))
             for dated, before in zip(self.winners, [*configs[1:], None], strict=True)
         ]
         return Table("Winners", ("Stored", "Config", "Context", "Tokens/s", "Default", "Gain"), rows, labels=2)
@@ -58,6 +58,10 @@ def gain(tuning: Tuning) -> str:
     return f"{tuning.tokens_per_s / tuning.default_tokens_per_s - 1:+.1%}" if tuning.default_tokens_per_s else NO_FIGURE
 
 
+def speed(tuning: Tuning) -> str:
+    return f"{tuning.tokens_per_s:,.1f}" + (f" on {tuning.layers} layers" if tuning.layers else "")
+
+
 def effects(trials: Sequence[Trial]) -> list[Effect]:
     """Largest first. The search steps along one axis at a time, so most parameters have such trials."""
     gains = defaultdict(list)
@@ -68,10 +72,10 @@ def effects(trials: Sequence[Trial]) -> list[Effect]:
 
 def _speeds(tuning: Tuning) -> tuple[str, ...]:
     default = f"{tuning.default_tokens_per_s:,.1f}" if tuning.default_tokens_per_s else "failed"
-    return f"{tuning.context:,}", f"{tuning.tokens_per_s:,.1f}", default, gain(tuning)
+    return f"{tuning.context:,}", speed(tuning), default, gain(tuning)
 
 
-def _difference(config: Parameters, before: Parameters | None) -> str:
+def difference(config: Parameters, before: Parameters | None) -> str:
     if before is None:
         return "the first"
     return " ".join(f"{name}={value}" for name, value in config.items() if before.get(name) != value) or "unchanged"

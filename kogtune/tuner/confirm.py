@@ -8,9 +8,12 @@ from statistics import mean, median, stdev
 from kogtune.db.records import Parameters, Trial
 from kogtune.tuner.search import identity
 
-ROUNDS = 5
+ROUNDS, REMATCH_ROUNDS = 5, 15
 _LEAST_GAIN = 0.002
-_STANDARD_ERRORS = 3.0  # Student's t for 5 rounds: chance gives this about one time in 50
+# Student's t for so many rounds: chance gives each about one time in 1,000.
+_STANDARD_ERRORS = {ROUNDS: 7.2, REMATCH_ROUNDS: 3.8}
+
+Run = Callable[[Parameters], Trial]
 
 
 @dataclass
@@ -22,17 +25,20 @@ class Contender:
     def tokens_per_s(self) -> float:
         return median(self.speeds)
 
+    def gains(self, other: "Contender") -> list[float]:
+        """Round by round, so that drift cancels."""
+        return [ours / theirs - 1 for ours, theirs in zip(self.speeds, other.speeds, strict=True)]
+
     def beats(self, other: "Contender") -> bool:
-        """Compared round by round, so that drift cancels."""
-        gains = [ours / theirs - 1 for ours, theirs in zip(self.speeds, other.speeds, strict=True)]
-        return mean(gains) > max(_LEAST_GAIN, _STANDARD_ERRORS * stdev(gains) / sqrt(len(gains)))
+        gains = self.gains(other)
+        return mean(gains) > max(_LEAST_GAIN, _STANDARD_ERRORS[len(gains)] * stdev(gains) / sqrt(len(gains)))
 
 
-def race(configs: Sequence[Parameters], run: Callable[[Parameters], Trial]) -> list[Contender]:
-    """Time the configs in turn, round after round. One that fails even once drops out."""
+def race(configs: Sequence[Parameters], run: Run, rounds: int = ROUNDS) -> list[Contender]:
+    """Time the configs in turn, there and back again. One that fails even once drops out."""
     contenders = list({identity(config): Contender(config) for config in configs}.values())
-    for _ in range(ROUNDS):
-        for contender in list(contenders):
+    for number in range(rounds):
+        for contender in contenders[:: -1 if number % 2 else 1]:
             if speed := run(contender.config).tokens_per_s:
                 contender.speeds.append(speed)
             else:
@@ -40,9 +46,20 @@ def race(configs: Sequence[Parameters], run: Callable[[Parameters], Trial]) -> l
     return contenders
 
 
-def pick(contenders: Sequence[Contender], incumbent: Parameters) -> Contender:
-    """The fastest that beats the incumbent beyond the noise, or else the incumbent."""
+def pick(contenders: Sequence[Contender], incumbent: Parameters, run: Run) -> Contender:
+    """The fastest if it beats the incumbent beyond the noise, or else the incumbent.
+
+    A lead that the noise could explain earns a rematch, whose fresh timings owe nothing to the luck of being picked.
+    """
+    best = max(contenders, key=lambda contender: contender.tokens_per_s)
     holder = next((contender for contender in contenders if contender.config == incumbent), None)
-    if holder is not None:
-        contenders = [contender for contender in contenders if contender.beats(holder)] or [holder]
-    return max(contenders, key=lambda contender: contender.tokens_per_s)
+    if holder is None or best.beats(holder):
+        return best
+    if mean(best.gains(holder)) <= _LEAST_GAIN:
+        return holder
+    match race([holder.config, best.config], run, REMATCH_ROUNDS):
+        case [again, challenger]:
+            return best if challenger.beats(again) else holder
+        case [survivor] if survivor.config == best.config:
+            return best
+    return holder

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 from kogtune.db.records import Parameters, Trial
+from kogtune.engine.compiling import Compilers
 from kogtune.engine.worker import Crashed, Hung, Worker
 from kogtune.kernels.common.build import Build
-from kogtune.tuner.compiling import Compilers
 
 _SEARCH_RUNS = 2  # the fewest that can show a race
 

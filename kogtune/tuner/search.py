@@ -69,10 +69,9 @@ class Search:
                 optuna.trial.create_trial(params=indices, distributions=self._distributions, value=value)
             )
 
-    def leaders(self, count: int) -> list[Trial]:
-        passed = (
-            trial for trial in self._latest.values() if trial.outcome == "ok" and self._space.is_legal(trial.config)
-        )
+    def leaders(self, count: int, among: Iterable[Trial] | None = None) -> list[Trial]:
+        latest = self._latest if among is None else {identity(trial.config): trial for trial in among}
+        passed = (trial for trial in latest.values() if trial.outcome == "ok" and self._space.is_legal(trial.config))
         return sorted(passed, key=lambda trial: -(trial.tokens_per_s or 0.0))[:count]
 
     def _explorations(self) -> Iterator[Parameters]:

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
-from kogtune.db.records import Parameters, Trial, Tuning
+from kogtune.db.lookup import pins
+from kogtune.db.records import Key, Parameters, Trial, Tuning
 from kogtune.db.store import Store
-from kogtune.engine.backends.monokernel import MonokernelBackend
+from kogtune.engine.backends.monokernel import MonokernelBackend, gpu_builder
 from kogtune.engine.cache import bytes_per_position
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.startup import Tunings
 from kogtune.engine.target import Options, Target, resolve
-from kogtune.kernels.common.build import Build
 from kogtune.probes.identity import identify
 from kogtune.probes.results import Bandwidth, Measurements
 from kogtune.probing import stored_or_probed, stored_or_probed_links
@@ -33,6 +33,7 @@ _INTERPRETER_GB_PER_S = 0.005
 
 # Told the stage, how much of it is done out of how much, and the best tokens/s so far.
 Progress = Callable[[str, int, int, float | None], None]
+MakeRig = Callable[[Options, Workload], Rig]
 
 
 @dataclass(frozen=True)
@@ -45,44 +46,63 @@ class Outcome:
 
 
 def tune(
-    options: Options, store: Store, trials: int, budget_s: float, context: int | None, progress: Progress
+    options: Options,
+    store: Store,
+    trials: int,
+    budget_s: float,
+    context: int | None,
+    progress: Progress | None,
+    make_rig: MakeRig = Rig,
+    resume: bool = False,
 ) -> Outcome:
     """Try up to `trials` new configs, until `budget_s` has passed. Each is stored as it ends.
 
-    `options` are one of the `contestants`.
+    `options` are one of the `contestants`. If they have `layers`, the trials are that smaller model's, and the winner
+    is the whole one's. With `resume`, the trials since the last winner count towards `trials`.
     """
-    target = Tunings(_resolve(options, context), store).target
-    options = replace(options, backend=target.backend.name)
-    workload = _workload(target, context)
-    target.source.check(target.placement.spec)
+    whole = Tunings(_resolve(replace(options, layers=None), context, check_memory=not options.layers), store).target
+    whole, options = replace(whole, candidates=(whole.backend,)), replace(options, backend=whole.backend.name)
+    target = _resolve(options, context) if options.layers else whole
+    workload, placement, progress = workload_for(target, context), target.placement, progress or (lambda *_: None)
+    target.source.check(placement.spec)
     store.check_writable()
-    placement = target.placement
-    probes = stored_or_probed(placement.device, store)
-    reach = LinkMatrix(stored_or_probed_links(placement.distinct_devices, store)).among(placement.devices)
-    key = target.key(workload.context)
-    history = [trial for trial in store.trials(key) if trial.context == workload.context]
-    search = Search(SPACES[key.backend](placement, probes, workload.context, reach), history)
+    key, winners_key = target.key(workload.context), whole.key(workload.context)
+    _refuse_if_pinned(store, winners_key)
+    search, probes = _resumed_search(target, workload, store)
+    since = next((dated.recorded_at for dated in store.all_tunings() if dated.record.key == winners_key), None)
+    recent = [trial for trial in store.trials(key, after=since) if trial.context == workload.context]
     outcomes: Counter[str] = Counter()
 
     def keep(trial: Trial) -> None:
         store.add_trial(key, trial)
         search.tell(trial)
+        recent.append(trial)
         outcomes[trial.outcome] += 1
 
-    with _lab(options, target, workload, probes) as lab:
-        _explore(search, lab, trials, budget_s, keep, progress)
+    with _lab(partial(make_rig, replace(options, max_context=workload.context)), target, workload, probes) as lab:
+        _explore(search, lab, trials - resume * len(recent), budget_s, keep, progress)
         default = asdict(target.backend.default_config(placement))
-        choice = Tunings(replace(target, candidates=(target.backend,)), store).choose(workload.context)
-        incumbent = asdict(choice.config)
-        finalists = [incumbent, default, *(trial.config for trial in search.leaders(_FINALISTS))]
-        contenders = _race(finalists, lab, keep, progress)
+        incumbent = asdict(Tunings(whole, store).choose(workload.context).config)
+        # If the card has slowed, older trials keep the lead unfairly. So the best of the recent ones races too.
+        leaders = *search.leaders(_FINALISTS), *search.leaders(1, among=recent)
+        winner, contenders = _confirm(incumbent, [default, *(trial.config for trial in leaders)], lab, keep, progress)
+    if options.layers and (build_for := gpu_builder(whole.backend, whole.placement)):
+        build_for(winner.config).compile()
 
-    winner = confirm.pick(contenders, incumbent)
-    default_speed = next((contender.tokens_per_s for contender in contenders if contender.config == default), None)
-    name = target.source.name.encode(errors="replace").decode()  # a path may hold bytes that aren't text
-    driver, uuids = placement.device.driver, tuple(device.uuid for device in placement.devices)
-    tuning = Tuning(key, winner.config, workload.context, winner.tokens_per_s, default_speed, driver, name, uuids)
-    store.add_tuning(tuning)
+    tuning = Tuning(
+        key=winners_key,
+        config=winner.config,
+        context=workload.context,
+        tokens_per_s=winner.tokens_per_s,
+        default_tokens_per_s=next((it.tokens_per_s for it in contenders if it.config == default), None),
+        driver=placement.device.driver,
+        model_name=target.source.name.encode(errors="replace").decode(),  # a path may hold bytes that aren't text
+        devices=tuple(device.uuid for device in placement.devices),
+        layers=options.layers,
+    )
+    with store.transaction():
+        _refuse_if_pinned(store, winners_key)
+        store.add_tuning(tuning)
     return Outcome(tuning, placement.addresses, winner.config != incumbent, search.tried, dict(outcomes))
 
 
@@ -109,8 +129,23 @@ def in_use(options: Options, store: Store) -> tuple[str, list[str]]:
     return target.backend.name, target.placement.addresses
 
 
-def _resolve(options: Options, context: int | None) -> Target:
-    return resolve(replace(options, max_context=options.max_context or context or _GPU_WORKLOAD.context))
+def _resolve(options: Options, context: int | None, check_memory: bool = True) -> Target:
+    return resolve(replace(options, max_context=options.max_context or context or _GPU_WORKLOAD.context), check_memory)
+
+
+def _refuse_if_pinned(store: Store, key: Key) -> None:
+    if pins(store.current_tunings(key.model), key):
+        raise KogtuneError(
+            f"its config for the context range {key.context_range} is pinned; run `kogtune pin --release`"
+        )
+
+
+def _resumed_search(target: Target, workload: Workload, store: Store) -> tuple[Search, Measurements]:
+    placement, key = target.placement, target.key(workload.context)
+    probes = stored_or_probed(placement.device, store)
+    reach = LinkMatrix(stored_or_probed_links(placement.distinct_devices, store)).among(placement.devices)
+    history = [trial for trial in store.trials(key) if trial.context == workload.context]
+    return Search(SPACES[key.backend](placement, probes, workload.context, reach), history), probes
 
 
 def _explore(
@@ -127,25 +162,27 @@ def _explore(
                 return
 
 
-def _race(
-    finalists: list[Parameters], lab: Lab, keep: Callable[[Trial], None], progress: Progress
-) -> list[confirm.Contender]:
-    results: list[Trial] = []
-    total = confirm.ROUNDS * len(set(map(identity, finalists)))
+def _confirm(
+    incumbent: Parameters, challengers: list[Parameters], lab: Lab, keep: Callable[[Trial], None], progress: Progress
+) -> tuple[confirm.Contender, list[confirm.Contender]]:
+    """The winner, and every finalist that ran well."""
+    finalists, results = [incumbent, *challengers], list[Trial]()
+    first_race = confirm.ROUNDS * len(set(map(identity, finalists)))
 
     def run(config: Parameters) -> Trial:
         results.append(trial := lab.run(config))
         if trial.outcome != "ok":
             keep(trial)
-        progress("Confirming", len(results), total, None)
+        done = len(results)
+        progress("Confirming", done, first_race + (done > first_race) * 2 * confirm.REMATCH_ROUNDS, None)
         return trial
 
     if not (contenders := confirm.race(finalists, run)):
         raise KogtuneError(f"no config works; the last one was {results[-1].outcome}: {results[-1].detail}")
-    return contenders
+    return confirm.pick(contenders, incumbent, run), contenders
 
 
-def _workload(target: Target, context: int | None) -> Workload:
+def workload_for(target: Target, context: int | None) -> Workload:
     usual = _GPU_WORKLOAD if target.placement.device.is_gpu else _CPU_WORKLOAD
     context = context or min(usual.context, target.placement.max_context)
     if context < _LEAST_CONTEXT:
@@ -155,22 +192,15 @@ def _workload(target: Target, context: int | None) -> Workload:
     return Workload(context - new_tokens, new_tokens)
 
 
-def _lab(options: Options, target: Target, workload: Workload, probes: Measurements) -> Lab:
-    build_for = _builder(target)
+def _lab(make_rig: Callable[[Workload], Rig], target: Target, workload: Workload, probes: Measurements) -> Lab:
+    build_for = gpu_builder(target.backend, target.placement)
     return Lab(
-        make_rig=partial(Rig, replace(options, max_context=workload.context), workload),
+        make_rig=partial(make_rig, workload),
         build_for=build_for,
         context=workload.context,
         timeout_s=_trial_timeout_s(target, workload, probes),
         batch_size=min(identify("cpu").hardware.units, _MAX_BATCH) if build_for else 1,
     )
-
-
-def _builder(target: Target) -> Callable[[Parameters], Build] | None:
-    backend, placement = target.backend, target.placement
-    if placement.device.is_gpu and issubclass(backend, MonokernelBackend):
-        return lambda parameters: backend.build(backend.config_type(**parameters), placement)
-    return None
 
 
 def _trial_timeout_s(target: Target, workload: Workload, probes: Measurements) -> float:

@@ -1,0 +1,115 @@
+"""Probes and tunings as one Parquet file: what `export` writes, `import` reads and the package ships."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import duckdb
+
+from kogtune.db.file import in_memory, write_whole
+from kogtune.db.records import Key, StoredProbe, StoreError, Tuning
+
+FORMAT = 1
+MAX_ROWS, MAX_BYTES = 5000, 32 << 20  # bytes of the file, and of its text unpacked
+SHIPPED = Path(__file__).with_name("shipped.parquet")
+
+_COLUMNS = {
+    "format": "INTEGER",
+    "kind": "VARCHAR",  # "probe" or "tuning"; each leaves the other's columns NULL
+    "measured_at": "TIMESTAMP",
+    "driver": "VARCHAR",
+    **{field.name: "VARCHAR" for field in fields(Key)},
+    "config": "VARCHAR",
+    "context": "INTEGER",
+    "tokens_per_s": "DOUBLE",
+    "default_tokens_per_s": "DOUBLE",
+    "model_name": "VARCHAR",
+    "devices": "VARCHAR[]",
+    "layers": "INTEGER",
+    "result": "VARCHAR",
+}
+
+
+@dataclass(frozen=True)
+class Bundle:
+    probes: Sequence[StoredProbe]
+    tunings: Sequence[Tuning]
+
+
+def write(path: Path, bundle: Bundle) -> None:
+    rows = [
+        vars(probe) | {"kind": "probe", "measured_at": probe.recorded_at, "result": json.dumps(probe.result)}
+        for probe in bundle.probes
+    ] + [tuning.to_row() | {"kind": "tuning"} for tuning in bundle.tunings]
+    with _explained(path, "write"), in_memory() as connection, TemporaryDirectory() as scratch:
+        connection.execute(f"CREATE TABLE bundle ({', '.join(map(' '.join, _COLUMNS.items()))})")
+        for row in rows:
+            values = list(map((row | {"format": FORMAT}).get, _COLUMNS))
+            connection.execute(f"INSERT INTO bundle VALUES ({', '.join('?' * len(values))})", values)
+        draft = Path(scratch, "bundle.parquet")
+        connection.execute("COPY bundle TO ? (FORMAT parquet, COMPRESSION zstd)", [str(draft)])
+        write_whole(path, draft.read_bytes(), durable=True)
+
+
+def read(path: Path) -> Bundle:
+    """Checks the file's size, columns and JSON. The values may still be anything, None included."""
+    probes, tunings = [], []
+    with _explained(path, "read"):
+        for row in _rows(path):
+            if row["kind"] == "probe":
+                probes.append(StoredProbe(row["hardware"], row["driver"], _json(row, "result"), row["measured_at"]))
+            elif row["kind"] == "tuning":
+                tunings.append(Tuning.from_row(row | {"config": _json(row, "config"), "origin": "import"}))
+            else:
+                raise ValueError(f"a row's kind is {row['kind']!r:.40}, not probe or tuning")
+    return Bundle(probes, tunings)
+
+
+@cache
+def shipped_tunings() -> list[Tuning]:
+    return [tuning.restated("shipped") for tuning in read(SHIPPED).tunings]
+
+
+def _rows(path: Path) -> list[dict[str, Any]]:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError("it is not a plain file")
+    with path.open("rb") as file, in_memory() as connection:
+        if os.fstat(file.fileno()).st_size > MAX_BYTES:
+            raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
+        connection.execute("SET memory_limit = '512MiB'; SET temp_directory = ''")
+        try:
+            table = connection.read_parquet(f"/proc/self/fd/{file.fileno()}")  # DuckDB takes a name for a pattern
+        except duckdb.InvalidInputException:
+            raise ValueError("it is not Parquet, or it is cut short") from None
+        found = dict(zip(table.columns, map(str, table.types), strict=True))
+        if found.get("format") == "INTEGER" and table.filter(f"format IS DISTINCT FROM {FORMAT}").limit(1).fetchall():
+            raise ValueError(f"its format is not version {FORMAT}, so it may take a newer kogtune")
+        if wrong := next((name for name, kind in _COLUMNS.items() if found.get(name) != kind), None):
+            raise ValueError(f"it has no {_COLUMNS[wrong]} column {wrong}, so `kogtune export` didn't write it")
+        table = table.select(*_COLUMNS).limit(MAX_ROWS + 1)
+        [(count, *sizes)] = table.aggregate("count(*), coalesce(sum(strlen(COLUMNS(*)::VARCHAR)), 0)").fetchall()
+        if count > MAX_ROWS or sum(sizes) > MAX_BYTES:
+            raise ValueError(f"it holds more than {MAX_ROWS:,} rows or {MAX_BYTES >> 20} MiB")
+        return [dict(zip(_COLUMNS, row, strict=True)) for row in table.fetchall()]
+
+
+def _json(row: dict[str, Any], column: str) -> Any:
+    try:
+        return json.loads(row[column])
+    except (ValueError, TypeError, RecursionError):
+        raise ValueError(f"a {row['kind']}'s {column} is not JSON") from None
+
+
+@contextmanager
+def _explained(path: Path, verb: str) -> Iterator[None]:
+    try:
+        yield
+    except (duckdb.Error, OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or str(error).splitlines()[0].rstrip(".!")
+        raise StoreError(f"can't {verb} {path}: {cause}") from error

@@ -1,0 +1,100 @@
+"""`daemon` and `status`."""
+
+import logging
+import os
+import sys
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from kogtune.cli.options import seconds, with_placement, with_store
+from kogtune.cli.output import print_fields, print_json
+
+if TYPE_CHECKING:
+    from kogtune.daemon.status import Status
+    from kogtune.db.store import Store
+
+_SYSLOG_PRIORITIES = {logging.ERROR: 3, logging.WARNING: 4}
+_with_config = click.option("--config", metavar="FILE", help="A TOML file of models and settings.")
+
+
+@click.command()
+@click.option("--model", "models", multiple=True, metavar="MODEL", help="Keep this model tuned. May be repeated.")
+@with_placement
+@_with_config
+@click.option("--once", is_flag=True, help="Do what is due and can run now, then exit.")
+@click.option("--trials", type=click.IntRange(min=1), metavar="N", help="New configs for each tuning.  [default: 60]")
+@click.option("--budget", type=seconds, metavar="TIME", help="Stop a search after this long.  [default: 2m]")
+@click.option("--metrics-port", type=click.IntRange(1, 65535), metavar="N", help="Serve Prometheus on 127.0.0.1.")
+@with_store
+def daemon(
+    models: tuple[str, ...],
+    placed: dict[str, Any],
+    config: str | None,
+    once: bool,
+    store: "Store",
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Keep this host tuned, using a GPU only while it is idle.
+
+    It looks after each --model, those of --config, and any that an engine has run with the same store.
+    SIGHUP reloads the file, and SIGTERM stops it.
+    """
+    from kogtune.daemon import settings
+    from kogtune.daemon.loop import Daemon
+
+    if not models and (stray := next((name for name, value in placed.items() if value is not None), None)):
+        raise click.UsageError(f"--{stray.replace('_', '-')} applies to each --model, and there is none")
+    logging.getLogger("kogtune").handlers = [_ServiceLog()]
+    named = [placed | {"model": model} for model in models]
+    with Daemon(store, partial(settings.load, config, named, flags)) as running:
+        final = running.run(once)
+    if once or as_json:
+        _show(final, as_json)
+    if once and any(line.state == "failed" for line in final.items):
+        sys.exit(1)
+
+
+@click.command()
+@_with_config
+@with_store
+def status(config: str | None, store: "Store", as_json: bool) -> None:
+    """Say what the daemon is doing, what is due and why it waits.
+
+    With no daemon running, say what one with this --config would find.
+    """
+    from kogtune.daemon import settings
+    from kogtune.daemon.status import of_running_daemon, without_daemon
+
+    _show(of_running_daemon(store.folder) or without_daemon(store, settings.load(config, [], {})), as_json)
+
+
+def _show(found: "Status", as_json: bool) -> None:
+    if as_json:
+        print_json(found.model_dump())
+        return
+    jobs = ", ".join(f"{count} {result}" for result, count in found.jobs.items() if count)
+    running = f"process {found.pid or 'unknown'}: {found.doing}" if found.running else "not running"
+    print_fields({"Daemon": running, "Jobs": jobs or None, "Models": None if found.items else "none yet"})
+    for line in found.items:
+        click.echo(f"\n{line.subject}\n  {line.describe()}")
+
+
+class _ServiceLog(logging.StreamHandler):  # type: ignore[type-arg]
+    """One line a record. journald adds the time itself, and takes the level from a prefix."""
+
+    def __init__(self) -> None:
+        super().__init__(sys.stderr)
+        self._is_journal = False
+        with suppress(OSError):
+            stream = os.fstat(sys.stderr.fileno())
+            self._is_journal = os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+
+    def format(self, record: logging.LogRecord) -> str:
+        text = " ".join(record.getMessage().splitlines())
+        if self._is_journal:
+            return f"<{_SYSLOG_PRIORITIES.get(record.levelno, 6)}>{text}"
+        return f"{logging.Formatter().formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname.lower()}: {text}"

@@ -1,0 +1,44 @@
+"""`export` and `import`."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from kogtune.cli.options import with_store
+from kogtune.cli.output import print_fields, print_json
+
+if TYPE_CHECKING:
+    from kogtune.db.store import Store
+
+
+@click.command()
+@click.argument("file")
+@with_store
+def export(file: str, store: "Store", as_json: bool) -> None:
+    """Write the current probes and tunings to FILE as Parquet, for hosts like this one."""
+    from kogtune.fleet import export_to
+
+    content = export_to(path := Path(os.path.expanduser(file)), store)
+    probes, tunings = len(content.probes), len(content.tunings)
+    if as_json:
+        print_json({"path": str(path), "probes": probes, "tunings": tunings})
+    else:
+        print_fields({"File": path, "Probes": probes, "Tunings": tunings})
+
+
+@click.command("import")
+@click.argument("file")
+@with_store
+def import_(file: str, store: "Store", as_json: bool) -> None:
+    """Take the probes and tunings of an exported FILE that are new, or better than those here."""
+    from kogtune.fleet import import_from
+
+    taken = import_from(Path(os.path.expanduser(file)), store)
+    if as_json:
+        print_json(asdict(taken))
+    else:
+        left_out = "; ".join(f"{count}, as {reason}" for reason, count in taken.left_out.items())
+        print_fields({"Probes": taken.probes, "Tunings": taken.tunings, "Left out": left_out or None})

@@ -1,0 +1,94 @@
+"""`history`, `rollback` and `pin`."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from kogtune.cli.options import with_model, with_store
+from kogtune.cli.output import print_fields, print_json, print_tables, settings
+
+if TYPE_CHECKING:
+    from kogtune.db.records import Key, Parameters, Tuning
+    from kogtune.db.store import Store
+    from kogtune.engine.target import Options, Target
+
+_with_context = click.option(
+    "--context", type=click.IntRange(min=1), default=1, metavar="N", help="For requests of N tokens in all."
+)
+
+
+@click.command()
+@with_model
+@with_store
+def history(options: "Options", store: "Store", as_json: bool) -> None:
+    """List MODEL's winners on this hardware, oldest first, and mark those in use."""
+    from kogtune.history import history as read
+    from kogtune.report.table import Table, date
+    from kogtune.report.tunings import difference, speed
+
+    entries = read(_target(options), store)
+    if as_json:
+        listed = [
+            {"number": it.number, "recorded_at": f"{it.recorded_at.isoformat()}Z", "in_use": it.in_use}
+            | _to_json(it.tuning)
+            for it in entries
+        ]
+        print_json({"entries": listed})
+        return
+    rows = []
+    before: dict[Key, Parameters] = {}
+    for entry in entries:
+        tuning, line = entry.tuning, entry.tuning.key.but_for_kernel()
+        config = difference(tuning.config, before[line]) if line in before else settings(tuning.config)
+        before[line] = tuning.config
+        state = ("pinned" if tuning.pinned else "in use") if entry.in_use else ""
+        described = str(entry.number), state, date(entry.recorded_at), tuning.origin, tuning.key.backend, config
+        rows.append((*described, f"{tuning.context:,}", speed(tuning)))
+    columns = "Entry", "", "Stored", "By", "Backend", "Config, or what changed", "Context", "Tokens/s"
+    notes = [] if rows else ["None on this hardware; `kogtune tune` makes one."]
+    print_tables(str(options.model), [Table("Winners", columns, rows, notes, labels=6)])
+
+
+@click.command()
+@with_model
+@_with_context
+@click.option("--to", type=click.IntRange(min=1), metavar="N", help="This entry of `kogtune history`.")
+@with_store
+def rollback(options: "Options", context: int, to: int | None, store: "Store", as_json: bool) -> None:
+    """Go back to the config before the one in use, and pin it. Running engines follow."""
+    from kogtune.history import roll_back
+
+    _show(roll_back(_target(options), store, context, to), as_json)
+
+
+@click.command()
+@with_model
+@_with_context
+@click.option("--release", is_flag=True, help="Let tuning and imports change it again.")
+@with_store
+def pin(options: "Options", context: int, release: bool, store: "Store", as_json: bool) -> None:
+    """Keep the config in use: the daemon, `tune` and `import` leave it alone."""
+    from kogtune import history
+
+    _show((history.release if release else history.pin)(_target(options), store, context), as_json)
+
+
+def _target(options: "Options") -> "Target":
+    from kogtune.engine.target import resolve
+
+    return resolve(options, check_memory=False)
+
+
+def _show(tuning: "Tuning", as_json: bool) -> None:
+    if as_json:
+        print_json(_to_json(tuning))
+        return
+    pinned = "yes, until `kogtune pin --release`" if tuning.pinned else "no"
+    config = f"{tuning.key.backend}: {settings(tuning.config)}"
+    print_fields({"Config": config, "Context range": tuning.key.context_range, "Pinned": pinned})
+
+
+def _to_json(tuning: "Tuning") -> dict[str, object]:
+    own = "config", "context", "tokens_per_s", "default_tokens_per_s", "layers", "driver", "origin", "pinned"
+    keyed = "backend", "context_range", "kernel"
+    return {name: getattr(tuning, name) for name in own} | {name: getattr(tuning.key, name) for name in keyed}

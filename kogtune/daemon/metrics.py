@@ -1,0 +1,45 @@
+"""The daemon's status for Prometheus, on loopback."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kogtune.daemon.agenda import Trigger
+from kogtune.daemon.status import State, Status
+from kogtune.engine.errors import KogtuneError
+
+
+class Metrics(Collector):
+    def __init__(self, port: int, status: Callable[[], Status]) -> None:
+        self._status, registry = status, CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        try:
+            self._server, _ = start_http_server(port, "127.0.0.1", registry)
+        except OSError as error:
+            raise KogtuneError(f"can't serve metrics on port {port} ({error.strerror}); choose another") from None
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status()
+        jobs = CounterMetricFamily("kogtune_jobs", "Jobs that have ended, by result.", labels=["result"])
+        items = GaugeMetricFamily("kogtune_items", "Probes and tunings looked after, by state.", labels=["state"])
+        due = GaugeMetricFamily("kogtune_due", "Those that are due, by trigger.", labels=["trigger"])
+        speeds = GaugeMetricFamily("kogtune_stored_tokens_per_second", "Each tuning's speed.", labels=["subject"])
+        states, triggers = Counter(it.state for it in status.items), Counter(it.trigger for it in status.items)
+        for family, counts in (
+            (jobs, status.jobs),
+            (items, {state: states[state] for state in get_args(State)}),
+            (due, {trigger: triggers[trigger] for trigger in get_args(Trigger)}),
+            (speeds, {line.subject: line.tokens_per_s for line in status.items if line.tokens_per_s}),
+        ):
+            for label, value in counts.items():
+                family.add_metric([label], value)
+            yield family
