@@ -7,6 +7,7 @@ changes a copy and renames it into place. Readers take no lock and always see a 
 import os
 import secrets
 import shutil
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -19,6 +20,7 @@ from kogtune.db import schema
 from kogtune.db.records import StoreError
 
 _LOCK_TIMEOUT_S = 60
+_WRITER = secrets.token_hex(4)  # once, as Python 3.12's pathlib never frees a name that it has seen
 
 
 @contextmanager
@@ -60,7 +62,7 @@ def in_memory() -> closing[duckdb.DuckDBPyConnection]:
 
 def write_whole(path: Path, content: bytes, durable: bool = False) -> None:
     """For other files: a reader sees the old content or the new, and a failure leaves the old."""
-    draft = path.with_name(f".{secrets.token_hex(8)}.draft")
+    draft = path.with_name(f".{_WRITER}-{os.getpid()}-{threading.get_ident()}.draft")
     try:
         draft.write_bytes(content)
         if durable:

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,8 @@ import torch
 from pyrsmi import rocml
 
 from kogtune.probes import identity
-from kogtune.probes.readings import Attachment, Conditions, Wiring
+from kogtune.probes.readings import Attachment, Conditions, Usage, Wiring
+from kogtune.probes.usage import watching_usage
 
 OUR_ADDRESS, OTHER_ADDRESS = "0001:c1:00.0", "0000:05:00.0"
 
@@ -211,3 +213,19 @@ def test_amdsmi_gives_the_topology_of_cpx_partitions(monkeypatch, mi300x):
     assert identity.wiring(ours, other) == Wiring("xGMI", "1 hop", True)
     assert identity.wiring(ours, sibling) == Wiring("same card")
     assert (identity.attachment(ours), identity.attachment(other)) == (Attachment(0, "x16"), Attachment())
+
+
+def test_usage_is_read_with_no_torch_record_and_mutes_no_other_thread(monkeypatch, capfd):
+    device = identity.locator(identity.identify("cuda:0"))
+    with watching_usage(device) as read:
+        assert read() == Usage()
+        speaker = threading.Thread(target=print, args=["heard"])
+        speaker.start()
+        speaker.join()
+    assert capfd.readouterr().out == "heard\n"
+    package = install_package(monkeypatch, [OTHER_ADDRESS, OUR_ADDRESS])
+    package.AmdSmiMemoryType = SimpleNamespace(VRAM=0)
+    package.amdsmi_get_gpu_memory_total, package.amdsmi_get_gpu_memory_usage = lambda *_: 192, lambda *_: 2
+    package.amdsmi_get_gpu_activity = lambda handle: {"gfx_activity": 0 if handle == OUR_ADDRESS else 99}
+    with watching_usage(device) as read:
+        assert read() == Usage(190, 2, 0, 2, False)

@@ -29,7 +29,7 @@ def test_a_wheel_holds_one_package_and_runs_the_main_job(model, tmp_path):
     expected = {path.relative_to(source / "kogtune") for path in (source / "kogtune").rglob("*.py")}
     expected |= {path.relative_to(source) for folder in MAY_IMPORT for path in (source / folder).rglob("*.py")}
     assert {path.relative_to(site / "kogtune") for path in site.rglob("*.py")} == expected
-    assert (site / "kogtune/kernels/amdgpu.ll").is_file()
+    assert all((site / "kogtune" / name).is_file() for name in ("kernels/amdgpu.ll", "db/shipped.parquet"))
 
     def run(*arguments):
         command = [site / "bin" / "kogtune", *arguments, "--json"]

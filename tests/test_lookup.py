@@ -113,7 +113,7 @@ def test_a_bad_store_means_defaults_and_one_warning_and_is_never_overwritten(
 def test_a_missing_store_is_one_warning_and_is_not_created(model, db, warnings):
     assert Engine(model("tiny"), "cpu").config_source == "default"
     assert len(warnings()) == 1
-    assert not list(db.parent.iterdir())
+    assert not db.exists()
 
 
 def test_a_read_only_store_still_serves_what_it_has(stored, lookup, db):

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from kogtune.probes import identity
-from kogtune.probes.readings import Attachment, Conditions, Wiring
+from kogtune.probes.readings import Attachment, Conditions, Usage, Wiring
+from kogtune.probes.usage import watching_usage
 
-INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND = 2, 3, 6
+INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND, INSUFFICIENT_SIZE = 2, 3, 6, 7
 SWITCH, MIG_HANDLE = "switch", 100
 
 
@@ -19,6 +20,7 @@ class Nvml:
 
     def __init__(self):
         self.nvlinks, self.p2p_status, self.unsupported = {}, 0, {"nvmlDeviceGetTemperature"}
+        self.mps_clients = 0
 
     def __getattr__(self, name):
         def call(*arguments):
@@ -58,6 +60,17 @@ class Nvml:
 
     def DeviceGetCurrentClocksEventReasons(self, device, result):
         result.value = 0x1  # idle
+
+    def DeviceGetMemoryInfo(self, device, memory):
+        memory.free, memory.used = 70, 10
+
+    def DeviceGetUtilizationRates(self, device, rates):
+        rates.gpu = 35
+        return NOT_SUPPORTED * (device > MIG_HANDLE)
+
+    def DeviceGetMPSComputeRunningProcesses_v3(self, device, count, processes):
+        count.value = self.mps_clients
+        return INSUFFICIENT_SIZE * (processes is None and self.mps_clients)
 
     def DeviceGetPciInfo_v3(self, board, info):
         info.bus = board
@@ -131,6 +144,20 @@ def visible(monkeypatch):
 
 def test_idle_is_not_throttled_and_unknown_is_not_zero(visible):
     assert identity.conditions(*visible(1)) == Conditions(345, 345, None, False, None)
+
+
+def test_usage_shows_mps_by_its_clients_or_its_control_pipe(visible, nvml, monkeypatch, tmp_path):
+    def usage(uuid):
+        with watching_usage(identity.locator(*visible(uuid))) as read:
+            return read()
+
+    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
+    assert (usage(1), usage(101).busy_percent, usage("unknown")) == (Usage(70, 10, 35, None, False), None, Usage())
+    nvml.mps_clients = 1
+    assert usage(1).mps
+    nvml.mps_clients = 0
+    (tmp_path / "control").touch()
+    assert usage(1).mps
 
 
 def test_the_key_ignores_names_indices_and_nvml_but_not_sms(visible, nvml):

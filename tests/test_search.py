@@ -167,12 +167,14 @@ def winner(true_speeds, noise, seed, drift=0.0):
             else Trial(config, 80, "wrong")
         )
 
-    return confirm.pick(confirm.race([{"n": n} for n in range(len(true_speeds))], run), {"n": 0}).config["n"]
+    return confirm.pick(confirm.race([{"n": n} for n in range(len(true_speeds))], run), {"n": 0}, run).config["n"]
 
 
 def test_only_a_gain_beyond_the_noise_is_promoted():
-    assert sum(winner([100, 100], 0.01, seed) for seed in range(200)) <= 10
-    assert sum(winner([100, 105], 0.01, seed) for seed in range(200)) >= 195
+    for noise in (0.002, 0.01, 0.05):
+        assert sum(winner([100] * 5, noise, seed) > 0 for seed in range(1000)) <= 10
+    assert all(winner([100, 100, 105, 100], 0.01, seed) == 2 for seed in range(1000))
+    assert sum(winner([100, 105], 0.02, seed) for seed in range(1000)) >= 980
     assert winner([100, 100], 0.0, 0, drift=0.001) == 0
     assert winner([100, 103, 106], 0.001, 0) == 2
 

@@ -95,7 +95,7 @@ def test_an_older_schema_is_migrated_on_the_next_write(db, monkeypatch):
         ]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_an_older_store_reads_whole_before_and_after_its_migration(db, version):
     trial, key = Trial(TUNING.config, 160, "ok", 5.0), astuple(TUNING.key)[:7]
     with duckdb.connect(db) as connection:
@@ -112,11 +112,21 @@ def test_an_older_store_reads_whole_before_and_after_its_migration(db, version):
         return [[dated.record for dated in rows] for rows in (store.all_tunings(), store.recent_probes(5))]
 
     assert (contents(), store.latest_links(), db.read_bytes()) == ([[TUNING], [{"uuid": "u"}]], None, before)
+    assert store.all_tunings()[0].record.measured_at == store.all_tunings()[0].recorded_at
     store.add_links({"gpus": []})
     store.add_tuning(named := replace(TUNING, model_name="named"))
     store.add_tuning(spread := replace(TUNING, key=replace(TUNING.key, lanes="2 GPUs"), devices=("u", "v")))
     assert contents() == [[spread, named, TUNING], [{"uuid": "u"}]]
     assert (store.latest_links().record, store.current_tunings("m")) == ({"gpus": []}, [spread, named])
+
+
+def test_a_transaction_sees_its_own_writes_and_loses_them_together():
+    store = Store()
+    with pytest.raises(KeyError), store.transaction():
+        store.add_tuning(TUNING)
+        assert (store.current_tunings(), Store().current_tunings()) == ([TUNING], [])
+        raise KeyError
+    assert store.current_tunings() == []
 
 
 def test_each_device_keeps_its_own_recent_probes():

@@ -3,13 +3,13 @@
 import signal
 import subprocess
 import sys
-import time
 from dataclasses import asdict, replace
 from functools import partial
 
 import psutil
 import pytest
 import rigs
+from daemons import ended
 
 from kogtune import Engine, KogtuneError
 from kogtune.cli.options import seconds
@@ -85,18 +85,6 @@ def test_an_interrupted_search_keeps_its_trials_leaves_no_worker_and_resumes(mod
     after = Store().trials(key)
     assert after[: len(before)] == before != []
     assert len({identity(trial.config) for trial in after}) == len(after) == resumed["trials"]
-
-
-def ended(processes):
-    for _ in range(300):
-        try:
-            processes = [one for one in processes if one.is_running() and one.status() != psutil.STATUS_ZOMBIE]
-        except psutil.NoSuchProcess:
-            continue
-        if not processes:
-            return True
-        time.sleep(0.1)
-    return False
 
 
 def test_each_failure_costs_one_trial_and_is_recorded_by_kind():

@@ -4,7 +4,7 @@ import errno
 import logging
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any, Self
 
 from kogtune.daemon.admission import Admission, admit
@@ -47,7 +47,7 @@ class Daemon:
     def __enter__(self) -> Self:
         with ExitStack() as undo:
             undo.enter_context(self._signals)
-            undo.callback(_sole_claim(self._store).close)
+            undo.enter_context(closing(_sole_claim(self._store)))
             undo.callback(self._reporter.close)
             self._store.check_writable()
             self._reporter.serve_metrics(self._settings.metrics_port)

@@ -1,0 +1,68 @@
+"""A real daemon in a process of its own, for tests and benchmarks. It imports no torch."""
+
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from tempfile import NamedTemporaryFile
+
+import psutil
+
+from kogtune.daemon.status import of_running_daemon
+from kogtune.db.store import Store
+
+
+class Running:
+    def __init__(self, process, log):
+        self.process, self._log = process, log
+
+    def log(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def status(self):
+        return of_running_daemon(Store().folder)
+
+    def workers(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def until(self, condition, timeout_s=240, period_s=0.05):
+        """The condition's first true value."""
+        deadline = time.monotonic() + timeout_s
+        while not (value := condition()):
+            assert self.process.poll() is None, self.log()
+            assert time.monotonic() < deadline, self.log()
+            time.sleep(period_s)
+        return value
+
+    def until_all(self, state):
+        def reached():
+            status = self.status()
+            return status and status.doing == "idle" and {it.state for it in status.items} == {state} and status
+
+        return self.until(reached)
+
+
+@contextmanager
+def daemon(*arguments, **popen):
+    command = [sys.executable, "-P", "-m", "kogtune", "daemon", *map(str, arguments)]
+    with (
+        NamedTemporaryFile("a+") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, **popen) as process,
+    ):
+        try:
+            yield Running(process, log)
+        finally:
+            process.kill()
+
+
+def ended(processes):
+    for _ in range(300):
+        try:
+            processes = [one for one in processes if one.is_running() and one.status() != psutil.STATUS_ZOMBIE]
+        except psutil.NoSuchProcess:
+            continue
+        if not processes:
+            return True
+        time.sleep(0.1)
+    return False
