@@ -29,6 +29,7 @@ from kogtune.daemon.watch import Watch
 from kogtune.db.file import reading
 from kogtune.db.records import Trial, Tuning
 from kogtune.db.store import Store
+from kogtune.engine.accuracy import Yardstick
 from kogtune.engine.marks import Marks, Sign
 from kogtune.engine.target import Options, resolve
 from kogtune.probes.identity import host_devices, identify
@@ -83,7 +84,7 @@ def test_an_engine_starts_untuned_takes_the_device_back_and_moves_to_the_daemons
         request()
         running.until(lambda: running.status().jobs["void"])
         assert ended(workers)
-        running.until(lambda: ": done; a new config" in running.log() or ": done; the config" in running.log())
+        running.until(lambda: running.status().jobs["promoted"] + running.status().jobs["kept"])
         [tuning] = Store().current_tunings()
         running.until(lambda: request().config_source == "tuned")
         assert (engine.config_source, asdict(engine._backend.config)) == ("tuned", tuning.config)
@@ -246,7 +247,9 @@ def test_under_journald_a_record_is_one_line_with_its_priority_and_no_time(monke
 @pytest.mark.gpu
 def test_beside_an_engine_that_fills_the_gpu_it_tunes_fewer_layers_and_gives_way_to_a_tenant(config, probed):
     engine = Engine("shape:qwen3-1.7b", max_context=1024)
-    before = engine.logits(list(range(24)))
+    ids, default, weights = list(range(24)), engine._backend.config, engine._backend._model.shards[0].weights
+    yardstick = Yardstick.measure(engine._target.placement.spec, [weights], ids, prefilled=0)
+    torch.cuda.empty_cache()
     ballast = torch.empty(torch.cuda.mem_get_info()[0] - (15 << 29), dtype=torch.uint8, device="cuda")
     holds = [sys.executable, "-c", "import torch; print(flush=True); input(); torch.zeros(1, device='cuda'); input()"]
     with (
@@ -260,11 +263,13 @@ def test_beside_an_engine_that_fills_the_gpu_it_tunes_fewer_layers_and_gives_way
         assert "held by another process" in running.until_all("waiting").items[0].waiting
         assert running.status().jobs["void"] == 1
         tenant.kill()
-        running.until(lambda: engine.config_source == "tuned")
-        print(running.log())
+        running.until(lambda: ": done; " in running.log())
+        running.until(lambda: engine.generate(ids, 64).config_source == "tuned", period_s=0)
+        print(log := running.log())
     [tuning] = Store().current_tunings()
     assert tuning.layers < 28
     assert asdict(engine._backend.config) == tuning.config
-    assert (engine.logits(list(range(24))) - before).norm() < 0.02 * before.norm()
+    assert (engine._backend.config != default) == ("a new config wins" in log)
+    assert yardstick.problem(engine.logits(ids)) is None
     del ballast
     torch.cuda.empty_cache()

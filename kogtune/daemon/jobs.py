@@ -21,7 +21,6 @@ from kogtune.engine.target import Options
 from kogtune.probes.identity import identify
 from kogtune.probes.results import Skipped
 from kogtune.probing import probe as run_probe
-from kogtune.report.tunings import speed
 from kogtune.tuner.trial import Rig
 from kogtune.tuner.tune import tune as run_tune
 from kogtune.workload import Workload
@@ -43,9 +42,10 @@ def tune(path: Path, lease: Lease, want: Want, layers: int | None, settings: Set
     def work(store: Store) -> Done:
         options, make_rig = replace(options_for(want), layers=layers), partial(_YieldingRig, lease)
         outcome = run_tune(options, store, settings.trials, settings.budget, want.context, None, make_rig, resume=True)
+        speed = f"{outcome.tuning.tokens_per_s:,.1f} tokens/s" + (f" on {layers} layers" if layers else "")
         if outcome.promoted:
-            return Done("promoted", f"a new config wins, at {speed(outcome.tuning)} tokens/s")
-        return Done("kept", f"the config in use stays, at {speed(outcome.tuning)} tokens/s")
+            return Done("promoted", f"a new config wins, at {speed}")
+        return Done("kept", f"the config in use stays, at {speed}")
 
     return _guarded(work, path, lease)
 
