@@ -26,8 +26,8 @@ _FLOAT_TYPES = ("BF16", "F16", "F32")
 class Checkpoint(ModelSource):
     random_weights = False
 
-    def __init__(self, name: str) -> None:
-        self.name, self._files = name, ModelFiles(name)
+    def __init__(self, name: str, prefer_cache: bool = False) -> None:
+        self.name, self._files = name, ModelFiles(name, prefer_cache)
         config = self._files.read_json("config.json")
         if config is None:
             raise KogtuneError(f"{name} has no config.json; name a checkpoint in the Hugging Face layout")

@@ -5,6 +5,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Generator, Sequence
+from contextlib import nullcontext
 
 from torch import Tensor
 
@@ -40,10 +41,10 @@ class Decoder:
         self._turn = threading.RLock()
         self._latest: tuple[weakref.ref[Stream], Generator[int, None, None]] | None = None
         self._latest_context = 1
-        self._offered: Tunings | None = None
+        self._working, self._refused = choice, set[object]()
         self._folder = store.folder
         self._presence = Presence(self._target, self._folder)
-        weakref.finalize(self, Upkeep(self._tunings, store, self._presence, self._offer).stop)
+        weakref.finalize(self, Upkeep(self._tunings, store, self._presence, self._follow).stop)
 
     @property
     def backend(self) -> str:
@@ -53,7 +54,7 @@ class Decoder:
     @property
     def config_source(self) -> Source:
         """`tuned`, `nearest` or `default`, for contexts of up to 1,024 tokens. A reply names its own."""
-        return self._tunings.choose(context=1).source
+        return self._choose(self._tunings, context=1).source
 
     @property
     def devices(self) -> list[str]:
@@ -117,32 +118,36 @@ class Decoder:
             tokens.close()  # another thread may have dropped the stream, and not yet cancelled it
         self._latest_context = context
         with self._presence.busy():
-            self._adopt()
-            choice = self._tunings.choose(context)
-            self._backend.configure(choice.config)
-        return choice
+            return self._configure(self._tunings, context)
 
-    def _offer(self, tunings: Tunings) -> None:
-        """From the background: take these up now if no reply is under way, or else before the next."""
-        with self._turn:
-            if tunings.choose(self._latest_context).config == self._tunings.choose(self._latest_context).config:
-                self._tunings, self._offered = tunings, None
-                return
-        with loading(self._folder), self._turn:  # a job of the daemon's would blur the map of the chiplets
-            self._offered = tunings
-            if not self._latest or inspect.getgeneratorstate(self._latest[1]) == inspect.GEN_CLOSED:
+    def _follow(self, tunings: Tunings) -> None:
+        """From the background. A new config is loaded now if no reply is under way, or else before the next."""
+        is_new = tunings.choose(self._latest_context).config != self._working.config
+        # A job of the daemon's would blur the map of the chiplets.
+        with loading(self._folder) if is_new else nullcontext(), self._turn:
+            self._refused = set()
+            if is_new and (not self._latest or inspect.getgeneratorstate(self._latest[1]) == inspect.GEN_CLOSED):
                 with self._presence.busy():
-                    self._adopt()
+                    self._configure(tunings, self._latest_context)
+            self._tunings = tunings
+        log.info("The store's tunings have changed, and apply from the next request.")
 
-    def _adopt(self) -> None:
-        offered, self._offered = self._offered, None
-        if offered is None:
-            return
-        choice = offered.choose(self._latest_context)
+    def _configure(self, tunings: Tunings, context: int) -> Choice:
+        """A config that won't load costs a warning, and no request."""
+        choice = self._choose(tunings, context)
         try:
             self._backend.configure(choice.config)
         except (KogtuneError, RuntimeError) as error:
+            if choice.config == self._working.config:
+                raise
             log.warning("Keeping the config in use, as the new one failed: %s.", first_line(error))
-        else:
-            self._tunings = offered
-            log.info("Took up the store's new tunings (%s).", choice.reason)
+            self._refused.add(choice.config)
+            return self._configure(tunings, context)
+        self._working = choice
+        return choice
+
+    def _choose(self, tunings: Tunings, context: int) -> Choice:
+        if (choice := tunings.choose(context)).config not in self._refused:
+            return choice
+        source: Source = "default" if self._working.source == "default" else "nearest"
+        return Choice(self._working.config, source, "the stored config failed to load")

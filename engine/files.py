@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 
 class ModelFiles:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, prefer_cache: bool = False) -> None:
         self.name = name
         self.folder = Path(os.path.expanduser(name))
         self._on_hub = not (name and os.path.isdir(self.folder))
@@ -25,7 +25,8 @@ class ModelFiles:
                 raise KogtuneError(f"{name} is a file; name the folder that holds config.json")
             if not _HUB_ID.fullmatch(name):
                 raise KogtuneError(f"{name!r} is not a folder, a Hugging Face id or a shape:NAME")
-            self.folder = self._download(_SMALL_FILES, revision=None, quiet=True)
+            cached = self._cached() if prefer_cache else None
+            self.folder = cached or self._download(_SMALL_FILES, revision=None, quiet=True)
 
     def fetch(self, names: Iterable[str]) -> None:
         """Download what isn't here yet, from the commit that the config came from."""
@@ -44,6 +45,14 @@ class ModelFiles:
         if not isinstance(content, dict):
             raise KogtuneError(f"{path} must hold a JSON object")
         return content
+
+    def _cached(self) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        with suppress(OSError, ValueError):  # downloading will say what is wrong
+            if isinstance(config := try_to_load_from_cache(self.name, "config.json"), str):
+                return Path(config).parent
+        return None
 
     def _download(self, patterns: list[str], revision: str | None, quiet: bool) -> Path:
         # Slow to import, and a folder or a shape doesn't need it.

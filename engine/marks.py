@@ -18,7 +18,7 @@ from urllib.parse import quote
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 _FIRST_SEAT, _SEATS = 16, 1 << 60
-_OWN_SEAT = _FIRST_SEAT + secrets.randbelow(_SEATS)  # not the process id, which repeats across containers
+_SALT = secrets.randbelow(_SEATS)  # process ids repeat across containers, and this across forks
 _JOB_EXIT_TIMEOUT_S = 5
 _JOB_EXIT_POLL_S = 0.01
 
@@ -71,7 +71,7 @@ class Marks:
 
     def take_seat(self) -> None:
         """Count this process among the device's engines."""
-        self._lock(fcntl.F_RDLCK, _OWN_SEAT)
+        self._lock(fcntl.F_RDLCK, _FIRST_SEAT + (_SALT + os.getpid()) % _SEATS)
 
     def seats_taken(self) -> int:
         count, spans = 0, [(_FIRST_SEAT, _FIRST_SEAT + _SEATS)]

@@ -42,7 +42,7 @@ class Note(_Record):
 
 def leave(folder: Path, note: Note) -> None:
     """Adds to what other engines like this one have left. Two at once may lose a few samples."""
-    name = hashlib.sha256(repr((note.model, note.uuids, note.backend, note.dtype)).encode()).hexdigest()
+    name = hashlib.sha256(note.model_dump_json(exclude={"samples"}).encode()).hexdigest()
     path = folder / f"{name[:24]}{_SUFFIX}"
     samples = dict(earlier.samples) if (earlier := _read(path)) else {}
     for context_range, new in note.samples.items():

@@ -4,7 +4,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -88,25 +88,24 @@ class Presence:
             sample = timing.sample.model_copy(update={"cause": timing.sample.cause or cause})
             samples[timing.context_range] = (*samples.get(timing.context_range, ()), sample)
         placement = self._target.placement
-        with suppress(OSError, ValueError):  # a full disk, or a name that isn't text
-            note = Note(
-                model=self._model,
-                uuids=tuple(device.uuid for device in placement.devices),
-                backend=self._target.backend.name,
-                dtype=placement.spec.dtype,
-                max_context=placement.max_context,
-                spare_bytes=spare_bytes(placement, placement.max_context) * placement.crowding,
-                samples=samples,
-            )
-            notes.leave(self._folder, note)
+        note = Note(
+            model=self._model,
+            uuids=tuple(device.uuid for device in placement.devices),
+            backend=self._target.backend.name,
+            dtype=placement.spec.dtype,
+            max_context=placement.max_context,
+            spare_bytes=spare_bytes(placement, placement.max_context) * placement.crowding,
+            samples=samples,
+        )
+        notes.leave(self._folder, note)
 
     def _queue(self, request: Request, choice: Choice, tokens: int, speed: float, cause: str | None) -> None:
         position = len(request.prompt) + tokens // 2
         sample = Sample(
             at=time.time(), position=position, config=asdict(choice.config), tokens_per_s=speed, cause=cause
         )
-        is_slow = choice.tuning is not None and speed < notes.SLOW * choice.tuning.tokens_per_s
-        self._timings.append(_Timing(context_range(request.context), sample, is_slow))
+        stored = choice.tuning.tokens_per_s if choice.tuning and not choice.tuning.layers else 0
+        self._timings.append(_Timing(context_range(request.context), sample, is_slow=speed < notes.SLOW * stored))
 
     def _is_shared(self) -> bool:
         return any(marks.shows(Sign.BUSY) for marks in self._marks)

@@ -63,6 +63,7 @@ class Options:
     devices: DeviceNames | None = None
     rehearsal: Rehearsal | None = None
     layers: int | None = None  # stand in for the model with only so many, and random weights
+    prefer_cache: bool = False  # don't ask the Hub for a later revision than the one that is here
 
     @property
     def devices_are_open(self) -> bool:
@@ -140,7 +141,7 @@ def resolve(options: Options, check_memory: bool = True) -> Target:
         )
     else:
         devices = device_pool() if options.devices_are_open else find_devices(options.devices)
-    source = shapes.Shape.named(name) if name.startswith(shapes.PREFIX) else Checkpoint(name)
+    source = shapes.Shape.named(name) if name.startswith(shapes.PREFIX) else Checkpoint(name, options.prefer_cache)
     spec = read_spec(source.config)
     if options.layers:
         source, spec = shapes.Shape(name, source.config), spec.with_layers(options.layers)

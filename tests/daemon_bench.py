@@ -24,12 +24,12 @@ from kogtune.db.store import Store
 from kogtune.engine import notes
 from kogtune.engine.marks import Marks, Sign
 
-ROUNDS, IDLE_S, CYCLES = 6, 30, 10_000
+ROUNDS, IDLE_S, CYCLES = 5, 30, 10_000
 
 
 def always_due(folder, model):
     config = folder / "daemon.toml"
-    config.write_text(f'models = [{json.dumps(model)}]\nmax_age = 1\nquiet = 1\ntrials = 10000\nbudget = "1h"\n')
+    config.write_text(f'models = [{json.dumps(model)}]\nmax_age = 1\nquiet = 0.25\ntrials = 10000\nbudget = "1h"\n')
     return config
 
 

@@ -1,5 +1,6 @@
 """Each reason to wait, and each disturbance. The marks are real, and the GPU's readings are made up."""
 
+import os
 import subprocess
 import sys
 import time
@@ -113,6 +114,12 @@ def test_engines_are_counted_by_process_and_a_killed_one_leaves_no_mark(engine):
             other.kill()
             other.communicate()
     assert (seen.seats_taken(), seen.shows(Sign.BUSY)) == (1, False)
+
+
+def test_a_forked_engine_has_a_seat_of_its_own(engine, monkeypatch):
+    monkeypatch.setattr(os, "getpid", lambda: 1)
+    (forked := Marks(Store().folder, "u")).take_seat()
+    assert (forked.seats_taken(), Marks(Store().folder, "u").seats_taken()) == (1, 2)
 
 
 def test_a_loading_engine_waits_for_the_job_to_go_but_not_for_ever(monkeypatch):

@@ -101,8 +101,16 @@ def test_each_range_that_an_engine_used_is_wanted_at_a_context_that_it_holds(con
     assert all((want.context or 0) <= max(contexts) for want in found)
 
 
+def test_engines_that_differ_only_in_their_room_for_context_are_one_want():
+    note = Note(
+        model="m", uuids=("u",), backend="b", dtype="d", max_context=9000, spare_bytes=0, samples={"1k": replies()}
+    )
+    [samples] = wants(Settings(), [note, note.model_copy(update={"max_context": 2000})]).values()
+    assert len(samples) == 16
+
+
 def test_failures_back_off_to_six_hours_and_are_forgotten_once_nothing_is_due():
-    backoff = Backoff()
+    backoff = Backoff(60, 6 * HOUR)
     assert [backoff.add("a", "why", 0).delay_s for _ in range(11)][::5] == [60, 1920, 6 * HOUR]
     assert (backoff.holding("a", 6 * HOUR - 1).cause, backoff.holding("a", 6 * HOUR)) == ("why", None)
     backoff.keep_only({"b"})

@@ -5,12 +5,14 @@ import logging
 import os
 import random
 import resource
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
 from dataclasses import asdict
+from types import SimpleNamespace
 from urllib.request import ProxyHandler, build_opener
 
 import psutil
@@ -21,8 +23,9 @@ from rules import check_logits
 
 from kogtune import Engine
 from kogtune.cli.daemon import _ServiceLog
-from kogtune.daemon import jobs, reporter
+from kogtune.daemon import jobs, loop, reporter
 from kogtune.daemon.agenda import Want
+from kogtune.daemon.errands import Void
 from kogtune.daemon.settings import Settings
 from kogtune.daemon.survey import survey
 from kogtune.daemon.watch import Watch
@@ -220,6 +223,32 @@ def test_a_search_on_fewer_layers_resumes_and_its_winner_serves_the_whole_model(
     assert (Store().trials(finding.key), Store().trials(cut_key)[:-1]) == ([], [earlier])
     found = kogtune_json("lookup", folder, "--device", "cpu")
     assert (found["source"], found["reason"][-22:]) == ("tuned", "48, on 2 of its layers")
+
+
+def test_a_job_that_is_cut_short_with_nothing_kept_waits_longer_each_time(model, monkeypatch, probed):
+    settings = Settings(models=[{"model": str(model("tiny")), "device": "cpu"}], quiet=100)
+    clock, tries = SimpleNamespace(monotonic=lambda: clock.now, time=time.time, process_time=time.process_time), []
+
+    def errand(_daemon, _disturbance, _timeout_s, function, *arguments):
+        return survey(*arguments) if function == "survey.survey" else Void("an engine was at work")
+
+    monkeypatch.setattr(loop, "time", clock)
+    monkeypatch.setattr(loop.Daemon, "_await", errand)
+    with loop.Daemon(Store(), lambda: settings) as running:
+        for clock.now in range(0, 3000, 50):
+            tries += [clock.now] * (running.cycle() == 0)
+        assert "cut short" in running._reporter.status.items[0].waiting
+    assert tries == [0, 100, 300, 700, 1500, 2400]
+
+
+def test_a_survey_asks_the_hub_nothing_about_a_model_that_is_cached(model, monkeypatch, tmp_path):
+    cached = tmp_path / "models--an--id"
+    shutil.copytree(model("tiny"), cached / "snapshots" / "abc")
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text("abc")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("asked the Hub"))
+    assert len(survey([Want("an/id", "cpu")], Store()).findings) == 1
 
 
 def test_a_status_that_cannot_be_written_is_logged_once_and_leaves_no_stale_one(monkeypatch, caplog, warnings):

@@ -76,6 +76,7 @@ def test_one_host_tunes_for_another_and_importing_twice_changes_nothing(exported
         ({"tokens_per_s": 190.0}, True),
         ({"tokens_per_s": 195.0, "default_tokens_per_s": 180.0}, False),  # a better config, on a slower card
         ({"tokens_per_s": 100.0, "context": 1000}, False),
+        ({"tokens_per_s": 900.0, "layers": 4}, True),
         ({"tokens_per_s": 100.0, "pinned": True}, False),
     ],
 )
@@ -86,11 +87,20 @@ def test_only_a_better_import_displaces_a_local_winner(exported, tuning, local, 
     assert Store().current_tunings()[0].config == (tuning if is_displaced else ours).config
 
 
-@pytest.mark.parametrize(("origin", "is_renewed"), [("import", True), ("tuned", False)])
-def test_a_winner_that_its_source_has_confirmed_is_renewed(exported, tuning, origin, is_renewed):
-    Store().add_tuning(replace(tuning, origin=origin, driver="575", measured_at=datetime(2025, 1, 1)))
+@pytest.mark.parametrize(
+    ("origin", "backoff_ns", "card", "is_replaced"),
+    [
+        ("import", 32, "other", True),
+        ("import", 128, "u", True),
+        ("import", 128, "other", False),
+        ("tuned", 32, "u", False),
+    ],
+)
+def test_an_import_follows_its_source_even_to_a_lower_speed(exported, tuning, origin, backoff_ns, card, is_replaced):
+    earlier = replace(tuning, origin=origin, driver="575", tokens_per_s=210.0, measured_at=datetime(2025, 1, 1))
+    Store().add_tuning(replace(earlier, config=tuning.config | {"backoff_ns": backoff_ns}, devices=(card,)))
     import_from(exported, Store())
-    assert Store().current_tunings()[0].driver == ("580" if is_renewed else "575")
+    assert Store().current_tunings()[0].driver == ("580" if is_replaced else "575")
 
 
 @pytest.mark.parametrize(
@@ -119,6 +129,8 @@ def test_a_winner_that_its_source_has_confirmed_is_renewed(exported, tuning, ori
             """* REPLACE (regexp_replace(result, '(read_gb_per_s": )[0-9.]+', '\\1NaN') AS result)""",
             "has a result that",
         ),
+        ("""* REPLACE (regexp_replace(result, '(read_gb_per_s": )[0-9.]+', '\\1 0') AS result)""", "no device could"),
+        ("""* REPLACE (replace(result, '[[8, ', '[[1, 9999], [8, ') AS result)""", "no device could"),
         ("* REPLACE ('575' AS driver)", "another hardware or driver"),
         ("*, unnest(range(2))", "two of its rows have one key"),
         ("* REPLACE ('{}' AS result), unnest(range(3000))", "more than 5,000 rows"),

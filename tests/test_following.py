@@ -41,6 +41,10 @@ def eventually(condition):
     pytest.fail("it never happened")
 
 
+def out_of_memory(*_):
+    raise RuntimeError("out of memory")
+
+
 def samples(count):
     found = [sample for note in Inbox(Store().folder).read() for sample in note.samples["1k"]]
     return found if len(found) >= count else None
@@ -60,15 +64,13 @@ def test_a_reply_under_way_keeps_its_config_and_the_next_has_the_new_one(model, 
     alone, stream = engine.generate([1], 12, ignore_end=True), engine.stream([1], 12, ignore_end=True)
     next(stream)
     promote()
-    eventually(lambda: engine._offered)
+    eventually(lambda: engine.config_source == "tuned")
+    assert engine._backend.config.compute_dtype == "bfloat16"
     assert engine.generate([1], 2).config_source == "tuned"
     assert (stream.reply().token_ids, stream.reply().config_source) == (alone.token_ids, "default")
 
 
 def test_a_config_that_fails_to_load_or_a_store_that_breaks_changes_nothing(model, promote, db, monkeypatch, warnings):
-    def out_of_memory(*_):
-        raise RuntimeError("out of memory")
-
     engine = Engine(model("tiny"), "cpu")
     before = engine.generate([1], 8)
     with monkeypatch.context() as patch:
@@ -81,6 +83,18 @@ def test_a_config_that_fails_to_load_or_a_store_that_breaks_changes_nothing(mode
     db.write_text("damaged")
     time.sleep(10 * upkeep.PERIOD_S)
     assert engine.generate([1], 2).config_source == "tuned"
+
+
+def test_a_config_for_another_range_that_fails_to_load_fails_no_request(model, monkeypatch, warnings):
+    engine, target = Engine(model("tiny"), "cpu"), resolve(Options(model("tiny"), "cpu"))
+    monkeypatch.setattr(TorchBackend, "_in_dtype", out_of_memory)
+    store = Store()
+    with store.transaction():
+        store.add_tuning(Tuning(target.key(48), asdict(engine._backend.config), 48, 2.0, 1.0, None))
+        store.add_tuning(Tuning(target.key(2000), CONFIG, 2000, 2.0, 1.0, None))
+    eventually(lambda: engine.config_source == "tuned")
+    assert [engine.generate([1] * 1030, 2).config_source for _ in range(2)] == ["default"] * 2
+    assert sum("out of memory" in warning for warning in warnings()) == 1
 
 
 def test_an_engine_notes_its_model_its_ranges_and_its_own_speed_and_leaves_no_thread(model, monkeypatch):

@@ -7,6 +7,7 @@ from statistics import median
 from typing import Literal
 
 from kogtune.daemon.settings import Settings
+from kogtune.db.lookup import pins
 from kogtune.db.records import CONTEXT_RANGES, Key, Tuning
 from kogtune.durations import roughly
 from kogtune.engine.notes import SLOW, Note, Sample
@@ -71,10 +72,12 @@ def wants(settings: Settings, notes: Iterable[Note]) -> dict[Want, Sequence[Samp
         for context in (*model.contexts,) or (None,)
     }
     for note in notes:
-        want = Want(note.model, backend=note.backend, dtype=note.dtype, max_context=note.max_context, uuids=note.uuids)
+        run = Want(note.model, backend=note.backend, dtype=note.dtype, uuids=note.uuids)
         for context_range in (name for name in CONTEXT_RANGES if name in note.samples):
             typical = _TYPICAL_CONTEXTS[context_range]
-            found[replace(want, context=typical and min(typical, note.max_context))] = note.samples[context_range]
+            held = min(typical or int(CONTEXT_RANGES[context_range]), note.max_context)
+            want = replace(run, max_context=held, context=typical and held)
+            found[want] = (*found.get(want, ()), *note.samples[context_range])
     return found
 
 
@@ -103,7 +106,7 @@ def _verdict(finding: Finding, samples: list[Sample], settings: Settings, now: f
     tuning, key = finding.tuning, finding.key
     if tuning is None:
         return "untuned", "it has no tuning"
-    if tuning.pinned and tuning.key.but_for_kernel() == key.but_for_kernel():
+    if pins([tuning], key):
         return None, "pinned"
     if tuning.key.hardware != key.hardware:
         return "hardware", "its tuning is from other hardware"

@@ -3,7 +3,7 @@
 from collections.abc import Container
 from dataclasses import dataclass
 
-_FIRST_S, _LONGEST_S = 60, 6 * 3600
+from kogtune.durations import roughly
 
 
 @dataclass(frozen=True)
@@ -12,20 +12,27 @@ class Failure:
     delay_s: float
     until: float
 
+    def describe(self) -> str:
+        return f"{self.cause}; the next try is {roughly(self.delay_s)} later"
+
 
 class Backoff:
-    def __init__(self) -> None:
+    def __init__(self, first_s: float, longest_s: float) -> None:
+        self._first_s, self._longest_s = first_s, longest_s
         self._failures: dict[str, Failure] = {}
 
     def add(self, subject: str, cause: str, now: float) -> Failure:
         earlier = self._failures.get(subject)
-        delay_s = min(2 * earlier.delay_s, _LONGEST_S) if earlier else _FIRST_S
+        delay_s = min(2 * earlier.delay_s if earlier else self._first_s, self._longest_s)
         self._failures[subject] = Failure(cause, delay_s, now + delay_s)
         return self._failures[subject]
 
     def holding(self, subject: str, now: float) -> Failure | None:
         failure = self._failures.get(subject)
         return failure if failure and now < failure.until else None
+
+    def forget(self, subject: str) -> None:
+        self._failures.pop(subject, None)
 
     def keep_only(self, subjects: Container[str]) -> None:
         self._failures = {subject: failure for subject, failure in self._failures.items() if subject in subjects}

@@ -59,7 +59,11 @@ class _GuardedStore(Store):
 
     def __init__(self, path: Path, lease: Lease) -> None:
         super().__init__(path)
-        self._lease, self._watch = lease, _enter(lease)
+        self._lease = lease
+        self._job_mark = _enter(lease)  # shown for as long as this is held
+
+    def check_writable(self) -> None:
+        """The daemon has checked, and it takes a change of the file for progress."""
 
     def check_undisturbed(self) -> None:
         with guarding(self._lease) as disturbance:

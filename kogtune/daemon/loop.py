@@ -17,7 +17,6 @@ from kogtune.daemon.signals import Signals
 from kogtune.daemon.status import Line, Status, line_for, problem_lines
 from kogtune.daemon.watch import guarding
 from kogtune.db.store import Store
-from kogtune.durations import roughly
 from kogtune.engine.errors import KogtuneError, first_line
 from kogtune.engine.marks import Marks, Sign
 from kogtune.engine.notes import Inbox, Note
@@ -29,20 +28,20 @@ _CYCLE_S, _POLL_S = 1.0, 0.01
 _CORE_SHARE = 0.005  # asking after a GPU can be slow, and then cycles are spaced out
 _SURVEY_PERIOD_S, _SURVEY_TIMEOUT_S = 3600, 600
 _JOB_OVERTIME_S = 7200  # past its budget, for loading and confirming
+_FIRST_RETRY_S, _LONGEST_RETRY_S, _LONGEST_RESTART_S = 60, 6 * 3600, 900
 _COOLING_S = 3  # for a GPU to read as idle after a job of our own
 _SURVEY, _IDLE = "survey", "idle"
 
 
 class Daemon:
     def __init__(self, store: Store, load_settings: Callable[[], Settings]) -> None:
-        self._store, self._load_settings, self._settings = store, load_settings, load_settings()
-        self._signals, self._inbox, self._backoff = Signals(), Inbox(store.folder), Backoff()
-        self._reporter = Reporter(store.folder)
+        self._store, self._load_settings = store, load_settings
+        self._signals, self._inbox, self._reporter = Signals(), Inbox(store.folder), Reporter(store.folder)
         self._survey = Survey((), {}, {})
         self._survey_fault: str | None = None
         self._surveyed: object = None  # the wants and the store's stamp, then
-        self._next_survey = 0.0
         self._stamp = store.stamp()
+        self._start_afresh(load_settings())
 
     def __enter__(self) -> Self:
         with ExitStack() as undo:
@@ -81,7 +80,8 @@ class Daemon:
             return _CYCLE_S
         started = time.process_time()
         items = agenda(self._survey, wanted, self._settings, time.time())
-        self._backoff.keep_only({_SURVEY, *(item.subject for item in items if item.trigger)})
+        for backoff in (self._failures, self._false_starts):
+            backoff.keep_only({item.subject for item in items if item.trigger})
         lines, job = problem_lines(self._survey.problems, self._survey_fault), None
         for item in items:
             line, admission = self._assess(item, notes, may_start=job is None)
@@ -94,6 +94,12 @@ class Daemon:
         self._stamp = self._store.stamp()
         return 0
 
+    def _start_afresh(self, settings: Settings) -> None:
+        self._settings, self._next_survey = settings, 0.0
+        self._failures = Backoff(_FIRST_RETRY_S, _LONGEST_RETRY_S)
+        self._bad_surveys = Backoff(_FIRST_RETRY_S, _SURVEY_PERIOD_S)
+        self._false_starts = Backoff(settings.quiet, _LONGEST_RESTART_S)
+
     def _reload_if_asked(self) -> None:
         if not self._signals.reload:
             return
@@ -104,7 +110,7 @@ class Daemon:
         except KogtuneError as error:
             log.error("Keeping the old settings: %s.", error)
         else:
-            self._settings, self._backoff, self._next_survey = settings, Backoff(), 0
+            self._start_afresh(settings)
             log.info("Reloaded the settings.")
 
     def _refresh_survey(self, wanted: list[Want]) -> bool:
@@ -125,16 +131,20 @@ class Daemon:
                 return False
             self._survey, self._survey_fault = found, None
         if self._survey_fault or self._survey.problems:
-            self._next_survey = min(self._next_survey, self._backoff.add(_SURVEY, "", time.monotonic()).until)
+            self._next_survey = min(self._next_survey, self._bad_surveys.add(_SURVEY, "", time.monotonic()).until)
+        else:
+            self._bad_surveys.forget(_SURVEY)
         return True
 
     def _assess(self, item: Item, notes: Sequence[Note], may_start: bool) -> tuple[Line, Admission | None]:
         if not item.trigger:
             return line_for(item, "ok"), None
-        if failure := self._backoff.holding(item.subject, time.monotonic()):
-            return line_for(item, "failed", f"{failure.cause}; the next try is {roughly(failure.delay_s)} later"), None
+        if failure := self._failures.holding(item.subject, time.monotonic()):
+            return line_for(item, "failed", failure.describe()), None
+        if failure := self._false_starts.holding(item.subject, time.monotonic()):
+            return line_for(item, "waiting", failure.describe()), None
         if item.finding and (unprobed := set(item.devices) & set(self._survey.unprobed)):
-            is_stuck = any(self._backoff.holding(probe_subject(it), time.monotonic()) for it in unprobed)
+            is_stuck = any(self._failures.holding(probe_subject(it), time.monotonic()) for it in unprobed)
             return line_for(item, "failed" if is_stuck else "due", "the probe comes first"), None
         if not may_start:
             return line_for(item, "due", "another job comes first"), None
@@ -156,23 +166,28 @@ class Daemon:
                 "%s: the whole model doesn't fit beside what is there, so it runs on %d layers.", item.subject, layers
             )
         result: Done | Void
+        stamp = self._store.stamp()
         try:
             with guarding(lease) as disturbance:
                 timeout_s = settings.budget + _JOB_OVERTIME_S
                 result = self._await(disturbance, timeout_s, function, self._store.path, lease, *rest)
         except (Crashed, KogtuneError, OSError) as error:
-            self._backoff.add(item.subject, first_line(error), time.monotonic())
+            self._failures.add(item.subject, first_line(error), time.monotonic())
             self._reporter.count("failed")
             self._next_survey = 0  # what it went by may be out of date
             return
         if isinstance(result, Void):
             self._reporter.count("void")
-            log.info("%s: stopped, as %s. Its finished trials are kept.", item.subject, result.reason)
+            log.info("%s: stopped, as %s.", item.subject, result.reason)
+            if self._store.stamp() == stamp:  # where every lull is too short, it would load the model all day
+                self._false_starts.add(item.subject, "its last try was cut short, with nothing kept", time.monotonic())
+            else:
+                self._false_starts.forget(item.subject)
         else:
             self._reporter.count(result.result)
             log.info("%s: done; %s.", item.subject, result.detail)
             # The next survey lifts this. It keeps a job that cures nothing from running without end.
-            self._backoff.add(item.subject, "it is still due after its last job", time.monotonic())
+            self._failures.add(item.subject, "it is still due after its last job", time.monotonic())
 
     def _await(self, disturbance: Callable[[], str | None], timeout_s: float, function: str, *arguments: object) -> Any:
         """The errand's result, or a Void. It is killed as soon as there is a disturbance."""

@@ -34,7 +34,7 @@ def survey(wants: Sequence[Want], store: Store) -> Survey:
 
 
 def options_for(want: Want) -> Options:
-    return Options(want.model, want.device, want.backend, want.dtype, want.max_context, want.devices)
+    return Options(want.model, want.device, want.backend, want.dtype, want.max_context, want.devices, prefer_cache=True)
 
 
 def _target(want: Want, by_uuid: dict[str, Device], store: Store) -> Target:
