@@ -2,7 +2,7 @@
 
 python tests/daemon_bench.py take-back MODEL   # on a GPU: requests that arrive during a job, against others
 python tests/daemon_bench.py idle MODEL        # processor and memory with nothing to do, and while it waits
-python tests/daemon_bench.py cycles MODEL      # memory and open files over 10,000 cycles
+python tests/daemon_bench.py cycles MODEL      # memory and open files over 100,000 cycles
 """
 
 import json
@@ -24,7 +24,7 @@ from kogtune.db.store import Store
 from kogtune.engine import notes
 from kogtune.engine.marks import Marks, Sign
 
-ROUNDS, IDLE_S, CYCLES = 5, 30, 10_000
+ROUNDS, IDLE_S, CYCLES = 5, 30, 100_000
 
 
 def always_due(folder, model):
@@ -131,7 +131,7 @@ def cycles(_folder, model):
             notes.leave(store.folder, note.model_copy(update={"samples": {"1k": (sample,)}}))
             with engine.busy() if number % 2 else nullcontext():
                 running.cycle()
-            if number in (100, 1000, CYCLES):
+            if number in (1000, 10_000, 50_000, CYCLES):
                 found[number] = {"resident_mb": round(process.memory_info().rss / 1e6, 1), "files": process.num_fds()}
     return found
 

@@ -68,6 +68,10 @@ def trials():
         return connection.sql("SELECT model, dtype, context, config, outcome FROM trials ORDER BY id").fetchall()
 
 
+def is_idle(running):
+    return (status := running.status()) and status.doing == "idle"
+
+
 def tuning_under_way(running):
     return Marks(Store().folder).shows(Sign.JOB) and running.status().doing.startswith("tune") and running.workers()[1:]
 
@@ -113,7 +117,7 @@ def test_kill_9_at_random_moments_leaves_a_whole_store_no_orphan_and_searches_th
             if chance.random() < 0.4:  # while it starts, surveys or loads
                 time.sleep(chance.uniform(0, 6))
             else:  # among its trials and writes
-                running.until(lambda kept=kept: len(trials()) > len(kept) or "up to date" in running.log())
+                running.until(lambda kept=kept: len(trials()) > len(kept) or is_idle(running))
                 time.sleep(chance.uniform(0, 0.3))
             running.process.send_signal(signal.SIGSTOP)  # so that it starts no worker after we have listed them
             workers = running.workers()
@@ -144,7 +148,7 @@ def test_operating_it(model, config, db, kogtune, kogtune_json, probed):
         def metrics():
             return build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics").read().decode()
 
-        running.until(lambda: running.status() and running.status().doing == "idle")
+        running.until(lambda: is_idle(running))
         assert "another daemon" in kogtune("daemon", "--once").stderr
         with request.busy():
             reload(f"metrics_port = {port}\nmodels = [{{model='{model('tiny')}', device='cpu'}}]", "Reloaded")
@@ -239,6 +243,15 @@ def test_a_job_that_is_cut_short_with_nothing_kept_waits_longer_each_time(model,
             tries += [clock.now] * (running.cycle() == 0)
         assert "cut short" in running._reporter.status.items[0].waiting
     assert tries == [0, 100, 300, 700, 1500, 2400]
+
+
+def test_once_puts_off_what_must_wait_and_that_is_no_failure(model, config, kogtune_json, monkeypatch, probed):
+    monkeypatch.setattr(loop.Daemon, "_await", lambda _daemon, _check, _timeout_s, _name, *given: survey(*given))
+    monkeypatch.setattr(loop, "_COOLING_S", 0)
+    with Marks(Store().folder, "cpu").busy():
+        named = "--model", model("tiny"), "--device", "cpu"
+        [line] = kogtune_json("daemon", "--once", "--config", config("quiet = 0.1"), *named)["items"]
+    assert (line["state"], line["waiting"]) == ("waiting", "an engine is serving a request")
 
 
 def test_a_survey_asks_the_hub_nothing_about_a_model_that_is_cached(model, monkeypatch, tmp_path):

@@ -59,14 +59,14 @@ class Daemon:
     def run(self, once: bool = False) -> Status:
         """Until it is stopped, or with `once` until nothing is left that can run. Returns how things then stand."""
         log.info("Keeping %s tuned.", self._store.path)
-        ended, patience = -1, 0.0
+        waiting_since: dict[int, float] = {}  # by how many jobs had ended
         while not self._signals.stop:
             pause_s, status = self.cycle(), self._reporter.status
-            if (now_ended := sum(status.jobs.values()) - status.jobs["void"]) > ended:
-                ended, patience = now_ended, time.monotonic() + self._settings.quiet + _COOLING_S
-            is_waiting = any(line.state == "waiting" for line in status.items) and time.monotonic() < patience
-            if once and status.doing == _IDLE and not is_waiting:
-                break
+            if once and status.doing == _IDLE:
+                since = waiting_since.setdefault(sum(status.jobs.values()) - status.jobs["void"], time.monotonic())
+                is_patient = time.monotonic() < since + self._settings.quiet + _COOLING_S
+                if not is_patient or all(line.state != "waiting" for line in status.items):
+                    break
             self._signals.wait(pause_s)
         log.info("Stopped.")
         return self._reporter.status.model_copy(update={"running": False, "pid": None, "doing": "nothing"})
@@ -152,11 +152,9 @@ class Daemon:
             answer = admit(item, notes, self._store.folder, self._settings.quiet)
         except OSError as error:
             answer = f"engines' marks in {self._store.folder} can't be read ({error.strerror})"
-        return (
-            (line_for(item, "waiting", answer), None)
-            if isinstance(answer, str)
-            else (line_for(item, "working"), answer)
-        )
+        if isinstance(answer, str):
+            return line_for(item, "waiting", answer), None
+        return line_for(item, "working"), answer
 
     def _run_job(self, item: Item, admission: Admission) -> None:
         lease, layers, settings = admission.lease, admission.layers, self._settings
