@@ -39,6 +39,12 @@ def db(tmp_path, monkeypatch):
     return path
 
 
+@pytest.fixture
+def nothing_shipped(monkeypatch):
+    for module in ("engine.startup", "history"):
+        monkeypatch.setattr(f"kogtune.{module}.shipped_tunings", list)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

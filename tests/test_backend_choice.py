@@ -7,18 +7,17 @@ from builds import CARDS, card
 
 from kogtune.db.records import Tuning
 from kogtune.db.store import Store
-from kogtune.engine import startup, target
+from kogtune.engine import target
 from kogtune.engine.target import Options, resolve
 
 MODEL = "shape:llama-3.2-1b"
 
 
 @pytest.fixture
-def plug_in(monkeypatch):
+def plug_in(monkeypatch, nothing_shipped):
     def plug(device):
         monkeypatch.setattr(target, "find_device", lambda wanted: device)
         monkeypatch.setattr(target, "free_bytes", lambda device: 80 << 30)
-        monkeypatch.setattr(startup, "shipped_tunings", list)
 
     return plug
 

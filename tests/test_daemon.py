@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from dataclasses import asdict
+from pathlib import Path
 from types import SimpleNamespace
 from urllib.request import ProxyHandler, build_opener
 
@@ -85,7 +86,8 @@ def test_an_engine_starts_untuned_takes_the_device_back_and_moves_to_the_daemons
         return reply
 
     assert request().config_source == "default"
-    with daemon("--config", config("quiet = 0.2\ntrials = 12")) as running:
+    gainful = os.environ | {"PYTHONPATH": str(Path(__file__).with_name("slow_bfloat16"))} if device == "cpu" else None
+    with daemon("--config", config("quiet = 0.2\ntrials = 12"), env=gainful) as running:
         running.until(lambda: tuning_under_way(running))
         workers = running.workers()
         request()
@@ -95,6 +97,7 @@ def test_an_engine_starts_untuned_takes_the_device_back_and_moves_to_the_daemons
         [tuning] = Store().current_tunings()
         running.until(lambda: request().config_source == "tuned")
         assert (engine.config_source, asdict(engine._backend.config)) == ("tuned", tuning.config)
+        assert device != "cpu" or tuning.config["compute_dtype"] == "float32"
         check_logits(engine, folder, 24)
         jobs = running.until_all("ok").jobs
         assert (jobs["promoted"] + jobs["kept"], jobs["failed"]) == (1, 0)

@@ -14,11 +14,9 @@ MODEL = "shape:smollm2-135m", "--max-context", 2048
 
 
 @pytest.fixture(autouse=True)
-def h100(monkeypatch):
+def h100(monkeypatch, nothing_shipped):
     monkeypatch.setattr(target, "find_device", lambda wanted: CARDS["sm_90"])
     monkeypatch.setattr(target, "free_bytes", lambda device: 80 << 30)
-    monkeypatch.setattr("kogtune.engine.startup.shipped_tunings", list)
-    monkeypatch.setattr("kogtune.history.shipped_tunings", list)
 
 
 @pytest.fixture

@@ -119,6 +119,7 @@ def test_auto_takes_the_fastest_stored_placement_and_named_devices_stay(host, ko
     assert found("--devices", "0,1") == ("nearest", "01")
 
 
+@pytest.mark.usefixtures("nothing_shipped")
 def test_a_rehearsals_tuning_serves_no_engine_and_is_reported_as_a_projection(kogtune, kogtune_json, tmp_path):
     store_tuning("laneformer-2b", 3000, rehearsal=Rehearsal(4, 2.0))
     for where in ([], ["--devices", "auto"], ["--devices", "0,1,2,3"]):
