@@ -10,6 +10,7 @@ import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,6 @@ from kogtune.db import schema
 from kogtune.db.records import StoreError
 
 _LOCK_TIMEOUT_S = 60
-_WRITER = secrets.token_hex(4)  # once, as Python 3.12's pathlib never frees a name that it has seen
 
 
 @contextmanager
@@ -62,7 +62,7 @@ def in_memory() -> closing[duckdb.DuckDBPyConnection]:
 
 def write_whole(path: Path, content: bytes, durable: bool = False) -> None:
     """For other files: a reader sees the old content or the new, and a failure leaves the old."""
-    draft = path.with_name(f".{_WRITER}-{os.getpid()}-{threading.get_ident()}.draft")
+    draft = path.with_name(_draft_name(os.getpid(), threading.get_ident()))
     try:
         draft.write_bytes(content)
         if durable:
@@ -70,6 +70,11 @@ def write_whole(path: Path, content: bytes, durable: bool = False) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@cache  # one for each writer: pathlib interns each name, so a new one for every write would make memory grow
+def _draft_name(_process: int, _thread: int) -> str:
+    return f".{secrets.token_hex(8)}.draft"
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, astuple, fields
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ class Store:
         self.path = Path(os.path.expanduser(path or default))
         self._draft: DuckDBPyConnection | None = None
 
-    @property
+    @cached_property
     def folder(self) -> Path:
         """Where engines and the daemon leave things for each other."""
         return Path(f"{os.path.realpath(self.path)}.d")

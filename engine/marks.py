@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from enum import IntEnum
+from functools import cache
 from pathlib import Path
 from urllib.parse import quote
 
@@ -35,7 +36,7 @@ class Marks:
     def __init__(self, folder: Path, device_uuid: str | None = None) -> None:
         """With no device, the host's."""
         folder.mkdir(parents=True, exist_ok=True)
-        path = folder / f"{quote(device_uuid or 'host', safe='')}.marks"
+        path = folder / _file_name(device_uuid)
         is_readers = path.exists() and not os.access(path, os.W_OK)  # a shared lock needs no more
         self._file = os.open(path, os.O_RDONLY if is_readers else os.O_RDWR | os.O_CREAT, 0o666)
         self.close = weakref.finalize(self, os.close, self._file)
@@ -94,6 +95,11 @@ class Marks:
         question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, stop - start, 0)
         kind, _, at, _, _ = _FLOCK.unpack(fcntl.fcntl(self._file, fcntl.F_OFD_GETLK, question))
         return None if kind == fcntl.F_UNLCK else max(int(at), start)
+
+
+@cache  # pathlib interns each name, and Python's table of those grows if they keep coming and going
+def _file_name(device_uuid: str | None) -> str:
+    return f"{quote(device_uuid or 'host', safe='')}.marks"
 
 
 def engine_marks(folder: Path, device_uuid: str | None = None) -> Marks | None:

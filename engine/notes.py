@@ -55,7 +55,7 @@ class Inbox:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._known: dict[tuple[int, int, str], Note | None] = {}
+        self._known: dict[tuple[int, int, Path], Note | None] = {}
 
     def read(self) -> Sequence[Note]:
         stamps = []
@@ -65,9 +65,9 @@ class Inbox:
                     if (status := entry.stat()).st_mtime < time.time() - LIFETIME_S:
                         Path(entry).unlink()
                     else:
-                        stamps.append((status.st_mtime_ns, status.st_ino, entry.path))
+                        stamps.append((status.st_mtime_ns, status.st_ino, Path(entry)))
         newest = sorted(sorted(stamps)[-_MAX_NOTES:], key=lambda stamp: stamp[-1])
-        self._known = {it: self._known[it] if it in self._known else _read(Path(it[-1])) for it in newest}
+        self._known = {it: self._known[it] if it in self._known else _read(it[-1]) for it in newest}
         return [note for note in self._known.values() if note]
 
 
