@@ -179,6 +179,16 @@ def test_only_a_gain_beyond_the_noise_is_promoted():
     assert winner([100, 103, 106], 0.001, 0) == 2
 
 
+def test_a_large_gain_is_promoted_on_a_host_whose_speed_swings_severalfold():
+    chance = random.Random(0)
+
+    def run(config):
+        return Trial(config, 80, "ok", (1, 30)[config["n"]] * chance.lognormvariate(0, 0.8))
+
+    configs = [{"n": 0}, {"n": 1}]
+    assert all(confirm.pick(confirm.race(configs, run), configs[0], run).config["n"] for _ in range(1000))
+
+
 def test_a_finalist_or_an_incumbent_that_fails_is_out():
     assert winner([100, None], 0.0, 0) == 0
     assert winner([None, 50], 0.0, 0) == 1

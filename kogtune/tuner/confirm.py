@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from math import sqrt
+from math import log, sqrt
 from statistics import mean, median, stdev
 
 from kogtune.db.records import Parameters, Trial
@@ -26,8 +26,8 @@ class Contender:
         return median(self.speeds)
 
     def gains(self, other: "Contender") -> list[float]:
-        """Round by round, so that drift cancels."""
-        return [ours / theirs - 1 for ours, theirs in zip(self.speeds, other.speeds, strict=True)]
+        """Round by round, so that drift cancels. As logarithms, or one freak round would hide even a large gain."""
+        return [log(ours / theirs) for ours, theirs in zip(self.speeds, other.speeds, strict=True)]
 
     def beats(self, other: "Contender") -> bool:
         gains = self.gains(other)
