@@ -73,6 +73,11 @@ class Tuning:
         """The same measurement, as a new row."""
         return replace(self, origin=origin, pinned=pinned)
 
+    @property
+    def whole_tokens_per_s(self) -> float | None:
+        """The speed that an engine should see, unless it was timed on fewer layers."""
+        return None if self.layers else self.tokens_per_s
+
     def is_timed_like(self, other: "Tuning") -> bool:
         return (self.context, self.layers) == (other.context, other.layers)
 

@@ -104,7 +104,7 @@ class Presence:
         sample = Sample(
             at=time.time(), position=position, config=asdict(choice.config), tokens_per_s=speed, cause=cause
         )
-        stored = choice.tuning.tokens_per_s if choice.tuning and not choice.tuning.layers else 0
+        stored = (choice.tuning and choice.tuning.whole_tokens_per_s) or 0
         self._timings.append(_Timing(context_range(request.context), sample, is_slow=speed < notes.SLOW * stored))
 
     def _is_shared(self) -> bool:

@@ -44,9 +44,8 @@ class Status(BaseModel):
 
 
 def line_for(item: Item, state: State, waiting: str | None = None) -> Line:
-    tuning = item.finding and item.finding.tuning
-    is_own = item.finding and tuning and tuning.key == item.finding.key and not tuning.layers
-    speed = tuning.tokens_per_s if tuning and is_own else None
+    found = item.finding
+    speed = found.tuning.whole_tokens_per_s if found and found.tuning and found.tuning.key == found.key else None
     return Line(
         subject=item.subject, state=state, trigger=item.trigger, reason=item.reason, waiting=waiting, tokens_per_s=speed
     )
