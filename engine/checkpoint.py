@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from kogtune.engine.errors import KogtuneError, first_line
 from kogtune.engine.files import ModelFiles
 from kogtune.engine.pieces import HEAD, embedding_name, pieces
+from kogtune.engine.settings import Config
 from kogtune.engine.source import ModelSource
 from kogtune.engine.spec import ModelSpec
 from kogtune.engine.text import Tokenizer, load_tokenizer
@@ -63,12 +65,9 @@ class Checkpoint(ModelSource):
     def load_tokenizer(self) -> Tokenizer:
         return load_tokenizer(self._files.folder, self.config)
 
-    def end_tokens(self) -> frozenset[int]:
-        found: set[int] = set()
-        for config in (self.config, self._files.read_json("generation_config.json") or {}):
-            ids = config.get("eos_token_id")
-            found.update(token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int))
-        return frozenset(found)
+    @cached_property
+    def generation_config(self) -> Config:
+        return self._files.read_json("generation_config.json") or {}
 
     @contextmanager
     def _open(self) -> Iterator[dict[str, Any]]:

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from kogtune.db.lookup import Source
 from kogtune.db.store import Store
+from kogtune.engine.controls import Controls
 from kogtune.engine.errors import KogtuneError, first_line
 from kogtune.engine.marks import loading
+from kogtune.engine.prefix import Prefix
 from kogtune.engine.presence import Presence
 from kogtune.engine.reply import Reply, Stream
-from kogtune.engine.request import Prompt, checked_ids, end_tokens, make_request
+from kogtune.engine.request import Prompt, Request, checked_ids, make_request
 from kogtune.engine.startup import Choice, Tunings
 from kogtune.engine.target import Target
 from kogtune.engine.upkeep import Upkeep
@@ -28,7 +30,7 @@ class Decoder:
         target.source.check(target.placement.spec)
         self._tunings = Tunings(target, store)
         self._target = self._tunings.target
-        self._end_tokens = end_tokens(self._target)
+        _ = self._target.source.end_tokens, self._target.source.controls  # a bad file shows before the weights load
         choice = self._tunings.choose(context=1)
         if choice.source == "default":
             log.warning("Using the default config: %s.", choice.reason)
@@ -38,6 +40,7 @@ class Decoder:
             log.info("%s has random weights, so its output means nothing.", target.source.name)
         self._backend, _ = self._target.load()
         self._backend.configure(choice.config)
+        self._prefix = Prefix()
         self._turn = threading.RLock()
         self._latest: tuple[weakref.ref[Stream], Generator[int, None, None]] | None = None
         self._latest_context = 1
@@ -70,44 +73,56 @@ class Decoder:
         self,
         prompt: Prompt,
         max_tokens: int = 64,
-        temperature: float = 0.0,
+        temperature: float | None = 0.0,
         seed: int | None = None,
         *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
         ignore_end: bool = False,
     ) -> Reply:
         """Continue text or token ids, or answer chat messages.
 
-        The reply ends at an end token (unless `ignore_end`), at `max_tokens`, or when the context is full.
+        The reply ends at an end token (unless `ignore_end`), at `max_tokens`, or when the context is full. A
+        temperature or filter of None is the one in the checkpoint's generation config.
         """
-        with self.stream(prompt, max_tokens, temperature, seed, ignore_end=ignore_end) as stream:
+        controls = Controls(temperature, seed, top_k, top_p, min_p)
+        with self._start(make_request(self._target, prompt, max_tokens, controls, ignore_end)) as stream:
             return stream.reply()
 
     def stream(
         self,
         prompt: Prompt,
         max_tokens: int = 64,
-        temperature: float = 0.0,
+        temperature: float | None = 0.0,
         seed: int | None = None,
         *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
         ignore_end: bool = False,
     ) -> Stream:
         """As `generate`, but yields the text as it is made."""
-        ends = frozenset() if ignore_end else self._end_tokens
-        request = make_request(self._target, prompt, max_tokens, temperature, seed, ends)
-        with self._turn:
-            choice = self._take_turn(request.context)
-            tokens = self._presence.serving(self._backend.decode(request.prompt, request.sampling), request, choice)
-            stream = Stream(tokens, request, self._target, choice.source, self._turn)
-            self._latest = weakref.ref(stream), tokens
-        return stream
+        controls = Controls(temperature, seed, top_k, top_p, min_p)
+        return self._start(make_request(self._target, prompt, max_tokens, controls, ignore_end))
 
     def logits(self, token_ids: Sequence[int]) -> Tensor:
         """`[len(token_ids), vocab]` in fp32 on the CPU, each position computed by the decode path."""
         ids = checked_ids(self._target, token_ids)
         with self._turn:
             self._take_turn(len(ids))
+            self._prefix.forget()
             with self._presence.busy():
                 return self._backend.logits(ids)
+
+    def _start(self, request: Request) -> Stream:
+        with self._turn:
+            choice = self._take_turn(request.context)
+            tokens = self._presence.serving(self._prefix.decode(self._backend, request), request, choice)
+            cached = self._prefix.reusable(request.prompt)
+            stream = Stream(tokens, request, self._target, choice.source, cached, self._turn)
+            self._latest = weakref.ref(stream), tokens
+        return stream
 
     def _take_turn(self, context: int) -> Choice:
         """There is one cache, so an earlier reply that someone may still read is finished first."""
@@ -134,7 +149,9 @@ class Decoder:
 
     def _configure(self, tunings: Tunings, context: int) -> Choice:
         """A config that won't load costs a warning, and no request."""
-        choice = self._choose(tunings, context)
+        choice, spec = self._choose(tunings, context), self._target.placement.spec
+        if len({self._backend.compute_dtype(it.config, spec) for it in (choice, self._working)}) > 1:
+            self._prefix.forget()  # the cache is made anew
         try:
             self._backend.configure(choice.config)
         except (KogtuneError, RuntimeError) as error:

@@ -3,7 +3,7 @@
 This is the outline, and what passes between lanes. A list has a tensor for each shard, on that shard's device.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kogtune.engine.cache import Allocator, KVCache
 from kogtune.engine.shard import Shard
+from kogtune.engine.spans import PlainSpan, Span
 from kogtune.engine.spec import ModelSpec
 from kogtune.engine.weights import Weights
 from kogtune.kernels.split import Split
@@ -48,20 +49,23 @@ class Transformer:
     def split(self) -> Split:
         return self.shards[0].weights.split
 
-    def prefill(self, token_ids: Sequence[int]) -> None:
-        for start in range(0, len(token_ids), PREFILL_CHUNK):
-            self.forward(token_ids[start : start + PREFILL_CHUNK], start)
+    def prefill(self, token_ids: Sequence[int], start: int = 0) -> None:
+        for position, chunk in chunks(token_ids, start):
+            self.forward(chunk, position)
 
-    @torch.no_grad()
     def forward(self, token_ids: Sequence[int], start: int) -> Sharded:
         """Cache the tokens from position `start` on, and return their final states."""
+        return self.run(token_ids, [PlainSpan(shard.cache, start, len(token_ids)) for shard in self.shards])
+
+    @torch.no_grad()
+    def run(self, token_ids: Sequence[int] | Tensor, spans: Sequence[Span]) -> Sharded:
         embedded = self._all_reduce([shard.embed(token_ids) for shard in self.shards])
         states = [x.to(self.residual_dtype).expand(self.split.local_lanes, -1, -1) for x in embedded]
         in_flight: dict[int, Sharded] = {}
         with sdpa_kernel(_ATTENTION_KERNELS):
             for module in range(2 * self.split.whole.layers):
                 layer, run = module // 2, Shard.ffn if module % 2 else Shard.attention
-                outputs = [run(shard, x, layer, start) for shard, x in zip(self.shards, states, strict=True)]
+                outputs = [run(it, x, layer, span) for it, x, span in zip(self.shards, states, spans, strict=True)]
                 states = _add(states, self._update(outputs, module, in_flight))
         return states
 
@@ -105,6 +109,11 @@ class Transformer:
         return list(comm.broadcast(total, [part.device for part in parts]))  # type: ignore[no-untyped-call]
 
 
+def chunks(token_ids: Sequence[int], start: int) -> Iterator[tuple[int, Sequence[int]]]:
+    """Each with its first position."""
+    return ((start + at, token_ids[at : at + PREFILL_CHUNK]) for at in range(0, len(token_ids), PREFILL_CHUNK))
+
+
 def join_logits(parts: Sharded, vocab: int) -> Tensor:
     """Without the padding. A rehearsal has only the first shard's."""
     joined = parts[0] if len(parts) == 1 else torch.cat([part.to(parts[0].device) for part in parts], 1)
@@ -112,9 +121,12 @@ def join_logits(parts: Sharded, vocab: int) -> Tensor:
 
 
 def working_bytes(split: Split, context: int) -> int:
-    """An upper estimate of what a shard allocates for one chunk of prefill: activations, and the attention mask."""
+    """An upper estimate of what a shard allocates for one chunk of prefill: activations, and the attention mask.
+
+    Activations count twice, as CUDA graphs keep their own.
+    """
     dims, in_flight = split.lane, split.whole.delay.layers if split.whole.delay else 0
-    lane_bytes = 16 * (dims.ffn + (1 + in_flight) * dims.hidden + dims.qkv.outputs)
+    lane_bytes = 2 * 16 * (dims.ffn + (1 + in_flight) * dims.hidden + dims.qkv.outputs)
     return min(PREFILL_CHUNK, context) * (split.local_lanes * lane_bytes + 16 * context)
 
 

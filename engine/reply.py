@@ -31,6 +31,7 @@ class Reply:
     random_weights: bool  # the model is a shape, so the reply means nothing
     first_token_ms: float | None
     tokens_per_s: float | None  # from the first token to the last; None for fewer than two
+    cached_tokens: int = 0  # of the prompt, that needed no prefill
 
 
 class Stream(Iterator[str]):
@@ -45,11 +46,12 @@ class Stream(Iterator[str]):
         request: Request,
         target: Target,
         source: Source,
+        cached_tokens: int,
         turn: "threading.RLock",
     ) -> None:
         self._tokens, self._sampling, self._source, self._turn = tokens, request.sampling, source, turn
         self._text = TextStream(target.tokenizer, () if request.is_chat else request.prompt[-_CONTEXT_TOKENS:])
-        self._random_weights = target.source.random_weights
+        self._random_weights, self._cached_tokens = target.source.random_weights, cached_tokens
         self._token_ids: list[int] = []
         self._pieces: list[str] = []
         self._times: list[float] = []
@@ -80,6 +82,7 @@ class Stream(Iterator[str]):
             random_weights=self._random_weights,
             first_token_ms=(times[0] - self._started) * 1e3 if times else None,
             tokens_per_s=decode_speed(times) if len(times) > 1 else None,
+            cached_tokens=self._cached_tokens,
         )
 
     def close(self) -> None:
@@ -104,6 +107,9 @@ class Stream(Iterator[str]):
     def _receive(self) -> None:
         try:
             token = next(self._tokens)
+        except StopIteration:  # the request was abandoned
+            self._finish("cancelled")
+            return
         except BaseException as error:
             self._finish("cancelled")
             if not isinstance(error, Exception):

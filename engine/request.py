@@ -1,12 +1,14 @@
 """Turns what a caller passed into token ids and sampling settings, or says what is wrong with it."""
 
+import json
 import operator
-import secrets
+import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Integral, Real
+from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
+from kogtune.engine.controls import Controls
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.sampling import Sampling
 from kogtune.engine.target import Target
@@ -14,8 +16,8 @@ from kogtune.engine.text import Messages
 
 Prompt = str | Messages | Sequence[int]
 
-MAX_TEMPERATURE = 1000
 _MAX_CHARACTERS_PER_TOKEN = 64  # text longer than this for each position is refused without tokenizing it
+_USUAL_REPLY = 512  # tokens, for choosing a config when only the context limits the reply
 
 
 @dataclass(frozen=True)
@@ -23,31 +25,27 @@ class Request:
     prompt: list[int]
     sampling: Sampling
     is_chat: bool
-
-    @property
-    def context(self) -> int:
-        return len(self.prompt) + self.sampling.max_tokens
+    context: int  # that it is expected to reach
+    abandoned: threading.Event = field(default_factory=threading.Event)  # any thread may set it
 
 
 def make_request(
-    target: Target, prompt: Prompt, max_tokens: int, temperature: float, seed: int | None, end_tokens: frozenset[int]
+    target: Target,
+    prompt: Prompt,
+    max_tokens: int | None,
+    controls: Controls,
+    ignore_end: bool = False,
+    variables: Mapping[str, Any] | None = None,
 ) -> Request:
-    if not isinstance(max_tokens, Integral) or max_tokens < 1:
+    """`variables` are for the chat template."""
+    if max_tokens is not None and (not isinstance(max_tokens, Integral) or max_tokens < 1):
         raise KogtuneError(f"max_tokens must be a whole number of at least 1, not {max_tokens!r}")
-    if not isinstance(temperature, Real) or not 0 <= temperature <= MAX_TEMPERATURE:
-        raise KogtuneError(f"temperature must be from 0 to {MAX_TEMPERATURE}, not {temperature!r}")
-    if seed is not None and not isinstance(seed, Integral):
-        raise KogtuneError(f"seed must be a whole number, not {seed!r}")
-    token_ids, is_chat = _encode(target, prompt)
+    token_ids, is_chat = _encode(target, prompt, variables or {})
     target.require_context(len(token_ids) + 1, f"a prompt of {len(token_ids):,} tokens, with one more for the reply,")
-    room = target.placement.max_context - len(token_ids)
-    seed = secrets.randbits(64) if seed is None else int(seed) % 2**64
-    return Request(token_ids, Sampling(min(int(max_tokens), room), float(temperature), seed, end_tokens), is_chat)
-
-
-def end_tokens(target: Target) -> frozenset[int]:
-    named = target.source.end_tokens() | {target.tokenizer.end_token}
-    return frozenset(token for token in named if token is not None and 0 <= token < target.placement.spec.dims.vocab)
+    room, vocab = target.placement.max_context - len(token_ids), target.placement.spec.dims.vocab
+    end_tokens = frozenset(token for token in target.source.end_tokens if 0 <= token < vocab and not ignore_end)
+    sampling = controls.sampling(target.source.controls, min(int(max_tokens or room), room), end_tokens)
+    return Request(token_ids, sampling, is_chat, len(token_ids) + min(int(max_tokens or _USUAL_REPLY), room))
 
 
 def checked_ids(target: Target, token_ids: Any) -> list[int]:
@@ -66,7 +64,7 @@ def checked_ids(target: Target, token_ids: Any) -> list[int]:
     return ids
 
 
-def _encode(target: Target, prompt: Any) -> tuple[list[int], bool]:
+def _encode(target: Target, prompt: Any, variables: Mapping[str, Any]) -> tuple[list[int], bool]:
     if isinstance(prompt, str):
         _check_text(target, prompt)
         return checked_ids(target, target.tokenizer.encode(prompt)), False
@@ -77,7 +75,10 @@ def _encode(target: Target, prompt: Any) -> tuple[list[int], bool]:
             ):
                 raise KogtuneError(f"message {number} must have a 'role' and a 'content', both text")
         _check_text(target, "".join(message["role"] + message["content"] for message in prompt))
-        return checked_ids(target, target.tokenizer.encode_chat(prompt)), True
+        calls = [message["tool_calls"] for message in prompt if "tool_calls" in message]
+        if calls or variables:
+            _check_text(target, json.dumps([calls, variables], ensure_ascii=False, default=str))
+        return checked_ids(target, target.tokenizer.encode_chat(prompt, **variables)), True
     return checked_ids(target, prompt), False
 
 

@@ -1,5 +1,6 @@
-"""How a reply's tokens are chosen, and the torch twin of kernels/sampling.py."""
+"""How a reply's tokens are chosen, and the torch twin of kernels/sampling.py and kernels/common/filters.py."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,12 +17,36 @@ class Sampling:
     temperature: float = 0.0
     seed: int = 0  # 64 bits, unsigned
     end_tokens: frozenset[int] = frozenset()
+    top_k: int = 0  # 0 for no limit
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    @property
+    def is_filtered(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+    @property
+    def min_p_gap(self) -> float:
+        """How far below the highest logit min-p keeps one."""
+        return -self.temperature * math.log(self.min_p) if self.min_p else math.inf
 
     def choose(self, logits: Tensor, position: int) -> int:
         """The token that follows `position`."""
-        if self.temperature > 0:
-            logits = logits.cpu() + self.temperature * gumbel_noise(self.seed, position, len(logits))
-        return int(logits.argmax())
+        if self.temperature == 0:
+            return int(logits.argmax())
+        if self.is_filtered:
+            logits = logits.masked_fill(logits < self._floor(logits), -math.inf)
+        return int((logits.cpu() + self.temperature * gumbel_noise(self.seed, position, len(logits))).argmax())
+
+    def _floor(self, logits: Tensor) -> Tensor:
+        """The lowest logit that is kept. Top-p weighs what top-k left, as in transformers. Ties stay together."""
+        falling = logits.sort(descending=True).values
+        if 0 < self.top_k < len(falling):
+            falling = falling[~(falling < falling[self.top_k - 1])]
+        if self.top_p < 1:
+            reached = torch.softmax(falling.double() / self.temperature, 0).cumsum(0)
+            falling = falling[: 1 + int((reached < self.top_p).sum())]
+        return torch.maximum(falling[-1], falling[0] - self.min_p_gap)
 
 
 def gumbel_noise(seed: int, position: int, vocab: int) -> Tensor:

@@ -102,9 +102,6 @@ class Shape(ModelSource):
     def load_tokenizer(self) -> Tokenizer:
         return ByteTokenizer()
 
-    def end_tokens(self) -> frozenset[int]:
-        return frozenset()
-
 
 def _randomised(weights: Weights) -> Weights:
     """Each tensor is drawn whole, so that the model is the same however it is split."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kogtune.engine.cache import KVCache
+from kogtune.engine.spans import Span
 from kogtune.engine.weights import Projection, Weights
 
 
@@ -19,21 +20,21 @@ class Shard:
     cache: KVCache
     norm_eps: float
 
-    def embed(self, token_ids: Sequence[int]) -> Tensor:
+    def embed(self, token_ids: Sequence[int] | Tensor) -> Tensor:
         """`[1, tokens, hidden]`, with zeros for the tokens whose rows are another shard's."""
         table = self.weights.embedding
-        rows = torch.tensor([token_ids], device=table.device)
+        rows = torch.as_tensor(token_ids, device=table.device)[None]
         if self.weights.split.shards == 1:
             return table[rows]
-        rows -= self.weights.shard * len(table)
+        rows = rows - self.weights.shard * len(table)
         held = (rows >= 0) & (rows < len(table))
         return torch.where(held[..., None], table[rows * held], 0)
 
-    def attention(self, x: Tensor, layer: int, start: int) -> Tensor:
+    def attention(self, x: Tensor, layer: int, span: Span) -> Tensor:
         qkv = self._project(x, self.weights.qkv, layer)
-        return self._project(self._attend(qkv, layer, start, x.dtype), self.weights.out, layer)
+        return self._project(self._attend(qkv, layer, span, x.dtype), self.weights.out, layer)
 
-    def ffn(self, x: Tensor, layer: int, start: int) -> Tensor:
+    def ffn(self, x: Tensor, layer: int, span: Span) -> Tensor:
         gate, up = self._project(x, self.weights.gate_up, layer).chunk(2, -1)
         return self._project(functional.silu(gate) * up, self.weights.down, layer)
 
@@ -52,30 +53,18 @@ class Shard:
             return x.to(dtype) @ weight.to(dtype).mT
         return functional.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
-    def _attend(self, qkv: Tensor, layer: int, start: int, dtype: torch.dtype) -> Tensor:
+    def _attend(self, qkv: Tensor, layer: int, span: Span, dtype: torch.dtype) -> Tensor:
         """The cache has the first lane's KV heads, then the second's, so lanes attend as one model would."""
-        dims, cache, (lanes, tokens, _) = self.weights.split.lane, self.cache, qkv.shape
-        end = start + tokens
+        dims, (lanes, tokens, _) = self.weights.split.lane, qkv.shape
         heads = qkv.view(lanes, tokens, -1, dims.head_dim).transpose(1, 2)  # [lanes, heads, tokens, head_dim]
         q, k, v = torch.split(heads, [dims.heads, dims.kv_heads, dims.kv_heads], 1)
         q, k = q.to(dtype), k.to(dtype)
         if (gain := self.weights.qk_gain) is not None:
             q, k = self.normalise(q) * gain[layer, 0], self.normalise(k) * gain[layer, 1]
-        rotated = _rotate(torch.cat((q, k), 1), cache.cos[start:end], cache.sin[start:end]).to(v.dtype)
+        rotated = _rotate(torch.cat((q, k), 1), span.cos, span.sin).to(v.dtype)
         q, k = rotated[:, : dims.heads], rotated[:, dims.heads :]
-        cache.keys[layer, :, start:end], cache.values[layer, :, start:end] = k.flatten(0, 1), v.flatten(0, 1)
-
-        window = dims.windows[layer] or end
-        oldest = max(start + 1 - window, 0)
-        # KV heads are the batch, so a group shares them with no copy.
-        q = q.reshape(lanes * dims.kv_heads, -1, tokens, dims.head_dim)
-        k, v = (kept[layer, :, None, oldest:end].expand(-1, q.shape[1], -1, -1) for kept in (cache.keys, cache.values))
-        plainly_causal, mask = start == 0 and window >= end, None
-        if tokens > 1 and not plainly_causal:
-            age = torch.arange(start, end, device=q.device)[:, None] - torch.arange(oldest, end, device=q.device)
-            mask = (age >= 0) & (age < window)
-        attended = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=plainly_causal)
-        return torch.unflatten(attended, 0, (lanes, -1)).permute(0, 3, 1, 2, 4).flatten(2)
+        attended = span.attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), layer, dims.windows[layer])
+        return torch.unflatten(attended, 0, (lanes, -1)).transpose(1, 2).flatten(2)
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 
+from kogtune.engine.controls import Controls
 from kogtune.engine.settings import Config
 from kogtune.engine.spec import ModelSpec
 from kogtune.engine.text import Tokenizer
@@ -22,6 +23,20 @@ class ModelSource(ABC):
     def tokenizer(self) -> Tokenizer:
         return self.load_tokenizer()
 
+    @cached_property
+    def generation_config(self) -> Config:
+        return {}
+
+    @cached_property
+    def controls(self) -> Controls:
+        return Controls.recommended(self.generation_config)
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        named = [config.get("eos_token_id") for config in (self.config, self.generation_config)]
+        listed = (token for ids in named for token in (ids if isinstance(ids, list) else [ids]))
+        return frozenset(token for token in (*listed, self.tokenizer.end_token) if isinstance(token, int))
+
     @abstractmethod
     def check(self, spec: ModelSpec) -> None:
         """Raise if the weights are incomplete, without loading them."""
@@ -32,6 +47,3 @@ class ModelSource(ABC):
 
     @abstractmethod
     def load_tokenizer(self) -> Tokenizer: ...
-
-    @abstractmethod
-    def end_tokens(self) -> frozenset[int]: ...

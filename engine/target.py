@@ -31,7 +31,7 @@ from kogtune.engine.devices import (
     mismatch,
     peer_groups,
 )
-from kogtune.engine.errors import KogtuneError, first_line
+from kogtune.engine.errors import ContextError, KogtuneError, first_line
 from kogtune.engine.families import read_spec
 from kogtune.engine.memory import fitted
 from kogtune.engine.placement import Placement, Rehearsal
@@ -109,7 +109,7 @@ class Target:
         held, own = self.placement.max_context, self.placement.spec.context
         if context > held:
             cure = "shorten it" if held == own else f"shorten it, or raise --max-context (the model allows {own:,})"
-            raise KogtuneError(f"{purpose} doesn't fit the context of {held:,} tokens; {cure}")
+            raise ContextError(f"{purpose} doesn't fit the context of {held:,} tokens; {cure}")
 
     @torch.inference_mode(False)  # or the cache could be written only in that mode
     def load(self) -> tuple[Backend[Any], list[Weights]]:

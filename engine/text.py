@@ -5,7 +5,7 @@ import json
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,12 +22,13 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 class Tokenizer(ABC):
     end_token: int | None = None
     has_chat_template = True
+    tool_template = ""  # the source of the template that a chat with tools would go through
 
     @abstractmethod
     def encode(self, text: str) -> list[int]: ...
 
     @abstractmethod
-    def encode_chat(self, messages: Messages) -> list[int]: ...
+    def encode_chat(self, messages: Messages, **variables: Any) -> list[int]: ...
 
     @abstractmethod
     def decode(self, token_ids: Sequence[int]) -> str: ...
@@ -39,7 +40,7 @@ class ByteTokenizer(Tokenizer):
     def encode(self, text: str) -> list[int]:
         return list(text.encode())
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(self, messages: Messages, **variables: Any) -> list[int]:
         return self.encode("".join(f"{message['role']}: {message['content']}\n" for message in messages))
 
     def decode(self, token_ids: Sequence[int]) -> str:
@@ -52,7 +53,7 @@ class NoTokenizer(Tokenizer):
     def encode(self, text: str) -> list[int]:
         raise KogtuneError("this checkpoint has no tokenizer; add its tokenizer.json, or give the prompt as token ids")
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(self, messages: Messages, **variables: Any) -> list[int]:
         return self.encode("")
 
     def decode(self, token_ids: Sequence[int]) -> str:
@@ -64,6 +65,8 @@ class PretrainedTokenizer(Tokenizer):
         self._tokenizer = tokenizer
         self.end_token = tokenizer.eos_token_id
         self.has_chat_template = bool(tokenizer.chat_template)
+        with suppress(ValueError):  # it has none
+            self.tool_template = tokenizer.get_chat_template(tools=[])
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = self._tokenizer.encode(text, verbose=False)
@@ -72,11 +75,13 @@ class PretrainedTokenizer(Tokenizer):
         doubled = ids[:2] == [begin, begin] and self._tokenizer.encode("")[:1] == [begin]
         return ids[doubled:]
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(self, messages: Messages, **variables: Any) -> list[int]:
         if not self.has_chat_template:
             raise KogtuneError("this checkpoint has no chat template; give the prompt as plain text")
         try:
-            text = self._tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
+            text = self._tokenizer.apply_chat_template(
+                list(messages), add_generation_prompt=True, tokenize=False, **variables
+            )
         except Exception as error:  # a template may raise anything
             raise KogtuneError(f"the chat template refused the messages: {first_line(error)}") from error
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))  # the template has the BOS

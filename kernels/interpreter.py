@@ -62,6 +62,7 @@ def _take_over_triton() -> None:
         if hasattr(record, "__triton_aggregate__"):
             record.__setattr__ = _set_field
     tl.tensor.__index__ = lambda self: self.handle.data.item()  # NumPy 2.4 refuses `int` of a one-element array
+    tl.condition = lambda condition, **_hints: condition  # or a loop that has hints would never end
     interpreter.interpreter_semantic.to_tensor = _assigned
     builder = interpreter.interpreter_builder
     builder.cast_impl = _cast

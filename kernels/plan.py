@@ -19,6 +19,7 @@ from kogtune.kernels.split import Split
 BATCH = tl.constexpr(32)  # slots whose results a program holds at once
 MAX_SPLITS = 16
 GROUP_WORDS = 4  # words are polled 16 bytes at a time
+TALLY_WORDS = tl.constexpr(16)  # from each program
 BUFFER_ALIGNMENT_WORDS = 64  # no two buffers share a cache line
 _FOLDS = 1, 2, 4
 _TILES_PER_WAIT = 2  # about what each further run of columns costs in polls
@@ -38,6 +39,7 @@ class Buffers(NamedTuple):
     activations: int
     votes: int
     residual: int  # at full precision; each word is private to the program that owns its row
+    tallies: int
     end: int
 
 
@@ -151,6 +153,7 @@ class Plan:
             activations=dims.ffn,
             votes=2 * self.programs * GROUP_WORDS,
             residual=dims.hidden,
+            tallies=2 * self.programs * TALLY_WORDS.value,
             end=0,
         )
         padded = (round_up(size, BUFFER_ALIGNMENT_WORDS) for size in sizes[:-1])

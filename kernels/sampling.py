@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 ID_BITS = tl.constexpr(24)
-MAX_VOCAB = 1 << 24
-_ID_MASK = tl.constexpr(MAX_VOCAB - 1)
+MAX_VOCAB = (1 << 24) - 1  # a word's payload can count its tokens
+_ID_MASK = tl.constexpr(MAX_VOCAB)
 
 
 @triton.jit
@@ -20,7 +20,7 @@ def _splitmix64(state: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def gumbel_noise(seed: tl.tensor, position: tl.tensor, ids: tl.tensor) -> tl.tensor:
+def _gumbel_noise(seed: tl.tensor, position: tl.tensor, ids: tl.tensor) -> tl.tensor:
     """A function of its arguments alone, so a reply doesn't depend on which program scored which id."""
     counter = (position.to(tl.uint64) << ID_BITS) | ids.to(tl.uint64)
     bits = _splitmix64(_splitmix64(seed) ^ counter) >> 41
@@ -29,11 +29,27 @@ def gumbel_noise(seed: tl.tensor, position: tl.tensor, ids: tl.tensor) -> tl.ten
 
 
 @triton.jit
+def noisy_scores(request: tl.tuple, step: tl.tensor, ids: tl.tensor, logits: tl.tensor) -> tl.tensor:
+    return logits + request.temperature * _gumbel_noise(request.seed, request.start + step, ids)
+
+
+@triton.jit
+def ordered(values: tl.tensor) -> tl.tensor:
+    """Keys from 0 to 2**32 - 1, in the order of the fp32 values."""
+    bits = values.to(tl.int32, bitcast=True)
+    return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64) + 0x80000000
+
+
+@triton.jit
+def from_ordered(keys: tl.tensor) -> tl.tensor:
+    bits = (keys - 0x80000000).to(tl.int32)
+    return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def rank(scores: tl.tensor, ids: tl.tensor) -> tl.tensor:
     """A 56-bit integer that orders candidates by score, and ties toward the lowest id as torch does."""
-    bits = scores.to(tl.int32, bitcast=True)
-    ordered = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64) + 0x80000000
-    return (ordered << ID_BITS) | (_ID_MASK - ids).to(tl.int64)
+    return (ordered(scores) << ID_BITS) | (_ID_MASK - ids).to(tl.int64)
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from kogtune.db.store import Store
 from kogtune.engine.cache import bytes_per_position
 from kogtune.engine.decoder import Decoder
 from kogtune.engine.errors import first_line
+from kogtune.engine.reply import Reply
 from kogtune.engine.spec import DTYPE_BYTES
 from kogtune.engine.startup import Tunings
 from kogtune.engine.target import Options, Target, resolve
@@ -74,7 +75,12 @@ def _time_engine(target: Target, store: Store, workload: Workload, runs: int, st
     engine = Decoder(target, store)
     ready_s = time.perf_counter() - started
     prompt = workload.prompt(spec.dims.vocab)
-    cold, *warm = (engine.generate(prompt, workload.new_tokens, ignore_end=True) for _ in range(runs + 1))
+
+    def run() -> Reply:
+        engine._prefix.forget()  # or only the first would prefill
+        return engine.generate(prompt, workload.new_tokens, ignore_end=True)
+
+    cold, *warm = (run() for _ in range(runs + 1))
     speeds = [reply.tokens_per_s or 0.0 for reply in warm]
     peaks = map(torch.cuda.max_memory_reserved, set(target.placement.addresses))
     return {

@@ -76,8 +76,18 @@ class Backend(ABC, Generic[Config]):
         """Use this config from the next request on, compiling it if need be."""
 
     @abstractmethod
-    def decode(self, prompt: Sequence[int], sampling: Sampling) -> Generator[int, None, None]:
-        """The reply's tokens as they are made, an end token included. Closing the generator cancels."""
+    def prefill(self, token_ids: Sequence[int], start: int = 0) -> None:
+        """The cache must hold every position before `start`. What it has past these tokens is spoiled."""
+
+    @abstractmethod
+    def decode(self, prompt: Sequence[int], sampling: Sampling, cached: int = 0) -> Generator[int, None, None]:
+        """The reply's tokens as they are made, an end token included. Closing the generator cancels.
+
+        The cache already holds the prompt's `cached` first tokens, which are not all of them.
+        """
+
+    def warm_up(self) -> None:
+        """Do whatever is slow about the first prefill of each length. This spoils the cache."""
 
     def abandon(self) -> None:
         """From another thread, before the process exits: stop whatever runs on without it."""

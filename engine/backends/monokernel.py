@@ -17,6 +17,7 @@ from kogtune.engine.backends.launching import GpuLauncher, Launcher
 from kogtune.engine.backends.placed import PlacedShard
 from kogtune.engine.backends.workspace import Workspace
 from kogtune.engine.errors import KogtuneError, first_line
+from kogtune.engine.graphs import GraphedPrefill
 from kogtune.engine.placement import Placement
 from kogtune.engine.reference import Transformer, join_logits
 from kogtune.engine.sampling import Sampling
@@ -73,6 +74,8 @@ class MonokernelBackend(Backend[KernelConfig]):
         self._timeout_ms = _timeout_ms(self._launcher.default_timeout_ms)
         capacity, dtype, empty = placement.max_context, weights[0].embedding.dtype, self._launcher.empty
         self._model = Transformer.with_cache(placement.spec, weights, capacity, dtype, empty=empty)
+        can_graph = placement.device.is_gpu and not placement.device.is_amd and len(weights) == 1
+        self._graphs = GraphedPrefill(self._model) if can_graph else None
         self._shards = [PlacedShard(self._launcher, shard) for shard in self._model.shards]
         self._chosen, self._cancel = empty((capacity,), torch.int32, None), empty((1,), torch.int32, None)
         self._bound: dict[Build, list[tuple[Any, ...]]] = {}
@@ -90,15 +93,22 @@ class MonokernelBackend(Backend[KernelConfig]):
         else:
             self.config, self._build, self._in_use, self._far = config, build, workspaces, far
 
-    def decode(self, prompt: Sequence[int], sampling: Sampling) -> Generator[int, None, None]:
-        self._model.prefill(prompt[:-1])
+    def warm_up(self) -> None:
+        if self._graphs:
+            self._graphs.warm_up()
+
+    def prefill(self, token_ids: Sequence[int], start: int = 0) -> None:
+        (self._graphs or self._model).prefill(token_ids, start)
+
+    def decode(self, prompt: Sequence[int], sampling: Sampling, cached: int = 0) -> Generator[int, None, None]:
+        self.prefill(prompt[cached:-1], cached)
         yield from self._run(prompt[-1:], len(prompt) - 1, sampling, [None] * len(self._shards))
 
     def abandon(self) -> None:
         self._cancel.numpy()[0] = 1
 
     def logits(self, token_ids: Sequence[int], prefilled: int = 0) -> Tensor:
-        self._model.prefill(token_ids[:prefilled])
+        self.prefill(token_ids[:prefilled])
         vocab = min(self._placement.spec.dims.vocab, len(self._shards) * self._placement.split.shard_vocab)
         result = torch.empty(len(token_ids) - prefilled, vocab, dtype=torch.float32)
         stride = max(_LOGITS_PER_LAUNCH // vocab, 1)

@@ -17,6 +17,7 @@ class PlacedShard:
         self.device = cache.keys.device
         self.model = Model(*(self._place(field) if isinstance(field, Tensor) else field for field in _model(shard)))
         self.cache = Cache(cache.keys, cache.values, self._place(cache.cos), self._place(cache.sin), len(cache.cos))
+        self._step_logits = self.empty_logits(1)  # for the filters
 
     def empty_logits(self, steps: int) -> Tensor:
         return self._launcher.empty((steps, self._split.shard_vocab), torch.float32, self.device)
@@ -30,7 +31,8 @@ class PlacedShard:
         cancel: Tensor,
         logits: Tensor | None,
     ) -> Request:
-        is_end = torch.zeros(self._split.whole.vocab, dtype=torch.int8)
+        vocab = self._split.whole.vocab
+        is_end = torch.zeros(vocab, dtype=torch.int8)
         is_end[list(sampling.end_tokens)] = 1
         return Request(
             start=start,
@@ -40,9 +42,13 @@ class PlacedShard:
             is_end=self._place(is_end),
             temperature=sampling.temperature,
             seed=sampling.seed,
+            filtered=int(sampling.is_filtered),
+            top_k=min(sampling.top_k or vocab, vocab),
+            top_p=sampling.top_p,
+            min_p_gap=sampling.min_p_gap,
             chosen=chosen,
             cancel=cancel,
-            logits=logits,
+            logits=self._step_logits if logits is None else logits,
             keep_logits=int(logits is not None),
         )
 

@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from kogtune.engine import reference, shard
+from kogtune.engine import reference, shard, spans
 from kogtune.engine.backends.base import Backend
 from kogtune.engine.cache import bytes_per_position
 from kogtune.engine.errors import KogtuneError
@@ -36,7 +36,7 @@ class TorchBackend(Backend[TorchConfig]):
     @staticmethod
     @cache
     def version() -> str:
-        source = hashlib.sha256("".join(map(inspect.getsource, (reference, shard))).encode())
+        source = hashlib.sha256("".join(map(inspect.getsource, (reference, shard, spans))).encode())
         return f"{source.hexdigest()[:16]}+torch-{torch.__version__}"
 
     @classmethod
@@ -79,9 +79,13 @@ class TorchBackend(Backend[TorchConfig]):
             # Widening is exact, and so is going back.
             self._model = self._in_dtype([part.weights for part in self._model.shards], dtype)
 
-    def decode(self, prompt: Sequence[int], sampling: Sampling) -> Generator[int, None, None]:
+    def prefill(self, token_ids: Sequence[int], start: int = 0) -> None:
+        with using_threads(self.config.threads):
+            self._model.prefill(token_ids, start)
+
+    def decode(self, prompt: Sequence[int], sampling: Sampling, cached: int = 0) -> Generator[int, None, None]:
         *history, token = prompt
-        self._prefill(history)
+        self.prefill(history[cached:], cached)
         for position in range(len(history), len(history) + sampling.max_tokens):
             token = sampling.choose(self._step(token, position), position)
             yield token
@@ -89,12 +93,8 @@ class TorchBackend(Backend[TorchConfig]):
                 return
 
     def logits(self, token_ids: Sequence[int], prefilled: int = 0) -> Tensor:
-        self._prefill(token_ids[:prefilled])
+        self.prefill(token_ids[:prefilled])
         return torch.stack([self._step(token_ids[at], at).cpu() for at in range(prefilled, len(token_ids))])
-
-    def _prefill(self, token_ids: Sequence[int]) -> None:
-        with using_threads(self.config.threads):
-            self._model.prefill(token_ids)
 
     def _step(self, token: int, position: int) -> Tensor:
         with using_threads(self.config.threads):

@@ -40,9 +40,13 @@ class Request(NamedTuple):
     is_end: Any  # [vocab]: 1 for a token that ends the reply
     temperature: Any
     seed: Any
+    filtered: Any  # whether the next three apply
+    top_k: Any  # at most the vocabulary
+    top_p: Any
+    min_p_gap: Any  # how far a logit may lie below the highest
     chosen: Any  # [steps], in pinned host memory
     cancel: Any  # [1], in pinned host memory
-    logits: Any  # [steps, the shard's vocabulary], written only if `keep_logits`
+    logits: Any  # [steps, the shard's vocabulary], or one step's unless `keep_logits`
     keep_logits: Any
 
 
@@ -69,6 +73,10 @@ def signature(dtype: str, shards: int) -> dict[str, Any]:
             is_end="*i8",
             temperature="fp32",
             seed="u64",
+            filtered="i32",
+            top_k="i32",
+            top_p="fp32",
+            min_p_gap="fp32",
             chosen="*i32",
             cancel="*i32",
             logits="*fp32",

@@ -15,7 +15,7 @@ from kogtune.kernels.compiler import Constants
 from kogtune.kernels.dimensions import ceil_div, round_up
 from kogtune.kernels.plan import BUFFER_ALIGNMENT_WORDS, Plan
 
-EMBEDDING, MERGE, BALLOTS, MODULES = (tl.constexpr(slot) for slot in (0, 1, 2, 4))
+EMBEDDING, MERGE, BALLOTS, TALLIES, MODULES = (tl.constexpr(slot) for slot in (0, 1, 2, 4, 6))
 
 
 @dataclass(frozen=True)

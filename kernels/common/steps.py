@@ -5,25 +5,26 @@ import triton.language as tl
 
 from kogtune.kernels.common.attention import attend
 from kogtune.kernels.common.election import HALT, elect
+from kogtune.kernels.common.filters import best_filtered, logits_row
 from kogtune.kernels.common.product import Operands, batch_at, multiply, my_slots
 from kogtune.kernels.common.program import Program
 from kogtune.kernels.common.residual import ATTENTION, FFN, add_module, embed, merge_lanes
 from kogtune.kernels.common.words import next_tag
 from kogtune.kernels.plan import BATCH
-from kogtune.kernels.sampling import gumbel_noise, rank, ranked_id
+from kogtune.kernels.sampling import noisy_scores, rank, ranked_id
 
 
 @triton.jit
 def run_steps(program: Program) -> None:
     request = program.request
-    tag, vote_tag, step, token = 1, 1, 0, 0
+    tag, vote_tag, tallies, step, token = 1, 1, 0, 0, 0
     running = request.steps > 0
-    while running:
+    # Hoisting every phase's indices out of this loop, or the next, would make the kernels spill.
+    while tl.condition(running, disable_licm=True):
         position = request.start + step
         if step < request.given_count:
             token = tl.load(request.given + step)
         embed(program, token, tag)
-        # Hoisting every phase's indices out of this loop would make the portable kernel spill.
         for layer in tl.range(program.plan.dims.layers, disable_licm=True):
             project_qkv(program, layer, tag)
             attend(program, layer, position, tag)
@@ -31,7 +32,11 @@ def run_steps(program: Program) -> None:
             project_gate_up(program, layer, tag)
             project_down(program, layer, tag)
             tag = next_tag(tag)
-        winner = elect(program, score_vocabulary(program, step, tag), step, vote_tag)
+        best, cancelled = score_vocabulary(program, step, tag)
+        if request.filtered != 0:
+            kept, tallies = best_filtered(program, step, tallies)
+            best = best * 0 + kept
+        winner = elect(program, tl.where(cancelled, HALT, best), step, vote_tag)
 
         running = winner < HALT
         if running:
@@ -79,8 +84,8 @@ def project_down(program: Program, layer: tl.tensor, tag: tl.tensor) -> None:
 
 
 @triton.jit
-def score_vocabulary(program: Program, step: tl.tensor, tag: tl.tensor) -> tl.tensor:
-    """This program's best candidates for the next token, ranked."""
+def score_vocabulary(program: Program, step: tl.tensor, tag: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """This program's best candidates for the next token, ranked, and whether it saw the host cancel."""
     matrix: tl.constexpr = program.plan.head
     split: tl.constexpr = program.plan.split
     buffers: tl.constexpr = program.plan.buffers
@@ -98,10 +103,9 @@ def score_vocabulary(program: Program, step: tl.tensor, tag: tl.tensor) -> tl.te
         ids, real = program.lane() * matrix.outputs + batch.outputs, batch.real
         if split.lanes * matrix.outputs > split.whole.vocab:
             real &= ids < split.whole.vocab
-        if request.keep_logits != 0:
-            kept = request.logits + program.seat.block(step.to(tl.int64)) * matrix.outputs
-            tl.store(kept + batch.outputs, scores, mask=batch.real)
-        if request.temperature > 0.0:
-            scores += request.temperature * gumbel_noise(request.seed, request.start + step, ids)
+        if (request.keep_logits | request.filtered) != 0:
+            tl.store(logits_row(program, step) + batch.outputs, scores, mask=batch.real)
+        if (request.temperature > 0.0) & (request.filtered == 0):
+            scores = noisy_scores(request, step, ids, scores)
         best = tl.where(real, tl.maximum(best, rank(scores, ids)), best)
-    return tl.where(cancelled, HALT, best)
+    return best, cancelled

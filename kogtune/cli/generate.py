@@ -1,6 +1,6 @@
 import logging
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,25 +14,36 @@ if TYPE_CHECKING:
 log = logging.getLogger("kogtune")
 
 
+def temperature_or_auto(text: str) -> float | None:
+    return None if text == "auto" else float(text)
+
+
 @click.command()
 @with_model
 @click.argument("prompt")
 @click.option("--max-tokens", type=int, default=256, show_default=True, metavar="N", help="The longest reply.")
-@click.option("--temperature", type=float, default=0.0, show_default=True, metavar="T", help="0 is greedy.")
+@click.option(
+    "--temperature",
+    type=temperature_or_auto,
+    default="0",
+    show_default=True,
+    metavar="T",
+    help="0 is greedy, and auto is the checkpoint's.",
+)
+@click.option("--top-k", type=int, metavar="K", help="Keep the K likeliest tokens; 0 keeps all.")
+@click.option("--top-p", type=float, metavar="P", help="Keep the likeliest that make up P of the probability.")
+@click.option("--min-p", type=float, metavar="P", help="Keep those P times as likely as the best, or more.")
 @click.option("--seed", type=int, metavar="N", help="Make sampling repeatable.")
 @click.option("--raw", is_flag=True, help="Continue PROMPT as it is, with no chat template.")
 @with_store
 def generate(
-    options: "Options",
-    prompt: str,
-    max_tokens: int,
-    temperature: float,
-    seed: int | None,
-    raw: bool,
-    store: "Store",
-    as_json: bool,
+    options: "Options", prompt: str, max_tokens: int, raw: bool, store: "Store", as_json: bool, **sampling: Any
 ) -> None:
-    """Stream MODEL's reply to PROMPT."""
+    """Stream MODEL's reply to PROMPT.
+
+    --top-k, --top-p and --min-p default to the checkpoint's generation config, and apply above a temperature of 0.
+    """
+    from kogtune.engine.controls import Controls
     from kogtune.engine.decoder import Decoder
     from kogtune.engine.marks import loading
     from kogtune.engine.request import make_request
@@ -44,10 +55,10 @@ def generate(
         if not raw and not chat:
             log.warning("%s has no chat template, so it will continue the prompt as plain text.", target.source.name)
         content = [{"role": "user", "content": prompt}] if chat else prompt
-        make_request(target, content, max_tokens, temperature, seed, frozenset())  # refuse it before loading weights
+        make_request(target, content, max_tokens, Controls(**sampling))  # refuse it before loading weights
         engine = Decoder(target, store)
 
-    with engine.stream(content, max_tokens, temperature, seed) as stream:
+    with engine.stream(content, max_tokens, **sampling) as stream:
         for piece in stream:
             if not as_json:
                 click.echo(piece, nl=False)

@@ -1,0 +1,63 @@
+"""A caller's say in how tokens are sampled, and the checkpoint's where the caller has none."""
+
+import logging
+import secrets
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Self
+
+from kogtune.engine.errors import KogtuneError
+from kogtune.engine.sampling import Sampling
+from kogtune.engine.settings import Config
+
+log = logging.getLogger("kogtune")
+
+_HIGHEST = {"temperature": 1000, "top_p": 1, "min_p": 1}
+_COLDEST = 1e-6  # a lower temperature is greedy
+# What a generation config may ask for that isn't implemented, with the value that asks for nothing.
+_UNIMPLEMENTED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "num_beams": 1}
+
+
+@dataclass(frozen=True)
+class Controls:
+    temperature: float | None = None
+    seed: int | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, highest in _HIGHEST.items():
+            if (value := getattr(self, name)) is not None and not (isinstance(value, Real) and 0 <= value <= highest):
+                raise KogtuneError(f"{name} must be from 0 to {highest}, not {value!r}")
+        if self.seed is not None and not isinstance(self.seed, Integral):
+            raise KogtuneError(f"seed must be a whole number, not {self.seed!r}")
+        if self.top_k is not None and not (isinstance(self.top_k, Integral) and self.top_k >= -1):
+            raise KogtuneError(f"top_k must be a whole number, or 0 or -1 for no limit, not {self.top_k!r}")
+
+    @classmethod
+    def recommended(cls, config: Config) -> Self:
+        """By a generation config. As in transformers, its temperature counts only with `do_sample`."""
+        controls = cls(temperature=1.0)
+        for name in ("temperature", "top_k", "top_p", "min_p"):
+            try:
+                controls = controls if config.get(name) is None else replace(controls, **{name: config[name]})
+            except KogtuneError as error:
+                log.warning("Ignoring a value in generation_config.json: %s.", error)
+        for name, neutral in _UNIMPLEMENTED.items():
+            if config.get(name) not in (None, neutral):
+                log.warning("Ignoring %s in generation_config.json, as it isn't implemented.", name)
+        return controls if config.get("do_sample") else replace(controls, temperature=0.0)
+
+    def sampling(self, defaults: Self, max_tokens: int, end_tokens: frozenset[int]) -> Sampling:
+        chosen = replace(defaults, **{name: value for name, value in vars(self).items() if value is not None})
+        temperature = float(chosen.temperature or 0)
+        return Sampling(
+            max_tokens,
+            temperature if temperature >= _COLDEST else 0.0,
+            secrets.randbits(64) if chosen.seed is None else int(chosen.seed) % 2**64,
+            end_tokens,
+            top_k=max(int(chosen.top_k or 0), 0),
+            top_p=1.0 if chosen.top_p is None else float(chosen.top_p),
+            min_p=float(chosen.min_p or 0),
+        )

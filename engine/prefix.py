@@ -1,0 +1,44 @@
+"""What the KV cache holds between requests, so that a prompt is prefilled only from where it differs."""
+
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from itertools import compress, count
+from operator import ne
+from typing import Any
+
+from kogtune.engine.backends.base import Backend
+from kogtune.engine.reference import chunks
+from kogtune.engine.request import Request
+
+
+class Prefix:
+    def __init__(self) -> None:
+        self._tokens: list[int] = []  # each has its entries in every layer
+
+    def forget(self) -> None:
+        self._tokens = []
+
+    def reusable(self, prompt: Sequence[int]) -> int:
+        """Never the last token, which must be run for its logits."""
+        most = min(len(self._tokens), len(prompt) - 1)
+        return min(next(compress(count(), map(ne, self._tokens, prompt)), most), most)
+
+    def decode(self, backend: Backend[Any], request: Request) -> Generator[int, None, None]:
+        """As the backend's, but it ends between two chunks of prefill if the request is abandoned."""
+        prompt, held = request.prompt, self._tokens
+        del held[self.reusable(prompt) :]
+        try:
+            for start, chunk in chunks(prompt[len(held) : -1], len(held)):
+                if request.abandoned.is_set():
+                    return
+                backend.prefill(chunk, start)
+                held += chunk
+            newest = prompt[-1]
+            with closing(backend.decode(prompt, request.sampling, cached=len(held))) as tokens:
+                for token in tokens:
+                    held.append(newest)
+                    newest = token
+                    yield token
+        except Exception:
+            self.forget()  # a kernel that failed may have written anywhere
+            raise
