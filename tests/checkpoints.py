@@ -107,6 +107,14 @@ def cut_smollm2(folder, layers=3, vocab=4096):
     return folder
 
 
+def talker(folder):
+    """A miniature with SmolLM2's tokenizer, and the special token that opens Llama 3's tool calls."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2_folder())
+    tokenizer.add_tokens(["<|python_tag|>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    return build(folder, sized("llama", 32, 48, 2, 1, vocab=len(tokenizer), max_position_embeddings=2048))
+
+
 def random_ids(count, vocab, seed=0):
     return random.Random(seed).choices(range(vocab), k=count)
 

@@ -82,6 +82,8 @@ def model(tmp_path_factory):
         path = tmp_path_factory.mktemp(name)
         if name == "real":
             return checkpoints.cut_smollm2(path)
+        if name == "talker":
+            return checkpoints.talker(path)
         if name in laneformers.CONFIGS:
             return laneformers.write(path, laneformers.CONFIGS[name])
         return checkpoints.build(path, checkpoints.EVERY[name], dtype)

@@ -42,7 +42,7 @@ def take_back(folder, model):
 
     def request():
         started = time.perf_counter()
-        stream = engine.stream(list(range(32)), 128, ignore_end=True)
+        stream = engine.stream(random.choices(range(1000), k=32), 128, ignore_end=True)
         next(stream)
         first_token_ms = (time.perf_counter() - started) * 1e3
         figures = {"first_token_ms": round(first_token_ms, 1), "tokens_per_s": round(stream.reply().tokens_per_s, 1)}

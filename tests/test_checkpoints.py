@@ -142,7 +142,7 @@ def test_the_context_is_cut_to_what_fits_unless_it_was_asked_for(monkeypatch):
     assert 20_000 < target.resolve(target.Options("shape:llama-3.2-1b")).placement.max_context < 60_000
     with pytest.raises(KogtuneError, match="lower --max-context"):
         target.resolve(target.Options("shape:llama-3.2-1b", max_context=100_000))
-    with pytest.raises(KogtuneError, match=r"needs 15\.\d GiB .* 5\.0 GiB free"):
+    with pytest.raises(KogtuneError, match=r"needs 16\.\d GiB .* 5\.0 GiB free"):
         Engine("shape:qwen3-8b")
 
 

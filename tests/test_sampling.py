@@ -74,7 +74,8 @@ def check_twin(kernel, filters, steps):
 
 @given(st.integers(0, 999), st.floats(0.05, 5), st.integers(0, 70), st.floats(0.01, 1), st.floats(0, 0.99))
 def test_the_twin_keeps_the_tokens_that_transformers_does(seed, temperature, top_k, top_p, min_p):
-    logits, filters = torch.randn(60, generator=torch.manual_seed(seed)), dict(top_k=top_k, top_p=top_p, min_p=min_p)
+    logits = torch.randn(60, generator=torch.manual_seed(seed))
+    filters = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
     kept = logits >= Sampling(1, temperature, **filters)._floor(logits)
     assert torch.equal(kept, reference(logits, temperature, **filters) > 0)
 
@@ -109,7 +110,7 @@ def test_the_kernels_samples_follow_the_reference(unchanging, backend, spread):
         ("flat", 70_001, 1, {}),
         ("peaked", 70_001, 1, {"copies": 2}),
         ("level", 300, 1, {}),  # all ties, and most programs have no logits
-        ("flat", 70_001, 1, {"programs": 7, "protocol": "counter", "warps": 4}),
+        ("flat", 70_001, 1, {"programs": 7, "protocol": "counter"}),
         ("flat", 70_001, 2, {}),
     ],
     ids=str,
@@ -143,7 +144,7 @@ def test_logits_that_are_not_numbers_still_give_tokens_of_the_vocabulary(unchang
         assert set(kernel.decode([1], Sampling(2, 1.0, **FILTERS[-1]))) <= set(range(40))
 
 
-def test_defaults_come_from_the_generation_config(model, edited, kogtune_json, warnings):
+def test_defaults_come_from_the_generation_config(model, edited, warnings):
     folder, plain = edited("tiny"), Engine(model("tiny"), "cpu")
     recommended = {"do_sample": True, "temperature": 3, "top_k": 9, "top_p": 0.7, "min_p": None}
     (folder / "generation_config.json").write_text(json.dumps(recommended), "utf-8-sig")

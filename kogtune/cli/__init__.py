@@ -15,6 +15,7 @@ from kogtune.cli.history import history, pin, rollback
 from kogtune.cli.lookup import lookup
 from kogtune.cli.probe import probe
 from kogtune.cli.report import report
+from kogtune.cli.serve import serve
 from kogtune.cli.tune import tune
 from kogtune.db.records import StoreError
 from kogtune.engine.errors import KogtuneError
@@ -42,7 +43,10 @@ class _ToStderr(logging.Handler):
 
 @click.group(
     cls=_Commands,
-    commands=[probe, tune, lookup, generate, bench, report, daemon, status, history, rollback, pin, export, import_],
+    commands=[
+        *(probe, tune, lookup, generate, serve, bench, report),
+        *(daemon, status, history, rollback, pin, export, import_),
+    ],
 )
 @click.version_option(package_name="kogtune")
 def main() -> None:

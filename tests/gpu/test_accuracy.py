@@ -107,3 +107,6 @@ def test_every_kind_of_config(model, loaded, name, backend, changes):
     logits = kernel.logits(ids)
     Rule(model(name), ids, "cuda").check_logits(logits)
     assert torch.equal(kernel.logits(ids), logits)
+    sampling = Sampling(12, 2.0, seed=1, top_k=30, top_p=0.6)
+    reply = list(kernel.decode([1], sampling))
+    assert reply == [sampling.choose(row, at) for at, row in enumerate(kernel.logits([1, *reply[:-1]]))]

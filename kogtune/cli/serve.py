@@ -1,0 +1,66 @@
+import gc
+import logging
+from typing import TYPE_CHECKING
+
+import click
+
+from kogtune.cli.options import with_model, with_store
+from kogtune.cli.output import print_json
+
+if TYPE_CHECKING:
+    from kogtune.db.store import Store
+    from kogtune.engine.target import Options
+
+log = logging.getLogger("kogtune")
+
+
+@click.command()
+@with_model
+@click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Where to listen.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, metavar="N", help="0 takes a free one."
+)
+@click.option("--api-key", envvar="KOGTUNE_API_KEY", metavar="KEY", help="Require it.  [default: $KOGTUNE_API_KEY]")
+@click.option("--name", metavar="NAME", help="What clients call the model.  [default: MODEL]")
+@click.option(
+    "--queue",
+    type=click.IntRange(min=0),
+    default=64,
+    show_default=True,
+    metavar="N",
+    help="How many requests may wait.",
+)
+@with_store
+def serve(
+    options: "Options",
+    host: str,
+    port: int,
+    api_key: str | None,
+    name: str | None,
+    queue: int,
+    store: "Store",
+    as_json: bool,
+) -> None:
+    """Serve MODEL through OpenAI's protocol, with a playground at /."""
+    if api_key is not None and not ((api_key := api_key.strip()) and api_key.isascii() and api_key.isprintable()):
+        raise click.UsageError("the API key must be printable ASCII, and not empty")
+    from kogtune.engine.marks import loading
+    from kogtune.engine.target import resolve
+    from kogtune.server.model import ServedModel
+    from kogtune.server.running import Server, bind, is_loopback, url_of
+
+    with bind(host, port) as bound:
+        if not api_key and not is_loopback(bound):
+            log.warning("Anyone who can reach %s can use the model; set --api-key.", url_of(bound))
+        with loading(store.folder):
+            model = ServedModel(resolve(options), store, name)
+
+        def announce() -> None:
+            if as_json:
+                print_json({"url": url_of(bound), "model": model.name, **model.setup})
+            else:
+                click.echo(f"Serving {model.name} at {url_of(bound)}/v1, with a playground at {url_of(bound)}/")
+
+        server = Server(model, queue, api_key)
+        gc.freeze()  # a full collection over torch's and transformers' objects would stall a reply
+        server.run_on(bound, announce)

@@ -1,0 +1,1 @@
+"""`kogtune serve`: one engine behind OpenAI's protocol."""

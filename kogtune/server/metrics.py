@@ -1,0 +1,40 @@
+"""The server's figures for Prometheus."""
+
+from collections.abc import Callable
+from typing import Literal, get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from kogtune.engine.reply import Reply
+
+Outcome = Literal["completed", "cancelled", "refused", "queue_full", "failed"]
+
+_FIRST_TOKEN_S = 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 20
+_TOKENS_PER_S = 10, 20, 50, 100, 200, 500, 1000, 1500, 2000, 3000, 5000
+
+
+class Metrics:
+    def __init__(self, admitted: Callable[[], int], is_healthy: Callable[[], bool]) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        Gauge("kogtune_requests_admitted", "Requests that run or wait.", registry=registry).set_function(admitted)
+        Gauge("kogtune_healthy", "0 after a fault, until the engine works.", registry=registry).set_function(is_healthy)
+        requests = Counter("kogtune_requests", "Requests for a reply, by outcome.", ["outcome"], registry=registry)
+        self._requests = {outcome: requests.labels(outcome) for outcome in get_args(Outcome)}
+        self._tokens = Counter("kogtune_tokens", "Prompts' and replies' tokens.", ["kind"], registry=registry)
+        self._first_token = Histogram(
+            "kogtune_first_token_seconds", "From a request's turn.", buckets=_FIRST_TOKEN_S, registry=registry
+        )
+        self._speed = Histogram("kogtune_tokens_per_second", "Of a reply.", buckets=_TOKENS_PER_S, registry=registry)
+
+    def count_request(self, outcome: Outcome) -> None:
+        self._requests[outcome].inc()
+
+    def count_reply(self, prompt_tokens: int, reply: Reply) -> None:
+        counts = {"prompt": prompt_tokens, "cached": reply.cached_tokens, "reply": len(reply.token_ids)}
+        for kind, count in counts.items():
+            self._tokens.labels(kind).inc(count)
+        if reply.first_token_ms:
+            self._first_token.observe(reply.first_token_ms / 1e3)
+        if reply.tokens_per_s:
+            self._speed.observe(reply.tokens_per_s)

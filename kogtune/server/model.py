@@ -1,0 +1,126 @@
+"""The engine as the server uses it: a body becomes an order, and an order becomes text and tool calls."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from kogtune.db.store import Store
+from kogtune.engine.controls import Controls
+from kogtune.engine.decoder import Decoder
+from kogtune.engine.errors import ContextError, KogtuneError
+from kogtune.engine.reply import Reply, Stream
+from kogtune.engine.request import Request, make_request
+from kogtune.engine.target import Target
+from kogtune.server.errors import ApiError, unsupported
+from kogtune.server.protocol import Body, ChatBody, CompletionBody
+from kogtune.server.stops import StopScanner
+from kogtune.server.tools import CallReader, ToolCall, reader_for
+
+
+@dataclass(frozen=True)
+class Order:
+    body: Body
+    request: Request
+    reader: CallReader
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    content: str | ToolCall
+    tokens: int  # of the reply so far
+
+
+@dataclass(frozen=True)
+class Ending:
+    reason: str  # OpenAI's finish reason, or "cancelled"
+    reply: Reply
+    setup: dict[str, Any]  # that made it
+
+
+class ServedModel(Decoder):
+    def __init__(self, target: Target, store: Store, name: str | None = None) -> None:
+        super().__init__(target, store)
+        self.name = name or target.source.name
+        self._reader_type = reader_for(target.tokenizer.tool_template)
+        self._cache_key: str | None = None
+        with self._turn:
+            self._prefix.forget()
+            self._backend.warm_up()
+        self.check()
+
+    @property
+    def setup(self) -> dict[str, Any]:
+        choice = self._working
+        return {
+            "backend": self.backend,
+            "config_source": choice.source,
+            "config": asdict(self._backend.config),
+            "random_weights": self._target.source.random_weights,
+        }
+
+    def check(self) -> None:
+        """Raise unless the device can make a token."""
+        self.generate([0], 1)
+
+    def prepare(self, kind: type[Body], content: bytes) -> Order:
+        """Parses and tokenizes, and needs no turn."""
+        body = kind.parse(content)
+        self.require_name(body.model or self.name)
+        try:
+            controls = Controls(body.temperature, body.seed, body.top_k, body.top_p, body.min_p)
+            if isinstance(body, ChatBody):
+                return self._prepare_chat(body, controls)
+            assert isinstance(body, CompletionBody)
+            request = make_request(self._target, body.prompt, body.max_tokens, controls, body.ignore_eos)
+            return Order(body, request, CallReader())
+        except ContextError as error:
+            raise ApiError(
+                400, str(error), "messages" if kind.is_chat else "prompt", "context_length_exceeded"
+            ) from None
+        except KogtuneError as error:
+            raise ApiError(400, str(error)) from None
+
+    def require_name(self, name: str) -> None:
+        if name != self.name:
+            raise ApiError(404, f"this server has {self.name!r}, not {name[:100]!r}", "model", "model_not_found")
+
+    def answer(self, order: Order, send: Callable[[Delta], None]) -> Ending:
+        """The kernel has ended when this has."""
+        if order.body.prompt_cache_key != self._cache_key:
+            self._prefix.forget()
+            self._cache_key = order.body.prompt_cache_key
+        scanner, has_called = StopScanner(order.body.stop), False
+        takes_one_call = isinstance(order.body, ChatBody) and not order.body.parallel_tool_calls
+        with self._start(order.request) as stream:
+            setup = self.setup
+            for delta in _deltas(stream, order, scanner):
+                send(delta)
+                has_called |= isinstance(delta.content, ToolCall)
+                if has_called and takes_one_call:
+                    break
+        reply = stream.reply()
+        has_stopped = scanner.has_stopped or reply.finish_reason == "stop" or (has_called and takes_one_call)
+        return Ending(("tool_calls" if has_called else "stop") if has_stopped else reply.finish_reason, reply, setup)
+
+    def _prepare_chat(self, body: ChatBody, controls: Controls) -> Order:
+        tools = body.tools if body.tool_choice == "auto" else []
+        has_history = any(message.tool_calls or message.role == "tool" for message in body.messages)
+        if (tools or has_history) and not self._reader_type:
+            raise unsupported("tools", "this model's chat template has neither Qwen's nor Llama 3's format for them")
+        variables, reader = body.chat_template_kwargs.model_dump(exclude_none=True), CallReader()
+        if tools and self._reader_type:
+            variables["tools"], reader = tools, self._reader_type({tool["function"]["name"] for tool in tools})
+        messages = [message.for_template() for message in body.messages]
+        max_tokens = body.max_completion_tokens or body.max_tokens
+        return Order(
+            body, make_request(self._target, messages, max_tokens, controls, body.ignore_eos, variables), reader
+        )
+
+
+def _deltas(stream: Stream, order: Order, scanner: StopScanner) -> Iterator[Delta]:
+    tokens = 0
+    for tokens, piece in enumerate(stream, 1):
+        yield from (Delta(content, tokens) for content in order.reader.push(scanner.push(piece)) if content)
+        if scanner.has_stopped or order.request.abandoned.is_set():
+            break
+    yield from (Delta(content, tokens) for content in order.reader.push(scanner.flush(), is_last=True) if content)

@@ -1,0 +1,69 @@
+"""A reply in OpenAI's shapes: whole, or as the chunks of a stream."""
+
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from kogtune.server.model import Delta, Ending, Order
+from kogtune.server.tools import ToolCall
+
+Json = dict[str, Any]
+
+
+class Shapes:
+    def __init__(self, order: Order, model_name: str) -> None:
+        self._is_chat, self._options = order.body.is_chat, order.body.stream_options
+        self._prompt_tokens, self._calls = len(order.request.prompt), 0
+        chat = "chat.completion.chunk" if order.body.stream else "chat.completion"
+        prefix, kind = ("chatcmpl", chat) if self._is_chat else ("cmpl", "text_completion")
+        self._heading = {"id": _new_id(prefix + "-"), "object": kind, "created": int(time.time()), "model": model_name}
+
+    def whole(self, deltas: Sequence[Delta], ending: Ending) -> Json:
+        text = "".join(delta.content for delta in deltas if isinstance(delta.content, str))
+        calls = [_call(delta.content) for delta in deltas if isinstance(delta.content, ToolCall)]
+        message = {"role": "assistant"} | (
+            {"content": text or None, "tool_calls": calls} if calls else {"content": text}
+        )
+        choice = {"message": message} if self._is_chat else {"text": text}
+        return self._with(choice, ending.reason) | {"usage": self._final_usage(ending), "kogtune": _speed(ending)}
+
+    def opening(self) -> Iterator[Json]:
+        if self._is_chat:
+            yield self._with({"delta": {"role": "assistant", "content": ""}})
+
+    def chunk(self, delta: Delta) -> Json:
+        if isinstance(delta.content, ToolCall):
+            chunk = self._with({"delta": {"tool_calls": [{"index": self._calls, **_call(delta.content)}]}})
+            self._calls += 1
+        else:
+            chunk = self._with({"delta": {"content": delta.content}} if self._is_chat else {"text": delta.content})
+        return chunk | {"usage": self._usage(delta.tokens)} if self._options.continuous_usage_stats else chunk
+
+    def closing(self, ending: Ending) -> Iterator[Json]:
+        yield self._with({"delta": {}} if self._is_chat else {"text": ""}, ending.reason) | {"kogtune": _speed(ending)}
+        if self._options.include_usage:
+            yield self._heading | {"choices": [], "usage": self._final_usage(ending)}
+
+    def _with(self, choice: Json, finish_reason: str | None = None) -> Json:
+        return self._heading | {"choices": [{"index": 0, **choice, "logprobs": None, "finish_reason": finish_reason}]}
+
+    def _usage(self, tokens: int) -> Json:
+        prompt = self._prompt_tokens
+        return {"prompt_tokens": prompt, "completion_tokens": tokens, "total_tokens": prompt + tokens}
+
+    def _final_usage(self, ending: Ending) -> Json:
+        reply = ending.reply
+        return self._usage(len(reply.token_ids)) | {"prompt_tokens_details": {"cached_tokens": reply.cached_tokens}}
+
+
+def _call(call: ToolCall) -> Json:
+    return {"id": _new_id("call_"), "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _speed(ending: Ending) -> Json:
+    return ending.setup | {"first_token_ms": ending.reply.first_token_ms, "tokens_per_s": ending.reply.tokens_per_s}
+
+
+def _new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)

@@ -1,0 +1,74 @@
+"""The socket, and uvicorn on it."""
+
+import asyncio
+import ipaddress
+import socket
+from collections.abc import Callable
+
+import uvicorn
+
+from kogtune.engine.errors import KogtuneError
+from kogtune.server.app import Routes
+from kogtune.server.model import ServedModel
+from kogtune.server.turns import Turns
+
+_GRACE_S = 5  # for replies that are under way when a signal comes
+_KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, or one could send as we close
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """It doesn't listen yet, so a taken port shows at once, and clients are refused until the model has loaded."""
+    bound = None
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        bound = socket.socket(family, kind, protocol)  # asyncio turns off Nagle's delay only if the protocol is named
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+        return bound
+    except (OSError, UnicodeError) as error:
+        if bound:
+            bound.close()
+        raise _cannot_listen(host, port, error) from None
+
+
+def is_loopback(bound: socket.socket) -> bool:
+    return ipaddress.ip_address(bound.getsockname()[0]).is_loopback
+
+
+def url_of(bound: socket.socket) -> str:
+    host, port, *_ = bound.getsockname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server(uvicorn.Server):
+    def __init__(self, model: ServedModel, waiting_limit: int, api_key: str | None) -> None:
+        self._turns = Turns(model, waiting_limit)
+        config = uvicorn.Config(
+            Routes(model, self._turns, api_key).app(),
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=_GRACE_S,
+        )
+        super().__init__(config)
+
+    def run_on(self, bound: socket.socket, when_listening: Callable[[], None]) -> None:
+        """Until a signal, or `should_exit`."""
+        try:
+            bound.listen()
+        except OSError as error:  # another server started during the load
+            raise _cannot_listen(bound.getsockname()[0], bound.getsockname()[1], error) from None
+        when_listening()
+        asyncio.run(self.serve([bound]))
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        await self._turns.close()
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> KogtuneError:
+    cause = getattr(error, "strerror", error)
+    return KogtuneError(f"can't listen on {host} port {port} ({cause}); choose another --host or --port")

@@ -1,0 +1,98 @@
+"""Requests take turns at the engine, which has a thread of its own and never waits for a client."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+from kogtune.engine.errors import first_line
+from kogtune.server.errors import ApiError
+from kogtune.server.metrics import Metrics
+from kogtune.server.model import Delta, Ending, Order, ServedModel
+from kogtune.server.protocol import Body
+
+log = logging.getLogger("kogtune")
+
+RECHECK_S = 5.0  # between tries of a device that has failed
+_TOKENIZING_THREADS = 2  # one long prompt holds up no other, and many don't multiply the memory
+
+Event = Order | Delta | Ending | ApiError  # a request's come in this order, and end with one of the last two
+Result = TypeVar("Result")
+
+
+class Turns:
+    """Only the event loop may call this."""
+
+    def __init__(self, model: ServedModel, waiting_limit: int) -> None:
+        self.fault: str | None = None  # why the engine last failed, unless it has worked since
+        self._model, self._limit = model, waiting_limit
+        self._admitted: set[asyncio.Task[None]] = set()
+        self._turn = asyncio.Lock()  # first come, first served
+        self._recovery: asyncio.Task[None] | None = None
+        self._engine_thread = ThreadPoolExecutor(1, "kogtune-engine")
+        self._tokenizing = ThreadPoolExecutor(_TOKENIZING_THREADS, "kogtune-tokenizer")
+        self.metrics = Metrics(lambda: len(self._admitted), lambda: self.fault is None)
+
+    def require_room(self) -> None:
+        if len(self._admitted) > self._limit:
+            raise ApiError(429, f"the queue of {self._limit} requests is full; try again shortly", code="queue_full")
+
+    def admit(self, kind: type[Body], content: bytes, post: Callable[[Event], None]) -> asyncio.Task[None]:
+        """Cancelling the task gives up its place, or stops its kernel."""
+        self.require_room()
+        task = asyncio.create_task(self._serve(kind, content, post))
+        self._admitted.add(task)
+        task.add_done_callback(self._admitted.discard)
+        return task
+
+    async def close(self) -> None:
+        tasks = [*self._admitted, *filter(None, [self._recovery])]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        for threads in (self._engine_thread, self._tokenizing):
+            threads.shutdown()
+
+    async def _serve(self, kind: type[Body], content: bytes, post: Callable[[Event], None]) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            order = await loop.run_in_executor(self._tokenizing, self._model.prepare, kind, content)
+            post(order)
+            try:
+                post(await self._in_turn(self._answer, order, lambda delta: loop.call_soon_threadsafe(post, delta)))
+            finally:
+                order.request.abandoned.set()
+        except ApiError as error:
+            post(error)
+        except Exception as error:  # its message could quote the prompt
+            log.error("A request failed with %s.", type(error).__name__)
+            post(ApiError(500, f"the server failed on this request ({type(error).__name__})"))
+
+    def _answer(self, order: Order, send: Callable[[Delta], None]) -> Ending:
+        ending = self._model.answer(order, send)
+        self.metrics.count_reply(len(order.request.prompt), ending.reply)
+        return ending
+
+    async def _in_turn(self, work: Callable[..., Result], *arguments: object) -> Result:
+        async with self._turn:
+            try:
+                result = await asyncio.get_running_loop().run_in_executor(self._engine_thread, work, *arguments)
+            except Exception as error:
+                if self.fault is None:
+                    log.error("The engine failed: %s.", first_line(error))
+                self.fault = first_line(error)
+                if not self._recovery or self._recovery.done():
+                    self._recovery = asyncio.create_task(self._recover())
+                raise ApiError(500, f"the engine failed: {self.fault}", code="engine_fault") from None
+            self.fault = None
+            return result
+
+    async def _recover(self) -> None:
+        """A load balancer sends nothing to a server that isn't healthy, so no request would show that it works."""
+        while self.fault:
+            await asyncio.sleep(RECHECK_S)
+            with suppress(ApiError):
+                if self.fault:
+                    await self._in_turn(self._model.check)
