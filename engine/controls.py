@@ -28,8 +28,8 @@ class Controls:
 
     def __post_init__(self) -> None:
         for name, highest in _HIGHEST.items():
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, Real) and not value < 0 and value <= highest):
+            is_number = isinstance(value := getattr(self, name), Real)
+            if value is not None and not (is_number and 0 <= value <= highest):
                 raise KogtuneError(f"{name} must be from 0 to {highest}, not {value!r}")
         if self.seed is not None and not isinstance(self.seed, Integral):
             raise KogtuneError(f"seed must be a whole number, not {self.seed!r}")

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -67,6 +68,8 @@ class PretrainedTokenizer(Tokenizer):
         self.has_chat_template = bool(tokenizer.chat_template)
         with suppress(ValueError):  # it has none
             self.tool_template = tokenizer.get_chat_template(tools=[])
+        self._turn_end = _turn_end(tokenizer)
+        self._last_turns: dict[str, list[int]] = {}
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = self._tokenizer.encode(text, verbose=False)
@@ -84,11 +87,25 @@ class PretrainedTokenizer(Tokenizer):
             )
         except Exception as error:  # a template may raise anything
             raise KogtuneError(f"the chat template refused the messages: {first_line(error)}") from error
+        # Tokenizing a long chat again would take longer than prefilling its new turn.
+        turns, known = self._turn_end.split(text) if self._turn_end else [text], self._last_turns
+        self._last_turns = known = {turn: known.get(turn) or self._encode_turn(turn) for turn in set(turns)}
+        return [token for turn in turns for token in known[turn]]
+
+    def _encode_turn(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))  # the template has the BOS
 
     def decode(self, token_ids: Sequence[int]) -> str:
         # Cleaning up spaces would rewrite text that has already been streamed.
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+
+def _turn_end(tokenizer: Any) -> re.Pattern[str] | None:
+    """Matches before each end token, if the text ahead of one is tokenized apart from the rest."""
+    end = tokenizer.added_tokens_decoder.get(tokenizer.eos_token_id)
+    if not end or end.lstrip or end.normalized or end.single_word or tokenizer.split_special_tokens:
+        return None
+    return re.compile(f"(?={re.escape(end.content)})")
 
 
 def load_tokenizer(folder: Path, config: Mapping[str, Any]) -> Tokenizer:

@@ -61,6 +61,25 @@ def test_a_context_that_starts_inside_a_character(context):
     assert "".join(streamed(tokenizer, whole[len(prompt) :], prompt[-context:])) == "\n鸚 a"
 
 
+@pytest.fixture(scope="module")
+def chat_tokenizers():
+    template = "{% for it in messages %}{{ it.content }}{{ eos_token }}{% endfor %} a"
+    return sentencepiece(template), Checkpoint(smollm2_folder()).load_tokenizer()
+
+
+@given(st.lists(TEXT | st.sampled_from(["</s>", " <|im_end|> ", "<|im_"]), min_size=1, max_size=4))
+def test_a_chat_is_tokenized_as_a_whole_would_be_but_only_its_new_turns(chat_tokenizers, contents):
+    messages = [{"role": "user", "content": content} for content in contents]
+    for tokenizer in chat_tokenizers:
+        expected = tokenizer._tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert tokenizer.encode_chat(messages) == expected
+        with pytest.MonkeyPatch.context() as patch:
+            encoded = []
+            patch.setattr(tokenizer, "_encode_turn", lambda text, encoded=encoded: encoded.append(text) or [])
+            tokenizer.encode_chat([*messages, {"role": "user", "content": "NEW"}])
+        assert ["NEW" in text for text in encoded if text] == [True]
+
+
 def test_the_bos_is_never_doubled():
     tokenizer = sentencepiece("{{ bos_token }}{{ messages[0].content }}")
     for ids in (tokenizer.encode("a b"), tokenizer.encode("<s>a b"), tokenizer.encode_chat(HELLO)):
