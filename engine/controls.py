@@ -50,9 +50,14 @@ class Controls:
                 log.warning("Ignoring %s in generation_config.json, as it isn't implemented.", name)
         return controls if config.get("do_sample") else replace(controls, temperature=0.0)
 
+    @property
+    def has_filter(self) -> bool:
+        return (self.top_k or 0) > 0 or self.top_p not in (None, 1) or bool(self.min_p)
+
     def sampling(self, defaults: Self, max_tokens: int, end_tokens: frozenset[int]) -> Sampling:
         chosen = replace(defaults, **{name: value for name, value in vars(self).items() if value is not None})
-        temperature = float(chosen.temperature or 0)
+        implied = self.temperature is None and self.has_filter  # a filter alone asks for sampling
+        temperature = float(chosen.temperature or (1 if implied else 0))
         return Sampling(
             max_tokens,
             temperature if temperature >= _COLDEST else 0.0,

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Generator, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 from torch import Tensor
 
@@ -86,8 +87,8 @@ class Decoder:
         The reply ends at an end token (unless `ignore_end`), at `max_tokens`, or when the context is full. A
         temperature or filter of None is the one in the checkpoint's generation config.
         """
-        controls = Controls(temperature, seed, top_k, top_p, min_p)
-        with self._start(make_request(self._target, prompt, max_tokens, controls, ignore_end)) as stream:
+        filters: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
+        with self.stream(prompt, max_tokens, temperature, seed, ignore_end=ignore_end, **filters) as stream:
             return stream.reply()
 
     def stream(
@@ -104,6 +105,8 @@ class Decoder:
     ) -> Stream:
         """As `generate`, but yields the text as it is made."""
         controls = Controls(temperature, seed, top_k, top_p, min_p)
+        if temperature == 0 and controls.has_filter:
+            log.warning("top_k, top_p and min_p change nothing at a temperature of 0; give a higher one.")
         return self._start(make_request(self._target, prompt, max_tokens, controls, ignore_end))
 
     def logits(self, token_ids: Sequence[int]) -> Tensor:

@@ -26,6 +26,7 @@ class GraphedPrefill:
         self._inputs = torch.zeros(1 + _SIZES[-1], dtype=torch.int64, device=device)  # the start, then the tokens
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._uncapturable: set[int] = set()
 
     def warm_up(self) -> None:
         """Capture every size. The largest goes first, so that the others fit in its memory."""
@@ -38,7 +39,7 @@ class GraphedPrefill:
         for position, chunk in chunks(token_ids, start):
             size = next(size for size in _SIZES if size >= len(chunk))
             self._inputs[: 1 + size].copy_(torch.tensor([position, *chunk, *[0] * (size - len(chunk))]))
-            if position + size > self._capacity:
+            if position + size > self._capacity or size in self._uncapturable:
                 self._run(len(chunk))
             elif size in self._graphs:
                 self._graphs[size].replay()
@@ -58,6 +59,7 @@ class GraphedPrefill:
             try:
                 self._graphs[size] = self._capture(size)
             except RuntimeError as error:  # no memory, or another thread's use of the GPU
+                self._uncapturable.add(size)
                 log.warning("Prefill may be slower, as it couldn't be captured: %s.", first_line(error))
 
     def _capture(self, size: int) -> torch.cuda.CUDAGraph:

@@ -5,6 +5,7 @@ import operator
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from numbers import Integral
 from typing import Any
 
@@ -17,6 +18,7 @@ from kogtune.engine.text import Messages
 Prompt = str | Messages | Sequence[int]
 
 _MAX_CHARACTERS_PER_TOKEN = 64  # text longer than this for each position is refused without tokenizing it
+_USUAL_BYTES_PER_TOKEN, _SLICE = 6, 1 << 16
 _USUAL_REPLY = 512  # tokens, for choosing a config when only the context limits the reply
 
 
@@ -74,17 +76,24 @@ def _encode(target: Target, prompt: Any, variables: Mapping[str, Any]) -> tuple[
                 isinstance(message.get(key), str) for key in ("role", "content")
             ):
                 raise KogtuneError(f"message {number} must have a 'role' and a 'content', both text")
-        _check_text(target, "".join(message["role"] + message["content"] for message in prompt))
-        calls = [message["tool_calls"] for message in prompt if "tool_calls" in message]
-        if calls or variables:
-            _check_text(target, json.dumps([calls, variables], ensure_ascii=False, default=str))
+        values = (value for fields in (*prompt, variables) for value in fields.values())
+        _check_text(target, "".join(map(_as_text, values)))
         return checked_ids(target, target.tokenizer.encode_chat(prompt, **variables)), True
     return checked_ids(target, prompt), False
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
 
 
 def _check_text(target: Target, text: str) -> None:
     target.require_context(len(text) // _MAX_CHARACTERS_PER_TOKEN, f"a prompt of {len(text):,} characters")
     try:
-        text.encode()
+        size = len(text.encode())
     except UnicodeEncodeError as error:
         raise KogtuneError(f"the prompt is not valid Unicode at character {error.start}; save it as UTF-8") from None
+    if size > max(_USUAL_BYTES_PER_TOKEN * target.placement.max_context, _SLICE):
+        # Tokenizing megabytes takes seconds and gigabytes. Slices overcount, but never twofold.
+        counts = (len(target.tokenizer.encode(text[at : at + _SLICE])) for at in range(0, len(text), _SLICE))
+        for count in accumulate(counts):
+            target.require_context(count // 2, f"a prompt of {len(text):,} characters")

@@ -87,7 +87,8 @@ def test_calls_and_text_are_the_same_for_any_cuts_and_no_text_is_lost(reader, da
             ["Let me see.", FOUND, FOUND],
         ),
         (f"<tool_call>\n{CALL}", [FOUND]),
-        ('<tool_call>{"name": "g"}</tool_call>', [ToolCall("g", "{}")]),
+        (f"I strip <think> tags.<tool_call>{CALL}</tool_call>", ["I strip <think> tags.", FOUND]),
+        ('<tool_call>{"name": "g", "arguments": null}</tool_call>', [ToolCall("g", "{}")]),
         ('<tool_call>{"name": "g", "arguments": "{\\"a\\": 1}"}</tool_call>', [ToolCall("g", '{"a": 1}')]),
         (
             '<tool_call>{"name": "g", "arguments": {"a": "</tool_call>"}}</tool_call>',
@@ -99,7 +100,7 @@ def test_calls_and_text_are_the_same_for_any_cuts_and_no_text_is_lost(reader, da
         ('<tool_call>{"name": "g", "arguments": {"a', None),
         ('<tool_call>{"a":' + "[" * 5000 + "</tool_call>", None),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_qwens_format(text, expected):
     assert read(QwenReader({"f"}), text) == (expected or [text])
@@ -117,6 +118,21 @@ def test_qwens_format(text, expected):
 )
 def test_llama_3s_format(text, expected):
     assert read(Llama3Reader({"f"}), text) == (expected or [text])
+
+
+def test_thoughts_that_the_prompt_opened():
+    reader, call = QwenReader({"f"}), f"<tool_call>{CALL}</tool_call>"
+    reader.follow("assistant\n<think>\n")
+    assert read(reader, f"{call}</think>{call}") == [f"{call}</think>", FOUND]
+
+
+def test_llama_3_gets_one_call_to_a_message_and_each_result_after_its_call():
+    def asking(*ids):
+        return {"role": "assistant", "tool_calls": [{"id": it} for it in ids]}
+
+    user, (a, b) = {"role": "user"}, ({"role": "tool", "tool_call_id": it} for it in "ab")
+    arranged = Llama3Reader().arranged([user, asking("a", "b", "c"), b, a, user, asking("d")])
+    assert arranged == [user, asking("b"), b, asking("a"), a, asking("c"), user, asking("d")]
 
 
 def test_a_template_that_asks_for_another_format_has_no_reader():

@@ -154,6 +154,8 @@ def test_defaults_come_from_the_generation_config(model, edited, warnings):
         return engine.generate([1], 30, temperature, seed=1, **filters).token_ids
 
     assert tokens(engine, None) == tokens(plain, 3, top_k=9, top_p=0.7) != tokens(plain, 3)
+    assert tokens(plain, None, top_k=9) == tokens(plain, 1, top_k=9) != tokens(plain, 0, top_k=9)
+    assert "change nothing" in warnings()[-1]
     assert tokens(engine, 3, top_k=0, top_p=1) == tokens(plain, 3)
     assert tokens(engine, 0) == tokens(plain, None) == tokens(plain, 3, top_k=1) == tokens(plain, 1e-50, top_p=0.5)
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from servers import Crowd, Script, chunks_of, in_a_process, in_a_thread, until
 
-from kogtune.server import access, turns
+from kogtune.server import access, running
 from kogtune.server.errors import ApiError
 from kogtune.server.protocol import ChatBody, CompletionBody
 
@@ -34,6 +34,9 @@ def served(model, tmp_path_factory):
         (b"[]", "JSON object"),
         ({}, "messages: Field required"),
         ({"messages": []}, "messages:"),
+        ({"messages": [{"role": "user", "contents": "Hello"}]}, "content is required"),
+        ({"messages": [{"role": "assistant", "content": "", "prefix": True}]}, "prefix"),
+        ({"messages": [{"role": "assistant", "reasoning_content": "\ud800"}]}, "not valid Unicode"),
         ({"messages": [{"role": "wizard"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only parts like"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "not valid Unicode"),
@@ -90,7 +93,15 @@ def test_any_json_is_an_order_or_a_refusal(served, kind, usual, data):
 
 def test_what_changes_nothing_is_accepted_however_it_is_saved(served):
     expected = served.text(SHORT)
-    body = SHORT | {"prompt": ["Hello"], "n": 1, "frequency_penalty": 0.0, "stop": None, "user": "me", "logit_bias": {}}
+    body = SHORT | {
+        "prompt": ["Hello"],
+        "max_tokens": 3.0,
+        "n": 1,
+        "frequency_penalty": 0.0,
+        "stop": None,
+        "user": "me",
+        "logit_bias": {},
+    }
     for encoding in ("utf-8-sig", "utf-16"):
         assert served.ask(json.dumps(body).encode(encoding))[1]["choices"][0]["text"] == expected
 
@@ -180,7 +191,6 @@ def test_health_tells_of_a_fault_until_the_engine_works_again(served, monkeypatc
         yield from [5000] * (sampling.max_tokens > 3)
         raise RuntimeError("CUDA error: an illegal memory access")
 
-    monkeypatch.setattr(turns, "RECHECK_S", 0.01)
     assert served.ask(None, "/health") == (200, {"status": "ok"})
     with monkeypatch.context() as patch:
         patch.setattr(served.model._backend, "decode", fail)
@@ -195,6 +205,32 @@ def test_health_tells_of_a_fault_until_the_engine_works_again(served, monkeypatc
         )
         assert served.metric("kogtune_healthy") == 0
     until(lambda: served.ask(None, "/health")[0] == 200)
+
+
+def test_a_fault_counts_even_if_its_client_has_left(model, db, monkeypatch):
+    with in_a_thread(model("talker"), db) as served:
+        script = Script(served, monkeypatch, "one two", free=1)
+        with served.sending(SHORT):
+            until(lambda: script.made)
+        served.until_admitted(0)
+        script.made = None  # its next step raises
+        script.let_go.set()
+        until(lambda: served.ask(None, "/health")[0] == 503)
+
+
+def test_shutting_down_tells_the_running_and_the_waiting_why(model, db, monkeypatch, capfd):
+    monkeypatch.setattr(running, "_GRACE_S", 0.05)
+    with ThreadPoolExecutor(2) as pool:
+        with in_a_thread(model("talker"), db) as served:
+            script = Script(served, monkeypatch, "one two", free=1)
+            first = pool.submit(served.ask, SHORT | {"stream": True})
+            until(lambda: script.made)
+            second = pool.submit(served.ask, SHORT)
+            served.until_admitted(2)
+            second.add_done_callback(lambda _: script.let_go.set())
+        assert second.result()[0] == 503
+        assert first.result()[1][-1] == second.result()[1]
+    assert "Traceback" not in capfd.readouterr().err
 
 
 POISONS_ITS_GPU = """

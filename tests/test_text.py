@@ -102,6 +102,15 @@ def test_tokenizer_files_with_a_bom_and_crlf(tmp_path):
     assert saved.encode_chat(HELLO) == clean.encode_chat(HELLO)
 
 
+def test_text_far_past_the_context_is_refused_from_its_first_slice(model, monkeypatch):
+    engine, lengths = Engine(model("talker"), "cpu"), []
+    encode = engine._target.tokenizer.encode
+    monkeypatch.setattr(engine._target.tokenizer, "encode", lambda text: lengths.append(len(text)) or encode(text))
+    with pytest.raises(KogtuneError, match="120,000 characters doesn't fit"):
+        engine.generate("1 " * 60_000)
+    assert lengths == [65536]
+
+
 def test_a_folder_with_no_tokenizer_takes_only_ids(model):
     engine = Engine(model("tiny"))
     assert engine.generate([1, 2], 3).text == ""

@@ -107,14 +107,13 @@ class ServedModel(Decoder):
         has_history = any(message.tool_calls or message.role == "tool" for message in body.messages)
         if (tools or has_history) and not self._reader_type:
             raise unsupported("tools", "this model's chat template has neither Qwen's nor Llama 3's format for them")
-        variables, reader = body.chat_template_kwargs.model_dump(exclude_none=True), CallReader()
-        if tools and self._reader_type:
-            variables["tools"], reader = tools, self._reader_type({tool["function"]["name"] for tool in tools})
-        messages = [message.for_template() for message in body.messages]
+        variables = body.chat_template_kwargs.model_dump(exclude_none=True) | ({"tools": tools} if tools else {})
+        reader = (self._reader_type or CallReader)({tool["function"]["name"] for tool in tools})
+        messages = reader.arranged([message.for_template() for message in body.messages])
         max_tokens = body.max_completion_tokens or body.max_tokens
-        return Order(
-            body, make_request(self._target, messages, max_tokens, controls, body.ignore_eos, variables), reader
-        )
+        request = make_request(self._target, messages, max_tokens, controls, body.ignore_eos, variables)
+        reader.follow(self._target.tokenizer.decode(request.prompt[-8:]))
+        return Order(body, request, reader if tools else CallReader())
 
 
 def _deltas(stream: Stream, order: Order, scanner: StopScanner) -> Iterator[Delta]:

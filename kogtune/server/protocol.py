@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from kogtune.server.errors import ApiError, unsupported
 
@@ -18,6 +18,7 @@ _NEUTRAL: dict[str, object] = {
     "best_of": 1,
     "echo": False,
     "frequency_penalty": 0,
+    "functions": [],
     "logit_bias": {},
     "logprobs": False,
     "modalities": ["text"],
@@ -32,7 +33,7 @@ _NEUTRAL: dict[str, object] = {
 
 def _joined_parts(content: object) -> object:
     if not isinstance(content, list):
-        return "" if content is None else content
+        return content
     if not all(isinstance(it, dict) and it.get("type") == "text" and isinstance(it.get("text"), str) for it in content):
         raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
     return "\n".join(part["text"] for part in content)
@@ -41,7 +42,7 @@ def _joined_parts(content: object) -> object:
 def _as_object(arguments: object) -> object:
     """Templates take a call's arguments parsed."""
     try:
-        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+        return (json.loads(arguments) if arguments and isinstance(arguments, str) else arguments) or {}
     except (ValueError, RecursionError):
         raise ValueError("it must be a JSON object, as text") from None
 
@@ -83,18 +84,27 @@ class PastCall(_Part):
 
 class Message(_Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_joined_parts)] = ""
+    content: Annotated[str | None, BeforeValidator(_joined_parts)] = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[PastCall] | None = Field(None, fail_fast=True)
     tool_call_id: str | None = None
+    # These would change the answer.
     audio: None = None
     function_call: None = None
+    images: None = None
+    prefix: Literal[False] | None = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError("content is required")
+        return self
 
     def for_template(self) -> dict[str, Any]:
         """Templates ask whether a key is there, so an empty one mustn't be."""
         filled = {key: value for key, value in self.model_dump().items() if value}
-        return filled | {"role": "system" if self.role == "developer" else self.role, "content": self.content}
+        return filled | {"role": "system" if self.role == "developer" else self.role, "content": self.content or ""}
 
 
 class StreamOptions(_Part):
@@ -141,11 +151,16 @@ class Body(_Part):
             if name not in cls.model_fields and not _is_neutral(name, value):
                 raise unsupported(name[:100], "this isn't implemented, and could change the answer; leave it out")
         try:
-            return cls.model_validate({name: value for name, value in given.items() if name not in _NEUTRAL})
+            return cls.model_validate({name: _whole(value) for name, value in given.items() if name not in _NEUTRAL})
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])[1:100]
             raise ApiError(400, f"{param}: {first['msg'].removeprefix('Value error, ')}", param) from None
+
+
+def _whole(value: object) -> object:
+    """To JSON, 3.0 is an integer."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _is_neutral(name: str, value: object) -> bool:

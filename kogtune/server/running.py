@@ -13,6 +13,8 @@ from kogtune.server.model import ServedModel
 from kogtune.server.turns import Turns
 
 _GRACE_S = 5  # for replies that are under way when a signal comes
+_LAST_WORDS_S = 0.5  # to tell their clients why they end
+_STALL_S = 300  # a client that takes nothing for so long is dropped, and its reply freed
 _KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, or one could send as we close
 
 
@@ -24,6 +26,7 @@ def bind(host: str, port: int) -> socket.socket:
         family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         bound = socket.socket(family, kind, protocol)  # asyncio turns off Nagle's delay only if the protocol is named
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALL_S * 1000)
         bound.bind(address)
         return bound
     except (OSError, UnicodeError) as error:
@@ -51,7 +54,6 @@ class Server(uvicorn.Server):
             log_level="warning",
             access_log=False,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=_GRACE_S,
         )
         super().__init__(config)
 
@@ -65,8 +67,20 @@ class Server(uvicorn.Server):
         asyncio.run(self.serve([bound]))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().shutdown(sockets)
-        await self._turns.close()
+        """uvicorn's own timeout would cancel each handler, which logs a traceback and answers in plain text."""
+        draining = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([draining], timeout=_GRACE_S)
+        await self._turns.dismiss()
+        await self._let_handlers_end()
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await self._let_handlers_end()
+        await draining
+        self._turns.close()
+
+    async def _let_handlers_end(self) -> None:
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=_LAST_WORDS_S)
 
 
 def _cannot_listen(host: str, port: int, error: Exception) -> KogtuneError:

@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from kogtune.engine.errors import first_line
@@ -15,7 +15,7 @@ from kogtune.server.protocol import Body
 
 log = logging.getLogger("kogtune")
 
-RECHECK_S = 5.0  # between tries of a device that has failed
+_RECHECK_S = 5.0  # between tries of a device that has failed
 _TOKENIZING_THREADS = 2  # one long prompt holds up no other, and many don't multiply the memory
 
 Event = Order | Delta | Ending | ApiError  # a request's come in this order, and end with one of the last two
@@ -42,16 +42,19 @@ class Turns:
     def admit(self, kind: type[Body], content: bytes, post: Callable[[Event], None]) -> asyncio.Task[None]:
         """Cancelling the task gives up its place, or stops its kernel."""
         self.require_room()
+        self._recovery = self._recovery or asyncio.create_task(self._recover())
         task = asyncio.create_task(self._serve(kind, content, post))
         self._admitted.add(task)
         task.add_done_callback(self._admitted.discard)
         return task
 
-    async def close(self) -> None:
+    async def dismiss(self) -> None:
         tasks = [*self._admitted, *filter(None, [self._recovery])]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    def close(self) -> None:
         for threads in (self._engine_thread, self._tokenizing):
             threads.shutdown()
 
@@ -69,30 +72,43 @@ class Turns:
         except Exception as error:  # its message could quote the prompt
             log.error("A request failed with %s.", type(error).__name__)
             post(ApiError(500, f"the server failed on this request ({type(error).__name__})"))
-
-    def _answer(self, order: Order, send: Callable[[Delta], None]) -> Ending:
-        ending = self._model.answer(order, send)
-        self.metrics.count_reply(len(order.request.prompt), ending.reply)
-        return ending
-
-    async def _in_turn(self, work: Callable[..., Result], *arguments: object) -> Result:
-        async with self._turn:
-            try:
-                result = await asyncio.get_running_loop().run_in_executor(self._engine_thread, work, *arguments)
-            except Exception as error:
-                if self.fault is None:
-                    log.error("The engine failed: %s.", first_line(error))
-                self.fault = first_line(error)
-                if not self._recovery or self._recovery.done():
-                    self._recovery = asyncio.create_task(self._recover())
-                raise ApiError(500, f"the engine failed: {self.fault}", code="engine_fault") from None
-            self.fault = None
-            return result
+        except asyncio.CancelledError:
+            post(ApiError(503, "the server is shutting down"))  # the other cause is that nobody is listening
+            raise
 
     async def _recover(self) -> None:
         """A load balancer sends nothing to a server that isn't healthy, so no request would show that it works."""
-        while self.fault:
-            await asyncio.sleep(RECHECK_S)
-            with suppress(ApiError):
-                if self.fault:
-                    await self._in_turn(self._model.check)
+        while True:
+            await asyncio.sleep(_RECHECK_S)
+            if self.fault:
+                with suppress(ApiError):
+                    await self._in_turn(self._check)
+
+    async def _in_turn(self, work: Callable[..., Result], *arguments: object) -> Result:
+        async with self._turn:
+            return await asyncio.get_running_loop().run_in_executor(self._engine_thread, work, *arguments)
+
+    # The rest run on the engine's thread, where a fault is seen even if its request has been cancelled.
+
+    def _answer(self, order: Order, send: Callable[[Delta], None]) -> Ending:
+        with self._noting_faults():
+            ending = self._model.answer(order, send)
+        if ending.reply.token_ids:
+            self.fault = None
+        self.metrics.count_reply(len(order.request.prompt), ending.reply)
+        return ending
+
+    def _check(self) -> None:
+        with self._noting_faults():
+            self._model.check()
+        self.fault = None
+
+    @contextmanager
+    def _noting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self.fault is None:
+                log.error("The engine failed: %s.", first_line(error))
+            self.fault = first_line(error)
+            raise ApiError(500, f"the engine failed: {self.fault}", code="engine_fault") from None
