@@ -62,7 +62,7 @@ def speed(model):
                 found[f"http, {name}"] = streamed(served, fresh(32), NEW_TOKENS, **sampling)["tokens_per_s"]
             for length in (32, 1000):
                 found[f"first token ms, {length} new"] = streamed(served, fresh(length), 8)["first_token_ms"]
-            streamed(served, history := fresh(4000), 1)
+            streamed(served, history := fresh(4000), 8)
             turn = streamed(served, history + fresh(50), 8)
             assert turn["cached"] == 4000
             return found | {"first token ms, 50 new after 4000": turn["first_token_ms"]}

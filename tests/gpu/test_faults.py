@@ -81,6 +81,7 @@ from kogtune import Engine
 for folder in sys.argv[2:]:
     engine = Engine(folder, backend=sys.argv[1], max_context=263)
     assert len(engine.generate([1] * 250, 20, temperature=1.0).token_ids) == 13  # into splits, and to the cache's end
+    assert len(engine.generate([1], 2, 1.0, top_k=9, top_p=0.5, ignore_end=True).token_ids) == 2
     assert engine.logits([1, 2]).isfinite().all()
 """
 
