@@ -6,7 +6,6 @@ import threading
 import weakref
 from collections.abc import Generator, Sequence
 from contextlib import nullcontext
-from typing import Any
 
 from torch import Tensor
 
@@ -87,8 +86,9 @@ class Decoder:
         The reply ends at an end token (unless `ignore_end`), at `max_tokens`, or when the context is full. A
         temperature or filter of None is the one in the checkpoint's generation config.
         """
-        filters: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
-        with self.stream(prompt, max_tokens, temperature, seed, ignore_end=ignore_end, **filters) as stream:
+        with self.stream(
+            prompt, max_tokens, temperature, seed, top_k=top_k, top_p=top_p, min_p=min_p, ignore_end=ignore_end
+        ) as stream:
             return stream.reply()
 
     def stream(
@@ -121,8 +121,8 @@ class Decoder:
     def _start(self, request: Request) -> Stream:
         with self._turn:
             choice = self._take_turn(request.context)
-            tokens = self._presence.serving(self._prefix.decode(self._backend, request), request, choice)
             cached = self._prefix.reusable(request.prompt)
+            tokens = self._presence.serving(self._prefix.decode(self._backend, request, cached), request, choice)
             stream = Stream(tokens, request, self._target, choice.source, cached, self._turn)
             self._latest = weakref.ref(stream), tokens
         return stream

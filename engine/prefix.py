@@ -23,12 +23,15 @@ class Prefix:
         most = min(len(self._tokens), len(prompt) - 1)
         return min(next(compress(count(), map(ne, self._tokens, prompt)), most), most)
 
-    def decode(self, backend: Backend[Any], request: Request) -> Generator[int, None, None]:
-        """As the backend's, but it ends between two chunks of prefill if the request is abandoned."""
+    def decode(self, backend: Backend[Any], request: Request, cached: int) -> Generator[int, None, None]:
+        """As the backend's, but it ends between two chunks of prefill if the request is abandoned.
+
+        `cached` is what `reusable` gave.
+        """
         prompt, held = request.prompt, self._tokens
-        del held[self.reusable(prompt) :]
+        del held[cached:]
         try:
-            for start, chunk in chunks(prompt[len(held) : -1], len(held)):
+            for start, chunk in chunks(prompt[cached:-1], cached):
                 if request.abandoned.is_set():
                     return
                 backend.prefill(chunk, start)

@@ -46,7 +46,7 @@ def test_what_is_reused_is_always_in_the_cache_and_nothing_is_prefilled_twice(ta
     prefix, backend, said = Prefix(), Ledger(), []
     for kept, new, read in turns:
         prompt, before = said[:kept] + new, backend.prefilled
-        tokens = prefix.decode(backend, make_request(target, prompt, 5, Controls()))
+        tokens = prefix.decode(backend, make_request(target, prompt, 5, Controls()), prefix.reusable(prompt))
         said = prompt + [next(tokens) for _ in range(read + 1)]
         tokens.close()
         assert backend.prefilled - before <= len(new)

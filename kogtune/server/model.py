@@ -44,16 +44,14 @@ class ServedModel(Decoder):
         self._reader_type = reader_for(target.tokenizer.tool_template)
         self._cache_key: str | None = None
         with self._turn:
-            self._prefix.forget()
             self._backend.warm_up()
         self.check()
 
     @property
     def setup(self) -> dict[str, Any]:
-        choice = self._working
         return {
             "backend": self.backend,
-            "config_source": choice.source,
+            "config_source": self._working.source,
             "config": asdict(self._backend.config),
             "random_weights": self._target.source.random_weights,
         }

@@ -119,7 +119,6 @@ class TemplateVariables(_Part):
 
 
 class Body(_Part):
-    model_config = ConfigDict(extra="forbid")
     is_chat: ClassVar[bool]
 
     model: str | None = None
