@@ -73,6 +73,11 @@ class Dimensions:
     delay: Delay | None = None
 
     @property
+    def group(self) -> int:
+        """The query heads that share a KV head."""
+        return self.heads // self.kv_heads
+
+    @property
     def qkv(self) -> Matrix:
         outputs = (self.heads + 2 * self.kv_heads) * self.head_dim
         return Matrix(outputs, self.hidden, normed=True, biased=self.qkv_bias)

@@ -17,10 +17,13 @@ from kogtune.kernels.dimensions import Dimensions, Matrix, ceil_div, power_of_tw
 from kogtune.kernels.split import Split
 
 BATCH = tl.constexpr(32)  # slots whose results a program holds at once
-MAX_SPLITS = 16
+MMA_ROWS = tl.constexpr(16)  # the tensor cores take this many queries at once, and no fewer keys
 GROUP_WORDS = 4  # words are polled 16 bytes at a time
 TALLY_WORDS = tl.constexpr(16)  # from each program
 BUFFER_ALIGNMENT_WORDS = 64  # no two buffers share a cache line
+SWIZZLE_COLUMNS = 64  # the copy engine lays keys out for the tensor cores in runs of 128 bytes
+_MAX_HEAD_SPLITS = 16
+_MAX_STREAMED_SPLITS = 31  # with the split that takes the newest positions, a power of two
 _FOLDS = 1, 2, 4
 _TILES_PER_WAIT = 2  # about what each further run of columns costs in polls
 _NARROWEST_FOLDED = 256  # 16 bytes for each thread of a warp
@@ -69,6 +72,7 @@ class Plan:
     tile_rows: int
     tile_width: int
     fold: bool = False  # a matrix may have taller, narrower tiles of the same size, if that costs less
+    has_ring: bool = False  # through which keys and values can come as tiles
 
     @property
     def dims(self) -> Dimensions:
@@ -118,9 +122,32 @@ class Plan:
         return max(power_of_two_above(self.dims.hidden), self.tile_width)
 
     @property
-    def max_splits(self) -> int:
-        """How many programs may share the context of one attention head."""
-        return max(1, min(self.programs // self.dims.heads, MAX_SPLITS))
+    def head_splits(self) -> int:
+        """How many programs may share the context of one query head."""
+        return max(1, min(self.programs // self.dims.heads, _MAX_HEAD_SPLITS))
+
+    @property
+    def key_width(self) -> int:
+        """Of a tile of keys or values, which is as large as one of weights."""
+        return max(self.padded_head_dim, SWIZZLE_COLUMNS)
+
+    @property
+    def tile_keys(self) -> int:
+        return self.tile_rows * self.tile_width // self.key_width
+
+    @property
+    def streamed_splits(self) -> int:
+        """How many programs share the tiles of one KV head; 0 if none can.
+
+        Only those with weights do, as nothing else keeps a program's producer from running any number of steps ahead.
+        """
+        dims = self.dims
+        fits = self.has_ring and dims.group <= MMA_ROWS.value <= self.tile_keys and dims.heads <= self.programs
+        return min(self.busy_programs // dims.kv_heads, _MAX_STREAMED_SPLITS) if fits else 0
+
+    @property
+    def most_splits(self) -> int:
+        return max(self.head_splits, 1 + self.streamed_splits)
 
     @property
     def padded_lanes(self) -> int:
@@ -128,7 +155,7 @@ class Plan:
 
     @property
     def padded_splits(self) -> int:
-        return power_of_two_above(self.max_splits)
+        return power_of_two_above(self.most_splits)
 
     @property
     def padded_head_dim(self) -> int:
@@ -147,7 +174,7 @@ class Plan:
             counter=1,
             layer_input=dims.hidden,
             qkv=dims.qkv.outputs,
-            partials=dims.heads * self.max_splits * self.partial_words,
+            partials=dims.heads * self.most_splits * self.partial_words,
             attended=dims.out.width,
             ffn_input=dims.hidden,
             activations=dims.ffn,

@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import asdict, replace
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -20,13 +21,14 @@ from kogtune.placements import compare_placements
 from kogtune.probes.identity import conditions
 from kogtune.probes.measure import measure_bandwidth
 from kogtune.probes.results import Bandwidth
+from kogtune.trace import trace_decode
 from kogtune.workload import Workload
 
 log = logging.getLogger("kogtune")
 
 
 def bench(
-    options: Options, store: Store, workload: Workload, runs: int, baseline: bool, placement: bool
+    options: Options, store: Store, workload: Workload, runs: int, baseline: bool, placement: bool, trace: Path | None
 ) -> dict[str, Any]:
     """The figures of `kogtune bench --json`."""
     started = time.perf_counter()
@@ -65,6 +67,7 @@ def bench(
         "bytes_per_token": bytes_per_token,
         "ceiling_gb_per_s": ceiling,
         "ceiling_fraction": ceiling and figures["tokens_per_s"] * bytes_per_token / (ceiling * 1e9),
+        "trace": trace_decode(target, choice.config, workload, trace) if trace else None,
         "baseline": _baseline(target, workload, runs) if baseline else None,
         "placement": compare_placements(target, choice.config, store, workload, runs) if placement else None,
     }

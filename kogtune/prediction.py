@@ -83,7 +83,7 @@ def _on_gpu(kernel: str, plan: Plan, config: Any, probes: Measurements, context:
     head_bytes = dims.head.parameters * WEIGHT_BYTES
     layers_bytes = dims.streamed_parameters * WEIGHT_BYTES - head_bytes
 
-    splits = min(context // config.split_positions + 1, plan.max_splits)
+    splits = min(context // config.split_positions + 1, plan.head_splits)
     phases = (PHASES_PER_LAYER + (splits > 1)) * dims.layers + 2  # a merge of splits; the head and the election
     sync_us = phases * (exchanges[config.protocol] + costs.phase_cycles / cycles_per_us)
     key_bytes = dims.cached_values(context) * WEIGHT_BYTES / dims.kv_heads / splits

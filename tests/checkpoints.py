@@ -45,6 +45,8 @@ MODELS = {
     "tiny": sized("llama", 32, 48, 2, 1, vocab=50),
     # Rows span several tiles, and a few programs need several batches for them.
     "wide": sized("qwen3", 2560, 2304, 40, 8, vocab=2000, head_dim=64),
+    # The widest heads and the largest group that stream, with a window of many tiles.
+    "one-kv-head": sized("mistral", 128, 256, 16, 1, head_dim=256, sliding_window=700),
 }
 
 # Eight KV heads, so that up to eight lanes divide them. No FFN or vocabulary here divides by eight.

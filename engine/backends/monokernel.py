@@ -6,6 +6,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from kogtune.db.records import Parameters
 from kogtune.engine.backends.base import Backend
 from kogtune.engine.backends.launching import GpuLauncher, Launcher
-from kogtune.engine.backends.placed import PlacedShard
+from kogtune.engine.backends.placed import PlacedShard, Records
 from kogtune.engine.backends.workspace import Workspace
 from kogtune.engine.errors import KogtuneError, first_line
 from kogtune.engine.graphs import GraphedPrefill
@@ -26,6 +27,8 @@ from kogtune.kernels.common.arguments import Peers
 from kogtune.kernels.common.build import Build, unsupported
 from kogtune.kernels.common.parameters import unplaced
 from kogtune.kernels.common.routes import RouteShape
+from kogtune.kernels.common.stopwatch import ENTRY_FIELDS
+from kogtune.kernels.common.tracing import phases
 from kogtune.kernels.compiler import kernel_version
 from kogtune.kernels.hopper.config import HopperConfig
 from kogtune.kernels.portable.config import PortableConfig
@@ -102,7 +105,7 @@ class MonokernelBackend(Backend[KernelConfig]):
 
     def decode(self, prompt: Sequence[int], sampling: Sampling, cached: int = 0) -> Generator[int, None, None]:
         self.prefill(prompt[cached:-1], cached)
-        yield from self._run(prompt[-1:], len(prompt) - 1, sampling, [None] * len(self._shards))
+        yield from self._run(self._build, prompt[-1:], len(prompt) - 1, sampling, [Records()] * len(self._shards))
 
     def abandon(self) -> None:
         self._cancel.numpy()[0] = 1
@@ -115,10 +118,21 @@ class MonokernelBackend(Backend[KernelConfig]):
         for start in range(prefilled, len(token_ids), stride):
             given = token_ids[start : start + stride]
             logits = [shard.empty_logits(len(given)) for shard in self._shards]
-            for _ in self._run(given, start, Sampling(len(given)), logits):
+            for _ in self._run(self._build, given, start, Sampling(len(given)), [Records(it) for it in logits]):
                 pass
             result[start - prefilled :][: len(given)] = join_logits(logits, vocab)
         return result
+
+    def trace(self, prompt: Sequence[int], steps: int) -> Tensor:
+        """Decode with a build that times itself. Gives `[shards, programs, steps, phases, a phase's entry]`."""
+        build = replace(self._build, traced=True)
+        self._launcher.prepare(build)
+        shape = build.plan.launch_programs, steps, len(phases(build.plan.dims.layers)), ENTRY_FIELDS.value
+        traces = [self._launcher.empty(shape, torch.int64, shard.device).zero_() for shard in self._shards]
+        self.prefill(prompt[:-1])
+        for _ in self._run(build, prompt[-1:], len(prompt) - 1, Sampling(steps), [Records(trace=it) for it in traces]):
+            pass
+        return torch.stack([trace.cpu() for trace in traces])
 
     def _workspaces_for(self, shape: RouteShape) -> list[Workspace] | Skipped:
         """Configs share them where they can: a map is made once, and no config has better luck with its addresses."""
@@ -132,19 +146,19 @@ class MonokernelBackend(Backend[KernelConfig]):
         return self._workspaces[shape]
 
     def _run(
-        self, given: Sequence[int], start: int, sampling: Sampling, logits: Sequence[Tensor | None]
+        self, build: Build, given: Sequence[int], start: int, sampling: Sampling, records: Sequence[Records]
     ) -> Generator[int, None, None]:
         """Launch, and pass on each token that appears in host memory. Every launch has ended when this has."""
         launcher, chosen, cancel = self._launcher, self._chosen.numpy(), self._cancel.numpy()
         chosen[: sampling.max_tokens], cancel[0] = _PENDING, 0
         arguments = []
-        each_shard = zip(self._shards, self._bound[self._build], self._in_use, logits, self._peers(), strict=True)
+        each_shard = zip(self._shards, self._bound[self._build], self._in_use, records, self._peers(), strict=True)
         for shard, bound, workspace, kept, peers in each_shard:
             request = shard.request(given, start, sampling, self._chosen, self._cancel, kept)
             table = workspace.far if self._far else workspace.near
             arguments.append((*bound, request, workspace.words.zero_(), table, self._timeout_ms, peers))
         try:
-            launcher.start(self._build, arguments, self._timeout_ms)
+            launcher.start(build, arguments, self._timeout_ms)
             for step in range(sampling.max_tokens):
                 while chosen[step] == _PENDING and not launcher.has_ended():
                     time.sleep(_POLL_S)

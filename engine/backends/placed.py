@@ -1,6 +1,7 @@
 """What one shard's launches are given: its weights and cache as the kernel takes them, and each request."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,13 @@ from kogtune.engine.backends.launching import Launcher
 from kogtune.engine.sampling import Sampling
 from kogtune.engine.shard import Shard
 from kogtune.kernels.common.arguments import Cache, Model, Request
+
+
+class Records(NamedTuple):
+    """What a launch is asked to leave behind, besides its tokens."""
+
+    logits: Tensor | None = None
+    trace: Tensor | None = None
 
 
 class PlacedShard:
@@ -29,7 +37,7 @@ class PlacedShard:
         sampling: Sampling,
         chosen: Tensor,
         cancel: Tensor,
-        logits: Tensor | None,
+        records: Records,
     ) -> Request:
         vocab = self._split.whole.vocab
         is_end = torch.zeros(vocab, dtype=torch.int8)
@@ -48,8 +56,9 @@ class PlacedShard:
             min_p_gap=sampling.min_p_gap,
             chosen=chosen,
             cancel=cancel,
-            logits=self._step_logits if logits is None else logits,
-            keep_logits=int(logits is not None),
+            logits=self._step_logits if records.logits is None else records.logits,
+            keep_logits=int(records.logits is not None),
+            trace=records.trace,
         )
 
     def _place(self, tensor: Tensor) -> Tensor:

@@ -48,6 +48,7 @@ class Request(NamedTuple):
     cancel: Any  # [1], in pinned host memory
     logits: Any  # [steps, the shard's vocabulary], or one step's unless `keep_logits`
     keep_logits: Any
+    trace: Any  # [programs, steps, phases, 3], zeroed; only a traced build writes it
 
 
 class Peers(NamedTuple):
@@ -81,6 +82,7 @@ def signature(dtype: str, shards: int) -> dict[str, Any]:
             cancel="*i32",
             logits="*fp32",
             keep_logits="i32",
+            trace="*i64",
         ),
         "workspace": "*i32",
         "route_table": "*i32",

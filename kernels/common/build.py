@@ -1,7 +1,7 @@
 """What the host knows of either kernel: how it is compiled, and which models it can run."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -29,6 +29,7 @@ class Build(Constants, ABC):
     dtype: str  # "bf16" or "fp16"
     config: Any  # of the kernel's own type
     machine: Machine
+    traced: bool = field(default=False, kw_only=True)  # it times each phase and wait
 
     @property
     @abstractmethod

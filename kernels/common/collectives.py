@@ -10,6 +10,7 @@ import triton.language as tl
 from kogtune.kernels import vendor
 from kogtune.kernels.common.product import Batch
 from kogtune.kernels.common.program import Program
+from kogtune.kernels.common.stopwatch import PEERS
 from kogtune.kernels.common.words import to_values, to_words
 
 _EVERY_SHARD = tl.constexpr(-1)
@@ -123,10 +124,12 @@ def _hear(program: Program, slot: tl.tensor, offsets: tl.tensor, tag: tl.tensor,
 def _await_link(program: Program, slot: tl.tensor) -> None:
     """The rehearsal's peers sent when we did, and their words can't be seen until they have crossed the link."""
     machine: tl.constexpr = program.exchange.routes.shape.machine
+    since = program.watch.now()
     tl.debug_barrier()  # one thread stored the time
     sent = tl.load(_stamp(program, slot))
     while (vendor.now_ns(machine).to(tl.int32) - sent).to(tl.uint32) < program.peers.link_ns:
         pass
+    program.watch.add(PEERS, since)
 
 
 @triton.jit

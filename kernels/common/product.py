@@ -94,7 +94,7 @@ def multiply(
             squares += tl.sum(inputs * inputs, 0)
         if matrix.normed:
             inputs *= gain.to(tl.float32)
-        sums, place = program.tiles.accumulate(place, batch, weights, start, inputs, sums)
+        sums, place = program.tiles.accumulate(place, batch, weights, start, inputs, sums, program.watch)
     if rescaled:
         sums *= tl.rsqrt(squares / matrix.width + program.model.norm_eps)
     if matrix.biased:

@@ -7,18 +7,29 @@ import triton.language as tl
 
 from kogtune.kernels.common.routes import Routes
 from kogtune.kernels.common.seats import Seat
+from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.compiler import record
 
 
 @runtime_checkable
 class Tiles(Protocol):
-    """How weights get from memory to the multipliers. `place` is the kernel's own account of where it has got to."""
+    """How weights get from memory to the multipliers. `place` is the kernel's own account of where it has got to.
+
+    If the plan has `streamed_splits`, there is also `attend_settled`, as in hopper/settled.py.
+    """
 
     def begin(self, batch: Any, weights: tl.tensor) -> Any:
         """The place at which a batch starts. This comes before the wait for its inputs."""
 
     def accumulate(
-        self, place: Any, batch: Any, weights: tl.tensor, start: tl.tensor, inputs: tl.tensor, sums: tl.tensor
+        self,
+        place: Any,
+        batch: Any,
+        weights: tl.tensor,
+        start: tl.tensor,
+        inputs: tl.tensor,
+        sums: tl.tensor,
+        watch: Stopwatch,
     ) -> tuple[tl.tensor, Any]:
         """Add the product of `inputs` and one tile of each slot, from column `start`, to `sums`."""
 
@@ -99,6 +110,7 @@ class Program:
     tiles: Tiles
     exchange: Exchange
     layouts: Layouts
+    watch: Stopwatch
     plan: tl.constexpr
     mail: tl.constexpr
     config: tl.constexpr  # has `keys_per_thread`, `split_positions` and `collective`

@@ -9,6 +9,7 @@ from kogtune.kernels.common.filters import best_filtered, logits_row
 from kogtune.kernels.common.product import Operands, batch_at, multiply, my_slots
 from kogtune.kernels.common.program import Program
 from kogtune.kernels.common.residual import ATTENTION, FFN, add_module, embed, merge_lanes
+from kogtune.kernels.common.tracing import in_phase
 from kogtune.kernels.common.words import next_tag
 from kogtune.kernels.plan import BATCH
 from kogtune.kernels.sampling import noisy_scores, rank, ranked_id
@@ -24,19 +25,20 @@ def run_steps(program: Program) -> None:
         position = request.start + step
         if step < request.given_count:
             token = tl.load(request.given + step)
-        embed(program, token, tag)
+        embed(in_phase(program, step, "embed"), token, tag)
         for layer in tl.range(program.plan.dims.layers, disable_licm=True):
-            project_qkv(program, layer, tag)
-            attend(program, layer, position, tag)
-            project_out(program, layer, tag)
-            project_gate_up(program, layer, tag)
-            project_down(program, layer, tag)
+            project_qkv(in_phase(program, step, "qkv", layer), layer, tag)
+            attend(in_phase(program, step, "attention", layer), layer, position, tag)
+            project_out(in_phase(program, step, "out", layer), layer, tag)
+            project_gate_up(in_phase(program, step, "gate and up", layer), layer, tag)
+            project_down(in_phase(program, step, "down", layer), layer, tag)
             tag = next_tag(tag)
-        best, cancelled = score_vocabulary(program, step, tag)
+        best, cancelled = score_vocabulary(in_phase(program, step, "head"), step, tag)
+        voter = in_phase(program, step, "election")
         if request.filtered != 0:
-            kept, tallies = best_filtered(program, step, tallies)
+            kept, tallies = best_filtered(voter, step, tallies)
             best = best * 0 + kept
-        winner = elect(program, tl.where(cancelled, HALT, best), step, vote_tag)
+        winner = elect(voter, tl.where(cancelled, HALT, best), step, vote_tag)
 
         running = winner < HALT
         if running:

@@ -1,6 +1,6 @@
 """The Hopper monokernel: one launch decodes a whole reply.
 
-Each program is a producer warp that streams weights into its ring, and consumer warps that run the model.
+Each program is a producer warp that streams tiles into its ring, and consumer warps that run the model.
 """
 
 from triton.experimental import gluon
@@ -11,6 +11,8 @@ from kogtune.kernels.common.program import Program
 from kogtune.kernels.common.routes import find_routes
 from kogtune.kernels.common.seats import Seat, take_seat
 from kogtune.kernels.common.steps import run_steps
+from kogtune.kernels.common.stopwatch import Stopwatch
+from kogtune.kernels.hopper import settled
 from kogtune.kernels.hopper.exchange import HopperExchange
 from kogtune.kernels.hopper.layouts import HopperLayouts
 from kogtune.kernels.hopper.ring import PRODUCER_REGISTERS, Ring, allocate_ring
@@ -24,6 +26,8 @@ def decode(
     gate_up: tma.tensor_descriptor,
     down: tma.tensor_descriptor,
     head: tma.tensor_descriptor,
+    keys: tma.tensor_descriptor,
+    values: tma.tensor_descriptor,
     model: gl.tuple,
     cache: gl.tuple,
     request: gl.tuple,
@@ -34,16 +38,22 @@ def decode(
     build: gl.constexpr,
 ) -> None:
     buffers: gl.constexpr = build.plan.buffers
-    ring = allocate_ring(qkv, gl.constexpr(build.ring))
+    ring = allocate_ring(keys, gl.constexpr(build.ring))  # swizzled tiles need the strictest alignment
     seat, routes = take_seat(find_routes(workspace, route_table, build), peers.inbox, build)
     abort, counter = workspace + buffers.abort, routes.unrouted(buffers.counter)
     exchange = HopperExchange(routes, abort, counter, seat.index, timeout_ms, build.config)
     tiles, layouts = RingTiles(ring), HopperLayouts(32 * gl.num_warps())
+    watch = Stopwatch(request.trace, build.traced, build.machine)
     program = Program(
-        model, cache, request, peers, seat, tiles, exchange, layouts, build.plan, build.mail, build.config
+        model, cache, request, peers, seat, tiles, exchange, layouts, watch, build.plan, build.mail, build.config
     )
-    sources = qkv, out, gate_up, down, head
-    gl.warp_specialize([(consume, (program, ring)), (stream_weights, (ring, sources, seat))], [1], [PRODUCER_REGISTERS])
+    context = settled.Context(keys, values, model.windows, build.config.stream_positions)
+    matrices = qkv, out, gate_up, down, head
+    gl.warp_specialize(
+        [(consume, (program, ring)), (produce, (ring, matrices, context, seat, request.start))],
+        [1],
+        [PRODUCER_REGISTERS],
+    )
 
 
 @gluon.jit
@@ -54,16 +64,19 @@ def consume(program: Program, ring: Ring) -> None:
 
 
 @gluon.jit
-def stream_weights(ring: Ring, sources: gl.tuple, seat: Seat) -> None:
-    """Weights don't depend on the token, so the stream runs on into the next step until the ring closes."""
+def produce(ring: Ring, matrices: gl.tuple, context: settled.Context, seat: Seat, position: gl.tensor) -> None:
+    """Tiles don't depend on the token, so the stream runs on into the next step until the ring closes."""
     plan: gl.constexpr = seat.plan
-    qkv, out, gate_up, down, head = sources
+    qkv, out, gate_up, down, head = matrices
     cursor = 0
     live = seat.index < plan.busy_programs
     while live:
         for layer in range(plan.dims.layers):
             cursor, live = stream_matrix(ring, seat, cursor, live, qkv, layer, gl.constexpr(plan.qkv))
+            if plan.streamed_splits > 0:
+                cursor, live = context.stream(ring, seat, cursor, live, layer, position)
             cursor, live = stream_matrix(ring, seat, cursor, live, out, layer, gl.constexpr(plan.out))
             cursor, live = stream_matrix(ring, seat, cursor, live, gate_up, layer, gl.constexpr(plan.gate_up))
             cursor, live = stream_matrix(ring, seat, cursor, live, down, layer, gl.constexpr(plan.down))
         cursor, live = stream_matrix(ring, seat, cursor, live, head, 0, gl.constexpr(plan.head))
+        position += 1

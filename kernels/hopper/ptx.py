@@ -139,7 +139,9 @@ def arrive_and_await_flip(
 
 @gluon.jit
 def fence() -> None:
-    gl.inline_asm_elementwise("fence.acq_rel.gpu; mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)
+    """The second half is for the copy engine, which reads KV entries that plain stores wrote."""
+    fences: gl.constexpr = "fence.acq_rel.gpu; fence.proxy.async.global; mov.u32 $0, 0;"
+    gl.inline_asm_elementwise(fences, "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit

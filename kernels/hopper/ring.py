@@ -1,4 +1,4 @@
-"""A ring of weight tiles in shared memory, filled by the copy engine.
+"""A ring of tiles in shared memory, filled by the copy engine.
 
 The producer warp never waits for activations, so memory stays busy through every exchange. Each side
 keeps a cursor that counts tiles modulo twice the ring's length, which gives both the stage and the
@@ -15,6 +15,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from kogtune.kernels.common.stopwatch import MEMORY, Stopwatch
 from kogtune.kernels.compiler import Constants, descriptor_type, record
 from kogtune.kernels.dimensions import ceil_div
 from kogtune.kernels.plan import Tiled
@@ -68,7 +69,17 @@ class Ring:
     def fill(
         self, cursor: gl.tensor, live: gl.tensor, source: tma.tensor_descriptor, row: gl.tensor, column: gl.tensor
     ) -> tuple[gl.tensor, gl.tensor]:
-        """Producer: copy the tile at `row`, `column`. Does nothing, and stays not `live`, once closed."""
+        """Producer: copy the tile of weights at `row`, `column`."""
+        origins = ()
+        for part in gl.static_range(gl.constexpr(self.shape.copies_per_tile)):
+            origins += ((row + part * source.block_shape[0], column // self.shape.segment, 0),)  # type: ignore[assignment]
+        return self.fill_from(cursor, live, source, origins)
+
+    @gluon.jit
+    def fill_from(
+        self, cursor: gl.tensor, live: gl.tensor, source: tma.tensor_descriptor, origins: gl.tuple
+    ) -> tuple[gl.tensor, gl.tensor]:
+        """Producer: make a tile of a copy from each origin. Does nothing, and stays not `live`, once closed."""
         shape: gl.constexpr = self.shape
         box: gl.constexpr = source.block_shape
         copies = self.memory._reinterpret(source.dtype, [shape.copies, box[0], box[1], box[2]], source.layout)
@@ -82,9 +93,8 @@ class Ring:
         for part in gl.static_range(gl.constexpr(shape.copies_per_tile)):
             self._await_copy(cursor * shape.copies_per_tile + part + 2 * shape.copies - in_flight, live)
             copy = stage * shape.copies_per_tile + part
-            origin = row + part * box[0], column // shape.segment, 0
             mbarrier.expect(self.landed.index(copy), shape.copy_bytes, pred=live)
-            tma.async_copy_global_to_shared(source, origin, self.landed.index(copy), copies.index(copy), live)
+            tma.async_copy_global_to_shared(source, origins[part], self.landed.index(copy), copies.index(copy), live)
         return self._advance(cursor), live
 
     @gluon.jit
@@ -92,11 +102,14 @@ class Ring:
         return gl.max(self.progress.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
 
     @gluon.jit
-    def await_tile(self, cursor: gl.tensor, matrix: gl.constexpr) -> gl.shared_memory_descriptor:
+    def await_tile(
+        self, cursor: gl.tensor, rows: gl.constexpr, width: gl.constexpr, layout: gl.constexpr, watch: Stopwatch
+    ) -> gl.shared_memory_descriptor:
         """Consumer: the tile at the cursor, once it has landed."""
-        shape: gl.constexpr = [self.shape.stages, matrix.tile_rows, matrix.tile_width]
-        tiles = self.memory._reinterpret(self.memory.dtype, shape, gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
-        return tiles.index(self.await_stage(cursor))
+        since = watch.now()
+        stage = self.await_stage(cursor)
+        watch.add(MEMORY, since)
+        return self.memory._reinterpret(self.memory.dtype, [self.shape.stages, rows, width], layout).index(stage)
 
     @gluon.jit
     def await_stage(self, cursor: gl.tensor) -> gl.tensor:

@@ -7,6 +7,7 @@ from kogtune.kernels.common.program import Program
 from kogtune.kernels.common.routes import find_routes
 from kogtune.kernels.common.seats import take_seat
 from kogtune.kernels.common.steps import run_steps
+from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.portable.exchange import PortableExchange
 from kogtune.kernels.portable.layouts import PortableLayouts
 from kogtune.kernels.portable.tiles import RegisterTiles
@@ -29,4 +30,7 @@ def decode(
     abort, counter = workspace + buffers.abort, routes.unrouted(buffers.counter)
     exchange = PortableExchange(routes, abort, counter, seat.index, timeout_ms, config, build.machine, build.threads)
     tiles, layouts = RegisterTiles(seat.index, build), PortableLayouts(build.threads)
-    run_steps(Program(model, cache, request, peers, seat, tiles, exchange, layouts, build.plan, build.mail, config))
+    watch = Stopwatch(request.trace, build.traced, build.machine)
+    run_steps(
+        Program(model, cache, request, peers, seat, tiles, exchange, layouts, watch, build.plan, build.mail, config)
+    )

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from kogtune.kernels import vendor
 from kogtune.kernels.common.product import Batch
+from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.compiler import record
 from kogtune.kernels.plan import BATCH, slot_output, slot_row
 
@@ -30,8 +31,16 @@ class RegisterTiles:
 
     @triton.jit
     def accumulate(
-        self, tiles: tl.tuple, batch: Batch, weights: tl.tensor, start: tl.tensor, inputs: tl.tensor, sums: tl.tensor
+        self,
+        tiles: tl.tuple,
+        batch: Batch,
+        weights: tl.tensor,
+        start: tl.tensor,
+        inputs: tl.tensor,
+        sums: tl.tensor,
+        watch: Stopwatch,
     ) -> tuple[tl.tensor, tl.tuple]:
+        """A load stalls whichever instruction first uses it, so there is no wait for `watch` to time."""
         ahead: tl.constexpr = self.build.config.tiles_ahead
         tile_width: tl.constexpr = self.build.config.tile_width
         inputs = inputs.reshape(1, tile_width // self.build.segment, self.build.segment)

@@ -1,13 +1,19 @@
+import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from kogtune.cli.options import with_model, with_rehearsal, with_store
-from kogtune.cli.output import lanes_line, print_fields, print_json, settings, speed_label
+from kogtune.cli.output import lanes_line, print_fields, print_json, print_tables, settings, speed_label
 
 if TYPE_CHECKING:
     from kogtune.db.store import Store
     from kogtune.engine.target import Options
+    from kogtune.report.table import Table
+
+_TRACE_FILE = "kogtune-trace.json"
+_PARTS = {"weights_us": "Waiting for weights", "peers_us": "Waiting for peers", "computing_us": "Computing"}
 
 
 @click.command()
@@ -24,6 +30,8 @@ if TYPE_CHECKING:
 )
 @click.option("--baseline", is_flag=True, help="Also time transformers, under torch.compile and a CUDA graph.")
 @click.option("--placement", is_flag=True, help="Also time the buffers placed near each chiplet, far, and not at all.")
+@click.option("--trace", is_flag=True, help="Also time each phase inside the kernel, and write a trace for Perfetto.")
+@click.option("-o", "--output", metavar="FILE", help=f"Where that trace goes.  [default: {_TRACE_FILE}]")
 @with_store
 def bench(
     options: "Options",
@@ -32,6 +40,8 @@ def bench(
     runs: int,
     baseline: bool,
     placement: bool,
+    trace: bool,
+    output: str | None,
     store: "Store",
     as_json: bool,
 ) -> None:
@@ -41,11 +51,50 @@ def bench(
 
     if baseline and options.rehearsal:
         raise click.UsageError("--baseline is a measurement on one GPU, and can't be set against a projection")
-    result = run(options, store, Workload(prompt_tokens, new_tokens), runs, baseline, placement)
+    if output is not None and not trace:
+        raise click.UsageError("--output goes with --trace")
+    trace_path = _checked_path(_TRACE_FILE if output is None else output, store) if trace else None
+    result = run(options, store, Workload(prompt_tokens, new_tokens), runs, baseline, placement, trace_path)
     if as_json:
         print_json(result)
     else:
         print_fields(_describe(result))
+        if trace and "phases" in result["trace"]:
+            click.echo()
+            print_tables("Inside the kernel", [_breakdown(result["trace"], result["tokens_per_s"])])
+
+
+def _checked_path(output: str, store: "Store") -> Path:
+    """Checked first, as a benchmark may take minutes."""
+    path = Path(os.path.expanduser(output))
+    if os.path.realpath(path) == os.path.realpath(store.path):
+        raise click.UsageError(f"{path} is the store itself; name another file with -o")
+    if (os.path.exists(path) and not os.path.isfile(path)) or not _is_writable_folder(path.parent):
+        raise click.UsageError(f"can't write a file at {path}; name another with -o")
+    return path
+
+
+def _is_writable_folder(path: Path) -> bool:
+    return os.path.isdir(path) and os.access(path, os.W_OK)
+
+
+def _breakdown(trace: dict[str, Any], tokens_per_s: float) -> "Table":
+    from kogtune.report.table import Table
+
+    parts = trace["phases"]["all"]
+    token_us = sum(parts.values())
+    rows = [
+        [
+            name,
+            *(f"{us:,.1f}" for us in (*times.values(), sum(times.values()))),
+            f"{sum(times.values()) / token_us:.1%}",
+        ]
+        for name, times in trace["phases"].items()
+    ]
+    notes = [f"Means over all programs and {trace['steps']} tokens. Untraced, a token takes {1e6 / tokens_per_s:,.1f}."]
+    if "weights_us" not in parts:
+        notes.append("This kernel waits for weights inside its products, so that counts as computing.")
+    return Table("Microseconds a token", ["Phase", *(_PARTS[part] for part in parts), "In all", "Share"], rows, notes)
 
 
 def _describe(result: dict[str, Any]) -> dict[str, object]:
@@ -84,4 +133,5 @@ def _describe(result: dict[str, Any]) -> dict[str, object]:
         ),
         "Baseline": baseline,
         "Placement": placement and "projected: " * result["projection"] + placement,
+        "Trace": result["trace"] and (result["trace"].get("reason") or result["trace"]["path"]),
     }

@@ -37,6 +37,7 @@ def hopper_space(placement: Placement, probes: Measurements, context: int, reach
     default = asdict(HopperBackend.default_config(placement))
     choices, guess = _monokernel_start(HopperBackend.name, hopper.CHOICES, default, placement, probes, context, reach)
     choices["fold"] = choices["fold"] if default["fold"] else (False,)  # the default folds wherever that may pay
+    choices |= _long_context_choices(placement, choices, default, context)
     default_tiles = dict(guess)  # with the exchange that the probes favour
     if isinstance(probes.bandwidth, Bandwidth) and probes.bandwidth.curve:
         # Past the knee, bytes in flight buy little bandwidth and still delay the polls.
@@ -55,6 +56,18 @@ def hopper_space(placement: Placement, probes: Measurements, context: int, reach
 
     seeds = map(made_legal, (guess, default_tiles, default, *neighbours(guess, choices)))
     return Space(choices, tuple(filter(None, seeds)), is_legal)
+
+
+def _long_context_choices(placement: Placement, choices: Choices, default: Parameters, context: int) -> Choices:
+    """All values on one side of the context decode it alike, so the default has one rival at most."""
+    usual, starts = default["stream_positions"], choices["stream_positions"]
+    before, after = [at for at in starts if at < context], [at for at in starts if at >= context]
+    if not HopperBackend.build(HopperBackend.default_config(placement), placement).plan.streamed_splits:
+        return {"stream_positions": (usual,)}
+    if not after:  # the context is always streamed
+        return {"stream_positions": (usual,), "split_positions": (default["split_positions"],)}
+    rivals = after[:1] if usual in before else before[-1:]
+    return {"stream_positions": tuple(at for at in starts if at == usual or at in rivals)}
 
 
 def portable_space(placement: Placement, probes: Measurements, context: int, reach: Reach | None = None) -> Space:

@@ -110,3 +110,31 @@ def test_every_kind_of_config(model, loaded, name, backend, changes):
     sampling = Sampling(12, 2.0, seed=1, top_k=30, top_p=0.6)
     reply = list(kernel.decode([1], sampling))
     assert reply == [sampling.choose(row, at) for at, row in enumerate(kernel.logits([1, *reply[:-1]]))]
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("wide", {"copies": 2}),
+        ("wide", {"warps": 16, "tile_width": 1024, "keys_per_thread": 4, "programs": 41}),
+        ("qwen3", {"warps": 4, "tile_width": 2048, "ring_kib": 208, "copy_kib": 4}),
+        ("qwen3", {"tile_width": 256, "copy_kib": 4, "protocol": "counter"}),
+        ("mistral", {"copy_kib": 8}),
+        ("one-kv-head", {"tile_width": 2048}),
+        ("one-kv-head", {"copy_kib": 4, "programs": 16}),
+        ("ragged", {"programs": 5}),
+        ("tiny", {"tile_width": 256, "copy_kib": 4, "ring_kib": 208}),  # its producer is several steps ahead
+    ],
+    ids=lambda value: value if isinstance(value, str) else "-".join(map(str, value.values())),
+)
+def test_a_context_that_comes_through_the_ring_is_never_read_before_it_is_written(model, loaded, name, changes):
+    kernel, ids = loaded(model(name), "hopper", stream_positions=256, **changes), random_ids(1500, vocab(name))
+    assert kernel._build.plan.streamed_splits
+    [shard], results = kernel._shards, []
+    for garbage in (torch.nan, 1000):
+        shard.cache.k.fill_(garbage)
+        shard.cache.v.fill_(garbage)
+        results.append(kernel.logits(ids))
+    Rule(model(name), ids, "cuda").check_logits(results[0], start=256)
+    assert torch.equal(*results)

@@ -1,0 +1,115 @@
+"""What a traced build adds to each phase: an entry in the trace, and an exchange whose waits are timed."""
+
+import triton
+import triton.language as tl
+
+from kogtune.kernels.common.program import Exchange, Program
+from kogtune.kernels.common.routes import Routes
+from kogtune.kernels.common.stopwatch import BEGAN, ENTRY_FIELDS, PEERS, Stopwatch
+from kogtune.kernels.compiler import record
+
+LAYER_PHASES = "qkv", "attention", "out", "gate and up", "down"
+
+
+@triton.constexpr_function
+def phases(layers: int) -> tuple[str, ...]:
+    """Those of one step, in order."""
+    return "embed", *LAYER_PHASES * layers, "head", "election"
+
+
+@triton.constexpr_function
+def _entry_of(name: str | None, layers: int) -> int:
+    """The first with this name. None stands for the end of the step."""
+    return phases(layers).index(name) if name else len(phases(layers))
+
+
+_ENTRIES_PER_LAYER = tl.constexpr(len(LAYER_PHASES))
+
+
+@triton.jit
+def in_phase(program: Program, step: tl.tensor, name: tl.constexpr, layer: tl.tensor = 0) -> Program:
+    """The program, as the phase that begins now should see it."""
+    if program.watch.on:
+        layers: tl.constexpr = program.plan.dims.layers
+        entry = (tl.program_id(0) * program.request.steps + step) * _entry_of(None, layers)
+        entry += _entry_of(name, layers) + layer * _ENTRIES_PER_LAYER
+        watch = Stopwatch(program.request.trace + entry * ENTRY_FIELDS, True, program.watch.machine)
+        tl.store(watch.entry + BEGAN, watch.now())
+        return Program(
+            program.model,
+            program.cache,
+            program.request,
+            program.peers,
+            program.seat,
+            program.tiles,
+            _TimedExchange(program.exchange, program.exchange.routes, watch),
+            program.layouts,
+            watch,
+            program.plan,
+            program.mail,
+            program.config,
+        )
+    else:
+        return program
+
+
+@record
+class _TimedExchange:
+    untimed: Exchange
+    routes: Routes
+    watch: Stopwatch
+
+    @triton.jit
+    def publish(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> None:
+        self.untimed.publish(offsets, words, tag, mask)
+
+    @triton.jit
+    def end_phase(self) -> None:
+        if self.untimed.config.protocol == "counter":
+            since = self.watch.now()
+            self.untimed.end_phase()
+            self._waited(since)
+        else:
+            self.untimed.end_phase()
+
+    @triton.jit
+    def peek(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
+        return self.untimed.peek(offsets, tag, mask)
+
+    @triton.jit
+    def settle(self, offsets: tl.tensor, peeked: tl.tensor, tag: tl.tensor) -> tl.tensor:
+        since = self.watch.now()
+        words = self.untimed.settle(offsets, peeked, tag)
+        self._waited(since)
+        return words
+
+    @triton.jit
+    def receive(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
+        since = self.watch.now()
+        words = self.untimed.receive(offsets, tag, mask)
+        self._waited(since)
+        return words
+
+    @triton.jit
+    def collect(self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor, outside: tl.constexpr) -> tl.tensor:
+        since = self.watch.now()
+        words = self.untimed.collect(addresses, tag, mask, outside)
+        self._waited(since)
+        return words
+
+    @triton.jit
+    def fence(self) -> None:
+        self.untimed.fence()
+
+    @triton.jit
+    def aborted(self) -> tl.tensor:
+        return self.untimed.aborted()
+
+    @triton.jit
+    def host_flag(self, flag: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+        return self.untimed.host_flag(flag, wanted)
+
+    @triton.jit
+    def _waited(self, since: tl.tensor) -> None:
+        tl.debug_barrier()  # the wait lasts until the last warp has its words
+        self.watch.add(PEERS, since)

@@ -1,0 +1,149 @@
+"""Attention over a long context: keys and values come through the ring, and the tensor cores multiply them.
+
+A program takes every so-manyth tile of one KV head, for all the query heads that share it, so an entry is read once.
+
+The producer may be a step ahead of its consumer for each stage of the ring, and the entries of those steps may not be
+written yet. So it takes only the older, *settled* positions, and leaves the rest to common/attention.py. Tiles are
+counted back from the newest of them. What the last overhangs is masked, and is zeros or old entries, never garbage.
+"""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from kogtune.kernels.common.attention import oldest_position, receive_heads
+from kogtune.kernels.common.program import Program
+from kogtune.kernels.common.seats import Seat
+from kogtune.kernels.common.softmax import NO_SCORE, WORD_RUN, Softmax, publish_split
+from kogtune.kernels.compiler import descriptor_type, record
+from kogtune.kernels.hopper.ring import Ring, RingShape
+from kogtune.kernels.plan import MMA_ROWS, SWIZZLE_COLUMNS, Plan
+
+_COPY_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=2 * SWIZZLE_COLUMNS, element_bitwidth=16, rank=3)
+_TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=2 * SWIZZLE_COLUMNS, element_bitwidth=16, rank=2))
+
+
+def box(plan: Plan, ring: RingShape) -> list[int]:
+    """A swizzled tile holds all its keys' first 64 columns, then their next. Each copy is one run of that."""
+    width = max(plan.key_width // ring.copies_per_tile, SWIZZLE_COLUMNS)
+    return [1, plan.tile_keys * plan.key_width // ring.copies_per_tile // width, width]
+
+
+def descriptor_type_for(plan: Plan, ring: RingShape, dtype: str) -> str:
+    return descriptor_type(dtype, box(plan, ring), _COPY_LAYOUT)
+
+
+def describe(plan: Plan, ring: RingShape, entries: Any) -> TensorDescriptor:
+    """Address the cache's keys or values as `[layers x KV heads, capacity, head_dim]`."""
+    return TensorDescriptor.from_tensor(entries.flatten(0, 1), box(plan, ring), _COPY_LAYOUT)
+
+
+@record
+class Share:
+    """A program's tiles in one layer. The producer and the consumer each work it out."""
+
+    kv_head: gl.tensor
+    split: gl.tensor  # from 1: split 0 has the newest positions
+    tiles: gl.tensor
+    newest: gl.tensor  # the first position of its first tile
+    stride: gl.constexpr
+
+    @gluon.jit
+    def start(self, tile: gl.tensor) -> gl.tensor:
+        return self.newest - tile * self.stride
+
+
+@gluon.jit
+def _share(seat: Seat, oldest: gl.tensor, settled: gl.tensor) -> Share:
+    """Odd tiles go to the last programs, as the first also take the newest positions and merge the splits."""
+    splits: gl.constexpr = seat.plan.streamed_splits
+    keys: gl.constexpr = seat.plan.tile_keys
+    split = seat.index // seat.plan.dims.kv_heads + 1
+    skipped = splits - split
+    tiles = gl.where(split <= splits, gl.cdiv(settled - skipped * keys - oldest, splits * keys), 0)
+    return Share(seat.index % seat.plan.dims.kv_heads, split, tiles, settled - (skipped + 1) * keys, splits * keys)
+
+
+@record
+class Context:
+    """The producer's view of the cache."""
+
+    keys: tma.tensor_descriptor
+    values: tma.tensor_descriptor
+    windows: gl.tensor
+    stream_positions: gl.constexpr
+
+    @gluon.jit
+    def stream(
+        self, ring: Ring, seat: Seat, cursor: gl.tensor, live: gl.tensor, layer: gl.tensor, position: gl.tensor
+    ) -> tuple[gl.tensor, gl.tensor]:
+        if position >= self.stream_positions:
+            plan: gl.constexpr = seat.plan
+            rows: gl.constexpr = self.keys.block_shape[1]
+            width: gl.constexpr = self.keys.block_shape[2]
+            down: gl.constexpr = plan.tile_keys // rows
+            share = _share(seat, oldest_position(plan, self.windows, layer, position), position - ring.shape.stages)
+            slab = seat.block(layer) * plan.dims.kv_heads + share.kv_head
+            for tile in range(share.tiles):
+                origins = ()
+                for part in gl.static_range(gl.constexpr(ring.shape.copies_per_tile)):
+                    origins += ((slab, share.start(tile) + part % down * rows, part // down * width),)  # type: ignore[assignment]
+                cursor, live = ring.fill_from(cursor, live, self.keys, origins)
+                cursor, live = ring.fill_from(cursor, live, self.values, origins)
+        return cursor, live
+
+
+@gluon.jit
+def attend(
+    ring: Ring, program: Program, layer: gl.tensor, position: gl.tensor, oldest: gl.tensor, tag: gl.tensor
+) -> gl.tensor:
+    """Publish this program's split for each of its query heads. Gives the first position that no split has."""
+    plan: gl.constexpr = program.plan
+    width: gl.constexpr = plan.key_width
+    layout: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [1, gl.num_warps()], [16, 8])
+    settled = position - ring.shape.stages
+    share = _share(program.seat, oldest, settled)
+    if share.split <= plan.streamed_splits:
+        first_head = share.kv_head * plan.dims.group
+        row, _, word = program.layouts.grid(MMA_ROWS, 1, width, WORD_RUN)
+        queries = receive_heads(program, layer, position, first_head + row, row < plan.dims.group, word, tag)
+        softmax = _absorb_tiles(ring, program, share, queries.reshape([MMA_ROWS, width]), oldest, layout)
+        head = gl.arange(0, MMA_ROWS, gl.SliceLayout(1, layout))[:, None]
+        dim = gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
+        publish_split(program, first_head + head, share.split, dim, head < plan.dims.group, softmax, tag)
+    return gl.maximum(settled, oldest)
+
+
+@gluon.jit
+def _absorb_tiles(
+    ring: Ring, program: Program, share: Share, queries: gl.tensor, oldest: gl.tensor, layout: gl.constexpr
+) -> Softmax:
+    """Warps share out a tile's keys for the scores, and its columns for the values."""
+    keys: gl.constexpr = program.plan.tile_keys
+    width: gl.constexpr = program.plan.key_width
+    dtype: gl.constexpr = ring.memory.dtype
+    left: gl.constexpr = gl.DotOperandLayout(0, layout, k_width=2)
+    right: gl.constexpr = gl.DotOperandLayout(1, layout, k_width=2)
+    queries = gl.convert_layout(queries.to(dtype), left)
+    key = gl.arange(0, keys, gl.SliceLayout(0, layout))[None, :]
+    top = gl.full([MMA_ROWS, 1], NO_SCORE, gl.float32, layout)
+    totals = gl.zeros([MMA_ROWS, keys], gl.float32, layout)  # summed across warps only at the end
+    weighted = gl.zeros([MMA_ROWS, width], gl.float32, layout)
+    cursor = ring.consumer_cursor()
+    for tile in range(share.tiles):
+        entries = ring.await_tile(cursor, keys, width, _TILE_LAYOUT, program.watch).permute([1, 0]).load(right)
+        scores = mma_v2(queries, entries, gl.zeros_like(totals)) * program.plan.dims.head_dim**-0.5
+        cursor = ring.release(cursor)
+        scores = gl.where(share.start(tile) + key >= oldest, scores, float("-inf"))
+        before, top = top, gl.maximum(top, gl.max(scores, 1, keep_dims=True))
+        weights, rescale = gl.exp(scores - top).to(dtype), gl.exp(before - top)
+        totals = totals * rescale + weights.to(gl.float32)
+        weights = gl.convert_layout(weights, left)
+        entries = ring.await_tile(cursor, keys, width, _TILE_LAYOUT, program.watch).load(right)
+        weighted = mma_v2(weights, entries, weighted * rescale)
+        cursor = ring.release(cursor)
+    return Softmax(top, gl.sum(totals, 1, keep_dims=True), weighted).relative_to(top)
