@@ -91,10 +91,12 @@ def multiply(
             ahead = chunk + tile_width
             words = program.exchange.peek(operands.inputs + ahead, tag, ahead < matrix.width)
         if rescaled:
-            squares += tl.sum(inputs * inputs, 0)
+            chunk_squares = program.layouts.begin_sum(inputs * inputs)
         if matrix.normed:
             inputs *= gain.to(tl.float32)
         sums, place = program.tiles.accumulate(place, batch, weights, start, inputs, sums, program.watch)
+        if rescaled:
+            squares += program.layouts.end_sum(chunk_squares)
     if rescaled:
         sums *= tl.rsqrt(squares / matrix.width + program.model.norm_eps)
     if matrix.biased:

@@ -76,6 +76,12 @@ class Layouts(Protocol):
     def columns(self, width: tl.constexpr) -> tl.tensor:
         """`[width]`, for a product's inputs."""
 
+    def begin_sum(self, columns: tl.tensor) -> Any:
+        """Start adding up such a tensor."""
+
+    def end_sum(self, begun: Any) -> tl.tensor:
+        """Its sum. With a product between the two, this needs no barrier of its own."""
+
     def results(self, rows: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
         """`[rows, 1]` and `[1, BATCH]`, for its outputs."""
 

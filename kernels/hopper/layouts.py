@@ -35,6 +35,19 @@ class HopperLayouts:
         return gl.arange(0, width, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
 
     @gluon.jit
+    def begin_sum(self, columns: gl.tensor) -> gl.shared_memory_descriptor:
+        """Each thread leaves the sum of its own columns in shared memory."""
+        threads: gl.constexpr = min(self.threads, columns.numel // 4)
+        own = gl.sum(gl.sum(columns.reshape([columns.numel // 4 // threads, threads, 4]), 2), 0)
+        return gl.allocate_shared_memory(gl.float32, [threads], gl.SwizzledSharedLayout(1, 1, 1, [0]), own)
+
+    @gluon.jit
+    def end_sum(self, begun: gl.shared_memory_descriptor) -> gl.tensor:
+        """Every warp adds them all up for itself."""
+        layout: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [gl.num_warps(), 1], [1, 0])
+        return gl.sum(begun.load(gl.SliceLayout(0, layout)), 0)
+
+    @gluon.jit
     def results(self, rows: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
         layout: gl.constexpr = result_layout(gl.num_warps())
         row, slot = gl.arange(0, rows, gl.SliceLayout(1, layout)), gl.arange(0, BATCH, gl.SliceLayout(0, layout))

@@ -121,10 +121,9 @@ class Ring:
     @gluon.jit
     def release(self, cursor: gl.tensor) -> gl.tensor:
         """Consumer: hand the tile's stage back, and move on."""
+        self.progress.store(_one_word(self._advance(cursor)))
         self._free(cursor)
-        cursor = self._advance(cursor)
-        self.progress.store(_one_word(cursor))
-        return cursor
+        return self._advance(cursor)
 
     @gluon.jit
     def close(self) -> None:

@@ -58,25 +58,34 @@ class RingTiles:
         sums: gl.tensor,
         watch: Stopwatch,
     ) -> tuple[gl.tensor, gl.tensor]:
-        warps: gl.constexpr = gl.num_warps()
         rows: gl.constexpr = batch.matrix.tile_rows
         width: gl.constexpr = batch.matrix.tile_width
-        tile_layout: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [warps, 1], [1, 0])
-        row_layout: gl.constexpr = gl.SliceLayout(1, result_layout(warps))
+        tile_layout: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [gl.num_warps(), 1], [1, 0])
         inputs = gl.convert_layout(inputs, gl.SliceLayout(0, tile_layout))[None, :]  # every warp holds them all
-        thread = gl.arange(0, BATCH, gl.SliceLayout(0, result_layout(warps)))[None, :]
+        partial = _fold_row(gl.zeros([rows, width], gl.float32, tile_layout))
         for slot in range(batch.size):
-            tile = self.ring.await_tile(cursor, rows, width, _ROW_MAJOR, watch)
-            products = tile.load(tile_layout).to(gl.float32) * inputs
-            # Summing across a thread's loads first gives it eight independent chains of additions.
-            partial = gl.sum(products.reshape([rows, width // 256, 256]), 1)
+            tile = self.ring.await_tile(cursor, rows, width, _ROW_MAJOR, watch).load(tile_layout)
             cursor = self.ring.release(cursor)
-            row_sums = gl.convert_layout(gl.sum(partial, 1), row_layout, assert_trivial=True)
-            sums = gl.where(thread == slot, sums + row_sums[:, None], sums)
-        return sums, cursor
+            sums = _add_to_slot(sums, slot - 1, partial)  # a tile's shuffles run among the next one's products
+            partial = _fold_row(tile.to(gl.float32) * inputs)
+        return _add_to_slot(sums, batch.size - 1, partial), cursor
 
     @gluon.jit
     def attend_settled(
         self, program: Program, layer: gl.tensor, position: gl.tensor, oldest: gl.tensor, tag: gl.tensor
     ) -> gl.tensor:
         return settled.attend(self.ring, program, layer, position, oldest, tag)
+
+
+@gluon.jit
+def _fold_row(products: gl.tensor) -> gl.tensor:
+    """Summing across a thread's loads first gives it eight independent chains of additions."""
+    return gl.sum(products.reshape([products.shape[0], products.shape[1] // 256, 256]), 1)
+
+
+@gluon.jit
+def _add_to_slot(sums: gl.tensor, slot: gl.tensor, partial: gl.tensor) -> gl.tensor:
+    layout: gl.constexpr = result_layout(gl.num_warps())
+    row_sums = gl.convert_layout(gl.sum(partial, 1), gl.SliceLayout(1, layout), assert_trivial=True)
+    thread = gl.arange(0, BATCH, gl.SliceLayout(0, layout))[None, :]
+    return gl.where(thread == slot, sums + row_sums[:, None], sums)

@@ -16,6 +16,14 @@ class PortableLayouts:
         return tl.arange(0, width)
 
     @triton.jit
+    def begin_sum(self, columns: tl.tensor) -> tl.tensor:
+        return tl.sum(columns, 0)
+
+    @triton.jit
+    def end_sum(self, begun: tl.tensor) -> tl.tensor:
+        return begun
+
+    @triton.jit
     def results(self, rows: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
         return tl.arange(0, rows)[:, None], tl.arange(0, BATCH)[None, :]
 
