@@ -26,15 +26,16 @@ _KEY_RUN = tl.constexpr(8)  # a thread loads 16 bytes of a key
 
 @triton.jit
 def attend(program: Program, layer: tl.tensor, position: tl.tensor, tag: tl.tensor) -> None:
-    """The number of splits is the same for every layer and never falls, so a split's words, once in use, stay fresh."""
+    """A split that comes into use must stay in use, in every layer, or an old tag in its words could come round."""
     plan: tl.constexpr = program.plan
     heads: tl.constexpr = plan.dims.heads
     oldest = oldest_position(plan, program.model.windows, layer, position)
     own_splits = tl.minimum(position // program.config.split_positions + 1, plan.head_splits)
     splits = own_splits
     if plan.streamed_splits > 0 and position >= program.config.stream_positions:
-        oldest = program.tiles.attend_settled(program, layer, position, oldest, tag)
-        own_splits, splits = 1, 1 + plan.streamed_splits
+        streamed = tl.minimum(tl.maximum(tl.cdiv(position, plan.tile_keys), own_splits - 1), plan.streamed_splits)
+        oldest = program.tiles.attend_settled(program, layer, position, oldest, streamed, tag)
+        own_splits, splits = 1, 1 + streamed
     share = tl.cdiv(position - oldest, own_splits)
     for task in range(program.seat.index, heads * own_splits, plan.programs):
         head, split = task % heads, task // heads

@@ -17,7 +17,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "warps": (4, 8, 16),
     **COMMON_CHOICES,
     "fold": (False, True),
-    "stream_positions": (256, 512, 1024, 2048, 4096),
+    "stream_positions": (128, 256, 512, 1024, 2048),  # all above the most stages that a ring can have
 }
 
 
@@ -40,7 +40,7 @@ class HopperConfig:
     backoff_ns: int  # sleep between polls
     copies: int = 1  # of the polled buffers: one for all programs, or one near each chiplet
     fold: bool = False  # a matrix that would leave tiles part empty gets taller, narrower ones
-    stream_positions: int = 1024  # from this position on, keys and values come through the ring
+    stream_positions: int = 256  # from this position on, keys and values come through the ring
     # Several lanes
     collective: str = "one-shot"  # a blocking sum's words go to every lane, or ("two-shot") to one that sends it back
     grouped: bool = False  # a lane's programs sit on one chiplet, as far as they fit

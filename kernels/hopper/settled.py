@@ -47,7 +47,7 @@ class Share:
     """A program's tiles in one layer. The producer and the consumer each work it out."""
 
     kv_head: gl.tensor
-    split: gl.tensor  # from 1: split 0 has the newest positions
+    split: gl.tensor  # below 1 if it has none: split 0 is for the newest positions
     tiles: gl.tensor
     newest: gl.tensor  # the first position of its first tile
     stride: gl.constexpr
@@ -59,13 +59,12 @@ class Share:
 
 @gluon.jit
 def _share(seat: Seat, oldest: gl.tensor, settled: gl.tensor) -> Share:
-    """Odd tiles go to the last programs, as the first also take the newest positions and merge the splits."""
+    """Tiles are dealt from the last programs down, as the first also take the newest positions and merge the splits."""
     splits: gl.constexpr = seat.plan.streamed_splits
     keys: gl.constexpr = seat.plan.tile_keys
-    split = seat.index // seat.plan.dims.kv_heads + 1
-    skipped = splits - split
-    tiles = gl.where(split <= splits, gl.cdiv(settled - skipped * keys - oldest, splits * keys), 0)
-    return Share(seat.index % seat.plan.dims.kv_heads, split, tiles, settled - (skipped + 1) * keys, splits * keys)
+    split = splits - seat.index // seat.plan.dims.kv_heads
+    tiles = gl.where(split >= 1, gl.cdiv(settled - (split - 1) * keys - oldest, splits * keys), 0)
+    return Share(seat.index % seat.plan.dims.kv_heads, split, tiles, settled - split * keys, splits * keys)
 
 
 @record
@@ -99,15 +98,21 @@ class Context:
 
 @gluon.jit
 def attend(
-    ring: Ring, program: Program, layer: gl.tensor, position: gl.tensor, oldest: gl.tensor, tag: gl.tensor
+    ring: Ring,
+    program: Program,
+    layer: gl.tensor,
+    position: gl.tensor,
+    oldest: gl.tensor,
+    splits: gl.tensor,
+    tag: gl.tensor,
 ) -> gl.tensor:
-    """Publish this program's split for each of its query heads. Gives the first position that no split has."""
+    """Publish splits 1 to `splits`, which must have all the tiles. Gives the first position that is left."""
     plan: gl.constexpr = program.plan
     width: gl.constexpr = plan.key_width
     layout: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [1, gl.num_warps()], [16, 8])
     settled = position - ring.shape.stages
     share = _share(program.seat, oldest, settled)
-    if share.split <= plan.streamed_splits:
+    if (share.split >= 1) & (share.split <= splits):
         first_head = share.kv_head * plan.dims.group
         row, _, word = program.layouts.grid(MMA_ROWS, 1, width, WORD_RUN)
         queries = receive_heads(program, layer, position, first_head + row, row < plan.dims.group, word, tag)

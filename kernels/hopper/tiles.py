@@ -72,9 +72,15 @@ class RingTiles:
 
     @gluon.jit
     def attend_settled(
-        self, program: Program, layer: gl.tensor, position: gl.tensor, oldest: gl.tensor, tag: gl.tensor
+        self,
+        program: Program,
+        layer: gl.tensor,
+        position: gl.tensor,
+        oldest: gl.tensor,
+        splits: gl.tensor,
+        tag: gl.tensor,
     ) -> gl.tensor:
-        return settled.attend(self.ring, program, layer, position, oldest, tag)
+        return settled.attend(self.ring, program, layer, position, oldest, splits, tag)
 
 
 @gluon.jit
