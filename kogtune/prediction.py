@@ -37,7 +37,7 @@ class Prediction:
     limit: Literal["stream", "sync"]
     stream_us: float  # of the weights, for each token
     sync_us: float
-    attention_us: float  # reading the KV cache, which comes on top
+    attention_us: float  # reading the KV cache
 
 
 def predict(target: Target, config: Any, probes: Measurements | Skipped, context: int) -> Prediction | Skipped:
@@ -83,17 +83,25 @@ def _on_gpu(kernel: str, plan: Plan, config: Any, probes: Measurements, context:
     head_bytes = dims.head.parameters * WEIGHT_BYTES
     layers_bytes = dims.streamed_parameters * WEIGHT_BYTES - head_bytes
 
-    splits = min(context // config.split_positions + 1, plan.head_splits)
-    phases = (PHASES_PER_LAYER + (splits > 1)) * dims.layers + 2  # a merge of splits; the head and the election
-    sync_us = phases * (exchanges[config.protocol] + costs.phase_cycles / cycles_per_us)
-    key_bytes = dims.cached_values(context) * WEIGHT_BYTES / dims.kv_heads / splits
-    attention_us = key_bytes * ceil_div(dims.heads * splits, plan.programs) / costs.key_bytes_per_cycle / cycles_per_us
+    phase_us = exchanges[config.protocol] + costs.phase_cycles / cycles_per_us
+    sync_us = (PHASES_PER_LAYER * dims.layers + 2) * phase_us  # with the head and the election
     stream_us = (layers_bytes + head_bytes) / bytes_per_us
+    cache_bytes = dims.cached_values(context) * WEIGHT_BYTES
+    splits = min(context // config.split_positions + 1, plan.head_splits)
+    key_bytes = cache_bytes / dims.kv_heads / splits * ceil_div(dims.heads * splits, plan.programs)
+    attention_us = key_bytes / costs.key_bytes_per_cycle / cycles_per_us
+    streams_cache = plan.streamed_splits > 0 and context >= config.stream_positions
+    sync_us += (streams_cache or splits > 1) * dims.layers * phase_us  # the splits' merge
     if costs.ring_bytes_per_cycle is None:
-        return _prediction(stream_us + sync_us, stream_us, sync_us, attention_us)
+        return _prediction(stream_us + sync_us + attention_us, stream_us, sync_us, attention_us)
     # The stream runs on through every wait, so the slower of the two sets the pace. The head has no waits to hide in.
-    sync_us += layers_bytes / plan.programs / costs.ring_bytes_per_cycle / cycles_per_us + head_bytes / bytes_per_us
-    return _prediction(max(stream_us, sync_us), stream_us, sync_us, attention_us)
+    ring_bytes_per_us = costs.ring_bytes_per_cycle * cycles_per_us
+    sync_us += layers_bytes / plan.programs / ring_bytes_per_us + head_bytes / bytes_per_us
+    if not streams_cache:
+        return _prediction(max(stream_us, sync_us) + attention_us, stream_us, sync_us, attention_us)
+    attention_us = cache_bytes / bytes_per_us
+    sync_us += cache_bytes / (dims.kv_heads * plan.streamed_splits) / ring_bytes_per_us
+    return _prediction(max(stream_us + attention_us, sync_us), stream_us, sync_us, attention_us)
 
 
 def _on_cpu(dims: Dimensions, config: Any, probes: Measurements, context: int) -> Prediction | None:
@@ -102,9 +110,9 @@ def _on_cpu(dims: Dimensions, config: Any, probes: Measurements, context: int) -
         return None
     stream_us, sync_us = times[min(times, key=lambda threads: abs(threads - config.threads))]
     attention_us = stream_us * dims.cached_values(context) / dims.streamed_parameters
-    return _prediction(stream_us + sync_us, stream_us, sync_us, attention_us)
+    return _prediction(stream_us + sync_us + attention_us, stream_us, sync_us, attention_us)
 
 
-def _prediction(weights_us: float, stream_us: float, sync_us: float, attention_us: float) -> Prediction:
+def _prediction(token_us: float, stream_us: float, sync_us: float, attention_us: float) -> Prediction:
     limit: Literal["stream", "sync"] = "stream" if stream_us + attention_us >= sync_us else "sync"
-    return Prediction(1e6 / (weights_us + attention_us), limit, stream_us, sync_us, attention_us)
+    return Prediction(1e6 / token_us, limit, stream_us, sync_us, attention_us)

@@ -3,11 +3,12 @@
 import re
 from dataclasses import replace
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 from builds import dimensions, instructions, spilled_bytes
 from checkpoints import MODELS
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from kogtune.engine.families import read_spec
@@ -16,6 +17,8 @@ from kogtune.kernels import plan as dealing
 from kogtune.kernels.common.build import unsupported
 from kogtune.kernels.common.mail import Mail
 from kogtune.kernels.common.parameters import program_choices
+from kogtune.kernels.dimensions import ceil_div
+from kogtune.kernels.hopper import settled
 from kogtune.kernels.hopper.build import HopperBuild
 from kogtune.kernels.hopper.config import CHOICES, default_config
 from kogtune.kernels.plan import Plan, Tiled
@@ -69,11 +72,19 @@ def test_ragged_dimensions_compile_in_float16_with_the_largest_ring():
 def test_polls_are_scoped_and_bounded_and_copies_are_hinted():
     ptx = compiled(LLAMA).asm["ptx"]
     assert "ld.relaxed.gpu.global.v4.b32" in ptx
-    assert ptx.count("fence.acq_rel.gpu") == 2
+    assert ptx.count("fence.acq_rel.gpu") == ptx.count("fence.proxy.async.global") == 2
     assert ptx.count("retry:") == ptx.count("%globaltimer") > 0
     copies = re.findall(r"cp\.async\.bulk\.tensor.*", ptx)
     assert copies
     assert all("L2::cache_hint" in copy for copy in copies)
+
+
+def test_only_a_traced_build_reads_the_clock_outside_a_wait_or_adds_to_memory():
+    traced = HopperBuild(Split(LLAMA), "bf16", default_config(LLAMA, 132), traced=True).compile()
+    assert traced.asm["ptx"].count("%globaltimer") > traced.asm["ptx"].count("retry:")
+    assert re.search(r"\b(atom|red)\.", instructions(traced))
+    assert not re.search(r"\b(atom|red)\.", instructions(compiled(LLAMA)))
+    assert traced.metadata.shared <= SHARED_BYTES
 
 
 @pytest.mark.parametrize(
@@ -88,7 +99,8 @@ def test_polls_are_scoped_and_bounded_and_copies_are_hinted():
         {"programs": 132},
         {"warps": 4},
         {"keys_per_thread": 4},
-        {"split_positions": 512},
+        {"split_positions": 64},
+        {"stream_positions": 512},
         {"protocol": "counter"},
         {"backoff_ns": 32},
         {"copies": 2},
@@ -141,6 +153,27 @@ def test_every_row_is_dealt_exactly_once(outputs, parts, programs, tile_rows):
             if dealing.slot_output(matrix, program, slot) + row < outputs
         ]
     assert sorted(rows) == list(range(matrix.rows))
+
+
+@given(dimensions(), st.integers(1, 160), st.sampled_from([256, 2048]), st.integers(128, 9000), st.integers(0, 9000))
+def test_every_settled_position_is_streamed_once_by_a_split_that_is_merged(dims, programs, width, position, oldest):
+    plan, end = Plan(Split(dims), programs, 8, width, has_ring=True), position - 13
+    assume(plan.streamed_splits)
+    language = SimpleNamespace(where=lambda test, yes, no: yes if test else no, cdiv=ceil_div)
+    taken = {head: [] for head in range(dims.kv_heads)}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(settled, "gl", language)
+        patch.setattr(settled, "Share", lambda *fields: fields)
+        for index in range(programs):
+            head, split, tiles, newest, stride = settled._share.fn(SimpleNamespace(index=index, plan=plan), oldest, end)
+            assert tiles <= 0 or (index < plan.busy_programs and 1 <= split <= ceil_div(position, plan.tile_keys))
+            taken[head] += [newest - tile * stride for tile in range(tiles)]
+    wanted = [last - plan.tile_keys for last in range(end, oldest, -plan.tile_keys)]
+    assert all(sorted(starts, reverse=True) == wanted for starts in taken.values())
+
+
+def test_no_producer_is_so_far_ahead_that_nothing_is_settled():
+    assert min(CHOICES["stream_positions"]) > max(CHOICES["ring_kib"]) // min(CHOICES["copy_kib"])
 
 
 @given(dimensions(), st.integers(1, 160))

@@ -44,7 +44,14 @@ def test_a_missing_figure_is_never_filled_in(missing):
 
 
 def test_at_a_long_context_even_a_small_model_is_limited_by_what_it_streams():
-    assert predicted("smollm2-135m", context=32000).limit == "stream"
+    assert predicted("smollm2-135m", "portable", context=32000).limit == "stream"
+
+
+def test_a_cache_that_comes_through_the_ring_counts_as_more_weights():
+    short, long = (predicted("llama-3.1-8b", context=context) for context in (1000, 31000))
+    added_bytes = 30000 * 32 * 8 * 128 * 2 * 2
+    added_s = 1 / long.tokens_per_s - 1 / short.tokens_per_s
+    assert added_bytes / added_s / 1e9 == pytest.approx(PROBES.bandwidth.read_gb_per_s)
 
 
 def test_torch_on_a_gpu_is_not_predicted():

@@ -34,7 +34,7 @@ def attend(program: Program, layer: tl.tensor, position: tl.tensor, tag: tl.tens
     splits = own_splits
     if plan.streamed_splits > 0 and position >= program.config.stream_positions:
         streamed = tl.minimum(tl.maximum(tl.cdiv(position, plan.tile_keys), own_splits - 1), plan.streamed_splits)
-        oldest = program.tiles.attend_settled(program, layer, position, oldest, streamed, tag)
+        oldest = program.tiles.attend_settled(program, layer, position, oldest, streamed, tag)  # type: ignore[attr-defined]
         own_splits, splits = 1, 1 + streamed
     share = tl.cdiv(position - oldest, own_splits)
     for task in range(program.seat.index, heads * own_splits, plan.programs):

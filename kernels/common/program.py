@@ -39,6 +39,7 @@ class Exchange(Protocol):
     """How words travel between programs. Offsets are into the workspace, and are read in aligned groups of four."""
 
     routes: Routes
+    config: tl.constexpr  # has `protocol`
 
     def publish(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> None: ...
 

@@ -42,7 +42,7 @@ def in_phase(program: Program, step: tl.tensor, name: tl.constexpr, layer: tl.te
             program.peers,
             program.seat,
             program.tiles,
-            _TimedExchange(program.exchange, program.exchange.routes, watch),
+            _TimedExchange(program.exchange, program.exchange.routes, program.config, watch),
             program.layouts,
             watch,
             program.plan,
@@ -57,6 +57,7 @@ def in_phase(program: Program, step: tl.tensor, name: tl.constexpr, layer: tl.te
 class _TimedExchange:
     untimed: Exchange
     routes: Routes
+    config: tl.constexpr
     watch: Stopwatch
 
     @triton.jit
@@ -65,7 +66,7 @@ class _TimedExchange:
 
     @triton.jit
     def end_phase(self) -> None:
-        if self.untimed.config.protocol == "counter":
+        if self.config.protocol == "counter":
             since = self.watch.now()
             self.untimed.end_phase()
             self._waited(since)
