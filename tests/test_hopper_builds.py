@@ -69,6 +69,11 @@ def test_ragged_dimensions_compile_in_float16_with_the_largest_ring():
     assert compiled(read_spec(MODELS["ragged"]).dims, "fp16", ring_kib=208).metadata.shared <= SHARED_BYTES
 
 
+def test_the_widest_heads_fit_beside_the_largest_ring():
+    largest = {"warps": 16, "tile_width": 512, "ring_kib": 208, "keys_per_thread": 4}
+    assert compiled(read_spec(MODELS["one-kv-head"]).dims, **largest).metadata.shared <= SHARED_BYTES
+
+
 def test_polls_are_scoped_and_bounded_and_copies_are_hinted():
     ptx = compiled(LLAMA).asm["ptx"]
     assert "ld.relaxed.gpu.global.v4.b32" in ptx

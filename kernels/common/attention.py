@@ -26,7 +26,10 @@ _KEY_RUN = tl.constexpr(8)  # a thread loads 16 bytes of a key
 
 @triton.jit
 def attend(program: Program, layer: tl.tensor, position: tl.tensor, tag: tl.tensor) -> None:
-    """A split that comes into use must stay in use, in every layer, or an old tag in its words could come round."""
+    """A split that goes out of use must never return, as an old tag in its words could have come round.
+
+    So their number takes no account of a layer's window, and streaming begins with all that were in use before it.
+    """
     plan: tl.constexpr = program.plan
     heads: tl.constexpr = plan.dims.heads
     oldest = oldest_position(plan, program.model.windows, layer, position)

@@ -22,7 +22,7 @@ def elect(program: Program, candidates: tl.tensor, step: tl.tensor, tag: tl.tens
     """The highest of all programs' ranked `candidates`, with HALT set if any launch was aborted.
 
     A vote is 64 bits in four words. Its fences also order this step's KV entries before the next
-    step's loads, and any abort before the token that it spoiled.
+    step's loads and bulk copies, and any abort before the token that it spoiled.
     """
     programs: tl.constexpr = program.plan.programs
     exchange = program.exchange

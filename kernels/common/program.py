@@ -81,7 +81,7 @@ class Layouts(Protocol):
         """Start adding up such a tensor."""
 
     def end_sum(self, begun: Any) -> tl.tensor:
-        """Its sum. With a product between the two, this needs no barrier of its own."""
+        """Its sum. Put a product between the two, so that warps can meet at its barriers."""
 
     def results(self, rows: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
         """`[rows, 1]` and `[1, BATCH]`, for its outputs."""
@@ -120,7 +120,7 @@ class Program:
     watch: Stopwatch
     plan: tl.constexpr
     mail: tl.constexpr
-    config: tl.constexpr  # has `keys_per_thread`, `split_positions` and `collective`
+    config: tl.constexpr  # has `keys_per_thread`, `split_positions` and `collective`; with a ring, `stream_positions`
 
     @triton.jit
     def lane(self) -> tl.tensor:

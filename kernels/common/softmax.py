@@ -77,14 +77,17 @@ def publish_split(
 @triton.jit
 def merge_splits(program: Program, head: tl.tensor, splits: tl.tensor, tag: tl.tensor) -> None:
     head_dim: tl.constexpr = program.plan.dims.head_dim
-    width: tl.constexpr = program.plan.padded_head_dim
-    rows: tl.constexpr = max(program.plan.padded_splits, program.layouts.threads // (2 * width))  # a word a thread
-    split, is_summary, dim = program.layouts.grid(rows, 2, width, WORD_RUN)  # one wait serves both
-    offsets, used = _partial_at(program, head, split) + is_summary * head_dim + dim, split < splits
-    peeked = program.exchange.peek(offsets, tag, used & (dim < tl.where(is_summary == 1, 4, head_dim)))
-    heard = to_values(program.exchange.settle(offsets, peeked, tag))
-    weighted = tl.sum(tl.where(is_summary == 0, heard, 0.0), 1, keep_dims=True)
-    summary = tl.sum(tl.where(is_summary == 1, heard, 0.0), 1, keep_dims=True)
+    split, _, dim = head_grid(program, tl.constexpr(program.plan.padded_splits), WORD_RUN)
+    partial, used = _partial_at(program, head, split), split < splits
+    if program.plan.has_ring:  # one wait serves both; plain Triton would spread the extra axis over warps
+        _, part, _ = program.layouts.grid(split.shape[0], 2, dim.shape[2], WORD_RUN)
+        wanted = used & (dim < tl.where(part == 0, head_dim, 4))
+        heard = to_values(program.exchange.receive(partial + part * head_dim + dim, tag, wanted))
+        weighted = tl.sum(tl.where(part == 0, heard, 0.0), 1, keep_dims=True)
+        summary = tl.sum(tl.where(part == 1, heard, 0.0), 1, keep_dims=True)
+    else:
+        weighted = to_values(program.exchange.receive(partial + dim, tag, used & (dim < head_dim)))
+        summary = to_values(program.exchange.receive(partial + head_dim + dim, tag, used & (dim < 4)))
     top = tl.where(used, tl.sum(tl.where(dim == 0, summary, 0.0), 2, keep_dims=True), NO_SCORE)
     total = tl.sum(tl.where(dim == 1, summary, 0.0), 2, keep_dims=True)
     tl.debug_barrier()  # publishing lets the partials be rewritten, so every warp must have read them

@@ -29,7 +29,7 @@ class HopperConfig:
     copy_kib: int  # a tile arrives in bulk copies of this size
     in_flight_kib: int  # copies under way at once; more than memory needs only delays the polls
     catch_up_kib: int  # the same, for a program that has run out of tiles
-    evict_first: bool  # the stream leaves L2 to the KV cache and the exchange
+    evict_first: bool  # what comes through the ring leaves L2 to the exchange and the other KV entries
     # Lane
     programs: int  # in each lane
     warps: int

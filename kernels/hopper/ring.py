@@ -120,7 +120,11 @@ class Ring:
 
     @gluon.jit
     def release(self, cursor: gl.tensor) -> gl.tensor:
-        """Consumer: hand the tile's stage back, and move on."""
+        """Consumer: hand the tile's stage back, and move on.
+
+        `progress` moves just before the stage is free, which saves a barrier: the producer only rations by it. Triton
+        puts a barrier between this store and a slower warp's `consumer_cursor`.
+        """
         self.progress.store(_one_word(self._advance(cursor)))
         self._free(cursor)
         return self._advance(cursor)

@@ -1,10 +1,11 @@
 """Attention over a long context: keys and values come through the ring, and the tensor cores multiply them.
 
-A program takes every so-manyth tile of one KV head, for all the query heads that share it, so an entry is read once.
+A KV head's tiles are dealt to programs in turn. Each serves all of that head's queries, so an entry is read once.
 
 The producer may be a step ahead of its consumer for each stage of the ring, and the entries of those steps may not be
 written yet. So it takes only the older, *settled* positions, and leaves the rest to common/attention.py. Tiles are
-counted back from the newest of them. What the last overhangs is masked, and is zeros or old entries, never garbage.
+counted back from the newest of them. What the last overhangs gets a weight of 0, so it must be finite: it is zeros
+before position 0, and entries from before the window otherwise.
 """
 
 from typing import Any
@@ -59,7 +60,7 @@ class Share:
 
 @gluon.jit
 def _share(seat: Seat, oldest: gl.tensor, settled: gl.tensor) -> Share:
-    """Tiles are dealt from the last programs down, as the first also take the newest positions and merge the splits."""
+    """The lowest seats are dealt tiles last, as they also take the newest positions and merge the splits."""
     splits: gl.constexpr = seat.plan.streamed_splits
     keys: gl.constexpr = seat.plan.tile_keys
     split = splits - seat.index // seat.plan.dims.kv_heads
