@@ -1,11 +1,12 @@
 """A model's past winners on this hardware, and an operator's last word on which one is used."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 
 from kogtune.db.bundle import shipped_tunings
 from kogtune.db.lookup import pins
-from kogtune.db.records import Dated, Key, Tuning
+from kogtune.db.records import Dated, Key, Parameters, Tuning
 from kogtune.db.store import Store
 from kogtune.engine.backends import BACKENDS
 from kogtune.engine.errors import KogtuneError
@@ -86,14 +87,21 @@ def _previous(entries: list[Entry], current: Tuning, target: Target) -> Tuning:
     for tuning in (it.tuning for it in entries if it.tuning.key.but_for_kernel() == current.key.but_for_kernel()):
         if tuning.measured_at == current.measured_at:
             break
-        if tuning.config != current.config:
+        if _whole_config(tuning) != _whole_config(current):
             earlier.append(tuning)
     if earlier:
         return earlier[-1]
     default = asdict(target.backend.default_config(target.placement))
-    if default == current.config or not current.default_tokens_per_s:
+    if default == _whole_config(current) or not current.default_tokens_per_s:
         raise KogtuneError("no other config came before the one in use; choose an entry with --to")
     return replace(current, config=default, tokens_per_s=current.default_tokens_per_s)
+
+
+def _whole_config(tuning: Tuning) -> Parameters:
+    """As it runs: parameters that are newer than the tuning take their defaults."""
+    with suppress(TypeError):  # one has been retired
+        return asdict(BACKENDS[tuning.key.backend].config_type(**tuning.config))
+    return tuning.config
 
 
 def _place(key: Key) -> tuple[str, ...]:

@@ -24,9 +24,10 @@ def run(kogtune_json):
     return lambda command, *arguments: kogtune_json(command, *MODEL, *arguments)
 
 
-def win(backoff_ns, speed=2.0, backend="hopper", context=160, changes=None, **key):
+def win(backoff_ns, speed=2.0, backend="hopper", context=160, changes=None, without=None, **key):
     placed = resolve(Options(MODEL[0], backend=backend))
     config = asdict(placed.backend.default_config(placed.placement)) | {"backoff_ns": backoff_ns} | (changes or {})
+    config.pop(without, None)
     Store().add_tuning(Tuning(replace(placed.key(context), **key), config, context, speed, 1.0, None))
 
 
@@ -46,6 +47,11 @@ def test_each_rollback_goes_further_back_as_far_as_the_default_and_nothing_is_lo
     assert [it["origin"] for it in run("history")["entries"]] == ["tuned"] * 4 + ["rollback"] * 3
     assert not run("history")["entries"][3]["pinned"]
     assert "backoff_ns=128" in next(line for line in kogtune("history", *MODEL).stdout.splitlines() if "pinned" in line)
+
+
+def test_a_rollback_passes_over_the_same_config_from_before_a_parameter_existed(run):
+    win(128), win(32, kernel="older", without="stream_positions"), win(32)
+    assert run("rollback")["config"]["backoff_ns"] == 128
 
 
 def test_a_pin_outlasts_a_new_kernel_and_a_faster_backend_until_it_is_released(run, kogtune):
