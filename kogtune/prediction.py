@@ -12,11 +12,12 @@ from kogtune.engine.backends.monokernel import MonokernelBackend
 from kogtune.engine.spec import DTYPE_BYTES
 from kogtune.engine.target import Target
 from kogtune.kernels.common.parameters import WEIGHT_BYTES
+from kogtune.kernels.common.tracing import LAYER_PHASES
 from kogtune.kernels.dimensions import Dimensions, ceil_div
 from kogtune.kernels.plan import Plan
 from kogtune.probes.results import Bandwidth, Latency, Measurements, Skipped
 
-PHASES_PER_LAYER = 5  # four products and attention
+PHASES_PER_LAYER = len(LAYER_PHASES)
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ import triton.language as tl
 from kogtune.kernels.common.program import Program
 from kogtune.kernels.common.words import to_values, to_words
 from kogtune.kernels.compiler import record
+from kogtune.kernels.plan import GROUP_WORDS
 
 NO_SCORE = tl.constexpr(-(2.0**100))  # finite, and exact in a word: an empty softmax rescales by 1
-WORD_RUN = tl.constexpr(4)  # a thread loads 16 bytes of the workspace
+WORD_RUN = tl.constexpr(GROUP_WORDS)  # a thread loads one group of the workspace; a summary fills one too
 
 
 @record
@@ -71,7 +72,7 @@ def publish_split(
     offsets = _partial_at(program, head, split) + dim
     program.exchange.publish(offsets, to_words(softmax.weighted), tag, real & (dim < head_dim))
     summary = tl.where(dim == 0, softmax.top, softmax.total)
-    program.exchange.publish(offsets + head_dim, to_words(summary), tag, real & (dim < 4))
+    program.exchange.publish(offsets + head_dim, to_words(summary), tag, real & (dim < WORD_RUN))
 
 
 @triton.jit
@@ -81,13 +82,13 @@ def merge_splits(program: Program, head: tl.tensor, splits: tl.tensor, tag: tl.t
     partial, used = _partial_at(program, head, split), split < splits
     if program.plan.has_ring:  # one wait serves both; plain Triton would spread the extra axis over warps
         _, part, _ = program.layouts.grid(split.shape[0], 2, dim.shape[2], WORD_RUN)
-        wanted = used & (dim < tl.where(part == 0, head_dim, 4))
+        wanted = used & (dim < tl.where(part == 0, head_dim, WORD_RUN))
         heard = to_values(program.exchange.receive(partial + part * head_dim + dim, tag, wanted))
         weighted = tl.sum(tl.where(part == 0, heard, 0.0), 1, keep_dims=True)
         summary = tl.sum(tl.where(part == 1, heard, 0.0), 1, keep_dims=True)
     else:
         weighted = to_values(program.exchange.receive(partial + dim, tag, used & (dim < head_dim)))
-        summary = to_values(program.exchange.receive(partial + head_dim + dim, tag, used & (dim < 4)))
+        summary = to_values(program.exchange.receive(partial + head_dim + dim, tag, used & (dim < WORD_RUN)))
     top = tl.where(used, tl.sum(tl.where(dim == 0, summary, 0.0), 2, keep_dims=True), NO_SCORE)
     total = tl.sum(tl.where(dim == 1, summary, 0.0), 2, keep_dims=True)
     tl.debug_barrier()  # publishing lets the partials be rewritten, so every warp must have read them

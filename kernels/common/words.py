@@ -7,7 +7,7 @@ barrier between phases, and then read once.
 A buffer may be rewritten only once each of its readers has published something that the writer has
 since heard. The order of a layer's phases gives that, as long as a program with no rows in a phase
 skips the read. Tag 0 is the cleared workspace, and a buffer written once in a launch must be written
-in every layer after, or an old tag could come round again.
+in every layer after, or never be read again, as an old tag could come round.
 """
 
 import triton

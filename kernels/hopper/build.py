@@ -17,7 +17,7 @@ from kogtune.kernels.hopper.ring import RingShape
 from kogtune.kernels.plan import Plan
 from kogtune.kernels.vendor import HOPPER, Machine
 
-_STREAMED = "qkv", "out", "gate_up", "down", "head"
+_MATRICES = "qkv", "out", "gate_up", "down", "head"
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,13 @@ class HopperBuild(Build):
         )
 
     def compile(self) -> CompiledKernel:
-        sources = {name: self.ring.descriptor_type(getattr(self.plan, name), self.dtype) for name in _STREAMED}
+        sources = {name: self.ring.descriptor_type(getattr(self.plan, name), self.dtype) for name in _MATRICES}
         sources |= dict.fromkeys(("keys", "values"), settled.descriptor_type_for(self.plan, self.ring, self.dtype))
         types = sources | signature(self.dtype, self.split.shards) | {"build": self}
         return compile_for_hopper(decode, types, self.config.warps, self.config.evict_first, **self.compile_options)
 
     def bind(self, model: Model, cache: Cache) -> tuple[Any, ...]:
-        streamed = ((getattr(self.plan, name), getattr(model, name)) for name in _STREAMED)
-        sources = (self.ring.describe(matrix, rows, rows.numel() // rows.shape[-1]) for matrix, rows in streamed)
+        matrices = ((getattr(self.plan, name), getattr(model, name)) for name in _MATRICES)
+        sources = (self.ring.describe(matrix, rows, rows.numel() // rows.shape[-1]) for matrix, rows in matrices)
         cached = (settled.describe(self.plan, self.ring, entries) for entries in (cache.k, cache.v))
         return *sources, *cached, model, cache

@@ -34,7 +34,7 @@ class HopperConfig:
     programs: int  # in each lane
     warps: int
     keys_per_thread: int  # attention's loads under way at once
-    split_positions: int  # a head's context is shared with one more program for each this many positions
+    split_positions: int  # until it is streamed, a head's context gets one more program for each this many positions
     # Barrier
     protocol: str
     backoff_ns: int  # sleep between polls

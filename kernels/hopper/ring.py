@@ -59,7 +59,7 @@ class RingShape(Constants):
 
 @record
 class Ring:
-    memory: gl.shared_memory_descriptor  # each side views it in the shape of the matrix at hand
+    memory: gl.shared_memory_descriptor  # each side views it in the shape of the tile at hand
     landed: gl.shared_memory_descriptor  # a barrier for each copy
     freed: gl.shared_memory_descriptor  # a barrier for each stage
     progress: gl.shared_memory_descriptor  # the consumer's cursor, or _CLOSED
@@ -122,8 +122,8 @@ class Ring:
     def release(self, cursor: gl.tensor) -> gl.tensor:
         """Consumer: hand the tile's stage back, and move on.
 
-        `progress` moves just before the stage is free, which saves a barrier: the producer only rations by it. Triton
-        puts a barrier between this store and a slower warp's `consumer_cursor`.
+        `progress` moves just before the stage is free, which saves a barrier: the producer only rations by this value.
+        Triton puts a barrier between this store and a slower warp's `consumer_cursor`.
         """
         self.progress.store(_one_word(self._advance(cursor)))
         self._free(cursor)
@@ -144,7 +144,7 @@ class Ring:
     @gluon.jit
     def _free(self, cursor: gl.tensor) -> None:
         stage, _ = self._locate(cursor)
-        gl.thread_barrier()  # one thread arrives, once every warp has read its row
+        gl.thread_barrier()  # one thread arrives, once every warp has read the tile
         mbarrier.arrive(self.freed.index(stage))
 
     @gluon.jit

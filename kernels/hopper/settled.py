@@ -43,13 +43,19 @@ def describe(plan: Plan, ring: RingShape, entries: Any) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(entries.flatten(0, 1), box(plan, ring), _COPY_LAYOUT)
 
 
+@gluon.jit
+def _settled(ring: Ring, position: gl.tensor) -> gl.tensor:
+    """The end of the settled positions. The producer and the consumer must agree on it."""
+    return position - ring.shape.stages
+
+
 @record
 class Share:
     """A program's tiles in one layer. The producer and the consumer each work it out."""
 
     kv_head: gl.tensor
-    split: gl.tensor  # below 1 if it has none: split 0 is for the newest positions
-    tiles: gl.tensor
+    split: gl.tensor  # those with tiles count from 1, as split 0 is for the newest positions
+    tiles: gl.tensor  # none if below 1
     newest: gl.tensor  # the first position of its first tile
     stride: gl.constexpr
 
@@ -86,7 +92,7 @@ class Context:
             rows: gl.constexpr = self.keys.block_shape[1]
             width: gl.constexpr = self.keys.block_shape[2]
             down: gl.constexpr = plan.tile_keys // rows
-            share = _share(seat, oldest_position(plan, self.windows, layer, position), position - ring.shape.stages)
+            share = _share(seat, oldest_position(plan, self.windows, layer, position), _settled(ring, position))
             slab = seat.block(layer) * plan.dims.kv_heads + share.kv_head
             for tile in range(share.tiles):
                 origins = ()
@@ -111,7 +117,7 @@ def attend(
     plan: gl.constexpr = program.plan
     width: gl.constexpr = plan.key_width
     layout: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [1, gl.num_warps()], [16, 8])
-    settled = position - ring.shape.stages
+    settled = _settled(ring, position)
     share = _share(program.seat, oldest, settled)
     if (share.split >= 1) & (share.split <= splits):
         first_head = share.kv_head * plan.dims.group

@@ -92,7 +92,9 @@ def _breakdown(trace: dict[str, Any], tokens_per_s: float) -> "Table":
         for name, times in trace["phases"].items()
     ]
     notes = [f"Means over all programs and {trace['steps']} tokens. Untraced, a token takes {1e6 / tokens_per_s:,.1f}."]
-    if "weights_us" not in parts:
+    if "weights_us" in parts:
+        notes.append("At a long context, the wait for weights includes that for keys and values.")
+    else:
         notes.append("This kernel waits for weights inside its products, so that counts as computing.")
     return Table("Microseconds a token", ["Phase", *(_PARTS[part] for part in parts), "In all", "Share"], rows, notes)
 

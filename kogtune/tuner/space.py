@@ -59,7 +59,7 @@ def hopper_space(placement: Placement, probes: Measurements, context: int, reach
 
 
 def _long_context_choices(placement: Placement, choices: Choices, default: Parameters, context: int) -> Choices:
-    """All values on one side of the context decode it alike, so the default has one rival at most."""
+    """Values on one side of the context decode the reply's end alike, so the default has one rival at most."""
     usual, starts = default["stream_positions"], choices["stream_positions"]
     before, after = [at for at in starts if at < context], [at for at in starts if at >= context]
     if not HopperBackend.build(HopperBackend.default_config(placement), placement).plan.streamed_splits:

@@ -16,15 +16,16 @@ def regridded(monkeypatch, kernel, programs):
     monkeypatch.setitem(kernel._launcher._kernels, kernel._build, [kernel._build.compile()[programs, 1, 1]])
 
 
-def test_cancelling_ends_the_kernel_early_and_the_next_request_works(backend):
+@pytest.mark.parametrize("prompt", [[1, 2, 3], [1, 2, 3] * 200], ids=["short", "streamed"])
+def test_cancelling_ends_the_kernel_early_and_the_next_request_works(backend, prompt):
     engine = Engine("shape:smollm2-135m", backend=backend)
-    expected = engine.generate([1, 2, 3], 20).token_ids
-    with engine.stream([1, 2, 3], 8000) as stream:
+    expected = engine.generate(prompt, 20).token_ids
+    with engine.stream(prompt, 7000) as stream:
         next(stream)
         assert not torch.cuda.current_stream().query()  # the token came while the kernel ran
     assert torch.cuda.current_stream().query()
-    assert engine._backend._chosen[7999] == -1
-    assert engine.generate([1, 2, 3], 20).token_ids == expected
+    assert engine._backend._chosen[6999] == -1
+    assert engine.generate(prompt, 20).token_ids == expected
 
 
 def test_dropping_a_stream_ends_the_kernel(backend):
