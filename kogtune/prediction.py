@@ -1,8 +1,9 @@
 """A model's tokens/s from the probes alone, and which of the two limits it meets.
 
 *Stream* is the time to read the weights and the KV cache. *Sync* is the chain of phases in each layer, each of which
-waits for the last. The probes give the bandwidth, the clock and the exchange's cost. The rest is how many cycles the
-kernels' own code takes, which was fitted to benchmarks on Hopper; docs/probes.md has the method.
+waits for the last and uses up its tiles, the cache's among them. The probes give the bandwidth, the clock and the
+exchange's cost. The rest is how many cycles the kernels' own code takes, which was fitted to benchmarks on Hopper;
+docs/probes.md has the method.
 """
 
 from dataclasses import dataclass
@@ -101,7 +102,8 @@ def _on_gpu(kernel: str, plan: Plan, config: Any, probes: Measurements, context:
     if not streams_cache:
         return _prediction(max(stream_us, sync_us) + attention_us, stream_us, sync_us, attention_us)
     attention_us = cache_bytes / bytes_per_us
-    sync_us += cache_bytes / (dims.kv_heads * plan.streamed_splits) / ring_bytes_per_us
+    splits_with_tiles = min(ceil_div(context, plan.tile_keys), plan.streamed_splits)
+    sync_us += cache_bytes / (dims.kv_heads * splits_with_tiles) / ring_bytes_per_us
     return _prediction(max(stream_us + attention_us, sync_us), stream_us, sync_us, attention_us)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kogtune.db.file import write_whole
 from kogtune.engine.backends.monokernel import MonokernelBackend
+from kogtune.engine.errors import first_line
 from kogtune.engine.target import Target
 from kogtune.kernels.common.stopwatch import BEGAN, MEMORY, PEERS
 from kogtune.kernels.common.tracing import LAYER_PHASES, phases
@@ -75,16 +76,24 @@ def trace_decode(target: Target, config: Any, workload: Workload, path: Path) ->
     """Trace some steps from the middle of the reply, and write one of them to `path`. Or else give a "reason"."""
     if not issubclass(target.backend, MonokernelBackend):
         return {"reason": f"the {target.backend.name} backend has no kernel to trace"}
+    # No failure may lose the figures that took time to get.
+    try:
+        trace = _record(target, config, workload)
+    except Exception as error:
+        return {"reason": f"failed: {first_line(error)}"}
+    result = {"steps": trace.began.shape[2], "phases": trace.breakdown()}
+    try:
+        write_whole(path, json.dumps({"displayTimeUnit": "ns", "traceEvents": list(trace.events())}).encode())
+    except OSError as error:
+        return result | {"reason": f"can't write {path} ({error.strerror})"}
+    return result | {"path": str(path)}
+
+
+def _record(target: Target, config: Any, workload: Workload) -> Trace:
     backend, dims = target.load()[0], target.placement.spec.dims
     assert isinstance(backend, MonokernelBackend)
     backend.configure(config)
     steps = min(workload.new_tokens, _MOST_STEPS)
     prompt = workload.token_ids(dims.vocab)[: workload.prompt_tokens + (workload.new_tokens - steps) // 2]
     has_ring = backend.build(config, target.placement).plan.has_ring
-    trace = Trace.of(backend.trace(prompt, steps), dims.layers, sees_memory=has_ring)
-    result = {"steps": trace.began.shape[2], "phases": trace.breakdown()}
-    try:
-        write_whole(path, json.dumps({"displayTimeUnit": "ns", "traceEvents": list(trace.events())}).encode())
-    except OSError as error:  # the figures took time to get
-        return result | {"reason": f"can't write {path} ({error.strerror})"}
-    return result | {"path": str(path)}
+    return Trace.of(backend.trace(prompt, steps), dims.layers, sees_memory=has_ring)

@@ -14,6 +14,7 @@ from kogtune.engine.target import Options
 from kogtune.tuner.trial import Rig
 from kogtune.workload import Workload
 
+BACKEND = "hopper"
 SHORT = Workload(32, 128)
 ROWS = {
     "H100": [
@@ -35,12 +36,12 @@ RUNS, LONG_RUNS, LONG_REPLY = 5, 3, 256
 
 
 def tune(model, workload):
-    command = sys.executable, "-P", "-m", "kogtune", "tune", model, "--context", str(workload.context)
-    subprocess.run(command, stdout=sys.stderr, check=True)
+    arguments = "tune", model, "--backend", BACKEND, "--context", str(workload.context)
+    subprocess.run((sys.executable, "-P", "-m", "kogtune", *arguments), stdout=sys.stderr, check=True)
 
 
 def measure(model, workload, baseline):
-    options = Options(model, max_context=workload.context)
+    options = Options(model, backend=BACKEND, max_context=workload.context)
     runs = RUNS if workload.new_tokens < LONG_REPLY else LONG_RUNS
     figures = bench(options, Store(), workload, runs, baseline, placement=False, trace=None)
     free_memory()

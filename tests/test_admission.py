@@ -122,6 +122,11 @@ def test_a_forked_engine_has_a_seat_of_its_own(engine, monkeypatch):
     assert (forked.seats_taken(), Marks(Store().folder, "u").seats_taken()) == (1, 2)
 
 
+def test_a_benchmark_keeps_jobs_away_after_its_engine_has_gone(model, kogtune_json, monkeypatch):
+    monkeypatch.setattr("kogtune.bench._baseline", lambda *_: {"busy": Marks(Store().folder).shows(Sign.BUSY)})
+    assert kogtune_json("bench", model("tiny"), "--new-tokens", 2, "--runs", 1, "--baseline")["baseline"]["busy"]
+
+
 def test_a_loading_engine_waits_for_the_job_to_go_but_not_for_ever(monkeypatch):
     job, pauses = Marks(Store().folder), []
     job.show(Sign.JOB)

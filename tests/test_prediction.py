@@ -54,6 +54,12 @@ def test_a_cache_that_comes_through_the_ring_counts_as_more_weights():
     assert added_bytes / added_s / 1e9 == pytest.approx(PROBES.bandwidth.read_gb_per_s)
 
 
+def test_a_streamed_cache_costs_no_more_sync_until_a_program_has_a_second_tile():
+    few, each_has_one, more = (predicted("smollm2-135m", context=context).sync_us for context in (256, 2048, 8192))
+    assert few == pytest.approx(each_has_one)
+    assert more > few
+
+
 def test_torch_on_a_gpu_is_not_predicted():
     assert isinstance(predicted("qwen3-0.6b", "torch"), Skipped)
 

@@ -114,6 +114,14 @@ def test_the_probes_prune_and_seed_the_gpu_space():
     assert (space.seeds[0]["in_flight_kib"], space.seeds[0]["protocol"]) == (64, "counter")
 
 
+@pytest.mark.parametrize(
+    ("context", "offered"),
+    [(129, (256,)), (160, (128, 256)), (257, (128, 256)), (258, (256, 512)), (1000, (256, 1024)), (4096, (256,))],
+)
+def test_streaming_has_a_rival_only_if_the_timed_reply_can_tell_them_apart(context, offered):
+    assert hopper_space(PLACEMENT, PROBES, context).choices["stream_positions"] == offered
+
+
 @pytest.mark.parametrize("space_of", [hopper_space, portable_space])
 def test_placement_is_tried_only_where_a_page_has_one_home_and_first_only_where_it_paid(space_of):
     def offered(**changes):

@@ -10,6 +10,7 @@ import torch
 
 from kogtune import trace as tracing
 from kogtune.engine.backends import interpreting
+from kogtune.engine.backends.monokernel import MonokernelBackend
 from kogtune.engine.sampling import Sampling
 from kogtune.kernels.common.tracing import phases
 from kogtune.trace import Trace
@@ -48,9 +49,10 @@ def test_the_breakdown_is_a_mean_over_programs_and_whole_warm_steps():
 
 def test_bench_prints_the_breakdown_and_writes_a_track_for_each_program(model, kogtune, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "kogtune-trace.json").symlink_to("linked.json")
     printed = kogtune("bench", model("mini-qwen3"), "--device", "cpu", "--backend", "portable", *BRIEFLY, "--trace")
     assert "Waiting for peers" in printed.stdout
-    assert f"programs={len(check_tracks(tmp_path / 'kogtune-trace.json', layers=2))} " in printed.stdout
+    assert f"programs={len(check_tracks(tmp_path / 'linked.json', layers=2))} " in printed.stdout
 
 
 def test_figures_outlive_a_file_that_cannot_be_written(model, kogtune_json, tmp_path, monkeypatch):
@@ -62,6 +64,17 @@ def test_figures_outlive_a_file_that_cannot_be_written(model, kogtune_json, tmp_
     found = kogtune_json("bench", *placed, *BRIEFLY, "--trace", "-o", tmp_path / "trace.json")["trace"]
     assert "No space" in found["reason"]
     assert found["phases"]["all"]["computing_us"] > 0
+
+
+def test_the_speed_outlives_a_trace_that_fails(model, kogtune_json, tmp_path, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr(MonokernelBackend, "trace", fail)
+    placed = model("mini-qwen3"), "--device", "cpu", "--backend", "portable"
+    found = kogtune_json("bench", *placed, *BRIEFLY, "--trace", "-o", tmp_path / "trace.json")
+    assert found["tokens_per_s"] > 0
+    assert "out of memory" in found["trace"]["reason"]
 
 
 def test_the_others_are_seen_to_wait_for_a_slow_program(model, loaded, monkeypatch):

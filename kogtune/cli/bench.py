@@ -47,6 +47,7 @@ def bench(
 ) -> None:
     """Time MODEL's decode, beside the memory ceiling measured in the same run."""
     from kogtune.bench import bench as run
+    from kogtune.engine.marks import loading
     from kogtune.workload import Workload
 
     if baseline and options.rehearsal:
@@ -54,7 +55,8 @@ def bench(
     if output is not None and not trace:
         raise click.UsageError("--output goes with --trace")
     trace_path = _checked_path(_TRACE_FILE if output is None else output, store) if trace else None
-    result = run(options, store, Workload(prompt_tokens, new_tokens), runs, baseline, placement, trace_path)
+    with loading(store.folder):  # held throughout, as the engine is gone before the ceiling and the rest are timed
+        result = run(options, store, Workload(prompt_tokens, new_tokens), runs, baseline, placement, trace_path)
     if as_json:
         print_json(result)
     else:
@@ -66,8 +68,8 @@ def bench(
 
 def _checked_path(output: str, store: "Store") -> Path:
     """Checked first, as a benchmark may take minutes."""
-    path = Path(os.path.expanduser(output))
-    if os.path.realpath(path) == os.path.realpath(store.path):
+    path = Path(os.path.realpath(os.path.expanduser(output)))  # or a link would be replaced
+    if str(path) == os.path.realpath(store.path):
         raise click.UsageError(f"{path} is the store itself; name another file with -o")
     if (os.path.exists(path) and not os.path.isfile(path)) or not _is_writable_folder(path.parent):
         raise click.UsageError(f"can't write a file at {path}; name another with -o")
@@ -91,7 +93,9 @@ def _breakdown(trace: dict[str, Any], tokens_per_s: float) -> "Table":
         ]
         for name, times in trace["phases"].items()
     ]
-    notes = [f"Means over all programs and {trace['steps']} tokens. Untraced, a token takes {1e6 / tokens_per_s:,.1f}."]
+    notes = [
+        f"Means over all programs and {trace['steps']} of the steps. Untraced, a token takes {1e6 / tokens_per_s:,.1f}."
+    ]
     if "weights_us" in parts:
         notes.append("At a long context, the wait for weights includes that for keys and values.")
     else:

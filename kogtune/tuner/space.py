@@ -61,7 +61,8 @@ def hopper_space(placement: Placement, probes: Measurements, context: int, reach
 def _long_context_choices(placement: Placement, choices: Choices, default: Parameters, context: int) -> Choices:
     """Values on one side of the context decode the reply's end alike, so the default has one rival at most."""
     usual, starts = default["stream_positions"], choices["stream_positions"]
-    before, after = [at for at in starts if at < context], [at for at in starts if at >= context]
+    last = context - 2  # the position whose step chooses the last token
+    before, after = [at for at in starts if at <= last], [at for at in starts if at > last]
     if not HopperBackend.build(HopperBackend.default_config(placement), placement).plan.streamed_splits:
         return {"stream_positions": (usual,)}
     if not after:  # the context is always streamed
