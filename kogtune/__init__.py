@@ -1,12 +1,18 @@
 """A self-tuning monokernel engine for single-request decoding."""
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from kogtune.api import Engine, KogtuneError, Reply, Stream
 
 __all__ = ["Engine", "KogtuneError", "Reply", "Stream"]
+
+# Python in a clone's root finds this folder before an installed copy. There, the other four lie beside it.
+_ROOT = Path(__file__).parent.parent
+if (_ROOT / "kernels" / "hopper").is_dir():
+    __path__.append(str(_ROOT))
 
 
 def __getattr__(name: str) -> object:

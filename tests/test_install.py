@@ -38,3 +38,14 @@ def test_a_wheel_holds_one_package_and_runs_the_main_job(model, tmp_path):
 
     run("tune", model("tiny"), "--trials", "1")
     assert run("bench", model("tiny"), "--runs", "1")["config_source"] == "tuned"
+
+
+def test_python_in_the_root_of_a_clone_finds_our_folders_and_another_packages_kernels(tmp_path):
+    """As after a plain `pip install .`: with -S, no editable install helps."""
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels" / "__init__.py").write_text("from kernels.layer import NAME")
+    (tmp_path / "kernels" / "layer.py").write_text("NAME = 'theirs'")
+    script = "from kernels import NAME; import kogtune.kernels.dimensions as ours; print(NAME, ours.__file__)"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "PYTHONSAFEPATH": ""}
+    printed = subprocess.check_output([sys.executable, "-S", "-c", script], cwd=ROOT, env=environment, text=True)
+    assert printed == f"theirs {ROOT.resolve() / 'kernels' / 'dimensions.py'}\n"
