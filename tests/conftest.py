@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import shutil
@@ -22,6 +23,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of torch and transformers
 
 
 def pytest_runtest_setup(item):

@@ -1,29 +1,8 @@
-"""Stand-ins that a worker process can import."""
-
-import os
-import signal
-import time
+"""A stand-in that a worker process can import."""
 
 import torch
 
-from kogtune.db.records import Trial
 from kogtune.tuner.trial import Rig
-
-
-def misbehaving():
-    def run(config, runs):
-        match config["does"]:
-            case "raise":
-                raise RuntimeError("CUDA error: an illegal memory access\nwith advice below")
-            case "segfault":
-                os.kill(os.getpid(), signal.SIGSEGV)
-            case "hang":
-                time.sleep(3600)
-            case "wrong":
-                return Trial(config, 8, "wrong", detail="off")
-        return Trial(config, 8, "ok", 1.0, str(os.getpid()))
-
-    return run
 
 
 class SabotagedRig(Rig):

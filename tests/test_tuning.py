@@ -6,6 +6,7 @@ import sys
 from dataclasses import asdict, replace
 from functools import partial
 
+import mishaps
 import psutil
 import pytest
 import rigs
@@ -89,7 +90,7 @@ def test_an_interrupted_search_keeps_its_trials_leaves_no_worker_and_resumes(mod
 
 def test_each_failure_costs_one_trial_and_is_recorded_by_kind():
     acts = ["work", "work", "raise", "segfault", "hang", "wrong", "work"]
-    with Lab(rigs.misbehaving, None, context=8, timeout_s=2, batch_size=1) as lab:
+    with Lab(mishaps.misbehaving, None, context=8, timeout_s=2, batch_size=1) as lab:
         trials = list(lab.try_batch([{"does": act} for act in acts]))
     assert [trial.outcome for trial in trials] == ["ok", "ok", "crashed", "crashed", "hung", "wrong", "ok"]
     assert trials[2].detail == "CUDA error: an illegal memory access"
@@ -117,7 +118,7 @@ def test_a_config_that_does_not_compile_is_never_run(model):
             Split(spec.dims), "bf16", replace(default_config(spec.dims, 132), tile_width=config["tile_width"])
         )
 
-    with Lab(rigs.misbehaving, build, 8, 60, batch_size=2) as lab:
+    with Lab(mishaps.misbehaving, build, 8, 60, batch_size=2) as lab:
         trials = list(lab.try_batch([{"does": "hang", "tile_width": 3000}, {"does": "work", "tile_width": 1024}]))
     assert [trial.outcome for trial in trials] == ["uncompilable", "ok"]
     assert "power of 2" in trials[0].detail
