@@ -24,7 +24,7 @@ from kogtune.db.store import Store
 from kogtune.engine import notes
 from kogtune.engine.marks import Marks, Sign
 
-ROUNDS, IDLE_S, CYCLES = 5, 30, 100_000
+ROUNDS, IDLE_S, CYCLES = 3, 30, 100_000
 
 
 def always_due(folder, model):

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from statistics import mean
 
 import pytest
+import recorded
 from replay import NO_PROBES, PROBES, Grid, compare, placement_of
 
 from kogtune.db.records import Trial
@@ -112,6 +113,15 @@ def test_the_probes_prune_and_seed_the_gpu_space():
     )
     assert (space.choices["in_flight_kib"], space.choices["protocol"]) == ((32, 40, 48, 64, 96, 128), ("counter",))
     assert (space.seeds[0]["in_flight_kib"], space.seeds[0]["protocol"]) == (64, "counter")
+
+
+def test_a_large_model_meets_the_whole_bandwidth_and_the_largest_ring_in_its_first_batch():
+    h200 = recorded.probe("h200")
+    batch = Search(hopper_space(placement_of("qwen3-32b", h200.device), h200.found, 160)).ask(12)
+    rates = dict(h200.found.bandwidth.curve)
+    deep = [config for config in batch if rates[config["in_flight_kib"]] > 0.98 * max(rates.values())]
+    catching_up = [config for config in deep if config["catch_up_kib"] > config["in_flight_kib"]]
+    assert {(config["tile_width"], config["ring_kib"]) for config in catching_up} == {(1024, 208), (2048, 192)}
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,7 @@ def hopper_space(placement: Placement, probes: Measurements, context: int, reach
     choices["fold"] = choices["fold"] if default["fold"] else (False,)  # the default folds wherever that may pay
     choices |= _long_context_choices(placement, choices, default, context)
     default_tiles = dict(guess)  # with the exchange that the probes favour
+    deep_streams: list[dict[str, Any]] = []
     if isinstance(probes.bandwidth, Bandwidth) and probes.bandwidth.curve:
         # Past the knee, bytes in flight buy little bandwidth and still delay the polls.
         knee, plateau = probes.bandwidth.reaches(0.95), probes.bandwidth.reaches(0.995)
@@ -46,6 +47,7 @@ def hopper_space(placement: Placement, probes: Measurements, context: int, reach
         choices["in_flight_kib"] = tuple(kib for kib in choices["in_flight_kib"] if knee // 2 <= kib <= 2 * knee)
         choices["catch_up_kib"] = tuple(kib for kib in choices["catch_up_kib"] if knee <= kib <= 3 * knee)
         guess |= {"in_flight_kib": knee, "catch_up_kib": max(kib for kib in choices["catch_up_kib"] if kib <= plateau)}
+        deep_streams += _deep_streams(default_tiles, choices, guess["catch_up_kib"])
 
     is_legal = partial(HopperBackend.is_legal, placement=placement)
 
@@ -54,8 +56,21 @@ def hopper_space(placement: Placement, probes: Measurements, context: int, reach
         variants = ({**seed, "copy_kib": kib} for kib in reversed(choices["copy_kib"]) if kib <= seed["copy_kib"])
         return next(filter(is_legal, variants), None)
 
-    seeds = map(made_legal, (guess, default_tiles, default, *neighbours(guess, choices)))
+    seeds = map(made_legal, (guess, default_tiles, default, *deep_streams, *neighbours(guess, choices)))
     return Space(choices, tuple(filter(None, seeds)), is_legal)
+
+
+def _deep_streams(config: dict[str, Any], choices: Choices, plateau_kib: int) -> Iterator[dict[str, Any]]:
+    """A large model polls seldom for the bytes that it reads, so the last of the bandwidth is worth the delay.
+
+    That takes several changes at once, which single steps from the knee are slow to find.
+    """
+    in_flight = max(kib for kib in choices["in_flight_kib"] if kib <= plateau_kib)
+    catch_up = next((kib for kib in choices["catch_up_kib"] if kib > in_flight), in_flight)
+    for width in choices["tile_width"][-2:]:
+        deep = config | {"tile_width": width, "in_flight_kib": in_flight, "catch_up_kib": catch_up}
+        tile_kib = hopper.HopperConfig(**deep).tile_kib
+        yield deep | {"ring_kib": max(kib for kib in choices["ring_kib"] if kib % tile_kib == 0)}
 
 
 def _long_context_choices(placement: Placement, choices: Choices, default: Parameters, context: int) -> Choices:
