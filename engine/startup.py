@@ -35,6 +35,8 @@ class Tunings:
                 self.fault = f"there is no store at {store.path} yet; `kogtune tune` makes one"
         except StoreError as error:
             self.fault = str(error)
+        # A shipped tuning never raced other placements, so it mustn't draw a model onto too few GPUs for its context.
+        self._tuned_on = dict.fromkeys(tuning.devices for tuning in self._stored if tuning.devices)
         self._stored += (tuning for tuning in shipped_tunings() if tuning.key.model == model)
         self.target = self._fastest(target)
 
@@ -62,7 +64,7 @@ class Tunings:
     def _placed(self, target: Target) -> Iterator[Target]:
         """If the devices are open: on each tuning's own, or else on the first like them that hold the model."""
         by_uuid = {device.uuid: device for device in target.pool}
-        for uuids in dict.fromkeys(tuning.devices for tuning in self._stored if target.pool and tuning.devices):
+        for uuids in self._tuned_on if target.pool else ():
             own = [[by_uuid[uuid] for uuid in uuids]] if len(by_uuid.keys() & set(uuids)) == len(uuids) else []
             groups = chain(own, peer_groups(target.pool, len(uuids)))
             yield from islice(filter(None, map(target.moved_to, groups)), 1)
