@@ -2,12 +2,24 @@
 
 import os
 import random
+from functools import cache
+from pathlib import Path
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_FILES = (
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "model.safetensors",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+)
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500000.0,
@@ -93,12 +105,14 @@ def build(folder, config, dtype=torch.bfloat16, **saving):
     return folder
 
 
+@cache
 def smollm2_folder():
     """A machine with no network names a copy in KOGTUNE_TEST_SMOLLM2."""
-    patterns = ["*.json", "*.txt", "model.safetensors"]
-    return os.environ.get("KOGTUNE_TEST_SMOLLM2") or snapshot_download(
-        SMOLLM2, allow_patterns=patterns, ignore_patterns="*/*"
-    )
+    if folder := os.environ.get("KOGTUNE_TEST_SMOLLM2"):
+        return folder
+    # By name, as a mirror of the Hub may serve the files but not a commit's listing.
+    (folder,) = {str(Path(hf_hub_download(SMOLLM2, name)).parent) for name in SMOLLM2_FILES}
+    return folder
 
 
 def cut_smollm2(folder, layers=3, vocab=4096):
