@@ -54,6 +54,7 @@ def measure_baseline(target: Target, workload: Workload, runs: int) -> Baseline:
 
 
 def _graphed(choose: Callable[[torch.Tensor], torch.Tensor], token: torch.Tensor) -> Callable[[], object]:
+    torch.compiler.reset()  # or a process's second baseline would be compiled for shapes that vary
     # Coordinate descent lets Inductor write its own matrix-vector kernels for batch 1.
     compiled = torch.compile(choose, options={"coordinate_descent_tuning": True})
     for _ in range(_WARM_UP_STEPS):

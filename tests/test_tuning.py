@@ -10,6 +10,7 @@ import mishaps
 import psutil
 import pytest
 import rigs
+import torch
 from daemons import ended
 
 from kogtune import Engine, KogtuneError
@@ -59,6 +60,23 @@ def test_compare_leaves_no_backend_to_name(model, kogtune):
 def test_the_baseline_is_printed_beside_the_speed(model, kogtune):
     printed = kogtune("bench", model("qwen3"), "--device", "cpu", "--new-tokens", 4, "--runs", 1, "--baseline").stdout
     assert "tokens/s (transformers" in printed
+
+
+@pytest.mark.gpu
+def test_each_baseline_is_compiled_for_its_own_fixed_shapes(model, kogtune_json, monkeypatch):
+    real_compile, inputs = torch.compile, []
+
+    def record(graph, examples):
+        inputs.append(examples)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda function, options: real_compile(function, backend=record))
+    for new_tokens in (4, 24):
+        inputs.clear()
+        figures = kogtune_json("bench", model("qwen3"), "--new-tokens", new_tokens, "--runs", 1, "--baseline")
+        assert "CUDA graph" in figures["baseline"].get("method", ""), figures["baseline"]
+        assert inputs
+        assert not any(isinstance(example, torch.SymInt) for examples in inputs for example in examples)
 
 
 def test_the_budget_ends_the_search(model, kogtune_json):
