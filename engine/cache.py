@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from kogtune.engine.spec import ModelSpec
+from kogtune.engine.spec import ModelSpec, YarnBand
 from kogtune.kernels.split import Split
 
 Allocator = Callable[[tuple[int, ...], torch.dtype, torch.device], Tensor]
@@ -35,7 +35,7 @@ class KVCache:
         shape = spec.dims.layers, spec.dims.kv_heads // split.shards, capacity, spec.dims.head_dim
         keys, values = ((empty or _empty)(shape, dtype, device) for _ in "kv")
         angles = torch.arange(capacity, dtype=torch.float32, device=device)[:, None] * _frequencies(spec).to(device)
-        return cls(keys, values, angles.cos(), angles.sin_())
+        return cls(keys, values, angles.cos().mul_(spec.rope.amplitude), angles.sin_().mul_(spec.rope.amplitude))
 
 
 def bytes_per_position(spec: ModelSpec, value_bytes: int) -> int:
@@ -53,7 +53,21 @@ def _frequencies(spec: ModelSpec) -> Tensor:
     frequencies: Tensor = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
     if rope.band is None:
         return frequencies / rope.slowdown
-    turns = rope.band.trained_context / (2 * math.pi / frequencies)
-    kept = ((turns - rope.band.low) / (rope.band.high - rope.band.low)).clamp(0, 1)
+    if isinstance(rope.band, YarnBand):
+        kept = 1 - _yarn_ramp(rope.band, rope.theta, head_dim)
+    else:
+        turns = rope.band.trained_context / (2 * math.pi / frequencies)
+        kept = ((turns - rope.band.low) / (rope.band.high - rope.band.low)).clamp(0, 1)
     blended: Tensor = (1 - kept) * frequencies / rope.slowdown + kept * frequencies
     return blended
+
+
+def _yarn_ramp(band: YarnBand, theta: float, head_dim: int) -> Tensor:
+    """How far each frequency is slowed, from 0 to 1. Unlike Llama 3's, it is linear in the frequency's index."""
+    first, last = (
+        head_dim / 2 * math.log(band.trained_context / (2 * math.pi * turns), theta) for turns in (band.high, band.low)
+    )
+    if band.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_dim - 1)
+    return ((torch.arange(head_dim // 2, dtype=torch.float32) - first) / (last - first or 1e-3)).clamp(0, 1)

@@ -1,9 +1,12 @@
 """Checkpoints in the Hugging Face layout, with safetensors weights."""
 
+import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import torch
@@ -11,18 +14,21 @@ from safetensors import SafetensorError, safe_open
 
 from kogtune.engine.errors import KogtuneError, first_line
 from kogtune.engine.files import ModelFiles
-from kogtune.engine.pieces import HEAD, embedding_name, pieces
-from kogtune.engine.settings import Config
+from kogtune.engine.pieces import HEAD, Piece, embedding_name, pieces
+from kogtune.engine.pretrained import load_tokenizer
+from kogtune.engine.settings import GENERATION_FILE, Config, typed
 from kogtune.engine.source import ModelSource
-from kogtune.engine.spec import ModelSpec
-from kogtune.engine.text import Tokenizer, load_tokenizer
+from kogtune.engine.spec import DType, ModelSpec
+from kogtune.engine.text import Tokenizer
 from kogtune.engine.weights import Weights
 from kogtune.kernels.split import Split
+
+log = logging.getLogger("kogtune")
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _LEARNED = (".weight", ".bias")
-_FLOAT_TYPES = ("BF16", "F16", "F32")
+_FLOAT_TYPES: dict[str, DType] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
 class Checkpoint(ModelSource):
@@ -37,11 +43,9 @@ class Checkpoint(ModelSource):
 
     def check(self, spec: ModelSpec) -> None:
         with self._open() as files:
-            wanted = list(pieces(Weights.allocate(spec, Split(spec.dims), 0, "meta")))
-            unused = (name for name in files.keys() - {HEAD, *(it.name for it in wanted)} if name.endswith(_LEARNED))
-            if spec.dims.delay and (stray := min(unused, default=None)):  # the release may have more than we know of
+            if spec.dims.delay and (stray := _unused(files, spec)):  # the release may have more than we know of
                 raise KogtuneError(f"{self.name} has the tensor {stray}, which no Laneformer that kogtune knows has")
-            for piece in wanted:
+            for piece in _wanted(spec):
                 if (stored_name := _stored_name(name := piece.name, files, spec)) not in files:
                     raise KogtuneError(f"{self.name} lacks the tensor {name}; download or save it again")
                 stored = files[stored_name].get_slice(stored_name)
@@ -54,7 +58,10 @@ class Checkpoint(ModelSource):
 
     def load_weights(self, spec: ModelSpec, split: Split, devices: Sequence[str]) -> list[Weights]:
         with self._open() as files:
-            if spec.tied and _has_own_head(files, spec):
+            if stray := _unused(files, spec):
+                log.warning("%s has tensors that its config.json doesn't use, such as %s.", self.name, stray)
+            is_head_listed = not self._index or HEAD in self._index
+            if spec.tied and is_head_listed and _has_own_head(files, spec):
                 spec = replace(spec, tied=False)
             shards = [Weights.allocate(spec, split, shard, device) for shard, device in enumerate(devices)]
             for piece in (piece for weights in shards for piece in pieces(weights) if piece.view.numel()):
@@ -63,38 +70,73 @@ class Checkpoint(ModelSource):
         return shards
 
     def load_tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self._files.folder, self.config)
+        return load_tokenizer(self._files, self.config)
 
     @cached_property
     def generation_config(self) -> Config:
-        return self._files.read_json("generation_config.json") or {}
+        return self._files.read_json(GENERATION_FILE) or {}
+
+    def stored_dtype(self) -> DType:
+        """That of the largest tensor, as norms are often kept in float32."""
+        with self._open() as files:
+            stored = (file.get_slice(name) for name, file in files.items())
+            largest = max(stored, key=lambda tensor: prod(tensor.get_shape()), default=None)
+            return _FLOAT_TYPES.get(largest.get_dtype() if largest else "", "bfloat16")  # `check` refuses any other
 
     @contextmanager
     def _open(self) -> Iterator[dict[str, Any]]:
-        """The open file that holds each tensor."""
+        """The open file that holds each tensor. The index decides, as another shard may have a stale copy."""
         with ExitStack() as stack:
-            files = {}
-            for name in self._file_names():
-                try:
-                    file = stack.enter_context(safe_open(self._files.folder / name, "pt"))
-                except (SafetensorError, OSError) as error:
-                    raise KogtuneError(
-                        f"can't read {name} of {self.name} ({first_line(error)}); download it again"
-                    ) from None
-                files.update(dict.fromkeys(file.keys(), file))
-            yield files
+            shards = {name: self._open_shard(name, stack) for name in {*self._index.values()} or [_SINGLE_FILE]}
+            contents = {name: set(file.keys()) for name, file in shards.items()}
+            copies = Counter(tensor for tensors in contents.values() for tensor in tensors)
+            homes = {tensor: name for name, tensors in contents.items() for tensor in tensors if copies[tensor] == 1}
+            for tensor, name in self._index.items():
+                if tensor in copies and tensor not in contents[name]:
+                    raise KogtuneError(f"{_INDEX} puts {tensor} in {name}, which lacks it; download {self.name} again")
+                if tensor in copies:
+                    homes[tensor] = name
+            yield {tensor: shards[name] for tensor, name in homes.items()}
 
-    def _file_names(self) -> list[str]:
-        index = None if (self._files.folder / _SINGLE_FILE).exists() else self._files.read_json(_INDEX)
-        if index is not None and not isinstance(index.get("weight_map"), dict):
-            raise KogtuneError(f"{_INDEX} of {self.name} has no weight_map; download it again")
-        names = sorted(set(map(str, index["weight_map"].values()))) if index else [_SINGLE_FILE]
-        self._files.fetch(names)
-        for name in names:
-            if not (self._files.folder / name).exists():
-                cure = "download it again" if index else "kogtune reads only safetensors weights"
-                raise KogtuneError(f"{self.name} lacks {'the shard ' if index else ''}{name}; {cure}")
-        return names
+    def _open_shard(self, name: str, stack: ExitStack) -> Any:
+        try:
+            return stack.enter_context(safe_open(self._files.folder / name, "pt"))
+        except (SafetensorError, OSError) as error:
+            raise KogtuneError(f"can't read {name} of {self.name} ({first_line(error)}); download it again") from None
+
+    @cached_property
+    def _index(self) -> dict[str, str]:
+        """The shard of each tensor, or nothing if the weights are in one file. It fetches whichever are used."""
+        try:
+            index = self._complete_index()
+        except KogtuneError:
+            # Saving a model as one file leaves its old index behind.
+            if self._files.missing([_SINGLE_FILE]):
+                raise
+            return {}
+        if not index and self._files.missing([_SINGLE_FILE]):
+            raise KogtuneError(f"{self.name} lacks {_SINGLE_FILE}; kogtune reads only safetensors weights")
+        if index and _SINGLE_FILE not in index.values() and (self._files.folder / _SINGLE_FILE).exists():
+            log.warning("Ignoring %s in %s, as %s names other files.", _SINGLE_FILE, self.name, _INDEX)
+        return index
+
+    def _complete_index(self) -> dict[str, str]:
+        if (content := self._files.read_json(_INDEX)) is None:
+            return {}
+        index: dict[str, str] = typed(content, "weight_map", dict[str, str], "each tensor's file", file=_INDEX)
+        if missing := self._files.missing(sorted(set(index.values()))):
+            raise KogtuneError(f"{self.name} lacks the shard {missing[0]}; download it again")
+        return index
+
+
+def _wanted(spec: ModelSpec) -> list[Piece]:
+    return list(pieces(Weights.allocate(spec, Split(spec.dims), 0, "meta")))
+
+
+def _unused(files: dict[str, Any], spec: ModelSpec) -> str | None:
+    """The first learned tensor that the model has no place for."""
+    strays = files.keys() - {HEAD, *(piece.name for piece in _wanted(spec))}
+    return min((name for name in strays if name.endswith(_LEARNED)), default=None)
 
 
 def _stored_name(name: str, files: dict[str, Any], spec: ModelSpec) -> str:

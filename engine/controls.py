@@ -4,16 +4,17 @@ import logging
 import secrets
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Self
+from typing import Any, Self
 
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.sampling import Sampling
-from kogtune.engine.settings import Config
+from kogtune.engine.settings import GENERATION_FILE, Config, Number, Whole, flag, ignoring_bad_value, typed
 
 log = logging.getLogger("kogtune")
 
 _HIGHEST = {"temperature": 1000, "top_p": 1, "min_p": 1}
 _COLDEST = 1e-6  # a lower temperature is greedy
+_RECOMMENDED: dict[str, Any] = {"temperature": Number, "top_k": Whole, "top_p": Number, "min_p": Number}
 # What a generation config may ask for that isn't implemented, with the value that asks for nothing.
 _UNIMPLEMENTED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "num_beams": 1}
 
@@ -39,16 +40,18 @@ class Controls:
     @classmethod
     def recommended(cls, config: Config) -> Self:
         """By a generation config. As in transformers, its temperature counts only with `do_sample`."""
-        controls = cls(temperature=1.0)
-        for name in ("temperature", "top_k", "top_p", "min_p"):
-            try:
-                controls = controls if config.get(name) is None else replace(controls, **{name: config[name]})
-            except KogtuneError as error:
-                log.warning("Ignoring a value in generation_config.json: %s.", error)
+        controls, samples = cls(temperature=1.0), False
+        for name, kind in _RECOMMENDED.items():
+            with ignoring_bad_value():
+                if (value := typed(config, name, kind | None, "a number", file=GENERATION_FILE)) is not None:
+                    controls = replace(controls, **{name: value})
         for name, neutral in _UNIMPLEMENTED.items():
-            if config.get(name) not in (None, neutral):
-                log.warning("Ignoring %s in generation_config.json, as it isn't implemented.", name)
-        return controls if config.get("do_sample") else replace(controls, temperature=0.0)
+            with ignoring_bad_value():
+                if typed(config, name, Number, "a number", neutral, GENERATION_FILE) != neutral:
+                    log.warning("Ignoring %s in %s, as it isn't implemented.", name, GENERATION_FILE)
+        with ignoring_bad_value():
+            samples = flag(config, "do_sample", False, GENERATION_FILE)
+        return controls if samples else replace(controls, temperature=0.0)
 
     @property
     def has_filter(self) -> bool:

@@ -1,22 +1,28 @@
 """A checkpoint's files, in a folder or on the Hugging Face Hub."""
 
+import glob
 import json
+import logging
 import os
 import re
-from collections.abc import Iterable
-from contextlib import nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from kogtune.engine.errors import KogtuneError, first_line
 
+log = logging.getLogger("kogtune")
+
+# Configs, the index of shards, and whatever a tokenizer or a chat template is read from. Never a checkpoint's Python.
+SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt", "additional_chat_templates/*.jinja"]
+_NESTED_FILES = ["*/*.json", "*/*.model"]  # to the Hub, a `*` matches slashes too
 _HUB_ID = re.compile(r"\w[\w.-]{,95}(/\w[\w.-]{,95})?", re.ASCII)
-# Configs, the index of shards and tokenizer files. Never a checkpoint's Python.
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 
 class ModelFiles:
     def __init__(self, name: str, prefer_cache: bool = False) -> None:
+        """With `prefer_cache`, a cached revision is completed, and the Hub isn't asked for a later one."""
         self.name = name
         self.folder = Path(os.path.expanduser(name))
         self._on_hub = not (name and os.path.isdir(self.folder))
@@ -25,19 +31,24 @@ class ModelFiles:
                 raise KogtuneError(f"{name} is a file; name the folder that holds config.json")
             if not _HUB_ID.fullmatch(name):
                 raise KogtuneError(f"{name!r} is not a folder, a Hugging Face id or a shape:NAME")
-            cached = self._cached() if prefer_cache else None
-            self.folder = cached or self._download(_SMALL_FILES, revision=None, quiet=True)
+            self.folder = self._download_small_files(self._cached_folder() if prefer_cache else None)
 
-    def fetch(self, names: Iterable[str]) -> None:
-        """Download what isn't here yet, from the commit that the config came from."""
-        if self._on_hub and (absent := [name for name in names if not (self.folder / name).exists()]):
-            self._download(absent, revision=self.folder.name, quiet=False)
+    def missing(self, names: Sequence[str]) -> list[str]:
+        """Download those that aren't here yet, from the commit that the config came from. Return any still missing."""
+        absent = [name for name in names if not os.path.exists(self.folder / name)]
+        if self._on_hub and absent:
+            try:
+                self._download(list(map(glob.escape, absent)), [], self.folder.name, quiet=False)
+            except Exception as error:  # the hub's own errors, httpx's and the disk's
+                raise KogtuneError(f"can't download {absent[0]} of {self.name} ({first_line(error)})") from error
+        return [name for name in absent if not os.path.exists(self.folder / name)]
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """None if there is no such file."""
         path = self.folder / name
         try:
-            content = json.loads(path.read_bytes())  # given bytes, json reads BOMs and UTF-16
+            # Given bytes, json reads BOMs and UTF-16.
+            content = json.loads(path.read_bytes(), object_pairs_hook=_without_conflicts)
         except FileNotFoundError:
             return None
         except (OSError, ValueError, RecursionError) as error:
@@ -46,26 +57,43 @@ class ModelFiles:
             raise KogtuneError(f"{path} must hold a JSON object")
         return content
 
-    def _cached(self) -> Path | None:
+    def _cached_folder(self) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
 
-        with suppress(OSError, ValueError):  # downloading will say what is wrong
-            if isinstance(config := try_to_load_from_cache(self.name, "config.json"), str):
-                return Path(config).parent
-        return None
-
-    def _download(self, patterns: list[str], revision: str | None, quiet: bool) -> Path:
-        # Slow to import, and a folder or a shape doesn't need it.
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils.tqdm import disable_progress_bars
-
         try:
-            with disable_progress_bars() if quiet else nullcontext():
-                return Path(
-                    snapshot_download(self.name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
-                )
+            config = try_to_load_from_cache(self.name, "config.json")
+        except (OSError, ValueError):  # downloading will say what is wrong
+            return None
+        return Path(config).parent if isinstance(config, str) else None
+
+    def _download_small_files(self, cached: Path | None) -> Path:
+        try:
+            return self._download(SMALL_FILES, _NESTED_FILES, cached.name if cached else None, quiet=True)
         except Exception as error:  # the hub's own errors, httpx's and the disk's
+            # Offline, the hub refuses a snapshot that lacks any match, though other programs fetch only what they need.
+            if partial := cached or getattr(error, "snapshot_path", None):
+                log.warning("Using the files of %s that are cached (%s).", self.name, first_line(error))
+                return Path(partial)
             raise KogtuneError(
                 f"{self.name} is not a folder, and the Hugging Face Hub didn't serve it ({first_line(error)}); "
                 "check the name, or run `hf auth login` if it is gated"
             ) from error
+
+    def _download(self, wanted: list[str], ignored: list[str], commit: str | None, quiet: bool) -> Path:
+        # Slow to import, and a folder or a shape doesn't need it.
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
+        with disable_progress_bars() if quiet else nullcontext():
+            return Path(snapshot_download(self.name, revision=commit, allow_patterns=wanted, ignore_patterns=ignored))
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A key that was pasted in may repeat one further down, where json would keep the last. A null gives way."""
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if fields.get(key) is None:
+            fields[key] = value
+        elif value not in (None, fields[key]):
+            raise ValueError(f"it has two values for {key:.80}; keep one")
+    return fields

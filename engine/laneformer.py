@@ -6,7 +6,7 @@ The released checkpoint has not been seen, so nothing that changes the maths has
 from dataclasses import replace
 
 from kogtune.engine.errors import KogtuneError
-from kogtune.engine.settings import Config, count, flag, positive
+from kogtune.engine.settings import Config, Whole, count, flag, positive, typed
 from kogtune.kernels.dimensions import Delay, Dimensions
 
 _HEADS = {"replicate": "mean of norms", "vocab_parallel": "own lane"}
@@ -26,18 +26,21 @@ def respelled(config: Config) -> Config:
         raise KogtuneError(f"rope_scaling_args in config.json must be an object, not {scaling!r}")
     factor = positive(scaling, "factor" if "factor" in scaling else "scaling_factor")
     count(scaling, "original_max_position_embeddings")
+    if config.get("rope_scaling"):
+        raise KogtuneError("config.json has both rope_scaling and rope_scaling_args; keep one")
     return common | {"rope_scaling": {"rope_type": "llama3", **scaling, "factor": factor}}
 
 
 def windows(config: Config, layers: int) -> list[int]:
-    sliding, how_many = config.get("swa_layers"), count(config, "sliding_window_n_layers", 0, -layers, layers)
+    sliding = typed(config, "swa_layers", list[Whole] | None, "a list of layers")
+    how_many = count(config, "sliding_window_n_layers", 0, -layers, layers)
     counted = list(range(layers)[:how_many] if how_many >= 0 else range(layers)[how_many:])
-    if sliding is None and config.get("sliding_window") and config.get("sliding_window_n_layers") is None:
+    if sliding is None and config.get("sliding_window_n_layers") is None and count(config, "sliding_window", 0, 0):
         raise KogtuneError("config.json has a sliding_window, but no swa_layers to say where")
     if counted and sliding not in (None, counted):
         raise KogtuneError("config.json is inconsistent: swa_layers and sliding_window_n_layers differ")
     sliding = counted if sliding is None else sliding
-    if not isinstance(sliding, list) or not all(type(layer) is int and 0 <= layer < layers for layer in sliding):
+    if not all(0 <= layer < layers for layer in sliding):
         raise KogtuneError(f"swa_layers in config.json must list layers from 0 to {layers - 1}, not {sliding!r}")
     if config.get("unclamped_layers"):
         raise KogtuneError("unclamped_layers isn't supported; list the sliding layers in swa_layers")
@@ -47,7 +50,7 @@ def windows(config: Config, layers: int) -> list[int]:
 def with_delay(config: Config, dims: Dimensions) -> Dimensions:
     if not flag(config, "replicated_rmsn_scale", default=True):  # the tensors' shapes check this default
         raise KogtuneError("replicated_rmsn_scale must be true: norms with a gain for each lane aren't supported")
-    if biased := next((key for key in ("attention_bias", "mlp_bias") if config.get(key)), None):
+    if biased := next((key for key in ("attention_bias", "mlp_bias") if flag(config, key, False)), None):
         raise KogtuneError(f"{biased} isn't supported in a Laneformer")
     both = flag(config, "use_comm") if "use_comm" in config else None
     delay = Delay(
@@ -70,6 +73,6 @@ def _head(config: Config) -> str:
     if not isinstance(kind, str) or kind not in _HEADS:
         raise KogtuneError(f"lm_head_type {kind!r} isn't supported, only {' and '.join(map(repr, _HEADS))}")
     for key in ("pre_norm_lane_agg", "tie_word_embeddings"):
-        if config.get(key) and kind != "replicate":
+        if flag(config, key, False) and kind != "replicate":
             raise KogtuneError(f"config.json is inconsistent: {key} needs an lm_head_type of 'replicate'")
     return "norm of sum" if sums_first else _HEADS[kind]

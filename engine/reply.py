@@ -99,6 +99,10 @@ class Stream(Iterator[str]):
     def __del__(self) -> None:
         self.close()
 
+    def _with_tokens(self) -> Iterator[tuple[int, str]]:
+        """Each piece with its token, for a reader that must see the special ones. Nothing may have been read yet."""
+        return ((self._token_ids[index], piece) for index, piece in enumerate(self))
+
     def _run_to_end(self) -> None:
         """Give up the backend to another request. What is unread stays here to be read."""
         while not self._finish_reason:

@@ -17,6 +17,7 @@ from kogtune.engine.text import Messages
 
 Prompt = str | Messages | Sequence[int]
 
+TOO_LONG = "the prompt is too long"  # LangChain and LiteLLM know a full context by these words
 _MAX_CHARACTERS_PER_TOKEN = 64  # text longer than this for each position is refused without tokenizing it
 _USUAL_BYTES_PER_TOKEN, _SLICE = 6, 1 << 16
 _USUAL_REPLY = 512  # tokens, for choosing a config when only the context limits the reply
@@ -43,7 +44,9 @@ def make_request(
     if max_tokens is not None and (not isinstance(max_tokens, Integral) or max_tokens < 1):
         raise KogtuneError(f"max_tokens must be a whole number of at least 1, not {max_tokens!r}")
     token_ids, is_chat = _encode(target, prompt, variables or {})
-    target.require_context(len(token_ids) + 1, f"a prompt of {len(token_ids):,} tokens, with one more for the reply,")
+    target.require_context(
+        len(token_ids) + 1, f"{TOO_LONG}: a prompt of {len(token_ids):,} tokens, with one more for the reply,"
+    )
     room, vocab = target.placement.max_context - len(token_ids), target.placement.spec.dims.vocab
     end_tokens = frozenset(token for token in target.source.end_tokens if 0 <= token < vocab and not ignore_end)
     sampling = controls.sampling(target.source.controls, min(int(max_tokens or room), room), end_tokens)
@@ -55,7 +58,7 @@ def checked_ids(target: Target, token_ids: Any) -> list[int]:
     try:
         if isinstance(token_ids, bytes | Mapping):
             raise TypeError
-        target.require_context(len(token_ids), f"a prompt of {len(token_ids):,} tokens")
+        target.require_context(len(token_ids), f"{TOO_LONG}: a prompt of {len(token_ids):,} tokens")
         ids = [operator.index(token) for token in token_ids]
     except TypeError:
         raise KogtuneError("a prompt is text, a list of messages or a flat list of token ids") from None
@@ -87,7 +90,7 @@ def _as_text(value: object) -> str:
 
 
 def _check_text(target: Target, text: str) -> None:
-    target.require_context(len(text) // _MAX_CHARACTERS_PER_TOKEN, f"a prompt of {len(text):,} characters")
+    target.require_context(len(text) // _MAX_CHARACTERS_PER_TOKEN, f"{TOO_LONG}: a prompt of {len(text):,} characters")
     try:
         size = len(text.encode())
     except UnicodeEncodeError as error:
@@ -96,4 +99,4 @@ def _check_text(target: Target, text: str) -> None:
         # Tokenizing megabytes takes seconds and gigabytes. Slices overcount, but never twofold.
         counts = (len(target.tokenizer.encode(text[at : at + _SLICE])) for at in range(0, len(text), _SLICE))
         for count in accumulate(counts):
-            target.require_context(count // 2, f"a prompt of {len(text):,} characters")
+            target.require_context(count // 2, f"{TOO_LONG}: a prompt of {len(text):,} characters")

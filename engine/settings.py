@@ -1,31 +1,65 @@
-"""Reads single values of a `config.json`, and says what is wrong with one."""
+"""Reads single values from a checkpoint's JSON files. `7.0`, `"7"` and `"false"` are read as they were meant."""
 
-import math
-from collections.abc import Mapping
-from typing import Any
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from kogtune.engine.errors import KogtuneError
 
+log = logging.getLogger("kogtune")
+
 Config = Mapping[str, Any]
 
-_MAX_COUNT = 1 << 30
+GENERATION_FILE = "generation_config.json"
+MAX_COUNT = 1 << 30
 
 
-def count(config: Config, key: str, default: int | None = None, least: int = 1, most: int = _MAX_COUNT) -> int:
-    value: Any = default if config.get(key) is None else config[key]
-    if type(value) not in (int, float) or not least <= value <= most or value != int(value):
-        raise KogtuneError(f"{key} in config.json must be a whole number from {least} to {most}, not {value!r}")
-    return int(value)
+def _not_a_flag(value: object) -> object:
+    """pydantic would take `true` for 1."""
+    return None if isinstance(value, bool) else value
 
 
-def positive(config: Config, key: str) -> float:
-    value = config.get(key)
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise KogtuneError(f"{key} in config.json must be a positive number, not {value!r}")
-    return float(value)
+Whole = Annotated[int, BeforeValidator(_not_a_flag)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_flag)]
+_POSITIVE = Annotated[Number, Field(gt=0)]
+
+_adapter = cache(TypeAdapter[Any])
 
 
-def flag(config: Config, key: str, default: bool | None = None) -> bool:
-    if not isinstance(value := config.get(key, default), bool):
-        raise KogtuneError(f"{key} in config.json must be true or false, not {value!r}")
-    return value
+def typed(config: Config, key: str, kind: Any, wanted: str, default: Any = None, file: str = "config.json") -> Any:
+    """Return the value as a `kind`, or raise an error that says it must be `wanted`. A null counts as absent."""
+    value = default if config.get(key) is None else config[key]
+    try:
+        return _adapter(kind).validate_python(value)
+    except ValidationError:
+        raise KogtuneError(f"{key} in {file} must be {wanted}, not {value!r:.80}") from None
+
+
+def count(config: Config, key: str, default: int | None = None, least: int = 1, most: int = MAX_COUNT) -> int:
+    return int(typed(config, key, _whole_between(least, most), f"a whole number from {least} to {most}", default))
+
+
+def positive(config: Config, key: str, default: float | None = None) -> float:
+    return float(typed(config, key, _POSITIVE, "a positive number", default))
+
+
+def flag(config: Config, key: str, default: bool | None = None, file: str = "config.json") -> bool:
+    return bool(typed(config, key, bool, "true or false", default, file))
+
+
+@contextmanager
+def ignoring_bad_value() -> Iterator[None]:
+    """For a setting that the model can run without: a bad value gives a warning, and not an error."""
+    try:
+        yield
+    except KogtuneError as error:
+        log.warning("Ignoring one of the checkpoint's settings: %s.", error)
+
+
+@cache
+def _whole_between(least: int, most: int) -> Any:
+    return Annotated[Whole, Field(ge=least, le=most)]

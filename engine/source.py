@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from kogtune.engine.controls import Controls
-from kogtune.engine.settings import Config
-from kogtune.engine.spec import ModelSpec
+from kogtune.engine.settings import GENERATION_FILE, Config, Whole, ignoring_bad_value, typed
+from kogtune.engine.spec import DType, ModelSpec
 from kogtune.engine.text import Tokenizer
 from kogtune.engine.weights import Weights
 from kogtune.kernels.split import Split
@@ -33,9 +33,17 @@ class ModelSource(ABC):
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        named = [config.get("eos_token_id") for config in (self.config, self.generation_config)]
-        listed = (token for ids in named for token in (ids if isinstance(ids, list) else [ids]))
-        return frozenset(token for token in (*listed, self.tokenizer.end_token) if isinstance(token, int))
+        tokens = set() if self.tokenizer.end_token is None else {self.tokenizer.end_token}
+        for file, config in {"config.json": self.config, GENERATION_FILE: self.generation_config}.items():
+            named = config.get("eos_token_id")
+            for token in named if isinstance(named, list) else [named]:
+                with ignoring_bad_value():
+                    if token is not None:
+                        tokens.add(typed({"eos_token_id": token}, "eos_token_id", Whole, "a token id", file=file))
+        return frozenset(tokens)
+
+    def stored_dtype(self) -> DType:
+        return "bfloat16"
 
     @abstractmethod
     def check(self, spec: ModelSpec) -> None:

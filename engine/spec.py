@@ -9,6 +9,12 @@ from kogtune.kernels.dimensions import Dimensions
 
 DType = Literal["bfloat16", "float16", "float32"]
 DTYPE_BYTES: dict[DType, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
+DTYPE_NAMES: dict[str, DType] = {
+    **{name: name for name in DTYPE_BYTES},
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "fp32": "float32",
+}
 
 
 @dataclass(frozen=True)
@@ -21,10 +27,21 @@ class Llama3Band:
 
 
 @dataclass(frozen=True)
+class YarnBand:
+    """YaRN slows the frequencies that turn fewer than `low` times in the trained context, and none past `high`."""
+
+    low: float
+    high: float
+    trained_context: int
+    truncate: bool  # the blend between the two starts and ends on a whole dimension
+
+
+@dataclass(frozen=True)
 class Rope:
     theta: float
     slowdown: float = 1.0
-    band: Llama3Band | None = None
+    band: Llama3Band | YarnBand | None = None
+    amplitude: float = 1.0  # scales queries and keys as they are rotated: YaRN's attention factor
 
 
 @dataclass(frozen=True)
