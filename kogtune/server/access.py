@@ -7,10 +7,12 @@ import secrets
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
+from kogtune.engine.request import TOO_LONG
 from kogtune.server.errors import ApiError
 
 UPLOAD_TIMEOUT_S = 30
 _LEAST_BODY_LIMIT, _BODY_BYTES_PER_TOKEN = 1 << 20, 32
+_LARGEST_BODIES_HELD = 128
 
 
 def require_access(request: Request, api_key: str | None) -> None:
@@ -33,21 +35,43 @@ def _is_fixed_name(host: str) -> bool:
         return False
 
 
-def body_limit(max_context: int) -> int:
-    return max(_LEAST_BODY_LIMIT, _BODY_BYTES_PER_TOKEN * max_context)
+class Uploads:
+    """Reads request bodies. None waits for another: if they hold too much memory, the slowest is refused."""
 
+    def __init__(self, max_context: int) -> None:
+        self._limit = max(_LEAST_BODY_LIMIT, _BODY_BYTES_PER_TOKEN * max_context)
+        self._bodies: dict[asyncio.Timeout, bytearray] = {}  # oldest first
+        self._held_bytes = 0
 
-async def read_body(request: Request, limit: int) -> bytes:
-    too_large = ApiError(413, f"the request is over this server's limit of {limit:,} bytes", code="request_too_large")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(UPLOAD_TIMEOUT_S):
-            async for part in request.stream():
-                body += part
-                if len(body) > limit:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        raise ApiError(408, f"the request's body didn't arrive within {UPLOAD_TIMEOUT_S} s") from None
-    return bytes(body)
+    async def read(self, request: Request) -> bytes:
+        self._require_size(int(request.headers.get("content-length", 0)))
+        try:
+            async with asyncio.timeout(UPLOAD_TIMEOUT_S) as timeout:
+                self._bodies[timeout] = body = bytearray()
+                async for part in request.stream():
+                    self._require_size(len(body) + len(part))
+                    self._add(timeout, part)
+                if timeout not in self._bodies:
+                    raise TimeoutError
+                return bytes(body)
+        except (TimeoutError, ClientDisconnect):
+            raise ApiError(408, f"the request's body arrived too slowly; the limit is {UPLOAD_TIMEOUT_S} s") from None
+        finally:
+            self._forget(timeout)
+
+    def _require_size(self, size: int) -> None:
+        if size > self._limit:
+            message = f"{TOO_LONG}: the request is over this server's limit of {self._limit:,} bytes"
+            raise ApiError(413, message, code="request_too_large")
+
+    def _add(self, timeout: asyncio.Timeout, part: bytes) -> None:
+        if timeout in self._bodies:
+            self._bodies[timeout] += part
+            self._held_bytes += len(part)
+        while self._held_bytes > _LARGEST_BODIES_HELD * self._limit:
+            self._forget(slowest := next(iter(self._bodies)))
+            if not slowest.expired():
+                slowest.reschedule(0)
+
+    def _forget(self, timeout: asyncio.Timeout) -> None:
+        self._held_bytes -= len(self._bodies.pop(timeout, b""))

@@ -1,6 +1,5 @@
 """The routes."""
 
-import asyncio
 import time
 from importlib.resources import files
 from typing import Any
@@ -9,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from kogtune.server.access import body_limit, read_body, require_access
+from kogtune.server.access import Uploads, require_access
 from kogtune.server.delivery import Delivery, outcome_of
 from kogtune.server.errors import ApiError, json_response
 from kogtune.server.model import ServedModel
@@ -21,14 +20,13 @@ _PLAYGROUND = {
     "/playground.css": ("playground.css", "text/css"),
     "/playground.js": ("playground.js", "text/javascript"),
 }
-_UPLOADS = 128  # bodies that are read at once; the rest wait in their sockets
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
 
 
 class Routes:
     def __init__(self, model: ServedModel, turns: Turns, api_key: str | None) -> None:
         self._model, self._turns, self._api_key = model, turns, api_key
-        self._started, self._uploads = int(time.time()), asyncio.Semaphore(_UPLOADS)
+        self._started, self._uploads = int(time.time()), Uploads(model.max_context)
 
     def app(self) -> FastAPI:
         app = FastAPI(openapi_url=None, exception_handlers={ApiError: _refusal, HTTPException: _refusal})
@@ -69,9 +67,7 @@ class Routes:
         try:
             require_access(request, self._api_key)
             self._turns.require_room()  # before the body takes any memory
-            async with self._uploads:
-                content = await read_body(request, body_limit(self._model.max_context))
-            return Delivery(self._turns, kind, content, self._model.name)
+            return Delivery(self._turns, kind, await self._uploads.read(request), self._model.name)
         except ApiError as error:
             self._turns.metrics.count_request(outcome_of(error))
             raise

@@ -9,6 +9,11 @@ from kogtune.engine.reply import Reply
 
 Outcome = Literal["completed", "cancelled", "refused", "queue_full", "failed"]
 
+_TOKENS = {
+    "prompt": "Tokens in prompts.",
+    "cached": "Tokens in prompts that needed no prefill.",
+    "reply": "Tokens in replies.",
+}
 _FIRST_TOKEN_S = 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 20
 _TOKENS_PER_S = 10, 20, 50, 100, 200, 500, 1000, 1500, 2000, 3000, 5000
 
@@ -21,7 +26,13 @@ class Metrics:
         Gauge("kogtune_healthy", "0 after a fault, until the engine works.", registry=registry).set_function(is_healthy)
         requests = Counter("kogtune_requests", "Requests for a reply, by outcome.", ["outcome"], registry=registry)
         self._requests = {outcome: requests.labels(outcome) for outcome in get_args(Outcome)}
-        self._tokens = Counter("kogtune_tokens", "Prompts' and replies' tokens.", ["kind"], registry=registry)
+        self._tokens = {
+            kind: Counter(f"kogtune_{kind}_tokens", meaning, registry=registry) for kind, meaning in _TOKENS.items()
+        }
+        # Released dashboards read this one. Its sum counts cached tokens twice, as they are prompt tokens too.
+        self._tokens_by_kind = Counter(
+            "kogtune_tokens", "Deprecated: use kogtune_KIND_tokens_total.", ["kind"], registry=registry
+        )
         self._first_token = Histogram(
             "kogtune_first_token_seconds", "From a request's turn.", buckets=_FIRST_TOKEN_S, registry=registry
         )
@@ -33,7 +44,8 @@ class Metrics:
     def count_reply(self, prompt_tokens: int, reply: Reply) -> None:
         counts = {"prompt": prompt_tokens, "cached": reply.cached_tokens, "reply": len(reply.token_ids)}
         for kind, count in counts.items():
-            self._tokens.labels(kind).inc(count)
+            self._tokens[kind].inc(count)
+            self._tokens_by_kind.labels(kind).inc(count)
         if reply.first_token_ms:
             self._first_token.observe(reply.first_token_ms / 1e3)
         if reply.tokens_per_s:

@@ -11,17 +11,20 @@ from kogtune.engine.errors import ContextError, KogtuneError
 from kogtune.engine.reply import Reply, Stream
 from kogtune.engine.request import Request, make_request
 from kogtune.engine.target import Target
+from kogtune.engine.text import Tokenizer
+from kogtune.server.calls import ToolCall, ToolParser
 from kogtune.server.errors import ApiError, unsupported
+from kogtune.server.fragments import Fragment
+from kogtune.server.output import OutputParser
 from kogtune.server.protocol import Body, ChatBody, CompletionBody
-from kogtune.server.stops import StopScanner
-from kogtune.server.tools import CallReader, ToolCall, reader_for
+from kogtune.server.tools import parser_for
 
 
 @dataclass(frozen=True)
 class Order:
     body: Body
     request: Request
-    reader: CallReader
+    tools: ToolParser
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +44,7 @@ class ServedModel(Decoder):
     def __init__(self, target: Target, store: Store, name: str | None = None) -> None:
         super().__init__(target, store)
         self.name = name or target.source.name
-        self._reader_type = reader_for(target.tokenizer.tool_template)
+        self._parser_type = parser_for(target.tokenizer.tool_template)
         self._cache_key: str | None = None
         with self._turn:
             self._backend.warm_up()
@@ -70,7 +73,7 @@ class ServedModel(Decoder):
                 return self._prepare_chat(body, controls)
             assert isinstance(body, CompletionBody)
             request = make_request(self._target, body.prompt, body.max_tokens, controls, body.ignore_eos)
-            return Order(body, request, CallReader())
+            return Order(body, request, ToolParser())
         except ContextError as error:
             raise ApiError(
                 400, str(error), "messages" if kind.is_chat else "prompt", "context_length_exceeded"
@@ -87,37 +90,38 @@ class ServedModel(Decoder):
         if order.body.prompt_cache_key != self._cache_key:
             self._prefix.forget()
             self._cache_key = order.body.prompt_cache_key
-        scanner, has_called = StopScanner(order.body.stop), False
+        output, has_called = OutputParser(order.body.stop, order.tools), False
         takes_one_call = isinstance(order.body, ChatBody) and not order.body.parallel_tool_calls
         with self._start(order.request) as stream:
             setup = self.setup
-            for delta in _deltas(stream, order, scanner):
+            for delta in _deltas(stream, order.request, output, self._target.tokenizer):
                 send(delta)
                 has_called |= isinstance(delta.content, ToolCall)
                 if has_called and takes_one_call:
                     break
         reply = stream.reply()
-        has_stopped = scanner.has_stopped or reply.finish_reason == "stop" or (has_called and takes_one_call)
+        has_stopped = output.has_stopped or reply.finish_reason == "stop" or (has_called and takes_one_call)
         return Ending(("tool_calls" if has_called else "stop") if has_stopped else reply.finish_reason, reply, setup)
 
     def _prepare_chat(self, body: ChatBody, controls: Controls) -> Order:
         tools = body.tools if body.tool_choice == "auto" else []
         has_history = any(message.tool_calls or message.role == "tool" for message in body.messages)
-        if (tools or has_history) and not self._reader_type:
-            raise unsupported("tools", "this model's chat template has neither Qwen's nor Llama 3's format for them")
-        variables = body.chat_template_kwargs.model_dump(exclude_none=True) | ({"tools": tools} if tools else {})
-        reader = (self._reader_type or CallReader)({tool["function"]["name"] for tool in tools})
-        messages = reader.arranged([message.for_template() for message in body.messages])
+        if (tools or has_history) and not self._parser_type:
+            raise unsupported("tools", "this model's chat template has no format for them that kogtune reads")
+        variables = body.template_variables() | ({"tools": tools} if tools else {})
+        parser = (self._parser_type or ToolParser)({tool["function"]["name"] for tool in tools})
+        messages = parser.arranged([message.for_template() for message in body.messages])
         max_tokens = body.max_completion_tokens or body.max_tokens
         request = make_request(self._target, messages, max_tokens, controls, body.ignore_eos, variables)
-        reader.follow(self._target.tokenizer.decode(request.prompt[-8:]))
-        return Order(body, request, reader if tools else CallReader())
+        parser.follow(self._target.tokenizer.spell(request.prompt[-8:]))
+        return Order(body, request, parser if tools else ToolParser())
 
 
-def _deltas(stream: Stream, order: Order, scanner: StopScanner) -> Iterator[Delta]:
-    tokens = 0
-    for tokens, piece in enumerate(stream, 1):
-        yield from (Delta(content, tokens) for content in order.reader.push(scanner.push(piece)) if content)
-        if scanner.has_stopped or order.request.abandoned.is_set():
+def _deltas(stream: Stream, request: Request, output: OutputParser, tokenizer: Tokenizer) -> Iterator[Delta]:
+    tokens, hidden = 0, tokenizer.special_tokens | request.sampling.end_tokens
+    for tokens, (token, text) in enumerate(stream._with_tokens(), 1):
+        fragments = [Fragment(text), Fragment(tokenizer.spell([token]) if token in hidden else "", is_special=True)]
+        yield from (Delta(content, tokens) for content in output.push(fragments))
+        if output.has_stopped or request.abandoned.is_set():
             break
-    yield from (Delta(content, tokens) for content in order.reader.push(scanner.flush(), is_last=True) if content)
+    yield from (Delta(content, tokens) for content in output.finish())

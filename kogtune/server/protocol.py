@@ -1,50 +1,48 @@
 """The requests' bodies. A parameter is implemented, known not to change the answer, or refused."""
 
-import json
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from kogtune.server.errors import ApiError, unsupported
+from kogtune.engine.controls import Controls
+from kogtune.engine.errors import KogtuneError
+from kogtune.server.errors import ApiError
+from kogtune.server.nesting import load_json
+from kogtune.server.neutral import is_neutral
 
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
-
-_HARMLESS = {
-    *("metadata", "prediction", "prompt_cache_options", "prompt_cache_retention"),
-    *("safety_identifier", "service_tier", "store", "user"),
-}
-# Not implemented, but clients send them with the value that asks for nothing.
-_NEUTRAL: dict[str, object] = {
-    "best_of": 1,
-    "echo": False,
-    "frequency_penalty": 0,
-    "functions": [],
-    "logit_bias": {},
-    "logprobs": False,
-    "modalities": ["text"],
-    "n": 1,
-    "presence_penalty": 0,
-    "repetition_penalty": 1,
-    "response_format": {"type": "text"},
-    "suffix": "",
-    "top_logprobs": 0,
-}
+_MAX_ITEMS = 1 << 15  # messages or tools; every fault in them is found, so this bounds the time to refuse a body
+_MOST_FAULTS_NAMED = 50
+_UNIMPLEMENTED = "this isn't implemented, and could change the answer; leave it out"
 
 
 def _joined_parts(content: object) -> object:
     if not isinstance(content, list):
         return content
-    if not all(isinstance(it, dict) and it.get("type") == "text" and isinstance(it.get("text"), str) for it in content):
+    texts = [it.get(it["type"]) for it in content if isinstance(it, dict) and it.get("type") in ("text", "refusal")]
+    if len(texts) < len(content) or not all(isinstance(text, str) for text in texts):
         raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
-    return "\n".join(part["text"] for part in content)
+    return "\n".join(map(str, texts))
 
 
-def _as_object(arguments: object) -> object:
-    """Templates take a call's arguments parsed."""
-    try:
-        return (json.loads(arguments) if arguments and isinstance(arguments, str) else arguments) or {}
-    except (ValueError, RecursionError):
-        raise ValueError("it must be a JSON object, as text") from None
+def _parsed_arguments(arguments: object) -> object:
+    """Templates take a call's arguments as an object. To the protocol they are any text, so the rest stay text."""
+    if isinstance(arguments, str) and arguments:
+        with suppress(ValueError):
+            if isinstance(parsed := load_json(arguments) or {}, dict):
+                return parsed
+    return arguments or {}
 
 
 def _checked_tool(tool: dict[str, Any]) -> dict[str, Any]:
@@ -52,8 +50,6 @@ def _checked_tool(tool: dict[str, Any]) -> dict[str, Any]:
     function = tool.get("function")
     if tool.get("type") != "function" or not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError('a tool must be like {"type": "function", "function": {"name": "..."}}')
-    if function.get("strict"):
-        raise ValueError("strict schemas aren't implemented; set strict to false")
     return tool
 
 
@@ -73,12 +69,12 @@ class _Part(BaseModel):
 
 class CalledFunction(_Part):
     name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(_as_object)]
+    arguments: Annotated[dict[str, Any] | str, BeforeValidator(_parsed_arguments)] = {}
 
 
 class PastCall(_Part):
     id: str | None = None
-    type: Literal["function"] = "function"
+    type: Annotated[Literal["function"], BeforeValidator(lambda kind: kind or "function")] = "function"
     function: CalledFunction
 
 
@@ -87,12 +83,13 @@ class Message(_Part):
     content: Annotated[str | None, BeforeValidator(_joined_parts)] = None
     name: str | None = None
     reasoning_content: str | None = None
+    refusal: str | None = Field(None, exclude=True)
     tool_calls: list[PastCall] | None = Field(None, fail_fast=True)
     tool_call_id: str | None = None
     # These would change the answer.
     audio: None = None
     function_call: None = None
-    images: None = None
+    images: list[Any] | None = Field(None, max_length=0)
     prefix: Literal[False] | None = None
 
     @model_validator(mode="after")
@@ -104,7 +101,8 @@ class Message(_Part):
     def for_template(self) -> dict[str, Any]:
         """Templates ask whether a key is there, so an empty one mustn't be."""
         filled = {key: value for key, value in self.model_dump().items() if value}
-        return filled | {"role": "system" if self.role == "developer" else self.role, "content": self.content or ""}
+        role = "system" if self.role == "developer" else self.role
+        return filled | {"role": role, "content": self.content or self.refusal or ""}
 
 
 class StreamOptions(_Part):
@@ -131,30 +129,43 @@ class Body(_Part):
     stop: Annotated[
         list[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]],
         BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
-    ] = Field([], max_length=MAX_STOPS, fail_fast=True)
+    ] = Field([], max_length=MAX_STOPS)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     ignore_eos: bool = False
     prompt_cache_key: str | None = None
 
+    @field_validator("temperature", "top_k", "top_p", "min_p")
+    @classmethod
+    def _is_in_range(cls, value: Any, field: ValidationInfo) -> Any:
+        try:
+            Controls(**{str(field.field_name): value})
+        except KogtuneError as error:
+            raise ValueError(str(error)) from None
+        return value
+
     @classmethod
     def parse(cls, content: bytes) -> Self:
+        """A refusal names every bad field, so that a client's author needn't find them one at a time."""
         try:
-            fields = json.loads(content)  # which allows a BOM, and UTF-16
-        except (ValueError, RecursionError) as error:
+            fields = load_json(content)
+        except ValueError as error:
             raise ApiError(400, f"the body is not valid JSON: {error}") from None
         if not isinstance(fields, dict):
             raise ApiError(400, "the body must be a JSON object")
-        given = {name: value for name, value in fields.items() if value is not None and name not in _HARMLESS}
-        for name, value in given.items():
-            if name not in cls.model_fields and not _is_neutral(name, value):
-                raise unsupported(name[:100], "this isn't implemented, and could change the answer; leave it out")
+        given = {name: _whole(value) for name, value in fields.items() if value is not None}
+        unknown = given.keys() - cls.model_fields.keys()
+        refused = [name for name in given if name in unknown and not is_neutral(name, given[name], cls.is_chat)]
+        faults = [(name[:100], _UNIMPLEMENTED) for name in refused]
         try:
-            return cls.model_validate({name: _whole(value) for name, value in given.items() if name not in _NEUTRAL})
+            body = cls.model_validate(given)
         except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])[1:100]
-            raise ApiError(400, f"{param}: {first['msg'].removeprefix('Value error, ')}", param) from None
+            for fault in error.errors(include_input=False, include_url=False, include_context=False):
+                param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"])
+                faults.append((param[1:100], fault["msg"].removeprefix("Value error, ")))
+        if faults:
+            raise ApiError(400, _listed(faults), faults[0][0], "unsupported_parameter" if refused else None)
+        return body
 
 
 def _whole(value: object) -> object:
@@ -162,20 +173,29 @@ def _whole(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _is_neutral(name: str, value: object) -> bool:
-    """A `logprobs` of 0 asks for the chosen token's, so 0 isn't false here."""
-    return name in _NEUTRAL and value == _NEUTRAL[name] and isinstance(value, bool) == isinstance(_NEUTRAL[name], bool)
+def _listed(faults: list[tuple[str, str]]) -> str:
+    """Fields with the same fault share a line."""
+    alike: dict[str, list[str]] = {}
+    for param, cause in faults[:_MOST_FAULTS_NAMED]:
+        alike.setdefault(cause, []).append(param)
+    more = [f"and {len(faults) - _MOST_FAULTS_NAMED:,} more"] * (len(faults) > _MOST_FAULTS_NAMED)
+    return "\n".join([f"{', '.join(params)}: {cause}" for cause, params in alike.items()] + more)
 
 
 class ChatBody(Body):
     is_chat = True
 
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=_MAX_ITEMS)
     max_completion_tokens: int | None = Field(None, ge=1)
-    tools: list[Annotated[dict[str, Any], AfterValidator(_checked_tool)]] = Field([], fail_fast=True)
+    tools: list[Annotated[dict[str, Any], AfterValidator(_checked_tool)]] = Field([], max_length=_MAX_ITEMS)
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: TemplateVariables = TemplateVariables()
+    reasoning_effort: Literal["none"] | None = None
+
+    def template_variables(self) -> dict[str, Any]:
+        thinking = {"enable_thinking": False} if self.reasoning_effort else {}
+        return thinking | self.chat_template_kwargs.model_dump(exclude_none=True)
 
 
 class CompletionBody(Body):

@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from kogtune.server.calls import ToolCall
 from kogtune.server.model import Delta, Ending, Order
-from kogtune.server.tools import ToolCall
 
 Json = dict[str, Any]
 
@@ -14,14 +14,21 @@ Json = dict[str, Any]
 class Shapes:
     def __init__(self, order: Order, model_name: str) -> None:
         self._is_chat, self._options = order.body.is_chat, order.body.stream_options
-        self._prompt_tokens, self._calls = len(order.request.prompt), 0
+        self._prompt_tokens, self._calls, self._tools = len(order.request.prompt), 0, order.tools
         chat = "chat.completion.chunk" if order.body.stream else "chat.completion"
         prefix, kind = ("chatcmpl", chat) if self._is_chat else ("cmpl", "text_completion")
-        self._heading = {"id": _new_id(prefix + "-"), "object": kind, "created": int(time.time()), "model": model_name}
+        self._heading: Json = {
+            "id": f"{prefix}-{secrets.token_hex(12)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": model_name,
+        }
+        if self._options.include_usage:  # the protocol has it in every chunk, and null in all but the last
+            self._heading["usage"] = None
 
     def whole(self, deltas: Sequence[Delta], ending: Ending) -> Json:
         text = "".join(delta.content for delta in deltas if isinstance(delta.content, str))
-        calls = [_call(delta.content) for delta in deltas if isinstance(delta.content, ToolCall)]
+        calls = [self._call(delta.content) for delta in deltas if isinstance(delta.content, ToolCall)]
         message = {"role": "assistant"} | (
             {"content": text or None, "tool_calls": calls} if calls else {"content": text}
         )
@@ -34,7 +41,7 @@ class Shapes:
 
     def chunk(self, delta: Delta) -> Json:
         if isinstance(delta.content, ToolCall):
-            chunk = self._with({"delta": {"tool_calls": [{"index": self._calls, **_call(delta.content)}]}})
+            chunk = self._with({"delta": {"tool_calls": [{"index": self._calls, **self._call(delta.content)}]}})
             self._calls += 1
         else:
             chunk = self._with({"delta": {"content": delta.content}} if self._is_chat else {"text": delta.content})
@@ -56,14 +63,10 @@ class Shapes:
         reply = ending.reply
         return self._usage(len(reply.token_ids)) | {"prompt_tokens_details": {"cached_tokens": reply.cached_tokens}}
 
-
-def _call(call: ToolCall) -> Json:
-    return {"id": _new_id("call_"), "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    def _call(self, call: ToolCall) -> Json:
+        function = {"name": call.name, "arguments": call.arguments}
+        return {"id": self._tools.new_call_id(), "type": "function", "function": function}
 
 
 def _speed(ending: Ending) -> Json:
     return ending.setup | {"first_token_ms": ending.reply.first_token_ms, "tokens_per_s": ending.reply.tokens_per_s}
-
-
-def _new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)

@@ -4,18 +4,21 @@ import asyncio
 import ipaddress
 import socket
 from collections.abc import Callable
+from functools import partial
 
 import uvicorn
 
 from kogtune.engine.errors import KogtuneError
 from kogtune.server.app import Routes
+from kogtune.server.connections import ACCEPT_BATCH, IDLE_TIMEOUT_S, Connection, Connections, connection_limit
 from kogtune.server.model import ServedModel
 from kogtune.server.turns import Turns
 
 _GRACE_S = 5  # for replies that are under way when a signal comes
 _LAST_WORDS_S = 0.5  # to tell their clients why they end
 _STALL_S = 300  # a client that takes nothing for so long is dropped, and its reply freed
-_KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, or one could send as we close
+_BACKLOG = 4096
+_TICKS_PER_SWEEP = 10  # uvicorn ticks ten times a second
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -46,25 +49,38 @@ def url_of(bound: socket.socket) -> str:
 
 class Server(uvicorn.Server):
     def __init__(self, model: ServedModel, waiting_limit: int, api_key: str | None) -> None:
-        self._turns = Turns(model, waiting_limit)
+        self._turns, self._connections = Turns(model, waiting_limit), Connections(connection_limit())
         config = uvicorn.Config(
             Routes(model, self._turns, api_key).app(),
             lifespan="off",
             ws="none",
-            log_level="warning",
+            http=partial(Connection, self._connections),  # type: ignore[arg-type]
+            backlog=ACCEPT_BATCH,
+            log_level="error",  # it warns of every malformed request
             access_log=False,
-            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_keep_alive=IDLE_TIMEOUT_S,
         )
         super().__init__(config)
 
     def run_on(self, bound: socket.socket, when_listening: Callable[[], None]) -> None:
         """Until a signal, or `should_exit`."""
         try:
-            bound.listen()
+            bound.listen(_BACKLOG)
         except OSError as error:  # another server started during the load
             raise _cannot_listen(bound.getsockname()[0], bound.getsockname()[1], error) from None
         when_listening()
         asyncio.run(self.serve([bound]))
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """asyncio takes one number for both the kernel's queue and how many it accepts at once."""
+        await super().startup(sockets)
+        for bound in sockets or ():
+            bound.listen(_BACKLOG)
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_PER_SWEEP == 0:
+            self._connections.drop_idle()
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn's own timeout would cancel each handler, which logs a traceback and answers in plain text."""

@@ -1,32 +1,37 @@
-"""Stop strings. Where the text ends doesn't depend on how it was cut into pieces."""
+"""Stop strings. Where the text ends doesn't depend on how it was cut into fragments."""
 
 from collections.abc import Iterable
 
+from kogtune.server.fragments import Buffer, Fragment
+
 
 class StopScanner:
+    """A stop string may include a special token, but can't begin inside one: "end" doesn't match `<|end_of_turn|>`."""
+
     def __init__(self, stops: Iterable[str]) -> None:
-        self._stops, self._held = [stop for stop in stops if stop], ""
+        self._stops, self._held = [stop for stop in stops if stop], Buffer()
+        self._starts: list[int] = []  # where in the held text a stop string may have begun
         self.has_stopped = False
 
-    def push(self, piece: str) -> str:
-        """The text that can't be part of a stop string. The first to be completed wins, and then the longest."""
-        text = self._held + piece
-        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
-        self.has_stopped = bool(found)
-        cut = min(found)[1] if found else unfinished_from(text, self._stops)
-        self._held = "" if found else text[cut:]
-        return text[:cut]
+    def push(self, fragment: Fragment) -> list[Fragment]:
+        """Return what can't be part of a stop string. The first to be completed wins, and then the longest."""
+        if self.has_stopped or not fragment.text:
+            return []
+        if not self._stops:
+            return [fragment]
+        new = len(self._held.text)
+        self._held.append(fragment)
+        text = self._held.text
+        starts = [*self._starts, *range(new, new + 1 if fragment.is_special else len(text))]
+        if found := [(at + len(stop), at) for at in starts for stop in self._stops if text.startswith(stop, at)]:
+            self.has_stopped = True
+            return self._held.take(min(found)[1])
+        starts = [at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)]
+        cut = starts[0] if starts else len(text)
+        self._starts = [at - cut for at in starts]
+        return self._held.take(cut)
 
-    def flush(self) -> str:
-        return self._held
-
-
-def unfinished_from(text: str, marks: Iterable[str]) -> int:
-    """Where the longest end of `text` begins that could grow into one of the marks."""
-    starts = (
-        start
-        for mark in marks
-        for start in range(max(len(text) - len(mark) + 1, 0), len(text))
-        if mark.startswith(text[start:])
-    )
-    return min(starts, default=len(text))
+    def flush(self) -> list[Fragment]:
+        """Return what is held back, since nothing will complete it."""
+        self._starts = []
+        return [] if self.has_stopped else self._held.take(len(self._held.text))

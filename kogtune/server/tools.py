@@ -1,90 +1,44 @@
-"""Tool calls in a reply's text, however it was cut into pieces. What doesn't parse as a call stays text."""
+"""Each model family's format for tool calls."""
 
-import json
-import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from typing import Any
+import hashlib
+import secrets
+import string
 
-from kogtune.server.stops import unfinished_from
+from kogtune.server.calls import SPACE, Found, Message, Parsing, ToolParser, tool_call
 
 _OPEN, _CLOSE, _THINK, _END_THINK = "<tool_call>", "</tool_call>", "<think>", "</think>"
-_TAGS = _OPEN, _THINK, _END_THINK
-_TAG = re.compile("|".join(_TAGS))
-_ENDING = re.compile(rf"\s*(?:({_CLOSE})|\Z)")
-_SEPARATOR = re.compile(r"[\s;,]*")
-_SPACE = re.compile(r"\s*")
-_DECODER = json.JSONDecoder(strict=False)  # models put raw newlines in strings
+_PYTHON_TAG = "<|python_tag|>"
+_CALLS, _CALL_ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+_ALPHANUMERIC = string.ascii_letters + string.digits
+_MISTRAL_ID_LENGTH = 9
 
 
-Message = dict[str, Any]
+class HermesParser(ToolParser):
+    """Qwen's: a call or a list of calls in `<tool_call>` tags, any number of times, amid text but not amid thoughts."""
 
-
-@dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: str  # a JSON object
-
-
-class CallReader:
-    """This one finds none, for a request with no tools."""
-
-    def __init__(self, names: Collection[str] = ()) -> None:
-        self._names, self._held = names, ""
-
-    def follow(self, prompt_ending: str) -> None:
-        """Take note of what the reply continues."""
-
-    def arranged(self, messages: list[Message]) -> list[Message]:
-        """As this format's templates take them."""
-        return messages
-
-    def push(self, piece: str, is_last: bool = False) -> Iterator[str | ToolCall]:
-        """Some of the texts may be empty."""
-        yield piece
-
-
-class QwenReader(CallReader):
-    """Any number of `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, amid text but not amid thoughts."""
-
-    _is_thinking = _follows_call = _has_spoken = False
+    markers = _OPEN, _CLOSE, _THINK, _END_THINK
+    _is_thinking = False
 
     def follow(self, prompt_ending: str) -> None:
         self._is_thinking = prompt_ending.rstrip().endswith(_THINK)
 
-    def push(self, piece: str, is_last: bool = False) -> Iterator[str | ToolCall]:
-        self._held += piece
-        while tag := _TAG.search(self._held):
-            text = self._held[: tag.start()].rstrip()
-            body = _skip(_SPACE, self._held, tag.end())
-            if tag[0] == _OPEN and not self._is_thinking and self._held[body : body + 1] in ("", "{"):
-                call, end = _read_call(self._held, body) if is_last or _CLOSE in self._held else (None, 0)
-                if call and (ending := _ENDING.match(self._held, end)) and (ending[1] or is_last):
-                    yield from (text, call)
-                    self._held, self._follows_call, self._has_spoken = self._held[ending.end() :], True, True
-                    continue
-                if not is_last:  # it may yet become one, even past a closing tag in one of its strings
-                    yield self._release(len(text))
-                    return
-            opens_thoughts = tag[0] == _THINK and not text and not self._has_spoken
-            self._is_thinking = opens_thoughts or (self._is_thinking and tag[0] != _END_THINK)
-            yield self._release(tag.end())
-        if not is_last:  # space before a call is dropped, so it waits too
-            yield self._release(len(self._held[: unfinished_from(self._held, _TAGS)].rstrip()))
-        elif self._held.strip() or not self._follows_call:
-            yield self._held
-
-    def _release(self, length: int) -> str:
-        text, self._held = self._held[:length], self._held[length:]
-        if text:
-            self._follows_call, self._has_spoken = False, True
-        return text
+    def _calls_at(self, at: int) -> Parsing[Found | None]:
+        if self._is_thinking:
+            self._is_thinking = not (yield from self._past(at, _END_THINK))
+        elif not (self._has_spoken or self._has_called) and (yield from self._past(at, _THINK)):
+            self._is_thinking = True
+        elif (body := (yield from self._past(at, _OPEN))) and (found := (yield from self._json_calls(body))):
+            if end := (yield from self._past(found.end, _CLOSE)):
+                return Found(found.calls, end)
+            if not (yield from self._peek((yield from self._skip(found.end, SPACE)))):
+                return found  # the reply ended in place of the closing tag
+        return None
 
 
-class Llama3Reader(CallReader):
-    """A reply that is nothing but `{"name": ..., "parameters": {...}}`, once or more, for tools that were offered."""
+class Llama3Parser(ToolParser):
+    """`{"name": ..., "parameters": {...}}` for an offered tool, at the start of the reply or after `<|python_tag|>`."""
 
-    _is_text = False
+    markers = (_PYTHON_TAG,)
 
     def arranged(self, messages: list[Message]) -> list[Message]:
         """One call to a message, each followed by its result."""
@@ -101,48 +55,59 @@ class Llama3Reader(CallReader):
             arranged += [] if unanswered else [message]
         return arranged + unanswered
 
-    def push(self, piece: str, is_last: bool = False) -> Iterator[str | ToolCall]:
-        self._held += piece
-        start = _skip(_SPACE, self._held, 0)
-        self._is_text |= self._held[start : start + 1] not in ("", "{")
-        if self._is_text:
-            yield self._held
-            self._held = ""
-        elif is_last:
-            calls = self._calls(start)
-            yield from calls
-            yield "" if calls else self._held
-
-    def _calls(self, start: int) -> list[ToolCall]:
-        calls = []
-        while start < len(self._held):
-            call, end = _read_call(self._held, start)
-            if not call or call.name not in self._names:
-                return []
-            calls.append(call)
-            start = _skip(_SEPARATOR, self._held, end)
-        return calls
+    def _calls_at(self, at: int) -> Parsing[Found | None]:
+        tagged = yield from self._past(at, _PYTHON_TAG)
+        if not tagged and self._has_spoken:
+            return None
+        found = yield from self._json_calls(tagged or at)
+        if not found or not all(call.name in self._names for call in found.calls):
+            return None
+        return Found(found.calls, (yield from self._skip(found.end, SPACE + ";,")))
 
 
-def reader_for(template: str) -> type[CallReader] | None:
-    """By what a chat template asks the model to write."""
+class MistralParser(ToolParser):
+    """`[TOOL_CALLS]` and then a list of calls or, from newer models, `NAME[CALL_ID]ID[ARGS]{...}`."""
+
+    markers = _CALLS, _CALL_ID, _ARGUMENTS
+
+    @staticmethod
+    def new_call_id() -> str:
+        return "".join(secrets.choice(_ALPHANUMERIC) for _ in range(_MISTRAL_ID_LENGTH))
+
+    def arranged(self, messages: list[Message]) -> list[Message]:
+        """With ids of nine letters or digits, as the templates refuse any other."""
+        return [message | _mistral_ids(message) for message in messages]
+
+    def _calls_at(self, at: int) -> Parsing[Found | None]:
+        if not (body := (yield from self._past(at, _CALLS))):
+            return None
+        start = yield from self._skip(body, SPACE)
+        at = yield from self._skip(start, _ALPHANUMERIC + "_-.")
+        if not (name := self._held.text[start:at]):
+            return (yield from self._json_calls(start))
+        if call_id := (yield from self._past(at, _CALL_ID)):
+            at = yield from self._skip(call_id, _ALPHANUMERIC)
+        arguments, end = yield from self._json((yield from self._past(at, _ARGUMENTS)) or at)
+        return Found([call], end) if (call := tool_call(name, arguments)) else None
+
+
+def parser_for(template: str) -> type[ToolParser] | None:
+    """Choose by what a chat template asks the model to write."""
     if "tools" not in template or "<function=" in template:
         return None
-    return QwenReader if _OPEN in template else Llama3Reader if "ipython" in template else None
+    signs = {_OPEN: HermesParser, _CALLS: MistralParser, "ipython": Llama3Parser}
+    return next((parser for sign, parser in signs.items() if sign in template), None)
 
 
-def _read_call(text: str, start: int) -> tuple[ToolCall | None, int]:
-    """And where it ends."""
-    try:
-        fields, end = _DECODER.raw_decode(text, start)
-        name, arguments = fields["name"], fields.get("arguments") or fields.get("parameters") or {}
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        if isinstance(name, str) and isinstance(arguments, dict):
-            return ToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False)), end
-    except (ValueError, KeyError, TypeError, RecursionError):
-        pass
-    return None, start
+def _mistral_ids(message: Message) -> Message:
+    if message["role"] == "tool":
+        return {"tool_call_id": _mistral_id(message.get("tool_call_id"))}
+    calls = [call | {"id": _mistral_id(call["id"])} for call in message.get("tool_calls", ())]
+    return {"tool_calls": calls} if calls else {}
 
 
-def _skip(optional: re.Pattern[str], text: str, start: int) -> int:
-    return match.end() if (match := optional.match(text, start)) else start
+def _mistral_id(given: str | None) -> str:
+    """A digest, so that a call and its result still match, and the next turn's prompt is the same."""
+    if given and len(given) == _MISTRAL_ID_LENGTH and set(given) <= set(_ALPHANUMERIC):
+        return given
+    return hashlib.sha256(ascii(given).encode()).hexdigest()[:_MISTRAL_ID_LENGTH]

@@ -1,0 +1,20 @@
+"""JSON with a limit on its depth. Deeper values overflow the stack in whatever handles them next."""
+
+import json
+from typing import Any
+
+MAX_DEPTH = 128
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
+
+
+def load_json(content: str | bytes) -> Any:
+    """Raises ValueError. Bytes may have a BOM, or be UTF-16."""
+    try:
+        level = [value := json.loads(content)]
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    for _ in range(MAX_DEPTH + 1):
+        if not (containers := [each for each in level if isinstance(each, (dict, list))]):
+            return value
+        level = [inner for each in containers for inner in (each.values() if isinstance(each, dict) else each)]
+    raise ValueError(_TOO_DEEP)
