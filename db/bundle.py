@@ -12,7 +12,7 @@ from typing import Any
 
 import duckdb
 
-from kogtune.db.file import in_memory, write_whole
+from kogtune.db.file import in_memory, insert_rows
 from kogtune.db.records import Key, StoredProbe, StoreError, Tuning
 
 FORMAT = 1
@@ -42,25 +42,25 @@ class Bundle:
     tunings: Sequence[Tuning]
 
 
-def write(path: Path, bundle: Bundle) -> None:
+def pack(bundle: Bundle) -> bytes:
+    """Return the file's content, after reading it back, so that it is never past the limits of an import."""
     rows = [
         vars(probe) | {"kind": "probe", "measured_at": probe.recorded_at, "result": json.dumps(probe.result)}
         for probe in bundle.probes
     ] + [tuning.to_row() | {"kind": "tuning"} for tuning in bundle.tunings]
-    with _explained(path, "write"), in_memory() as connection, TemporaryDirectory() as scratch:
+    with _explained("make the export"), in_memory() as connection, TemporaryDirectory() as scratch:
         connection.execute(f"CREATE TABLE bundle ({', '.join(map(' '.join, _COLUMNS.items()))})")
-        for row in rows:
-            values = list(map((row | {"format": FORMAT}).get, _COLUMNS))
-            connection.execute(f"INSERT INTO bundle VALUES ({', '.join('?' * len(values))})", values)
+        insert_rows(connection, "bundle", [row | {"format": FORMAT} for row in rows])
         draft = Path(scratch, "bundle.parquet")
         connection.execute("COPY bundle TO ? (FORMAT parquet, COMPRESSION zstd)", [str(draft)])
-        write_whole(path, draft.read_bytes(), durable=True)
+        _rows(draft)
+        return draft.read_bytes()
 
 
 def read(path: Path) -> Bundle:
     """Checks the file's size, columns and JSON. The values may still be anything, None included."""
     probes, tunings = [], []
-    with _explained(path, "read"):
+    with _explained(f"read {path}"):
         for row in _rows(path):
             if row["kind"] == "probe":
                 probes.append(StoredProbe(row["hardware"], row["driver"], _json(row, "result"), row["measured_at"]))
@@ -107,9 +107,9 @@ def _json(row: dict[str, Any], column: str) -> Any:
 
 
 @contextmanager
-def _explained(path: Path, verb: str) -> Iterator[None]:
+def _explained(action: str) -> Iterator[None]:
     try:
         yield
     except (duckdb.Error, OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or str(error).splitlines()[0].rstrip(".!")
-        raise StoreError(f"can't {verb} {path}: {cause}") from error
+        raise StoreError(f"can't {action}: {cause}") from error

@@ -4,12 +4,14 @@ DuckDB lets a writer shut out every reader, and neither waits. So nobody writes 
 changes a copy and renames it into place. Readers take no lock and always see a whole database.
 """
 
+import json
 import os
 import secrets
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -60,11 +62,21 @@ def in_memory() -> closing[duckdb.DuckDBPyConnection]:
     return closing(duckdb.connect(":memory:", config=settings))
 
 
+def insert_rows(connection: duckdb.DuckDBPyConnection, table: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Columns that a row lacks are NULL. The rows go as one JSON text, as DuckDB is slow to bind many values."""
+    columns = connection.table(table)
+    structure = json.dumps([dict(zip(columns.columns, map(str, columns.types), strict=True))])
+    statement = f"INSERT INTO {table} SELECT entry.* FROM (SELECT unnest(from_json(?, '{structure}')) AS entry)"
+    connection.execute(statement, [json.dumps(rows, default=datetime.isoformat)])
+
+
 def write_whole(path: Path, content: bytes, durable: bool = False) -> None:
     """For other files: a reader sees the old content or the new, and a failure leaves the old."""
     draft = path.with_name(_draft_name(os.getpid(), threading.get_ident()))
     try:
         draft.write_bytes(content)
+        with suppress(FileNotFoundError):
+            _copy_access(path, draft)
         if durable:
             _sync(draft)
         draft.replace(path)
@@ -93,7 +105,12 @@ def _copy(path: Path, draft: Path) -> None:
             pass
         with _attached(path, "READ_WRITE") as connection:
             connection.execute("CHECKPOINT")
-    shutil.copy(path, draft)
+    shutil.copyfile(path, draft)
+    _copy_access(path, draft)
+
+
+def _copy_access(path: Path, draft: Path) -> None:
+    shutil.copymode(path, draft)
     status = path.stat()
     with suppress(PermissionError):  # only root may give a file away
         os.chown(draft, status.st_uid, status.st_gid)

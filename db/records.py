@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from typing import Any, Generic, Literal, Self, TypeVar
 
@@ -82,7 +82,7 @@ class Tuning:
         return (self.context, self.layers) == (other.context, other.layers)
 
     def to_row(self) -> dict[str, Any]:
-        row = asdict(self.key) | vars(self) | {"config": json.dumps(dict(self.config)), "devices": list(self.devices)}
+        row = vars(self.key) | vars(self) | {"config": json.dumps(dict(self.config)), "devices": list(self.devices)}
         del row["key"]
         return row
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, astuple, fields
 from datetime import datetime
@@ -13,7 +13,7 @@ from typing import Any
 from duckdb import DuckDBPyConnection
 from platformdirs import user_data_path
 
-from kogtune.db.file import reading, writing
+from kogtune.db.file import insert_rows, reading, writing
 from kogtune.db.records import Dated, Key, StoredProbe, StoreError, Trial, Tuning, utc_now
 from kogtune.db.schema import CURRENT, TABLES, VERSION
 
@@ -66,8 +66,10 @@ class Store:
     def add_probe(self, hardware: str, driver: str | None, result: dict[str, Any]) -> None:
         self._insert("probes", {"hardware": hardware, "driver": driver, "result": json.dumps(result)})
 
-    def import_probe(self, probe: StoredProbe) -> None:
-        self._insert("probes", vars(probe) | {"result": json.dumps(probe.result), "imported": True})
+    def import_rows(self, probes: Sequence[StoredProbe], tunings: Sequence[Tuning]) -> None:
+        with self.transaction():
+            self._insert("probes", *(vars(it) | {"result": json.dumps(it.result), "imported": True} for it in probes))
+            self._insert("tunings", *(tuning.to_row() for tuning in tunings))
 
     def latest_probe(self, hardware: str, driver: str | None) -> dict[str, Any] | None:
         query = (
@@ -110,6 +112,15 @@ class Store:
         rows = self._select(query, *astuple(key), after or datetime.min)
         return [Trial(self._parse(config), *rest) for config, *rest in rows]
 
+    def all_trials(self) -> dict[Key, list[Trial]]:
+        """Oldest first under each key."""
+        query = f"""
+            SELECT {_KEY}, list((config, context, outcome, tokens_per_s, detail) ORDER BY id) FROM {CURRENT["trials"]}
+            GROUP BY {_KEY}
+        """
+        rows = self._select(query)
+        return {Key(*key): [Trial(self._parse(config), *rest) for config, *rest in trials] for *key, trials in rows}
+
     def add_tuning(self, tuning: Tuning) -> None:
         self._insert("tunings", tuning.to_row())
 
@@ -127,12 +138,10 @@ class Store:
         rows = [(at, dict(zip(columns, row, strict=True))) for at, *row in self._select(query, *values)]
         return [Dated(at, Tuning.from_row(row | {"config": self._parse(row["config"])})) for at, row in rows]
 
-    def _insert(self, table: str, row: dict[str, Any]) -> None:
-        row = {"recorded_at": utc_now()} | row
-        next_id = f"(SELECT coalesce(max(id), 0) + 1 FROM {table})"
+    def _insert(self, table: str, *rows: dict[str, Any]) -> None:
         with self.transaction() as draft:
-            statement = f"INSERT INTO {table} (id, {', '.join(row)}) VALUES ({next_id}{', ?' * len(row)})"
-            draft.execute(statement, list(row.values()))
+            [(last,)], now = draft.execute(f"SELECT coalesce(max(id), 0) FROM {table}").fetchall(), utc_now()
+            insert_rows(draft, table, [{"id": at, "recorded_at": now} | row for at, row in enumerate(rows, last + 1)])
 
     def _select(self, query: str, *values: object, since: int = 1) -> list[tuple[Any, ...]]:
         """Readers never migrate, so a file of a version before `since` has no rows to give."""

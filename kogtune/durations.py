@@ -4,15 +4,21 @@ import math
 import re
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_PART = re.compile(r"(\d++(?:\.\d++)?)\s*+([smhdSMHD]?)\s*+")
+_WHOLE = re.compile(f"(?:{_PART.pattern})++")
 
 
 def seconds(text: str) -> float:
-    """A duration such as 90, 90s, 1.5m, 1h30m or 30d."""
-    part = r"\s*(\d+(?:\.\d+)?)\s*([smhd]|$)"
-    parts = re.findall(part, text.lower()) if re.fullmatch(rf"(?:{part})+\s*", text.lower()) else []
-    total = sum(float(number) * _SECONDS[unit or "s"] for number, unit in parts)
+    """A duration such as 90, 90s, 1.5m, 1h30m or 30d. One that has two readings is refused."""
+    parts = _PART.findall(text) if _WHOLE.fullmatch(text.strip()) else []
+    units = "".join(unit for _, unit in parts)
+    if len(units) < len(parts) > 1:
+        raise ValueError(f"{text!r} is ambiguous; give every number a unit, as in 1h30m")
+    if "M" in units and not {"h", "s"} & set(units.lower()):
+        raise ValueError(f"{text!r} is ambiguous; write m for minutes, or 30d for a month")
+    total = sum(float(number) * _SECONDS[unit.lower() or "s"] for number, unit in parts)
     if not 0 < total < math.inf:
-        raise ValueError(f"{text!r} is not a duration such as 90s, 5m, 1h or 30d")
+        raise ValueError(f"{text!r:.80} is not a duration such as 90s, 5m, 1h or 30d")
     return total
 
 

@@ -10,12 +10,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from kogtune.db.file import write_whole
 from kogtune.engine.backends.monokernel import MonokernelBackend
-from kogtune.engine.errors import first_line
+from kogtune.engine.errors import KogtuneError, first_line
 from kogtune.engine.target import Target
 from kogtune.kernels.common.stopwatch import BEGAN, MEMORY, PEERS
 from kogtune.kernels.common.tracing import LAYER_PHASES, phases
+from kogtune.outputs import write_output
 from kogtune.workload import Workload
 
 _MOST_STEPS = 10
@@ -83,9 +83,9 @@ def trace_decode(target: Target, config: Any, workload: Workload, path: Path) ->
         return {"reason": f"failed: {first_line(error)}"}
     result = {"steps": trace.began.shape[2], "phases": trace.breakdown()}
     try:
-        write_whole(path, json.dumps({"displayTimeUnit": "ns", "traceEvents": list(trace.events())}).encode())
-    except OSError as error:
-        return result | {"reason": f"can't write {path} ({error.strerror})"}
+        write_output(path, json.dumps({"displayTimeUnit": "ns", "traceEvents": list(trace.events())}).encode())
+    except KogtuneError as error:
+        return result | {"reason": str(error)}
     return result | {"path": str(path)}
 
 

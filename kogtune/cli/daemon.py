@@ -40,7 +40,7 @@ def daemon(
 ) -> None:
     """Keep this host tuned, using a GPU only while it is idle.
 
-    It looks after each --model, those of --config, and any that an engine has run with the same store.
+    It looks after each --model, those of --config, and any that was tuned or run with the same store in a week.
     SIGHUP reloads the file, and SIGTERM stops it.
     """
     from kogtune.daemon import settings
@@ -78,7 +78,13 @@ def _show(found: "Status", as_json: bool) -> None:
         return
     jobs = ", ".join(f"{count} {result}" for result, count in found.jobs.items() if count)
     running = f"process {found.pid or 'unknown'}: {found.doing}" if found.running else "not running"
-    print_fields({"Daemon": running, "Jobs": jobs or None, "Models": None if found.items else "none yet"})
+    print_fields(
+        {
+            "Daemon": running,
+            "Jobs": jobs or None,
+            "Models": None if found.items else "none yet; tune or run one, or give the daemon a --model",
+        }
+    )
     for line in found.items:
         click.echo(f"\n{line.subject}\n  {line.describe()}")
 

@@ -20,8 +20,9 @@ if TYPE_CHECKING:
 def export(file: str, store: "Store", as_json: bool) -> None:
     """Write the current probes and tunings to FILE as Parquet, for hosts like this one."""
     from kogtune.fleet import export_to
+    from kogtune.outputs import output_path
 
-    content = export_to(path := Path(os.path.expanduser(file)), store)
+    content = export_to(path := output_path(file, store), store)
     probes, tunings = len(content.probes), len(content.tunings)
     if as_json:
         print_json({"path": str(path), "probes": probes, "tunings": tunings})
@@ -34,11 +35,17 @@ def export(file: str, store: "Store", as_json: bool) -> None:
 @with_store
 def import_(file: str, store: "Store", as_json: bool) -> None:
     """Take the probes and tunings of an exported FILE that are new, or better than those here."""
-    from kogtune.fleet import import_from
+    from kogtune.fleet import PROBED_ALREADY, import_from
 
     taken = import_from(Path(os.path.expanduser(file)), store)
     if as_json:
         print_json(asdict(taken))
-    else:
-        left_out = "; ".join(f"{count}, as {reason}" for reason, count in taken.left_out.items())
-        print_fields({"Probes": taken.probes, "Tunings": taken.tunings, "Left out": left_out or None})
+        return
+    click.echo(f"Imported {_counted(taken.probes, 'probe')} and {_counted(taken.tunings, 'tuning')}.")
+    for reason, count in taken.left_out.items():
+        skipped = _counted(count, "probe" if reason == PROBED_ALREADY else "tuning")
+        click.echo(f"Skipped {skipped}{', each' * (count > 1)} because {reason}.")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -70,9 +70,9 @@ class _GuardedStore(Store):
             if reason := disturbance():
                 raise _Disturbed(reason)
 
-    def _insert(self, table: str, row: dict[str, Any]) -> None:
+    def _insert(self, table: str, *rows: dict[str, Any]) -> None:
         self.check_undisturbed()
-        super()._insert(table, row)
+        super()._insert(table, *rows)
 
 
 class _YieldingRig(Rig):

@@ -2,9 +2,11 @@
 
 import errno
 import logging
+import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any, Self
 
 from kogtune.daemon.admission import Admission, admit
@@ -39,7 +41,7 @@ class Daemon:
         self._signals, self._inbox, self._reporter = Signals(), Inbox(store.folder), Reporter(store.folder)
         self._survey = Survey((), {}, {})
         self._survey_fault: str | None = None
-        self._surveyed: object = None  # the wants and the store's stamp, then
+        self._surveyed: object = None  # the wants, and the stamps of the store and of their configs, then
         self._stamp = store.stamp()
         self._start_afresh(load_settings())
 
@@ -75,7 +77,7 @@ class Daemon:
         """Returns how long to pause."""
         self._reload_if_asked()
         notes = self._inbox.read()
-        wanted = wants(self._settings, notes)
+        wanted = wants(self._settings.located(), notes)
         if not self._refresh_survey(list(wanted)):
             return _CYCLE_S
         started = time.process_time()
@@ -116,12 +118,13 @@ class Daemon:
     def _refresh_survey(self, wanted: list[Want]) -> bool:
         """Returns whether it is up to date. It waits for another process to finish with the store."""
         earlier, self._stamp = self._stamp, self._store.stamp()
-        if self._surveyed == (wanted, self._stamp) and time.monotonic() < self._next_survey:
+        state = wanted, self._stamp, [_config_stamp(want.model) for want in wanted]
+        if self._surveyed == state and time.monotonic() < self._next_survey:
             return True
         if self._stamp != earlier and self._surveyed:
             return False
         self._reporter.show("surveying", [it for it in self._reporter.status.items if it.state != "working"])
-        self._surveyed, self._next_survey = (wanted, self._stamp), time.monotonic() + _SURVEY_PERIOD_S
+        self._surveyed, self._next_survey = state, time.monotonic() + _SURVEY_PERIOD_S
         try:
             found = self._await(lambda: None, _SURVEY_TIMEOUT_S, "survey.survey", wanted, self._store)
         except (Crashed, KogtuneError, OSError) as error:
@@ -201,6 +204,15 @@ class Daemon:
                 if reason := disturbance():
                     return Void(reason)
                 raise
+
+
+def _config_stamp(model: str) -> tuple[int, int] | None:
+    """Changes when a model's folder appears or its config is written, so that it is surveyed at once."""
+    try:
+        status = Path(os.path.expanduser(model), "config.json").stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_mtime_ns, status.st_size
 
 
 def _sole_claim(store: Store) -> Marks:

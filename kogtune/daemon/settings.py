@@ -44,6 +44,13 @@ class Model(_Table):
     dtype: Literal["bfloat16", "float16", "float32", "bf16", "fp16", "fp32"] | None = None
     max_context: _Context | None = None
     contexts: list[_Context] = Field(default_factory=list)  # empty for the one that `tune` takes
+    _beside: Path | None = None  # the folder of the file that named it
+
+    def located(self) -> "Model":
+        """A folder is looked for beside the file first, as a service's own working folder means nothing."""
+        if self._beside and os.path.isdir(folder := os.path.normpath(self._beside / self.model)):
+            return self.model_copy(update={"model": folder})
+        return self
 
     @field_validator("device", "devices")
     @classmethod
@@ -69,6 +76,10 @@ class Settings(_Table):
     quiet: _Seconds = 10.0  # for how long an engine must have had no request
     metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
 
+    def located(self) -> "Settings":
+        """With its models' folders as they are now. One may be mounted or downloaded after the daemon has started."""
+        return self.model_copy(update={"models": [model.located() for model in self.models]})
+
 
 def load(file: str | None, models: Sequence[Mapping[str, Any]], flags: Mapping[str, Any]) -> Settings:
     """Flags that are None weren't given. `models` come on top of the file's."""
@@ -77,18 +88,13 @@ def load(file: str | None, models: Sequence[Mapping[str, Any]], flags: Mapping[s
         return given
     path = Path(os.path.expanduser(file))
     filed = _checked(_parsed(path), str(path))
-    beside = [_beside(path, model) for model in filed.models]
-    return filed.model_copy(update=_given(flags) | {"models": beside + given.models})
+    for model in filed.models:
+        model._beside = path.absolute().parent
+    return filed.model_copy(update=_given(flags) | {"models": filed.models + given.models}).located()
 
 
 def _given(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
-
-
-def _beside(file: Path, model: Model) -> Model:
-    """A folder is looked for beside the file, as a service's own working folder means nothing."""
-    folder = os.path.normpath(file.absolute().parent / model.model)
-    return model.model_copy(update={"model": folder}) if os.path.isdir(folder) else model
 
 
 def _parsed(path: Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from kogtune.daemon.agenda import Finding, Survey, Want
 from kogtune.db.store import Store
 from kogtune.engine.cache import bytes_per_position
+from kogtune.engine.devices import opening_gpus
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.memory import needed_bytes
 from kogtune.engine.startup import Tunings
@@ -20,7 +21,8 @@ _LEAST_LAYERS = 2  # with one, no layer's stream follows another's
 
 def survey(wants: Sequence[Want], store: Store) -> Survey:
     store.current_tunings()  # a damaged store is an error here, where an engine would start on defaults
-    devices = dict.fromkeys(host_devices())
+    with opening_gpus():
+        devices = dict.fromkeys(host_devices())
     by_uuid = {device.uuid: device for device in (*devices, identify("cpu"))}
     findings, problems = {}, {}
     for want in wants:

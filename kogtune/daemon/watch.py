@@ -59,7 +59,8 @@ class Watch:
         """What else bars a job, or spoils its timings. With no processes of our own, the GPU must be at rest."""
         for device, marks, usage in zip(self._devices, self._marks, usages, strict=True):
             if device.is_gpu and (reason := _stranger(usage, marks.seats_taken(), own_processes)):
-                return f"{device.address} {reason}"
+                cure = "; install ROCm's amdsmi package" if device.is_amd and usage == Usage() else ""
+                return f"{device.address} {reason}{cure}"
         return None
 
     def _last_busy_ns(self) -> tuple[int, ...]:

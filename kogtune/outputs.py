@@ -1,0 +1,42 @@
+"""Files that a command is asked to write. A write that fails leaves the old file as it was."""
+
+import os
+from pathlib import Path
+
+from kogtune.db.file import write_whole
+from kogtune.db.store import Store
+from kogtune.engine.errors import KogtuneError
+
+
+def output_path(name: str | os.PathLike[str], store: Store) -> Path:
+    """Return the path, or say now why it can't be written, before the work that may take minutes."""
+    path = Path(os.path.expanduser(name))
+    folder = Path(os.path.realpath(path)).parent
+    if os.path.exists(path) and store.exists() and path.samefile(store.path):
+        raise KogtuneError(f"{path} is the store itself; name another file")
+    if os.path.isdir(path):
+        raise _cannot_write(path, "Is a directory")
+    if not os.path.isdir(folder):
+        raise _cannot_write(path, "No such file or directory")
+    if not all(os.access(each, os.W_OK) for each in ([path] * os.path.exists(path) + [folder] * _is_plain(path))):
+        raise _cannot_write(path, "it or its folder is read-only")
+    return path
+
+
+def write_output(path: Path, content: bytes) -> None:
+    try:
+        if _is_plain(path):
+            write_whole(Path(os.path.realpath(path)), content, durable=True)  # replace a link's target, not the link
+        else:
+            path.write_bytes(content)
+    except OSError as error:
+        raise _cannot_write(path, error.strerror) from None
+
+
+def _is_plain(path: Path) -> bool:
+    """A device or a pipe, such as /dev/stdout, must be written to and not replaced."""
+    return os.path.isfile(path) or not os.path.exists(path)
+
+
+def _cannot_write(path: Path, cause: str | None) -> KogtuneError:
+    return KogtuneError(f"can't write {path} ({cause}); name another file")
