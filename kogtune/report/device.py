@@ -33,12 +33,12 @@ def device_tables(probe: Probe) -> Iterator[Table]:
         sections += [
             ("Chiplet locality", partial(_locality, probe.device), found.locality),
             ("Load latency, ns", _latency, found.latency),
-            ("Sync costs, us", _sync, found.sync),
-            ("The monokernels' own exchange, us", _sync, found.exchange),
-            ("Launch costs, us", _launch, found.launch),
+            ("Sync costs, µs", _sync, found.sync),
+            ("The monokernels' own exchange, µs", _sync, found.exchange),
+            ("Launch costs, µs", _launch, found.launch),
         ]
     else:
-        sections.append(("Sync costs, us", _fork_join, found.sync))
+        sections.append(("Sync costs, µs", _fork_join, found.sync))
     yield _identity(probe.device)
     for title, tabulate, result in sections:
         yield Table(title, notes=[result.reason]) if isinstance(result, Skipped) else tabulate(title, result)

@@ -12,7 +12,7 @@ FIGURES = {
     "kernel_write_gb_per_s": "Kernel writes, GB/s",
     "kernel_read_gb_per_s": "Kernel reads, GB/s",
     "kernel_both_ways_gb_per_s": "Kernel, both ways at once, GB/s",
-    "flag_round_trip_us": "Flag round trip, us",
+    "flag_round_trip_us": "Flag round trip, µs",
 }
 
 
@@ -40,7 +40,7 @@ def link_tables(links: Links | Skipped) -> Iterator[Table]:
         yield Table("NCCL or RCCL all-reduce", notes=[found.reason])
     else:
         rows = [[f"{found.words:,} words", cell(found.latency_us, 1)]]
-        yield Table("NCCL or RCCL all-reduce, us", ("", ""), rows, [legend([found.latency_us.conditions])])
+        yield Table("NCCL or RCCL all-reduce, µs", ("", ""), rows, [legend([found.latency_us.conditions])])
 
 
 def ends_of(links: Sequence[Link]) -> list[str]:

@@ -1,6 +1,5 @@
 """The report: one HTML page with no script and no outside asset."""
 
-import os
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from itertools import accumulate
@@ -13,6 +12,7 @@ from kogtune import probing
 from kogtune.db.records import Dated
 from kogtune.db.store import Store
 from kogtune.engine.errors import KogtuneError
+from kogtune.outputs import output_path, write_output
 from kogtune.probes.results import Bandwidth, Figure, Latency, Links, Locality, Measurements, Skipped
 from kogtune.probing import Probe
 from kogtune.report import changes, charts, tunings
@@ -25,14 +25,8 @@ _PROBES_SHOWN = 10  # for each device
 
 
 def write_report(store: Store, output: str) -> Path:
-    path = Path(os.path.expanduser(output))
-    page = render(store)
-    if os.path.exists(path) and path.samefile(store.path):
-        raise KogtuneError(f"{path} is the store itself; name another file with -o")
-    try:
-        path.write_text(page, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise KogtuneError(f"can't write {path} ({error.strerror}); name another file with -o") from None
+    path = output_path(output, store)
+    write_output(path, render(store).encode(errors="replace"))
     return path
 
 
@@ -48,14 +42,13 @@ def render(store: Store) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"date": date, "size": size, "gain": tunings.gain, "heat_paths": charts.heat_paths}
-    cards = {probes[0].record.device.hardware.key: probes[0].record.device.name for probes in history.values()}
+    environment.filters |= {"date": date, "size": size, "heat_paths": charts.heat_paths}
     return environment.get_template("page.html").render(
         now=datetime.now(UTC),
         plot=charts,
         devices=sorted(map(_device, history.values()), key=lambda section: section["order"]),
         links=links and _links(links),
-        tunings=[_tuning(story, cards) for story in stories],
+        tunings=[_tuning(story) for story in stories],
     )
 
 
@@ -126,7 +119,7 @@ def _sync_chart(found: Measurements) -> Chart | None:
         Series(name, [(cost.participants, cost.latency_us) for cost in shown if cost.protocol == name])
         for name in dict.fromkeys(cost.protocol for cost in shown)
     ]
-    return chart(f"Swapping {words:,} words while memory streams, us", "Programs", series, log_x=str)
+    return chart(f"Swapping {words:,} words while memory streams, µs", "Programs", series, log_x=str)
 
 
 def _links(dated: Dated[Links]) -> dict[str, Any]:
@@ -136,16 +129,25 @@ def _links(dated: Dated[Links]) -> dict[str, Any]:
     return {"recorded_at": dated.recorded_at, "ends": ends_of(every), "rates": rates, "tables": link_tables(links)}
 
 
-def _tuning(story: tunings.Story, cards: dict[str, str]) -> dict[str, Any]:
+def _tuning(story: tunings.Story) -> dict[str, Any]:
     tuning = story.tuning
     timed = [(number, trial.tokens_per_s) for number, trial in enumerate(story.trials, 1) if trial.tokens_per_s]
     best = zip((number for number, _ in timed), accumulate((speed for _, speed in timed), max), strict=True)
     series = [Series("best so far", list(best)), Series("a trial", timed, joined=False)]
+    is_projected = "projection" in tuning.key.lanes
+    headlines = {
+        "Projected" if is_projected else "Tuned": f"{tuning.tokens_per_s:,.1f} tokens/s",
+        "Against the default config": tunings.gain(tuning),
+        "Origin": story.origin,
+    }
+    if story.trials:
+        headlines |= {"Trials here": str(len(story.trials)), "Failed": str(len(story.trials) - len(timed))}
     return {
-        "tuning": tuning,
-        "card": cards.get(tuning.key.hardware, tuning.key.architecture),
-        "trials": len(story.trials),
-        "failures": len(story.trials) - len(timed),
+        "story": story,
+        "model": tuning.model_name or "A model with no recorded name",
+        "speed": tunings.speed(tuning) + ", projected" * is_projected,
+        "gain": tunings.gain(tuning),
+        "headlines": headlines,
         "chart": chart("The search, tokens/s", "Trial", series, from_zero=False),
         "tables": [story.parameter_table(), story.history_table()],
     }

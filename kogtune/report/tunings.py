@@ -5,10 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from kogtune.db.records import Dated, Key, Parameters, Trial, Tuning
+from kogtune.db.records import Dated, Key, Origin, Parameters, Trial, Tuning
 from kogtune.db.store import Store
+from kogtune.report.cards import card_names, describe_hardware
 from kogtune.report.table import NO_FIGURE, Table, date
 from kogtune.tuner.comparisons import comparisons
+
+_SOURCES: dict[Origin, str] = {"tuned": "tuned here", "import": "imported", "shipped": "shipped with kogtune"}
+_EVENTS: dict[Origin, str] = _SOURCES | {"rollback": "rolled back", "pin": "pinned", "release": "pin released"}
 
 
 @dataclass(frozen=True)
@@ -22,27 +26,47 @@ class Effect:
 
 @dataclass(frozen=True)
 class Story:
-    winners: Sequence[Dated[Tuning]]  # newest first
+    """All that the store knows of one key."""
+
+    entries: Sequence[Dated[Tuning]]  # newest first
     trials: Sequence[Trial]  # at the newest winner's context, oldest first
+    card: str
 
     @property
     def tuning(self) -> Tuning:
-        return self.winners[0].record
+        return self.entries[0].record
+
+    @property
+    def source(self) -> Origin:
+        """Where the winner was measured. A pin or a rollback only repeats an entry, or else a shipped tuning."""
+        same = (it.record for it in self.entries if it.record.measured_at == self.tuning.measured_at)
+        return next((it.origin for it in same if it.origin in _SOURCES), "shipped")
+
+    @property
+    def origin(self) -> str:
+        return _SOURCES[self.source] + ", pinned" * self.tuning.pinned
 
     def parameter_table(self) -> Table:
+        if not self.trials:
+            rows = [(name, str(value)) for name, value in self.tuning.config.items()]
+            note = "The search ran on another host, and its trials stayed there."
+            return Table("Config", ("Parameter", "Winner"), rows, [note] * (self.source != "tuned"), labels=2)
         config, known = self.tuning.config, {effect.parameter: effect for effect in effects(self.trials)}
-        rows = [(name, str(config.get(name)), f"{it.gain:.1%}", str(it.comparisons)) for name, it in known.items()]
-        rows += [(name, str(value), NO_FIGURE, "0") for name, value in config.items() if name not in known]
+        ranked = [(name, str(config.get(name)), f"{it.gain:.1%}", str(it.comparisons)) for name, it in known.items()]
+        ranked += [(name, str(value), NO_FIGURE, "0") for name, value in config.items() if name not in known]
         note = "An effect is the best value's gain over the worst, among trials that differ in nothing else."
-        return Table("The parameters that mattered", ("Parameter", "Winner", "Effect", "Comparisons"), rows, [note], 2)
+        return Table("The parameters that mattered", ("Parameter", "Winner", "Effect", "Comparisons"), ranked, [note], 2)
 
     def history_table(self) -> Table:
-        configs = [dated.record.config for dated in self.winners]
-        rows = [
-            (date(dated.recorded_at), difference(dated.record.config, before), *_speeds(dated.record))
-            for dated, before in zip(self.winners, [*configs[1:], None], strict=True)
-        ]
-        return Table("Winners", ("Stored", "Config", "Context", "Tokens/s", "Default", "Gain"), rows, labels=2)
+        rows: list[tuple[str, ...]] = []
+        before = None
+        for dated in reversed(self.entries):
+            tuning = dated.record
+            figures = ("",) * 5 if tuning.origin in ("pin", "release") else _figures(tuning, before)
+            rows.insert(0, (date(dated.recorded_at), _EVENTS[tuning.origin], *figures))
+            before = tuning.config
+        columns = "Stored", "Event", "Config", "Context", "Tokens/s", "Default", "Gain"
+        return Table("History", columns, rows, labels=3)
 
 
 def stories(store: Store) -> Iterator[Story]:
@@ -50,8 +74,10 @@ def stories(store: Store) -> Iterator[Story]:
     by_key: dict[Key, list[Dated[Tuning]]] = defaultdict(list)
     for dated in store.all_tunings():
         by_key[dated.record.key].append(dated)
-    for key, winners in by_key.items():
-        yield Story(winners, [trial for trial in store.trials(key) if trial.context == winners[0].record.context])
+    trials, names = store.all_trials(), card_names(store)
+    for key, entries in by_key.items():
+        searched = [trial for trial in trials.get(key, ()) if trial.context == entries[0].record.context]
+        yield Story(entries, searched, names.get(key.hardware) or describe_hardware(key))
 
 
 def gain(tuning: Tuning) -> str:
@@ -70,9 +96,9 @@ def effects(trials: Sequence[Trial]) -> list[Effect]:
     return sorted((Effect(name, median(found), len(found)) for name, found in gains.items()), key=lambda it: -it.gain)
 
 
-def _speeds(tuning: Tuning) -> tuple[str, ...]:
+def _figures(tuning: Tuning, before: Parameters | None) -> tuple[str, ...]:
     default = f"{tuning.default_tokens_per_s:,.1f}" if tuning.default_tokens_per_s else "failed"
-    return f"{tuning.context:,}", speed(tuning), default, gain(tuning)
+    return difference(tuning.config, before), f"{tuning.context:,}", speed(tuning), default, gain(tuning)
 
 
 def difference(config: Parameters, before: Parameters | None) -> str:

@@ -9,12 +9,16 @@ from kogtune.db.records import Parameters, Trial
 
 
 def comparisons(trials: Iterable[Trial]) -> Iterator[tuple[str, dict[Any, float]]]:
-    """A parameter and the speed of each of its values, for each set of such trials."""
-    alike: dict[tuple[str, object], dict[Any, float]] = defaultdict(dict)
+    """For each set of trials that differ in one parameter alone, yield its name and the speed at each value."""
+    # A config is a mask with one bit for each of its settings, so the rest of it is one subtraction away.
+    bits: dict[tuple[str, Any], int] = defaultdict(lambda: 1 << len(bits))
+    alike: dict[tuple[str, int], dict[Any, float]] = defaultdict(dict)
     for trial in trials:
-        if trial.tokens_per_s:
-            for name, value in trial.config.items():
-                alike[name, frozenset(trial.config.items() - {(name, value)})][value] = trial.tokens_per_s
+        if speed := trial.tokens_per_s:
+            own = [bits[setting] for setting in trial.config.items()]
+            mask = sum(own)
+            for (name, value), bit in zip(trial.config.items(), own, strict=True):
+                alike[name, mask - bit][value] = speed
     return ((name, speeds) for (name, _), speeds in alike.items() if len(speeds) > 1)
 
 
