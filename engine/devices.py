@@ -3,16 +3,21 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import combinations
 
 import torch
 
-from kogtune.engine.errors import KogtuneError
+from kogtune.engine.errors import KogtuneError, first_line
 from kogtune.kernels.dimensions import Dimensions
 from kogtune.kernels.split import MAX_LANES, Split
 from kogtune.probes.identity import Device, are_peers, host_devices, identify, wiring
 
 AUTO = "auto"
+_REQUIREMENTS = (
+    "its default CUDA 13 build needs driver 580 or later and a card from sm_75 on, "
+    "so for an older one install PyTorch's CUDA 12.6 build"
+)
 
 DeviceName = str | int | torch.device
 DeviceNames = str | Sequence[DeviceName]
@@ -25,10 +30,31 @@ def find_device(wanted: DeviceName | None) -> Device:
         return identify(address)
     if not (match := re.fullmatch(r"cuda(?::(\d{1,9}))?|(\d{1,9})", address)):
         raise KogtuneError(f"{address!r} is not a device; use cpu, cuda or cuda:N")
-    index = int(match[1] or match[2] or (torch.cuda.current_device() if gpus else 0))
-    if index >= gpus:
-        raise KogtuneError(f"there is no device {address}: torch sees {gpus} GPUs; name another")
-    return identify(f"cuda:{index}")
+    with opening_gpus():
+        index = int(match[1] or match[2] or (torch.cuda.current_device() if gpus else 0))
+        if index >= gpus:
+            raise KogtuneError(f"there is no device {address}: torch sees {gpus} GPUs; name another")
+        device = identify(f"cuda:{index}")
+        _require_torch_kernels(device)
+    return device
+
+
+@contextmanager
+def opening_gpus() -> Iterator[None]:
+    """torch counts GPUs through NVML, so one that it has counted may still fail to open."""
+    try:
+        yield
+    except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+        cure = "check its driver" if torch.version.hip else _REQUIREMENTS
+        cause = first_line(error).partition(". ")[0]
+        raise KogtuneError(f"torch can't use the GPU ({cause}); {cure}, or use --device cpu") from None
+
+
+def _require_torch_kernels(device: Device) -> None:
+    """A card that is older than torch's build opens, and then fails at its first kernel."""
+    built = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", name))]
+    if built and device.is_gpu and int((architecture := device.hardware.architecture).removeprefix("sm_")) < min(built):
+        raise RuntimeError(f"{device.name} is {architecture}, and this build starts at sm_{min(built)}")
 
 
 def find_devices(wanted: DeviceNames) -> tuple[Device, ...]:
@@ -45,7 +71,9 @@ def find_devices(wanted: DeviceNames) -> tuple[Device, ...]:
 
 def device_pool() -> tuple[Device, ...]:
     """What "auto" chooses from: the GPUs of the first one's kind."""
-    first, *others = host_devices()
+    with opening_gpus():
+        first, *others = host_devices()
+        _require_torch_kernels(first)
     return first, *(device for device in others if device.hardware == first.hardware)
 
 

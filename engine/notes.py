@@ -10,6 +10,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt
 
 from kogtune.db.file import write_whole
+from kogtune.db.records import Tuning
 
 LIFETIME_S = 7 * 86400
 SLOW = 0.9  # of the stored speed. An engine looks for a cause below this, and the daemon calls it a drop
@@ -48,6 +49,26 @@ def leave(folder: Path, note: Note) -> None:
     for context_range, new in note.samples.items():
         samples[context_range] = (*samples.get(context_range, ()), *new)[-_KEPT_SAMPLES:]
     write_whole(path, note.model_copy(update={"samples": samples}).model_dump_json().encode())
+
+
+def leave_tuning(folder: Path, model: str, tuning: Tuning) -> None:
+    """Has the daemon look after a model that was tuned by hand, as if an engine had run it."""
+    folder.mkdir(exist_ok=True)
+    note = Note(
+        model=findable_name(model),
+        uuids=tuning.devices,
+        backend=tuning.key.backend,
+        dtype=tuning.key.dtype,
+        max_context=tuning.context,
+        spare_bytes=0,
+        samples={tuning.key.context_range: ()},
+    )
+    leave(folder, note)
+
+
+def findable_name(model: str) -> str:
+    """A folder's absolute path, as the daemon has another working folder. Any other name stays as it is."""
+    return os.path.realpath(path) if os.path.isdir(path := os.path.expanduser(model)) else model
 
 
 class Inbox:

@@ -1,6 +1,5 @@
 """An engine as the daemon sees it: marks while it is loaded or busy, and a note of its speeds."""
 
-import os
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -40,8 +39,7 @@ class Presence:
         self._marks = [marks for marks in found if marks]
         for marks in self._marks:
             marks.take_seat()
-        name = target.source.name
-        self._model = os.path.realpath(path) if os.path.isdir(path := os.path.expanduser(name)) else name
+        self._model = notes.findable_name(target.source.name)
         self._ranges, self._reported_ranges = {context_range(1)}, set[str]()
         self._timings: deque[_Timing] = deque(maxlen=_BACKLOG)
         self._reported_at = time.monotonic()

@@ -43,7 +43,8 @@ class Tunings:
     def choose(self, context: int) -> Choice:
         backend, match = self.target.backend, self._match(self.target, context)
         if match.tuning:
-            return Choice(backend.config_type(**match.tuning.config), match.source, match.reason, match.tuning)
+            config, change = backend.within_limits(backend.config_type(**match.tuning.config))
+            return Choice(config, match.source, f"{match.reason}; {change}" if change else match.reason, match.tuning)
         return Choice(backend.default_config(self.target.placement), match.source, match.reason)
 
     def _fastest(self, target: Target) -> Target:

@@ -36,19 +36,12 @@ from kogtune.engine.families import read_spec
 from kogtune.engine.memory import fitted
 from kogtune.engine.placement import Placement, Rehearsal
 from kogtune.engine.source import ModelSource
-from kogtune.engine.spec import DTYPE_BYTES, DType, ModelSpec
+from kogtune.engine.spec import DTYPE_BYTES, DTYPE_NAMES, DType, ModelSpec
 from kogtune.engine.text import Tokenizer
 from kogtune.engine.weights import Weights
 from kogtune.probes.identity import Device, free_bytes
 
 log = logging.getLogger("kogtune")
-
-_DTYPE_NAMES: dict[str, DType] = {
-    **{name: name for name in DTYPE_BYTES},
-    "bf16": "bfloat16",
-    "fp16": "float16",
-    "fp32": "float32",
-}
 
 
 @dataclass(frozen=True)
@@ -142,7 +135,7 @@ def resolve(options: Options, check_memory: bool = True) -> Target:
     else:
         devices = device_pool() if options.devices_are_open else find_devices(options.devices)
     source = shapes.Shape.named(name) if name.startswith(shapes.PREFIX) else Checkpoint(name, options.prefer_cache)
-    spec = read_spec(source.config)
+    spec = read_spec(source.config, source.stored_dtype)
     if options.layers:
         source, spec = shapes.Shape(name, source.config), spec.with_layers(options.layers)
     spec = replace(spec, dtype=_dtype(options, spec, devices[0]))
@@ -195,9 +188,9 @@ def _place(
 
 def _dtype(options: Options, spec: ModelSpec, device: Device) -> DType:
     if options.dtype is not None:
-        if (name := str(options.dtype).removeprefix("torch.")) not in _DTYPE_NAMES:
+        if (name := str(options.dtype).removeprefix("torch.")) not in DTYPE_NAMES:
             raise KogtuneError(f"{name!r} is not a supported dtype; use {', '.join(DTYPE_BYTES)}")
-        return _DTYPE_NAMES[name]
+        return DTYPE_NAMES[name]
     if spec.dtype == "float32" and _may_use_monokernel(options.backend, device):
         log.warning("Loading this float32 checkpoint as bfloat16 for the monokernel; --backend torch keeps it.")
         return "bfloat16"

@@ -1,22 +1,24 @@
 """A model's past winners on this hardware, and an operator's last word on which one is used."""
 
+import os
+import shlex
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 
 from kogtune.db.bundle import shipped_tunings
 from kogtune.db.lookup import pins
-from kogtune.db.records import Dated, Key, Parameters, Tuning
+from kogtune.db.records import Dated, Key, Parameters, Tuning, context_range
 from kogtune.db.store import Store
 from kogtune.engine.backends import BACKENDS
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.startup import Tunings
-from kogtune.engine.target import Target
+from kogtune.engine.target import Options, Target
 
 
 @dataclass(frozen=True)
 class Entry:
-    number: int  # among the model's, so it stays the same as entries are added or left out
+    number: int  # among all backends', so it stays the same as entries are added or left out
     recorded_at: datetime
     tuning: Tuning
     in_use: bool
@@ -27,13 +29,13 @@ def history(target: Target, store: Store) -> list[Entry]:
     tunings = Tunings(target, store)
     target, key = tunings.target, tunings.target.key(1)
     shipped = [Dated(tuning.measured_at, tuning) for tuning in shipped_tunings()]
-    rows = [dated for dated in (*shipped, *reversed(store.all_tunings())) if dated.record.key.model == key.model]
+    rows = [dated for dated in (*shipped, *reversed(store.all_tunings())) if _place(dated.record.key) == _place(key)]
     latest = {dated.record.key: number for number, dated in enumerate(rows, 1)}
     backends = {backend.name for backend in target.candidates}
     entries = []
     for number, dated in enumerate(rows, 1):
         tuning = dated.record
-        if _place(tuning.key) == _place(key) and tuning.key.backend in backends:
+        if tuning.key.backend in backends:
             in_use = latest[tuning.key] == number and tunings.choose(tuning.context).tuning == tuning
             entries.append(Entry(number, dated.recorded_at, tuning, in_use))
     return entries
@@ -73,6 +75,21 @@ def release(target: Target, store: Store, context: int) -> Tuning:
     return held[0].restated("release")
 
 
+def release_command(options: Options, store: Store, context: int) -> str:
+    """The command that releases a pin, with every option that it needs to find it."""
+    devices = options.devices if isinstance(options.devices, str | None) else ",".join(map(str, options.devices))
+    flags = {
+        "--device": options.device,
+        "--devices": devices,
+        "--backend": options.backend,
+        "--dtype": options.dtype,
+        "--context": None if context_range(context) == context_range(1) else context,
+        "--db": None if store.path == Store().path else store.path,
+    }
+    given = (str(word) for flag, value in flags.items() if value is not None for word in (flag, value))
+    return shlex.join(["kogtune", "pin", os.fspath(options.model), "--release", *given])
+
+
 def _in_use(entries: list[Entry], target: Target, context: int) -> Tuning:
     wanted = target.key(context).context_range
     for entry in entries:
@@ -105,7 +122,7 @@ def _whole_config(tuning: Tuning) -> Parameters:
 
 
 def _place(key: Key) -> tuple[str, ...]:
-    return key.hardware, key.lanes, key.dtype
+    return key.model, key.hardware, key.lanes, key.dtype
 
 
 def _subject(target: Target, context: int) -> str:

@@ -99,6 +99,11 @@ def are_peers(gpu: Device, other: Device) -> bool:
     return one == two or (reaches(one, two) and reaches(two, one))
 
 
+def has_watchdog(device: Device) -> bool:
+    """Whether the driver ends long kernels, as it does on a GPU that drives a display."""
+    return device.is_gpu and not device.is_amd and nvidia.has_kernel_timeout(torch.device(device.address).index)
+
+
 def free_bytes(device: Device) -> int:
     """Memory that this process could still allocate."""
     if device.is_gpu:

@@ -1,5 +1,6 @@
 """Readings of an NVIDIA GPU, through NVML. `card` is torch's record of its properties."""
 
+import ctypes
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import pynvml
 from kogtune.probes.readings import Attachment, Conditions, Setup, Usage, Wiring
 
 _SLOWDOWN_EVENTS = 0xE8  # thermal, power-brake and hardware slowdowns; the lower bits include mere idleness
+_KERNEL_EXEC_TIMEOUT = 17  # CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT in cuda.h
 _MPS_FOLDER = "/tmp/nvidia-mps"
 _P2P_READ = 0  # pynvml's own constant is a tuple
 _NVLINK_VERSIONS = {1: "1.0", 2: "2.0", 3: "2.2", 4: "3.0", 5: "3.1", 6: "4.0", 7: "5.0", 8: "6.0"}
@@ -84,16 +86,31 @@ def wiring(card: Any, other: Any) -> Wiring:
         return Wiring(path and "PCIe", path, peer_access)
 
 
+def has_kernel_timeout(index: int) -> bool:
+    """Neither torch nor NVML tells this, so it is asked of CUDA's driver. torch has initialised it."""
+    driver, device, is_limited = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
+    driver.cuDeviceGet(ctypes.byref(device), index)
+    driver.cuDeviceGetAttribute(ctypes.byref(is_limited), _KERNEL_EXEC_TIMEOUT, device)
+    return bool(is_limited.value)
+
+
 def _conditions(handle: object) -> Conditions:
     events = _ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
     processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
     return Conditions(
         sm_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
         memory_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_MEM),
-        temperature_c=_ask(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
+        temperature_c=_temperature_c(handle),
         throttled=None if events is None else bool(events & _SLOWDOWN_EVENTS),
         processes=None if processes is None else len(processes),
     )
+
+
+def _temperature_c(handle: object) -> int | None:
+    """Older drivers lack the first call, and CUDA 14 drops the second, from pynvml too."""
+    calls = (getattr(pynvml, name, None) for name in ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"))
+    readings = (_ask(call, handle, pynvml.NVML_TEMPERATURE_GPU) for call in calls if call)
+    return next((reading for reading in readings if reading is not None), None)
 
 
 def _usage(handle: object) -> Usage:

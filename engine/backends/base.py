@@ -45,6 +45,11 @@ class Backend(ABC, Generic[Config]):
         """Why this config can't run here, or None if it can."""
 
     @staticmethod
+    def within_limits(config: Config) -> tuple[Config, str | None]:
+        """Return a stored config as this process's environment lets it run, and what that changed, if anything."""
+        return config, None
+
+    @staticmethod
     def compute_dtype(config: Config, spec: ModelSpec) -> DType:
         """What the weights and the cache are held in."""
         return spec.dtype

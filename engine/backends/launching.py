@@ -1,5 +1,6 @@
 """Where a monokernel runs: on GPUs, or (in interpreting.py) in processes that stand for its programs."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import permutations
@@ -13,14 +14,18 @@ from kogtune.kernels.common.build import Build
 from kogtune.probes.chiplets import Chiplets
 from kogtune.probes.gpu import locality
 from kogtune.probes.gpu.harness import Gpu
-from kogtune.probes.identity import Device
+from kogtune.probes.identity import Device, has_watchdog
 from kogtune.probes.results import Skipped, attempt
+
+# The driver ends a kernel on a display's GPU after about 7 s. A step that fills such a card takes under 0.1 s.
+_STEPS_UNDER_A_WATCHDOG = 32
 
 
 class Launcher(ABC):
     """Runs a launch for each shard, side by side, for one request at a time. A failure raises RuntimeError."""
 
     default_timeout_ms: ClassVar[int]
+    max_steps = sys.maxsize  # in one launch
 
     @abstractmethod
     def place(self, tensor: Tensor, device: torch.device) -> Tensor:
@@ -62,6 +67,8 @@ class GpuLauncher(Launcher):
         self._side_streams = [_new_stream(address) for address in self._addresses] if len(devices) > 1 else []
         self._kernels: dict[Build, list[Any]] = {}
         self._ends: list[torch.cuda.Event] = []
+        if any(map(has_watchdog, devices)):
+            self.max_steps = _STEPS_UNDER_A_WATCHDOG
         for source, target in permutations(self._gpus, 2):
             # A copy is what makes torch enable peer access. Where that is advertised and broken, NCCL would hang.
             if torch.ones(1, device=source).to(target).item() != 1:

@@ -1,11 +1,14 @@
-"""What both monokernel backends do: prefill in torch, then one launch on each device for the whole reply."""
+"""What both monokernel backends do: prefill in torch, then one launch on each device for the whole reply.
+
+On a GPU with a watchdog, the reply is split into short launches. Its tokens are the same.
+"""
 
 import logging
 import os
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -105,7 +108,14 @@ class MonokernelBackend(Backend[KernelConfig]):
 
     def decode(self, prompt: Sequence[int], sampling: Sampling, cached: int = 0) -> Generator[int, None, None]:
         self.prefill(prompt[cached:-1], cached)
-        yield from self._run(self._build, prompt[-1:], len(prompt) - 1, sampling, [Records()] * len(self._shards))
+        token, records, most = prompt[-1], [Records()] * len(self._shards), self._launcher.max_steps
+        for done in range(0, sampling.max_tokens, most):
+            part = replace(sampling, max_tokens=min(sampling.max_tokens - done, most))
+            with closing(self._run(self._build, [token], len(prompt) - 1 + done, part, records)) as tokens:
+                for token in tokens:
+                    yield token
+            if token in sampling.end_tokens:
+                return
 
     def abandon(self) -> None:
         self._cancel.numpy()[0] = 1
@@ -114,7 +124,7 @@ class MonokernelBackend(Backend[KernelConfig]):
         self.prefill(token_ids[:prefilled])
         vocab = min(self._placement.spec.dims.vocab, len(self._shards) * self._placement.split.shard_vocab)
         result = torch.empty(len(token_ids) - prefilled, vocab, dtype=torch.float32)
-        stride = max(_LOGITS_PER_LAUNCH // vocab, 1)
+        stride = min(max(_LOGITS_PER_LAUNCH // vocab, 1), self._launcher.max_steps)
         for start in range(prefilled, len(token_ids), stride):
             given = token_ids[start : start + stride]
             logits = [shard.empty_logits(len(given)) for shard in self._shards]

@@ -1,15 +1,11 @@
 """The `torch` backend: the reference model, a token at a time. It runs anywhere."""
 
-import hashlib
-import inspect
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from kogtune.engine import reference, shard, spans
 from kogtune.engine.backends.base import Backend
 from kogtune.engine.cache import bytes_per_position
 from kogtune.engine.errors import KogtuneError
@@ -17,16 +13,11 @@ from kogtune.engine.placement import Placement
 from kogtune.engine.reference import Transformer
 from kogtune.engine.sampling import Sampling
 from kogtune.engine.spec import DTYPE_BYTES, DType, ModelSpec
+from kogtune.engine.torch_config import TorchConfig, source_digest, thread_limit
 from kogtune.engine.weights import Weights
 from kogtune.probes.cpu import using_threads
 
 _DEFAULT_MAX_THREADS = 16  # one token's products are too small to share among many more
-
-
-@dataclass(frozen=True)
-class TorchConfig:
-    threads: int
-    compute_dtype: DType  # the model's own, or float32: twice the bytes, but some CPUs have no fast 16-bit products
 
 
 class TorchBackend(Backend[TorchConfig]):
@@ -34,10 +25,8 @@ class TorchBackend(Backend[TorchConfig]):
     config_type = TorchConfig
 
     @staticmethod
-    @cache
     def version() -> str:
-        source = hashlib.sha256("".join(map(inspect.getsource, (reference, shard, spans))).encode())
-        return f"{source.hexdigest()[:16]}+torch-{torch.__version__}"
+        return f"{source_digest()}+torch-{torch.__version__}"
 
     @classmethod
     def unsupported(cls, placement: Placement) -> str | None:
@@ -45,8 +34,14 @@ class TorchBackend(Backend[TorchConfig]):
 
     @staticmethod
     def default_config(placement: Placement) -> TorchConfig:
-        threads = 1 if placement.device.is_gpu else min(placement.device.hardware.units, _DEFAULT_MAX_THREADS)
-        return TorchConfig(threads, placement.spec.dtype)
+        threads = min(placement.device.hardware.units, thread_limit() or _DEFAULT_MAX_THREADS)
+        return TorchConfig(1 if placement.device.is_gpu else threads, placement.spec.dtype)
+
+    @staticmethod
+    def within_limits(config: TorchConfig) -> tuple[TorchConfig, str | None]:
+        if (limit := thread_limit()) and config.threads > limit:
+            return replace(config, threads=limit), f"OMP_NUM_THREADS cuts its {config.threads} threads to {limit}"
+        return config, None
 
     @staticmethod
     def problem(config: TorchConfig, placement: Placement) -> str | None:

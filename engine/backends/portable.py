@@ -1,7 +1,12 @@
 """The `portable` backend: the plain-Triton monokernel, on any GPU or in the interpreter."""
 
+import subprocess
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
+
+import triton
+from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
 
 from kogtune.engine.backends.interpreting import InterpreterLauncher
 from kogtune.engine.backends.launching import GpuLauncher, Launcher
@@ -26,16 +31,25 @@ def card_of(placement: Placement) -> Card:
     return Card(placement.lane_units, unit.registers, unit.shared_bytes, machine_of(placement.device).warp_size)
 
 
+@cache
+def _ptxas_knows(capability: int) -> bool:
+    """It checks its options before it prints its version, so this takes milliseconds where compiling takes seconds."""
+    command = [get_ptxas(capability).path, f"--gpu-name={sm_arch_from_capability(capability)}", "--version"]
+    return subprocess.run(command, capture_output=True).returncode == 0
+
+
 class PortableBackend(MonokernelBackend[PortableConfig]):
     name = "portable"
     config_type = PortableConfig
 
     @staticmethod
     def wrong_device(device: Device) -> str | None:
-        if machine_of(device).is_supported:
-            return None
-        architecture = device.hardware.architecture
-        return f"it needs NVIDIA's sm_80 or later, or AMD's gfx942 or gfx950, and {device.name} is {architecture}"
+        machine, card = machine_of(device), f"{device.name} is {device.hardware.architecture}"
+        if not machine.is_supported:
+            return f"it needs NVIDIA's sm_80 or later, or AMD's gfx942 or gfx950, and {card}"
+        if machine.is_nvidia and not _ptxas_knows(machine.target.arch):
+            return f"{card}, which the assembler of Triton {triton.__version__} doesn't know"
+        return None
 
     @staticmethod
     def default_config(placement: Placement) -> PortableConfig:

@@ -1,5 +1,3 @@
-import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -48,13 +46,14 @@ def bench(
     """Time MODEL's decode, beside the memory ceiling measured in the same run."""
     from kogtune.bench import bench as run
     from kogtune.engine.marks import loading
+    from kogtune.outputs import output_path
     from kogtune.workload import Workload
 
     if baseline and options.rehearsal:
         raise click.UsageError("--baseline is a measurement on one GPU, and can't be set against a projection")
     if output is not None and not trace:
         raise click.UsageError("--output goes with --trace")
-    trace_path = _checked_path(_TRACE_FILE if output is None else output, store) if trace else None
+    trace_path = output_path(_TRACE_FILE if output is None else output, store) if trace else None
     with loading(store.folder):  # held throughout, as the engine is gone before the ceiling and the rest are timed
         result = run(options, store, Workload(prompt_tokens, new_tokens), runs, baseline, placement, trace_path)
     if as_json:
@@ -64,20 +63,6 @@ def bench(
         if trace and "phases" in result["trace"]:
             click.echo()
             print_tables("Inside the kernel", [_breakdown(result["trace"], result["tokens_per_s"])])
-
-
-def _checked_path(output: str, store: "Store") -> Path:
-    """Checked first, as a benchmark may take minutes."""
-    path = Path(os.path.realpath(os.path.expanduser(output)))  # or a link would be replaced
-    if str(path) == os.path.realpath(store.path):
-        raise click.UsageError(f"{path} is the store itself; name another file with -o")
-    if (os.path.exists(path) and not os.path.isfile(path)) or not _is_writable_folder(path.parent):
-        raise click.UsageError(f"can't write a file at {path}; name another with -o")
-    return path
-
-
-def _is_writable_folder(path: Path) -> bool:
-    return os.path.isdir(path) and os.access(path, os.W_OK)
 
 
 def _breakdown(trace: dict[str, Any], tokens_per_s: float) -> "Table":

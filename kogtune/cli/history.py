@@ -58,7 +58,7 @@ def rollback(options: "Options", context: int, to: int | None, store: "Store", a
     """Go back to the config before the one in use, and pin it. Running engines follow."""
     from kogtune.history import roll_back
 
-    _show(roll_back(_target(options), store, context, to), as_json)
+    _show(roll_back(_target(options), store, context, to), options, store, as_json)
 
 
 @click.command()
@@ -70,7 +70,7 @@ def pin(options: "Options", context: int, release: bool, store: "Store", as_json
     """Keep the config in use: the daemon, `tune` and `import` leave it alone."""
     from kogtune import history
 
-    _show((history.release if release else history.pin)(_target(options), store, context), as_json)
+    _show((history.release if release else history.pin)(_target(options), store, context), options, store, as_json)
 
 
 def _target(options: "Options") -> "Target":
@@ -79,11 +79,13 @@ def _target(options: "Options") -> "Target":
     return resolve(options, check_memory=False)
 
 
-def _show(tuning: "Tuning", as_json: bool) -> None:
+def _show(tuning: "Tuning", options: "Options", store: "Store", as_json: bool) -> None:
+    from kogtune.history import release_command
+
     if as_json:
         print_json(_to_json(tuning))
         return
-    pinned = "yes, until `kogtune pin --release`" if tuning.pinned else "no"
+    pinned = f"yes, until `{release_command(options, store, tuning.context)}`" if tuning.pinned else "no"
     config = f"{tuning.key.backend}: {settings(tuning.config)}"
     print_fields({"Config": config, "Context range": tuning.key.context_range, "Pinned": pinned})
 

@@ -7,11 +7,14 @@ from kogtune.cli.options import with_model, with_store
 from kogtune.cli.output import lanes_line, print_fields, print_json, settings
 
 if TYPE_CHECKING:
+    from kogtune.db.records import Tuning
     from kogtune.db.store import Store
     from kogtune.engine.target import Options
     from kogtune.prediction import Prediction
     from kogtune.probes.identity import Device
     from kogtune.probes.results import Skipped
+
+_LIMITS = {"stream": "memory bandwidth", "sync": "synchronisation"}
 
 
 @click.command()
@@ -39,6 +42,7 @@ def lookup(options: "Options", context: int, store: "Store", as_json: bool) -> N
             "Reason": choice.reason,
             "Lanes": lanes_line(target.placement.lanes_key, target.placement.addresses),
             "Config": f"{backend}: {settings(config)}",
+            "Measured": choice.tuning and _measured(choice.tuning, is_here=choice.source == "tuned"),
             "Predicted": _describe(prediction, min(context, target.placement.max_context), target.placement.device),
         }
     )
@@ -50,7 +54,13 @@ def _describe(prediction: "Prediction | Skipped", context: int, device: "Device"
     if isinstance(prediction, Skipped):
         return f"nothing: {prediction.reason}"
     return (
-        f"{prediction.tokens_per_s:,.1f} tokens/s at context {context:,}, limited by {prediction.limit} "
-        f"(us a token: weights {prediction.stream_us:,.0f}, KV cache {prediction.attention_us:,.0f}, "
+        f"{prediction.tokens_per_s:,.1f} tokens/s at context {context:,}, limited by {_LIMITS[prediction.limit]} "
+        f"(microseconds per token: weights {prediction.stream_us:,.0f}, KV cache {prediction.attention_us:,.0f}, "
         f"sync {prediction.sync_us:,.0f}){'' if device.is_hopper else '; a projection, checked only on Hopper'}"
     )
+
+
+def _measured(tuning: "Tuning", is_here: bool) -> str:
+    layers = f" on {tuning.layers} of its layers" if tuning.layers else ""
+    elsewhere = "" if is_here else ", under the other conditions that the reason names"
+    return f"{tuning.tokens_per_s:,.1f} tokens/s at context {tuning.context:,}{layers}, when it was tuned{elsewhere}"

@@ -16,13 +16,16 @@ if TYPE_CHECKING:
 def probe(quick: bool, store: "Store", as_json: bool) -> None:
     """Measure this host's GPUs and links (or its CPU), store the result, and say what has changed."""
     from kogtune import probing
+    from kogtune.engine.devices import opening_gpus
     from kogtune.probes.identity import host_devices
     from kogtune.report import changes
     from kogtune.report.device import device_tables
     from kogtune.report.links import link_tables
 
     store.check_writable()
-    devices, earlier, earlier_links = host_devices(), probing.history(store, 1), probing.latest_links(store)
+    with opening_gpus():
+        devices = host_devices()
+    earlier, earlier_links = probing.history(store, 1), probing.latest_links(store)
     results = []
     for device in devices:
         result = probing.probe(device, store, quick)

@@ -1,5 +1,6 @@
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import click
@@ -20,7 +21,12 @@ if TYPE_CHECKING:
     "--trials", type=click.IntRange(min=1), default=60, show_default=True, metavar="N", help="New configs to try."
 )
 @click.option(
-    "--budget", type=seconds, default="2m", show_default=True, metavar="TIME", help="Stop searching after this long."
+    "--budget",
+    type=seconds,
+    default="2m",
+    show_default=True,
+    metavar="TIME",
+    help="Stop searching after this long. Loading and confirming the winner take more.",
 )
 @click.option(
     "--context",
@@ -37,6 +43,7 @@ def tune(
 
     Every trial is stored as it ends, so the next run goes on from where this one stopped.
     """
+    from kogtune.engine.notes import leave_tuning
     from kogtune.tuner.tune import contestants, in_use
     from kogtune.tuner.tune import tune as run
 
@@ -50,6 +57,9 @@ def tune(
         raise
     outcomes.sort(key=lambda outcome: outcome.tuning.tokens_per_s)
     outcome, tuning = outcomes[-1], outcomes[-1].tuning
+    if not projected:
+        with suppress(OSError, ValueError):  # the daemon can do without it; a path may not even be text
+            leave_tuning(store.folder, os.fspath(options.model), tuning)
     if options.backend is None or options.devices_are_open:
         backend, devices = in_use(options, store)
         if (backend, devices) != (tuning.key.backend, outcome.devices):

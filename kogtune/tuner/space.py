@@ -11,6 +11,7 @@ from kogtune.engine.backends.hopper import HopperBackend
 from kogtune.engine.backends.plain import TorchBackend
 from kogtune.engine.backends.portable import PortableBackend
 from kogtune.engine.placement import Placement
+from kogtune.engine.torch_config import thread_limit
 from kogtune.kernels.common.parameters import WEIGHT_BYTES, may_relay, program_choices
 from kogtune.kernels.common.routes import PAGE_WORDS
 from kogtune.kernels.dimensions import power_of_two_above
@@ -163,15 +164,19 @@ def _with_lanes(
 
 def torch_space(placement: Placement, probes: Measurements, context: int, reach: Reach | None = None) -> Space:
     spec, default = placement.spec, TorchBackend.default_config(placement)
-    threads = (default.threads,) if placement.device.is_gpu else thread_counts(placement.device.hardware.units)
-    best = default.threads
+    cores = placement.device.hardware.units
+    most = min(thread_limit() or cores, cores)
+    threads, best = (default.threads,) if placement.device.is_gpu else thread_counts(most), default.threads
     if not placement.device.is_gpu and (times := cpu_token_times_us(spec.weight_bytes, spec.dims, probes)):
-        token_us = {count: sum(parts) for count, parts in times.items()}
-        threads = _worth_trying(token_us)
+        token_us = {min(count, most): sum(times[count]) for count in sorted(times, reverse=True)}
+        threads = tuple(sorted(_worth_trying(token_us)))
         best = min(threads, key=token_us.__getitem__)
     dtypes = tuple(dict.fromkeys((spec.dtype, "float32")))
     guesses = ({"threads": best, "compute_dtype": dtype} for dtype in dtypes)
-    is_legal = partial(TorchBackend.is_legal, placement=placement)
+
+    def is_legal(config: Mapping[str, Any]) -> bool:
+        return TorchBackend.is_legal(config, placement) and config["threads"] <= most
+
     return Space(
         {"threads": threads, "compute_dtype": dtypes}, tuple(filter(is_legal, (*guesses, asdict(default)))), is_legal
     )

@@ -1,19 +1,22 @@
 """A whole tuning: probe, search, confirm, store."""
 
+import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 from kogtune.db.lookup import pins
-from kogtune.db.records import Key, Parameters, Trial, Tuning
+from kogtune.db.records import Parameters, Trial, Tuning
 from kogtune.db.store import Store
+from kogtune.durations import roughly
 from kogtune.engine.backends.monokernel import MonokernelBackend, gpu_builder
 from kogtune.engine.cache import bytes_per_position
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.startup import Tunings
 from kogtune.engine.target import Options, Target, resolve
+from kogtune.history import release_command
 from kogtune.probes.identity import identify
 from kogtune.probes.results import Bandwidth, Measurements
 from kogtune.probing import stored_or_probed, stored_or_probed_links
@@ -24,6 +27,8 @@ from kogtune.tuner.space import SPACES
 from kogtune.tuner.spreading import LinkMatrix, promising_placements
 from kogtune.tuner.trial import Rig
 from kogtune.workload import Workload
+
+log = logging.getLogger("kogtune")
 
 _GPU_WORKLOAD, _CPU_WORKLOAD = Workload(32, 128), Workload(32, 16)
 _LEAST_CONTEXT = 4
@@ -67,7 +72,7 @@ def tune(
     target.source.check(placement.spec)
     store.check_writable()
     key, winners_key = target.key(workload.context), whole.key(workload.context)
-    _refuse_if_pinned(store, winners_key)
+    _refuse_if_pinned(store, whole, workload.context)
     search, probes = _resumed_search(target, workload, store)
     since = next((dated.recorded_at for dated in store.all_tunings() if dated.record.key == winners_key), None)
     recent = [trial for trial in store.trials(key, after=since) if trial.context == workload.context]
@@ -85,7 +90,9 @@ def tune(
         incumbent = asdict(Tunings(whole, store).choose(workload.context).config)
         # If the card has slowed, older trials keep the lead unfairly. So the best of the recent ones races too.
         leaders = *search.leaders(_FINALISTS), *search.leaders(1, among=recent)
-        winner, contenders = _confirm(incumbent, [default, *(trial.config for trial in leaders)], lab, keep, progress)
+        challengers = [default, *(trial.config for trial in leaders)]
+        _announce_confirmation([incumbent, *challengers], leaders, workload)
+        winner, contenders = _confirm(incumbent, challengers, lab, keep, progress)
     if options.layers and (build_for := gpu_builder(whole.backend, whole.placement)):
         build_for(winner.config).compile()
 
@@ -101,7 +108,7 @@ def tune(
         layers=options.layers,
     )
     with store.transaction():
-        _refuse_if_pinned(store, winners_key)
+        _refuse_if_pinned(store, whole, workload.context)
         store.add_tuning(tuning)
     return Outcome(tuning, placement.addresses, winner.config != incumbent, search.tried, dict(outcomes))
 
@@ -133,11 +140,11 @@ def _resolve(options: Options, context: int | None, check_memory: bool = True) -
     return resolve(replace(options, max_context=options.max_context or context or _GPU_WORKLOAD.context), check_memory)
 
 
-def _refuse_if_pinned(store: Store, key: Key) -> None:
+def _refuse_if_pinned(store: Store, target: Target, context: int) -> None:
+    key = target.key(context)
     if pins(store.current_tunings(key.model), key):
-        raise KogtuneError(
-            f"its config for the context range {key.context_range} is pinned; run `kogtune pin --release`"
-        )
+        command = release_command(target.options, store, context)
+        raise KogtuneError(f"its config for the context range {key.context_range} is pinned; run `{command}`")
 
 
 def _resumed_search(target: Target, workload: Workload, store: Store) -> tuple[Search, Measurements]:
@@ -160,6 +167,14 @@ def _explore(
             progress("Searching", done, trials, next((best.tokens_per_s for best in search.leaders(1)), None))
             if time.monotonic() >= deadline:
                 return
+
+
+def _announce_confirmation(finalists: list[Parameters], leaders: Sequence[Trial], workload: Workload) -> None:
+    """On a slow device it takes longer than a short budget, which would otherwise look ignored."""
+    runs = confirm.ROUNDS * len(set(map(identity, finalists)))
+    fastest = max((trial.tokens_per_s or 0 for trial in leaders), default=0)
+    at_least = f", and takes {roughly(max(runs * workload.new_tokens / fastest, 1))} or more" if fastest else ""
+    log.info("The search is over. Confirming the winner in %d runs is outside --budget%s.", runs, at_least)
 
 
 def _confirm(
