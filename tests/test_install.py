@@ -29,7 +29,8 @@ def test_a_wheel_holds_one_package_and_runs_the_main_job(model, tmp_path):
     expected = {path.relative_to(source / "kogtune") for path in (source / "kogtune").rglob("*.py")}
     expected |= {path.relative_to(source) for folder in MAY_IMPORT for path in (source / folder).rglob("*.py")}
     assert {path.relative_to(site / "kogtune") for path in site.rglob("*.py")} == expected
-    data = "kernels/amdgpu.ll", "db/shipped.parquet", "server/playground.html", "server/playground.js"
+    page = (path.relative_to(source / "kogtune") for path in (source / "kogtune/server/playground").rglob("*.*"))
+    data = "kernels/amdgpu.ll", "db/shipped.parquet", *page
     assert all((site / "kogtune" / name).is_file() for name in data)
 
     def run(*arguments):

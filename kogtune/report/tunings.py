@@ -55,7 +55,9 @@ class Story:
         ranked = [(name, str(config.get(name)), f"{it.gain:.1%}", str(it.comparisons)) for name, it in known.items()]
         ranked += [(name, str(value), NO_FIGURE, "0") for name, value in config.items() if name not in known]
         note = "An effect is the best value's gain over the worst, among trials that differ in nothing else."
-        return Table("The parameters that mattered", ("Parameter", "Winner", "Effect", "Comparisons"), ranked, [note], 2)
+        return Table(
+            "The parameters that mattered", ("Parameter", "Winner", "Effect", "Comparisons"), ranked, [note], 2
+        )
 
     def history_table(self) -> Table:
         rows: list[tuple[str, ...]] = []

@@ -16,9 +16,10 @@ from kogtune.server.protocol import Body, ChatBody, CompletionBody
 from kogtune.server.turns import Turns
 
 _PLAYGROUND = {
-    "/": ("playground.html", "text/html"),
+    "/": ("index.html", "text/html"),
     "/playground.css": ("playground.css", "text/css"),
-    "/playground.js": ("playground.js", "text/javascript"),
+    "/markdown-it.mjs": ("vendor/markdown-it.mjs", "text/javascript"),
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in ("playground", "api", "chat", "markdown")},
 }
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
 
@@ -80,7 +81,7 @@ class Routes:
 
 async def _playground(request: Request) -> Response:
     name, media_type = _PLAYGROUND[request.scope["route"].path]
-    return Response(files("kogtune.server").joinpath(name).read_bytes(), 200, _PAGE_HEADERS, media_type)
+    return Response(files("kogtune.server").joinpath(f"playground/{name}").read_bytes(), 200, _PAGE_HEADERS, media_type)
 
 
 async def _refusal(request: Request, error: ApiError | HTTPException) -> Response:

@@ -1,0 +1,130 @@
+// The form, the figures, and one turn of the chat from question to reply.
+import { fetchModel, openChat } from "./api.js";
+import { Chat } from "./chat.js";
+
+const MODEL_POLL_MS = 3000; // the server may be restarted with another model
+const TOO_LONG = ["context_length_exceeded", "request_too_large"];
+
+const element = (id) => document.getElementById(id);
+const show = (id, text) => { element(id).textContent = text; };
+const rounded = (number) => number.toLocaleString("en", { maximumFractionDigits: number < 100 ? 1 : 0 });
+const apiKey = () => element("key").value.trim();
+
+const chat = new Chat(element("chat"));
+let context = null; // the model's, in tokens
+let running = null; // the AbortController of the reply under way
+
+const theContext = () => `the model's context${context ? ` of ${rounded(context)} tokens` : ""}`;
+
+function showSetup({ backend, config_source, config, random_weights }) {
+  const settings = Object.entries(config).map(([name, value]) => `${name}=${value}`).join(" ");
+  const warning = random_weights ? "Random weights, so the text means nothing. " : "";
+  show("config", `${warning}${backend} backend, ${config_source} config: ${settings}`);
+}
+
+async function showModel() {
+  const model = await fetchModel(apiKey());
+  context = model.max_model_len;
+  show("model", model.id);
+  showSetup(model.kogtune);
+}
+
+function showError(error) {
+  if (error.code === "invalid_api_key") element("key-label").hidden = false;
+  if (!TOO_LONG.includes(error.code)) show("error", error.message);
+  else if (chat.messages.length) show("error", `This chat has outgrown ${theContext()}. Press New chat to go on.`);
+  else show("error", `This message is too long for ${theContext()}. Shorten it and send it again.`);
+}
+
+function clearFigures() {
+  for (const id of ["speed", "first-token", "tokens", "cached"]) show(id, "–");
+}
+
+// Speeds are as this page sees them. A chunk may hold several tokens, so they are counted by its usage.
+function showUsage({ completion_tokens: tokens, prompt_tokens, prompt_tokens_details }, first) {
+  const seconds = (performance.now() - first.time) / 1000;
+  first.tokens ??= tokens;
+  show("tokens", tokens);
+  if (tokens > first.tokens && seconds > 0) show("speed", rounded((tokens - first.tokens) / seconds));
+  if (prompt_tokens_details) show("cached", `${prompt_tokens_details.cached_tokens} / ${prompt_tokens}`);
+}
+
+// Returns the note for a reply that reached a limit, or "" for a whole one.
+async function streamReply(turn) {
+  const body = { messages: [...chat.messages, { role: "user", content: turn.question }] };
+  for (const name of ["temperature", "top_p", "max_tokens"]) {
+    if (element(name).value) body[name] = Number(element(name).value);
+  }
+  const asked = performance.now();
+  const chunks = await openChat(body, apiKey(), running.signal);
+  const first = { time: performance.now(), tokens: null };
+  show("first-token", rounded(first.time - asked));
+  let reason, usage;
+  for await (const chunk of chunks) {
+    show("model", chunk.model);
+    chat.extend(turn, chunk.choices[0]?.delta.content ?? "");
+    reason ??= chunk.choices[0]?.finish_reason;
+    if (chunk.kogtune) showSetup(chunk.kogtune);
+    if (chunk.usage) showUsage((usage = chunk.usage), first);
+  }
+  if (reason !== "length") return turn.reply ? "" : "The model's reply was empty.";
+  if (usage.completion_tokens === body.max_tokens) return "Cut off at Max tokens. Raise it for longer replies.";
+  return `Cut off: this chat has filled ${theContext()}. Press New chat to go on.`;
+}
+
+function endEarly(turn, error) {
+  if (running.signal.aborted) return chat.end(turn, turn.reply ? "Stopped." : "Stopped before the reply began.");
+  if (turn.reply || element("prompt").value) {
+    chat.end(turn, turn.reply ? "Cut off by an error." : "Not answered.");
+  } else { // the box is free, so the question goes back to be sent again
+    chat.remove(turn);
+    element("prompt").value = turn.question;
+  }
+  showError(error);
+}
+
+function setRunning(controller) {
+  running = controller;
+  element("send").disabled = element("clear").disabled = Boolean(running);
+  element("stop").disabled = !running;
+}
+
+async function send(event) {
+  event.preventDefault();
+  if (running || !element("prompt").value.trim()) return;
+  const turn = chat.ask(element("prompt").value);
+  element("prompt").value = "";
+  show("error", "");
+  clearFigures();
+  setRunning(new AbortController());
+  try {
+    chat.end(turn, await streamReply(turn));
+  } catch (error) {
+    endEarly(turn, error);
+  } finally {
+    setRunning(null);
+  }
+}
+
+function startOver() {
+  chat.clear();
+  show("error", "");
+  clearFigures();
+  element("prompt").focus();
+}
+
+const connect = () => showModel().then(() => show("error", ""), showError);
+
+element("form").addEventListener("submit", send);
+element("stop").addEventListener("click", () => running?.abort());
+element("clear").addEventListener("click", startOver);
+element("key").addEventListener("change", connect);
+element("prompt").addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
+    event.preventDefault();
+    element("form").requestSubmit();
+  }
+});
+// A failed poll says nothing: the next message reports what is wrong.
+setInterval(() => document.hidden || running || showModel().catch(() => {}), MODEL_POLL_MS);
+connect();
