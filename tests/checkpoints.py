@@ -2,6 +2,7 @@
 
 import os
 import random
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 
@@ -28,6 +29,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 
 
 def sized(model_type, hidden, ffn, heads, kv_heads, vocab=512, **rest):
@@ -51,6 +53,7 @@ MODELS = {
     "mistral": sized("mistral", 128, 14336, 4, 2, head_dim=96, sliding_window=20),
     "qwen2": sized("qwen2", 896, 640, 14, 2, use_sliding_window=True, sliding_window=24, max_window_layers=1),
     "qwen3": sized("qwen3", 320, 768, 4, 2, head_dim=128, tie_word_embeddings=True),
+    "yarn": sized("qwen3", 128, 256, 4, 2, head_dim=64, rope_parameters=YARN_ROPE, max_position_embeddings=2048),
     # No size is a multiple of a tile, every matrix has a bias, and ids don't fit 16 bits.
     "ragged": sized("llama", 75, 301, 3, 1, vocab=70001, head_dim=24, attention_bias=True, mlp_bias=True),
     # Most of a GPU's programs get no row of any matrix.
@@ -78,6 +81,7 @@ MINIATURES = {
         "qwen2", 48, 80, 3, 1, vocab=96, use_sliding_window=True, sliding_window=3, max_window_layers=1
     ),
     "mini-qwen3": sized("qwen3", 48, 80, 2, 1, vocab=96, head_dim=32, tie_word_embeddings=True),
+    "mini-yarn": sized("llama", 48, 80, 2, 1, vocab=96, rope_parameters=YARN_ROPE, max_position_embeddings=128),
     "mini-ragged": sized("llama", 75, 141, 3, 1, vocab=101, head_dim=24, attention_bias=True, mlp_bias=True),
     "mini-split": sized(
         "llama", 40, 53, 8, 8, vocab=41, head_dim=8, attention_bias=True, mlp_bias=True, tie_word_embeddings=True
@@ -92,7 +96,8 @@ EVERY = MODELS | DIVISIBLE | MINIATURES
 def build(folder, config, dtype=torch.bfloat16, **saving):
     """transformers' own initial values would hide bugs: gains of 1, biases of 0, and uniform attention."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    config = transformers.AutoConfig.for_model(**deepcopy(config))  # it fills in the RoPE settings that it is given
+    model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if "norm" in name:
@@ -124,9 +129,9 @@ def cut_smollm2(folder, layers=3, vocab=4096):
 
 
 def talker(folder):
-    """A miniature with SmolLM2's tokenizer, and the special token that opens Llama 3's tool calls."""
+    """A miniature with SmolLM2's tokenizer, and special tokens that mark tool calls."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2_folder())
-    tokenizer.add_tokens(["<|python_tag|>"], special_tokens=True)
+    tokenizer.add_tokens(["<|python_tag|>", "[TOOL_CALLS]", "<tool_call>", "</tool_call>"], special_tokens=True)
     tokenizer.save_pretrained(folder)
     return build(folder, sized("llama", 32, 48, 2, 1, vocab=len(tokenizer), max_position_embeddings=2048))
 

@@ -10,6 +10,7 @@ import laneformers
 import pytest
 import torch
 import transformers
+from browsers import browser, chromium  # noqa: F401 (fixtures)
 from click.testing import CliRunner
 from hosts import host  # noqa: F401 (a fixture)
 from hypothesis import settings

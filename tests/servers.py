@@ -16,8 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 
 class Served:
-    def __init__(self, url, model=None, process=None):
-        self.url, self.model, self.process = url, model, process
+    def __init__(self, url, model=None, process=None, server=None):
+        self.url, self.model, self.process, self.server = url, model, process, server
 
     def connect(self):
         return closing(http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=120))
@@ -82,21 +82,21 @@ def in_a_process(*arguments, **popen):
 
 
 @contextmanager
-def in_a_thread(folder, db, queue=64, api_key=None, **options):
-    """A test can reach into this one's `model`, which clients call "it"."""
+def in_a_thread(folder, db, queue=64, api_key=None, name="it", port=0, **options):
+    """A test can reach into this one's `model`."""
     from kogtune.db.store import Store
     from kogtune.engine.target import Options, resolve
     from kogtune.server.model import ServedModel
     from kogtune.server.running import Server, bind, url_of
 
-    model = ServedModel(resolve(Options(folder, **{"device": "cpu"} | options)), Store(db), "it")
+    model = ServedModel(resolve(Options(folder, **{"device": "cpu"} | options)), Store(db), name)
     server = Server(model, queue, api_key)
-    with bind("127.0.0.1", 0) as bound:
+    with bind("127.0.0.1", port) as bound:
         thread = threading.Thread(target=server.run_on, args=(bound, lambda: None), daemon=True)
         thread.start()
         try:
             until(lambda: server.started)
-            yield Served(url_of(bound), model)
+            yield Served(url_of(bound), model, server=server)
         finally:
             server.should_exit = True
             thread.join()

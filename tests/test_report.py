@@ -4,12 +4,15 @@ import re
 from dataclasses import replace
 from datetime import datetime
 from html.parser import HTMLParser
+from unittest.mock import create_autospec
 
 import pytest
 import recorded
+from browsers import DESKTOP, PHONE
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kogtune.db.bundle import SHIPPED
 from kogtune.db.records import Dated, Key, Trial, Tuning
 from kogtune.db.store import Store
 from kogtune.probes import identity
@@ -67,6 +70,46 @@ def test_the_page_shows_every_part_and_needs_nothing_else(page):
     assert not {"script", "link", "img", "iframe"} & set(found.tags)
     assert all(value.startswith("#") for name, value in found.attributes if name in ("href", "src"))
     assert not re.search(r"url\(|@import", found.text)
+
+
+@pytest.mark.parametrize("size", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_in_a_browser_the_summary_comes_first_and_every_cell_can_be_seen(page, browser, kogtune_json, tmp_path, size):
+    kogtune_json("import", SHIPPED)
+    fill_store()
+    page()
+    browser.open((tmp_path / "page.html").as_uri(), size)
+    assert browser.each("section", "it.id")[0] == "summary"
+    own, *imported = browser.each("#summary tbody tr", "[...it.cells].map(cell => cell.textContent)")
+    assert own[:2] + own[3:] == [H100.device.name, "shape:qwen3-0.6b", "153.0", "+53.0%", "tuned here"]
+    assert {(row[0], row[-1]) for row in imported} == {(H100.device.name, "imported"), ("NVIDIA H200", "imported")}
+    heading, section = browser.each("#tuning-2 h2")[0], browser["tuning-2"].text
+    assert (imported[0][0] in heading, "ran on another host" in section, "Trials" in section) == (True, True, False)
+    assert not browser.scrolls_sideways()
+    assert (
+        browser.each("table", "it.getBoundingClientRect().right <= innerWidth && it.offsetHeight > 0").count(False) == 0
+    )
+    assert browser.each("td", "it.getBoundingClientRect().right <= innerWidth").count(False) == 0
+
+
+def test_a_pin_and_its_release_are_events_and_not_winners():
+    fill_store()
+    [winner] = Store().current_tunings()
+    Store().add_tuning(winner.restated("pin", pinned=True))
+    Store().add_tuning(winner.restated("release"))
+    [story] = tunings.stories(Store())
+    events = [row[1:3] for row in story.history_table().rows]
+    assert events[:3] == [("pin released", ""), ("pinned", ""), ("tuned here", "protocol=shape:qwen3-0.6b")]
+
+
+def test_the_store_is_read_as_often_for_many_keys_as_for_one(page, monkeypatch):
+    fill_store()
+    monkeypatch.setattr(Store, "_reading", reading := create_autospec(Store._reading, side_effect=Store._reading))
+    page()
+    once, [winner] = reading.call_count, Store().current_tunings()
+    Store().import_rows([], [replace(winner, key=replace(winner.key, kernel=str(it))) for it in range(20)])
+    reading.reset_mock()
+    page()
+    assert reading.call_count == once
 
 
 def test_names_stay_text(page):
