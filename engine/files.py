@@ -22,7 +22,7 @@ _HUB_ID = re.compile(r"\w[\w.-]{,95}(/\w[\w.-]{,95})?", re.ASCII)
 
 class ModelFiles:
     def __init__(self, name: str, prefer_cache: bool = False) -> None:
-        """With `prefer_cache`, a cached revision is completed, and the Hub isn't asked for a later one."""
+        """With `prefer_cache`, a cached revision is used, and the Hub is asked only for weights that it lacks."""
         self.name = name
         self.folder = Path(os.path.expanduser(name))
         self._on_hub = not (name and os.path.isdir(self.folder))
@@ -31,7 +31,11 @@ class ModelFiles:
                 raise KogtuneError(f"{name} is a file; name the folder that holds config.json")
             if not _HUB_ID.fullmatch(name):
                 raise KogtuneError(f"{name!r} is not a folder, a Hugging Face id or a shape:NAME")
-            self.folder = self._download_small_files(self._cached_folder() if prefer_cache else None)
+            cached = self._cached_folder() if prefer_cache else None
+            if cached and any(cached.glob("model.safetensors*")):  # the weights, or their index
+                self.folder = cached
+            else:
+                self.folder = self._download_small_files(cached)
 
     def missing(self, names: Sequence[str]) -> list[str]:
         """Download those that aren't here yet, from the commit that the config came from. Return any still missing."""

@@ -11,8 +11,9 @@ from kogtune.engine.errors import KogtuneError
 def output_path(name: str | os.PathLike[str], store: Store) -> Path:
     """Return the path, or say now why it can't be written, before the work that may take minutes."""
     path = Path(os.path.expanduser(name))
-    folder = Path(os.path.realpath(path)).parent
-    if os.path.exists(path) and store.exists() and path.samefile(store.path):
+    folder = (real := Path(os.path.realpath(path))).parent
+    is_hard_link = os.path.exists(path) and store.exists() and path.samefile(store.path)
+    if is_hard_link or real == Path(os.path.realpath(store.path)):
         raise KogtuneError(f"{path} is the store itself; name another file")
     if os.path.isdir(path):
         raise _cannot_write(path, "Is a directory")

@@ -8,7 +8,7 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -111,9 +111,7 @@ class MonokernelBackend(Backend[KernelConfig]):
         token, records, most = prompt[-1], [Records()] * len(self._shards), self._launcher.max_steps
         for done in range(0, sampling.max_tokens, most):
             part = replace(sampling, max_tokens=min(sampling.max_tokens - done, most))
-            with closing(self._run(self._build, [token], len(prompt) - 1 + done, part, records)) as tokens:
-                for token in tokens:
-                    yield token
+            token = yield from self._run(self._build, [token], len(prompt) - 1 + done, part, records)
             if token in sampling.end_tokens:
                 return
 
@@ -157,8 +155,8 @@ class MonokernelBackend(Backend[KernelConfig]):
 
     def _run(
         self, build: Build, given: Sequence[int], start: int, sampling: Sampling, records: Sequence[Records]
-    ) -> Generator[int, None, None]:
-        """Launch, and pass on each token that appears in host memory. Every launch has ended when this has."""
+    ) -> Generator[int, None, int]:
+        """Launch, yield each token as it appears in host memory, and return the last once every launch has ended."""
         launcher, chosen, cancel = self._launcher, self._chosen.numpy(), self._cancel.numpy()
         chosen[: sampling.max_tokens], cancel[0] = _PENDING, 0
         arguments = []
@@ -176,7 +174,8 @@ class MonokernelBackend(Backend[KernelConfig]):
                     raise self._gave_up()
                 yield token
                 if token in sampling.end_tokens:
-                    return
+                    break
+            return token
         except RuntimeError as error:  # a grid that can't be resident, or a fault on the GPU
             raise KogtuneError(f"the kernel failed: {first_line(error)}") from error
         except KeyboardInterrupt:

@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -46,14 +47,13 @@ def bench(
     """Time MODEL's decode, beside the memory ceiling measured in the same run."""
     from kogtune.bench import bench as run
     from kogtune.engine.marks import loading
-    from kogtune.outputs import output_path
     from kogtune.workload import Workload
 
     if baseline and options.rehearsal:
         raise click.UsageError("--baseline is a measurement on one GPU, and can't be set against a projection")
     if output is not None and not trace:
         raise click.UsageError("--output goes with --trace")
-    trace_path = output_path(_TRACE_FILE if output is None else output, store) if trace else None
+    trace_path = _checked_path(_TRACE_FILE if output is None else output, store) if trace else None
     with loading(store.folder):  # held throughout, as the engine is gone before the ceiling and the rest are timed
         result = run(options, store, Workload(prompt_tokens, new_tokens), runs, baseline, placement, trace_path)
     if as_json:
@@ -63,6 +63,16 @@ def bench(
         if trace and "phases" in result["trace"]:
             click.echo()
             print_tables("Inside the kernel", [_breakdown(result["trace"], result["tokens_per_s"])])
+
+
+def _checked_path(output: str, store: "Store") -> Path:
+    from kogtune.engine.errors import KogtuneError
+    from kogtune.outputs import output_path
+
+    try:
+        return output_path(output, store)
+    except KogtuneError as error:
+        raise click.UsageError(f"{error} with -o") from None
 
 
 def _breakdown(trace: dict[str, Any], tokens_per_s: float) -> "Table":
