@@ -1,13 +1,16 @@
-"""The real pyrsmi, over stand-ins for what lies beneath it: the amdsmi package, ROCm's C library, or nothing."""
+"""AMD's readings: the real amdsmi package over a stand-in C library, a stand-in for the package, or nothing."""
 
 import logging
+import re
+import subprocess
 import sys
 import threading
+from importlib.metadata import distribution
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from pyrsmi import rocml
 
 from kogtune.probes import identity
 from kogtune.probes.readings import Attachment, Conditions, Usage, Wiring
@@ -33,7 +36,7 @@ def mi300x(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda address: card)
     monkeypatch.setenv("ROCM_PATH", str(tmp_path))
-    monkeypatch.setattr(rocml, "rocm_lib", None)
+    monkeypatch.delenv("ROCM_HOME", raising=False)
     monkeypatch.setitem(sys.modules, "amdsmi", None)
     return card
 
@@ -68,34 +71,23 @@ def install_package(monkeypatch, addresses, modes=("SPX", "NPS1")):
     return package
 
 
-def install_library(monkeypatch, bdfs):
-    """C functions, which fill their arguments and return a status."""
+@pytest.fixture
+def real_package(monkeypatch):
+    """It loads its C library as it is imported, so each test imports it afresh."""
+    monkeypatch.delitem(sys.modules, "amdsmi")
+    yield
+    for name in [name for name in sys.modules if name.startswith("amdsmi")]:
+        del sys.modules[name]
 
-    def fill(pointer, value):
-        getattr(pointer, "_obj", pointer).value = value
-        return 0
 
-    def bdf(handle, result):
-        result._obj.as_uint = bdfs[handle]
-        return 0
-
-    def discover():
-        rocml._processor_handles = list(range(len(bdfs)))
-        return True
-
-    ours = bdfs.index(0x1_C100)
-    library = SimpleNamespace(
-        amdsmi_init=lambda flags: 0,
-        amdsmi_shut_down=lambda: 0,
-        amdsmi_get_gpu_device_bdf=bdf,
-        rsmi_version_str_get=lambda component, text, size: fill(text, b"6.10.5"),
-        rsmi_dev_compute_partition_get=lambda index, text, size: fill(text, b"SPX" if index == ours else b"CPX"),
-        rsmi_dev_memory_partition_get=lambda index, text, size: 2,  # not supported
-        rsmi_compute_process_info_get=lambda processes, count: fill(count, 3),
-    )
-    monkeypatch.setattr(rocml, "rocm_lib", library)
-    monkeypatch.setattr(rocml, "_driver_initialized", lambda: True)
-    monkeypatch.setattr(rocml, "_init_processor_handles_by_type", discover)
+def build_library(rocm):
+    """Every function that the package binds, and the stand-in lacks, answers "not supported"."""
+    wrapper = distribution("amdsmi").locate_file("amdsmi/amdsmi_wrapper.py").read_text()
+    names = set(re.findall(r"\.so'\]\.(\w+)", wrapper))
+    (rocm / "rest.c").write_text("".join(f"__attribute__((weak)) int {name}() {{ return 2; }}\n" for name in names))
+    (rocm / "lib").mkdir()
+    sources = Path(__file__).parent / "data/amd_smi.c", rocm / "rest.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", rocm / "lib/libamd_smi.so", *sources], check=True)
 
 
 def read():
@@ -103,7 +95,7 @@ def read():
     return device.driver, device.hardware.partition, identity.conditions(device)
 
 
-def test_with_no_rocm_tools_the_card_is_still_known_and_nothing_is_printed(monkeypatch, capfd):
+def test_with_no_rocm_the_card_is_still_known_and_nothing_is_printed(real_package, monkeypatch, capfd):
     monkeypatch.setattr(logging.root, "handlers", [])
     device = identity.identify("cuda:0")
     assert (device.hardware, device.unit) == (
@@ -115,19 +107,14 @@ def test_with_no_rocm_tools_the_card_is_still_known_and_nothing_is_printed(monke
     assert logging.root.handlers == []
 
 
-@pytest.mark.parametrize(("bdfs", "processes"), [([0x1_C100], 3), ([0x0500, 0x1_C100], None)])
-def test_pyrsmi_alone_finds_the_card_by_its_address(monkeypatch, bdfs, processes):
-    install_library(monkeypatch, bdfs)
-    assert read() == ("6.10.5", "SPX", Conditions(processes=processes))
+def test_the_real_package_finds_the_card_by_its_address(real_package, tmp_path):
+    build_library(tmp_path)
+    assert read() == ("6.14.14", "SPX", Conditions(temperature_c=61))
 
 
-def test_amdsmi_answers_where_its_presence_breaks_pyrsmi(monkeypatch):
+def test_every_reading(monkeypatch):
     install_package(monkeypatch, [OTHER_ADDRESS, OUR_ADDRESS])
     assert read() == ("6.14.14", "SPX/NPS1", Conditions(2100, 1300, 61, False, 2))
-    rocml.smi_initialize()
-    with pytest.raises(AttributeError):
-        rocml.smi_get_device_compute_partition(1)
-    rocml.smi_shutdown()
 
 
 def test_what_amdsmi_does_not_know_is_unknown(monkeypatch):
@@ -152,43 +139,16 @@ def visible(monkeypatch, mi300x, *buses):
     return [identity.identify(f"cuda:{index}") for index in range(len(buses))]
 
 
-def install_topology(library, joined):
-    """`joined(one, other)` is (hops, link type, DMA), or None where the call isn't supported."""
-
-    def link_type(one, other, hops, kind):
-        if link := joined(one, other):
-            hops._obj.value, kind._obj.value, _ = link
-        return 0 if link else 2
-
-    def p2p_status(one, other, kind, capability):
-        if link := joined(one, other):
-            _, kind._obj.value, capability._obj.is_iolink_dma = link
-        return 0 if link else 2
-
-    def numa_node(handle, node):
-        node._obj.value = handle // 4
-        return 0
-
-    library.amdsmi_topo_get_link_type, library.amdsmi_topo_get_p2p_status = link_type, p2p_status
-    library.amdsmi_topo_get_numa_node_number = numa_node
-
-
-MESH = [bus << 8 for bus in range(1, 8)] + [0x1_C100]
-
-
 def test_an_xgmi_mesh_with_one_card_on_pcie_seen_in_another_order(monkeypatch, mi300x):
-    install_library(monkeypatch, MESH)
-    install_topology(rocml.rocm_lib, lambda one, other: (2, 1, 0) if 1 in (one, other) else (1, 2, 1))
-    last, first, second = visible(monkeypatch, mi300x, 0xC1, 1, 2)
+    package = install_package(monkeypatch, ["0000:01:00.0", OTHER_ADDRESS, OUR_ADDRESS])
+    links = {True: {"hops": 2, "type": 1}, False: {"hops": 1, "type": 2}}
+    package.amdsmi_topo_get_link_type = lambda *pair: links[OTHER_ADDRESS in pair]
+    package.amdsmi_is_P2P_accessible = lambda *pair: OTHER_ADDRESS not in pair
+    last, first, second = visible(monkeypatch, mi300x, 0xC1, 1, 5)
     assert identity.wiring(last, first) == identity.wiring(first, last) == Wiring("xGMI", "1 hop", True)
     assert identity.wiring(last, second) == Wiring("PCIe", "2 hops", False)
-    assert [identity.attachment(device) for device in (last, first)] == [Attachment(1), Attachment(0)]
-
-
-def test_a_failed_peer_test_is_unknown_and_not_true(monkeypatch, mi300x):
-    install_library(monkeypatch, MESH)
-    install_topology(rocml.rocm_lib, lambda *_: None)
-    assert identity.wiring(*visible(monkeypatch, mi300x, 1, 2)) == Wiring()
+    package.amdsmi_is_P2P_accessible = unsupported
+    assert identity.wiring(last, first) == Wiring("xGMI", "1 hop", None)
 
 
 def test_asking_about_links_does_not_shut_the_library_on_a_watcher(monkeypatch):

@@ -3,11 +3,12 @@
 from dataclasses import asdict
 
 import pytest
+import torch
 from builds import CARDS, card
 
 from kogtune.db.records import Tuning
 from kogtune.db.store import Store
-from kogtune.engine import target
+from kogtune.engine import devices, target
 from kogtune.engine.target import Options, resolve
 
 MODEL = "shape:llama-3.2-1b"
@@ -35,13 +36,33 @@ def test_the_device_decides(plug_in, warnings, architecture):
     assert warnings() == []
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "gfx1100"])
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_107", "sm_110", "gfx1100"])
 def test_a_card_that_neither_kernel_runs_on_falls_back_aloud(plug_in, warnings, kogtune, architecture):
     plug_in(card("A card", architecture, 40, 64))
     assert resolve(Options(MODEL)).backend.name == "torch"
     [warning] = warnings()
     assert f"A card is {architecture}" in warning
     assert f"A card is {architecture}" in kogtune("lookup", MODEL, "--backend", "portable").stderr
+
+
+@pytest.mark.parametrize("command", [("lookup", MODEL), ("lookup", MODEL, "--devices", "auto"), ("probe",)])
+def test_a_driver_that_is_too_old_is_named_with_its_cure(refused, monkeypatch, command):
+    def fail(*_):
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040). Please update it")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for name in ("current_device", "get_device_properties"):
+        monkeypatch.setattr(torch.cuda, name, fail)
+    line = refused(*command)
+    assert all(words in line for words in ("too old", "driver 580", "CUDA 12.6", "--device cpu"))
+
+
+def test_a_card_that_is_older_than_torchs_build_is_named(refused, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90", "compute_120"])
+    monkeypatch.setattr(devices, "identify", lambda address: card("V100", "sm_70", 80, 96))
+    assert "V100 is sm_70, and this build starts at sm_75" in refused("lookup", MODEL, "--device", 0)
 
 
 def test_a_gpu_refuses_tritons_own_interpreter(plug_in, kogtune, monkeypatch):

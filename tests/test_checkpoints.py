@@ -45,6 +45,65 @@ def test_shards_read_as_one_file_and_a_missing_one_is_named(model, tmp_path):
         logits(folder)
 
 
+def test_the_index_decides_where_a_tensor_is(model, tmp_path, warnings):
+    folder = checkpoints.build(tmp_path / "sharded", MODELS["llama2"], max_shard_size="1MB")
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    stale, homes = {"model.norm.weight": torch.zeros(256)}, index["weight_map"]
+    for shard in set(homes.values()) - {homes["model.norm.weight"]}:
+        save_file({name: it.clone() for name, it in load_file(folder / shard).items()} | stale, tmp_path / "new")
+        (tmp_path / "new").replace(folder / shard)
+    save_file(stale, folder / "model.safetensors")
+    assert torch.equal(logits(folder), logits(model("llama2")))
+    assert "Ignoring model.safetensors" in warnings()[0]
+
+    homes["lm_head.weight"] = next(shard for shard in homes.values() if shard != homes["lm_head.weight"])
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(KogtuneError, match=r"puts lm_head\.weight in model-.*, which lacks it"):
+        logits(folder)
+
+
+def test_an_index_left_from_an_earlier_save_is_passed_over(model, edited):
+    folder = edited("tiny")
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": "gone.safetensors"}}')
+    assert torch.equal(logits(folder), logits(model("tiny")))
+
+
+def test_loosely_typed_values_are_read_as_meant(model, edited):
+    loose = {"num_hidden_layers": 2.0, "hidden_size": "32", "rms_norm_eps": "1e-6", "attention_bias": "false"}
+    assert torch.equal(logits(edited("tiny", **loose, tie_word_embeddings="False")), logits(model("tiny")))
+
+
+def test_a_loosely_typed_generation_config_is_read_as_meant_or_named(edited, warnings):
+    def source(**settings):
+        ((folder := edited("tiny")) / "generation_config.json").write_text(json.dumps(settings))
+        return Checkpoint(str(folder))
+
+    loose = source(do_sample="true", temperature="0.5", top_k=7.0, eos_token_id=["7", 8.0])
+    assert (loose.controls.temperature, loose.controls.top_k, loose.end_tokens) == (0.5, 7, {7, 8})
+    assert (source(do_sample="false", temperature=0.5).controls.temperature, warnings()) == (0, [])
+    assert source(eos_token_id=["</s>", 9]).end_tokens == {9}
+    assert "eos_token_id in generation_config.json must be a token id, not '</s>'" in warnings()[0]
+
+
+def test_a_key_that_is_given_twice_must_agree(edited, refused):
+    path = edited("tiny") / "config.json"
+    path.write_text('{"hidden_size": 64, ' + path.read_text()[1:])
+    assert "two values for hidden_size" in refused("bench", path.parent)
+
+
+def test_a_dtype_of_auto_is_that_of_the_weights(model, tmp_path):
+    folder = shutil.copytree(model("tiny", torch.float16), tmp_path / "auto")
+    config = json.loads((folder / "config.json").read_text()) | {"dtype": None, "torch_dtype": "auto"}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert target.resolve(target.Options(folder, "cpu")).placement.spec.dtype == "float16"
+
+
+def test_ministral_slides_in_only_some_layers(tmp_path):
+    layers = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
+    folder = checkpoints.build(tmp_path / "ministral", checkpoints.sized("ministral", 32, 48, 2, 1, **layers))
+    assert relative_error(logits(folder, dtype="float32"), transformers_logits(folder, IDS, torch.float32)) < 2e-5
+
+
 @pytest.mark.parametrize("type_key", ["rope_type", "type"])
 def test_the_old_spelling_of_rope_and_dtype(model, edited, type_key):
     scaling = {type_key if key == "rope_type" else key: value for key, value in LLAMA3_ROPE.items()}
@@ -81,7 +140,12 @@ def test_a_head_of_its_own_overrides_a_config_that_says_tied(edited):
         ({"model_type": "gemma2"}, "architecture 'gemma2' isn't supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantisation ('awq')"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "'yarn'"),
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 4.0}}, "'longrope'"),
+        ({"rope_scaling": {"factor": 4.0}}, "no rope_type"),
+        ({"rope_theta": 5e5}, "rope_theta is 500000.0 in the top level and 10000.0 in rope_parameters"),
+        ({"num_hidden_layers": 2.5}, "num_hidden_layers in config.json must be a whole number"),
+        ({"num_hidden_layers": True}, "num_hidden_layers in config.json must be a whole number"),
+        ({"tie_word_embeddings": "perhaps"}, "tie_word_embeddings in config.json must be true or false"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "'gelu'"),
         ({"hidden_size": ...}, "hidden_size"),

@@ -189,6 +189,16 @@ def test_a_full_disk_in_a_job_is_a_clear_failure_that_backs_off_and_loses_nothin
         assert (status.jobs["failed"], db.read_bytes()) == (1, before)
 
 
+def test_a_folder_that_appears_after_the_start_is_taken_up(model, config, tmp_path, probed):
+    settings = config("models = [{model='mounted/later', device='cpu'}]")
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}  # until it exists, its name reads as a Hugging Face id
+    with Marks(Store().folder, "cpu").busy(), daemon("--config", settings, env=offline) as running:
+        running.until_all("failed")
+        shutil.copytree(model("tiny"), tmp_path / "mounted/later")
+        [item] = running.until_all("waiting").items
+        assert item.trigger == "untuned"
+
+
 def test_an_unwritable_store_is_refused_at_the_start(kogtune, db, probed):
     db.chmod(0o444)
     before, result = db.read_bytes(), kogtune("daemon")

@@ -1,5 +1,7 @@
 import codecs
+import configparser
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -49,7 +51,7 @@ def read(tmp_path):
     ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(read, saved):
-    assert read(saved) == MEANT
+    assert read(saved).model_dump() == MEANT.model_dump()
 
 
 @pytest.mark.parametrize(
@@ -93,6 +95,20 @@ def test_flags_go_on_top_and_folders_are_found_beside_the_file(read, tmp_path):
     )
 
 
+def test_a_folder_that_appears_beside_the_file_later_is_found(read, tmp_path):
+    settings = read("models = ['later']")
+    assert settings.located().models[0].model == "later"
+    (tmp_path / "later").mkdir()
+    assert settings.located().models[0].model == f"{tmp_path}/later"
+
+
+def test_the_unit_waits_for_the_network_and_loads_the_gpus_module_as_root():
+    unit = configparser.ConfigParser(strict=False, interpolation=None)
+    unit.read(Path(__file__).parent.parent / "docs/kogtune.service")
+    assert all("network-online.target" in unit["Unit"][key] for key in ("Wants", "After"))
+    assert unit["Service"]["ExecStartPre"].startswith("-+/usr/bin/nvidia-modprobe")
+
+
 def test_the_command_refuses_bad_settings_in_one_line_and_touches_nothing(kogtune, db):
     for arguments, error in {
         ("--config", "missing.toml"): "No such file",
@@ -118,3 +134,15 @@ def test_any_edit_of_a_file_gives_settings_or_our_own_error(read):
 @given(st.floats(2, 1e9))
 def test_a_rough_duration_reads_back_about_the_same(count_s):
     assert seconds(roughly(count_s)) == pytest.approx(count_s, rel=0.25)
+
+
+@given(st.dictionaries(st.sampled_from("dhms"), st.integers(1, 99), min_size=1), st.sampled_from(["", " "]))
+def test_a_duration_is_the_sum_of_its_parts(parts, space):
+    text = space.join(f"{count}{unit}" for unit, count in parts.items())
+    assert seconds(text) == sum(count * {"d": 86400, "h": 3600, "m": 60, "s": 1}[unit] for unit, count in parts.items())
+
+
+@pytest.mark.parametrize("text", ["1h30", "1 30", "1d 12", "6M"])
+def test_a_duration_with_two_readings_is_refused(text):
+    with pytest.raises(ValueError, match="ambiguous"):
+        seconds(text)

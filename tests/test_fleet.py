@@ -1,6 +1,7 @@
 """`export`, `import` and the tunings that ship."""
 
 import json
+import resource
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import datetime
@@ -185,6 +186,41 @@ def test_export_overwrites_neither_the_store_nor_with_nothing(exported, tuning, 
     assert "the store itself" in kogtune("export", db).stderr
     assert "No such file" in kogtune("export", db.parent / "missing" / "file").stderr
     assert (exported.read_bytes(), Store().current_tunings()) == (before, [tuning])
+
+
+def test_whatever_the_store_holds_its_export_can_be_imported(tuning, tmp_path, monkeypatch, warnings):
+    monkeypatch.setattr(bundle, "MAX_ROWS", 2)
+    source, oddities = (
+        Store(tmp_path / "source"),
+        [{}, {}, {"model_name": "a\tb"}, {"measured_at": datetime(2999, 1, 1)}],
+    )
+    for number, odd in enumerate(oddities):
+        source.add_tuning(replace(tuning, key=replace(tuning.key, kernel=f"v{number}"), **odd))
+    export_to(tmp_path / "export", source)
+    assert import_from(tmp_path / "export", Store()).tunings == 2
+    assert {it.key.kernel for it in Store().current_tunings()} == {"v1", "v2"}
+    assert ["not in the past" in warnings()[0], "1 oldest" in warnings()[1]] == [True, True]
+
+
+def test_an_import_says_what_it_skipped_in_sentences(exported, kogtune):
+    assert kogtune("import", exported).stdout == "Imported 1 probe and 1 tuning.\n"
+    assert "Skipped 1 tuning because the store has it already." in kogtune("import", exported).stdout
+
+
+@pytest.mark.parametrize("command", [("export",), ("report", "-o")])
+def test_a_write_that_fails_leaves_the_old_file(tuning, kogtune, tmp_path, monkeypatch, command):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # under the limit, Python would leave truncated .pyc files
+    Store().add_tuning(tuning)
+    (path := tmp_path / "out" / "file").parent.mkdir()
+    path.write_text("yesterday's")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (512, before[1]))  # as a full disk
+    try:
+        result = kogtune(*command, path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert (result.exit_code, "File too large" in result.stderr) == (1, True)
+    assert [file.read_text() for file in path.parent.iterdir()] == ["yesterday's"]
 
 
 @pytest.mark.parametrize("card", ["h100", "h200"])

@@ -1,5 +1,6 @@
 """`history`, `rollback` and `pin`."""
 
+import shlex
 from dataclasses import asdict, replace
 
 import pytest
@@ -61,7 +62,7 @@ def test_a_pin_outlasts_a_new_kernel_and_a_faster_backend_until_it_is_released(r
     found = run("lookup")
     assert (found["backend"], found["config"]["backoff_ns"], found["source"]) == ("hopper", 32, "nearest")
     assert "pinned" in found["reason"]
-    assert "is pinned; run `kogtune pin --release`" in kogtune("tune", *MODEL).stderr
+    assert f"is pinned; run `kogtune pin {MODEL[0]} --release`" in kogtune("tune", *MODEL).stderr
     assert not run("pin", "--release")["pinned"]
     assert run("lookup")["backend"] == "portable"
     assert [it["origin"] for it in run("history")["entries"]] == ["tuned", "pin", "tuned", "tuned", "release"]
@@ -85,3 +86,15 @@ def test_what_cannot_be_done_is_refused_and_changes_nothing(kogtune, db, argumen
 
 def test_a_model_with_no_winners_has_an_empty_history(run, db):
     assert (run("history"), db.exists()) == ({"entries": []}, False)
+
+
+def test_entries_are_numbered_from_one_whatever_other_cards_have(run):
+    win(32, hardware="another card"), win(128)
+    assert [it["number"] for it in run("history")["entries"]] == [1]
+
+
+def test_the_command_that_pin_prints_releases_it_as_typed(kogtune, run):
+    win(32, backend="portable", context=2000)
+    printed = kogtune("pin", *MODEL, "--backend", "portable", "--context", 2000).stdout
+    assert kogtune(*shlex.split(printed.split("`")[1])[1:]).exit_code == 0
+    assert run("history")["entries"][-1]["origin"] == "release"

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -17,7 +18,7 @@ from checkpoints import Rule, random_ids
 from rules import check_logits
 
 from kogtune import Engine, KogtuneError
-from kogtune.engine.backends import interpreting
+from kogtune.engine.backends import interpreting, launching
 from kogtune.engine.sampling import Sampling
 from kogtune.probes.chiplets import find_chiplets
 
@@ -128,6 +129,32 @@ def test_a_program_that_never_answers_is_an_error_and_the_next_request_works(
         with pytest.raises(KogtuneError, match=error):
             next(kernel.decode([1, 2], Sampling(5000)))
     assert list(kernel.decode([1, 2], Sampling(2))) == expected
+
+
+def test_yarn_keeps_the_rule(model, interpreted):
+    check_logits(interpreted("mini-yarn"), model("mini-yarn"), 4)
+
+
+def test_short_launches_give_the_same_reply_and_end_at_an_end_token(interpreted):
+    kernel, sampling = interpreted("mini-shallow"), Sampling(7, 1.0, seed=3)
+    whole = list(kernel.decode([1, 2], sampling))
+    kernel._launcher.max_steps = 3
+    assert list(kernel.decode([1, 2], sampling)) == whole
+    for end in whole[2:4]:  # a launch's last token, and the next one's first
+        ended = kernel.decode([1, 2], replace(sampling, end_tokens=frozenset({end})))
+        assert list(ended) == whole[: whole.index(end) + 1]
+
+
+@pytest.mark.gpu
+def test_a_gpu_with_a_watchdog_gets_short_launches_and_the_same_reply(model, loaded, backend, monkeypatch):
+    sampling, replies, launches = Sampling(100, 1.0, seed=3, top_k=20), [], []
+    for is_limited in (False, True):
+        monkeypatch.setattr(launching, "has_watchdog", lambda device, is_limited=is_limited: is_limited)
+        kernel = loaded(model("qwen3"), backend)
+        monkeypatch.setattr(kernel, "_run", run := Mock(wraps=kernel._run))
+        replies.append(list(kernel.decode([1, 2], sampling)))
+        launches.append(run.call_count)
+    assert (replies[1], launches) == (replies[0], [1, 4])
 
 
 def test_the_engine_prefills_samples_stops_and_cancels(model, edited):

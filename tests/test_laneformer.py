@@ -80,7 +80,7 @@ def test_a_checkpoints_own_python_is_never_run(edited):
         ),
         ({"lm_head_type": "vocab_parallel", "pre_norm_lane_agg": True}, "pre_norm_lane_agg"),
         ({"replicated_rmsn_scale": False}, "replicated_rmsn_scale"),
-        ({"use_early_comm": "false"}, "true or false"),
+        ({"use_early_comm": "sometimes"}, "true or false"),
         ({"num_lanes": 3}, "for 3 lanes"),
         ({"num_lanes": 2}, "has shape [4, 96, 384]"),
         ({"swa_layers": ..., "sliding_window_n_layers": None}, "no swa_layers"),

@@ -9,6 +9,7 @@ from kogtune import Engine
 from kogtune.db.records import Tuning
 from kogtune.db.store import Store
 from kogtune.engine.target import Options, resolve
+from kogtune.probes.identity import identify
 
 CONFIG = {"threads": 1, "compute_dtype": "float32"}
 
@@ -50,6 +51,23 @@ def test_only_an_exact_key_is_tuned(stored, lookup, differences, source, reason)
     assert found["source"] == source
     assert reason in found["reason"]
     assert (found["config"] == CONFIG) == (source != "default")
+
+
+def test_the_measured_speed_is_printed(stored, kogtune, model):
+    stored()
+    assert (
+        "2.0 tokens/s at context 160, when it was tuned" in kogtune("lookup", model("tiny"), "--device", "cpu").stdout
+    )
+
+
+@pytest.mark.skipif(identify("cpu").hardware.units < 2, reason="needs two cores")
+def test_omp_num_threads_caps_the_default_and_a_tuning(stored, lookup, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert lookup()["config"]["threads"] == 1
+    stored(CONFIG | {"threads": 2})
+    assert (lookup()["config"], "OMP_NUM_THREADS" in lookup()["reason"]) == (CONFIG, True)
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    assert lookup()["config"]["threads"] == 2
 
 
 def test_this_hardware_is_nearer_than_this_kernel(stored, lookup):

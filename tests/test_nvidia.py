@@ -19,7 +19,11 @@ class Nvml:
     """Boards 1 to 4, and MIG slices of them. `nvlinks` has the far end of each link of a board; None if it is down."""
 
     def __init__(self):
-        self.nvlinks, self.p2p_status, self.unsupported = {}, 0, {"nvmlDeviceGetTemperature"}
+        self.nvlinks, self.p2p_status, self.unsupported = (
+            {},
+            0,
+            {"nvmlDeviceGetTemperature", "nvmlDeviceGetTemperatureV"},
+        )
         self.mps_clients = 0
 
     def __getattr__(self, name):
@@ -60,6 +64,12 @@ class Nvml:
 
     def DeviceGetCurrentClocksEventReasons(self, device, result):
         result.value = 0x1  # idle
+
+    def DeviceGetTemperature(self, device, sensor, result):
+        result.value = 40
+
+    def DeviceGetTemperatureV(self, device, reading):
+        reading.temperature = 41
 
     def DeviceGetMemoryInfo(self, device, memory):
         memory.free, memory.used = 70, 10
@@ -144,6 +154,11 @@ def visible(monkeypatch):
 
 def test_idle_is_not_throttled_and_unknown_is_not_zero(visible):
     assert identity.conditions(*visible(1)) == Conditions(345, 345, None, False, None)
+
+
+def test_the_temperature_comes_from_the_newer_call_if_the_driver_has_it(visible, nvml):
+    for nvml.unsupported, expected in [(set(), 41), ({"nvmlDeviceGetTemperatureV"}, 40)]:
+        assert identity.conditions(*visible(1)).temperature_c == expected
 
 
 def test_usage_shows_mps_by_its_clients_or_its_control_pipe(visible, nvml, monkeypatch, tmp_path):

@@ -81,7 +81,8 @@ def check_errors(client):
 
 
 # The calls are models' output as their makers publish it: in Qwen2.5's guide to function calling, and in Meta's
-# description of Llama 3.1's prompt format. The templates only have the marks of each family's.
+# description of Llama 3.1's prompt format. Mistral's are Qwen's in its own format.
+# The templates only have the marks of each family's.
 QWEN_OUTPUT = """<tool_call>
 {"name": "get_current_temperature", "arguments": {"location": "San Francisco, CA, USA"}}
 </tool_call>
@@ -101,6 +102,7 @@ LLAMA_OUTPUT = """<|python_tag|>{
     }
 }"""
 LLAMA_CALLS = [("trending_songs", {"n": "10", "genre": "all"})]
+MISTRAL_OUTPUT = "[TOOL_CALLS] " + json.dumps([{"name": name, "arguments": it} for name, it in QWEN_CALLS])
 TEMPLATE = """{{ tools | tojson if tools }}{{ "No thoughts." if enable_thinking is false }}
 {% for it in messages %}{{ it.role }}: {{ it.content }}
 {% for call in it.tool_calls %}MARK {{ call.function.arguments | tojson }}{% endfor %}
@@ -109,13 +111,19 @@ TEMPLATE = """{{ tools | tojson if tools }}{{ "No thoughts." if enable_thinking 
 
 @pytest.mark.parametrize(
     ("mark", "output", "calls"),
-    [("<tool_call>", QWEN_OUTPUT, QWEN_CALLS), ("ipython", LLAMA_OUTPUT, LLAMA_CALLS)],
-    ids=["qwen", "llama3"],
+    [
+        ("<tool_call>", QWEN_OUTPUT, QWEN_CALLS),
+        ("ipython", LLAMA_OUTPUT, LLAMA_CALLS),
+        ("[TOOL_CALLS]", MISTRAL_OUTPUT, QWEN_CALLS),
+    ],
+    ids=["qwen", "llama3", "mistral"],
 )
 def test_a_round_trip_with_tools(model, tmp_path, db, monkeypatch, mark, output, calls):
     folder = shutil.copytree(model("talker"), tmp_path / "model")
     (folder / "chat_template.jinja").write_text(TEMPLATE.replace("MARK", mark))
-    tools = [{"type": "function", "function": {"name": name, "description": "날씨"}} for name, _ in calls]
+    tools = [
+        {"type": "function", "function": {"name": name, "description": "날씨", "strict": True}} for name, _ in calls
+    ]
     asked = {"model": "it", "tools": tools, "messages": [{"role": "developer", "content": "Be brief."}, *FRANCE]}
 
     def called(choice):
@@ -148,3 +156,8 @@ def test_a_round_trip_with_tools(model, tmp_path, db, monkeypatch, mark, output,
         )
         assert all(f"{mark} {json.dumps(arguments)}" in script.prompts[-1] for _, arguments in calls)
         assert "No thoughts." in script.prompts[-1]
+
+        broken = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{oops"}}
+        asked["messages"] += [{"role": "assistant", "tool_calls": [broken]}, results[0] | {"tool_call_id": "1"}]
+        assert chat.create(**asked).choices[0].message.content == script.text
+        assert "{oops" in script.prompts[-1]

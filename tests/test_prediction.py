@@ -70,7 +70,7 @@ def test_lookup_predicts_once_there_is_a_probe_and_never_probes(kogtune, kogtune
     kogtune("probe", "--quick")
     prediction = kogtune_json("lookup", "shape:qwen3-8b")["prediction"]
     assert (
-        f"{prediction['tokens_per_s']:,.1f} tokens/s at context 1, limited by stream"
+        f"{prediction['tokens_per_s']:,.1f} tokens/s at context 1, limited by memory bandwidth"
         in kogtune("lookup", "shape:qwen3-8b").stdout
     )
     db.write_bytes(b"damaged")

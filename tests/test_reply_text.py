@@ -1,38 +1,34 @@
 """Stop strings and tool calls, for any way of cutting a reply into tokens."""
 
 import json
+import re
 from itertools import groupby, pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kogtune.engine.text import TextStream
-from kogtune.server.stops import StopScanner
-from kogtune.server.tools import CallReader, Llama3Reader, QwenReader, ToolCall, reader_for
+from kogtune.engine.text import ByteTokenizer, TextStream
+from kogtune.server.calls import ToolCall, ToolParser
+from kogtune.server.fragments import Fragment
+from kogtune.server.output import OutputParser
+from kogtune.server.tools import HermesParser, Llama3Parser, MistralParser, parser_for
 
 CALL = '{"name": "f", "arguments": {"x": "안녕 😀"}}'
 FOUND = ToolCall("f", '{"x": "안녕 😀"}')
 LETTERS = "ab \n안녕😀👩‍🔬"
-FRAGMENTS = [
-    "<tool_call>",
-    "</tool_call>",
-    "<think>",
-    "</think>",
-    f"<tool_call>\n{CALL}\n</tool_call>",
-    CALL,
-    *'{}<;" \na',
-]
+MARKERS = [*HermesParser.markers, *Llama3Parser.markers, *MistralParser.markers]
+PARTS = [*MARKERS, f"<tool_call>\n{CALL}\n</tool_call>", CALL, f"[{CALL}]", f"[TOOL_CALLS]f[ARGS]{CALL}", *'{}<;" \na']
 
 
-class Fragments:
+class Runs(ByteTokenizer):
     """A tokenizer whose tokens are these runs of bytes."""
 
     def __init__(self, runs):
         self._runs = runs
 
-    def decode(self, token_ids):
-        return b"".join(self._runs[token] for token in token_ids).decode(errors="replace")
+    def token_bytes(self, token, is_first=False):
+        return self._runs[token]
 
 
 def cut_anywhere(data, text):
@@ -40,13 +36,20 @@ def cut_anywhere(data, text):
     raw = text.encode()
     cuts = sorted(data.draw(st.sets(st.integers(0, len(raw)))) | {0, len(raw)})
     runs = [raw[start:end] for start, end in pairwise(cuts)]
-    stream = TextStream(Fragments(runs))
+    stream = TextStream(Runs(runs))
     return [*map(stream.push, range(len(runs))), stream.flush()]
 
 
-def read(reader, pieces):
-    events = [event for piece in pieces for event in reader.push(piece)] + list(reader.push("", is_last=True))
-    runs = groupby(filter(None, events), key=lambda event: isinstance(event, str))
+def with_special(text, special=(*MARKERS, "<|end|>")):
+    """Fragments as from a tokenizer that has these special tokens."""
+    return [Fragment(part, part in special) for part in re.split(f"({'|'.join(map(re.escape, special))})", text)]
+
+
+def read(parser, pieces, stops=()):
+    output = parser if isinstance(parser, OutputParser) else OutputParser(stops, parser)
+    fragments = [piece if isinstance(piece, Fragment) else Fragment(piece) for piece in pieces]
+    events = [event for fragment in fragments for event in output.push([fragment])] + output.finish()
+    runs = groupby(events, key=lambda event: isinstance(event, str))
     return [event for is_text, run in runs for event in (["".join(run)] if is_text else run)]
 
 
@@ -57,26 +60,38 @@ def test_streamed_text_ends_where_the_first_stop_string_is_completed(data, text,
     endings = ((end, stop) for end in range(len(text) + 1) for stop in sorted(stops, key=len, reverse=True))
     expected = next((text[: end - len(stop)] for end, stop in endings if stop and text[:end].endswith(stop)), None)
 
-    scanner, streamed = StopScanner(stops), ""
-    for piece in cut_anywhere(data, text):
-        if not scanner.has_stopped:
-            streamed += scanner.push(piece)
-    assert streamed + scanner.flush() == (text if expected is None else expected)
-    assert scanner.has_stopped == (expected is not None)
+    output = OutputParser(stops, ToolParser())
+    assert "".join(read(output, cut_anywhere(data, text))) == (text if expected is None else expected)
+    assert output.has_stopped == (expected is not None)
 
 
 def test_only_what_could_become_a_stop_string_is_held_back():
-    scanner = StopScanner(["안녕하"])
-    assert [scanner.push(piece) for piece in ("a안", "녕", "b안")] == ["a", "", "안녕b"]
+    output = OutputParser(["안녕하"], ToolParser())
+    assert [output.push([Fragment(piece)]) for piece in ("a안", "녕", "b안")] == [["a"], [], ["안녕b"]]
 
 
-@pytest.mark.parametrize("reader", [CallReader, QwenReader, Llama3Reader])
-@given(data=st.data(), text=st.lists(st.sampled_from(FRAGMENTS), max_size=9).map("".join))
-def test_calls_and_text_are_the_same_for_any_cuts_and_no_text_is_lost(reader, data, text):
-    whole = read(reader({"f"}), [text])
-    assert read(reader({"f"}), cut_anywhere(data, text)) == read(reader({"f"}), text) == whole
-    if FOUND not in whole:
+@pytest.mark.parametrize(
+    ("stop", "expected"), [("<|end|>", "a "), (" <|end|>b", "a"), ("end", "a b c"), (" b", "a"), ("<|end|>c", "a b c")]
+)
+def test_stop_strings_see_special_tokens_and_the_user_does_not(stop, expected):
+    assert read(ToolParser(), with_special("a <|end|>b c"), [stop]) == [expected]
+
+
+@pytest.mark.parametrize("parser", [ToolParser, HermesParser, Llama3Parser, MistralParser])
+@given(data=st.data(), text=st.lists(st.sampled_from(PARTS), max_size=9).map("".join))
+def test_calls_and_text_are_the_same_for_any_cuts_and_no_text_is_lost(parser, data, text):
+    whole = read(parser({"f"}), [text])
+    assert read(parser({"f"}), cut_anywhere(data, text)) == read(parser({"f"}), text) == whole
+    if all(isinstance(event, str) for event in whole):
         assert "".join(whole) == text
+
+
+@pytest.mark.parametrize("parser", [HermesParser, Llama3Parser, MistralParser])
+@given(text=st.lists(st.sampled_from(PARTS), max_size=9).map("".join))
+def test_markers_that_are_special_tokens_give_the_same_calls_and_never_show(parser, text):
+    special, plain = (read(parser({"f"}), pieces) for pieces in (with_special(text, parser.markers), [text]))
+    assert [it for it in special if isinstance(it, ToolCall)] == [it for it in plain if isinstance(it, ToolCall)]
+    assert not any(marker in it for it in special if isinstance(it, str) for marker in parser.markers)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +102,8 @@ def test_calls_and_text_are_the_same_for_any_cuts_and_no_text_is_lost(reader, da
             ["Let me see.", FOUND, FOUND],
         ),
         (f"<tool_call>\n{CALL}", [FOUND]),
+        (f"<tool_call>[{CALL}, {CALL}]</tool_call>", [FOUND, FOUND]),
+        (f"<tool_call>[{CALL}, 3]</tool_call>", None),
         (f"I strip <think> tags.<tool_call>{CALL}</tool_call>", ["I strip <think> tags.", FOUND]),
         ('<tool_call>{"name": "g", "arguments": null}</tool_call>', [ToolCall("g", "{}")]),
         ('<tool_call>{"name": "g", "arguments": "{\\"a\\": 1}"}</tool_call>', [ToolCall("g", '{"a": 1}')]),
@@ -100,10 +117,10 @@ def test_calls_and_text_are_the_same_for_any_cuts_and_no_text_is_lost(reader, da
         ('<tool_call>{"name": "g", "arguments": {"a', None),
         ('<tool_call>{"a":' + "[" * 5000 + "</tool_call>", None),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_qwens_format(text, expected):
-    assert read(QwenReader({"f"}), text) == (expected or [text])
+    assert read(HermesParser({"f"}), text) == (expected or [text])
 
 
 @pytest.mark.parametrize(
@@ -112,18 +129,44 @@ def test_qwens_format(text, expected):
         (f" {CALL}; {CALL}\n".replace("arguments", "parameters"), [FOUND, FOUND]),
         ('{"name": "Llama", "legs": 4}', None),
         (f"Call it like {CALL}", None),
-        (f"{CALL} is how", None),
-        (f"{CALL}; 3", None),
+        (f"{CALL}\n\nI will wait.", [FOUND, "I will wait."]),
+        (f"Let me see. <|python_tag|>{CALL}", ["Let me see.", FOUND]),
+        (CALL.replace('"f"', '"unoffered"'), None),
     ],
 )
 def test_llama_3s_format(text, expected):
-    assert read(Llama3Reader({"f"}), text) == (expected or [text])
+    assert read(Llama3Parser({"f"}), text) == (expected or [text])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"[TOOL_CALLS] [{CALL}, {CALL}]<|end|>", [FOUND, FOUND]),
+        (
+            f"Let me see.[TOOL_CALLS]f[ARGS]{FOUND.arguments}[TOOL_CALLS]g[ARGS]{{}}",
+            ["Let me see.", FOUND, ToolCall("g", "{}")],
+        ),
+        (f"[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{FOUND.arguments}", [FOUND]),
+        ("[TOOL_CALLS][{oops", ["[{oops"]),
+        (f"[{CALL}]", None),
+    ],
+    ids=range(5),
+)
+def test_mistrals_formats(text, expected):
+    assert read(MistralParser({"f"}), with_special(text)) == (expected or [text])
+
+
+def test_mistral_gets_ids_of_nine_characters_that_still_match():
+    asking = {"role": "assistant", "tool_calls": [{"id": "call_1"}, {"id": "a1b2c3d4e"}]}
+    asked, answer = MistralParser().arranged([asking, {"role": "tool", "tool_call_id": "call_1"}])
+    assert [call["id"] for call in asked["tool_calls"]] == [answer["tool_call_id"], "a1b2c3d4e"]
+    assert all(re.fullmatch("[a-zA-Z0-9]{9}", it) for it in (answer["tool_call_id"], MistralParser.new_call_id()))
 
 
 def test_thoughts_that_the_prompt_opened():
-    reader, call = QwenReader({"f"}), f"<tool_call>{CALL}</tool_call>"
-    reader.follow("assistant\n<think>\n")
-    assert read(reader, f"{call}</think>{call}") == [f"{call}</think>", FOUND]
+    parser, call = HermesParser({"f"}), f"<tool_call>{CALL}</tool_call>"
+    parser.follow("assistant\n<think>\n")
+    assert read(parser, f"{call}</think>{call}") == [f"{call}</think>", FOUND]
 
 
 def test_llama_3_gets_one_call_to_a_message_and_each_result_after_its_call():
@@ -131,9 +174,11 @@ def test_llama_3_gets_one_call_to_a_message_and_each_result_after_its_call():
         return {"role": "assistant", "tool_calls": [{"id": it} for it in ids]}
 
     user, (a, b) = {"role": "user"}, ({"role": "tool", "tool_call_id": it} for it in "ab")
-    arranged = Llama3Reader().arranged([user, asking("a", "b", "c"), b, a, user, asking("d")])
+    arranged = Llama3Parser().arranged([user, asking("a", "b", "c"), b, a, user, asking("d")])
     assert arranged == [user, asking("b"), b, asking("a"), a, asking("c"), user, asking("d")]
 
 
-def test_a_template_that_asks_for_another_format_has_no_reader():
-    assert reader_for("{{ tools }} <tool_call><function=name>") is reader_for("{{ tools }} [TOOL_CALLS]") is None
+def test_the_template_chooses_the_parser():
+    signs = "<tool_call>", "[TOOL_CALLS]", "ipython", "<tool_call><function=name>", "<call>"
+    chosen = [parser_for("{{ tools }}" + sign) for sign in signs]
+    assert chosen == [HermesParser, MistralParser, Llama3Parser, None, None]

@@ -161,7 +161,9 @@ def test_defaults_come_from_the_generation_config(model, edited, warnings):
 
     (folder / "generation_config.json").write_text(json.dumps(recommended | {"top_p": "x", "repetition_penalty": 1.1}))
     assert tokens(Engine(folder, "cpu"), None) == tokens(plain, 3, top_k=9)
-    assert all(name in "".join(warnings()) for name in ("top_p must be", "repetition_penalty"))
+    assert all(
+        name in "".join(warnings()) for name in ("top_p in generation_config.json must be", "repetition_penalty")
+    )
 
 
 def test_the_command_takes_the_same_options(kogtune_json):

@@ -162,7 +162,8 @@ def test_a_stored_config_that_names_no_copies_is_still_legal(backend):
     assert backend.is_legal(stored, PLACEMENT)
 
 
-def test_the_probes_prune_and_seed_the_cpu_space():
+def test_the_probes_prune_and_seed_the_cpu_space(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     placement = replace(PLACEMENT, devices=(Device("cpu", "cpu", "cpu", None, Hardware("x86_64", 64)),))
     bandwidth = Bandwidth(100.0, "threads", ((1, 10.0), (8, 70.0), (16, 95.0), (64, 100.0)))
     sync = tuple(
@@ -170,6 +171,8 @@ def test_the_probes_prune_and_seed_the_cpu_space():
     )
     space = torch_space(placement, replace(PROBES, bandwidth=bandwidth, sync=sync), 160)
     assert (space.choices["threads"], space.seeds[0]["threads"]) == ((8, 16), 16)
+    monkeypatch.setenv("OMP_NUM_THREADS", "8")
+    assert torch_space(placement, replace(PROBES, bandwidth=bandwidth, sync=sync), 160).choices["threads"] == (8,)
 
 
 def winner(true_speeds, noise, seed, drift=0.0):

@@ -41,7 +41,6 @@ def served(model, tmp_path_factory):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only parts like"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "not valid Unicode"),
         ({"messages": [{"role": "tool", "content": "1"}]}, "chat template"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]}, "JSON"),
         *((HELLO | {name: value}, name) for name, value in [("max_tokens", 0), ("max_tokens", "2"), ("seed", 0.5)]),
         *((HELLO | {name: value}, name) for name, value in [("temperature", float("nan")), ("min_p", 2), ("n", 2)]),
         *((HELLO | {name: value}, name) for name, value in [("logprobs", True), ("logit_bias", {"1": 5}), ("x", 1)]),
@@ -49,7 +48,9 @@ def served(model, tmp_path_factory):
         (HELLO | {"stop": "a" * 257}, "at most 256"),
         (HELLO | {"response_format": {"type": "json_object"}}, "response_format"),
         (HELLO | {"tool_choice": "required"}, "tool_choice"),
-        (HELLO | {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "strict"),
+        (HELLO | {"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"messages": [{"role": "user", "content": "1" * 3000}]}, "prompt is too long"),
+        ({"messages": [{"role": "user", "content": "1" * 300_000}]}, "prompt is too long"),
         (HELLO | {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -104,6 +105,52 @@ def test_what_changes_nothing_is_accepted_however_it_is_saved(served):
     }
     for encoding in ("utf-8-sig", "utf-16"):
         assert served.ask(json.dumps(body).encode(encoding))[1]["choices"][0]["text"] == expected
+
+
+def test_what_chat_clients_send_unasked_changes_nothing(served):
+    neutral = {"reasoning_effort": "none", "verbosity": "medium", "function_call": "none", "logprobs": False}
+    neutral |= {"response_format": {"type": "text"}, "store": False, "modalities": ["text"], "tools": []}
+    assert served.ask(HELLO | neutral, CHAT)[1]["choices"] == served.ask(HELLO, CHAT)[1]["choices"]
+
+
+def test_a_past_refusal_is_read_as_text():
+    message = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
+    assert ChatBody.parse(json.dumps({"messages": [message]}).encode()).messages[0].for_template()["content"] == "No."
+
+
+def test_every_bad_field_is_named_at_once(served):
+    bad = {"n": 2, "wizardry": 1, "top_p": 2, "temperature": -1, "max_tokens": 0}
+    message = served.ask(bad | {"messages": [{"role": "wizard"}, {"role": "user"}]}, CHAT)[1]["error"]["message"]
+    assert all(name in message for name in (*bad, "messages[0].role", "messages[1]"))
+
+
+@pytest.mark.parametrize(("depth", "status"), [(128, 200), (129, 400), (900, 400)])
+def test_nesting_has_a_limit(served, depth, status):
+    body = json.dumps(SHORT)[:-1] + ', "metadata": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+    found, answer = served.ask(body.encode())
+    assert found == status
+    assert status == 200 or "nested more than 128 deep" in answer["error"]["message"]
+
+
+def test_with_usage_asked_for_every_chunk_has_the_key(served):
+    *earlier, last = served.ask(SHORT | {"stream": True, "stream_options": {"include_usage": True}})[1]
+    assert ({chunk["usage"] for chunk in earlier}, last["usage"]["completion_tokens"]) == ({None}, 3)
+
+
+def test_each_kind_of_token_has_a_counter_of_its_own(served):
+    def counts():
+        return [served.metric(f"kogtune_{kind}_tokens_total") for kind in ("prompt", "cached", "reply")]
+
+    before = counts()
+    for _ in range(2):
+        served.text({"prompt": [9, 8, 7, 6], "max_tokens": 1})
+    served.until_admitted(0)
+    assert [now - then for now, then in zip(counts(), before, strict=True)] == [8, 3, 2]
+
+
+def test_a_stop_string_may_be_a_special_token(served, monkeypatch):
+    Script(served, monkeypatch, "one<|im_start|>two")
+    assert (served.text(ENDLESS), served.text(ENDLESS | {"stop": "<|im_start|>"})) == ("onetwo", "one")
 
 
 def test_wrong_routes_answer_in_the_same_shape(served):

@@ -1,14 +1,17 @@
+import json
 import shutil
 
 import pytest
 from checkpoints import smollm2_folder
 from hypothesis import given
 from hypothesis import strategies as st
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from transformers import LlamaTokenizer
 
 from kogtune import Engine, KogtuneError
 from kogtune.engine.checkpoint import Checkpoint
-from kogtune.engine.text import ByteTokenizer, PretrainedTokenizer, TextStream
+from kogtune.engine.pretrained import PretrainedTokenizer
+from kogtune.engine.text import ByteTokenizer, TextStream
 
 HELLO = [{"role": "user", "content": "a b"}]
 TEXT = st.text(st.sampled_from("ab .\n안녕하세요é😀👩‍🔬漢"), max_size=20)
@@ -33,11 +36,17 @@ def streamed(tokenizer, token_ids, context=()):
     return [*map(stream.push, token_ids), stream.flush()]
 
 
+def decoded(tokenizer, token_ids):
+    if isinstance(tokenizer, ByteTokenizer):
+        return bytes(token_ids).decode(errors="replace")
+    return tokenizer._tokenizer.decode(token_ids, skip_special_tokens=True)
+
+
 @given(TEXT)
 def test_streamed_text_is_whole_and_never_splits_a_character(tokenizer, text):
     ids = tokenizer.encode(text)
     pieces = streamed(tokenizer, ids)
-    assert "".join(pieces) == tokenizer.decode(ids)
+    assert "".join(pieces) == decoded(tokenizer, ids)
     assert "\N{REPLACEMENT CHARACTER}" not in "".join(pieces)
     assert pieces[-1] == ""  # nothing whole was held back
 
@@ -45,6 +54,32 @@ def test_streamed_text_is_whole_and_never_splits_a_character(tokenizer, text):
 @given(st.binary(max_size=30))
 def test_any_bytes_stream_as_they_decode(data):
     assert "".join(streamed(ByteTokenizer(), data)) == data.decode(errors="replace")
+
+
+@pytest.fixture(scope="module")
+def byte_level():
+    return Checkpoint(smollm2_folder()).load_tokenizer()
+
+
+@given(st.lists(st.integers(0, 300) | st.integers(0, 49151), max_size=30))
+def test_any_tokens_of_a_byte_level_vocabulary_stream_as_they_decode(byte_level, ids):
+    assert "".join(streamed(byte_level, ids)) == decoded(byte_level, ids)
+
+
+@pytest.mark.parametrize("unit", ["\N{REPLACEMENT CHARACTER}", "😀", "</s><|im_end|>"])
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_long_run_of_awkward_tokens_is_never_decoded_again_or_held_back(tokenizer, unit, is_cut, monkeypatch):
+    ids = tokenizer.encode(unit)
+    ids = (ids[:-1] or ids if is_cut else ids) * 500
+    asked, token_bytes = [], tokenizer.token_bytes
+    monkeypatch.setattr(tokenizer, "token_bytes", lambda *token: asked.append(token) or token_bytes(*token))
+    pieces = streamed(tokenizer, ids)
+    assert len(asked) <= len(ids)
+    assert max(map(len, pieces)) <= 16
+
+
+def test_an_id_past_the_vocabulary_has_no_text(byte_level):
+    assert streamed(byte_level, [10**6, *byte_level.encode("a")]) == ["", "a", ""]
 
 
 @given(TEXT, TEXT, st.integers(1, 8))
@@ -94,8 +129,43 @@ def test_templates_that_are_absent_or_refuse():
         sentencepiece("{{ raise_exception('roles must alternate') }}").encode_chat(HELLO)
 
 
-def test_tokenizer_files_with_a_bom_and_crlf(tmp_path):
-    folder = shutil.copytree(smollm2_folder(), tmp_path / "copy", ignore=shutil.ignore_patterns("*.safetensors"))
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(smollm2_folder(), tmp_path / "copy", ignore=shutil.ignore_patterns("*.safetensors"))
+
+
+def with_settings(folder, **changes):
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return Checkpoint(str(folder)).load_tokenizer()
+
+
+def test_a_byte_level_tokenizer_that_is_labelled_as_llamas_keeps_its_spaces(folder, byte_level):
+    tokenizer, text = with_settings(folder, tokenizer_class="LlamaTokenizerFast"), "Hello there,\n  world"
+    assert tokenizer.encode(text) == byte_level.encode(text)
+    assert "".join(streamed(tokenizer, tokenizer.encode(text))) == text
+
+
+def test_a_flag_in_quotes_means_what_it_says(folder, byte_level):
+    assert with_settings(folder, add_prefix_space="false").encode("Hi") == byte_level.encode("Hi")
+    assert with_settings(folder, add_prefix_space="true").encode("Hi") == byte_level.encode(" Hi")
+    with pytest.raises(KogtuneError, match="add_prefix_space"):
+        with_settings(folder, add_prefix_space="perhaps")
+
+
+def test_a_checkpoint_with_only_a_sentencepiece_model_runs(edited):
+    folder, lines = edited("mini-llama2"), ["the cat sat on the mat", "a dog ran to the big red barn"] * 9
+    with (folder / "tokenizer.model").open("wb") as file:
+        SentencePieceTrainer.train(
+            sentence_iterator=iter(lines), model_writer=file, vocab_size=40, model_type="bpe", minloglevel=2
+        )
+    expected = SentencePieceProcessor(str(folder / "tokenizer.model")).encode("the cat ran")
+    engine = Engine(folder, "cpu")
+    assert engine._target.tokenizer.encode("the cat ran")[-len(expected) :] == expected
+    assert len(engine.generate("the cat ran", 1).token_ids) == 1
+
+
+def test_tokenizer_files_with_a_bom_and_crlf(folder):
     for path in folder.glob("*.json"):
         path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
     clean, saved = (Checkpoint(str(path)).load_tokenizer() for path in (smollm2_folder(), folder))

@@ -8,7 +8,7 @@ import pytest
 import sabotage
 import torch
 
-from kogtune import trace as tracing
+from kogtune import outputs
 from kogtune.engine.backends import interpreting
 from kogtune.engine.backends.monokernel import MonokernelBackend
 from kogtune.engine.sampling import Sampling
@@ -56,10 +56,10 @@ def test_bench_prints_the_breakdown_and_writes_a_track_for_each_program(model, k
 
 
 def test_figures_outlive_a_file_that_cannot_be_written(model, kogtune_json, tmp_path, monkeypatch):
-    def full(*_):
+    def full(*_, **__):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(tracing, "write_whole", full)
+    monkeypatch.setattr(outputs, "write_whole", full)
     placed = model("mini-qwen3"), "--device", "cpu", "--backend", "portable"
     found = kogtune_json("bench", *placed, *BRIEFLY, "--trace", "-o", tmp_path / "trace.json")["trace"]
     assert "No space" in found["reason"]

@@ -1,5 +1,6 @@
 """Tuning with real worker processes."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -31,6 +32,7 @@ def test_tune_then_lookup_generate_and_bench(model, device, kogtune, kogtune_jso
     tuned = kogtune_json("tune", *placed, "--trials", 2)
     assert (tuned["trials"], tuned["new_trials"]) == (2, {"ok": 2})
     assert min(tuned["tokens_per_s"], tuned["default_tokens_per_s"]) > 0
+    assert str(model("llama2")) in kogtune("status").stdout  # a daemon would keep it fresh
     found = kogtune_json("lookup", *placed)
     assert (found["source"], found["config"]) == ("tuned", tuned["config"])
     assert Engine(model("llama2"), device).generate([1], 3).config_source == "tuned"
@@ -79,8 +81,10 @@ def test_each_baseline_is_compiled_for_its_own_fixed_shapes(model, kogtune_json,
         assert not any(isinstance(example, torch.SymInt) for examples in inputs for example in examples)
 
 
-def test_the_budget_ends_the_search(model, kogtune_json):
-    assert kogtune_json("tune", model("tiny"), "--device", "cpu", "--budget", "0.01s")["trials"] == 1
+def test_the_budget_ends_the_search_and_the_confirmation_is_announced(model, kogtune):
+    result = kogtune("tune", model("tiny"), "--device", "cpu", "--budget", "0.01s", "--json")
+    assert json.loads(result.stdout)["trials"] == 1
+    assert "outside --budget" in result.stderr
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
