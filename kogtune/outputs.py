@@ -11,15 +11,14 @@ from kogtune.engine.errors import KogtuneError
 def output_path(name: str | os.PathLike[str], store: Store) -> Path:
     """Return the path, or say now why it can't be written, before the work that may take minutes."""
     path = Path(os.path.expanduser(name))
-    folder = (real := Path(os.path.realpath(path))).parent
-    is_hard_link = os.path.exists(path) and store.exists() and path.samefile(store.path)
-    if is_hard_link or real == Path(os.path.realpath(store.path)):
+    folder = Path(os.path.realpath(path)).parent
+    if _is_store(path, store):
         raise KogtuneError(f"{path} is the store itself; name another file")
     if os.path.isdir(path):
         raise _cannot_write(path, "Is a directory")
     if not os.path.isdir(folder):
         raise _cannot_write(path, "No such file or directory")
-    if not all(os.access(each, os.W_OK) for each in ([path] * os.path.exists(path) + [folder] * _is_plain(path))):
+    if _is_read_only(path) or (_is_plain(path) and _is_read_only(folder)):
         raise _cannot_write(path, "it or its folder is read-only")
     return path
 
@@ -32,6 +31,17 @@ def write_output(path: Path, content: bytes) -> None:
             path.write_bytes(content)
     except OSError as error:
         raise _cannot_write(path, error.strerror) from None
+
+
+def _is_store(path: Path, store: Store) -> bool:
+    """Compare names too, as the store may not exist yet. Only `samefile` finds a hard link."""
+    if os.path.realpath(path) == os.path.realpath(store.path):
+        return True
+    return os.path.exists(path) and store.exists() and path.samefile(store.path)
+
+
+def _is_read_only(path: Path) -> bool:
+    return os.path.exists(path) and not os.access(path, os.W_OK)
 
 
 def _is_plain(path: Path) -> bool:
