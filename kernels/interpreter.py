@@ -26,8 +26,8 @@ class SharedAddress(NamedTuple):
     offset: int  # bytes
 
 
-def run_program(
-    kernel: triton.JITFunction, signature: Mapping[str, Any], arguments: tuple[Any, ...], program: int, programs: int
+def run_cta(
+    kernel: triton.JITFunction, signature: Mapping[str, Any], arguments: tuple[Any, ...], cta: int, ctas: int
 ) -> None:
     """Pointers come as `SharedAddress`es. After the first call, this process can't compile a kernel."""
     _take_over_triton()
@@ -46,8 +46,8 @@ def run_program(
         dtype = tl.str_to_ty(kind, None)
         return tl.tensor(TensorHandle(np.array([value or 0], interpreter._get_np_dtype(dtype)), dtype), dtype)
 
-    interpreter.interpreter_builder.set_grid_dim(programs, 1, 1)
-    interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
+    interpreter.interpreter_builder.set_grid_dim(ctas, 1, 1)
+    interpreter.interpreter_builder.set_grid_idx(cta, 0, 0)
     with np.errstate(all="ignore"):  # a GPU overflows in silence
         kernel(*map(on_device, (signature[name] for name in kernel.arg_names), arguments))
 

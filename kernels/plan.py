@@ -14,12 +14,12 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.dimensions import Dimensions, Matrix, ceil_div, power_of_two_above, round_up
-from kogtune.kernels.split import Split
+from kogtune.kernels.sharding import ShardingPlan
 
-BATCH = tl.constexpr(32)  # slots whose results a program holds at once
+GROUP_BLOCKS = tl.constexpr(32)  # slots whose results a program holds at once
 MMA_ROWS = tl.constexpr(16)  # the tensor cores take this many queries at once, and no fewer keys
 GROUP_WORDS = 4  # words are polled 16 bytes at a time
-TALLY_WORDS = tl.constexpr(16)  # from each program
+REDUCE_WORDS = tl.constexpr(16)  # from each program
 BUFFER_ALIGNMENT_WORDS = 64  # no two buffers share a cache line
 SWIZZLE_COLUMNS = 64  # the copy engine lays keys out for the tensor cores in runs of 128 bytes
 _MAX_HEAD_SPLITS = 16
@@ -40,9 +40,9 @@ class Buffers(NamedTuple):
     attended: int
     ffn_input: int
     activations: int
-    votes: int
+    candidates: int
     residual: int  # at full precision; each word is private to the program that owns its row
-    tallies: int
+    reductions: int
     end: int
 
 
@@ -52,7 +52,7 @@ class Tiled(Matrix):
 
     tile_rows: int
     tile_width: int
-    programs: int
+    ctas: int
 
     @property
     def bands(self) -> int:
@@ -61,14 +61,14 @@ class Tiled(Matrix):
     @property
     def cost(self) -> int:
         """The most tiles that one program takes, and the waits for their inputs."""
-        slots = ceil_div(self.bands, self.programs) * self.parts
+        slots = ceil_div(self.bands, self.ctas) * self.parts
         return (slots + _TILES_PER_WAIT) * ceil_div(self.width, self.tile_width)
 
 
 @dataclass(frozen=True)
 class Plan:
-    split: Split
-    programs: int  # in each lane
+    sharding: ShardingPlan
+    ctas: int  # in each lane
     tile_rows: int
     tile_width: int
     fold: bool = False  # a matrix may have taller, narrower tiles of the same size, if that costs less
@@ -76,11 +76,11 @@ class Plan:
 
     @property
     def dims(self) -> Dimensions:
-        return self.split.lane
+        return self.sharding.lane
 
     @property
-    def launch_programs(self) -> int:
-        return self.programs * self.split.local_lanes
+    def grid_size(self) -> int:
+        return self.ctas * self.sharding.local_lanes
 
     @cached_property
     def qkv(self) -> Tiled:
@@ -112,9 +112,9 @@ class Plan:
         return any(matrix.tile_rows != self.tile_rows for matrix in self.matrices)
 
     @property
-    def busy_programs(self) -> int:
+    def busy_ctas(self) -> int:
         """Programs from this index on are dealt no tile of any matrix."""
-        return min(self.programs, max(matrix.bands for matrix in self.matrices))
+        return min(self.ctas, max(matrix.bands for matrix in self.matrices))
 
     @property
     def padded_hidden(self) -> int:
@@ -124,7 +124,7 @@ class Plan:
     @property
     def head_splits(self) -> int:
         """How many programs may share the context of one query head."""
-        return max(1, min(self.programs // self.dims.heads, _MAX_HEAD_SPLITS))
+        return max(1, min(self.ctas // self.dims.heads, _MAX_HEAD_SPLITS))
 
     @property
     def key_width(self) -> int:
@@ -142,8 +142,8 @@ class Plan:
         Only those with weights do, as nothing else keeps a program's producer from running any number of steps ahead.
         """
         dims = self.dims
-        fits = self.has_ring and dims.group <= MMA_ROWS.value <= self.tile_keys and dims.heads <= self.programs
-        return min(self.busy_programs // dims.kv_heads, _MAX_STREAMED_SPLITS) if fits else 0
+        fits = self.has_ring and dims.group <= MMA_ROWS.value <= self.tile_keys and dims.heads <= self.ctas
+        return min(self.busy_ctas // dims.kv_heads, _MAX_STREAMED_SPLITS) if fits else 0
 
     @property
     def most_splits(self) -> int:
@@ -151,7 +151,7 @@ class Plan:
 
     @property
     def padded_lanes(self) -> int:
-        return power_of_two_above(self.split.lanes)
+        return power_of_two_above(self.sharding.lanes)
 
     @property
     def padded_splits(self) -> int:
@@ -178,9 +178,9 @@ class Plan:
             attended=dims.out.width,
             ffn_input=dims.hidden,
             activations=dims.ffn,
-            votes=2 * self.programs * GROUP_WORDS,
+            candidates=2 * self.ctas * GROUP_WORDS,
             residual=dims.hidden,
-            tallies=2 * self.programs * TALLY_WORDS.value,
+            reductions=2 * self.ctas * REDUCE_WORDS.value,
             end=0,
         )
         padded = (round_up(size, BUFFER_ALIGNMENT_WORDS) for size in sizes[:-1])
@@ -193,21 +193,21 @@ class Plan:
 
     def _folded(self, matrix: Matrix, fold: int) -> Tiled:
         rows, width = self.tile_rows * fold, self.tile_width // fold
-        return Tiled(**asdict(matrix), tile_rows=rows, tile_width=width, programs=self.programs)
+        return Tiled(**asdict(matrix), tile_rows=rows, tile_width=width, ctas=self.ctas)
 
 
 @triton.jit
-def slot_count(matrix: tl.constexpr, program: tl.tensor) -> tl.tensor:
-    return (matrix.bands + matrix.programs - 1 - program) // matrix.programs * matrix.parts
+def slot_count(matrix: tl.constexpr, cta: tl.tensor) -> tl.tensor:
+    return (matrix.bands + matrix.ctas - 1 - cta) // matrix.ctas * matrix.parts
 
 
 @triton.jit
-def slot_output(matrix: tl.constexpr, program: tl.tensor, slot: tl.tensor) -> tl.tensor:
+def slot_output(matrix: tl.constexpr, cta: tl.tensor, slot: tl.tensor) -> tl.tensor:
     """The first output of a slot. Gate and up rows for the same outputs take neighbouring slots."""
-    return (slot // matrix.parts * matrix.programs + program) * matrix.tile_rows
+    return (slot // matrix.parts * matrix.ctas + cta) * matrix.tile_rows
 
 
 @triton.jit
-def slot_row(matrix: tl.constexpr, program: tl.tensor, slot: tl.tensor) -> tl.tensor:
+def slot_row(matrix: tl.constexpr, cta: tl.tensor, slot: tl.tensor) -> tl.tensor:
     """The first row of a slot within its lane's matrix of one layer."""
-    return slot % matrix.parts * matrix.outputs + slot_output(matrix, program, slot)
+    return slot % matrix.parts * matrix.outputs + slot_output(matrix, cta, slot)

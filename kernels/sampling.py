@@ -1,6 +1,6 @@
 """Sampling as an argmax: the best of `logit + temperature * Gumbel noise` is an exact draw from the softmax.
 
-So no program needs another's logits, only its best candidate. The torch twin is engine/sampling.py.
+So no program needs another's logits, only its best candidate. The torch twin is engine/sampling/sampler.py.
 """
 
 import triton
@@ -47,11 +47,11 @@ def from_ordered(keys: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rank(scores: tl.tensor, ids: tl.tensor) -> tl.tensor:
+def pack_score(scores: tl.tensor, ids: tl.tensor) -> tl.tensor:
     """A 56-bit integer that orders candidates by score, and ties toward the lowest id as torch does."""
     return (ordered(scores) << ID_BITS) | (_ID_MASK - ids).to(tl.int64)
 
 
 @triton.jit
-def ranked_id(ranked: tl.tensor) -> tl.tensor:
+def unpack_id(ranked: tl.tensor) -> tl.tensor:
     return _ID_MASK - (ranked & _ID_MASK).to(tl.int32)

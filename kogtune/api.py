@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 
 from kogtune.db.store import Store
-from kogtune.engine.decoder import Decoder
 from kogtune.engine.errors import KogtuneError
-from kogtune.engine.marks import loading
-from kogtune.engine.reply import Reply, Stream
-from kogtune.engine.target import Options, resolve
+from kogtune.engine.loader.target import Options, resolve
+from kogtune.engine.runtime.decoder import Decoder
+from kogtune.engine.runtime.reply import Reply, Stream
+from kogtune.engine.tuning.device_locks import loading
 
 __all__ = ["Engine", "KogtuneError", "Reply", "Stream"]
 

@@ -5,20 +5,19 @@ import shutil
 from dataclasses import replace
 from functools import cache
 
-import checkpoints
-import laneformers
 import pytest
 import torch
 import transformers
-from browsers import browser, chromium  # noqa: F401 (fixtures)
 from click.testing import CliRunner
-from hosts import host  # noqa: F401 (a fixture)
 from hypothesis import settings
 
 from kogtune.cli import main
-from kogtune.engine.checkpoint import Checkpoint
-from kogtune.engine.target import Options, resolve
+from kogtune.engine.loader.checkpoint import Checkpoint
+from kogtune.engine.loader.target import Options, resolve
 from kogtune.probes.identity import host_devices
+from tests.support import checkpoints, laneformers
+from tests.support.browsers import browser, chromium  # noqa: F401 (fixtures)
+from tests.support.hosts import host  # noqa: F401 (a fixture)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -47,7 +46,7 @@ def db(tmp_path, monkeypatch):
 
 @pytest.fixture
 def nothing_shipped(monkeypatch):
-    for module in ("engine.startup", "history"):
+    for module in ("engine.tuning.selection", "fleet.history"):
         monkeypatch.setattr(f"kogtune.{module}.shipped_tunings", list)
 
 

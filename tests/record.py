@@ -1,8 +1,8 @@
 """Records tests/data on a Hopper GPU, so that the analysis and the search can be replayed without one.
 
 kogtune probe --json > tests/data/probe-h100.json
-python tests/record.py atomics tests/data/atomics-h100.npz
-python tests/record.py grid qwen3-0.6b > tests/data/grid-qwen3-0.6b.json
+python -m tests.record atomics tests/data/atomics-h100.npz
+python -m tests.record grid qwen3-0.6b > tests/data/grid-qwen3-0.6b.json
 """
 
 import json
@@ -13,15 +13,15 @@ from itertools import product
 
 import numpy as np
 
+from kogtune.bench.workload import Workload
 from kogtune.engine.backends.hopper import HopperBackend
-from kogtune.engine.target import Options, resolve
+from kogtune.engine.loader.target import Options, resolve
 from kogtune.kernels.hopper.config import HopperConfig
 from kogtune.probes.gpu import locality
 from kogtune.probes.gpu.harness import Gpu
 from kogtune.probes.identity import identify
-from kogtune.tuner.lab import Lab
-from kogtune.tuner.trial import Rig
-from kogtune.workload import Workload
+from kogtune.tuner.executor import LocalExecutor
+from kogtune.tuner.trial import TrialRunner
 
 WORKLOAD, BATCH, ADDRESSES = Workload(32, 48), 15, 256
 GRID = {
@@ -50,8 +50,10 @@ def grid(shape):
     def build(config):
         return HopperBackend.build(HopperConfig(**config), placement)
 
-    with Lab(partial(Rig, options, WORKLOAD), build, WORKLOAD.context, 30, BATCH) as lab:
-        trials = [trial for at in range(0, len(configs), BATCH) for trial in lab.try_batch(configs[at : at + BATCH])]
+    with LocalExecutor(partial(TrialRunner, options, WORKLOAD), build, WORKLOAD.context, 30, BATCH) as executor:
+        trials = [
+            trial for at in range(0, len(configs), BATCH) for trial in executor.try_batch(configs[at : at + BATCH])
+        ]
     header = {"shape": shape, "context": WORKLOAD.context, "columns": [*GRID, "tokens_per_s"]}
     rows = ([*(trial.config[name] for name in GRID), round(trial.tokens_per_s or 0, 1)] for trial in trials)
     print(json.dumps(header)[:-1] + ', "rows": [\n' + ",\n".join(map(json.dumps, rows)) + "\n]}")

@@ -1,6 +1,6 @@
 """Records what a release stores and offers, for test_released.py to hold every later version to.
 
-    python tests/released.py tests/data/released/COMMIT
+    python -m tests.released tests/data/released/COMMIT
 
 Run it on the release itself. Never edit or record again a folder that has been committed.
 """
@@ -16,12 +16,7 @@ from pathlib import Path
 from typing import get_args
 from unittest import mock
 
-import checkpoints
-import daemons
 import duckdb
-import recorded
-import servers
-from builds import CARDS
 from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -33,18 +28,21 @@ from kogtune.daemon.status import Status
 from kogtune.db.bundle import shipped_tunings
 from kogtune.db.records import CONTEXT_RANGES, Origin, Outcome, Trial
 from kogtune.db.store import Store
-from kogtune.engine import devices, target
-from kogtune.engine.backends import BACKENDS
-from kogtune.engine.families import read_spec
-from kogtune.engine.marks import Sign
-from kogtune.engine.placement import Placement, Rehearsal
-from kogtune.engine.shapes import SHAPES
+from kogtune.engine.backends.registry import BACKENDS
+from kogtune.engine.loader import target
+from kogtune.engine.loader.shapes import SHAPES
+from kogtune.engine.model.families import read_spec
+from kogtune.engine.parallel import devices
+from kogtune.engine.parallel.placement import Placement, Rehearsal
+from kogtune.engine.tuning.device_locks import LockKind
 from kogtune.kernels.common.tracing import phases
 from kogtune.kernels.hopper import config as hopper
 from kogtune.kernels.portable import config as portable
 from kogtune.probes.identity import Hardware
 from kogtune.probes.readings import Wiring
 from kogtune.server.protocol import ChatBody, CompletionBody
+from tests.support import checkpoints, daemons, recorded, servers
+from tests.support.builds import CARDS
 
 STORE = "store.duckdb"
 H100 = recorded.probe("h100").device
@@ -153,7 +151,7 @@ def declared_names():
         "shapes": list(SHAPES),
         "outcomes and origins": [*get_args(Outcome), *get_args(Origin)],
         "trace phases": list(phases(1)),
-        "lock offsets": [f"{sign.name}={sign.value}" for sign in Sign],
+        "lock offsets": [f"{sign.name}={sign.value}" for sign in LockKind],
     }
 
 

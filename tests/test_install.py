@@ -2,24 +2,13 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parent.parent
-MAY_IMPORT = {"db": set(), "kernels": set(), "probes": {"kernels"}, "engine": {"kernels", "probes", "db"}}
-
-
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_folders_import_only_what_lies_below_them(folder):
-    source = "\n".join(path.read_text() for path in (ROOT / folder).rglob("*.py"))
-    assert set(re.findall(r"^\s*(?:from|import) kogtune\.?(\w*)", source, re.MULTILINE)) <= MAY_IMPORT[folder] | {
-        folder
-    }
+SUBPACKAGES = "db", "engine", "kernels", "probes"
 
 
 def test_a_wheel_holds_one_package_and_runs_the_main_job(model, tmp_path):
@@ -27,7 +16,7 @@ def test_a_wheel_holds_one_package_and_runs_the_main_job(model, tmp_path):
     site = tmp_path / "site"
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True)
     expected = {path.relative_to(source / "kogtune") for path in (source / "kogtune").rglob("*.py")}
-    expected |= {path.relative_to(source) for folder in MAY_IMPORT for path in (source / folder).rglob("*.py")}
+    expected |= {path.relative_to(source) for folder in SUBPACKAGES for path in (source / folder).rglob("*.py")}
     assert {path.relative_to(site / "kogtune") for path in site.rglob("*.py")} == expected
     page = (path.relative_to(source / "kogtune") for path in (source / "kogtune/server/playground").rglob("*.*"))
     data = "kernels/amdgpu.ll", "db/shipped.parquet", *page

@@ -8,15 +8,15 @@ import struct
 
 import duckdb
 import pytest
-import recorded
-import released
-from released import plain
 
 from kogtune import Engine, probing
 from kogtune.daemon import settings
 from kogtune.daemon.status import Status
 from kogtune.db.store import Store
-from kogtune.engine.notes import Inbox
+from kogtune.engine.tuning.usage_reports import UsageReportReader
+from tests import released
+from tests.released import plain
+from tests.support import recorded
 
 RELEASES = sorted((recorded.DATA / "released").iterdir())
 
@@ -103,7 +103,7 @@ def test_the_daemons_settings_notes_and_status_read_the_same(release):
     folder = Store().folder
     notes = [read(path) for path in sorted(folder.glob("*.note"))]
     assert notes
-    assert lost(notes, [plain(note.model_dump()) for note in Inbox(folder).read()]) == []
+    assert lost(notes, [plain(note.model_dump()) for note in UsageReportReader(folder).read()]) == []
     status = read(folder / "status.json")
     assert lost(status, plain(Status.model_validate(status).model_dump())) == []
 

@@ -1,14 +1,1 @@
-"""Ways to decode, behind one interface."""
-
-from typing import Any
-
-from kogtune.engine.backends.base import Backend
-from kogtune.engine.backends.hopper import HopperBackend
-from kogtune.engine.backends.monokernel import MonokernelBackend
-from kogtune.engine.backends.plain import TorchBackend
-from kogtune.engine.backends.portable import PortableBackend
-
-# Fastest first, until tunings say otherwise.
-MONOKERNELS: tuple[type[MonokernelBackend[Any]], ...] = HopperBackend, PortableBackend
-BACKENDS: dict[str, type[Backend[Any]]] = {backend.name: backend for backend in MONOKERNELS}
-BACKENDS[TorchBackend.name] = TorchBackend
+"""Ways to decode, behind the interface in base.py."""

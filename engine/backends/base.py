@@ -7,10 +7,10 @@ from typing import ClassVar, Generic, TypeVar
 from torch import Tensor
 
 from kogtune.db.records import Parameters
-from kogtune.engine.placement import Placement
-from kogtune.engine.sampling import Sampling
-from kogtune.engine.spec import DType, ModelSpec
-from kogtune.engine.weights import Weights
+from kogtune.engine.model.spec import DType, ModelSpec
+from kogtune.engine.model.weights import Weights
+from kogtune.engine.parallel.placement import Placement
+from kogtune.engine.sampling.sampler import Sampler
 from kogtune.probes.identity import Device
 
 Config = TypeVar("Config")
@@ -85,7 +85,7 @@ class Backend(ABC, Generic[Config]):
         """The cache must hold every position before `start`. What it has past these tokens is spoiled."""
 
     @abstractmethod
-    def decode(self, prompt: Sequence[int], sampling: Sampling, cached: int = 0) -> Generator[int, None, None]:
+    def decode(self, prompt: Sequence[int], sampler: Sampler, cached: int = 0) -> Generator[int, None, None]:
         """The reply's tokens as they are made, an end token included. Closing the generator cancels.
 
         The cache already holds the prompt's `cached` first tokens, which are not all of them.

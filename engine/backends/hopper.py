@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kogtune.engine.backends.monokernel import KERNEL_DTYPES, MonokernelBackend
-from kogtune.engine.placement import Placement
+from kogtune.engine.parallel.placement import Placement
 from kogtune.kernels.common.parameters import lane_problem
 from kogtune.kernels.hopper.build import HopperBuild
 from kogtune.kernels.hopper.config import HopperConfig, default_config
@@ -20,13 +20,13 @@ class HopperBackend(MonokernelBackend[HopperConfig]):
 
     @staticmethod
     def default_config(placement: Placement) -> HopperConfig:
-        folding = replace(default_config(placement.split.lane, placement.lane_units), fold=True)
-        return replace(folding, fold=HopperBuild(placement.split, "bf16", folding).plan.is_folded)
+        folding = replace(default_config(placement.sharding.lane, placement.lane_units), fold=True)
+        return replace(folding, fold=HopperBuild(placement.sharding, "bf16", folding).plan.is_folded)
 
     @staticmethod
     def problem(config: HopperConfig, placement: Placement) -> str | None:
-        return config.problem(placement.lane_units) or lane_problem(config, placement.split)
+        return config.problem(placement.lane_units) or lane_problem(config, placement.sharding)
 
     @staticmethod
     def build(config: HopperConfig, placement: Placement) -> HopperBuild:
-        return HopperBuild(placement.split, KERNEL_DTYPES[placement.spec.dtype], config)
+        return HopperBuild(placement.sharding, KERNEL_DTYPES[placement.spec.dtype], config)

@@ -16,21 +16,21 @@ import torch
 from torch import Tensor
 
 from kogtune.db.records import Parameters
+from kogtune.engine.backends.arguments import RankArguments, Records
 from kogtune.engine.backends.base import Backend
-from kogtune.engine.backends.launching import GpuLauncher, Launcher
-from kogtune.engine.backends.placed import PlacedShard, Records
+from kogtune.engine.backends.launcher import GpuLauncher, Launcher
 from kogtune.engine.backends.workspace import Workspace
 from kogtune.engine.errors import KogtuneError, first_line
-from kogtune.engine.graphs import GraphedPrefill
-from kogtune.engine.placement import Placement
-from kogtune.engine.reference import Transformer, join_logits
-from kogtune.engine.sampling import Sampling
-from kogtune.engine.weights import Weights
+from kogtune.engine.model.weights import Weights
+from kogtune.engine.parallel.placement import Placement
+from kogtune.engine.reference.graphs import GraphedPrefill
+from kogtune.engine.reference.transformer import Transformer, join_logits
+from kogtune.engine.sampling.sampler import Sampler
 from kogtune.kernels.common.arguments import Peers
 from kogtune.kernels.common.build import Build, unsupported
 from kogtune.kernels.common.parameters import unplaced
-from kogtune.kernels.common.routes import RouteShape
 from kogtune.kernels.common.stopwatch import ENTRY_FIELDS
+from kogtune.kernels.common.sync.routes import RouteShape
 from kogtune.kernels.common.tracing import phases
 from kogtune.kernels.compiler import kernel_version
 from kogtune.kernels.hopper.config import HopperConfig
@@ -82,7 +82,7 @@ class MonokernelBackend(Backend[KernelConfig]):
         self._model = Transformer.with_cache(placement.spec, weights, capacity, dtype, empty=empty)
         can_graph = placement.device.is_gpu and not placement.device.is_amd and len(weights) == 1
         self._graphs = GraphedPrefill(self._model) if can_graph else None
-        self._shards = [PlacedShard(self._launcher, shard) for shard in self._model.shards]
+        self._ranks = [RankArguments(self._launcher, rank) for rank in self._model.ranks]
         self._chosen, self._cancel = empty((capacity,), torch.int32, None), empty((1,), torch.int32, None)
         self._bound: dict[Build, list[tuple[Any, ...]]] = {}
         self._workspaces: dict[RouteShape, list[Workspace] | Skipped] = {}
@@ -93,7 +93,7 @@ class MonokernelBackend(Backend[KernelConfig]):
             raise KogtuneError(problem)
         if (build := self.build(config, self._placement)) not in self._bound:
             self._launcher.prepare(build)
-            self._bound[build] = [build.bind(shard.model, shard.cache) for shard in self._shards]
+            self._bound[build] = [build.bind(rank.model, rank.cache) for rank in self._ranks]
         if isinstance(workspaces := self._workspaces_for(build.routes), Skipped):
             self.configure(unplaced(config))
         else:
@@ -106,13 +106,13 @@ class MonokernelBackend(Backend[KernelConfig]):
     def prefill(self, token_ids: Sequence[int], start: int = 0) -> None:
         (self._graphs or self._model).prefill(token_ids, start)
 
-    def decode(self, prompt: Sequence[int], sampling: Sampling, cached: int = 0) -> Generator[int, None, None]:
+    def decode(self, prompt: Sequence[int], sampler: Sampler, cached: int = 0) -> Generator[int, None, None]:
         self.prefill(prompt[cached:-1], cached)
-        token, records, most = prompt[-1], [Records()] * len(self._shards), self._launcher.max_steps
-        for done in range(0, sampling.max_tokens, most):
-            part = replace(sampling, max_tokens=min(sampling.max_tokens - done, most))
+        token, records, most = prompt[-1], [Records()] * len(self._ranks), self._launcher.max_steps
+        for done in range(0, sampler.max_tokens, most):
+            part = replace(sampler, max_tokens=min(sampler.max_tokens - done, most))
             token = yield from self._run(self._build, [token], len(prompt) - 1 + done, part, records)
-            if token in sampling.end_tokens:
+            if token in sampler.end_tokens:
                 return
 
     def abandon(self) -> None:
@@ -120,13 +120,13 @@ class MonokernelBackend(Backend[KernelConfig]):
 
     def logits(self, token_ids: Sequence[int], prefilled: int = 0) -> Tensor:
         self.prefill(token_ids[:prefilled])
-        vocab = min(self._placement.spec.dims.vocab, len(self._shards) * self._placement.split.shard_vocab)
+        vocab = min(self._placement.spec.dims.vocab, len(self._ranks) * self._placement.sharding.rank_vocab)
         result = torch.empty(len(token_ids) - prefilled, vocab, dtype=torch.float32)
         stride = min(max(_LOGITS_PER_LAUNCH // vocab, 1), self._launcher.max_steps)
         for start in range(prefilled, len(token_ids), stride):
             given = token_ids[start : start + stride]
-            logits = [shard.empty_logits(len(given)) for shard in self._shards]
-            for _ in self._run(self._build, given, start, Sampling(len(given)), [Records(it) for it in logits]):
+            logits = [rank.empty_logits(len(given)) for rank in self._ranks]
+            for _ in self._run(self._build, given, start, Sampler(len(given)), [Records(it) for it in logits]):
                 pass
             result[start - prefilled :][: len(given)] = join_logits(logits, vocab)
         return result
@@ -135,10 +135,10 @@ class MonokernelBackend(Backend[KernelConfig]):
         """Decode with a build that times itself. Gives `[shards, programs, steps, phases, a phase's entry]`."""
         build = replace(self._build, traced=True)
         self._launcher.prepare(build)
-        shape = build.plan.launch_programs, steps, len(phases(build.plan.dims.layers)), ENTRY_FIELDS.value
-        traces = [self._launcher.empty(shape, torch.int64, shard.device).zero_() for shard in self._shards]
+        shape = build.plan.grid_size, steps, len(phases(build.plan.dims.layers)), ENTRY_FIELDS.value
+        traces = [self._launcher.empty(shape, torch.int64, rank.device).zero_() for rank in self._ranks]
         self.prefill(prompt[:-1])
-        for _ in self._run(build, prompt[-1:], len(prompt) - 1, Sampling(steps), [Records(trace=it) for it in traces]):
+        for _ in self._run(build, prompt[-1:], len(prompt) - 1, Sampler(steps), [Records(trace=it) for it in traces]):
             pass
         return torch.stack([trace.cpu() for trace in traces])
 
@@ -146,7 +146,7 @@ class MonokernelBackend(Backend[KernelConfig]):
         """Configs share them where they can: a map is made once, and no config has better luck with its addresses."""
         if shape not in self._workspaces:
             started = time.perf_counter()
-            found = [Workspace.allocate(self._launcher, shape, shard.device) for shard in self._shards]
+            found = [Workspace.allocate(self._launcher, shape, rank.device) for rank in self._ranks]
             self.mapping_ms += (time.perf_counter() - started) * 1e3 if shape.copies > 1 else 0
             if unclear := next((it for it in found if isinstance(it, Skipped)), None):
                 log.warning("Buffer placement is off (%s), so decoding may be slower.", unclear.reason)
@@ -154,26 +154,26 @@ class MonokernelBackend(Backend[KernelConfig]):
         return self._workspaces[shape]
 
     def _run(
-        self, build: Build, given: Sequence[int], start: int, sampling: Sampling, records: Sequence[Records]
+        self, build: Build, given: Sequence[int], start: int, sampler: Sampler, records: Sequence[Records]
     ) -> Generator[int, None, int]:
         """Launch, yield each token as it appears in host memory, and return the last once every launch has ended."""
         launcher, chosen, cancel = self._launcher, self._chosen.numpy(), self._cancel.numpy()
-        chosen[: sampling.max_tokens], cancel[0] = _PENDING, 0
+        chosen[: sampler.max_tokens], cancel[0] = _PENDING, 0
         arguments = []
-        each_shard = zip(self._shards, self._bound[self._build], self._in_use, records, self._peers(), strict=True)
-        for shard, bound, workspace, kept, peers in each_shard:
-            request = shard.request(given, start, sampling, self._chosen, self._cancel, kept)
+        each_rank = zip(self._ranks, self._bound[self._build], self._in_use, records, self._peers(), strict=True)
+        for rank, bound, workspace, kept, peers in each_rank:
+            request = rank.request(given, start, sampler, self._chosen, self._cancel, kept)
             table = workspace.far if self._far else workspace.near
             arguments.append((*bound, request, workspace.words.zero_(), table, self._timeout_ms, peers))
         try:
             launcher.start(build, arguments, self._timeout_ms)
-            for step in range(sampling.max_tokens):
+            for step in range(sampler.max_tokens):
                 while chosen[step] == _PENDING and not launcher.has_ended():
                     time.sleep(_POLL_S)
                 if (token := int(chosen[step])) == _PENDING:
                     raise self._gave_up()
                 yield token
-                if token in sampling.end_tokens:
+                if token in sampler.end_tokens:
                     break
             return token
         except RuntimeError as error:  # a grid that can't be resident, or a fault on the GPU
@@ -188,22 +188,22 @@ class MonokernelBackend(Backend[KernelConfig]):
 
     def _peers(self) -> list[Peers]:
         """For each shard, with every inbox empty."""
-        split, rehearsal = self._placement.split, self._placement.rehearsal
-        if split.lanes == 1:
+        sharding, rehearsal = self._placement.sharding, self._placement.rehearsal
+        if sharding.lanes == 1:
             return [Peers((None,), None, first_lane=0, link_ns=0)]
-        size = (self._build.mail.words,)
-        inboxes = tuple(self._launcher.empty(size, torch.int32, shard.device).zero_() for shard in self._shards)
+        size = (self._build.peer_buffer.words,)
+        buffers = tuple(self._launcher.empty(size, torch.int32, rank.device).zero_() for rank in self._ranks)
         if rehearsal:  # what the first shard writes for another lands where that one's own words would
-            stride = split.local_lanes * self._build.mail.box_words
-            mirrors = tuple(inboxes[0][shard * stride :] for shard in range(split.shards))
-            return [Peers(mirrors, inboxes[0], first_lane=0, link_ns=round(rehearsal.link_us * 1e3))]
-        return [Peers(inboxes, inbox, shard * split.local_lanes, link_ns=0) for shard, inbox in enumerate(inboxes)]
+            stride = sharding.local_lanes * self._build.peer_buffer.box_words
+            mirrors = tuple(buffers[0][rank * stride :] for rank in range(sharding.ranks))
+            return [Peers(mirrors, buffers[0], first_lane=0, link_ns=round(rehearsal.link_us * 1e3))]
+        return [Peers(buffers, buffer, rank * sharding.local_lanes, link_ns=0) for rank, buffer in enumerate(buffers)]
 
     def _gave_up(self) -> KogtuneError:
         flags = [int(workspace.words[self._build.plan.buffers.abort]) for workspace in self._in_use]
         where = f" on XCD {max(flags) - 1}" if self._placement.device.is_amd else ""
         if len(flags) > 1:
-            where += f" in shard {', '.join(str(shard) for shard, flag in enumerate(flags) if flag)} of {len(flags)}"
+            where += f" in shard {', '.join(str(rank) for rank, flag in enumerate(flags) if flag)} of {len(flags)}"
         return KogtuneError(
             f"the kernel gave up{where} after waiting {self._timeout_ms} ms for one of its programs; "
             "try again, or raise KOGTUNE_WAIT_TIMEOUT_MS if the device is shared or under a debugger"

@@ -8,11 +8,11 @@ from functools import cache
 import triton
 from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
 
-from kogtune.engine.backends.interpreting import InterpreterLauncher
-from kogtune.engine.backends.launching import GpuLauncher, Launcher
+from kogtune.engine.backends.interpreter import InterpreterLauncher
+from kogtune.engine.backends.launcher import GpuLauncher, Launcher
 from kogtune.engine.backends.monokernel import KERNEL_DTYPES, MonokernelBackend
-from kogtune.engine.placement import Placement
-from kogtune.engine.spec import ModelSpec
+from kogtune.engine.model.spec import ModelSpec
+from kogtune.engine.parallel.placement import Placement
 from kogtune.kernels.common.parameters import lane_problem
 from kogtune.kernels.portable.build import PortableBuild
 from kogtune.kernels.portable.config import INTERPRETER_CARD, Card, PortableConfig, default_config, interpreter_config
@@ -53,18 +53,20 @@ class PortableBackend(MonokernelBackend[PortableConfig]):
 
     @staticmethod
     def default_config(placement: Placement) -> PortableConfig:
-        split, device = placement.split, placement.device
+        sharding, device = placement.sharding, placement.device
         if device.is_gpu:
-            return default_config(split.lane, card_of(placement))
-        return interpreter_config(split.lane, device.hardware.units, split.local_lanes * len(placement.devices))
+            return default_config(sharding.lane, card_of(placement))
+        return interpreter_config(sharding.lane, device.hardware.units, sharding.local_lanes * len(placement.devices))
 
     @staticmethod
     def problem(config: PortableConfig, placement: Placement) -> str | None:
-        return config.problem(card_of(placement)) or lane_problem(config, placement.split)
+        return config.problem(card_of(placement)) or lane_problem(config, placement.sharding)
 
     @staticmethod
     def build(config: PortableConfig, placement: Placement) -> PortableBuild:
-        return PortableBuild(placement.split, KERNEL_DTYPES[placement.spec.dtype], config, machine_of(placement.device))
+        return PortableBuild(
+            placement.sharding, KERNEL_DTYPES[placement.spec.dtype], config, machine_of(placement.device)
+        )
 
     @staticmethod
     def copied_bytes(spec: ModelSpec, device: Device) -> int:

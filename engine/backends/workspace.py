@@ -6,8 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from kogtune.engine.backends.launching import Launcher
-from kogtune.kernels.common.routes import PAGE_WORDS, RouteShape
+from kogtune.engine.backends.launcher import Launcher
+from kogtune.kernels.common.sync.routes import PAGE_WORDS, RouteShape
 from kogtune.probes.gpu.locality import aligned
 from kogtune.probes.results import Skipped
 

@@ -12,10 +12,10 @@ class Model(NamedTuple):
     down: Any
     head: Any
     embedding: Any  # [the shard's vocabulary, padded hidden]
-    qkv_gain: Any  # [layers, hidden]
-    gate_up_gain: Any  # [layers, hidden]
-    head_gain: Any  # [hidden]
-    qk_gain: Any  # [layers, 2, head_dim]
+    qkv_norm_weight: Any  # [layers, hidden]
+    gate_up_norm_weight: Any  # [layers, hidden]
+    head_norm_weight: Any  # [hidden]
+    qk_norm_weight: Any  # [layers, 2, head_dim]
     qkv_bias: Any  # each bias is [layers, rows]
     out_bias: Any
     gate_up_bias: Any
@@ -54,13 +54,13 @@ class Request(NamedTuple):
 class Peers(NamedTuple):
     """Never read if there is one lane."""
 
-    inboxes: Any  # a tuple, with each shard's
-    inbox: Any  # this shard's
+    buffers: Any  # a tuple, with each shard's
+    buffer: Any  # this shard's
     first_lane: Any
     link_ns: Any  # in a rehearsal, how long words take to arrive
 
 
-def signature(dtype: str, shards: int) -> dict[str, Any]:
+def signature(dtype: str, ranks: int) -> dict[str, Any]:
     """The types of the arguments that both kernels take, for weights of "bf16" or "fp16"."""
     stored = f"*{dtype}"
     return {
@@ -87,5 +87,5 @@ def signature(dtype: str, shards: int) -> dict[str, Any]:
         "workspace": "*i32",
         "route_table": "*i32",
         "timeout_ms": "i32",
-        "peers": Peers(inboxes=("*i32",) * shards, inbox="*i32", first_lane="i32", link_ns="u32"),
+        "peers": Peers(buffers=("*i32",) * ranks, buffer="*i32", first_lane="i32", link_ns="u32"),
     }

@@ -8,13 +8,13 @@ from typing import Any
 from triton.compiler import CompiledKernel
 
 from kogtune.kernels.common.arguments import Cache, Model
-from kogtune.kernels.common.mail import Mail
-from kogtune.kernels.common.routes import RouteShape
+from kogtune.kernels.common.sync.peer_buffer import PeerBuffer
+from kogtune.kernels.common.sync.routes import RouteShape
 from kogtune.kernels.compiler import Constants
 from kogtune.kernels.dimensions import Dimensions
 from kogtune.kernels.plan import Plan
 from kogtune.kernels.sampling import MAX_VOCAB
-from kogtune.kernels.split import MAX_LANES, Split
+from kogtune.kernels.sharding import MAX_LANES, ShardingPlan
 from kogtune.kernels.vendor import Machine
 
 MAX_HEAD_DIM = 256  # a warp holds one key, eight values to a thread
@@ -25,7 +25,7 @@ MAX_LAYERS = 250  # a program with rows in the head alone waits out a whole step
 class Build(Constants, ABC):
     """Everything that a kernel's code depends on."""
 
-    split: Split
+    sharding: ShardingPlan
     dtype: str  # "bf16" or "fp16"
     config: Any  # of the kernel's own type
     machine: Machine
@@ -37,16 +37,16 @@ class Build(Constants, ABC):
 
     @cached_property
     def routes(self) -> RouteShape:
-        return RouteShape.holding(self.split.local_lanes * self.plan.buffers.end, self.config.copies, self.machine)
+        return RouteShape.holding(self.sharding.local_lanes * self.plan.buffers.end, self.config.copies, self.machine)
 
     @cached_property
-    def mail(self) -> Mail:
-        return Mail(self.plan)
+    def peer_buffer(self) -> PeerBuffer:
+        return PeerBuffer(self.plan)
 
     @property
     def compile_options(self) -> dict[str, Any]:
         """The driver needn't run two cooperative launches side by side, and those on one GPU wait for each other."""
-        return self.machine.compile_options | {"launch_cooperative_grid": not self.split.crowded}
+        return self.machine.compile_options | {"launch_cooperative_grid": not self.sharding.crowded}
 
     @abstractmethod
     def compile(self) -> CompiledKernel:

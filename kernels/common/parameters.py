@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from kogtune.kernels.dimensions import Dimensions, ceil_div, power_of_two_above
-from kogtune.kernels.split import Split
+from kogtune.kernels.sharding import ShardingPlan
 
 WEIGHT_BYTES = 2
 
@@ -31,16 +31,16 @@ def stray_value(config: Any, choices: Mapping[str, tuple[Any, ...]], sm_count: i
     return None
 
 
-def may_relay(split: Split) -> bool:
+def may_relay(sharding: ShardingPlan) -> bool:
     """Delayed words must reach every lane as they are, and a rehearsal has nobody to relay them."""
-    return split.shards > 1 and split.whole.delay is None and not split.rehearsed
+    return sharding.ranks > 1 and sharding.whole.delay is None and not sharding.rehearsed
 
 
-def lane_problem(config: Any, split: Split) -> str | None:
+def lane_problem(config: Any, sharding: ShardingPlan) -> str | None:
     """Names a parameter that these lanes have no use for."""
-    if config.collective == "two-shot" and not may_relay(split):
+    if config.collective == "two-shot" and not may_relay(sharding):
         return "two-shot sums are for an ordinary model on several devices"
-    if config.grouped and 1 in (split.local_lanes, config.copies):
+    if config.grouped and 1 in (sharding.local_lanes, config.copies):
         return "grouping takes several lanes in one launch, and a copy of the buffers for each chiplet"
     return None
 
@@ -50,7 +50,7 @@ def unplaced(config: Any) -> Any:
     return replace(config, copies=1, grouped=False)
 
 
-def program_choices(dims: Dimensions, sm_count: int) -> tuple[int, ...]:
+def cta_count_choices(dims: Dimensions, sm_count: int) -> tuple[int, ...]:
     """Counts worth trying: every SM, or a few less if that deals the rows more evenly."""
     even = power_of_two_above(sm_count + 1) // 2
     fewest_for_hidden = ceil_div(ceil_div(dims.hidden, 8), ceil_div(dims.hidden, 8 * sm_count))
@@ -58,11 +58,11 @@ def program_choices(dims: Dimensions, sm_count: int) -> tuple[int, ...]:
     return tuple(sorted(count for count in counts if 2 * count > sm_count))
 
 
-def most_even_programs(dims: Dimensions, sm_count: int, tile_rows: int) -> int:
+def most_even_cta_count(dims: Dimensions, sm_count: int, tile_rows: int) -> int:
     """The fewest programs with which the busiest reads least of a layer."""
 
     def longest_share(programs: int) -> int:
         layer = dims.matrices[:-1]
         return sum(ceil_div(matrix.outputs, tile_rows * programs) * matrix.parts * matrix.width for matrix in layer)
 
-    return min(program_choices(dims, sm_count), key=longest_share)
+    return min(cta_count_choices(dims, sm_count), key=longest_share)

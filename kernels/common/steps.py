@@ -3,111 +3,111 @@
 import triton
 import triton.language as tl
 
-from kogtune.kernels.common.attention import attend
-from kogtune.kernels.common.election import HALT, elect
-from kogtune.kernels.common.filters import best_filtered, logits_row
-from kogtune.kernels.common.product import Operands, batch_at, multiply, my_slots
-from kogtune.kernels.common.program import Program
-from kogtune.kernels.common.residual import ATTENTION, FFN, add_module, embed, merge_lanes
+from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.ops.attention import attend
+from kogtune.kernels.common.ops.filters import best_filtered, logits_row
+from kogtune.kernels.common.ops.gemv import Operands, gemv, my_slots, tile_group_at
+from kogtune.kernels.common.ops.grid_argmax import HALT, grid_argmax
+from kogtune.kernels.common.ops.residual import ATTENTION, FFN, add_module, embed, merge_lanes
+from kogtune.kernels.common.sync.words import next_tag
 from kogtune.kernels.common.tracing import in_phase
-from kogtune.kernels.common.words import next_tag
-from kogtune.kernels.plan import BATCH
-from kogtune.kernels.sampling import noisy_scores, rank, ranked_id
+from kogtune.kernels.plan import GROUP_BLOCKS
+from kogtune.kernels.sampling import noisy_scores, pack_score, unpack_id
 
 
 @triton.jit
-def run_steps(program: Program) -> None:
-    request = program.request
-    tag, vote_tag, tallies, step, token = 1, 1, 0, 0, 0
+def run_steps(cta: CTA) -> None:
+    request = cta.request
+    tag, vote_tag, reductions, step, token = 1, 1, 0, 0, 0
     running = request.steps > 0
     # Hoisting every phase's indices out of this loop, or the next, would make the kernels spill.
     while tl.condition(running, disable_licm=True):
         position = request.start + step
         if step < request.given_count:
             token = tl.load(request.given + step)
-        embed(in_phase(program, step, "embed"), token, tag)
-        for layer in tl.range(program.plan.dims.layers, disable_licm=True):
-            project_qkv(in_phase(program, step, "qkv", layer), layer, tag)
-            attend(in_phase(program, step, "attention", layer), layer, position, tag)
-            project_out(in_phase(program, step, "out", layer), layer, tag)
-            project_gate_up(in_phase(program, step, "gate and up", layer), layer, tag)
-            project_down(in_phase(program, step, "down", layer), layer, tag)
+        embed(in_phase(cta, step, "embed"), token, tag)
+        for layer in tl.range(cta.plan.dims.layers, disable_licm=True):
+            project_qkv(in_phase(cta, step, "qkv", layer), layer, tag)
+            attend(in_phase(cta, step, "attention", layer), layer, position, tag)
+            project_out(in_phase(cta, step, "out", layer), layer, tag)
+            project_gate_up(in_phase(cta, step, "gate and up", layer), layer, tag)
+            project_down(in_phase(cta, step, "down", layer), layer, tag)
             tag = next_tag(tag)
-        best, cancelled = score_vocabulary(in_phase(program, step, "head"), step, tag)
-        voter = in_phase(program, step, "election")
+        best, cancelled = score_vocabulary(in_phase(cta, step, "head"), step, tag)
+        voter = in_phase(cta, step, "election")
         if request.filtered != 0:
-            kept, tallies = best_filtered(voter, step, tallies)
+            kept, reductions = best_filtered(voter, step, reductions)
             best = best * 0 + kept
-        winner = elect(voter, tl.where(cancelled, HALT, best), step, vote_tag)
+        winner = grid_argmax(voter, tl.where(cancelled, HALT, best), step, vote_tag)
 
         running = winner < HALT
         if running:
-            token = ranked_id(winner)
-            tl.store(request.chosen + step, token, mask=program.leads(), cache_modifier=".wt")
+            token = unpack_id(winner)
+            tl.store(request.chosen + step, token, mask=cta.leads(), cache_modifier=".wt")
             running = (step + 1 < request.steps) & (tl.load(request.is_end + token) == 0)
         tag, vote_tag, step = next_tag(tag), next_tag(vote_tag), step + 1
 
 
 @triton.jit
-def project_qkv(program: Program, layer: tl.tensor, tag: tl.tensor) -> None:
-    matrix: tl.constexpr = program.plan.qkv
-    model = program.model
-    operands = Operands(program.plan.buffers.layer_input, model.qkv, model.qkv_gain, model.qkv_bias)
-    for first in range(0, my_slots(program, matrix), BATCH):
-        batch = batch_at(program, matrix, first)
-        batch.publish(program, program.plan.buffers.qkv, multiply(program, batch, operands, layer, tag, None), tag)
-    program.exchange.end_phase()
+def project_qkv(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
+    matrix: tl.constexpr = cta.plan.qkv
+    model = cta.model
+    operands = Operands(cta.plan.buffers.layer_input, model.qkv, model.qkv_norm_weight, model.qkv_bias)
+    for first in range(0, my_slots(cta, matrix), GROUP_BLOCKS):
+        batch = tile_group_at(cta, matrix, first)
+        batch.publish(cta, cta.plan.buffers.qkv, gemv(cta, batch, operands, layer, tag, None), tag)
+    cta.exchange.end_phase()
 
 
 @triton.jit
-def project_out(program: Program, layer: tl.tensor, tag: tl.tensor) -> None:
-    operands = Operands(program.plan.buffers.attended, program.model.out, None, program.model.out_bias)
-    add_module(program, ATTENTION, operands, layer, tag, program.plan.buffers.ffn_input, tag)
+def project_out(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
+    operands = Operands(cta.plan.buffers.attended, cta.model.out, None, cta.model.out_bias)
+    add_module(cta, ATTENTION, operands, layer, tag, cta.plan.buffers.ffn_input, tag)
 
 
 @triton.jit
-def project_gate_up(program: Program, layer: tl.tensor, tag: tl.tensor) -> None:
-    matrix: tl.constexpr = program.plan.gate_up
-    model = program.model
-    operands = Operands(program.plan.buffers.ffn_input, model.gate_up, model.gate_up_gain, model.gate_up_bias)
-    for first in range(0, my_slots(program, matrix), BATCH):
-        batch = batch_at(program, matrix, first)
-        gate = multiply(program, batch, operands, layer, tag, None)
-        up = program.layouts.from_neighbour(gate)  # even slots hold gate rows, and only they are published
-        batch.publish(program, program.plan.buffers.activations, gate / (1.0 + tl.exp(-gate)) * up, tag)
-    program.exchange.end_phase()
+def project_gate_up(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
+    matrix: tl.constexpr = cta.plan.gate_up
+    model = cta.model
+    operands = Operands(cta.plan.buffers.ffn_input, model.gate_up, model.gate_up_norm_weight, model.gate_up_bias)
+    for first in range(0, my_slots(cta, matrix), GROUP_BLOCKS):
+        batch = tile_group_at(cta, matrix, first)
+        gate = gemv(cta, batch, operands, layer, tag, None)
+        up = cta.layouts.from_neighbour(gate)  # even slots hold gate rows, and only they are published
+        batch.publish(cta, cta.plan.buffers.activations, gate / (1.0 + tl.exp(-gate)) * up, tag)
+    cta.exchange.end_phase()
 
 
 @triton.jit
-def project_down(program: Program, layer: tl.tensor, tag: tl.tensor) -> None:
+def project_down(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
     """Its result is the input of the next round: the next layer, or the head."""
-    operands = Operands(program.plan.buffers.activations, program.model.down, None, program.model.down_bias)
-    add_module(program, FFN, operands, layer, tag, program.plan.buffers.layer_input, next_tag(tag))
+    operands = Operands(cta.plan.buffers.activations, cta.model.down, None, cta.model.down_bias)
+    add_module(cta, FFN, operands, layer, tag, cta.plan.buffers.layer_input, next_tag(tag))
 
 
 @triton.jit
-def score_vocabulary(program: Program, step: tl.tensor, tag: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def score_vocabulary(cta: CTA, step: tl.tensor, tag: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """This program's best candidates for the next token, ranked, and whether it saw the host cancel."""
-    matrix: tl.constexpr = program.plan.head
-    split: tl.constexpr = program.plan.split
-    buffers: tl.constexpr = program.plan.buffers
-    inputs: tl.constexpr = buffers.ffn_input if program.plan.dims.merges_lanes else buffers.layer_input
-    if program.plan.dims.merges_lanes:
-        merge_lanes(program, inputs, tag)
-    request = program.request
-    operands = Operands(inputs, program.model.head, program.model.head_gain, None)
+    matrix: tl.constexpr = cta.plan.head
+    sharding: tl.constexpr = cta.plan.sharding
+    buffers: tl.constexpr = cta.plan.buffers
+    inputs: tl.constexpr = buffers.ffn_input if cta.plan.dims.merges_lanes else buffers.layer_input
+    if cta.plan.dims.merges_lanes:
+        merge_lanes(cta, inputs, tag)
+    request = cta.request
+    operands = Operands(inputs, cta.model.head, cta.model.head_norm_weight, None)
     # Programs that each read the flag could disagree, so one reads it and says so with its vote.
-    cancelled = program.exchange.host_flag(request.cancel, program.leads())
-    best = batch_at(program, matrix, 0).zeros(tl.int64)
-    for first in range(0, my_slots(program, matrix), BATCH):
-        batch = batch_at(program, matrix, first)
-        scores = multiply(program, batch, operands, 0, tag, None)
-        ids, real = program.lane() * matrix.outputs + batch.outputs, batch.real
-        if split.lanes * matrix.outputs > split.whole.vocab:
-            real &= ids < split.whole.vocab
+    cancelled = cta.exchange.host_flag(request.cancel, cta.leads())
+    best = tile_group_at(cta, matrix, 0).zeros(tl.int64)
+    for first in range(0, my_slots(cta, matrix), GROUP_BLOCKS):
+        batch = tile_group_at(cta, matrix, first)
+        scores = gemv(cta, batch, operands, 0, tag, None)
+        ids, real = cta.lane() * matrix.outputs + batch.outputs, batch.real
+        if sharding.lanes * matrix.outputs > sharding.whole.vocab:
+            real &= ids < sharding.whole.vocab
         if (request.keep_logits | request.filtered) != 0:
-            tl.store(logits_row(program, step) + batch.outputs, scores, mask=batch.real)
+            tl.store(logits_row(cta, step) + batch.outputs, scores, mask=batch.real)
         if (request.temperature > 0.0) & (request.filtered == 0):
             scores = noisy_scores(request, step, ids, scores)
-        best = tl.where(real, tl.maximum(best, rank(scores, ids)), best)
+        best = tl.where(real, tl.maximum(best, pack_score(scores, ids)), best)
     return best, cancelled

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from kogtune.kernels.common.program import Exchange, Program
-from kogtune.kernels.common.routes import Routes
+from kogtune.kernels.common.cta import CTA, Exchange
 from kogtune.kernels.common.stopwatch import BEGAN, ENTRY_FIELDS, PEERS, Stopwatch
+from kogtune.kernels.common.sync.routes import Routes
 from kogtune.kernels.compiler import record
 
 LAYER_PHASES = "qkv", "attention", "out", "gate and up", "down"
@@ -27,30 +27,30 @@ _ENTRIES_PER_LAYER = tl.constexpr(len(LAYER_PHASES))
 
 
 @triton.jit
-def in_phase(program: Program, step: tl.tensor, name: tl.constexpr, layer: tl.tensor = 0) -> Program:
+def in_phase(cta: CTA, step: tl.tensor, name: tl.constexpr, layer: tl.tensor = 0) -> CTA:
     """The program, as the phase that begins now should see it."""
-    if program.watch.on:
-        layers: tl.constexpr = program.plan.dims.layers
-        entry = (tl.program_id(0) * program.request.steps + step) * _entry_of(None, layers)
+    if cta.watch.on:
+        layers: tl.constexpr = cta.plan.dims.layers
+        entry = (tl.program_id(0) * cta.request.steps + step) * _entry_of(None, layers)
         entry += _entry_of(name, layers) + layer * _ENTRIES_PER_LAYER
-        watch = Stopwatch(program.request.trace + entry * ENTRY_FIELDS, True, program.watch.machine)
+        watch = Stopwatch(cta.request.trace + entry * ENTRY_FIELDS, True, cta.watch.machine)
         tl.store(watch.entry + BEGAN, watch.now())
-        return Program(
-            program.model,
-            program.cache,
-            program.request,
-            program.peers,
-            program.seat,
-            program.tiles,
-            _TimedExchange(program.exchange, program.exchange.routes, program.config, watch),
-            program.layouts,
+        return CTA(
+            cta.model,
+            cta.cache,
+            cta.request,
+            cta.peers,
+            cta.where,
+            cta.tiles,
+            _TimedExchange(cta.exchange, cta.exchange.routes, cta.config, watch),
+            cta.layouts,
             watch,
-            program.plan,
-            program.mail,
-            program.config,
+            cta.plan,
+            cta.peer_buffer,
+            cta.config,
         )
     else:
-        return program
+        return cta
 
 
 @record

@@ -10,7 +10,7 @@ from triton.compiler import CompiledKernel
 from kogtune.kernels.common.arguments import Cache, Model, signature
 from kogtune.kernels.common.build import Build
 from kogtune.kernels.compiler import compile_for_hopper
-from kogtune.kernels.hopper import settled
+from kogtune.kernels.hopper import streamed_kv
 from kogtune.kernels.hopper.config import HopperConfig
 from kogtune.kernels.hopper.decode import decode
 from kogtune.kernels.hopper.ring import RingShape
@@ -28,7 +28,7 @@ class HopperBuild(Build):
     @cached_property
     def plan(self) -> Plan:
         config = self.config
-        return Plan(self.split, config.programs, config.warps, config.tile_width, config.fold, has_ring=True)
+        return Plan(self.sharding, config.programs, config.warps, config.tile_width, config.fold, has_ring=True)
 
     @property
     def ring(self) -> RingShape:
@@ -44,12 +44,12 @@ class HopperBuild(Build):
 
     def compile(self) -> CompiledKernel:
         sources = {name: self.ring.descriptor_type(getattr(self.plan, name), self.dtype) for name in _MATRICES}
-        sources |= dict.fromkeys(("keys", "values"), settled.descriptor_type_for(self.plan, self.ring, self.dtype))
-        types = sources | signature(self.dtype, self.split.shards) | {"build": self}
+        sources |= dict.fromkeys(("keys", "values"), streamed_kv.descriptor_type_for(self.plan, self.ring, self.dtype))
+        types = sources | signature(self.dtype, self.sharding.ranks) | {"build": self}
         return compile_for_hopper(decode, types, self.config.warps, self.config.evict_first, **self.compile_options)
 
     def bind(self, model: Model, cache: Cache) -> tuple[Any, ...]:
         matrices = ((getattr(self.plan, name), getattr(model, name)) for name in _MATRICES)
         sources = (self.ring.describe(matrix, rows, rows.numel() // rows.shape[-1]) for matrix, rows in matrices)
-        cached = (settled.describe(self.plan, self.ring, entries) for entries in (cache.k, cache.v))
+        cached = (streamed_kv.describe(self.plan, self.ring, entries) for entries in (cache.k, cache.v))
         return *sources, *cached, model, cache

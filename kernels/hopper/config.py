@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from kogtune.kernels.common.parameters import COMMON_CHOICES, WEIGHT_BYTES, most_even_programs, stray_value
+from kogtune.kernels.common.parameters import COMMON_CHOICES, WEIGHT_BYTES, most_even_cta_count, stray_value
 from kogtune.kernels.dimensions import Dimensions
 
 # Every parameter but `programs`, whose range comes from the card.
@@ -77,7 +77,7 @@ def default_config(dims: Dimensions, sm_count: int) -> HopperConfig:
         in_flight_kib=32,
         catch_up_kib=48,
         evict_first=True,
-        programs=most_even_programs(dims, sm_count, tile_rows=8),
+        programs=most_even_cta_count(dims, sm_count, tile_rows=8),
         warps=8,
         keys_per_thread=8,
         split_positions=256,

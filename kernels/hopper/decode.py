@@ -7,12 +7,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from kogtune.kernels.common.program import Program
-from kogtune.kernels.common.routes import find_routes
-from kogtune.kernels.common.seats import Seat, take_seat
+from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.steps import run_steps
 from kogtune.kernels.common.stopwatch import Stopwatch
-from kogtune.kernels.hopper import settled
+from kogtune.kernels.common.sync.cta_index import CTAIndex, find_cta_index
+from kogtune.kernels.common.sync.routes import find_routes
+from kogtune.kernels.hopper import streamed_kv
 from kogtune.kernels.hopper.exchange import HopperExchange
 from kogtune.kernels.hopper.layouts import HopperLayouts
 from kogtune.kernels.hopper.ring import PRODUCER_REGISTERS, Ring, allocate_ring
@@ -39,44 +39,55 @@ def decode(
 ) -> None:
     buffers: gl.constexpr = build.plan.buffers
     ring = allocate_ring(keys, gl.constexpr(build.ring))  # swizzled tiles need the strictest alignment
-    seat, routes = take_seat(find_routes(workspace, route_table, build), peers.inbox, build)
+    where, routes = find_cta_index(find_routes(workspace, route_table, build), peers.buffer, build)
     abort, counter = workspace + buffers.abort, routes.unrouted(buffers.counter)
-    exchange = HopperExchange(routes, abort, counter, seat.index, timeout_ms, build.config)
+    exchange = HopperExchange(routes, abort, counter, where.index, timeout_ms, build.config)
     tiles, layouts = RingTiles(ring), HopperLayouts(32 * gl.num_warps())
     watch = Stopwatch(request.trace, build.traced, build.machine)
-    program = Program(
-        model, cache, request, peers, seat, tiles, exchange, layouts, watch, build.plan, build.mail, build.config
+    cta = CTA(
+        model,
+        cache,
+        request,
+        peers,
+        where,
+        tiles,
+        exchange,
+        layouts,
+        watch,
+        build.plan,
+        build.peer_buffer,
+        build.config,
     )
-    context = settled.Context(keys, values, model.windows, build.config.stream_positions)
+    context = streamed_kv.Context(keys, values, model.windows, build.config.stream_positions)
     matrices = qkv, out, gate_up, down, head
     gl.warp_specialize(
-        [(consume, (program, ring)), (produce, (ring, matrices, context, seat, request.start))],
+        [(consume, (cta, ring)), (produce, (ring, matrices, context, where, request.start))],
         [1],
         [PRODUCER_REGISTERS],
     )
 
 
 @gluon.jit
-def consume(program: Program, ring: Ring) -> None:
-    run_steps(program)
-    if program.seat.index < program.plan.busy_programs:
+def consume(cta: CTA, ring: Ring) -> None:
+    run_steps(cta)
+    if cta.where.index < cta.plan.busy_ctas:
         ring.close()
 
 
 @gluon.jit
-def produce(ring: Ring, matrices: gl.tuple, context: settled.Context, seat: Seat, position: gl.tensor) -> None:
+def produce(ring: Ring, matrices: gl.tuple, context: streamed_kv.Context, where: CTAIndex, position: gl.tensor) -> None:
     """Tiles don't depend on the token, so the stream runs on into the next step until the ring closes."""
-    plan: gl.constexpr = seat.plan
+    plan: gl.constexpr = where.plan
     qkv, out, gate_up, down, head = matrices
     cursor = 0
-    live = seat.index < plan.busy_programs
+    live = where.index < plan.busy_ctas
     while live:
         for layer in range(plan.dims.layers):
-            cursor, live = stream_matrix(ring, seat, cursor, live, qkv, layer, gl.constexpr(plan.qkv))
+            cursor, live = stream_matrix(ring, where, cursor, live, qkv, layer, gl.constexpr(plan.qkv))
             if plan.streamed_splits > 0:
-                cursor, live = context.stream(ring, seat, cursor, live, layer, position)
-            cursor, live = stream_matrix(ring, seat, cursor, live, out, layer, gl.constexpr(plan.out))
-            cursor, live = stream_matrix(ring, seat, cursor, live, gate_up, layer, gl.constexpr(plan.gate_up))
-            cursor, live = stream_matrix(ring, seat, cursor, live, down, layer, gl.constexpr(plan.down))
-        cursor, live = stream_matrix(ring, seat, cursor, live, head, 0, gl.constexpr(plan.head))
+                cursor, live = context.stream(ring, where, cursor, live, layer, position)
+            cursor, live = stream_matrix(ring, where, cursor, live, out, layer, gl.constexpr(plan.out))
+            cursor, live = stream_matrix(ring, where, cursor, live, gate_up, layer, gl.constexpr(plan.gate_up))
+            cursor, live = stream_matrix(ring, where, cursor, live, down, layer, gl.constexpr(plan.down))
+        cursor, live = stream_matrix(ring, where, cursor, live, head, 0, gl.constexpr(plan.head))
         position += 1

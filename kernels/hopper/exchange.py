@@ -4,8 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from kogtune.kernels import vendor
-from kogtune.kernels.common.routes import Routes
-from kogtune.kernels.common.words import counter_increment
+from kogtune.kernels.common.sync.routes import Routes
+from kogtune.kernels.common.sync.words import counter_increment
 from kogtune.kernels.compiler import record
 from kogtune.kernels.hopper import ptx
 

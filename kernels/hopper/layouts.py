@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from kogtune.kernels.compiler import record
 from kogtune.kernels.hopper import ptx
-from kogtune.kernels.plan import BATCH
+from kogtune.kernels.plan import GROUP_BLOCKS
 
 
 @gluon.constexpr_function
@@ -50,7 +50,7 @@ class HopperLayouts:
     @gluon.jit
     def results(self, rows: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
         layout: gl.constexpr = result_layout(gl.num_warps())
-        row, slot = gl.arange(0, rows, gl.SliceLayout(1, layout)), gl.arange(0, BATCH, gl.SliceLayout(0, layout))
+        row, slot = gl.arange(0, rows, gl.SliceLayout(1, layout)), gl.arange(0, GROUP_BLOCKS, gl.SliceLayout(0, layout))
         return row[:, None], slot[None, :]
 
     @gluon.jit

@@ -4,15 +4,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from kogtune.kernels.common.product import Batch
-from kogtune.kernels.common.program import Program
-from kogtune.kernels.common.seats import Seat
+from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.ops.gemv import TileGroup
 from kogtune.kernels.common.stopwatch import Stopwatch
+from kogtune.kernels.common.sync.cta_index import CTAIndex
 from kogtune.kernels.compiler import record
-from kogtune.kernels.hopper import settled
+from kogtune.kernels.hopper import streamed_kv
 from kogtune.kernels.hopper.layouts import result_layout
 from kogtune.kernels.hopper.ring import Ring
-from kogtune.kernels.plan import BATCH, slot_count, slot_row
+from kogtune.kernels.plan import GROUP_BLOCKS, slot_count, slot_row
 
 _ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
@@ -20,7 +20,7 @@ _ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 @gluon.jit
 def stream_matrix(
     ring: Ring,
-    seat: Seat,
+    where: CTAIndex,
     cursor: gl.tensor,
     live: gl.tensor,
     source: tma.tensor_descriptor,
@@ -28,11 +28,11 @@ def stream_matrix(
     matrix: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
     """Producer: copy this program's tiles of one layer's matrix."""
-    slots = slot_count(matrix, seat.index)
-    for first in range(0, slots, BATCH):
+    slots = slot_count(matrix, where.index)
+    for first in range(0, slots, GROUP_BLOCKS):
         for column in range(0, matrix.width, matrix.tile_width):
-            for slot in range(first, gl.minimum(first + BATCH, slots)):
-                row = seat.block(layer) * matrix.rows + slot_row(matrix, seat.index, slot)
+            for slot in range(first, gl.minimum(first + GROUP_BLOCKS, slots)):
+                row = where.block(layer) * matrix.rows + slot_row(matrix, where.index, slot)
                 cursor, live = ring.fill(cursor, live, source, row, column)
     return cursor, live
 
@@ -44,14 +44,14 @@ class RingTiles:
     ring: Ring
 
     @gluon.jit
-    def begin(self, batch: Batch, weights: gl.tensor) -> gl.tensor:
+    def begin(self, batch: TileGroup, weights: gl.tensor) -> gl.tensor:
         return self.ring.consumer_cursor()
 
     @gluon.jit
     def accumulate(
         self,
         cursor: gl.tensor,
-        batch: Batch,
+        batch: TileGroup,
         weights: gl.tensor,
         start: gl.tensor,
         inputs: gl.tensor,
@@ -71,16 +71,16 @@ class RingTiles:
         return _add_to_slot(sums, batch.size - 1, partial), cursor
 
     @gluon.jit
-    def attend_settled(
+    def attend_streamed(
         self,
-        program: Program,
+        cta: CTA,
         layer: gl.tensor,
         position: gl.tensor,
         oldest: gl.tensor,
         splits: gl.tensor,
         tag: gl.tensor,
     ) -> gl.tensor:
-        return settled.attend(self.ring, program, layer, position, oldest, splits, tag)
+        return streamed_kv.attend(self.ring, cta, layer, position, oldest, splits, tag)
 
 
 @gluon.jit
@@ -93,5 +93,5 @@ def _fold_row(products: gl.tensor) -> gl.tensor:
 def _add_to_slot(sums: gl.tensor, slot: gl.tensor, partial: gl.tensor) -> gl.tensor:
     layout: gl.constexpr = result_layout(gl.num_warps())
     row_sums = gl.convert_layout(gl.sum(partial, 1), gl.SliceLayout(1, layout), assert_trivial=True)
-    thread = gl.arange(0, BATCH, gl.SliceLayout(0, layout))[None, :]
+    thread = gl.arange(0, GROUP_BLOCKS, gl.SliceLayout(0, layout))[None, :]
     return gl.where(thread == slot, sums + row_sums[:, None], sums)

@@ -10,7 +10,7 @@ from triton.compiler import CompiledKernel
 from kogtune.kernels.common.arguments import signature
 from kogtune.kernels.common.build import Build
 from kogtune.kernels.compiler import compile_for
-from kogtune.kernels.interpreter import run_program
+from kogtune.kernels.interpreter import run_cta
 from kogtune.kernels.plan import Plan
 from kogtune.kernels.portable.config import PortableConfig
 from kogtune.kernels.portable.decode import decode
@@ -22,7 +22,7 @@ class PortableBuild(Build):
 
     @cached_property
     def plan(self) -> Plan:
-        return Plan(self.split, self.config.programs, self.config.tile_rows, self.config.tile_width)
+        return Plan(self.sharding, self.config.programs, self.config.tile_rows, self.config.tile_width)
 
     @property
     def threads(self) -> int:
@@ -36,13 +36,13 @@ class PortableBuild(Build):
     def compile(self) -> CompiledKernel:
         return compile_for(self.machine.target, decode, self._signature, self.config.warps, **self.compile_options)
 
-    def interpret(self, arguments: tuple[Any, ...], program: int) -> None:
+    def interpret(self, arguments: tuple[Any, ...], cta: int) -> None:
         """Run one program to its end. It needs a process of its own, and the others running beside it."""
-        run_program(decode, self._signature, (*arguments, self), program, self.plan.launch_programs)
+        run_cta(decode, self._signature, (*arguments, self), cta, self.plan.grid_size)
 
     @property
     def _signature(self) -> dict[str, Any]:
-        return signature(self.dtype, self.split.shards) | {"build": self}
+        return signature(self.dtype, self.sharding.ranks) | {"build": self}
 
 
 def interpreter_entry() -> Callable[[PortableBuild, tuple[Any, ...], int], None]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kogtune.kernels.common.parameters import COMMON_CHOICES, WEIGHT_BYTES, most_even_programs, stray_value
+from kogtune.kernels.common.parameters import COMMON_CHOICES, WEIGHT_BYTES, most_even_cta_count, stray_value
 from kogtune.kernels.dimensions import Dimensions, power_of_two_above
 
 _OTHER_REGISTERS = 56  # indices, addresses and results; with fewer the kernel spills heavily
@@ -84,7 +84,7 @@ class PortableConfig:
 
 def default_config(dims: Dimensions, card: Card) -> PortableConfig:
     """Tiles as wide as the model's rows, and as many of them in flight as the card has room for."""
-    programs = most_even_programs(dims, card.sm_count, tile_rows=8)
+    programs = most_even_cta_count(dims, card.sm_count, tile_rows=8)
     widest = min(max(power_of_two_above(dims.hidden), 8 * card.warp_size), 2048)
     wanted = PortableConfig(
         tile_width=widest,

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from kogtune.kernels.common.program import Program
-from kogtune.kernels.common.routes import find_routes
-from kogtune.kernels.common.seats import take_seat
+from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.steps import run_steps
 from kogtune.kernels.common.stopwatch import Stopwatch
+from kogtune.kernels.common.sync.cta_index import find_cta_index
+from kogtune.kernels.common.sync.routes import find_routes
 from kogtune.kernels.portable.exchange import PortableExchange
 from kogtune.kernels.portable.layouts import PortableLayouts
 from kogtune.kernels.portable.tiles import RegisterTiles
@@ -26,11 +26,11 @@ def decode(
 ) -> None:
     buffers: tl.constexpr = build.plan.buffers
     config: tl.constexpr = build.config
-    seat, routes = take_seat(find_routes(workspace, route_table, build), peers.inbox, build)
+    where, routes = find_cta_index(find_routes(workspace, route_table, build), peers.buffer, build)
     abort, counter = workspace + buffers.abort, routes.unrouted(buffers.counter)
-    exchange = PortableExchange(routes, abort, counter, seat.index, timeout_ms, config, build.machine, build.threads)
-    tiles, layouts = RegisterTiles(seat.index, build), PortableLayouts(build.threads)
+    exchange = PortableExchange(routes, abort, counter, where.index, timeout_ms, config, build.machine, build.threads)
+    tiles, layouts = RegisterTiles(where.index, build), PortableLayouts(build.threads)
     watch = Stopwatch(request.trace, build.traced, build.machine)
     run_steps(
-        Program(model, cache, request, peers, seat, tiles, exchange, layouts, watch, build.plan, build.mail, config)
+        CTA(model, cache, request, peers, where, tiles, exchange, layouts, watch, build.plan, build.peer_buffer, config)
     )

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels import vendor
-from kogtune.kernels.common.routes import Routes
-from kogtune.kernels.common.words import TAG_MASK, counter_increment
+from kogtune.kernels.common.sync.routes import Routes
+from kogtune.kernels.common.sync.words import TAG_MASK, counter_increment
 from kogtune.kernels.compiler import record
 
 _TRIES_PER_CHECK = tl.constexpr(32)  # of the clock and the abort flag

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.compiler import record
-from kogtune.kernels.plan import BATCH
+from kogtune.kernels.plan import GROUP_BLOCKS
 
 
 @record
@@ -25,11 +25,11 @@ class PortableLayouts:
 
     @triton.jit
     def results(self, rows: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-        return tl.arange(0, rows)[:, None], tl.arange(0, BATCH)[None, :]
+        return tl.arange(0, rows)[:, None], tl.arange(0, GROUP_BLOCKS)[None, :]
 
     @triton.jit
     def from_neighbour(self, results: tl.tensor) -> tl.tensor:
-        _, odd = results.reshape(results.shape[0], BATCH // 2, 2).split()
+        _, odd = results.reshape(results.shape[0], GROUP_BLOCKS // 2, 2).split()
         return tl.interleave(odd, odd)
 
     @triton.jit

@@ -11,19 +11,19 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels import vendor
-from kogtune.kernels.common.product import Batch
+from kogtune.kernels.common.ops.gemv import TileGroup
 from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.compiler import record
-from kogtune.kernels.plan import BATCH, slot_output, slot_row
+from kogtune.kernels.plan import GROUP_BLOCKS, slot_output, slot_row
 
 
 @record
 class RegisterTiles:
-    program: tl.tensor  # its index in its lane
+    cta: tl.tensor  # its index in its lane
     build: tl.constexpr
 
     @triton.jit
-    def begin(self, batch: Batch, weights: tl.tensor) -> tl.tuple:
+    def begin(self, batch: TileGroup, weights: tl.tensor) -> tl.tuple:
         tiles = ()
         for slot in tl.static_range(tl.constexpr(self.build.config.tiles_ahead)):
             tiles += (self._load(batch, weights, slot, 0),)  # type: ignore[assignment]
@@ -33,7 +33,7 @@ class RegisterTiles:
     def accumulate(
         self,
         tiles: tl.tuple,
-        batch: Batch,
+        batch: TileGroup,
         weights: tl.tensor,
         start: tl.tensor,
         inputs: tl.tensor,
@@ -51,13 +51,13 @@ class RegisterTiles:
             for index in tl.static_range(ahead):
                 partial = tl.sum(tiles[index].to(tl.float32) * inputs, 1)
                 reloaded += (self._load(batch, weights, next_slot + index, next_start),)  # type: ignore[assignment]
-                is_slot = tl.arange(0, BATCH)[None, :] == slot + index
+                is_slot = tl.arange(0, GROUP_BLOCKS)[None, :] == slot + index
                 sums = tl.where(is_slot, sums + tl.sum(partial, 1)[:, None], sums)
             tiles = reloaded
         return sums, tiles
 
     @triton.jit
-    def _load(self, batch: Batch, weights: tl.tensor, slot: tl.tensor, start: tl.tensor) -> tl.tensor:
+    def _load(self, batch: TileGroup, weights: tl.tensor, slot: tl.tensor, start: tl.tensor) -> tl.tensor:
         """What a tile overhangs, and a tile past the batch's end, are zeros."""
         matrix: tl.constexpr = batch.matrix
         segment: tl.constexpr = self.build.segment
@@ -67,10 +67,10 @@ class RegisterTiles:
         )
         real = (slot < batch.size) & (start < matrix.width)
         if matrix.outputs % matrix.tile_rows != 0:
-            real &= slot_output(matrix, self.program, batch.first + slot) + row < matrix.outputs
+            real &= slot_output(matrix, self.cta, batch.first + slot) + row < matrix.outputs
         if matrix.padded_width % matrix.tile_width != 0:
             real &= start + column < matrix.padded_width
-        first_row = slot_row(matrix, self.program, batch.first + slot).to(tl.int64)
+        first_row = slot_row(matrix, self.cta, batch.first + slot).to(tl.int64)
         pointers = weights + (first_row * matrix.padded_width + start) + (row * matrix.padded_width + column)
         machine: tl.constexpr = self.build.machine
         return vendor.load_weights(machine, pointers, real, tl.constexpr(self.build.config.evict_first))

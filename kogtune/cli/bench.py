@@ -8,7 +8,7 @@ from kogtune.cli.output import lanes_line, print_fields, print_json, print_table
 
 if TYPE_CHECKING:
     from kogtune.db.store import Store
-    from kogtune.engine.target import Options
+    from kogtune.engine.loader.target import Options
     from kogtune.report.table import Table
 
 _TRACE_FILE = "kogtune-trace.json"
@@ -45,9 +45,9 @@ def bench(
     as_json: bool,
 ) -> None:
     """Time MODEL's decode, beside the memory ceiling measured in the same run."""
-    from kogtune.bench import bench as run
-    from kogtune.engine.marks import loading
-    from kogtune.workload import Workload
+    from kogtune.bench.run import bench as run
+    from kogtune.bench.workload import Workload
+    from kogtune.engine.tuning.device_locks import loading
 
     if baseline and options.rehearsal:
         raise click.UsageError("--baseline is a measurement on one GPU, and can't be set against a projection")

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @with_store
 def export(file: str, store: "Store", as_json: bool) -> None:
     """Write the current probes and tunings to FILE as Parquet, for hosts like this one."""
-    from kogtune.fleet import export_to
+    from kogtune.fleet.transfer import export_to
     from kogtune.outputs import output_path
 
     content = export_to(path := output_path(file, store), store)
@@ -35,7 +35,7 @@ def export(file: str, store: "Store", as_json: bool) -> None:
 @with_store
 def import_(file: str, store: "Store", as_json: bool) -> None:
     """Take the probes and tunings of an exported FILE that are new, or better than those here."""
-    from kogtune.fleet import PROBED_ALREADY, import_from
+    from kogtune.fleet.transfer import PROBED_ALREADY, import_from
 
     taken = import_from(Path(os.path.expanduser(file)), store)
     if as_json:

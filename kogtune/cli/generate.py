@@ -9,7 +9,7 @@ from kogtune.cli.output import print_json
 
 if TYPE_CHECKING:
     from kogtune.db.store import Store
-    from kogtune.engine.target import Options
+    from kogtune.engine.loader.target import Options
 
 log = logging.getLogger("kogtune")
 
@@ -43,11 +43,11 @@ def generate(
 
     --top-k, --top-p and --min-p default to the checkpoint's generation config, and apply above a temperature of 0.
     """
-    from kogtune.engine.controls import Controls
-    from kogtune.engine.decoder import Decoder
-    from kogtune.engine.marks import loading
-    from kogtune.engine.request import make_request
-    from kogtune.engine.target import resolve
+    from kogtune.engine.loader.target import resolve
+    from kogtune.engine.runtime.decoder import Decoder
+    from kogtune.engine.runtime.request import make_request
+    from kogtune.engine.sampling.params import SamplingParams
+    from kogtune.engine.tuning.device_locks import loading
 
     with loading(store.folder):
         target = resolve(options)
@@ -55,7 +55,7 @@ def generate(
         if not raw and not chat:
             log.warning("%s has no chat template, so it will continue the prompt as plain text.", target.source.name)
         content = [{"role": "user", "content": prompt}] if chat else prompt
-        make_request(target, content, max_tokens, Controls(**sampling))  # refuse it before loading weights
+        make_request(target, content, max_tokens, SamplingParams(**sampling))  # refuse it before loading weights
         engine = Decoder(target, store)
 
     with engine.stream(content, max_tokens, **sampling) as stream:

@@ -10,7 +10,7 @@ from kogtune.cli.output import print_fields, print_json, print_tables, settings
 if TYPE_CHECKING:
     from kogtune.db.records import Key, Parameters, Tuning
     from kogtune.db.store import Store
-    from kogtune.engine.target import Options, Target
+    from kogtune.engine.loader.target import Options, Target
 
 _with_context = click.option(
     "--context", type=click.IntRange(min=1), default=1, metavar="N", help="For requests of N tokens in all."
@@ -22,7 +22,7 @@ _with_context = click.option(
 @with_store
 def history(options: "Options", store: "Store", as_json: bool) -> None:
     """List MODEL's winners on this hardware, oldest first, and mark those in use."""
-    from kogtune.history import history as read
+    from kogtune.fleet.history import history as read
     from kogtune.report.table import Table, date
     from kogtune.report.tunings import difference, speed
 
@@ -56,7 +56,7 @@ def history(options: "Options", store: "Store", as_json: bool) -> None:
 @with_store
 def rollback(options: "Options", context: int, to: int | None, store: "Store", as_json: bool) -> None:
     """Go back to the config before the one in use, and pin it. Running engines follow."""
-    from kogtune.history import roll_back
+    from kogtune.fleet.history import roll_back
 
     _show(roll_back(_target(options), store, context, to), options, store, as_json)
 
@@ -68,19 +68,19 @@ def rollback(options: "Options", context: int, to: int | None, store: "Store", a
 @with_store
 def pin(options: "Options", context: int, release: bool, store: "Store", as_json: bool) -> None:
     """Keep the config in use: the daemon, `tune` and `import` leave it alone."""
-    from kogtune import history
+    from kogtune.fleet import history
 
     _show((history.release if release else history.pin)(_target(options), store, context), options, store, as_json)
 
 
 def _target(options: "Options") -> "Target":
-    from kogtune.engine.target import resolve
+    from kogtune.engine.loader.target import resolve
 
     return resolve(options, check_memory=False)
 
 
 def _show(tuning: "Tuning", options: "Options", store: "Store", as_json: bool) -> None:
-    from kogtune.history import release_command
+    from kogtune.tuner.pins import release_command
 
     if as_json:
         print_json(_to_json(tuning))

@@ -9,10 +9,10 @@ from kogtune.cli.output import lanes_line, print_fields, print_json, settings
 if TYPE_CHECKING:
     from kogtune.db.records import Tuning
     from kogtune.db.store import Store
-    from kogtune.engine.target import Options
-    from kogtune.prediction import Prediction
+    from kogtune.engine.loader.target import Options
     from kogtune.probes.identity import Device
     from kogtune.probes.results import Skipped
+    from kogtune.tuner.prediction import Prediction
 
 _LIMITS = {"stream": "memory bandwidth", "sync": "synchronisation"}
 
@@ -23,10 +23,10 @@ _LIMITS = {"stream": "memory bandwidth", "sync": "synchronisation"}
 @with_store
 def lookup(options: "Options", context: int, store: "Store", as_json: bool) -> None:
     """Say which config an engine would start with, why, and what speed the probes predict. Loads no weights."""
-    from kogtune.engine.startup import Tunings
-    from kogtune.engine.target import resolve
-    from kogtune.prediction import predict
+    from kogtune.engine.loader.target import resolve
+    from kogtune.engine.tuning.selection import Tunings
     from kogtune.probing import stored
+    from kogtune.tuner.prediction import predict
 
     tunings = Tunings(resolve(options, check_memory=False), store)
     target, choice = tunings.target, tunings.choose(context)

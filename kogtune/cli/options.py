@@ -11,7 +11,7 @@ import click
 from kogtune import durations
 
 if TYPE_CHECKING:
-    from kogtune.engine.target import Options
+    from kogtune.engine.loader.target import Options
 
 Command = Callable[..., None]
 
@@ -39,7 +39,7 @@ def with_model(command: Command) -> Command:
     @with_placement
     @wraps(command)
     def run(model: str, placed: dict[str, Any], **rest: Any) -> None:
-        from kogtune.engine.target import Options
+        from kogtune.engine.loader.target import Options
 
         command(options=Options(model, **placed), **rest)
 
@@ -79,7 +79,7 @@ def with_rehearsal(command: Command) -> Command:
     )
     @wraps(command)
     def run(options: "Options", rehearse_lanes: int | None, link_us: float | None, **rest: Any) -> None:
-        from kogtune.engine.placement import Rehearsal
+        from kogtune.engine.parallel.placement import Rehearsal
 
         if link_us is not None and (rehearse_lanes is None or math.isnan(link_us)):
             raise click.UsageError("--link-us takes a number, and goes with --rehearse-lanes")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def probe(quick: bool, store: "Store", as_json: bool) -> None:
     """Measure this host's GPUs and links (or its CPU), store the result, and say what has changed."""
     from kogtune import probing
-    from kogtune.engine.devices import opening_gpus
+    from kogtune.engine.parallel.devices import opening_gpus
     from kogtune.probes.identity import host_devices
     from kogtune.report import changes
     from kogtune.report.device import device_tables

@@ -9,7 +9,7 @@ from kogtune.cli.output import print_json
 
 if TYPE_CHECKING:
     from kogtune.db.store import Store
-    from kogtune.engine.target import Options
+    from kogtune.engine.loader.target import Options
 
 log = logging.getLogger("kogtune")
 
@@ -44,8 +44,8 @@ def serve(
     """Serve MODEL through OpenAI's protocol, with a playground at /."""
     if api_key is not None and not ((api_key := api_key.strip()) and api_key.isascii() and api_key.isprintable()):
         raise click.UsageError("the API key must be printable ASCII, and not empty")
-    from kogtune.engine.marks import loading
-    from kogtune.engine.target import resolve
+    from kogtune.engine.loader.target import resolve
+    from kogtune.engine.tuning.device_locks import loading
     from kogtune.server.model import ServedModel
     from kogtune.server.running import Server, bind, is_loopback, url_of
 

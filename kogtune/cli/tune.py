@@ -10,7 +10,7 @@ from kogtune.cli.output import lanes_line, print_fields, print_json, settings, s
 
 if TYPE_CHECKING:
     from kogtune.db.store import Store
-    from kogtune.engine.target import Options
+    from kogtune.engine.loader.target import Options
     from kogtune.tuner.tune import Outcome, Progress
 
 
@@ -43,7 +43,7 @@ def tune(
 
     Every trial is stored as it ends, so the next run goes on from where this one stopped.
     """
-    from kogtune.engine.notes import leave_tuning
+    from kogtune.engine.tuning.usage_reports import write_for_tuning
     from kogtune.tuner.tune import contestants, in_use
     from kogtune.tuner.tune import tune as run
 
@@ -59,7 +59,7 @@ def tune(
     outcome, tuning = outcomes[-1], outcomes[-1].tuning
     if not projected:
         with suppress(OSError, ValueError):  # the daemon can do without it; a path may not even be text
-            leave_tuning(store.folder, os.fspath(options.model), tuning)
+            write_for_tuning(store.folder, os.fspath(options.model), tuning)
     if options.backend is None or options.devices_are_open:
         backend, devices = in_use(options, store)
         if (backend, devices) != (tuning.key.backend, outcome.devices):

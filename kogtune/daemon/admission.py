@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kogtune.daemon.agenda import Item
+from kogtune.daemon.due_jobs import Item
 from kogtune.daemon.watch import Lease, Watch, usage_reader
-from kogtune.engine.notes import Note
+from kogtune.engine.tuning.usage_reports import UsageReport
 
 _PROBE_BYTES = 2 << 30
 
@@ -17,7 +17,7 @@ class Admission:
     layers: int | None  # None for all
 
 
-def admit(item: Item, notes: Sequence[Note], folder: Path, quiet_s: float) -> Admission | str:
+def admit(item: Item, reports: Sequence[UsageReport], folder: Path, quiet_s: float) -> Admission | str:
     """Or why it must wait. The cheap questions come first, as a serving host asks them all day."""
     watch = Watch(folder, item.devices)
     lease = watch.lease(processes=2 if item.finding else 1)  # a search has one more for its trials
@@ -29,7 +29,7 @@ def admit(item: Item, notes: Sequence[Note], folder: Path, quiet_s: float) -> Ad
         return reason
     # A killed job's memory takes a moment to come free, so a request must find its own without it.
     uuids = {device.uuid for device in item.devices}
-    spare = watch.engines() * max((note.spare_bytes for note in notes if uuids & set(note.uuids)), default=0)
+    spare = watch.engines() * max((report.spare_bytes for report in reports if uuids & set(report.uuids)), default=0)
     free = max(min(usage.free_bytes or 0 for usage in usages) - spare, 0)
     # A probe sizes its buffers by what is free, and may leave only a quarter.
     needs = item.finding.needed_bytes if item.finding else {None: _PROBE_BYTES + 3 * spare}

@@ -9,21 +9,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kogtune.daemon.agenda import Want
-from kogtune.daemon.errands import Done, Void
+from kogtune.bench.workload import Workload
+from kogtune.daemon.due_jobs import Want
+from kogtune.daemon.job_process import Done, Void
 from kogtune.daemon.settings import Settings
 from kogtune.daemon.survey import options_for
 from kogtune.daemon.watch import Lease, Watch, guarding
 from kogtune.db.store import Store
 from kogtune.engine.errors import KogtuneError
-from kogtune.engine.marks import Sign
-from kogtune.engine.target import Options
+from kogtune.engine.loader.target import Options
+from kogtune.engine.tuning.device_locks import LockKind
 from kogtune.probes.identity import identify
 from kogtune.probes.results import Skipped
 from kogtune.probing import probe as run_probe
-from kogtune.tuner.trial import Rig
+from kogtune.tuner.trial import TrialRunner
 from kogtune.tuner.tune import tune as run_tune
-from kogtune.workload import Workload
 
 _POLL_S = 0.001
 
@@ -40,7 +40,7 @@ def probe(path: Path, lease: Lease) -> Done | Void:
 
 def tune(path: Path, lease: Lease, want: Want, layers: int | None, settings: Settings) -> Done | Void:
     def work(store: Store) -> Done:
-        options, make_rig = replace(options_for(want), layers=layers), partial(_YieldingRig, lease)
+        options, make_rig = replace(options_for(want), layers=layers), partial(_YieldingRunner, lease)
         outcome = run_tune(options, store, settings.trials, settings.budget, want.context, None, make_rig, resume=True)
         speed = f"{outcome.tuning.tokens_per_s:,.1f} tokens/s" + (f" on {layers} layers" if layers else "")
         if outcome.promoted:
@@ -75,7 +75,7 @@ class _GuardedStore(Store):
         super()._insert(table, *rows)
 
 
-class _YieldingRig(Rig):
+class _YieldingRunner(TrialRunner):
     """Stops its own kernel, since that of a killed process runs on until the driver has cleared up after it."""
 
     def __init__(self, lease: Lease, options: Options, workload: Workload) -> None:
@@ -93,7 +93,7 @@ class _YieldingRig(Rig):
 def _enter(lease: Lease) -> Watch:
     """An engine shows its mark and then looks for ours. We do the reverse, so one always sees the other."""
     watch = Watch(lease.folder, lease.devices)
-    watch.host.show(Sign.JOB)
+    watch.host.show(LockKind.JOB)
     return watch
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from kogtune.daemon.admission import Admission, admit
-from kogtune.daemon.agenda import Item, Survey, Want, agenda, probe_subject, wants
 from kogtune.daemon.backoff import Backoff
-from kogtune.daemon.errands import Done, Errand, Void
+from kogtune.daemon.due_jobs import Item, Survey, Want, due_jobs, probe_subject, wants
+from kogtune.daemon.job_process import Done, JobProcess, Void
 from kogtune.daemon.reporter import Reporter
 from kogtune.daemon.settings import Settings
 from kogtune.daemon.signals import Signals
@@ -20,8 +20,8 @@ from kogtune.daemon.status import Line, Status, line_for, problem_lines
 from kogtune.daemon.watch import guarding
 from kogtune.db.store import Store
 from kogtune.engine.errors import KogtuneError, first_line
-from kogtune.engine.marks import Marks, Sign
-from kogtune.engine.notes import Inbox, Note
+from kogtune.engine.tuning.device_locks import DeviceLocks, LockKind
+from kogtune.engine.tuning.usage_reports import UsageReport, UsageReportReader
 from kogtune.engine.worker import Crashed
 
 log = logging.getLogger("kogtune")
@@ -38,7 +38,11 @@ _SURVEY, _IDLE = "survey", "idle"
 class Daemon:
     def __init__(self, store: Store, load_settings: Callable[[], Settings]) -> None:
         self._store, self._load_settings = store, load_settings
-        self._signals, self._inbox, self._reporter = Signals(), Inbox(store.folder), Reporter(store.folder)
+        self._signals, self._usage_reports, self._reporter = (
+            Signals(),
+            UsageReportReader(store.folder),
+            Reporter(store.folder),
+        )
         self._survey = Survey((), {}, {})
         self._survey_fault: str | None = None
         self._surveyed: object = None  # the wants, and the stamps of the store and of their configs, then
@@ -76,17 +80,17 @@ class Daemon:
     def cycle(self) -> float:
         """Returns how long to pause."""
         self._reload_if_asked()
-        notes = self._inbox.read()
-        wanted = wants(self._settings.located(), notes)
+        reports = self._usage_reports.read()
+        wanted = wants(self._settings.located(), reports)
         if not self._refresh_survey(list(wanted)):
             return _CYCLE_S
         started = time.process_time()
-        items = agenda(self._survey, wanted, self._settings, time.time())
+        items = due_jobs(self._survey, wanted, self._settings, time.time())
         for backoff in (self._failures, self._false_starts):
             backoff.keep_only({item.subject for item in items if item.trigger})
         lines, job = problem_lines(self._survey.problems, self._survey_fault), None
         for item in items:
-            line, admission = self._assess(item, notes, may_start=job is None)
+            line, admission = self._assess(item, reports, may_start=job is None)
             lines.append(line)
             job = (item, admission) if admission else job
         self._reporter.show(job[0].subject if job else _IDLE, lines)
@@ -139,7 +143,7 @@ class Daemon:
             self._bad_surveys.forget(_SURVEY)
         return True
 
-    def _assess(self, item: Item, notes: Sequence[Note], may_start: bool) -> tuple[Line, Admission | None]:
+    def _assess(self, item: Item, reports: Sequence[UsageReport], may_start: bool) -> tuple[Line, Admission | None]:
         if not item.trigger:
             return line_for(item, "ok"), None
         if failure := self._failures.holding(item.subject, time.monotonic()):
@@ -152,7 +156,7 @@ class Daemon:
         if not may_start:
             return line_for(item, "due", "another job comes first"), None
         try:
-            answer = admit(item, notes, self._store.folder, self._settings.quiet)
+            answer = admit(item, reports, self._store.folder, self._settings.quiet)
         except OSError as error:
             answer = f"engines' marks in {self._store.folder} can't be read ({error.strerror})"
         if isinstance(answer, str):
@@ -192,14 +196,14 @@ class Daemon:
 
     def _await(self, disturbance: Callable[[], str | None], timeout_s: float, function: str, *arguments: object) -> Any:
         """The errand's result, or a Void. It is killed as soon as there is a disturbance."""
-        with Errand(timeout_s, function, *arguments) as errand:
-            while not self._signals.wait(_POLL_S, errand):
+        with JobProcess(timeout_s, function, *arguments) as process:
+            while not self._signals.wait(_POLL_S, process):
                 if reason := "the daemon is stopping" if self._signals.stop else disturbance():
                     return Void(reason)
-                errand.check_deadline()
+                process.check_deadline()
                 self._reload_if_asked()
             try:
-                return errand.result()
+                return process.result()
             except Crashed:
                 if reason := disturbance():
                     return Void(reason)
@@ -215,10 +219,10 @@ def _config_stamp(model: str) -> tuple[int, int] | None:
     return status.st_mtime_ns, status.st_size
 
 
-def _sole_claim(store: Store) -> Marks:
+def _sole_claim(store: Store) -> DeviceLocks:
     try:
-        host = Marks(store.folder)
-        if not host.claim(Sign.DAEMON):
+        host = DeviceLocks(store.folder)
+        if not host.claim(LockKind.DAEMON):
             raise KogtuneError(f"another daemon is keeping the store {store.path}; `kogtune status` describes it")
     except OSError as error:
         cause = "its marks are read-only" if error.errno == errno.EBADF else error.strerror

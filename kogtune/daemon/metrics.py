@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, start_http_se
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kogtune.daemon.agenda import Trigger
+from kogtune.daemon.due_jobs import Trigger
 from kogtune.daemon.status import State, Status
 from kogtune.engine.errors import KogtuneError
 

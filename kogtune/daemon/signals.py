@@ -6,7 +6,7 @@ import signal
 from contextlib import ExitStack
 from typing import Self
 
-from kogtune.daemon.errands import Errand
+from kogtune.daemon.job_process import JobProcess
 
 
 class Signals:
@@ -26,9 +26,9 @@ class Signals:
     def __exit__(self, *_exception: object) -> None:
         self._undo.close()
 
-    def wait(self, timeout_s: float, errand: Errand | None = None) -> bool:
+    def wait(self, timeout_s: float, process: JobProcess | None = None) -> bool:
         """Until a signal comes or the errand has ended. Returns whether it has."""
-        ended = [errand.fileno()] if errand else []
+        ended = [process.fileno()] if process else []
         ready, _, _ = select.select([self._alarm, *ended], [], [], timeout_s)
         if self._alarm in ready:
             os.read(self._alarm, 1024)

@@ -7,12 +7,12 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from kogtune.daemon.agenda import Item, Trigger, Want, agenda, wants
+from kogtune.daemon.due_jobs import Item, Trigger, Want, due_jobs, wants
 from kogtune.daemon.settings import Settings
 from kogtune.db.file import write_whole
 from kogtune.db.store import Store
-from kogtune.engine.marks import Sign, engine_marks
-from kogtune.engine.notes import Inbox
+from kogtune.engine.tuning.device_locks import LockKind, engine_locks
+from kogtune.engine.tuning.usage_reports import UsageReportReader
 
 _FILE = "status.json"
 
@@ -63,11 +63,11 @@ def problem_lines(problems: Mapping[Want, str], survey_fault: str | None) -> lis
 def without_daemon(store: Store, settings: Settings) -> Status:
     from kogtune.daemon.survey import survey  # it imports torch
 
-    wanted = wants(settings, Inbox(store.folder).read())
+    wanted = wants(settings, UsageReportReader(store.folder).read())
     found = survey(list(wanted), store)
     lines = [
         line_for(item, "waiting", "no daemon is running") if item.trigger else line_for(item, "ok")
-        for item in agenda(found, wanted, settings, time.time())
+        for item in due_jobs(found, wanted, settings, time.time())
     ]
     return Status(running=False, doing="nothing", items=(*problem_lines(found.problems, None), *lines))
 
@@ -77,8 +77,8 @@ def publish(folder: Path, status: Status) -> None:
 
 
 def of_running_daemon(folder: Path) -> Status | None:
-    host = engine_marks(folder) if folder.is_dir() else None
-    if not host or not host.shows(Sign.DAEMON):
+    host = engine_locks(folder) if folder.is_dir() else None
+    if not host or not host.shows(LockKind.DAEMON):
         return None
     try:
         return Status.model_validate_json((folder / _FILE).read_bytes())

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kogtune.daemon.agenda import Finding, Survey, Want
+from kogtune.daemon.due_jobs import Finding, Survey, Want
 from kogtune.db.store import Store
-from kogtune.engine.cache import bytes_per_position
-from kogtune.engine.devices import opening_gpus
 from kogtune.engine.errors import KogtuneError
-from kogtune.engine.memory import needed_bytes
-from kogtune.engine.startup import Tunings
-from kogtune.engine.target import Options, Target, resolve
+from kogtune.engine.kvcache.cache import bytes_per_position
+from kogtune.engine.loader.memory import needed_bytes
+from kogtune.engine.loader.target import Options, Target, resolve
+from kogtune.engine.parallel.devices import opening_gpus
+from kogtune.engine.tuning.selection import Tunings
 from kogtune.probes.identity import Device, host_devices, identify, locator
 from kogtune.probing import usable_probe
 from kogtune.tuner.tune import workload_for
@@ -77,4 +77,4 @@ def _job_bytes(target: Target, layers: int | None) -> int:
     engine = needed_bytes(placement, target.backend.copied_bytes(spec, placement.device), context)
     # The accuracy check has an fp32 cache, and widens one matrix at a time. The allocator may keep two.
     check = context * bytes_per_position(spec, 4) + 2 * 4 * max(matrix.parameters for matrix in spec.dims.matrices)
-    return (engine + check // placement.split.shards) * placement.crowding + 2 * _PROCESS_BYTES
+    return (engine + check // placement.sharding.ranks) * placement.crowding + 2 * _PROCESS_BYTES

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from kogtune.engine.marks import Marks, Sign
+from kogtune.engine.tuning.device_locks import DeviceLocks, LockKind
 from kogtune.probes.readings import Locator, Usage
 from kogtune.probes.usage import watching_usage
 
@@ -29,8 +29,8 @@ class Lease:
 class Watch:
     def __init__(self, folder: Path, devices: Sequence[Locator]) -> None:
         self._folder, self._devices = folder, tuple(devices)
-        self.host = Marks(folder)
-        self._marks = [Marks(folder, device.uuid) for device in devices]
+        self.host = DeviceLocks(folder)
+        self._locks = [DeviceLocks(folder, device.uuid) for device in devices]
 
     def lease(self, processes: int) -> Lease:
         """Take it before asking whether the devices are free, so that no request falls between the two."""
@@ -38,33 +38,33 @@ class Watch:
 
     def engine_at_work(self, lease: Lease) -> str | None:
         """Now, or at any time since the lease. This takes microseconds."""
-        if self.host.shows(Sign.BUSY):
+        if self.host.shows(LockKind.BUSY):
             return "an engine is loading"
-        if any(marks.shows(Sign.BUSY) for marks in self._marks):
+        if any(locks.shows(LockKind.BUSY) for locks in self._locks):
             return "an engine is serving a request"
         return "an engine was at work" if self._last_busy_ns() != lease.last_busy_ns else None
 
     def engine_unsettled(self, quiet_s: float) -> str | None:
-        for marks in self._marks:
+        for locks in self._locks:
             # abs: a clock that was set back mustn't stall the daemon
-            if marks.seats_taken() and abs(time.time_ns() - marks.last_busy_ns()) < quiet_s * 1e9:
+            if locks.engine_count() and abs(time.time_ns() - locks.last_busy_ns()) < quiet_s * 1e9:
                 return f"an engine has had a request in the last {quiet_s:g} s"
         return None
 
     def engines(self) -> int:
         """The most on one device."""
-        return max(marks.seats_taken() for marks in self._marks)
+        return max(locks.engine_count() for locks in self._locks)
 
     def stranger(self, usages: Sequence[Usage], own_processes: int) -> str | None:
         """What else bars a job, or spoils its timings. With no processes of our own, the GPU must be at rest."""
-        for device, marks, usage in zip(self._devices, self._marks, usages, strict=True):
-            if device.is_gpu and (reason := _stranger(usage, marks.seats_taken(), own_processes)):
+        for device, locks, usage in zip(self._devices, self._locks, usages, strict=True):
+            if device.is_gpu and (reason := _stranger(usage, locks.engine_count(), own_processes)):
                 cure = "; install ROCm's amdsmi package" if device.is_amd and usage == Usage() else ""
                 return f"{device.address} {reason}{cure}"
         return None
 
     def _last_busy_ns(self) -> tuple[int, ...]:
-        return tuple(marks.last_busy_ns() for marks in (self.host, *self._marks))
+        return tuple(locks.last_busy_ns() for locks in (self.host, *self._locks))
 
 
 @contextmanager

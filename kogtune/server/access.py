@@ -7,7 +7,7 @@ import secrets
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from kogtune.engine.request import TOO_LONG
+from kogtune.engine.runtime.request import TOO_LONG
 from kogtune.server.errors import ApiError
 
 UPLOAD_TIMEOUT_S = 30

@@ -13,7 +13,7 @@ from kogtune.server.delivery import Delivery, outcome_of
 from kogtune.server.errors import ApiError, json_response
 from kogtune.server.model import ServedModel
 from kogtune.server.protocol import Body, ChatBody, CompletionBody
-from kogtune.server.turns import Turns
+from kogtune.server.turns import AsyncEngine
 
 _PLAYGROUND = {
     "/": ("index.html", "text/html"),
@@ -25,8 +25,8 @@ _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; 
 
 
 class Routes:
-    def __init__(self, model: ServedModel, turns: Turns, api_key: str | None) -> None:
-        self._model, self._turns, self._api_key = model, turns, api_key
+    def __init__(self, model: ServedModel, engine: AsyncEngine, api_key: str | None) -> None:
+        self._model, self._engine, self._api_key = model, engine, api_key
         self._started, self._uploads = int(time.time()), Uploads(model.max_context)
 
     def app(self) -> FastAPI:
@@ -57,20 +57,20 @@ class Routes:
         return json_response(self._card())
 
     async def health(self) -> Response:
-        if fault := self._turns.fault:
+        if fault := self._engine.fault:
             return json_response({"status": "faulted", "reason": fault}, 503)
         return json_response({"status": "ok"})
 
     async def metrics(self) -> Response:
-        return Response(generate_latest(self._turns.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(self._engine.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _answer(self, request: Request, kind: type[Body]) -> Response:
         try:
             require_access(request, self._api_key)
-            self._turns.require_room()  # before the body takes any memory
-            return Delivery(self._turns, kind, await self._uploads.read(request), self._model.name)
+            self._engine.require_room()  # before the body takes any memory
+            return Delivery(self._engine, kind, await self._uploads.read(request), self._model.name)
         except ApiError as error:
-            self._turns.metrics.count_request(outcome_of(error))
+            self._engine.metrics.count_request(outcome_of(error))
             raise
 
     def _card(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from collections.abc import Collection, Generator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from kogtune.server.fragments import Buffer, Fragment, visible_text
+from kogtune.engine.text.fragments import Buffer, Fragment, visible_text
 from kogtune.server.nesting import MAX_DEPTH
 
 SPACE = string.whitespace

@@ -9,10 +9,10 @@ from starlette.types import Receive, Scope, Send
 
 from kogtune.server.errors import ApiError, json_response
 from kogtune.server.metrics import Outcome
-from kogtune.server.model import Delta, Ending, Order
+from kogtune.server.model import Delta, ParsedRequest, RequestOutput
 from kogtune.server.protocol import Body
 from kogtune.server.responses import Json, Shapes
-from kogtune.server.turns import Event, Turns
+from kogtune.server.turns import AsyncEngine, Event
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -25,11 +25,11 @@ _EVENTS_PER_WRITE = 256  # a reader that is far behind mustn't keep the event lo
 class Delivery(Response):
     """Unlike a `StreamingResponse`, it settles its status only at the first token, so an early failure has its own."""
 
-    def __init__(self, turns: Turns, kind: type[Body], content: bytes, model_name: str) -> None:
+    def __init__(self, engine: AsyncEngine, kind: type[Body], content: bytes, model_name: str) -> None:
         super().__init__()
-        self._metrics, self._model_name = turns.metrics, model_name
+        self._metrics, self._model_name = engine.metrics, model_name
         self._events: asyncio.Queue[Event] = asyncio.Queue()  # never longer than the reply
-        self._work = turns.admit(kind, content, self._events.put_nowait)
+        self._work = engine.admit(kind, content, self._events.put_nowait)
         self._outcome: Outcome = "cancelled"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -45,15 +45,15 @@ class Delivery(Response):
 
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            order = await self._next()
-            assert isinstance(order, Order)
-            shapes, deltas = Shapes(order, self._model_name), []
-            while isinstance(event := await self._next(), Delta) and not order.body.stream:
+            parsed = await self._next()
+            assert isinstance(parsed, ParsedRequest)
+            shapes, deltas = Shapes(parsed, self._model_name), []
+            while isinstance(event := await self._next(), Delta) and not parsed.body.stream:
                 deltas.append(event)
         except ApiError as error:
             return await error.response()(scope, receive, send)
-        if not order.body.stream:
-            assert isinstance(event, Ending)
+        if not parsed.body.stream:
+            assert isinstance(event, RequestOutput)
             return await json_response(shapes.whole(deltas, event))(scope, receive, send)
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         async for text in self._stream(shapes, event):
@@ -71,7 +71,7 @@ class Delivery(Response):
                     chunks = []
                     await asyncio.sleep(0)
                 event = await self._next()
-            assert isinstance(event, Ending)
+            assert isinstance(event, RequestOutput)
             chunks += shapes.closing(event)
         except ApiError as error:
             chunks.append(error.to_json())
@@ -82,7 +82,7 @@ class Delivery(Response):
         if isinstance(event, ApiError):
             self._outcome = outcome_of(event)
             raise event
-        if isinstance(event, Ending):
+        if isinstance(event, RequestOutput):
             self._outcome = "completed"
         return event
 

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from kogtune.engine.reply import Reply
+from kogtune.engine.runtime.reply import Reply
 
 Outcome = Literal["completed", "cancelled", "refused", "queue_full", "failed"]
 

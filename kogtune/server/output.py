@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
+from kogtune.engine.text.fragments import Fragment, visible_text
+from kogtune.engine.text.stops import StopScanner
 from kogtune.server.calls import ToolCall, ToolParser
-from kogtune.server.fragments import Fragment, visible_text
-from kogtune.server.stops import StopScanner
 
 
 class OutputParser:

@@ -15,8 +15,8 @@ from pydantic import (
     model_validator,
 )
 
-from kogtune.engine.controls import Controls
 from kogtune.engine.errors import KogtuneError
+from kogtune.engine.sampling.params import SamplingParams
 from kogtune.server.errors import ApiError
 from kogtune.server.nesting import load_json
 from kogtune.server.neutral import is_neutral
@@ -139,7 +139,7 @@ class Body(_Part):
     @classmethod
     def _is_in_range(cls, value: Any, field: ValidationInfo) -> Any:
         try:
-            Controls(**{str(field.field_name): value})
+            SamplingParams(**{str(field.field_name): value})
         except KogtuneError as error:
             raise ValueError(str(error)) from None
         return value

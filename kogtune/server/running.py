@@ -12,7 +12,7 @@ from kogtune.engine.errors import KogtuneError
 from kogtune.server.app import Routes
 from kogtune.server.connections import ACCEPT_BATCH, IDLE_TIMEOUT_S, Connection, Connections, connection_limit
 from kogtune.server.model import ServedModel
-from kogtune.server.turns import Turns
+from kogtune.server.turns import AsyncEngine
 
 _GRACE_S = 5  # for replies that are under way when a signal comes
 _LAST_WORDS_S = 0.5  # to tell their clients why they end
@@ -49,9 +49,9 @@ def url_of(bound: socket.socket) -> str:
 
 class Server(uvicorn.Server):
     def __init__(self, model: ServedModel, waiting_limit: int, api_key: str | None) -> None:
-        self._turns, self._connections = Turns(model, waiting_limit), Connections(connection_limit())
+        self._engine, self._connections = AsyncEngine(model, waiting_limit), Connections(connection_limit())
         config = uvicorn.Config(
-            Routes(model, self._turns, api_key).app(),
+            Routes(model, self._engine, api_key).app(),
             lifespan="off",
             ws="none",
             http=partial(Connection, self._connections),  # type: ignore[arg-type]
@@ -86,13 +86,13 @@ class Server(uvicorn.Server):
         """uvicorn's own timeout would cancel each handler, which logs a traceback and answers in plain text."""
         draining = asyncio.create_task(super().shutdown(sockets))
         await asyncio.wait([draining], timeout=_GRACE_S)
-        await self._turns.dismiss()
+        await self._engine.dismiss()
         await self._let_handlers_end()
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await self._let_handlers_end()
         await draining
-        self._turns.close()
+        self._engine.close()
 
     async def _let_handlers_end(self) -> None:
         if self.server_state.tasks:

@@ -10,7 +10,7 @@ from typing import TypeVar
 from kogtune.engine.errors import first_line
 from kogtune.server.errors import ApiError
 from kogtune.server.metrics import Metrics
-from kogtune.server.model import Delta, Ending, Order, ServedModel
+from kogtune.server.model import Delta, ParsedRequest, RequestOutput, ServedModel
 from kogtune.server.protocol import Body
 
 log = logging.getLogger("kogtune")
@@ -18,11 +18,13 @@ log = logging.getLogger("kogtune")
 _RECHECK_S = 5.0  # between tries of a device that has failed
 _TOKENIZING_THREADS = 2  # one long prompt holds up no other, and many don't multiply the memory
 
-Event = Order | Delta | Ending | ApiError  # a request's come in this order, and end with one of the last two
+Event = (
+    ParsedRequest | Delta | RequestOutput | ApiError
+)  # a request's come in this order, and end with one of the last two
 Result = TypeVar("Result")
 
 
-class Turns:
+class AsyncEngine:
     """Only the event loop may call this."""
 
     def __init__(self, model: ServedModel, waiting_limit: int) -> None:
@@ -61,12 +63,12 @@ class Turns:
     async def _serve(self, kind: type[Body], content: bytes, post: Callable[[Event], None]) -> None:
         loop = asyncio.get_running_loop()
         try:
-            order = await loop.run_in_executor(self._tokenizing, self._model.prepare, kind, content)
-            post(order)
+            parsed = await loop.run_in_executor(self._tokenizing, self._model.prepare, kind, content)
+            post(parsed)
             try:
-                post(await self._in_turn(self._answer, order, lambda delta: loop.call_soon_threadsafe(post, delta)))
+                post(await self._in_turn(self._answer, parsed, lambda delta: loop.call_soon_threadsafe(post, delta)))
             finally:
-                order.request.abandoned.set()
+                parsed.request.abandoned.set()
         except ApiError as error:
             post(error)
         except Exception as error:  # its message could quote the prompt
@@ -90,13 +92,13 @@ class Turns:
 
     # The rest run on the engine's thread, where a fault is seen even if its request has been cancelled.
 
-    def _answer(self, order: Order, send: Callable[[Delta], None]) -> Ending:
+    def _answer(self, parsed: ParsedRequest, send: Callable[[Delta], None]) -> RequestOutput:
         with self._noting_faults():
-            ending = self._model.answer(order, send)
-        if ending.reply.token_ids:
+            output = self._model.answer(parsed, send)
+        if output.reply.token_ids:
             self.fault = None
-        self.metrics.count_reply(len(order.request.prompt), ending.reply)
-        return ending
+        self.metrics.count_reply(len(parsed.request.prompt), output.reply)
+        return output
 
     def _check(self) -> None:
         with self._noting_faults():

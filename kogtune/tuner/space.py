@@ -8,18 +8,18 @@ from typing import Any
 
 from kogtune.db.records import Parameters
 from kogtune.engine.backends.hopper import HopperBackend
-from kogtune.engine.backends.plain import TorchBackend
 from kogtune.engine.backends.portable import PortableBackend
-from kogtune.engine.placement import Placement
-from kogtune.engine.torch_config import thread_limit
-from kogtune.kernels.common.parameters import WEIGHT_BYTES, may_relay, program_choices
-from kogtune.kernels.common.routes import PAGE_WORDS
+from kogtune.engine.backends.torch_backend import TorchBackend
+from kogtune.engine.backends.torch_config import thread_limit
+from kogtune.engine.parallel.placement import Placement
+from kogtune.kernels.common.parameters import WEIGHT_BYTES, cta_count_choices, may_relay
+from kogtune.kernels.common.sync.routes import PAGE_WORDS
 from kogtune.kernels.dimensions import power_of_two_above
 from kogtune.kernels.hopper import config as hopper
 from kogtune.kernels.portable import config as portable
-from kogtune.prediction import cpu_token_times_us, exchange_costs_us
 from kogtune.probes.cpu import thread_counts
 from kogtune.probes.results import Bandwidth, Latency, Locality, Measurements
+from kogtune.tuner.prediction import cpu_token_times_us, exchange_costs_us
 from kogtune.tuner.spreading import Reach
 
 _HOPELESS_RATIO = 2.0  # a setting that a probe finds this much worse than the best isn't tried
@@ -125,8 +125,8 @@ def _monokernel_start(
     reach: Reach | None,
 ) -> tuple[dict[str, tuple[Any, ...]], dict[str, Any]]:
     """The legal values, less those that can't matter for this model, context and card; and a first guess."""
-    dims = placement.split.lane
-    programs = program_choices(dims, placement.lane_units) if placement.device.is_gpu else (default["programs"],)
+    dims = placement.sharding.lane
+    programs = cta_count_choices(dims, placement.lane_units) if placement.device.is_gpu else (default["programs"],)
     # Narrower tiles than these only multiply the polls, and wider ones are all padding.
     narrowest = min(dims.hidden // 2, 1024, default["tile_width"])
     widest = max(power_of_two_above(max(matrix.width for matrix in dims.matrices)), default["tile_width"])
@@ -153,12 +153,12 @@ def _with_lanes(
     choices: Choices, guess: dict[str, Any], placement: Placement, reach: Reach | None
 ) -> tuple[dict[str, tuple[Any, ...]], dict[str, Any]]:
     """`reach` is that of the links between the placement's GPUs, if it has several."""
-    split = placement.split
-    collectives = choices["collective"] if may_relay(split) else (guess["collective"],)
+    sharding = placement.sharding
+    collectives = choices["collective"] if may_relay(sharding) else (guess["collective"],)
     if reach:
-        costs = reach.sum_costs_us(split)
+        costs = reach.sum_costs_us(sharding)
         collectives, guess = _worth_trying(costs), guess | {"collective": min(costs, key=costs.__getitem__)}
-    may_group = split.local_lanes > 1 and max(choices["copies"]) > 1
+    may_group = sharding.local_lanes > 1 and max(choices["copies"]) > 1
     return {**choices, "collective": collectives, "grouped": choices["grouped"] if may_group else (False,)}, guess
 
 

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice, permutations
 
-from kogtune.engine.devices import device_counts
-from kogtune.engine.spec import DTYPE_BYTES
-from kogtune.engine.target import Target
+from kogtune.engine.loader.target import Target
+from kogtune.engine.model.spec import DTYPE_BYTES
+from kogtune.engine.parallel.devices import device_counts
 from kogtune.kernels.common.parameters import may_relay
-from kogtune.kernels.split import Split
-from kogtune.prediction import PHASES_PER_LAYER, exchange_costs_us
+from kogtune.kernels.sharding import ShardingPlan
 from kogtune.probes.identity import Device
 from kogtune.probes.results import Bandwidth, Figure, Links, Measurements, Skipped
+from kogtune.tuner.prediction import PHASES_PER_LAYER, exchange_costs_us
 
 _WORD_BYTES = 4
 _HOPELESS_RATIO = 1.5  # each placement that is kept costs a whole search
@@ -27,10 +27,12 @@ class Reach:
     latency_us: float  # one way
     gb_per_s: float
 
-    def sum_costs_us(self, split: Split) -> dict[str, float]:
+    def sum_costs_us(self, sharding: ShardingPlan) -> dict[str, float]:
         """Of one blocking sum, by the `collective` that makes it."""
-        sent_us = (split.shards - 1) * split.local_lanes * split.whole.hidden * _WORD_BYTES / self.gb_per_s / 1e3
-        relayed = {"two-shot": 2 * (self.latency_us + sent_us / split.shards)} if may_relay(split) else {}
+        sent_us = (
+            (sharding.ranks - 1) * sharding.local_lanes * sharding.whole.hidden * _WORD_BYTES / self.gb_per_s / 1e3
+        )
+        relayed = {"two-shot": 2 * (self.latency_us + sent_us / sharding.ranks)} if may_relay(sharding) else {}
         return {"one-shot": self.latency_us + sent_us} | relayed
 
 
@@ -59,7 +61,7 @@ def promising_placements(target: Target, probes: Measurements, matrix: LinkMatri
     """For each count of the pool's GPUs that holds the model, the best linked, unless another count is far ahead."""
     dims, placed = target.placement.spec.dims, list[Target]()
     for count in device_counts(dims, target.pool):
-        groups = _by_links(target.pool, Split(dims, count), matrix)
+        groups = _by_links(target.pool, ShardingPlan(dims, count), matrix)
         placed += islice(filter(None, map(target.moved_to, groups)), 1)
     if not placed or not isinstance(probes.bandwidth, Bandwidth):
         return placed or [target]
@@ -69,22 +71,22 @@ def promising_placements(target: Target, probes: Measurements, matrix: LinkMatri
 
 def _token_us(target: Target, probes: Measurements, bandwidth: Bandwidth, matrix: LinkMatrix) -> float:
     """More GPUs divide the stream, but not each layer's chain of exchanges, and they add the sums."""
-    spec, split = target.placement.spec, target.placement.split
+    spec, sharding = target.placement.spec, target.placement.sharding
     stream_us = spec.dims.streamed_parameters * DTYPE_BYTES[spec.dtype] / bandwidth.read_gb_per_s / 1e3
     exchange_us = min(exchange_costs_us(probes, target.backend.name, copies=1).values(), default=0.0)
-    sums_us = _blocking_sums(split) * _sum_cost_us(target.placement.devices, split, matrix)
-    return max(stream_us / split.shards, PHASES_PER_LAYER * spec.dims.layers * exchange_us) + sums_us
+    sums_us = _blocking_sums(sharding) * _sum_cost_us(target.placement.devices, sharding, matrix)
+    return max(stream_us / sharding.ranks, PHASES_PER_LAYER * spec.dims.layers * exchange_us) + sums_us
 
 
-def _by_links(pool: Sequence[Device], split: Split, matrix: LinkMatrix) -> list[list[Device]]:
+def _by_links(pool: Sequence[Device], sharding: ShardingPlan, matrix: LinkMatrix) -> list[list[Device]]:
     """The best first. A group grows from each GPU in turn, as a host of partitions has too many subsets to try."""
 
     def cost(group: list[Device]) -> float:
-        return _sum_cost_us(group, split, matrix)
+        return _sum_cost_us(group, sharding, matrix)
 
     def grown(first: int) -> list[Device]:
         group, turned = [pool[first]], [*pool[first:], *pool[:first]]  # so that equal links give different groups
-        while len(group) < split.shards:
+        while len(group) < sharding.ranks:
             group = min(([*group, added] for added in turned if added not in group), key=cost)
         return group
 
@@ -92,13 +94,13 @@ def _by_links(pool: Sequence[Device], split: Split, matrix: LinkMatrix) -> list[
     return [sorted(group, key=pool.index) for group in sorted(groups, key=cost) if cost(group) < float("inf")]
 
 
-def _sum_cost_us(devices: Sequence[Device], split: Split, matrix: LinkMatrix) -> float:
+def _sum_cost_us(devices: Sequence[Device], sharding: ShardingPlan, matrix: LinkMatrix) -> float:
     if reach := matrix.among(devices):
-        return min(reach.sum_costs_us(split).values())
+        return min(reach.sum_costs_us(sharding).values())
     return 0.0 if len(devices) == 1 else float("inf")
 
 
-def _blocking_sums(split: Split) -> int:
+def _blocking_sums(sharding: ShardingPlan) -> int:
     """In each step, with the embedding's and the election's."""
-    dims, delay = split.whole, split.whole.delay
+    dims, delay = sharding.whole, sharding.whole.delay
     return 2 + (2 * dims.layers if delay is None else 2 * delay.layers * delay.early + dims.merges_lanes)

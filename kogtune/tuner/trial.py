@@ -2,15 +2,15 @@
 
 from statistics import median
 
+from kogtune.bench.workload import Workload
 from kogtune.db.records import Parameters, Trial
-from kogtune.engine.accuracy import Yardstick
-from kogtune.engine.target import Options, resolve
-from kogtune.workload import Workload
+from kogtune.engine.loader.target import Options, resolve
+from kogtune.engine.reference.accuracy import Yardstick
 
 _CHECKED_POSITIONS = 16
 
 
-class Rig:
+class TrialRunner:
     """The model, loaded once for many trials."""
 
     def __init__(self, options: Options, workload: Workload) -> None:

@@ -7,26 +7,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
+from kogtune.bench.workload import Workload
 from kogtune.db.lookup import pins
 from kogtune.db.records import Parameters, Trial, Tuning
 from kogtune.db.store import Store
 from kogtune.durations import roughly
 from kogtune.engine.backends.monokernel import MonokernelBackend, gpu_builder
-from kogtune.engine.cache import bytes_per_position
 from kogtune.engine.errors import KogtuneError
-from kogtune.engine.startup import Tunings
-from kogtune.engine.target import Options, Target, resolve
-from kogtune.history import release_command
+from kogtune.engine.kvcache.cache import bytes_per_position
+from kogtune.engine.loader.target import Options, Target, resolve
+from kogtune.engine.tuning.selection import Tunings
 from kogtune.probes.identity import identify
 from kogtune.probes.results import Bandwidth, Measurements
 from kogtune.probing import stored_or_probed, stored_or_probed_links
 from kogtune.tuner import confirm
-from kogtune.tuner.lab import Lab
+from kogtune.tuner.executor import LocalExecutor
+from kogtune.tuner.pins import release_command
 from kogtune.tuner.search import Search, identity
 from kogtune.tuner.space import SPACES
 from kogtune.tuner.spreading import LinkMatrix, promising_placements
-from kogtune.tuner.trial import Rig
-from kogtune.workload import Workload
+from kogtune.tuner.trial import TrialRunner
 
 log = logging.getLogger("kogtune")
 
@@ -38,7 +38,7 @@ _INTERPRETER_GB_PER_S = 0.005
 
 # Told the stage, how much of it is done out of how much, and the best tokens/s so far.
 Progress = Callable[[str, int, int, float | None], None]
-MakeRig = Callable[[Options, Workload], Rig]
+MakeRig = Callable[[Options, Workload], TrialRunner]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def tune(
     budget_s: float,
     context: int | None,
     progress: Progress | None,
-    make_rig: MakeRig = Rig,
+    make_rig: MakeRig = TrialRunner,
     resume: bool = False,
 ) -> Outcome:
     """Try up to `trials` new configs, until `budget_s` has passed. Each is stored as it ends.
@@ -84,15 +84,15 @@ def tune(
         recent.append(trial)
         outcomes[trial.outcome] += 1
 
-    with _lab(partial(make_rig, replace(options, max_context=workload.context)), target, workload, probes) as lab:
-        _explore(search, lab, trials - resume * len(recent), budget_s, keep, progress)
+    with _lab(partial(make_rig, replace(options, max_context=workload.context)), target, workload, probes) as executor:
+        _explore(search, executor, trials - resume * len(recent), budget_s, keep, progress)
         default = asdict(target.backend.default_config(placement))
         incumbent = asdict(Tunings(whole, store).choose(workload.context).config)
         # If the card has slowed, older trials keep the lead unfairly. So the best of the recent ones races too.
         leaders = *search.leaders(_FINALISTS), *search.leaders(1, among=recent)
         challengers = [default, *(trial.config for trial in leaders)]
         _announce_confirmation([incumbent, *challengers], leaders, workload)
-        winner, contenders = _confirm(incumbent, challengers, lab, keep, progress)
+        winner, contenders = _confirm(incumbent, challengers, executor, keep, progress)
     if options.layers and (build_for := gpu_builder(whole.backend, whole.placement)):
         build_for(winner.config).compile()
 
@@ -156,12 +156,17 @@ def _resumed_search(target: Target, workload: Workload, store: Store) -> tuple[S
 
 
 def _explore(
-    search: Search, lab: Lab, trials: int, budget_s: float, keep: Callable[[Trial], None], progress: Progress
+    search: Search,
+    executor: LocalExecutor,
+    trials: int,
+    budget_s: float,
+    keep: Callable[[Trial], None],
+    progress: Progress,
 ) -> None:
     done, deadline = 0, time.monotonic() + budget_s
     progress("Searching", done, trials, None)
-    while batch := search.ask(min(lab.batch_size, trials - done)):
-        for trial in lab.try_batch(batch):
+    while batch := search.ask(min(executor.batch_size, trials - done)):
+        for trial in executor.try_batch(batch):
             keep(trial)
             done += 1
             progress("Searching", done, trials, next((best.tokens_per_s for best in search.leaders(1)), None))
@@ -178,14 +183,18 @@ def _announce_confirmation(finalists: list[Parameters], leaders: Sequence[Trial]
 
 
 def _confirm(
-    incumbent: Parameters, challengers: list[Parameters], lab: Lab, keep: Callable[[Trial], None], progress: Progress
+    incumbent: Parameters,
+    challengers: list[Parameters],
+    executor: LocalExecutor,
+    keep: Callable[[Trial], None],
+    progress: Progress,
 ) -> tuple[confirm.Contender, list[confirm.Contender]]:
     """The winner, and every finalist that ran well."""
     finalists, results = [incumbent, *challengers], list[Trial]()
     first_race = confirm.ROUNDS * len(set(map(identity, finalists)))
 
     def run(config: Parameters) -> Trial:
-        results.append(trial := lab.run(config))
+        results.append(trial := executor.run(config))
         if trial.outcome != "ok":
             keep(trial)
         done = len(results)
@@ -207,9 +216,11 @@ def workload_for(target: Target, context: int | None) -> Workload:
     return Workload(context - new_tokens, new_tokens)
 
 
-def _lab(make_rig: Callable[[Workload], Rig], target: Target, workload: Workload, probes: Measurements) -> Lab:
+def _lab(
+    make_rig: Callable[[Workload], TrialRunner], target: Target, workload: Workload, probes: Measurements
+) -> LocalExecutor:
     build_for = gpu_builder(target.backend, target.placement)
-    return Lab(
+    return LocalExecutor(
         make_rig=partial(make_rig, workload),
         build_for=build_for,
         context=workload.context,

@@ -20,7 +20,7 @@ _BUFFER_BYTES = 4 << 30  # L2 keeps about 1% of it
 _PASSES = 4  # back to back, so that a launch's ramp is a small part of the time
 _PLAIN_READS = ((4, 8192, 8), (2, 16384, 16), (64, 4096, 8))  # programs for each SM, words a load, warps
 _RING_WARPS = 8
-_TILE = Tiled(_RING_WARPS, 2048, tile_rows=_RING_WARPS, tile_width=2048, programs=1)  # a matrix of one tile
+_TILE = Tiled(_RING_WARPS, 2048, tile_rows=_RING_WARPS, tile_width=2048, ctas=1)  # a matrix of one tile
 
 
 def kernels(gpu: Gpu) -> list[Kernel]:

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels import vendor
-from kogtune.kernels.common.routes import PAGE_WORDS, RouteShape, find_routes
-from kogtune.kernels.common.words import TAG_BITS, next_tag
+from kogtune.kernels.common.sync.routes import PAGE_WORDS, RouteShape, find_routes
+from kogtune.kernels.common.sync.words import TAG_BITS, next_tag
 from kogtune.kernels.compiler import Constants
 from kogtune.kernels.portable.exchange import PortableExchange
 from kogtune.probes.chiplets import Chiplets

@@ -11,10 +11,10 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from kogtune.kernels.common.cta import Exchange, Layouts
 from kogtune.kernels.common.parameters import COMMON_CHOICES
-from kogtune.kernels.common.program import Exchange, Layouts
-from kogtune.kernels.common.routes import RouteShape, find_routes
-from kogtune.kernels.common.words import TAG_MASK, next_tag
+from kogtune.kernels.common.sync.routes import RouteShape, find_routes
+from kogtune.kernels.common.sync.words import TAG_MASK, next_tag
 from kogtune.kernels.compiler import Constants
 from kogtune.kernels.hopper.exchange import HopperExchange
 from kogtune.kernels.hopper.layouts import HopperLayouts

@@ -12,7 +12,7 @@ from kogtune.probes.gpu.bandwidth import read_blocks
 from kogtune.probes.gpu.harness import Gpu, Kernel, intervals_us, mark
 
 _BUFFER_BYTES = 2 << 30
-_PROGRAMS_PER_SM, _BLOCK_WORDS, _WARPS = 2, 4096, 4  # 32 KiB in flight on each SM, as in the monokernels
+_CTAS_PER_SM, _BLOCK_WORDS, _WARPS = 2, 4096, 4  # 32 KiB in flight on each SM, as in the monokernels
 _LONGEST_NS = tl.constexpr(10 * 10**9)
 
 Result = TypeVar("Result")
@@ -26,7 +26,7 @@ def kernel(gpu: Gpu) -> Kernel:
 
 def under_load(gpu: Gpu, measure: Callable[[], Result]) -> tuple[Result, float]:
     """The result, and the stream's GB/s. `measure` must have run before: loading a kernel waits for the stream."""
-    programs = _PROGRAMS_PER_SM * gpu.units
+    programs = _CTAS_PER_SM * gpu.units
     words = gpu.zeros(gpu.affordable_bytes(_BUFFER_BYTES) // 4)
     sink, passes, stop = gpu.zeros(programs), gpu.zeros(programs), gpu.zeros(1)
     launch = gpu.launcher(kernel(gpu), programs)

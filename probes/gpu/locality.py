@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels import vendor
-from kogtune.kernels.common.routes import PAGE_WORDS
+from kogtune.kernels.common.sync.routes import PAGE_WORDS
 from kogtune.probes.chiplets import Chiplets, Timings, describe_locality, find_chiplets
 from kogtune.probes.gpu.harness import Gpu, Kernel
 from kogtune.probes.results import Locality, Skipped
@@ -66,12 +66,12 @@ def _time_atomics(
     zero: tl.tensor,  # Triton would make a load of adding a constant 0
     machine: tl.constexpr,
 ) -> None:
-    program, programs = tl.program_id(0), tl.num_programs(0)
-    tl.store(sites + program, vendor.site(machine))
+    cta, programs = tl.program_id(0), tl.num_programs(0)
+    tl.store(sites + cta, vendor.site(machine))
     # A scalar atomic would hand its result round through shared memory, so one thread of a tensor does the work.
     thread = tl.arange(0, machine.warp_size)
     for visit in range(passes * addresses):
-        address = (visit + program * addresses // programs) % addresses  # programs keep out of each other's way
+        address = (visit + cta * addresses // programs) % addresses  # programs keep out of each other's way
         pointer, found = memory + address * stride + thread, thread * 0 + zero
         for _ in tl.static_range(_WARM_ATOMICS):
             found = tl.atomic_add(pointer, found, thread == 0, sem="relaxed")
@@ -79,5 +79,5 @@ def _time_atomics(
         for _ in tl.static_range(_TIMED_ATOMICS):
             found = tl.atomic_add(pointer, found, thread == 0, sem="relaxed")
         elapsed = vendor.cycles(machine) - start
-        result = cycles + (visit // addresses * programs + program) * addresses + address
+        result = cycles + (visit // addresses * programs + cta) * addresses + address
         tl.store(result + thread, elapsed + found, thread == 0)

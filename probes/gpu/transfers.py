@@ -14,7 +14,7 @@ from kogtune.probes.results import Figure
 End = Gpu | None
 
 _PEER_BYTES, _HOST_BYTES = 256 << 20, 32 << 20
-_PROGRAMS_PER_SM, _BLOCK_WORDS, _WARPS = 2, 4096, 8  # leaves room for the opposite direction's kernel
+_CTAS_PER_SM, _BLOCK_WORDS, _WARPS = 2, 4096, 8  # leaves room for the opposite direction's kernel
 
 
 def kernel() -> Kernel:
@@ -34,7 +34,7 @@ class Flow:
         self._streams = [torch.Stream(gpu.address) for gpu in sorted(gpus, key=lambda gpu: gpu is driver)]
         self._copy: Work = partial(self._received.copy_, self._sent, non_blocking=True)
         if by_kernel:
-            launch = driver.launcher(kernel(), _PROGRAMS_PER_SM * driver.units)
+            launch = driver.launcher(kernel(), _CTAS_PER_SM * driver.units)
             self._copy = partial(launch, self._sent, self._received, len(self._sent) // _BLOCK_WORDS)
         for gpu in gpus:
             torch.cuda.synchronize(gpu.address)

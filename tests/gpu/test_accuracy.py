@@ -1,11 +1,11 @@
 import pytest
 import torch
-from checkpoints import MODELS, Rule, random_ids
 
 from kogtune import Engine
-from kogtune.engine.accuracy import Yardstick
-from kogtune.engine.sampling import Sampling
-from kogtune.engine.target import Options, resolve
+from kogtune.engine.loader.target import Options, resolve
+from kogtune.engine.reference.accuracy import Yardstick
+from kogtune.engine.sampling.sampler import Sampler
+from tests.support.checkpoints import MODELS, Rule, random_ids
 
 pytestmark = pytest.mark.gpu
 
@@ -44,7 +44,7 @@ def test_greedy_tokens_after_a_long_prefill(model, backend, name):
 
 @pytest.mark.parametrize("temperature", [0.0, 0.8])
 def test_the_kernel_chooses_as_torch_does_among_ids_past_16_bits(model, backend, temperature):
-    engine, sampling = Engine(model("ragged"), backend=backend), Sampling(400, temperature, seed=2**63 + 5)
+    engine, sampling = Engine(model("ragged"), backend=backend), Sampler(400, temperature, seed=2**63 + 5)
     reply = engine.generate([70000], 400, temperature, sampling.seed).token_ids
     logits = engine.logits([70000, *reply[:-1]])
     assert reply == [sampling.choose(row, position) for position, row in enumerate(logits)]
@@ -107,7 +107,7 @@ def test_every_kind_of_config(model, loaded, name, backend, changes):
     logits = kernel.logits(ids)
     Rule(model(name), ids, "cuda").check_logits(logits)
     assert torch.equal(kernel.logits(ids), logits)
-    sampling = Sampling(12, 2.0, seed=1, top_k=30, top_p=0.6)
+    sampling = Sampler(12, 2.0, seed=1, top_k=30, top_p=0.6)
     reply = list(kernel.decode([1], sampling))
     assert reply == [sampling.choose(row, at) for at, row in enumerate(kernel.logits([1, *reply[:-1]]))]
 
@@ -131,10 +131,10 @@ def test_every_kind_of_config(model, loaded, name, backend, changes):
 def test_a_context_that_comes_through_the_ring_is_never_read_before_it_is_written(model, loaded, name, changes):
     kernel, ids = loaded(model(name), "hopper", stream_positions=256, **changes), random_ids(1500, vocab(name))
     assert kernel._build.plan.streamed_splits
-    [shard], results = kernel._shards, []
+    [rank], results = kernel._ranks, []
     for garbage in (torch.nan, 1000):
-        shard.cache.k.fill_(garbage)
-        shard.cache.v.fill_(garbage)
+        rank.cache.k.fill_(garbage)
+        rank.cache.v.fill_(garbage)
         results.append(kernel.logits(ids))
     Rule(model(name), ids, "cuda").check_logits(results[0], start=256)
     assert torch.equal(*results)

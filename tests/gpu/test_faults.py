@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kogtune import Engine, KogtuneError
-from kogtune.engine.sampling import Sampling
+from kogtune.engine.sampling.sampler import Sampler
 
 pytestmark = pytest.mark.gpu
 
@@ -37,8 +37,8 @@ def test_dropping_a_stream_ends_the_kernel(backend):
 
 def test_the_kernel_itself_stops_at_an_end_token(model, loaded, backend):
     kernel = loaded(model("llama3"), backend)
-    free = list(kernel.decode([5], Sampling(50, 1.0)))
-    tokens = kernel.decode([5], Sampling(50, 1.0, end_tokens=frozenset({free[9]})))
+    free = list(kernel.decode([5], Sampler(50, 1.0)))
+    tokens = kernel.decode([5], Sampler(50, 1.0, end_tokens=frozenset({free[9]})))
     next(tokens)
     torch.cuda.synchronize()
     last = free.index(free[9])
@@ -51,12 +51,12 @@ def test_a_program_that_never_answers_is_an_error_and_the_next_request_works(
     model, loaded, backend, monkeypatch, name, protocol
 ):
     kernel = loaded(model(name), backend, protocol=protocol)
-    expected = list(kernel.decode([1, 2], Sampling(20)))
+    expected = list(kernel.decode([1, 2], Sampler(20)))
     with monkeypatch.context() as patch:
         regridded(patch, kernel, kernel._build.config.programs - 1)
         with pytest.raises(KogtuneError, match="gave up after waiting 2000 ms"):
-            next(kernel.decode([1, 2], Sampling(5000)))
-    assert list(kernel.decode([1, 2], Sampling(20))) == expected
+            next(kernel.decode([1, 2], Sampler(5000)))
+    assert list(kernel.decode([1, 2], Sampler(20))) == expected
 
 
 def test_a_grid_that_cannot_be_resident_is_refused(model, loaded, backend, monkeypatch):
@@ -67,8 +67,8 @@ def test_a_grid_that_cannot_be_resident_is_refused(model, loaded, backend, monke
     with monkeypatch.context() as patch:
         regridded(patch, kernel, 64 * too_many)  # as when the driver gives a process fewer SMs than it reports
         with pytest.raises(KogtuneError, match="too many blocks"):
-            next(kernel.decode([1], Sampling(5)))
-    assert len(list(kernel.decode([1], Sampling(5)))) == 5
+            next(kernel.decode([1], Sampler(5)))
+    assert len(list(kernel.decode([1], Sampler(5)))) == 5
 
 
 def test_float32_falls_back_aloud(model, warnings):

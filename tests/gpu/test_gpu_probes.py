@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from checkpoints import random_ids
 
 from kogtune.probes import links
 from kogtune.probes.gpu import barriers, flags, locality, transfers
@@ -12,6 +11,7 @@ from kogtune.probes.gpu.harness import Gpu
 from kogtune.probes.identity import host_devices
 from kogtune.probes.results import Figure, Skipped
 from kogtune.probing import all_reduce_apart
+from tests.support.checkpoints import random_ids
 
 pytestmark = pytest.mark.gpu
 

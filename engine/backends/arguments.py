@@ -1,0 +1,87 @@
+"""What one shard's launches are given: its weights and cache as the kernel takes them, and each request."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kogtune.engine.backends.launcher import Launcher
+from kogtune.engine.reference.rank import RankModel
+from kogtune.engine.sampling.sampler import Sampler
+from kogtune.kernels.common.arguments import Cache, Model, Request
+
+
+class Records(NamedTuple):
+    """What a launch is asked to leave behind, besides its tokens."""
+
+    logits: Tensor | None = None
+    trace: Tensor | None = None
+
+
+class RankArguments:
+    def __init__(self, launcher: Launcher, rank: RankModel) -> None:
+        self._launcher, self._sharding, cache = launcher, rank.weights.sharding, rank.cache
+        self.device = cache.keys.device
+        self.model = Model(*(self._place(field) if isinstance(field, Tensor) else field for field in _model(rank)))
+        self.cache = Cache(cache.keys, cache.values, self._place(cache.cos), self._place(cache.sin), len(cache.cos))
+        self._step_logits = self.empty_logits(1)  # for the filters
+
+    def empty_logits(self, steps: int) -> Tensor:
+        return self._launcher.empty((steps, self._sharding.rank_vocab), torch.float32, self.device)
+
+    def request(
+        self,
+        given: Sequence[int],
+        start: int,
+        sampler: Sampler,
+        chosen: Tensor,
+        cancel: Tensor,
+        records: Records,
+    ) -> Request:
+        vocab = self._sharding.whole.vocab
+        is_end = torch.zeros(vocab, dtype=torch.int8)
+        is_end[list(sampler.end_tokens)] = 1
+        return Request(
+            start=start,
+            steps=sampler.max_tokens,
+            given=self._place(torch.tensor(given, dtype=torch.int32)),
+            given_count=len(given),
+            is_end=self._place(is_end),
+            temperature=sampler.temperature,
+            seed=sampler.seed,
+            filtered=int(sampler.is_filtered),
+            top_k=min(sampler.top_k or vocab, vocab),
+            top_p=sampler.top_p,
+            min_p_gap=sampler.min_p_gap,
+            chosen=chosen,
+            cancel=cancel,
+            logits=self._step_logits if records.logits is None else records.logits,
+            keep_logits=int(records.logits is not None),
+            trace=records.trace,
+        )
+
+    def _place(self, tensor: Tensor) -> Tensor:
+        return self._launcher.place(tensor, self.device)
+
+
+def _model(rank: RankModel) -> Model:
+    weights = rank.weights
+    return Model(
+        qkv=weights.qkv.padded,
+        out=weights.out.padded,
+        gate_up=weights.gate_up.padded,
+        down=weights.down.padded,
+        head=weights.head.padded,
+        embedding=weights.embedding,
+        qkv_norm_weight=weights.qkv.norm_weight,
+        gate_up_norm_weight=weights.gate_up.norm_weight,
+        head_norm_weight=weights.head.norm_weight,
+        qk_norm_weight=weights.qk_norm_weight,
+        qkv_bias=weights.qkv.bias,
+        out_bias=weights.out.bias,
+        gate_up_bias=weights.gate_up.bias,
+        down_bias=weights.down.bias,
+        windows=torch.tensor(weights.sharding.whole.windows, dtype=torch.int32),
+        norm_eps=rank.norm_eps,
+    )

@@ -1,0 +1,14 @@
+"""Ways to decode, behind one interface."""
+
+from typing import Any
+
+from kogtune.engine.backends.base import Backend
+from kogtune.engine.backends.hopper import HopperBackend
+from kogtune.engine.backends.monokernel import MonokernelBackend
+from kogtune.engine.backends.portable import PortableBackend
+from kogtune.engine.backends.torch_backend import TorchBackend
+
+# Fastest first, until tunings say otherwise.
+MONOKERNELS: tuple[type[MonokernelBackend[Any]], ...] = HopperBackend, PortableBackend
+BACKENDS: dict[str, type[Backend[Any]]] = {backend.name: backend for backend in MONOKERNELS}
+BACKENDS[TorchBackend.name] = TorchBackend

@@ -1,0 +1,29 @@
+"""The `torch` backend's parameters and version. It imports no torch, so that `kogtune import` starts quickly."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from kogtune.engine.model.spec import DType
+
+_MODEL_SOURCE = "transformer.py", "rank.py", "attention.py"
+
+
+@dataclass(frozen=True)
+class TorchConfig:
+    threads: int
+    compute_dtype: DType  # the model's own, or float32: twice the bytes, but some CPUs have no fast 16-bit products
+
+
+@cache
+def source_digest() -> str:
+    source = "".join((Path(__file__).parents[1] / "reference" / name).read_text("utf-8") for name in _MODEL_SOURCE)
+    return hashlib.sha256(source.encode()).hexdigest()[:16]
+
+
+def thread_limit() -> int | None:
+    """OMP_NUM_THREADS, if it is set. It may list a count for each level of nesting, of which the first is ours."""
+    first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(first) or None if first.isdecimal() else None

@@ -1,0 +1,1 @@
+"""The KV cache, and the record of which tokens it holds."""

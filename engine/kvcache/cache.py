@@ -1,0 +1,73 @@
+"""A shard's KV cache, with the RoPE angles of its positions."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from kogtune.engine.model.spec import ModelSpec, YarnBand
+from kogtune.kernels.sharding import ShardingPlan
+
+Allocator = Callable[[tuple[int, ...], torch.dtype, torch.device], Tensor]
+
+
+@dataclass(frozen=True)
+class KVCache:
+    keys: Tensor  # [layers, kv_heads, capacity, head_dim]; garbage past the last position written
+    values: Tensor
+    cos: Tensor  # [capacity, head_dim / 2], fp32
+    sin: Tensor
+
+    @classmethod
+    def allocate(
+        cls,
+        spec: ModelSpec,
+        sharding: ShardingPlan,
+        capacity: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        empty: Allocator | None,
+    ) -> Self:
+        """`empty` makes the keys and the values, if they need memory of a special kind."""
+        shape = spec.dims.layers, spec.dims.kv_heads // sharding.ranks, capacity, spec.dims.head_dim
+        keys, values = ((empty or _empty)(shape, dtype, device) for _ in "kv")
+        angles = torch.arange(capacity, dtype=torch.float32, device=device)[:, None] * _frequencies(spec).to(device)
+        return cls(keys, values, angles.cos().mul_(spec.rope.amplitude), angles.sin_().mul_(spec.rope.amplitude))
+
+
+def bytes_per_position(spec: ModelSpec, value_bytes: int) -> int:
+    dims = spec.dims
+    return (2 * dims.layers * dims.kv_heads * value_bytes + 4) * dims.head_dim
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def _frequencies(spec: ModelSpec) -> Tensor:
+    """In fp32, as the models were trained: at long context, more precision would be a different angle."""
+    rope, head_dim = spec.rope, spec.dims.head_dim
+    frequencies: Tensor = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    if rope.band is None:
+        return frequencies / rope.slowdown
+    if isinstance(rope.band, YarnBand):
+        kept = 1 - _yarn_ramp(rope.band, rope.theta, head_dim)
+    else:
+        turns = rope.band.trained_context / (2 * math.pi / frequencies)
+        kept = ((turns - rope.band.low) / (rope.band.high - rope.band.low)).clamp(0, 1)
+    blended: Tensor = (1 - kept) * frequencies / rope.slowdown + kept * frequencies
+    return blended
+
+
+def _yarn_ramp(band: YarnBand, theta: float, head_dim: int) -> Tensor:
+    """How far each frequency is slowed, from 0 to 1. Unlike Llama 3's, it is linear in the frequency's index."""
+    first, last = (
+        head_dim / 2 * math.log(band.trained_context / (2 * math.pi * turns), theta) for turns in (band.high, band.low)
+    )
+    if band.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_dim - 1)
+    return ((torch.arange(head_dim // 2, dtype=torch.float32) - first) / (last - first or 1e-3)).clamp(0, 1)

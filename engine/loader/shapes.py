@@ -1,0 +1,120 @@
+"""`shape:` models: real dimensions with seeded random weights, for tuning and benchmarks with no download."""
+
+from collections.abc import Sequence
+
+import torch
+
+from kogtune.engine.errors import KogtuneError
+from kogtune.engine.loader.slices import weight_slices
+from kogtune.engine.loader.source import ModelSource
+from kogtune.engine.model.settings import Config
+from kogtune.engine.model.spec import ModelSpec
+from kogtune.engine.model.weights import Weights
+from kogtune.engine.text.tokenizer import ByteTokenizer, Tokenizer
+from kogtune.kernels.sharding import ShardingPlan
+
+PREFIX = "shape:"
+
+
+def _sized(layers: int, hidden: int, ffn: int, heads: int, kv_heads: int, tied: bool) -> dict[str, object]:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": ffn,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "tie_word_embeddings": tied,
+    }
+
+
+def _llama3(rope_factor: float) -> dict[str, object]:
+    band = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+    scaling = {"rope_type": "llama3", "factor": rope_factor, **band}
+    return _LLAMA | {
+        "vocab_size": 128256,
+        "max_position_embeddings": 131072,
+        "rope_theta": 5e5,
+        "rope_scaling": scaling,
+    }
+
+
+_LLAMA: dict[str, object] = {"model_type": "llama", "rms_norm_eps": 1e-5}
+_SMOLLM2 = _LLAMA | {"vocab_size": 49152, "max_position_embeddings": 8192, "rope_theta": 1e5}
+_QWEN3: dict[str, object] = {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1e6,
+}
+_LANEFORMER_SIZES = _sized(15, 3072, 12288, 32, 16, tied=False) | {
+    "vocab_size": 32000,
+    "max_position_embeddings": 4096,
+    "sliding_window": 2048,
+    "rope_theta": 1e4,
+    "rms_norm_eps": 1e-5,
+}
+_LANEFORMER: dict[str, object] = {
+    "model_type": "laneformer",
+    "num_lanes": 8,
+    "broadcast_delay": 2,
+    "swa_layers": list(range(10)),
+    "use_comm": True,
+    # The release's values for these aren't known. This kind of head takes the most exchanges.
+    "use_early_comm": False,
+    "lm_head_type": "replicate",
+}
+_BLOCKING: dict[str, object] = {
+    "model_type": "mistral",
+    "layer_types": 10 * ["sliding_attention"] + 5 * ["full_attention"],
+}
+
+SHAPES: dict[str, Config] = {
+    "smollm2-135m": _SMOLLM2 | _sized(30, 576, 1536, 9, 3, tied=True),
+    "qwen3-0.6b": _QWEN3 | _sized(28, 1024, 3072, 16, 8, tied=True),
+    "llama-3.2-1b": _llama3(32.0) | _sized(16, 2048, 8192, 32, 8, tied=True),
+    "qwen3-1.7b": _QWEN3 | _sized(28, 2048, 6144, 16, 8, tied=True),
+    "laneformer-2b": _LANEFORMER | _LANEFORMER_SIZES,
+    "laneformer-2b-blocking": _BLOCKING | _LANEFORMER_SIZES,  # an ordinary model, to show what the delay buys
+    "llama-3.1-8b": _llama3(8.0) | _sized(32, 4096, 14336, 32, 8, tied=False),
+    "qwen3-8b": _QWEN3 | _sized(36, 4096, 12288, 32, 8, tied=False),
+    "qwen3-32b": _QWEN3 | _sized(64, 5120, 25600, 64, 8, tied=False),
+}
+
+
+class Shape(ModelSource):
+    random_weights = True
+
+    def __init__(self, name: str, config: Config) -> None:
+        self.name, self.config = name, config
+
+    @classmethod
+    def named(cls, name: str) -> ModelSource:
+        if (shape := name.removeprefix(PREFIX)) not in SHAPES:
+            raise KogtuneError(f"there is no shape named {shape!r}; choose from {', '.join(SHAPES)}")
+        return cls(name, SHAPES[shape])
+
+    def check(self, spec: ModelSpec) -> None:
+        """Made on demand, so never incomplete."""
+
+    def load_weights(self, spec: ModelSpec, sharding: ShardingPlan, devices: Sequence[str]) -> list[Weights]:
+        return [_randomised(Weights.allocate(spec, sharding, rank, device)) for rank, device in enumerate(devices)]
+
+    def load_tokenizer(self) -> Tokenizer:
+        return ByteTokenizer()
+
+
+def _randomised(weights: Weights) -> Weights:
+    """Each tensor is drawn whole, so that the model is the same however it is split."""
+    generator = torch.Generator(weights.embedding.device).manual_seed(0)
+    for weight_slice in weight_slices(weights):
+        # Products keep their input's scale, and gains are not all 1, so that a wrong kernel shows.
+        mean, deviation = (1.0, 0.1) if "norm" in weight_slice.name else (0.0, weight_slice.shape[-1] ** -0.5)
+        if weight_slice.view.shape == weight_slice.shape and weight_slice.view.is_contiguous():
+            weight_slice.view.normal_(mean, deviation, generator=generator)
+        else:
+            weight_slice.fill(
+                weight_slice.view.new_empty(weight_slice.shape).normal_(mean, deviation, generator=generator)[
+                    weight_slice.index
+                ]
+            )
+    return weights

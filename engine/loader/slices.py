@@ -1,0 +1,111 @@
+"""Which part of which checkpoint tensor fills each of a shard's weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from kogtune.engine.model.weights import Projection, Weights
+from kogtune.kernels.dimensions import Dimensions, ceil_div
+
+HEAD = "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class WeightSlice:
+    name: str
+    shape: tuple[int, ...]  # of the whole tensor, as it is stored
+    index: tuple[slice, ...]  # the shard's part of it, which may be empty
+    view: Tensor  # where that goes: the same elements in the same order
+
+    def fill(self, part: Tensor) -> None:
+        self.view.copy_(part.reshape(self.view.shape))
+
+
+def embedding_name(dims: Dimensions) -> str:
+    return "model.tok_embeddings.weight" if dims.delay else "model.embed_tokens.weight"
+
+
+def weight_slices(weights: Weights) -> Iterator[WeightSlice]:
+    dims, head = weights.sharding.whole, weights.head
+    yield _share(embedding_name(dims), weights.embedding, weights.rank, 0, dims.vocab)
+    if dims.delay and dims.delay.head == "own lane":
+        yield _by_lane(HEAD, head.weight(0), weights)
+    elif weights.untied_embedding is not None:
+        yield _share(HEAD, head.weight(0).flatten(0, 1), weights.rank, 0, dims.vocab)
+    yield from _norm_weight("model.norm", head, 0)
+    for layer in range(dims.layers):
+        yield from (_laneformer_layer if dims.delay else _ordinary_layer)(weights, layer, f"model.layers.{layer}.")
+
+
+def _ordinary_layer(weights: Weights, layer: int, prefix: str) -> Iterator[WeightSlice]:
+    """Matrices that read the residual are cut into rows, and those that add to it into columns."""
+    dims, rank = weights.sharding.whole, weights.rank
+    q_rows, kv_rows = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
+
+    def by_rows(projection: Projection, parts: dict[str, int]) -> Iterator[WeightSlice]:
+        bias = {} if projection.bias is None else {"bias": projection.bias[layer]}
+        sizes = [ceil_div(rows, weights.sharding.ranks) for rows in parts.values()]
+        for kind, stacked in ({"weight": projection.weight(layer)[0]} | bias).items():
+            for (part, rows), view in zip(parts.items(), torch.split(stacked, sizes), strict=True):
+                yield _share(f"{prefix}{part}.{kind}", view, rank, 0, rows)
+
+    def by_columns(projection: Projection, part: str, columns: int) -> Iterator[WeightSlice]:
+        yield _share(f"{prefix}{part}.weight", projection.weight(layer)[0], rank, 1, columns)
+        if projection.bias is not None:  # it must be added once, so all of it falls to the first shard
+            yield _share(f"{prefix}{part}.bias", projection.bias[layer], rank, 0, dims.hidden)
+
+    yield from by_rows(
+        weights.qkv, {"self_attn.q_proj": q_rows, "self_attn.k_proj": kv_rows, "self_attn.v_proj": kv_rows}
+    )
+    yield from _norm_weight(f"{prefix}input_layernorm", weights.qkv, layer)
+    yield from by_columns(weights.out, "self_attn.o_proj", q_rows)
+    yield from by_rows(weights.gate_up, {"mlp.gate_proj": dims.ffn, "mlp.up_proj": dims.ffn})
+    yield from _norm_weight(f"{prefix}post_attention_layernorm", weights.gate_up, layer)
+    yield from by_columns(weights.down, "mlp.down_proj", dims.ffn)
+    if weights.qk_norm_weight is not None:
+        yield _whole(f"{prefix}self_attn.q_norm.weight", weights.qk_norm_weight[layer, 0])
+        yield _whole(f"{prefix}self_attn.k_norm.weight", weights.qk_norm_weight[layer, 1])
+
+
+def _laneformer_layer(weights: Weights, layer: int, prefix: str) -> Iterator[WeightSlice]:
+    """Its matrices are stored as `[lanes, outputs, width]`."""
+    lane = weights.sharding.lane
+    rows = [heads * lane.head_dim for heads in (lane.heads, lane.kv_heads, lane.kv_heads)]
+    q, k, v = torch.split(weights.qkv.weight(layer), rows, 1)
+    gate, up = weights.gate_up.weight(layer).chunk(2, 1)
+    # Its RoPE turns adjacent pairs and ours turns halves. Scores don't change if queries and keys are reordered alike.
+    for name, view in {"wq": q, "wk": k}.items():
+        weight_slice = _by_lane(f"{prefix}attention.{name}.weight", view, weights)
+        yield replace(weight_slice, view=torch.unflatten(view, 1, (-1, 2, lane.head_dim // 2)).swapaxes(2, 3))
+    views = {
+        "attention.wv": v,
+        "attention.wo": weights.out.weight(layer),
+        "feed_forward.w1": gate,
+        "feed_forward.w3": up,
+        "feed_forward.w2": weights.down.weight(layer),
+    }
+    yield from (_by_lane(f"{prefix}{name}.weight", view, weights) for name, view in views.items())
+    yield from _norm_weight(f"{prefix}attention_norm", weights.qkv, layer)
+    yield from _norm_weight(f"{prefix}ffn_norm", weights.gate_up, layer)
+
+
+def _share(name: str, view: Tensor, rank: int, axis: int, length: int) -> WeightSlice:
+    """The stored tensor has `length` along `axis`, and each shard in turn takes as much of that as `view` holds."""
+    start, stop = (min(place * view.shape[axis], length) for place in (rank, rank + 1))
+    shape = *view.shape[:axis], length, *view.shape[axis + 1 :]
+    return WeightSlice(name, shape, (slice(None),) * axis + (slice(start, stop),), view.narrow(axis, 0, stop - start))
+
+
+def _by_lane(name: str, view: Tensor, weights: Weights) -> WeightSlice:
+    return _share(name, view, weights.rank, 0, weights.sharding.lanes)
+
+
+def _whole(name: str, view: Tensor) -> WeightSlice:
+    return _share(name, view, 0, 0, len(view))
+
+
+def _norm_weight(norm: str, projection: Projection, layer: int) -> Iterator[WeightSlice]:
+    if projection.norm_weight is not None:
+        yield _whole(f"{norm}.weight", projection.norm_weight[layer])

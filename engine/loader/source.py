@@ -1,0 +1,57 @@
+"""Where a model comes from: a checkpoint, or a shape."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+
+from kogtune.engine.model.settings import GENERATION_FILE, Config, Whole, ignoring_bad_value, typed
+from kogtune.engine.model.spec import DType, ModelSpec
+from kogtune.engine.model.weights import Weights
+from kogtune.engine.sampling.params import SamplingParams
+from kogtune.engine.text.tokenizer import Tokenizer
+from kogtune.kernels.sharding import ShardingPlan
+
+
+class ModelSource(ABC):
+    """Opening a source reads its config and nothing large."""
+
+    name: str
+    config: Config  # in transformers' spelling
+    random_weights: bool
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self.load_tokenizer()
+
+    @cached_property
+    def generation_config(self) -> Config:
+        return {}
+
+    @cached_property
+    def sampling_defaults(self) -> SamplingParams:
+        return SamplingParams.recommended(self.generation_config)
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        tokens = set() if self.tokenizer.end_token is None else {self.tokenizer.end_token}
+        for file, config in {"config.json": self.config, GENERATION_FILE: self.generation_config}.items():
+            named = config.get("eos_token_id")
+            for token in named if isinstance(named, list) else [named]:
+                with ignoring_bad_value():
+                    if token is not None:
+                        tokens.add(typed({"eos_token_id": token}, "eos_token_id", Whole, "a token id", file=file))
+        return frozenset(tokens)
+
+    def stored_dtype(self) -> DType:
+        return "bfloat16"
+
+    @abstractmethod
+    def check(self, spec: ModelSpec) -> None:
+        """Raise if the weights are incomplete, without loading them."""
+
+    @abstractmethod
+    def load_weights(self, spec: ModelSpec, sharding: ShardingPlan, devices: Sequence[str]) -> list[Weights]:
+        """A shard on each device, from the first shard on."""
+
+    @abstractmethod
+    def load_tokenizer(self) -> Tokenizer: ...

@@ -1,0 +1,223 @@
+"""Settles what will run where, and refuses what can't, before anything large is loaded."""
+
+import logging
+import os
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+import triton
+
+from kogtune.db.records import Key, context_range
+from kogtune.engine.backends.base import Backend
+from kogtune.engine.backends.registry import BACKENDS, MONOKERNELS
+from kogtune.engine.backends.torch_backend import TorchBackend
+from kogtune.engine.errors import ContextError, KogtuneError, first_line
+from kogtune.engine.loader import shapes
+from kogtune.engine.loader.checkpoint import Checkpoint
+from kogtune.engine.loader.memory import fitted
+from kogtune.engine.loader.source import ModelSource
+from kogtune.engine.model.families import read_spec
+from kogtune.engine.model.spec import DTYPE_BYTES, DTYPE_NAMES, DType, ModelSpec
+from kogtune.engine.model.weights import Weights
+from kogtune.engine.parallel.devices import (
+    AUTO,
+    DeviceName,
+    DeviceNames,
+    device_counts,
+    device_pool,
+    find_device,
+    find_devices,
+    hardware_key,
+    mismatch,
+    peer_groups,
+)
+from kogtune.engine.parallel.placement import Placement, Rehearsal
+from kogtune.engine.text.tokenizer import Tokenizer
+from kogtune.probes.identity import Device, free_bytes
+
+log = logging.getLogger("kogtune")
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the caller asked for. None leaves the choice to kogtune."""
+
+    model: str | os.PathLike[str]
+    device: DeviceName | None = None
+    backend: str | None = None
+    dtype: str | torch.dtype | None = None
+    max_context: int | None = None
+    devices: DeviceNames | None = None
+    rehearsal: Rehearsal | None = None
+    layers: int | None = None  # stand in for the model with only so many, and random weights
+    prefer_cache: bool = False  # don't ask the Hub for a later revision than the one that is here
+
+    @property
+    def devices_are_open(self) -> bool:
+        return isinstance(self.devices, str) and self.devices == AUTO
+
+
+@dataclass(frozen=True)
+class Target:
+    source: ModelSource
+    placement: Placement
+    backend: type[Backend[Any]]
+    candidates: tuple[type[Backend[Any]], ...]  # the backends that may serve, this one among them
+    options: Options
+    pool: tuple[Device, ...] = ()  # the devices that it may move to, if the caller left them open
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.source.tokenizer
+
+    def key(self, context: int) -> Key:
+        spec, hardware = self.placement.spec, self.placement.device.hardware
+        return Key(
+            architecture=hardware.architecture,
+            hardware=self._hardware_key,
+            model=spec.key,
+            dtype=spec.dtype,
+            context_range=context_range(context),
+            backend=self.backend.name,
+            kernel=self.backend.version(),
+            lanes=self.placement.lanes_key,
+        )
+
+    def moved_to(self, devices: Sequence[Device]) -> "Target | None":
+        """The same model on other devices of the pool, unless it can't run there."""
+        with suppress(KogtuneError):
+            if not mismatch(devices):
+                moved = _place(self.source, self.placement.spec, devices, self.options, check_memory=True)
+                return replace(moved, pool=self.pool)
+        return None
+
+    def require_context(self, context: int, purpose: str) -> None:
+        """`purpose` opens the error: what it is that takes `context` positions."""
+        held, own = self.placement.max_context, self.placement.spec.context
+        if context > held:
+            cure = "shorten it" if held == own else f"shorten it, or raise --max-context (the model allows {own:,})"
+            raise ContextError(f"{purpose} doesn't fit the context of {held:,} tokens; {cure}")
+
+    @torch.inference_mode(False)  # or the cache could be written only in that mode
+    def load(self) -> tuple[Backend[Any], list[Weights]]:
+        """The backend still needs a config."""
+        placement = self.placement
+        self.source.check(placement.spec)
+        if placement.max_context < _wanted_context(self.options.max_context, placement.spec):
+            log.info("The context is cut to %d tokens, which is what fits in memory.", placement.max_context)
+        try:
+            weights = self.source.load_weights(placement.spec, placement.sharding, placement.addresses)
+            return self.backend(placement, weights), weights
+        except torch.OutOfMemoryError as error:  # another process took the memory since it was counted
+            name = placement.device.name
+            raise KogtuneError(f"{name} ran out of memory while loading ({first_line(error)})") from None
+
+    @cached_property
+    def _hardware_key(self) -> str:
+        return hardware_key(self.placement.devices)
+
+
+def resolve(options: Options, check_memory: bool = True) -> Target:
+    """`check_memory` is for callers that will load the model. With "auto", it takes the fewest devices that do."""
+    name = os.fspath(options.model)
+    if options.devices is None:
+        devices: tuple[Device, ...] = (find_device(options.device),)
+    elif options.device is not None or options.rehearsal:
+        raise KogtuneError(
+            f"--devices can't go with {'a rehearsal' if options.rehearsal else '--device'}; leave one out"
+        )
+    else:
+        devices = device_pool() if options.devices_are_open else find_devices(options.devices)
+    source = shapes.Shape.named(name) if name.startswith(shapes.PREFIX) else Checkpoint(name, options.prefer_cache)
+    spec = read_spec(source.config, source.stored_dtype)
+    if options.layers:
+        source, spec = shapes.Shape(name, source.config), spec.with_layers(options.layers)
+    spec = replace(spec, dtype=_dtype(options, spec, devices[0]))
+    if options.devices_are_open:
+        target = replace(_on_fewest(source, spec, devices, options, check_memory), pool=devices)
+    else:
+        target = _place(source, spec, devices, options, check_memory)
+    if devices[0].is_gpu and options.backend is None and target.backend is TorchBackend:
+        reason = MONOKERNELS[-1].unsupported(target.placement)
+        log.warning("Using the slower torch backend, as no monokernel can run this: %s.", reason)
+    return target
+
+
+def _on_fewest(
+    source: ModelSource, spec: ModelSpec, pool: Sequence[Device], options: Options, check_memory: bool
+) -> Target:
+    """That hold the whole context, or else those that hold the most. Asking a GPU for its memory takes some of it."""
+    groups = [group for count in device_counts(spec.dims, pool) for group in peer_groups(pool, count)]
+    cut = []
+    for devices in groups:
+        with suppress(KogtuneError):
+            target = _place(source, spec, devices, options, check_memory=True)
+            if target.placement.max_context == _wanted_context(options.max_context, spec):
+                return target
+            cut.append(target)
+    roomiest = max(cut, key=lambda target: target.placement.max_context, default=None)
+    return roomiest or _place(source, spec, groups[-1], options, check_memory)  # which says what is wrong
+
+
+def _place(
+    source: ModelSource, spec: ModelSpec, devices: Sequence[Device], options: Options, check_memory: bool
+) -> Target:
+    try:
+        free = sys.maxsize  # asking a GPU opens a context on it, which takes memory and counts as a tenant
+        if check_memory or not devices[0].is_gpu:
+            free = min(free_bytes(device) // ranks for device, ranks in Counter(devices).items())
+    except RuntimeError as error:  # a GPU that is full, or in another process's exclusive use
+        raise KogtuneError(f"can't open {', '.join(it.address for it in devices)} ({first_line(error)})") from None
+    placement = Placement(spec, tuple(devices), _wanted_context(options.max_context, spec), free, options.rehearsal)
+    if problem := placement.sharding.problem():
+        raise KogtuneError(f"{source.name} can't be split this way: {problem}")
+    backends = _backends(options.backend, placement)
+    if placement.device.is_gpu and backends[0] in MONOKERNELS and triton.knobs.runtime.interpret:
+        raise KogtuneError("TRITON_INTERPRET is set, so nothing can be compiled for the GPU; unset it")
+    if check_memory:
+        copied = backends[0].copied_bytes(spec, placement.device)
+        placement = fitted(source.name, placement, copied, may_cut=options.max_context is None)
+    return Target(source, placement, backends[0], backends, options)
+
+
+def _dtype(options: Options, spec: ModelSpec, device: Device) -> DType:
+    if options.dtype is not None:
+        if (name := str(options.dtype).removeprefix("torch.")) not in DTYPE_NAMES:
+            raise KogtuneError(f"{name!r} is not a supported dtype; use {', '.join(DTYPE_BYTES)}")
+        return DTYPE_NAMES[name]
+    if spec.dtype == "float32" and _may_use_monokernel(options.backend, device):
+        log.warning("Loading this float32 checkpoint as bfloat16 for the monokernel; --backend torch keeps it.")
+        return "bfloat16"
+    return spec.dtype
+
+
+def _backends(name: str | None, placement: Placement) -> tuple[type[Backend[Any]], ...]:
+    """Those that the caller allows and that can run, the usual choice first."""
+    if name is not None:
+        if name not in BACKENDS:
+            raise KogtuneError(f"{name!r} is not a backend; choose from {', '.join(BACKENDS)}")
+        if reason := BACKENDS[name].unsupported(placement):
+            cure = "" if placement.rehearsal else "; use --backend torch"
+            raise KogtuneError(f"the {name} backend can't run this: {reason}{cure}")
+        return (BACKENDS[name],)
+    able = tuple(backend for backend in MONOKERNELS if placement.device.is_gpu and not backend.unsupported(placement))
+    if placement.rehearsal and not able:
+        raise KogtuneError(f"a rehearsal takes a GPU that a monokernel can run this on, not {placement.device.name}")
+    return able or (TorchBackend,)
+
+
+def _may_use_monokernel(name: str | None, device: Device) -> bool:
+    allowed = (backend for backend in MONOKERNELS if backend.name == name or (name is None and device.is_gpu))
+    return any(backend.wrong_device(device) is None for backend in allowed)
+
+
+def _wanted_context(max_context: int | None, spec: ModelSpec) -> int:
+    if max_context is not None and (type(max_context) is not int or max_context < 2):
+        raise KogtuneError(f"max_context must be a whole number of at least 2, not {max_context!r}")
+    return min(max_context or spec.context, spec.context)

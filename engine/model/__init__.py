@@ -1,0 +1,1 @@
+"""What a model is: its spec, read from `config.json`, and its weights."""

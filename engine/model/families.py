@@ -1,0 +1,142 @@
+"""From a Hugging Face `config.json` to a ModelSpec. What changes the maths and isn't built is refused by name."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kogtune.engine.errors import KogtuneError
+from kogtune.engine.model import laneformer
+from kogtune.engine.model.rope import read_rope
+from kogtune.engine.model.settings import Config, count, flag, positive
+from kogtune.engine.model.spec import DTYPE_NAMES, DType, ModelSpec
+from kogtune.kernels.dimensions import Dimensions
+
+_MAX_LAYERS = 1024
+
+
+def _no_windows(config: Config, layers: int) -> list[int]:
+    return [0] * layers
+
+
+def _mistral_windows(config: Config, layers: int) -> list[int]:
+    window = count(config, "sliding_window", 0, least=0)
+    return _by_layer_type(config, layers, window) or [window] * layers
+
+
+def _qwen_windows(config: Config, layers: int) -> list[int]:
+    window = count(config, "sliding_window", 0, least=0) if flag(config, "use_sliding_window", False) else 0
+    first = count(config, "max_window_layers", least=0) if window else 0
+    return _by_layer_type(config, layers, window) or [window * (layer >= first) for layer in range(layers)]
+
+
+def _by_layer_type(config: Config, layers: int, window: int) -> list[int]:
+    kinds = config.get("layer_types") or []
+    if not isinstance(kinds, list) or len(kinds) not in (0, layers):
+        raise KogtuneError(f"layer_types in config.json must list {layers} layers")
+    for kind in kinds:
+        if kind not in ("full_attention", "sliding_attention"):
+            raise KogtuneError(f"layers of type {kind!r} aren't supported")
+    return [window * (kind == "sliding_attention") for kind in kinds]
+
+
+@dataclass(frozen=True)
+class Family:
+    architectures: tuple[str, ...]
+    windows: Callable[[Config, int], list[int]]
+    defaults: Config  # as transformers fills in keys that a config leaves out
+    switches: Mapping[str, str] = field(default_factory=dict)  # a flag of Dimensions, and the key that sets it
+    always: tuple[str, ...] = ()  # flags of Dimensions that are always set
+    delayed: bool = False  # it is Laneformer
+
+
+_ATTENTION_BIAS = {"qkv_bias": "attention_bias", "out_bias": "attention_bias"}
+_QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+_MISTRAL = Family(
+    ("MistralForCausalLM", "MinistralForCausalLM"),  # transformers saves a Mistral with layer_types as the second
+    _mistral_windows,
+    {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+)
+_LLAMA_BIASES = _ATTENTION_BIAS | {"ffn_bias": "mlp_bias"}
+
+FAMILIES = {
+    "llama": Family(("LlamaForCausalLM",), _no_windows, {"max_position_embeddings": 2048}, _LLAMA_BIASES),
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,
+    "qwen2": Family(("Qwen2ForCausalLM",), _qwen_windows, _QWEN, always=("qkv_bias",)),
+    "qwen3": Family(("Qwen3ForCausalLM",), _qwen_windows, _QWEN | {"head_dim": 128}, _ATTENTION_BIAS, ("qk_norm",)),
+    "laneformer": Family(("LaneformerForCausalLM",), laneformer.windows, {}, delayed=True),
+    "laneformer_tp": Family(("LaneformerTPForCausalLM",), laneformer.windows, {}, delayed=True),
+}
+
+
+def read_spec(config: Config, stored_dtype: Callable[[], DType] = lambda: "bfloat16") -> ModelSpec:
+    """`stored_dtype` looks at the weights. It is called only if the config's dtype is "auto"."""
+    family = _family(config)
+    config = {"rms_norm_eps": 1e-6, **family.defaults, **(laneformer.respelled(config) if family.delayed else config)}
+    _refuse_unsupported(config)
+    dims, (rope, context) = _dimensions(config, family), read_rope(config)
+    return ModelSpec(
+        dims=dims,
+        rope=rope,
+        norm_eps=positive(config, "rms_norm_eps"),
+        tied=flag(config, "tie_word_embeddings", False),
+        context=context,
+        dtype=_dtype(config) or stored_dtype(),
+    )
+
+
+def _family(config: Config) -> Family:
+    name = config.get("model_type")
+    if not isinstance(name, str) or name not in FAMILIES:
+        raise KogtuneError(f"the architecture {name!r} isn't supported; kogtune runs {', '.join(FAMILIES)}")
+    family, declared = FAMILIES[name], config.get("architectures") or []
+    # The first Llama conversions spelled it LLaMAForCausalLM.
+    if declared and not any(known.lower() in str(declared).lower() for known in family.architectures):
+        raise KogtuneError(f"the architecture {declared} isn't supported; use a {family.architectures[0]} checkpoint")
+    return family
+
+
+def _dtype(config: Config) -> DType | None:
+    """None for "auto". As in transformers, `dtype` outranks `torch_dtype`, which an older version left behind."""
+    given = {key: str(config[key]).removeprefix("torch.") for key in ("dtype", "torch_dtype") if config.get(key)}
+    for key, name in given.items():
+        if name in DTYPE_NAMES:
+            return DTYPE_NAMES[name]
+        if name != "auto":
+            raise KogtuneError(f"weights of {key} {name!r:.80} aren't supported; use a bfloat16 or float16 checkpoint")
+    return None if given else "bfloat16"
+
+
+def _refuse_unsupported(config: Config) -> None:
+    if quantisation := config.get("quantization_config") or config.get("quantization"):
+        method = quantisation.get("quant_method", "unnamed") if isinstance(quantisation, dict) else quantisation
+        raise KogtuneError(f"quantisation ({method!r}) isn't supported; use a bfloat16 or float16 checkpoint")
+    if config.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise KogtuneError(f"hidden_act {config['hidden_act']!r} isn't supported, only 'silu'")
+    if flag(config, "rope_interleaved", False):
+        raise KogtuneError("rope_interleaved isn't supported")
+    if config.get("dual_chunk_attention_config"):
+        raise KogtuneError("dual_chunk_attention_config isn't supported")
+
+
+def _dimensions(config: Config, family: Family) -> Dimensions:
+    layers = count(config, "num_hidden_layers", most=_MAX_LAYERS)
+    hidden, heads = count(config, "hidden_size"), count(config, "num_attention_heads")
+    kv_heads = count(config, "num_key_value_heads", heads)
+    head_dim = count(config, "head_dim", hidden // heads)
+    if heads % kv_heads or head_dim % 2:
+        raise KogtuneError(f"config.json is inconsistent: {heads} heads of {head_dim} over {kv_heads} KV heads")
+    flags: dict[str, Any] = {name: flag(config, key, False) for name, key in family.switches.items()}
+    flags |= dict.fromkeys(family.always, True)
+    dims = Dimensions(
+        layers=layers,
+        hidden=hidden,
+        ffn=count(config, "intermediate_size"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        vocab=count(config, "vocab_size"),
+        windows=tuple(family.windows(config, layers)),
+        **flags,
+    )
+    return laneformer.with_delay(config, dims) if family.delayed else dims

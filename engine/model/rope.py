@@ -1,0 +1,87 @@
+"""Reads a config's RoPE settings, wherever it keeps them, and the context that their scaling stands for."""
+
+import math
+from typing import Any
+
+from kogtune.engine.errors import KogtuneError
+from kogtune.engine.model.settings import MAX_COUNT, Config, Number, count, flag, positive, typed
+from kogtune.engine.model.spec import Llama3Band, Rope, YarnBand
+
+_OBJECTS = "rope_parameters", "rope_scaling"
+_TRAINED = "original_max_position_embeddings"
+_ALSO_AT_THE_TOP = "rope_theta", "partial_rotary_factor", _TRAINED
+
+
+def read_rope(config: Config) -> tuple[Rope, int]:
+    """Return the RoPE and the model's context.
+
+    Configs often leave the length from before scaling in `max_position_embeddings`, so the context may be longer.
+    """
+    settings, stated = _merged(config), count(config, "max_position_embeddings")
+    if positive(settings, "partial_rotary_factor", 1) != 1:
+        raise KogtuneError("partial_rotary_factor isn't supported")
+    theta, kind = positive(settings, "rope_theta", 10000), settings.get("rope_type", "default")
+    if kind == "default":
+        return Rope(theta), stated
+    if kind not in ("linear", "llama3", "yarn"):
+        raise KogtuneError(f"RoPE scaling of type {kind!r:.80} isn't supported, only 'linear', 'llama3' and 'yarn'")
+    trained = count(settings, _TRAINED, stated)
+    factor = positive(settings, "factor", stated / trained if kind == "yarn" and _TRAINED in settings else None)
+    context = max(stated, round(min(trained * factor, MAX_COUNT)))
+    if kind == "linear":
+        return Rope(theta, factor), context
+    if kind == "yarn":
+        return _yarn(settings, theta, factor, trained), context
+    band = Llama3Band(positive(settings, "low_freq_factor"), positive(settings, "high_freq_factor"), trained)
+    # This factor isn't the ratio of the contexts: Llama 3.2 has 32, for 16 times the length.
+    return Rope(theta, factor, band), context if stated == trained else stated
+
+
+def _yarn(settings: Config, theta: float, factor: float, trained: int) -> Rope:
+    def optional(key: str) -> float:
+        return float(typed(settings, key, Number, "a number", 0)) and positive(settings, key)
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    if theta <= 1:
+        raise KogtuneError(f"rope_theta in config.json must be above 1 for YaRN, not {theta:g}")
+    weights = optional("mscale"), optional("mscale_all_dim")
+    amplitude = positive(settings, "attention_factor", gain(weights[0]) / gain(weights[1]) if all(weights) else gain(1))
+    band = YarnBand(optional("beta_slow") or 1, optional("beta_fast") or 32, trained, flag(settings, "truncate", True))
+    return Rope(theta, factor, band, amplitude)
+
+
+def _merged(config: Config) -> dict[str, Any]:
+    """One object from every place that may hold a setting. Two different values for one are refused.
+
+    Guides say to add `rope_scaling`, while transformers 5 saves `rope_parameters`, so an edited config has both.
+    """
+    places = {"the top level": {key: config.get(key) for key in _ALSO_AT_THE_TOP}}
+    for name in _OBJECTS:
+        places[name] = given = config.get(name) or {}
+        if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
+            raise KogtuneError(f"{name} in config.json must be one flat object for all layers")
+    merged: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for place, given in places.items():
+        for spelling, value in given.items():
+            key = "rope_type" if spelling == "type" else spelling
+            if value is None or (key, value) == ("rope_type", "default"):
+                continue
+            if key in merged and not _are_equal(merged[key], value):
+                raise KogtuneError(
+                    f"config.json is inconsistent: {key} is {merged[key]!r:.40} in {origins[key]} "
+                    f"and {value!r:.40} in {place}; keep one"
+                )
+            merged[key], origins[key] = value, place
+    if "factor" in merged and not {"rope_type", "type"} & (merged.keys() | places[origins["factor"]].keys()):
+        raise KogtuneError(f"{origins['factor']} in config.json has a factor, but no rope_type to say how it scales")
+    return merged
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    try:
+        return float(one) == float(other)
+    except (TypeError, ValueError, OverflowError):
+        return bool(one == other)

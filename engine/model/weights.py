@@ -1,0 +1,89 @@
+"""A shard's weights, held once, in the layout that prefill and every kernel share."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from kogtune.engine.model.spec import ModelSpec
+from kogtune.kernels.dimensions import Matrix
+from kogtune.kernels.sharding import ShardingPlan
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One kind of matrix, stacked over the layers that have it and the shard's lanes."""
+
+    matrix: Matrix  # of one lane
+    padded: Tensor  # [layers, lanes, rows, padded width], zero wherever the checkpoint has nothing
+    norm_weight: Tensor | None  # [layers, width], of the RMSNorm before it
+    bias: Tensor | None  # [layers, rows]; only a shard of one lane has any
+
+    @classmethod
+    def allocate(cls, matrix: Matrix, layers: int, lanes: int, like: Tensor) -> Self:
+        return cls(
+            matrix,
+            like.new_zeros(layers, lanes, matrix.rows, matrix.padded_width),
+            like.new_empty(layers, matrix.width) if matrix.normed else None,
+            like.new_zeros(layers, matrix.rows) if matrix.biased else None,
+        )
+
+    def weight(self, layer: int) -> Tensor:
+        return self.padded[layer, :, :, : self.matrix.width]
+
+    @cached_property
+    def operands(self) -> list[tuple[Tensor, Tensor | None, Tensor | None]]:
+        """Each layer's weight, gain and bias, with no axis for a lone lane. Indexing is much of a short prefill."""
+        layers = range(len(self.padded))
+        norm_weights, biases = (
+            [None if stack is None else stack[layer] for layer in layers] for stack in (self.norm_weight, self.bias)
+        )
+        return [(self.weight(layer).squeeze(0), norm_weights[layer], biases[layer]) for layer in layers]
+
+    def to(self, dtype: torch.dtype) -> Self:
+        norm_weight, bias = (None if vector is None else vector.to(dtype) for vector in (self.norm_weight, self.bias))
+        return replace(self, padded=self.padded.to(dtype), norm_weight=norm_weight, bias=bias)
+
+
+@dataclass(frozen=True)
+class Weights:
+    sharding: ShardingPlan
+    rank: int
+    qkv: Projection
+    out: Projection
+    gate_up: Projection
+    down: Projection
+    head: Projection  # of one layer
+    untied_embedding: Tensor | None  # shaped as the head's `padded`
+    qk_norm_weight: Tensor | None  # [layers, 2, head_dim]
+
+    @classmethod
+    def allocate(cls, spec: ModelSpec, sharding: ShardingPlan, rank: int, device: str) -> Self:
+        dims, lanes = sharding.lane, sharding.local_lanes
+        like = torch.empty(0, dtype=getattr(torch, spec.dtype), device=device)
+        head = Projection.allocate(dims.head, 1, lanes, like)
+        return cls(
+            sharding,
+            rank,
+            qkv=Projection.allocate(dims.qkv, dims.layers, lanes, like),
+            out=Projection.allocate(dims.out, dims.layers, lanes, like),
+            gate_up=Projection.allocate(dims.gate_up, dims.layers, lanes, like),
+            down=Projection.allocate(dims.down, dims.layers, lanes, like),
+            head=head,
+            untied_embedding=None if spec.tied else like.new_zeros(head.padded.shape),
+            qk_norm_weight=like.new_empty(dims.layers, 2, dims.head_dim) if dims.qk_norm else None,
+        )
+
+    @property
+    def embedding(self) -> Tensor:
+        """The rows of this shard's part of the vocabulary."""
+        padded = self.head.padded if self.untied_embedding is None else self.untied_embedding
+        return padded.flatten(0, 2)[:, : self.sharding.whole.hidden]
+
+    def to(self, dtype: torch.dtype) -> Self:
+        converted = {
+            name: field.to(dtype) for name, field in vars(self).items() if isinstance(field, Projection | Tensor)
+        }
+        return replace(self, **converted)  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""Tensor-parallel ranks, and the devices that they run on."""

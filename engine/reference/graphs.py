@@ -1,0 +1,73 @@
+"""Prefill as CUDA graphs. Launching its small kernels one by one takes the host longer than the GPU needs for them."""
+
+import logging
+import threading
+from collections.abc import Sequence
+
+import torch
+
+from kogtune.engine.errors import first_line
+from kogtune.engine.reference.attention import FlashMetadata
+from kogtune.engine.reference.transformer import Transformer, chunks
+
+log = logging.getLogger("kogtune")
+
+_SIZES = 32, 64, 128, 256, 512, 768, 1024  # a chunk is padded to one of these
+_capturing = threading.Lock()  # torch allows a process one capture at a time
+
+
+class GraphedPrefill:
+    """For a model that is one shard, in 16 bits on an NVIDIA GPU. The padding's entries land past the prompt."""
+
+    def __init__(self, model: Transformer) -> None:
+        [rank] = model.ranks
+        self._model, self._cache, self._capacity = model, rank.cache, len(rank.cache.cos)
+        device = rank.cache.keys.device
+        self._inputs = torch.zeros(1 + _SIZES[-1], dtype=torch.int64, device=device)  # the start, then the tokens
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._uncapturable: set[int] = set()
+
+    def warm_up(self) -> None:
+        """Capture every size. The largest goes first, so that the others fit in its memory."""
+        for size in reversed(_SIZES):
+            if size <= self._capacity:
+                self.prefill([0] * size)
+
+    @torch.inference_mode(False)  # or what a capture allocates could be written only in that mode
+    def prefill(self, token_ids: Sequence[int], start: int = 0) -> None:
+        for position, chunk in chunks(token_ids, start):
+            size = next(size for size in _SIZES if size >= len(chunk))
+            self._inputs[: 1 + size].copy_(torch.tensor([position, *chunk, *[0] * (size - len(chunk))]))
+            if position + size > self._capacity or size in self._uncapturable:
+                self._run(len(chunk))
+            elif size in self._graphs:
+                self._graphs[size].replay()
+            else:
+                self._run_and_capture(size)
+
+    def _run(self, tokens: int) -> None:
+        self._model.run(self._inputs[1 : 1 + tokens], [FlashMetadata(self._cache, self._inputs[0], tokens)])
+
+    def _run_and_capture(self, size: int) -> None:
+        """A capture runs nothing, and needs the libraries to have set themselves up on its stream."""
+        usual = torch.cuda.current_stream(self._stream.device)
+        self._stream.wait_stream(usual)
+        with _capturing, torch.cuda.stream(self._stream):
+            self._run(size)
+            usual.wait_stream(self._stream)
+            try:
+                self._graphs[size] = self._capture(size)
+            except RuntimeError as error:  # no memory, or another thread's use of the GPU
+                self._uncapturable.add(size)
+                log.warning("Prefill may be slower, as it couldn't be captured: %s.", first_line(error))
+
+    def _capture(self, size: int) -> torch.cuda.CUDAGraph:
+        """`torch.cuda.graph` would wait for the whole device. The graphs run in turn, so they share their memory."""
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(next((other.pool() for other in self._graphs.values()), None), "relaxed")
+        try:
+            self._run(size)
+        finally:
+            graph.capture_end()
+        return graph

@@ -1,0 +1,136 @@
+"""The model in plain torch: every backend's prefill, the torch backend's decode, and the yardstick of accuracy.
+
+This is the outline, and what passes between lanes. A list has a tensor for each shard, on that shard's device.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.cuda import comm
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from kogtune.engine.kvcache.cache import Allocator, KVCache
+from kogtune.engine.model.spec import ModelSpec
+from kogtune.engine.model.weights import Weights
+from kogtune.engine.reference.attention import AttentionMetadata, SdpaMetadata
+from kogtune.engine.reference.rank import RankModel
+from kogtune.kernels.sharding import ShardingPlan
+
+PREFILL_CHUNK = 1024  # tokens at a time, which bounds the working space
+# Not cuDNN's, which builds a plan for every new length.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+PerRank = list[Tensor]
+
+
+@dataclass(frozen=True)
+class Transformer:
+    ranks: tuple[RankModel, ...]
+    residual_dtype: torch.dtype = torch.float32
+
+    @classmethod
+    def with_cache(
+        cls,
+        spec: ModelSpec,
+        weights: Sequence[Weights],
+        capacity: int,
+        dtype: torch.dtype,
+        residual_dtype: torch.dtype = torch.float32,
+        empty: Allocator | None = None,
+    ) -> Self:
+        """`dtype` is that of the cache and the products."""
+        caches = (KVCache.allocate(spec, it.sharding, capacity, dtype, it.embedding.device, empty) for it in weights)
+        return cls(tuple(RankModel(*pair, spec.norm_eps) for pair in zip(weights, caches, strict=True)), residual_dtype)
+
+    @property
+    def sharding(self) -> ShardingPlan:
+        return self.ranks[0].weights.sharding
+
+    def prefill(self, token_ids: Sequence[int], start: int = 0) -> None:
+        for position, chunk in chunks(token_ids, start):
+            self.forward(chunk, position)
+
+    def forward(self, token_ids: Sequence[int], start: int) -> PerRank:
+        """Cache the tokens from position `start` on, and return their final states."""
+        return self.run(token_ids, [SdpaMetadata(rank.cache, start, len(token_ids)) for rank in self.ranks])
+
+    @torch.no_grad()
+    def run(self, token_ids: Sequence[int] | Tensor, metadata: Sequence[AttentionMetadata]) -> PerRank:
+        embedded = self._all_reduce([rank.embed(token_ids) for rank in self.ranks])
+        states = [x.to(self.residual_dtype).expand(self.sharding.local_lanes, -1, -1) for x in embedded]
+        in_flight: dict[int, PerRank] = {}
+        with sdpa_kernel(_ATTENTION_KERNELS):
+            for module in range(2 * self.sharding.whole.layers):
+                layer, run = module // 2, RankModel.ffn if module % 2 else RankModel.attention
+                outputs = [
+                    run(it, x, layer, metadata) for it, x, metadata in zip(self.ranks, states, metadata, strict=True)
+                ]
+                states = _add(states, self._update(outputs, module, in_flight))
+        return states
+
+    def logits(self, states: PerRank) -> Tensor:
+        """`[tokens, vocab]` in fp32, on the first shard's device."""
+        if (dims := self.sharding.whole).head.prescaled:
+            states = [rank.normalise(x) / self.sharding.lanes for rank, x in zip(self.ranks, states, strict=True)]
+        if dims.merges_lanes:
+            states = self._sum_lanes(states)
+        return join_logits([rank.logits(x) for rank, x in zip(self.ranks, states, strict=True)], dims.vocab)
+
+    def _update(self, outputs: PerRank, module: int, in_flight: dict[int, PerRank]) -> PerRank:
+        """What each lane adds to its residual. `in_flight` has what was sent, by the module that hears it."""
+        if (delay := self.sharding.whole.delay) is None:
+            return self._all_reduce(outputs)
+        outputs, lag = [output.to(self.residual_dtype) for output in outputs], 2 * delay.layers
+        sends = (delay.ffn if module % 2 else delay.attention) and module + lag < 2 * self.sharding.whole.layers
+        sums_at_once = delay.early and module < lag
+        totals = self._sum_lanes(outputs) if sends or sums_at_once else []
+        if sends:
+            in_flight[module + lag] = [total - own for total, own in zip(totals, outputs, strict=True)]
+        if sums_at_once:
+            return totals
+        if module in in_flight:
+            return _add(outputs, in_flight.pop(module))
+        return [output * delay.lanes**0.5 for output in outputs]
+
+    def _sum_lanes(self, states: PerRank) -> PerRank:
+        return self._all_reduce([x.sum(0, keepdim=True) for x in states])
+
+    def _all_reduce(self, parts: PerRank) -> PerRank:
+        if self.sharding.ranks == 1:
+            return parts
+        parts = [part.to(self.residual_dtype).contiguous() for part in parts]
+        if self.sharding.rehearsed:
+            return [parts[0] * self.sharding.ranks]
+        if not parts[0].is_cuda:
+            return [sum(parts[1:], parts[0])] * len(parts)
+        # Between different GPUs, these use NCCL or RCCL.
+        total = comm.reduce_add(parts, parts[0].device)  # type: ignore[no-untyped-call]
+        return list(comm.broadcast(total, [part.device for part in parts]))  # type: ignore[no-untyped-call]
+
+
+def chunks(token_ids: Sequence[int], start: int) -> Iterator[tuple[int, Sequence[int]]]:
+    """Each with its first position."""
+    return ((start + at, token_ids[at : at + PREFILL_CHUNK]) for at in range(0, len(token_ids), PREFILL_CHUNK))
+
+
+def join_logits(parts: PerRank, vocab: int) -> Tensor:
+    """Without the padding. A rehearsal has only the first shard's."""
+    joined = parts[0] if len(parts) == 1 else torch.cat([part.to(parts[0].device) for part in parts], 1)
+    return joined[:, :vocab]
+
+
+def working_bytes(sharding: ShardingPlan, context: int) -> int:
+    """An upper estimate of what a shard allocates for one chunk of prefill: activations, and the attention mask.
+
+    Activations count twice, as CUDA graphs keep their own.
+    """
+    dims, in_flight = sharding.lane, sharding.whole.delay.layers if sharding.whole.delay else 0
+    lane_bytes = 2 * 16 * (dims.ffn + (1 + in_flight) * dims.hidden + dims.qkv.outputs)
+    return min(PREFILL_CHUNK, context) * (sharding.local_lanes * lane_bytes + 16 * context)
+
+
+def _add(left: PerRank, right: PerRank) -> PerRank:
+    return [one + other for one, other in zip(left, right, strict=True)]

@@ -1,0 +1,1 @@
+"""Requests, and the scheduler that runs them. Start reading at scheduler.py."""

@@ -1,0 +1,102 @@
+"""Turns what a caller passed into token ids and sampling settings, or says what is wrong with it."""
+
+import json
+import operator
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from numbers import Integral
+from typing import Any
+
+from kogtune.engine.errors import KogtuneError
+from kogtune.engine.loader.target import Target
+from kogtune.engine.sampling.params import SamplingParams
+from kogtune.engine.sampling.sampler import Sampler
+from kogtune.engine.text.tokenizer import Messages
+
+Prompt = str | Messages | Sequence[int]
+
+TOO_LONG = "the prompt is too long"  # LangChain and LiteLLM know a full context by these words
+_MAX_CHARACTERS_PER_TOKEN = 64  # text longer than this for each position is refused without tokenizing it
+_USUAL_BYTES_PER_TOKEN, _SLICE = 6, 1 << 16
+_USUAL_REPLY = 512  # tokens, for choosing a config when only the context limits the reply
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    sampler: Sampler
+    is_chat: bool
+    context: int  # that it is expected to reach
+    abandoned: threading.Event = field(default_factory=threading.Event)  # any thread may set it
+
+
+def make_request(
+    target: Target,
+    prompt: Prompt,
+    max_tokens: int | None,
+    params: SamplingParams,
+    ignore_end: bool = False,
+    variables: Mapping[str, Any] | None = None,
+) -> Request:
+    """`variables` are for the chat template."""
+    if max_tokens is not None and (not isinstance(max_tokens, Integral) or max_tokens < 1):
+        raise KogtuneError(f"max_tokens must be a whole number of at least 1, not {max_tokens!r}")
+    token_ids, is_chat = _encode(target, prompt, variables or {})
+    target.require_context(
+        len(token_ids) + 1, f"{TOO_LONG}: a prompt of {len(token_ids):,} tokens, with one more for the reply,"
+    )
+    room, vocab = target.placement.max_context - len(token_ids), target.placement.spec.dims.vocab
+    end_tokens = frozenset(token for token in target.source.end_tokens if 0 <= token < vocab and not ignore_end)
+    sampler = params.sampler(target.source.sampling_defaults, min(int(max_tokens or room), room), end_tokens)
+    return Request(token_ids, sampler, is_chat, len(token_ids) + min(int(max_tokens or _USUAL_REPLY), room))
+
+
+def checked_ids(target: Target, token_ids: Any) -> list[int]:
+    vocab = target.placement.spec.dims.vocab
+    try:
+        if isinstance(token_ids, bytes | Mapping):
+            raise TypeError
+        target.require_context(len(token_ids), f"{TOO_LONG}: a prompt of {len(token_ids):,} tokens")
+        ids = [operator.index(token) for token in token_ids]
+    except TypeError:
+        raise KogtuneError("a prompt is text, a list of messages or a flat list of token ids") from None
+    if not ids:
+        raise KogtuneError("the prompt is empty; give at least one token")
+    if (stray := next((token for token in ids if not 0 <= token < vocab), None)) is not None:
+        raise KogtuneError(f"token id {stray} is outside the vocabulary of {vocab:,}")
+    return ids
+
+
+def _encode(target: Target, prompt: Any, variables: Mapping[str, Any]) -> tuple[list[int], bool]:
+    if isinstance(prompt, str):
+        _check_text(target, prompt)
+        return checked_ids(target, target.tokenizer.encode(prompt)), False
+    if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+        for number, message in enumerate(prompt, 1):
+            if not isinstance(message, Mapping) or not all(
+                isinstance(message.get(key), str) for key in ("role", "content")
+            ):
+                raise KogtuneError(f"message {number} must have a 'role' and a 'content', both text")
+        values = (value for fields in (*prompt, variables) for value in fields.values())
+        _check_text(target, "".join(map(_as_text, values)))
+        return checked_ids(target, target.tokenizer.encode_chat(prompt, **variables)), True
+    return checked_ids(target, prompt), False
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
+
+
+def _check_text(target: Target, text: str) -> None:
+    target.require_context(len(text) // _MAX_CHARACTERS_PER_TOKEN, f"{TOO_LONG}: a prompt of {len(text):,} characters")
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError as error:
+        raise KogtuneError(f"the prompt is not valid Unicode at character {error.start}; save it as UTF-8") from None
+    if size > max(_USUAL_BYTES_PER_TOKEN * target.placement.max_context, _SLICE):
+        # Tokenizing megabytes takes seconds and gigabytes. Slices overcount, but never twofold.
+        counts = (len(target.tokenizer.encode(text[at : at + _SLICE])) for at in range(0, len(text), _SLICE))
+        for count in accumulate(counts):
+            target.require_context(count // 2, f"{TOO_LONG}: a prompt of {len(text):,} characters")

@@ -1,0 +1,63 @@
+"""How a reply's tokens are chosen, and the torch twin of kernels/sampling.py and kernels/common/ops/filters.py."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kogtune.kernels.sampling import ID_BITS
+
+
+@dataclass(frozen=True)
+class Sampler:
+    max_tokens: int
+    temperature: float = 0.0
+    seed: int = 0  # 64 bits, unsigned
+    end_tokens: frozenset[int] = frozenset()
+    top_k: int = 0  # 0 for no limit
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    @property
+    def is_filtered(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+    @property
+    def min_p_gap(self) -> float:
+        """How far below the highest logit min-p keeps one."""
+        return -self.temperature * math.log(self.min_p) if self.min_p else math.inf
+
+    def choose(self, logits: Tensor, position: int) -> int:
+        """The token that follows `position`."""
+        if self.temperature == 0:
+            return int(logits.argmax())
+        if self.is_filtered:
+            logits = logits.masked_fill(logits < self._floor(logits), -math.inf)
+        return int((logits.cpu() + self.temperature * gumbel_noise(self.seed, position, len(logits))).argmax())
+
+    def _floor(self, logits: Tensor) -> Tensor:
+        """The lowest logit that is kept. Top-p weighs what top-k left, as in transformers. Ties stay together."""
+        falling = logits.sort(descending=True).values
+        if 0 < self.top_k < len(falling):
+            falling = falling[~(falling < falling[self.top_k - 1])]
+        if self.top_p < 1:
+            reached = torch.softmax(falling.double() / self.temperature, 0).cumsum(0)
+            falling = falling[: 1 + int((reached < self.top_p).sum())]
+        return torch.maximum(falling[-1], falling[0] - self.min_p_gap)
+
+
+def gumbel_noise(seed: int, position: int, vocab: int) -> Tensor:
+    counters = np.arange(vocab, dtype=np.uint64) | np.uint64(position << ID_BITS.value)
+    bits = _splitmix64(_splitmix64(np.array([seed], np.uint64)) ^ counters) >> np.uint64(41)
+    uniform = (torch.from_numpy(bits.astype(np.float32)) + 0.5) / 2**23
+    return -torch.log(-torch.log(uniform))
+
+
+def _splitmix64(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    state = state + np.uint64(0x9E3779B97F4A7C15)
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return state ^ (state >> np.uint64(31))

@@ -1,0 +1,77 @@
+"""An engine's backend and devices, and its config in each context range. No state of the store leaves it without."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice
+from typing import Any
+
+from kogtune.db.bundle import shipped_tunings
+from kogtune.db.lookup import Match, Source, find
+from kogtune.db.records import StoreError, Tuning
+from kogtune.db.store import Store
+from kogtune.engine.loader.target import Target
+from kogtune.engine.parallel.devices import peer_groups
+
+
+@dataclass(frozen=True)
+class Choice:
+    config: Any  # of the backend's `config_type`
+    source: Source
+    reason: str
+    tuning: Tuning | None = None
+
+
+class Tunings:
+    """A model's stored and shipped tunings, read once. `target` has the backend and devices that they favour."""
+
+    def __init__(self, target: Target, store: Store) -> None:
+        model, self.stamp = target.placement.spec.key, store.stamp()
+        self._stored: list[Tuning] = []
+        self.fault = None  # why the store gave nothing
+        try:
+            self._stored = store.current_tunings(model)
+            if not self._stored and not store.exists():
+                self.fault = f"there is no store at {store.path} yet; `kogtune tune` makes one"
+        except StoreError as error:
+            self.fault = str(error)
+        # A shipped tuning never raced other placements, so it mustn't draw a model onto too few GPUs for its context.
+        self._tuned_on = dict.fromkeys(tuning.devices for tuning in self._stored if tuning.devices)
+        self._stored += (tuning for tuning in shipped_tunings() if tuning.key.model == model)
+        self.target = self._fastest(target)
+
+    def choose(self, context: int) -> Choice:
+        backend, match = self.target.backend, self._match(self.target, context)
+        if match.tuning:
+            config, change = backend.within_limits(backend.config_type(**match.tuning.config))
+            return Choice(config, match.source, f"{match.reason}; {change}" if change else match.reason, match.tuning)
+        return Choice(backend.default_config(self.target.placement), match.source, match.reason)
+
+    def _fastest(self, target: Target) -> Target:
+        """Unless one is pinned. Speeds compare only if measured here and alike. The shortest such context decides."""
+        rivals = [replace(it, backend=backend) for it in self._placed(target) for backend in it.candidates]
+        for pin in (tuning for tuning in self._stored if tuning.pinned):
+            if pinned := next((rival for rival in rivals if self._match(rival, pin.context).tuning is pin), None):
+                return pinned
+        for context in sorted({tuning.context for tuning in self._stored}):
+            matches = ((self._match(rival, context), rival) for rival in rivals)
+            tuned = [(it.tuning, rival) for it, rival in matches if it.source == "tuned" and it.tuning]
+            timed = [(tuning, rival) for tuning, rival in tuned if (tuning.context, tuning.layers) == (context, None)]
+            if len({tuning.key for tuning, _ in timed}) > 1:
+                return max(timed, key=lambda pair: pair[0].tokens_per_s)[1]
+        usual = (rival for rival in rivals if rival.backend is target.backend)
+        return next((rival for rival in usual if self._match(rival, 1).tuning), target)
+
+    def _placed(self, target: Target) -> Iterator[Target]:
+        """If the devices are open: on each tuning's own, or else on the first like them that hold the model."""
+        by_uuid = {device.uuid: device for device in target.pool}
+        for uuids in self._tuned_on if target.pool else ():
+            own = [[by_uuid[uuid] for uuid in uuids]] if len(by_uuid.keys() & set(uuids)) == len(uuids) else []
+            groups = chain(own, peer_groups(target.pool, len(uuids)))
+            yield from islice(filter(None, map(target.moved_to, groups)), 1)
+        yield target
+
+    def _match(self, target: Target, context: int) -> Match:
+        objection = partial(target.backend.objection, placement=target.placement)
+        match = find(self._stored, target.key(context), target.placement.device.driver, objection)
+        return Match("default", self.fault) if self.fault and not match.tuning else match

@@ -1,0 +1,86 @@
+"""An engine's one background thread. It leaves the engine's notes, and gets new tunings ready for it."""
+
+import logging
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import asdict, replace
+
+from kogtune.db.records import CONTEXT_RANGES, Parameters
+from kogtune.db.store import Store
+from kogtune.engine.backends.compiler_pool import CompilerPool
+from kogtune.engine.backends.monokernel import gpu_builder
+from kogtune.engine.errors import KogtuneError, first_line
+from kogtune.engine.tuning.reporter import UsageReporter
+from kogtune.engine.tuning.selection import Choice, Tunings
+
+log = logging.getLogger("kogtune")
+
+PERIOD_S = 1.0
+_RETRY_S = 60  # after a store that couldn't be read
+_EXIT_TIMEOUT_S = 2  # for the last note; a stuck disk mustn't keep the program from ending
+
+
+class TuningWatcher:
+    def __init__(
+        self, tunings: Tunings, store: Store, reporter: UsageReporter, follow: Callable[[Tunings], None]
+    ) -> None:
+        """`follow` is given new tunings once they are compiled. It is held weakly, so that the engine can be freed."""
+        self._store, self._reporter, self._follow = Store(store.path.absolute()), reporter, weakref.WeakMethod(follow)
+        self._stamp, self._retry_at = tunings.stamp, math.inf
+        self._target = replace(tunings.target, candidates=(tunings.target.backend,), pool=())
+        self._seen = self._offered = self._choices(tunings)  # they differ after a config has failed to compile
+        self._compilers: CompilerPool | None = None
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="kogtune-upkeep", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if compilers := self._compilers:
+            compilers.close()
+        if self._thread is not threading.current_thread():
+            self._thread.join(_EXIT_TIMEOUT_S)
+
+    def _run(self) -> None:
+        self._report()
+        while not self._stopping.wait(PERIOD_S):
+            self._report()
+            try:
+                self._follow_store()
+            except Exception as error:  # whatever it is, the engine goes on as it was
+                if not self._stopping.is_set():
+                    log.warning("Keeping the config in use, as the new one failed: %s.", first_line(error))
+        self._report()
+
+    def _report(self) -> None:
+        with suppress(Exception):  # a full disk, say: the daemon can do without a note
+            self._reporter.report()
+
+    def _follow_store(self) -> None:
+        if self._store.stamp() == self._stamp and time.monotonic() < self._retry_at:
+            return
+        tunings = Tunings(self._target, self._store)
+        self._stamp, self._retry_at = tunings.stamp, time.monotonic() + _RETRY_S if tunings.fault else math.inf
+        if tunings.fault or (choices := self._choices(tunings)) == self._seen:
+            return
+        self._seen = choices
+        for config in {new.config for old, new in zip(self._offered, choices, strict=True) if new.config != old.config}:
+            self._compile(asdict(config))
+        if follow := self._follow():
+            follow(tunings)
+        self._offered = choices
+
+    def _choices(self, tunings: Tunings) -> list[Choice]:
+        """For each context range."""
+        return [tunings.choose(int(min(end, self._target.placement.max_context))) for end in CONTEXT_RANGES.values()]
+
+    def _compile(self, config: Parameters) -> None:
+        """In another process, as compiling would keep the interpreter's lock from a request for seconds."""
+        if build_for := gpu_builder(self._target.backend, self._target.placement):
+            with closing(CompilerPool(1)) as self._compilers:
+                if problem := self._compilers.compile([build_for(config)])[0]:
+                    raise KogtuneError(problem)

@@ -1,0 +1,1 @@
+"""The maths of each phase, shared by both monokernels."""

@@ -1,0 +1,129 @@
+"""Top-k, top-p and min-p, with no sort.
+
+Each keeps the tokens whose logits reach some floor, so the sample is the best noisy score at or above the highest of
+the floors. Programs keep their own logits, and settle it in a few tallies. Logits are compared as `ordered` keys.
+"""
+
+import triton
+import triton.language as tl
+
+from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.ops.gemv import my_slots
+from kogtune.kernels.common.ops.grid_reduce import ABORTED, COLUMNS, columns, grid_reduce
+from kogtune.kernels.plan import slot_output
+from kogtune.kernels.sampling import from_ordered, noisy_scores, ordered, pack_score
+
+_DIGIT_BITS = tl.constexpr(5)  # a mass is tallied as a digit in each column
+_KEY_MASK = tl.constexpr(2**32 - 1)
+_UNIT_MASS = tl.constexpr(2.0**36)  # of the likeliest token, so that the largest vocabulary's fits those digits
+
+
+@triton.jit
+def logits_row(cta: CTA, step: tl.tensor) -> tl.tensor:
+    """Where this lane's logits go. Unless the host wants them all, each step takes the first row."""
+    row = tl.where(cta.request.keep_logits != 0, step, 0).to(tl.int64)
+    return cta.request.logits + cta.where.block(row) * cta.plan.head.outputs
+
+
+@triton.jit
+def best_filtered(cta: CTA, step: tl.tensor, turn: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """This program's ranked candidate, such that the best of all programs' is kept. Also the count of tallies so far.
+
+    Top-p is by rejection. A draw is in the nucleus if the tokens above it have less than `top_p` of the mass. If it
+    isn't, neither is any below it, and the same noise draws again from those above. One tally weighs them and draws.
+    """
+    request = cta.request
+    tl.debug_barrier()  # other threads stored the logits
+    top, floor, turn = _kth_highest(cta, step, turn)
+    least = tl.minimum(ordered(from_ordered(top) - request.min_p_gap), top)  # the best stays, even if it is NaN
+    best, nucleus, drawing = tl.cast(0, tl.int64), tl.cast(0, tl.int64), True
+    while drawing:
+        ranked, draw, mass = _draw_and_weigh(cta, step, from_ordered(top), floor, least)
+        draw, mass = _reduce_mass(cta, draw, mass, turn)
+        is_first = nucleus == 0
+        if is_first:
+            nucleus = tl.maximum((mass.to(tl.float64) * request.top_p.to(tl.float64)).to(tl.int64), 1)
+        rejected = (mass >= nucleus) & (draw != 0)
+        best = tl.where(is_first | rejected, ranked, best)
+        drawing = rejected & (draw != ABORTED) & (request.top_p < 1.0)
+        floor, turn = _KEY_MASK - (draw.to(tl.int64) & _KEY_MASK) + 1, turn + 1
+    return best, turn
+
+
+@triton.jit
+def _kth_highest(cta: CTA, step: tl.tensor, turn: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The highest key, and a floor that keeps `top_k` tokens and their ties.
+
+    Each tally counts the keys that reach twelve marks, and so narrows the search thirteenfold.
+    """
+    column, index = columns(cta), _scan_index(cta)
+    top, floor, stride = tl.cast(0, tl.int64), tl.cast(0, tl.int64), tl.cast(2**32, tl.int64)
+    searching = True
+    while searching:
+        stride = (stride + COLUMNS) // (COLUMNS + 1)
+        counts, highest = column * 0, tl.cast(0, tl.int64)
+        for start in range(0, _my_outputs(cta), index.shape[0]):
+            _ids, _logits, keys = _load(cta, step, start + index)
+            highest = tl.maximum(highest, tl.max(keys, 0))
+            for mark in range(COLUMNS):
+                reaching = tl.sum((keys >= floor + stride * (mark + 1)).to(tl.int32), 0)
+                counts += tl.where(column == mark, reaching, 0)
+        highest, counts = grid_reduce(cta, highest, counts, turn)
+        # Of the marks that enough keys reach, the highest. Its lowest bit says whether it is reached by no more.
+        enough = (column >= 0) & (counts >= cta.request.top_k)
+        found = tl.where(enough, 2 * (column + 1) + (counts == cta.request.top_k), 0)
+        found = tl.max(tl.max(tl.max(found, 2), 1), 0)
+        top, floor, turn = highest.to(tl.int64), floor + stride * (found // 2), turn + 1
+        searching = (found % 2 == 0) & (stride > 1)
+    return top, floor, turn
+
+
+@triton.jit
+def _draw_and_weigh(
+    cta: CTA, step: tl.tensor, top: tl.tensor, floor: tl.tensor, least: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Of this program's tokens from `floor` up: the best that min-p allows, and their mass.
+
+    The best comes twice: ranked, and as its score over its key. There, ties go to the lowest key, as that is the
+    one to be checked.
+    """
+    index = _scan_index(cta)
+    ranked, draw, mass = (index * 0).to(tl.int64), (index * 0).to(tl.uint64), (index * 0).to(tl.int64)
+    for start in range(0, _my_outputs(cta), index.shape[0]):
+        ids, logits, keys = _load(cta, step, start + index)
+        scores, allowed = noisy_scores(cta.request, step, ids, logits), keys >= tl.maximum(floor, least)
+        ranked = tl.maximum(ranked, tl.where(allowed, pack_score(scores, ids), 0))
+        draw = tl.maximum(draw, tl.where(allowed, (ordered(scores) << 32) | (_KEY_MASK - keys), 0).to(tl.uint64))
+        weights = tl.exp((logits - top) / cta.request.temperature) * _UNIT_MASS + 0.5
+        mass += tl.where(keys >= floor, weights, 0.0).to(tl.int64)
+    return tl.max(ranked, 0), tl.max(draw, 0), tl.sum(mass, 0)
+
+
+@triton.jit
+def _reduce_mass(cta: CTA, vote: tl.tensor, mass: tl.tensor, turn: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    column = columns(cta)
+    shift = (_DIGIT_BITS * tl.maximum(column, 0)).to(tl.int64)
+    vote, digits = grid_reduce(cta, vote, ((mass >> shift) & ((1 << _DIGIT_BITS) - 1)).to(tl.int32), turn)
+    return vote, tl.sum(tl.sum(tl.sum(tl.where(column >= 0, digits.to(tl.int64) << shift, 0), 2), 1), 0)
+
+
+@triton.jit
+def _load(cta: CTA, step: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The ids, logits and keys at an `index` among this program's outputs. Past the last, a key is -1."""
+    head: tl.constexpr = cta.plan.head
+    outputs = slot_output(head, cta.where.index, index // head.tile_rows) + index % head.tile_rows
+    ids = cta.lane() * head.outputs + outputs
+    real = (outputs < head.outputs) & (ids < cta.plan.sharding.whole.vocab)
+    logits = tl.load(logits_row(cta, step) + outputs, mask=real, other=0.0)
+    return ids, logits, tl.where(real, ordered(logits), -1)
+
+
+@triton.jit
+def _my_outputs(cta: CTA) -> tl.tensor:
+    head: tl.constexpr = cta.plan.head
+    return my_slots(cta, head) * head.tile_rows
+
+
+@triton.jit
+def _scan_index(cta: CTA) -> tl.tensor:
+    return cta.layouts.columns(4 * cta.layouts.threads)

@@ -1,0 +1,108 @@
+"""Matrix-vector products.
+
+A program takes its slots of a matrix in batches of 32, and each batch one tile width at a time. So
+results are `[tile rows, 32]` tensors, a few registers to a thread, whatever the model's size.
+"""
+
+import triton
+import triton.language as tl
+
+from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.sync.words import to_values, to_words
+from kogtune.kernels.compiler import record
+from kogtune.kernels.plan import GROUP_BLOCKS, slot_count, slot_output, slot_row
+
+
+@record
+class TileGroup:
+    """Up to 32 slots of one matrix, from slot `first`. Its tensors are `[tile rows, 32]`."""
+
+    first: tl.tensor
+    size: tl.tensor
+    outputs: tl.tensor
+    rows: tl.tensor
+    real: tl.tensor  # false past the batch's last slot or the matrix's last output
+    published: tl.tensor  # readers take whole groups of four, so a ragged last group is filled with zeros
+    matrix: tl.constexpr
+
+    @triton.jit
+    def zeros(self, dtype: tl.constexpr) -> tl.tensor:
+        return (self.outputs * 0).to(dtype)  # takes its layout from `outputs`
+
+    @triton.jit
+    def publish(self, cta: CTA, buffer: tl.constexpr, values: tl.tensor, tag: tl.tensor) -> None:
+        words = to_words(tl.where(self.real, values, 0.0))
+        cta.exchange.publish(buffer + self.outputs, words, tag, self.published)
+
+
+@triton.jit
+def my_slots(cta: CTA, matrix: tl.constexpr) -> tl.tensor:
+    return slot_count(matrix, cta.where.index)
+
+
+@triton.jit
+def tile_group_at(cta: CTA, matrix: tl.constexpr, first: tl.tensor) -> TileGroup:
+    row, slot = cta.layouts.results(tl.constexpr(matrix.tile_rows))
+    slot += first
+    outputs = slot_output(matrix, cta.where.index, slot) + row
+    return TileGroup(
+        first=tl.cast(first, tl.int32),
+        size=tl.minimum(my_slots(cta, matrix) - first, GROUP_BLOCKS),
+        outputs=outputs,
+        rows=slot_row(matrix, cta.where.index, slot) + row,
+        real=outputs < matrix.outputs,
+        published=(outputs < (matrix.outputs + 3) // 4 * 4) & (slot % matrix.parts == 0),
+        matrix=matrix,
+    )
+
+
+@record
+class Operands:
+    inputs: tl.constexpr  # a buffer of the workspace
+    weights: tl.tensor  # points to the first layer's, as the next two do
+    norm_weight: tl.core.base_value  # read if the matrix is normed
+    bias: tl.core.base_value  # read if it is biased
+
+
+@triton.jit
+def gemv(
+    cta: CTA, batch: TileGroup, operands: Operands, layer: tl.tensor, tag: tl.tensor, addend: tl.tensor | None
+) -> tl.tensor:
+    """`weights @ rmsnorm(inputs) + bias` for a batch, plus the vector that `addend` points to."""
+    matrix: tl.constexpr = batch.matrix
+    tile_width: tl.constexpr = matrix.tile_width
+    rescaled: tl.constexpr = matrix.normed and not matrix.prescaled
+    weights = operands.weights + cta.where.block(layer).to(tl.int64) * (matrix.rows * matrix.padded_width)
+    columns = cta.layouts.columns(tile_width)
+    sums, squares = batch.zeros(tl.float32), 0.0
+    place = cta.tiles.begin(batch, weights)
+    words = cta.exchange.peek(operands.inputs + columns, tag, columns < matrix.width)
+    # These loads come last, because Triton may wait for them here to move them between threads.
+    if matrix.biased:
+        bias = tl.load(operands.bias + layer * matrix.rows + batch.rows, mask=batch.real, other=0.0)
+    if addend is not None:
+        added = tl.load(addend + batch.outputs, mask=batch.real, other=0.0)
+    for start in range(0, matrix.width, tile_width):
+        chunk = start + columns
+        if matrix.normed:
+            norm_weight = tl.load(
+                operands.norm_weight + layer * matrix.width + chunk, mask=chunk < matrix.width, other=0.0
+            )
+        inputs = to_values(cta.exchange.settle(operands.inputs + chunk, words, tag))
+        if matrix.width > tile_width:  # the next chunk travels while this one is multiplied
+            ahead = chunk + tile_width
+            words = cta.exchange.peek(operands.inputs + ahead, tag, ahead < matrix.width)
+        if rescaled:
+            chunk_squares = cta.layouts.begin_sum(inputs * inputs)
+        if matrix.normed:
+            inputs *= norm_weight.to(tl.float32)
+        sums, place = cta.tiles.accumulate(place, batch, weights, start, inputs, sums, cta.watch)
+        if rescaled:
+            squares += cta.layouts.end_sum(chunk_squares)
+    if rescaled:
+        sums *= tl.rsqrt(squares / matrix.width + cta.model.norm_eps)
+    if matrix.biased:
+        sums += bias.to(tl.float32)
+    if addend is not None:
+        sums += added
+    return sums

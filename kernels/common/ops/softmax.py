@@ -1,0 +1,100 @@
+"""A head's softmax when several threads, or several programs, each hold a part of it."""
+
+import triton
+import triton.language as tl
+
+from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.sync.words import to_values, to_words
+from kogtune.kernels.compiler import record
+from kogtune.kernels.plan import GROUP_WORDS
+
+NO_SCORE = tl.constexpr(-(2.0**100))  # finite, and exact in a word: an empty softmax rescales by 1
+WORD_RUN = tl.constexpr(GROUP_WORDS)  # a thread loads one group of the workspace; a summary fills one too
+
+
+@record
+class Softmax:
+    """A softmax-weighted sum in progress, with weights relative to `exp(top)`."""
+
+    top: tl.tensor
+    total: tl.tensor
+    weighted: tl.tensor
+
+    @triton.jit
+    def absorb(self, query: tl.tensor, keys: tl.tensor, values: tl.tensor, real: tl.tensor) -> "Softmax":
+        scores = tl.where(real, tl.sum(keys.to(tl.float32) * query, 2, keep_dims=True), float("-inf"))
+        top = tl.maximum(self.top, tl.max(scores, 1, keep_dims=True))
+        weights, rescale = tl.exp(scores - top), tl.exp(self.top - top)
+        return Softmax(
+            top,
+            self.total * rescale + tl.sum(weights, 1, keep_dims=True),
+            self.weighted * rescale + tl.sum(values.to(tl.float32) * weights, 1, keep_dims=True),
+        )
+
+    @triton.jit
+    def relative_to(self, top: tl.tensor) -> "Softmax":
+        """`top` is rounded to what a word can carry, so that publishing it loses nothing."""
+        top = to_values(to_words(top))
+        rescale = tl.exp(self.top - top)
+        return Softmax(top, self.total * rescale, self.weighted * rescale)
+
+    @triton.jit
+    def merge_rows(self) -> "Softmax":
+        rows = self.relative_to(tl.max(self.top, 0, keep_dims=True))
+        return Softmax(rows.top, tl.sum(rows.total, 0, keep_dims=True), tl.sum(rows.weighted, 0, keep_dims=True))
+
+
+@triton.jit
+def head_grid(cta: CTA, rows: tl.constexpr, run: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    return cta.layouts.grid(rows, 1, tl.constexpr(cta.plan.padded_head_dim), run)
+
+
+@triton.jit
+def publish_head(cta: CTA, head: tl.tensor, softmax: Softmax, run: tl.constexpr, tag: tl.tensor) -> None:
+    head_dim: tl.constexpr = cta.plan.dims.head_dim
+    _, _, dim = head_grid(cta, 1, run)
+    words = to_words(softmax.weighted / softmax.total)
+    cta.exchange.publish(cta.plan.buffers.attended + head * head_dim + dim, words, tag, dim < head_dim)
+
+
+@triton.jit
+def publish_split(
+    cta: CTA,
+    head: tl.tensor,
+    split: tl.tensor,
+    dim: tl.tensor,
+    real: tl.tensor,
+    softmax: Softmax,
+    tag: tl.tensor,
+) -> None:
+    """For one head, or for a column of heads of which some are `real`."""
+    head_dim: tl.constexpr = cta.plan.dims.head_dim
+    offsets = _partial_at(cta, head, split) + dim
+    cta.exchange.publish(offsets, to_words(softmax.weighted), tag, real & (dim < head_dim))
+    summary = tl.where(dim == 0, softmax.top, softmax.total)
+    cta.exchange.publish(offsets + head_dim, to_words(summary), tag, real & (dim < WORD_RUN))
+
+
+@triton.jit
+def merge_splits(cta: CTA, head: tl.tensor, splits: tl.tensor, tag: tl.tensor) -> None:
+    head_dim: tl.constexpr = cta.plan.dims.head_dim
+    split, _, dim = head_grid(cta, tl.constexpr(cta.plan.padded_splits), WORD_RUN)
+    partial, used = _partial_at(cta, head, split), split < splits
+    if cta.plan.has_ring:  # one wait serves both; plain Triton would spread the extra axis over warps
+        _, part, _ = cta.layouts.grid(split.shape[0], 2, dim.shape[2], WORD_RUN)
+        wanted = used & (dim < tl.where(part == 0, head_dim, WORD_RUN))
+        heard = to_values(cta.exchange.receive(partial + part * head_dim + dim, tag, wanted))
+        weighted = tl.sum(tl.where(part == 0, heard, 0.0), 1, keep_dims=True)
+        summary = tl.sum(tl.where(part == 1, heard, 0.0), 1, keep_dims=True)
+    else:
+        weighted = to_values(cta.exchange.receive(partial + dim, tag, used & (dim < head_dim)))
+        summary = to_values(cta.exchange.receive(partial + head_dim + dim, tag, used & (dim < WORD_RUN)))
+    top = tl.where(used, tl.sum(tl.where(dim == 0, summary, 0.0), 2, keep_dims=True), NO_SCORE)
+    total = tl.sum(tl.where(dim == 1, summary, 0.0), 2, keep_dims=True)
+    tl.debug_barrier()  # publishing lets the partials be rewritten, so every warp must have read them
+    publish_head(cta, head, Softmax(top, total, weighted).merge_rows(), WORD_RUN, tag)
+
+
+@triton.jit
+def _partial_at(cta: CTA, head: tl.tensor, split: tl.tensor) -> tl.tensor:
+    return cta.plan.buffers.partials + (head * cta.plan.most_splits + split) * cta.plan.partial_words

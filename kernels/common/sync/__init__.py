@@ -1,0 +1,1 @@
+"""The formats in which CTAs and ranks exchange data."""

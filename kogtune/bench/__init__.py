@@ -1,0 +1,1 @@
+"""Timing a model, for `kogtune bench` and the tuner."""

@@ -1,0 +1,38 @@
+"""What it is worth to poll a copy of the buffers near each chiplet: against one shared copy, and against a far one."""
+
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+from kogtune.bench.workload import Workload
+from kogtune.db.store import Store
+from kogtune.engine.backends.monokernel import MonokernelBackend
+from kogtune.engine.loader.target import Target
+from kogtune.kernels.common.parameters import unplaced
+from kogtune.probes.results import Locality
+from kogtune.probing import stored_or_probed
+
+
+def compare_placements(target: Target, config: Any, store: Store, workload: Workload, runs: int) -> dict[str, Any]:
+    """Tokens/s for "none", "near" and "far", timed in turn so that drift cancels. Or else a "reason"."""
+    if not issubclass(target.backend, MonokernelBackend):
+        return {"reason": f"the {target.backend.name} backend has no buffers to place"}
+    locality = stored_or_probed(target.placement.device, store).locality
+    if not isinstance(locality, Locality) or not locality.groups:
+        return {"reason": "the probes saw no chiplets"}
+    backend = target.load()[0]
+    assert isinstance(backend, MonokernelBackend)
+    placed = replace(config, copies=len(locality.groups))
+    backend.configure(placed)
+    if backend.config != placed:
+        return {"reason": "the map of the buffers was unclear"}
+
+    configs = {"none": unplaced(config), "near": placed, "far": placed}
+    prompt = workload.prompt(target.placement.spec.dims.vocab)
+
+    def tokens_per_s(name: str) -> float:
+        backend.configure(configs[name], far=name == "far")
+        return workload.decode(backend, prompt)[1]
+
+    _cold, *warm = ({name: tokens_per_s(name) for name in configs} for _ in range(runs + 1))
+    return {name: median(speeds[name] for speeds in warm) for name in configs}

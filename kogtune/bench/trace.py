@@ -1,0 +1,99 @@
+"""Where a token's time goes inside the kernel: as a breakdown by phase, and as a file for Perfetto."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from kogtune.bench.workload import Workload
+from kogtune.engine.backends.monokernel import MonokernelBackend
+from kogtune.engine.errors import KogtuneError, first_line
+from kogtune.engine.loader.target import Target
+from kogtune.kernels.common.stopwatch import BEGAN, MEMORY, PEERS
+from kogtune.kernels.common.tracing import LAYER_PHASES, phases
+from kogtune.outputs import write_output
+
+_MOST_STEPS = 10
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Each tensor is `[shards, programs, steps, phases]`, in nanoseconds."""
+
+    names: tuple[str, ...]
+    began: Tensor
+    lasted: Tensor
+    parts: dict[str, Tensor]  # of `lasted`
+
+    @classmethod
+    def of(cls, entries: Tensor, layers: int, sees_memory: bool) -> Self:
+        """A phase ends as the next begins, so the last step only ends the one before. The first starts cold."""
+        began, memory, peers = (entries[..., field.value] for field in (BEGAN, MEMORY, PEERS))
+        lasted = began.flatten(2).diff(append=began[:, :, -1, -1:]).view_as(began)
+        parts = {"weights": memory} if sees_memory else {}
+        parts |= {"peers": peers, "computing": lasted - memory - peers}
+        kept = slice(1 if began.shape[2] > 2 else 0, -1)
+        parts = {name: times[:, :, kept] for name, times in parts.items()}
+        return cls(phases(layers), began[:, :, kept], lasted[:, :, kept], parts)
+
+    def breakdown(self) -> dict[str, dict[str, float]]:
+        """Microseconds a token, for each kind of phase and then for all: the mean over programs and steps."""
+        means = {f"{part}_us": times.double().mean((0, 1, 2)) / 1e3 for part, times in self.parts.items()}
+        masks = {kind: torch.tensor([name == kind for name in self.names]) for kind in dict.fromkeys(self.names)}
+        masks["all"] = torch.ones(len(self.names), dtype=torch.bool)
+        return {kind: {part: float(us[mask].sum()) for part, us in means.items()} for kind, mask in masks.items()}
+
+    def events(self) -> Iterator[dict[str, Any]]:
+        """The last step in Chrome's trace format, with a track for each program. Each shard has its own clock."""
+        ranks, programs = self.began.shape[:2]
+        for rank in range(ranks):
+            yield {"ph": "M", "name": "process_name", "pid": rank + 1, "args": {"name": f"shard {rank}"}}
+        for rank, cta in product(range(ranks), range(programs)):
+            track = {"pid": rank + 1, "tid": ranks + 1 + rank * programs + cta}  # no thread is also a process
+            yield {"ph": "M", "name": "thread_name", **track, "args": {"name": f"program {cta:03}"}}
+            began = (self.began[rank, cta, -1] - self.began[rank, :, -1].min()).tolist()
+            lasted = self.lasted[rank, cta, -1].tolist()
+            parts = {f"{part}_ns": times[rank, cta, -1].tolist() for part, times in self.parts.items()}
+            for at, name in enumerate(self.names):
+                details = {"layer": (at - 1) // len(LAYER_PHASES)} if name in LAYER_PHASES else {}
+                details |= {part: times[at] for part, times in parts.items()}
+                yield {
+                    "ph": "X",
+                    "name": name,
+                    **track,
+                    "ts": began[at] / 1e3,
+                    "dur": lasted[at] / 1e3,
+                    "args": details,
+                }
+
+
+def trace_decode(target: Target, config: Any, workload: Workload, path: Path) -> dict[str, Any]:
+    """Trace some steps from the middle of the reply, and write one of them to `path`. Or else give a "reason"."""
+    if not issubclass(target.backend, MonokernelBackend):
+        return {"reason": f"the {target.backend.name} backend has no kernel to trace"}
+    # No failure may lose the figures that took time to get.
+    try:
+        trace = _record(target, config, workload)
+    except Exception as error:
+        return {"reason": f"failed: {first_line(error)}"}
+    result = {"steps": trace.began.shape[2], "phases": trace.breakdown()}
+    try:
+        write_output(path, json.dumps({"displayTimeUnit": "ns", "traceEvents": list(trace.events())}).encode())
+    except KogtuneError as error:
+        return result | {"reason": str(error)}
+    return result | {"path": str(path)}
+
+
+def _record(target: Target, config: Any, workload: Workload) -> Trace:
+    backend, dims = target.load()[0], target.placement.spec.dims
+    assert isinstance(backend, MonokernelBackend)
+    backend.configure(config)
+    steps = min(workload.new_tokens, _MOST_STEPS)
+    prompt = workload.token_ids(dims.vocab)[: workload.prompt_tokens + (workload.new_tokens - steps) // 2]
+    has_ring = backend.build(config, target.placement).plan.has_ring
+    return Trace.of(backend.trace(prompt, steps), dims.layers, sees_memory=has_ring)

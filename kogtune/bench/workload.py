@@ -1,0 +1,35 @@
+"""The request that is timed, by the tuner and the bench alike."""
+
+import random
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from kogtune.engine.backends.base import Backend
+from kogtune.engine.runtime.reply import decode_speed
+from kogtune.engine.sampling.sampler import Sampler
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt_tokens: int
+    new_tokens: int
+
+    @property
+    def context(self) -> int:
+        return self.prompt_tokens + self.new_tokens
+
+    def token_ids(self, vocab: int) -> list[int]:
+        """A prompt and a continuation, the same every time."""
+        return random.Random(0).choices(range(vocab), k=self.context)
+
+    def prompt(self, vocab: int) -> list[int]:
+        return self.token_ids(vocab)[: self.prompt_tokens]
+
+    def decode(self, backend: Backend[Any], prompt: list[int]) -> tuple[list[int], float]:
+        """The greedy reply, and its tokens/s."""
+        reply, times = [], []
+        for token in backend.decode(prompt, Sampler(self.new_tokens)):
+            times.append(time.perf_counter())
+            reply.append(token)
+        return reply, decode_speed(times)

@@ -1,0 +1,1 @@
+"""Sharing tunings between hosts, and choosing among past ones."""

@@ -1,0 +1,91 @@
+"""Whether imported rows are what `kogtune export` would write. Only a probe's check imports torch."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+
+from kogtune.db.bundle import Bundle
+from kogtune.db.records import Parameters, StoredProbe, Tuning, context_range, utc_now
+from kogtune.engine.backends.torch_config import TorchConfig, source_digest
+from kogtune.engine.model.spec import DTYPE_BYTES
+from kogtune.kernels.hopper import config as hopper
+from kogtune.kernels.portable import config as portable
+
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")  # a folder's name may have a tab or a newline
+_MAX_TOKENS_PER_S = 1e6
+_MAX_TEXT = 1 << 15
+_CLOCK_SKEW = timedelta(days=1)
+_CONFIGS: dict[str, tuple[type, Mapping[str, Sequence[object]]]] = {
+    "hopper": (hopper.HopperConfig, hopper.CHOICES),
+    "portable": (portable.PortableConfig, portable.CHOICES),
+    "torch": (TorchConfig, {"compute_dtype": tuple(DTYPE_BYTES)}),
+}
+_COUNTS = range(1, 1 << 16)  # of programs or threads, whose own range depends on the device
+
+
+def faults(offered: Bundle) -> Iterator[str]:
+    for number, probe in enumerate(offered.probes, 1):
+        yield from (f"probe {number} has {fault}" for fault in probe_faults(probe))
+    for number, tuning in enumerate(offered.tunings, 1):
+        yield from (f"tuning {number} has {fault}" for fault in tuning_faults(tuning))
+    kinds = [(it.hardware, it.driver) for it in offered.probes] + [it.key for it in offered.tunings]
+    if len(set(kinds)) < len(kinds):
+        yield "two of its rows have one key"
+
+
+def probe_faults(probe: StoredProbe) -> Iterator[str]:
+    from kogtune.fleet.probe_vetting import result_faults
+
+    yield from result_faults(probe)
+    yield from _date_faults(probe.recorded_at)
+
+
+def tuning_faults(tuning: Tuning) -> Iterator[str]:
+    """The first is the one to report, as each check relies on those before it."""
+    key, config = tuning.key, tuning.config
+    texts = vars(key) | {"driver": tuning.driver or "", "model_name": tuning.model_name or ""}
+    for name, text in (*texts.items(), *(("devices", uuid) for uuid in tuning.devices)):
+        if text is None or len(text) > _MAX_TEXT or CONTROL_CHARACTER.search(text):
+            yield f"a {name} that is missing, has control characters or is over {_MAX_TEXT:,} characters"
+    for name, known in {"backend": tuple(_CONFIGS), "dtype": tuple(DTYPE_BYTES)}.items():
+        if texts[name] not in known:
+            yield f"the {name} {texts[name]!r:.40}, not one of {', '.join(known)}"
+    if (tuning.context or 0) < 1 or context_range(tuning.context) != key.context_range:
+        yield f"a context of {tuning.context}, which is not in the range {key.context_range!r:.40}"
+    if tuning.layers is not None and tuning.layers < 1:
+        yield f"{tuning.layers} layers"
+    for speed in (tuning.tokens_per_s, 1 if tuning.default_tokens_per_s is None else tuning.default_tokens_per_s):
+        if speed is None or not 0 < speed <= _MAX_TOKENS_PER_S:
+            yield f"a speed of {speed} tokens/s"
+    if not isinstance(config, dict) or not all(isinstance(value, int | str) for value in config.values()):
+        yield "a config that is not an object of whole numbers, text and flags"
+    # Another version may have other parameters. Lookup checks every config against the card before it is used.
+    yield from (fault for fault in _config_faults(config, key.backend) if key.kernel.startswith(_digest(key.backend)))
+    yield from _date_faults(tuning.measured_at)
+
+
+def _config_faults(config: Parameters, backend: str) -> Iterator[str]:
+    config_type, choices = _CONFIGS[backend]
+    try:
+        config_type(**config)
+    except TypeError:
+        yield f"a config whose parameters are not the {backend} backend's"
+    for name, value in config.items():
+        legal = choices.get(name, _COUNTS)
+        if type(value) is not type(legal[0]) or value not in legal:
+            yield f"a config whose {name} is {value!r:.40}"
+
+
+def _digest(backend: str) -> str:
+    """Of the backend's source here, with which its version begins."""
+    if backend == "torch":
+        return source_digest()
+    from kogtune.kernels.compiler import kernel_version  # it imports Triton
+
+    return kernel_version().partition("+")[0]
+
+
+def _date_faults(at: datetime | None) -> Iterator[str]:
+    """One in the future would never grow old."""
+    if not isinstance(at, datetime) or at > utc_now() + _CLOCK_SKEW:
+        yield f"the date {at}, which is not in the past"

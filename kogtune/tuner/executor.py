@@ -1,0 +1,58 @@
+"""Runs trials out of process, so that whatever a config does costs that one trial."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
+
+from kogtune.db.records import Parameters, Trial
+from kogtune.engine.backends.compiler_pool import CompilerPool
+from kogtune.engine.worker import Crashed, Hung, Worker
+from kogtune.kernels.common.build import Build
+
+_SEARCH_RUNS = 2  # the fewest that can show a race
+
+
+class LocalExecutor:
+    def __init__(
+        self,
+        make_rig: Callable[[], Callable[[Parameters, int], Trial]],
+        build_for: Callable[[Parameters], Build] | None,
+        context: int,
+        timeout_s: float,
+        batch_size: int,
+    ) -> None:
+        """`build_for` is None for a backend with nothing to compile."""
+        self.batch_size = batch_size
+        self._build_for, self._context, self._timeout_s = build_for, context, timeout_s
+        self._rig = Worker(make_rig)
+        self._compilers = CompilerPool(batch_size)
+
+    def __enter__(self) -> Self:
+        self._rig.start()  # it loads the model while the first batch compiles
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self._rig.close()
+        self._compilers.close()
+
+    def try_batch(self, batch: Sequence[Parameters]) -> Iterator[Trial]:
+        """Compile up to `batch_size` configs at once, then run each as it is asked for."""
+        problems: Sequence[str | None] = [None] * len(batch)
+        if self._build_for:
+            problems = self._compilers.compile([self._build_for(config) for config in batch])
+        for config, problem in zip(batch, problems, strict=True):
+            yield (
+                Trial(config, self._context, "uncompilable", detail=problem)
+                if problem
+                else self.run(config, _SEARCH_RUNS)
+            )
+
+    def run(self, config: Parameters, runs: int = 1) -> Trial:
+        try:
+            trial = self._rig.call(self._timeout_s, config, runs)
+        except Crashed as error:
+            return Trial(config, self._context, "crashed", detail=str(error))
+        except Hung as error:
+            return Trial(config, self._context, "hung", detail=str(error))
+        if trial.outcome != "ok":
+            self._rig.stop()  # a wrong kernel may have written over the weights
+        return trial

@@ -1,0 +1,89 @@
+"""Prints this card's rows of the decode table in docs/benchmarks.md. Each config must keep the accuracy rule."""
+
+import argparse
+import gc
+import json
+import subprocess
+import sys
+
+import torch
+
+from kogtune.bench.run import bench
+from kogtune.bench.workload import Workload
+from kogtune.db.store import Store
+from kogtune.engine.loader.target import Options
+from kogtune.tuner.trial import TrialRunner
+
+BACKEND = "hopper"
+SHORT = Workload(32, 128)
+ROWS = {
+    "H100": [
+        ("smollm2-135m", SHORT),
+        ("qwen3-0.6b", SHORT),
+        ("llama-3.2-1b", SHORT),
+        ("llama-3.2-1b", Workload(8192, 128)),
+        ("llama-3.2-1b", Workload(32768, 128)),
+        ("qwen3-8b", Workload(64, 1024)),
+    ],
+    "H200": [
+        ("smollm2-135m", SHORT),
+        ("qwen3-0.6b", SHORT),
+        ("llama-3.2-1b", SHORT),
+        ("qwen3-32b", Workload(64, 256)),
+    ],
+}
+RUNS, LONG_RUNS, LONG_REPLY = 5, 3, 256
+
+
+def tune(model, workload):
+    arguments = "tune", model, "--backend", BACKEND, "--context", str(workload.context)
+    subprocess.run((sys.executable, "-P", "-m", "kogtune", *arguments), stdout=sys.stderr, check=True)
+
+
+def measure(model, workload, baseline):
+    options = Options(model, backend=BACKEND, max_context=workload.context)
+    runs = RUNS if workload.new_tokens < LONG_REPLY else LONG_RUNS
+    figures = bench(options, Store(), workload, runs, baseline, placement=False, trace=None)
+    free_memory()
+    trial = TrialRunner(options, Workload(workload.context - 2, 2))(figures["config"], runs=1)
+    free_memory()
+    if trial.outcome != "ok":
+        sys.exit(f"{model} is {trial.outcome}: {trial.detail}")
+    return figures
+
+
+def free_memory():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def row(shape, card, figures):
+    baseline = figures["baseline"] or {"reason": "not timed"}
+    cells = (
+        f"`{shape}`",
+        card,
+        "{prompt_tokens:,}/{new_tokens:,}".format_map(figures),
+        "**{tokens_per_s:,.1f}**".format_map(figures),
+        f"{min(figures['runs']):,.1f} to {max(figures['runs']):,.1f}",
+        f"{figures['bytes_per_token'] / 1e9:.3f}",
+        "{ceiling_fraction:.1%}".format_map(figures),
+        baseline.get("reason") or f"{baseline['tokens_per_s']:,.1f}",
+    )
+    return f"| {' | '.join(cells)} |"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tune", action="store_true", help="run `kogtune tune` for each row first")
+    parser.add_argument("--baseline", action="store_true", help="also time transformers under torch.compile")
+    arguments = parser.parse_args()
+    name = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    card = next((card for card in ROWS if card in name), None)
+    if card is None:
+        sys.exit(f"The table is for an H100 or H200, and this host has {name}.")
+    for shape, workload in ROWS[card]:
+        if arguments.tune:
+            tune(f"shape:{shape}", workload)
+        figures = measure(f"shape:{shape}", workload, arguments.baseline)
+        print(json.dumps(figures), file=sys.stderr)
+        print(row(shape, card, figures), flush=True)

@@ -1,0 +1,103 @@
+"""What serving costs. Each benchmark prints JSON.
+
+python -m tests.benchmarks.serve speed MODEL   # tokens/s over HTTP against the engine's, filters, and first tokens
+python -m tests.benchmarks.serve crowd MODEL   # 32 clients, and the server's memory over 2,000 requests
+"""
+
+import json
+import random
+import sys
+import time
+from statistics import median
+
+import psutil
+
+from tests.support.servers import Crowd, chunks_of, in_a_process
+
+RUNS, CONTEXT, NEW_TOKENS = 9, 8192, 128
+FILTERS = {
+    "greedy": {"temperature": 0},
+    "temperature": {"temperature": 1},
+    "top_p 0.9": {"temperature": 1, "top_p": 0.9},
+    "top_p 0.5": {"temperature": 1, "top_p": 0.5},
+    "min_p 0.05": {"temperature": 1, "min_p": 0.05},
+    "top_k 20, top_p 0.95": {"temperature": 0.6, "top_k": 20, "top_p": 0.95},
+}
+
+chance = random.Random(0)
+
+
+def fresh(count):
+    return chance.choices(range(1000, 30000), k=count)
+
+
+def summary(values):
+    return {"median": round(median(values), 1), "lowest": round(min(values), 1), "highest": round(max(values), 1)}
+
+
+def streamed(served, prompt, max_tokens, **sampling):
+    """As the client sees them: milliseconds from before it connects to the first text, and tokens/s from there."""
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "stream": True, "stream_options": options}
+    content, started = json.dumps(body | sampling).encode(), time.perf_counter()
+    with served.sending(content) as connection, connection.getresponse() as response:
+        arrivals = [(time.perf_counter(), chunk["usage"]) for chunk in chunks_of(response) if "usage" in chunk]
+    (first, first_usage), (last, usage) = arrivals[0], arrivals[-1]
+    return {
+        "first_token_ms": (first - started) * 1e3,
+        "tokens_per_s": (usage["completion_tokens"] - first_usage["completion_tokens"]) / (last - first),
+        "cached": usage["prompt_tokens_details"]["cached_tokens"],
+    }
+
+
+def speed(model):
+    from kogtune import Engine
+
+    engine = Engine(model, max_context=CONTEXT)
+    with in_a_process(model, "--max-context", CONTEXT) as served:
+
+        def one_round():
+            """Everything in turn, so that drift cancels."""
+            found = {"engine": engine.generate(fresh(32), NEW_TOKENS, ignore_end=True).tokens_per_s}
+            for name, sampling in FILTERS.items():
+                found[f"http, {name}"] = streamed(served, fresh(32), NEW_TOKENS, **sampling)["tokens_per_s"]
+            for length in (32, 1000):
+                found[f"first token ms, {length} new"] = streamed(served, fresh(length), 8)["first_token_ms"]
+            streamed(served, history := fresh(4000), 8)
+            turn = streamed(served, history + fresh(50), 8)
+            assert turn["cached"] == 4000
+            return found | {"first token ms, 50 new after 4000": turn["first_token_ms"]}
+
+        _cold, *rounds = (one_round() for _ in range(RUNS + 1))
+        setup = served.ask(None, "/v1/models")[1]["data"][0]["kogtune"]
+    return {name: summary([found[name] for found in rounds]) for name in rounds[0]} | setup
+
+
+def crowd(model):
+    with in_a_process(model, "--max-context", 2048) as served:
+        # No two prompts start alike, so that an answer is the same to the bit whatever came before it.
+        prompts = ([number, *fresh(chance.randrange(1, 300))] for number in range(1, 25))
+        sampling = ({"temperature": number % 2, "top_p": 0.9, "seed": number} for number in range(24))
+        people = Crowd(served, [{"prompt": it, "max_tokens": 12} | next(sampling) for it in prompts])
+        process, found = psutil.Process(served.process.pid), []
+        for start in range(0, 2000, 250):
+            kinds = people.run(range(start, start + 250))
+            served.until_admitted(0)
+            figures = {"resident_mb": round(process.memory_info().rss / 1e6, 1), "open_files": process.num_fds()}
+            found.append({"requests": start + 250, **figures, "gpu_mb": gpu_megabytes(), "kinds": kinds})
+        return found
+
+
+def gpu_megabytes():
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        return round(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used / 1e6)
+    except pynvml.NVMLError:
+        return None
+
+
+if __name__ == "__main__":
+    benchmark, name = sys.argv[1:]
+    print(json.dumps({"speed": speed, "crowd": crowd}[benchmark](name)))

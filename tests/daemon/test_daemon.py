@@ -1,0 +1,338 @@
+"""The daemon with real processes: engines, jobs, signals and kills."""
+
+import errno
+import logging
+import os
+import random
+import resource
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.request import ProxyHandler, build_opener
+
+import psutil
+import pytest
+import torch
+
+from kogtune import Engine
+from kogtune.cli.daemon import _ServiceLog
+from kogtune.daemon import jobs, loop, reporter
+from kogtune.daemon.due_jobs import Want
+from kogtune.daemon.job_process import Void
+from kogtune.daemon.settings import Settings
+from kogtune.daemon.survey import survey
+from kogtune.daemon.watch import Watch
+from kogtune.db.file import reading
+from kogtune.db.records import Trial, Tuning
+from kogtune.db.store import Store
+from kogtune.engine.loader.target import Options, resolve
+from kogtune.engine.reference.accuracy import Yardstick
+from kogtune.engine.tuning.device_locks import DeviceLocks, LockKind
+from kogtune.probes.identity import host_devices, identify
+from kogtune.probing import probe
+from tests.support.daemons import daemon, ended
+from tests.support.rules import check_logits
+
+KILLS = int(os.environ.get("KOGTUNE_TEST_KILLS", 4))
+
+
+@pytest.fixture(scope="module")
+def probed_store(tmp_path_factory):
+    store = Store(tmp_path_factory.mktemp("probed") / "store.duckdb")
+    for device in {identify("cpu"), host_devices()[0]}:
+        probe(device, store, quick=True)
+    return store
+
+
+@pytest.fixture
+def probed(probed_store, db):
+    db.write_bytes(probed_store.path.read_bytes())
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(text):
+        (path := tmp_path / "daemon.toml").write_text(text)
+        return path
+
+    return write
+
+
+def trials():
+    with reading(Store().path) as (connection, _):
+        return connection.sql("SELECT model, dtype, context, config, outcome FROM trials ORDER BY id").fetchall()
+
+
+def is_idle(running):
+    return (status := running.status()) and status.doing == "idle"
+
+
+def tuning_under_way(running):
+    return (
+        DeviceLocks(Store().folder).shows(LockKind.JOB)
+        and running.status().doing.startswith("tune")
+        and running.workers()[1:]
+    )
+
+
+def test_an_engine_starts_untuned_takes_the_device_back_and_moves_to_the_daemons_config(model, device, config):
+    engine = Engine(folder := model("llama2"), device)
+
+    def request():
+        reply = engine.generate([1, 2, 3], 16, ignore_end=True)
+        assert (len(reply.token_ids), reply.finish_reason) == (16, "length")
+        return reply
+
+    assert request().config_source == "default"
+    gainful = (
+        os.environ | {"PYTHONPATH": str(Path(__file__).parents[1] / "support/slow_bfloat16")}
+        if device == "cpu"
+        else None
+    )
+    with daemon("--config", config("quiet = 0.2\ntrials = 12"), env=gainful) as running:
+        running.until(lambda: tuning_under_way(running))
+        workers = running.workers()
+        request()
+        running.until(lambda: running.status().jobs["void"])
+        assert ended(workers)
+        running.until(lambda: running.status().jobs["promoted"] + running.status().jobs["kept"])
+        [tuning] = Store().current_tunings()
+        running.until(lambda: request().config_source == "tuned")
+        assert (engine.config_source, asdict(engine._backend.config)) == ("tuned", tuning.config)
+        assert device != "cpu" or tuning.config["compute_dtype"] == "float32"
+        check_logits(engine, folder, 24)
+        jobs = running.until_all("ok").jobs
+        assert (jobs["promoted"] + jobs["kept"], jobs["failed"]) == (1, 0)
+        assert {trial.outcome for trial in Store().trials(tuning.key)} == {"ok"}
+        assert running.workers() == []
+        print(running.log())
+
+
+def test_kill_9_at_random_moments_leaves_a_whole_store_no_orphan_and_searches_that_resume(model, config, probed):
+    """Each context range and dtype is a search of its own, so that there is work for many kills."""
+    dtypes, contexts = ("bfloat16", "float16")[: 1 + (KILLS > 9)], [48, 1030][: 1 + (KILLS > 9)]
+    names = ["llama3", "llama2", "qwen3", "qwen2", "mistral"][: 1 + KILLS // 10]
+    models = (
+        f"{{model='{model(name)}',device='cpu',dtype='{it}',contexts={contexts}}}" for name in names for it in dtypes
+    )
+    settings, chance, kept = config(f"models = [{','.join(models)}]"), random.Random(0), []
+
+    for _ in range(KILLS):
+        with daemon("--config", settings) as running:
+            if chance.random() < 0.4:  # while it starts, surveys or loads
+                time.sleep(chance.uniform(0, 6))
+            else:  # among its trials and writes
+                running.until(lambda kept=kept: len(trials()) > len(kept) or is_idle(running))
+                time.sleep(chance.uniform(0, 0.3))
+            running.process.send_signal(signal.SIGSTOP)  # so that it starts no worker after we have listed them
+            workers = running.workers()
+        assert ended(workers)
+        Store().check_writable()  # which reads every block
+        assert trials()[: len(kept)] == kept
+        kept = trials()
+    assert kept
+    with daemon("--config", settings, "--once") as running:
+        assert running.process.wait() == 0, running.log()
+    assert trials()[: len(kept)] == kept
+    assert len(set(trials())) == len(trials())
+    assert {outcome for *_, outcome in trials()} == {"ok"}
+    assert len(Store().current_tunings()) == len(names) * len(dtypes) * len(contexts)
+
+
+def test_operating_it(model, config, db, kogtune, kogtune_json, probed):
+    with socket.create_server(("127.0.0.1", 0)) as finder:
+        port = finder.getsockname()[1]
+    settings, request = config(f"metrics_port = {port}"), DeviceLocks(Store().folder, "cpu")
+    with daemon("--config", settings) as running:
+
+        def reload(text, answer):
+            config(text)
+            running.process.send_signal(signal.SIGHUP)
+            running.until(lambda: answer in running.log())
+
+        def metrics():
+            return build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics").read().decode()
+
+        running.until(lambda: is_idle(running))
+        assert "another daemon" in kogtune("daemon", "--once").stderr
+        with request.busy():
+            reload(f"metrics_port = {port}\nmodels = [{{model='{model('tiny')}', device='cpu'}}]", "Reloaded")
+            running.until_all("waiting")
+            found = kogtune_json("status")
+            [line] = found["items"]
+            assert (found["pid"], line["trigger"]) == (running.process.pid, "untuned")
+            assert "waiting: it has no tuning; an engine is serving a request" in kogtune("status").stdout
+
+            reload("metrics_prot = 1", "error: Keeping the old settings")
+            assert 'kogtune_due{trigger="untuned"} 1.0' in metrics()
+            assert running.status().items[0].subject == line["subject"]
+        assert not any("libtorch" in area.path for area in psutil.Process(running.process.pid).memory_maps())
+
+        running.until(lambda: tuning_under_way(running))
+        workers = running.workers()
+        running.process.terminate()
+        assert running.process.wait() == 0
+        assert ended(workers)
+        assert running.log().endswith("info: Stopped.\n")
+    assert kogtune_json("status")["running"] is False
+
+
+def test_a_full_disk_in_a_job_is_a_clear_failure_that_backs_off_and_loses_nothing(model, db, probed):
+    request = DeviceLocks(Store().folder, "cpu")
+    request.show(LockKind.BUSY)
+    with daemon("--model", model("tiny"), "--device", "cpu") as running:
+        running.until_all("waiting")
+        before = db.read_bytes()
+        resource.prlimit(running.process.pid, resource.RLIMIT_FSIZE, (len(before) // 2, len(before) // 2))
+        request.close()
+        status = running.until_all("failed")
+        assert f"can't write the store {db}" in status.items[0].waiting
+        assert "the next try is 60s later" in running.log()
+        assert (status.jobs["failed"], db.read_bytes()) == (1, before)
+
+
+def test_a_folder_that_appears_after_the_start_is_taken_up(model, config, tmp_path, probed):
+    settings = config("models = [{model='mounted/later', device='cpu'}]")
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}  # until it exists, its name reads as a Hugging Face id
+    with DeviceLocks(Store().folder, "cpu").busy(), daemon("--config", settings, env=offline) as running:
+        running.until_all("failed")
+        shutil.copytree(model("tiny"), tmp_path / "mounted/later")
+        [item] = running.until_all("waiting").items
+        assert item.trigger == "untuned"
+
+
+def test_an_unwritable_store_is_refused_at_the_start(kogtune, db, probed):
+    db.chmod(0o444)
+    before, result = db.read_bytes(), kogtune("daemon")
+    assert (result.exit_code, db.read_bytes()) == (1, before)
+    assert f"{db} is read-only" in result.stderr
+    assert "can't write in" in kogtune("daemon", "--db", db / "below a file").stderr
+
+
+def test_once_fails_for_a_model_that_the_operator_named_but_not_for_one_that_an_engine_ran(edited, kogtune, probed):
+    Engine(folder := edited("tiny"), "cpu")
+    (folder / "config.json").unlink()
+    result = kogtune("daemon", "--once")
+    assert result.exit_code == 0
+    assert f"skipped: {folder} has no config.json" in result.stdout
+    result = kogtune("daemon", "--once", "--model", "shape:nothing")
+    assert result.exit_code == 1
+    assert "failed: there is no shape named 'nothing'" in result.stdout
+
+
+def test_status_with_no_daemon_says_what_is_due(model, config, kogtune_json):
+    target = resolve(Options(model("tiny"), "cpu"))
+    Store().add_tuning(Tuning(target.key(48), {"threads": 1, "compute_dtype": "bfloat16"}, 48, 2.0, 1.0, "older"))
+    found = kogtune_json("status", "--config", config(f"models = [{{model='{model('tiny')}', device='cpu'}}]"))
+    assert [(line["trigger"], line["waiting"]) for line in found["items"][-2:]] == [
+        ("hardware", "no daemon is running"),
+        ("driver", "no daemon is running"),
+    ]
+
+
+def test_a_search_on_fewer_layers_resumes_and_its_winner_serves_the_whole_model(edited, kogtune_json, probed):
+    folder = edited("llama2", num_hidden_layers=5)  # it has the weights of two, which the search doesn't read
+    [finding] = survey([Want(str(folder), "cpu")], Store()).findings.values()
+    assert list(finding.needed_bytes) == [None, 4, 2]
+    assert list(finding.needed_bytes.values()) == sorted(set(finding.needed_bytes.values()), reverse=True)
+    cut_key = resolve(Options(folder, "cpu", layers=2)).key(48)
+    Store().add_trial(cut_key, earlier := Trial({"threads": 1, "compute_dtype": "bfloat16"}, 48, "ok", 1.0))
+    lease = Watch(Store().folder, finding.devices).lease(processes=2)
+    assert "on 2 layers" in jobs.tune(Store().path, lease, finding.want, 2, Settings(trials=2)).detail
+    assert (Store().trials(finding.key), Store().trials(cut_key)[:-1]) == ([], [earlier])
+    found = kogtune_json("lookup", folder, "--device", "cpu")
+    assert (found["source"], found["reason"][-22:]) == ("tuned", "48, on 2 of its layers")
+
+
+def test_a_job_that_is_cut_short_with_nothing_kept_waits_longer_each_time(model, monkeypatch, probed):
+    settings = Settings(models=[{"model": str(model("tiny")), "device": "cpu"}], quiet=100)
+    clock, tries = SimpleNamespace(monotonic=lambda: clock.now, time=time.time, process_time=time.process_time), []
+
+    def process(_daemon, _disturbance, _timeout_s, function, *arguments):
+        return survey(*arguments) if function == "survey.survey" else Void("an engine was at work")
+
+    monkeypatch.setattr(loop, "time", clock)
+    monkeypatch.setattr(loop.Daemon, "_await", process)
+    with loop.Daemon(Store(), lambda: settings) as running:
+        for clock.now in range(0, 3000, 50):
+            tries += [clock.now] * (running.cycle() == 0)
+        assert "cut short" in running._reporter.status.items[0].waiting
+    assert tries == [0, 100, 300, 700, 1500, 2400]
+
+
+def test_once_puts_off_what_must_wait_and_that_is_no_failure(model, config, kogtune_json, monkeypatch, probed):
+    monkeypatch.setattr(loop.Daemon, "_await", lambda _daemon, _check, _timeout_s, _name, *given: survey(*given))
+    monkeypatch.setattr(loop, "_COOLING_S", 0)
+    with DeviceLocks(Store().folder, "cpu").busy():
+        named = "--model", model("tiny"), "--device", "cpu"
+        [line] = kogtune_json("daemon", "--once", "--config", config("quiet = 0.1"), *named)["items"]
+    assert (line["state"], line["waiting"]) == ("waiting", "an engine is serving a request")
+
+
+def test_a_survey_asks_the_hub_nothing_about_a_model_that_is_cached(model, monkeypatch, tmp_path):
+    cached = tmp_path / "models--an--id"
+    shutil.copytree(model("tiny"), cached / "snapshots" / "abc")
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text("abc")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("asked the Hub"))
+    assert len(survey([Want("an/id", "cpu")], Store()).findings) == 1
+
+
+def test_a_status_that_cannot_be_written_is_logged_once_and_leaves_no_stale_one(monkeypatch, caplog, warnings):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    Store().folder.mkdir()
+    telling = reporter.Reporter(Store().folder)
+    telling.show("first", [])
+    monkeypatch.setattr(reporter, "publish", full)
+    telling.show("second", [])
+    telling.show("third", [])
+    assert ["No space left" in entry.getMessage() for entry in caplog.records] == [True]
+    assert not list(Store().folder.iterdir())
+
+
+def test_under_journald_a_record_is_one_line_with_its_priority_and_no_time(monkeypatch, tmp_path):
+    with (tmp_path / "journal").open("w") as stream:
+        monkeypatch.setattr(sys, "stderr", stream)
+        monkeypatch.setenv("JOURNAL_STREAM", "{0.st_dev}:{0.st_ino}".format(os.fstat(stream.fileno())))
+        record = logging.makeLogRecord({"levelno": logging.ERROR, "msg": "a model's\n<0>name"})
+        assert _ServiceLog().format(record) == "<3>a model's <0>name"
+
+
+@pytest.mark.gpu
+def test_beside_an_engine_that_fills_the_gpu_it_tunes_fewer_layers_and_gives_way_to_a_tenant(config, probed):
+    engine = Engine("shape:qwen3-1.7b", max_context=1024)
+    ids, default, weights = list(range(24)), engine._backend.config, engine._backend._model.ranks[0].weights
+    yardstick = Yardstick.measure(engine._target.placement.spec, [weights], ids, prefilled=0)
+    torch.cuda.empty_cache()
+    ballast = torch.empty(torch.cuda.mem_get_info()[0] - (15 << 29), dtype=torch.uint8, device="cuda")
+    holds = [sys.executable, "-c", "import torch; print(flush=True); input(); torch.zeros(1, device='cuda'); input()"]
+    with (
+        subprocess.Popen(holds, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as tenant,
+        daemon("--config", config("quiet = 0.2\ntrials = 12")) as running,
+    ):
+        tenant.stdout.readline()
+        running.until(lambda: tuning_under_way(running) and trials())
+        tenant.stdin.write(b"\n")
+        tenant.stdin.flush()
+        assert "held by another process" in running.until_all("waiting").items[0].waiting
+        assert running.status().jobs["void"] == 1
+        tenant.kill()
+        running.until(lambda: ": done; " in running.log())
+        running.until(lambda: engine.generate(ids, 64).config_source == "tuned", period_s=0)
+        print(log := running.log())
+    [tuning] = Store().current_tunings()
+    assert tuning.layers < 28
+    assert asdict(engine._backend.config) == tuning.config
+    assert (engine._backend.config != default) == ("a new config wins" in log)
+    assert yardstick.problem(engine.logits(ids)) is None
+    del ballast
+    torch.cuda.empty_cache()

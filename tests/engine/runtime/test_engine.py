@@ -1,0 +1,124 @@
+"""What callers can rely on, on every backend."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from kogtune import Engine, KogtuneError
+from kogtune.engine.sampling.sampler import Sampler
+
+PROMPT = [7, 8, 9]
+
+
+@pytest.fixture
+def engine(model, device):
+    return Engine(model("llama2"), device, max_context=64)
+
+
+def test_a_reply_ends_at_max_tokens_or_when_the_context_is_full(engine):
+    reply = engine.generate(PROMPT, 5)
+    assert (len(reply.token_ids), reply.finish_reason) == (5, "length")
+    assert len(engine.generate(PROMPT, 10**12).token_ids) == 61
+    assert len(engine.generate([1] * 63).token_ids) == 1
+    with pytest.raises(KogtuneError, match=r"64 tokens.*raise --max-context"):
+        engine.generate([1] * 64)
+
+
+def test_any_of_several_end_tokens_stops_the_reply(engine, edited, device):
+    free = engine.generate(PROMPT, 20, 2.0, seed=1).token_ids
+    folder = edited("llama2", eos_token_id=free[12])
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [10**9, free[6]]}))
+    stopping = Engine(folder, device, max_context=64)
+    reply = stopping.generate(PROMPT, 20, 2.0, seed=1)
+    assert (reply.token_ids, reply.finish_reason) == (free[:7], "stop")
+    assert stopping.generate(PROMPT, 20, 2.0, seed=1, ignore_end=True).token_ids == free
+
+
+def test_a_seed_repeats_a_sample_and_nothing_else_does(engine):
+    first, again, other, unseeded, unseeded_again = (
+        engine.generate(PROMPT, 20, 1.0, seed).token_ids for seed in (-3, -3, 4, None, None)
+    )
+    assert first == again != other
+    assert unseeded != unseeded_again
+
+
+@pytest.mark.parametrize("temperature", [0.5, 2.0])
+@pytest.mark.parametrize("vary", ["seed", "position"])
+def test_samples_follow_the_softmax(temperature, vary):
+    logits, draws = torch.linspace(0, 2, 10), 4000
+    settings = ((draw, 0) if vary == "seed" else (0, draw) for draw in range(draws))
+    counts = np.bincount([Sampler(1, temperature, seed).choose(logits, at) for seed, at in settings], minlength=10)
+    expected = draws * torch.softmax(logits / temperature, 0).numpy()
+    assert ((counts - expected) ** 2 / expected).sum() < 27.9  # chi-squared, 9 degrees of freedom, p = 0.001
+
+
+def test_a_closed_or_dropped_stream_is_cancelled(engine):
+    expected = engine.generate(PROMPT, 30).token_ids
+    with engine.stream(PROMPT, 30) as stream:
+        next(stream)
+    assert (stream.reply().token_ids, stream.reply().finish_reason) == (expected[:1], "cancelled")
+    for _ in engine.stream([5], 30):
+        break
+    assert engine.generate(PROMPT, 30).token_ids == expected
+
+
+def test_a_half_read_stream_survives_later_requests(engine):
+    expected = engine.generate(PROMPT, 30).token_ids
+    half_read = engine.stream(PROMPT, 30)
+    next(half_read)
+    unread = engine.stream(PROMPT, 30)
+    engine.logits([1, 2, 3, 4, 5])
+    assert len(list(half_read)) == 29
+    assert half_read.reply().token_ids == unread.reply().token_ids == expected
+
+
+def test_threads_take_turns(engine):
+    def answer(token):
+        return engine.generate([token], 12).token_ids
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(answer, range(8))) == list(map(answer, range(8)))
+
+
+def test_an_engine_made_in_inference_mode_works_outside_it(engine, model, device):
+    with torch.inference_mode():
+        other = Engine(model("llama2"), device, max_context=64)
+    assert other.generate(PROMPT, 4).token_ids == engine.generate(PROMPT, 4).token_ids
+
+
+def test_ids_come_in_any_sequence(engine):
+    expected = engine.generate(PROMPT, 4).token_ids
+    for ids in (tuple(PROMPT), np.array(PROMPT), torch.tensor(PROMPT)):
+        assert engine.generate(ids, 4).token_ids == expected
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause"),
+    [
+        ([512], "512 is outside"),
+        ([-1], "-1 is outside"),
+        ([], "empty"),
+        ([[1, 2]], "flat list"),
+        ([1.5], "flat list"),
+        (None, "flat list"),
+        (b"bytes", "flat list"),
+        ([{"role": "user"}], "message 1"),
+        (range(10**9), "doesn't fit"),
+    ],
+    ids=str,
+)
+def test_bad_prompts(model, prompt, cause):
+    with pytest.raises(KogtuneError, match=cause):
+        Engine(model("llama2"), "cpu").generate(prompt)
+
+
+def test_a_shape_streams_text_and_says_that_it_is_random(kogtune, kogtune_json):
+    arguments = "generate", "shape:smollm2-135m", "héllo", "--max-tokens", 6, "--max-context", 64
+    reply, printed = kogtune_json(*arguments), kogtune(*arguments)
+    assert reply["random_weights"]
+    assert reply["text"] == bytes(token % 256 for token in reply["token_ids"]).decode(errors="replace")
+    assert printed.stdout_bytes.decode() == reply["text"] + "\n"
+    assert "random weights" in printed.stderr

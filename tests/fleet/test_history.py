@@ -1,0 +1,100 @@
+"""`history`, `rollback` and `pin`."""
+
+import shlex
+from dataclasses import asdict, replace
+
+import pytest
+
+from kogtune.db.records import Tuning
+from kogtune.db.store import Store
+from kogtune.engine.loader import target
+from kogtune.engine.loader.target import Options, resolve
+from tests.support.builds import CARDS
+
+MODEL = "shape:smollm2-135m", "--max-context", 2048
+
+
+@pytest.fixture(autouse=True)
+def h100(monkeypatch, nothing_shipped):
+    monkeypatch.setattr(target, "find_device", lambda wanted: CARDS["sm_90"])
+    monkeypatch.setattr(target, "free_bytes", lambda device: 80 << 30)
+
+
+@pytest.fixture
+def run(kogtune_json):
+    return lambda command, *arguments: kogtune_json(command, *MODEL, *arguments)
+
+
+def win(backoff_ns, speed=2.0, backend="hopper", context=160, changes=None, without=None, **key):
+    placed = resolve(Options(MODEL[0], backend=backend))
+    config = asdict(placed.backend.default_config(placed.placement)) | {"backoff_ns": backoff_ns} | (changes or {})
+    config.pop(without, None)
+    Store().add_tuning(Tuning(replace(placed.key(context), **key), config, context, speed, 1.0, None))
+
+
+def test_each_rollback_goes_further_back_as_far_as_the_default_and_nothing_is_lost(run, kogtune):
+    win(32), win(128), win(128), win(32, context=2000), win(32, hardware="another card")
+    assert [(it["number"], it["in_use"]) for it in run("history")["entries"]] == [
+        (1, False),
+        (2, False),
+        (3, True),
+        (4, True),
+    ]
+    for backoff_ns in (32, 0):
+        assert run("rollback")["pinned"]
+        assert run("lookup")["config"]["backoff_ns"] == backoff_ns
+    assert "no other config came before" in kogtune("rollback", *MODEL).stderr
+    assert run("rollback", "--to", 2)["config"] == run("lookup")["config"]
+    assert [it["origin"] for it in run("history")["entries"]] == ["tuned"] * 4 + ["rollback"] * 3
+    assert not run("history")["entries"][3]["pinned"]
+    assert "backoff_ns=128" in next(line for line in kogtune("history", *MODEL).stdout.splitlines() if "pinned" in line)
+
+
+def test_a_rollback_passes_over_the_same_config_from_before_a_parameter_existed(run):
+    win(128), win(32, kernel="older", without="stream_positions"), win(32)
+    assert run("rollback")["config"]["backoff_ns"] == 128
+
+
+def test_a_pin_outlasts_a_new_kernel_and_a_faster_backend_until_it_is_released(run, kogtune):
+    win(32, kernel="older")
+    assert run("pin") == run("pin")
+    win(128), win(128, speed=9.0, backend="portable")
+    found = run("lookup")
+    assert (found["backend"], found["config"]["backoff_ns"], found["source"]) == ("hopper", 32, "nearest")
+    assert "pinned" in found["reason"]
+    assert f"is pinned; run `kogtune pin {MODEL[0]} --release`" in kogtune("tune", *MODEL).stderr
+    assert not run("pin", "--release")["pinned"]
+    assert run("lookup")["backend"] == "portable"
+    assert [it["origin"] for it in run("history")["entries"]] == ["tuned", "pin", "tuned", "tuned", "release"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        (("pin", "--context", 2000), "no tuning is in use"),
+        (("pin", "--release"), "nothing is pinned"),
+        (("rollback", "--to", 9), "there is no entry 9"),
+        (("rollback",), "can't run here, as it has another version's parameters"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_and_changes_nothing(kogtune, db, arguments, error):
+    win(32, changes={"retired": 1}, kernel="older"), win(128)
+    before, result = db.read_bytes(), kogtune(arguments[0], *MODEL, *arguments[1:])
+    assert (result.exit_code, db.read_bytes()) == (1, before)
+    assert error in result.stderr
+
+
+def test_a_model_with_no_winners_has_an_empty_history(run, db):
+    assert (run("history"), db.exists()) == ({"entries": []}, False)
+
+
+def test_entries_are_numbered_from_one_whatever_other_cards_have(run):
+    win(32, hardware="another card"), win(128)
+    assert [it["number"] for it in run("history")["entries"]] == [1]
+
+
+def test_the_command_that_pin_prints_releases_it_as_typed(kogtune, run):
+    win(32, backend="portable", context=2000)
+    printed = kogtune("pin", *MODEL, "--backend", "portable", "--context", 2000).stdout
+    assert kogtune(*shlex.split(printed.split("`")[1])[1:]).exit_code == 0
+    assert run("history")["entries"][-1]["origin"] == "release"

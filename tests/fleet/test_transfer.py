@@ -1,0 +1,240 @@
+"""`export`, `import` and the tunings that ship."""
+
+import json
+import resource
+from contextlib import suppress
+from dataclasses import asdict, replace
+from datetime import datetime
+
+import duckdb
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kogtune import KogtuneError, probing
+from kogtune.db import bundle
+from kogtune.db.records import StoreError, Tuning
+from kogtune.db.store import Store
+from kogtune.engine.loader import target
+from kogtune.engine.loader.target import Options, resolve
+from kogtune.fleet.transfer import export_to, import_from
+from tests.support import recorded
+
+PROBE = recorded.probe("h100")
+
+
+@pytest.fixture
+def plug_in(monkeypatch):
+    def plug(device=PROBE.device):
+        monkeypatch.setattr(target, "find_device", lambda wanted: device)
+
+    plug()
+    return plug
+
+
+@pytest.fixture
+def tuning(plug_in):
+    placed = resolve(Options("shape:qwen3-8b"), check_memory=False)
+    config = asdict(placed.backend.default_config(placed.placement)) | {"backoff_ns": 32}
+    name = "'); DROP TABLE tunings; --"
+    return Tuning(placed.key(160), config, 160, 200.0, 190.0, "580", name, ("u",), measured_at=datetime(2026, 1, 1))
+
+
+@pytest.fixture
+def exported(tmp_path, tuning):
+    source = Store(tmp_path / "source.duckdb")
+    source.add_probe(PROBE.device.hardware.key, PROBE.device.driver, PROBE.to_json())
+    source.add_tuning(replace(tuning, tokens_per_s=150.0))
+    source.add_tuning(tuning.restated("pin", pinned=True))
+    export_to(path := tmp_path / "it's [a] *.parquet", source)
+    (tmp_path / "it's a decoy.parquet").write_text("which that name matches as a pattern")
+    return path
+
+
+def edit(path, select):
+    (plain := path.with_name("plain")).write_bytes(path.read_bytes())
+    duckdb.connect().execute(f"COPY (SELECT {select} FROM read_parquet('{plain}')) TO ? (FORMAT parquet)", [str(path)])
+
+
+def test_one_host_tunes_for_another_and_importing_twice_changes_nothing(exported, tuning, db, kogtune_json, tmp_path):
+    assert kogtune_json("import", exported) == {"probes": 1, "tunings": 1, "left_out": {}}
+    [found] = Store().current_tunings()
+    assert (found, found.measured_at) == (tuning.restated("import"), tuning.measured_at)
+    assert kogtune_json("lookup", "shape:qwen3-8b")["config"] == tuning.config
+    assert probing.usable_probe(PROBE.device, Store()) == PROBE.found
+    assert probing.history(Store(), 5) == {}  # it is no card of this host's
+    before = db.read_bytes()
+    assert (kogtune_json("import", exported)["tunings"], db.read_bytes()) == (0, before)
+    assert kogtune_json("export", tmp_path / "again")["tunings"] == 1
+    assert bundle.read(tmp_path / "again") == bundle.read(exported)
+
+
+@pytest.mark.parametrize(
+    ("local", "is_displaced"),
+    [
+        ({"tokens_per_s": 210.0}, False),
+        ({"tokens_per_s": 199.5}, False),
+        ({"tokens_per_s": 190.0}, True),
+        ({"tokens_per_s": 195.0, "default_tokens_per_s": 180.0}, False),  # a better config, on a slower card
+        ({"tokens_per_s": 100.0, "context": 1000}, False),
+        ({"tokens_per_s": 900.0, "layers": 4}, True),
+        ({"tokens_per_s": 100.0, "pinned": True}, False),
+    ],
+)
+def test_only_a_better_import_displaces_a_local_winner(exported, tuning, local, is_displaced):
+    ours = replace(tuning, config=tuning.config | {"backoff_ns": 128}, measured_at=datetime(2025, 1, 1), **local)
+    Store().add_tuning(ours)
+    assert import_from(exported, Store()).tunings == is_displaced
+    assert Store().current_tunings()[0].config == (tuning if is_displaced else ours).config
+
+
+@pytest.mark.parametrize(
+    ("origin", "backoff_ns", "card", "is_replaced"),
+    [
+        ("import", 32, "other", True),
+        ("import", 128, "u", True),
+        ("import", 128, "other", False),
+        ("tuned", 32, "u", False),
+    ],
+)
+def test_an_import_follows_its_source_even_to_a_lower_speed(exported, tuning, origin, backoff_ns, card, is_replaced):
+    earlier = replace(tuning, origin=origin, driver="575", tokens_per_s=210.0, measured_at=datetime(2025, 1, 1))
+    Store().add_tuning(replace(earlier, config=tuning.config | {"backoff_ns": backoff_ns}, devices=(card,)))
+    import_from(exported, Store())
+    assert Store().current_tunings()[0].driver == ("580" if is_replaced else "575")
+
+
+@pytest.mark.parametrize(
+    ("select", "error"),
+    [
+        ("* REPLACE (2 AS format)", "newer kogtune"),
+        ("* EXCLUDE (kernel)", "no VARCHAR column kernel"),
+        ("* REPLACE (context::VARCHAR AS context)", "no INTEGER column context"),
+        ("* REPLACE ('trial' AS kind)", "kind is 'trial'"),
+        ("* REPLACE ('nan'::DOUBLE AS tokens_per_s)", "tuning 1 has a speed of nan"),
+        ("* REPLACE (-1::DOUBLE AS default_tokens_per_s)", "a speed of -1"),
+        ("* REPLACE (9000 AS context)", "not in the range '1k'"),
+        ("* REPLACE (0 AS layers)", "0 layers"),
+        ("* REPLACE ('os.system' AS backend)", "the backend 'os.system'"),
+        ("* REPLACE (chr(27) || '[2J' AS model_name)", "a model_name that is"),
+        ("* REPLACE ('{' AS config)", "config is not JSON"),
+        ("* REPLACE ('[1]' AS config)", "not an object"),
+        ("""* REPLACE ('{"warps": 8}' AS config)""", "not the hopper backend's"),
+        (
+            """* REPLACE (replace(config, '"backoff_ns": 32', '"backoff_ns": "32); trap;"') AS config)""",
+            "backoff_ns is",
+        ),
+        ("* REPLACE (TIMESTAMP '2999-01-01' AS measured_at)", "not in the past"),
+        ("* REPLACE ('{}' AS result)", "probe 1 has a result that"),
+        (
+            """* REPLACE (regexp_replace(result, '(read_gb_per_s": )[0-9.]+', '\\1NaN') AS result)""",
+            "has a result that",
+        ),
+        ("""* REPLACE (regexp_replace(result, '(read_gb_per_s": )[0-9.]+', '\\1 0') AS result)""", "no device could"),
+        ("""* REPLACE (replace(result, '[[8, ', '[[1, 9999], [8, ') AS result)""", "no device could"),
+        ("* REPLACE ('575' AS driver)", "another hardware or driver"),
+        ("*, unnest(range(2))", "two of its rows have one key"),
+        ("* REPLACE ('{}' AS result), unnest(range(3000))", "more than 5,000 rows"),
+        ("*, unnest(range(2000))", "or 32 MiB"),
+    ],
+)
+def test_a_bad_value_is_named_and_nothing_is_imported(exported, kogtune, db, select, error):
+    edit(exported, select)
+    result = kogtune("import", exported)
+    [line] = result.stderr.splitlines()
+    assert (result.exit_code, db.exists()) == (1, False)
+    assert error in line
+
+
+@pytest.mark.parametrize("column", list(bundle._COLUMNS))
+def test_a_null_is_refused_unless_the_column_may_have_one(exported, kogtune, column):
+    edit(exported, f"* REPLACE (if(kind = 'tuning', NULL, {column}) AS {column})")
+    may_be_null = column in ("driver", "default_tokens_per_s", "model_name", "devices", "layers", "result")
+    assert kogtune("import", exported).exit_code == (not may_be_null)
+
+
+def test_a_file_that_is_no_export_is_refused(exported, kogtune, tmp_path):
+    for content in (b"", b"some text", exported.read_bytes()[:-9]):
+        exported.write_bytes(content)
+        assert "not Parquet" in kogtune("import", exported).stderr
+    with exported.open("wb") as file:
+        file.truncate(1 << 30)
+    for path, error in {exported: "larger than", tmp_path: "not a plain file", "missing": "No such file"}.items():
+        assert error in kogtune("import", path).stderr
+
+
+def test_damage_to_any_byte_gives_our_own_error_or_a_store_that_reads(exported):
+    whole = exported.read_bytes()
+
+    @settings(max_examples=40)
+    @given(st.integers(1, len(whole)), st.integers(1, 255))
+    def check(from_end, flipped):
+        damaged = bytearray(whole)
+        damaged[-from_end] ^= flipped
+        exported.write_bytes(damaged)
+        with suppress(KogtuneError, StoreError):
+            import_from(exported, Store())
+        assert all(0 < tuning.tokens_per_s <= 1e6 for tuning in Store().current_tunings())
+
+    check()
+
+
+def test_export_overwrites_neither_the_store_nor_with_nothing(exported, tuning, kogtune, db):
+    before = exported.read_bytes()
+    assert "nothing to export" in kogtune("export", exported).stderr
+    Store().add_tuning(tuning)
+    assert "the store itself" in kogtune("export", db).stderr
+    assert "No such file" in kogtune("export", db.parent / "missing" / "file").stderr
+    assert (exported.read_bytes(), Store().current_tunings()) == (before, [tuning])
+
+
+def test_whatever_the_store_holds_its_export_can_be_imported(tuning, tmp_path, monkeypatch, warnings):
+    monkeypatch.setattr(bundle, "MAX_ROWS", 2)
+    source, oddities = (
+        Store(tmp_path / "source"),
+        [{}, {}, {"model_name": "a\tb"}, {"measured_at": datetime(2999, 1, 1)}],
+    )
+    for number, odd in enumerate(oddities):
+        source.add_tuning(replace(tuning, key=replace(tuning.key, kernel=f"v{number}"), **odd))
+    export_to(tmp_path / "export", source)
+    assert import_from(tmp_path / "export", Store()).tunings == 2
+    assert {it.key.kernel for it in Store().current_tunings()} == {"v1", "v2"}
+    assert ["not in the past" in warnings()[0], "1 oldest" in warnings()[1]] == [True, True]
+
+
+def test_an_import_says_what_it_skipped_in_sentences(exported, kogtune):
+    assert kogtune("import", exported).stdout == "Imported 1 probe and 1 tuning.\n"
+    assert "Skipped 1 tuning because the store has it already." in kogtune("import", exported).stdout
+
+
+@pytest.mark.parametrize("command", [("export",), ("report", "-o")])
+def test_a_write_that_fails_leaves_the_old_file(tuning, kogtune, tmp_path, monkeypatch, command):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # under the limit, Python would leave truncated .pyc files
+    Store().add_tuning(tuning)
+    (path := tmp_path / "out" / "file").parent.mkdir()
+    path.write_text("yesterday's")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (512, before[1]))  # as a full disk
+    try:
+        result = kogtune(*command, path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert (result.exit_code, "File too large" in result.stderr) == (1, True)
+    assert [file.read_text() for file in path.parent.iterdir()] == ["yesterday's"]
+
+
+@pytest.mark.parametrize("card", ["h100", "h200"])
+def test_a_first_start_has_the_shipped_tuning_and_a_local_one_outranks_it(plug_in, kogtune_json, db, card):
+    plug_in(device := recorded.probe(card).device)
+    shipped = [it for it in bundle.shipped_tunings() if json.loads(it.key.hardware) == json.loads(device.hardware.key)]
+    assert len(shipped) >= 2
+    for tuning in shipped:
+        assert kogtune_json("lookup", tuning.model_name, "--context", tuning.context)["config"] == tuning.config
+    assert not db.exists()
+    Store().add_tuning(local := Tuning(tuning.key, tuning.config | {"backoff_ns": 128}, tuning.context, 2.0, 1.0, None))
+    assert kogtune_json("lookup", tuning.model_name, "--context", tuning.context)["config"] == local.config
+    assert kogtune_json("rollback", tuning.model_name, "--context", tuning.context)["config"] == tuning.config
+
+
+def test_what_ships_passes_the_checks_of_an_import():
+    assert import_from(bundle.SHIPPED, Store()).tunings == len(bundle.shipped_tunings())

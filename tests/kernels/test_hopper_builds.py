@@ -1,0 +1,202 @@
+"""The Hopper kernel and its plan, as far as they can be checked with no GPU."""
+
+import re
+from dataclasses import replace
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from kogtune.engine.loader.shapes import SHAPES
+from kogtune.engine.model.families import read_spec
+from kogtune.kernels import plan as dealing
+from kogtune.kernels.common.build import unsupported
+from kogtune.kernels.common.parameters import cta_count_choices
+from kogtune.kernels.common.sync.peer_buffer import PeerBuffer
+from kogtune.kernels.dimensions import ceil_div
+from kogtune.kernels.hopper import streamed_kv
+from kogtune.kernels.hopper.build import HopperBuild
+from kogtune.kernels.hopper.config import CHOICES, default_config
+from kogtune.kernels.plan import Plan, Tiled
+from kogtune.kernels.sharding import ShardingPlan
+from tests.support.builds import dimensions, instructions, spilled_bytes
+from tests.support.checkpoints import MODELS
+
+SHARED_BYTES = 227 * 1024
+LLAMA = read_spec(SHAPES["llama-3.2-1b"]).dims
+LANEFORMER = read_spec(SHAPES["laneformer-2b"]).dims
+
+
+def compiled(dims, dtype="bf16", ranks=1, **changes):
+    sharding = ShardingPlan(dims, ranks)
+    config = replace(default_config(sharding.lane, 132 // sharding.local_lanes), **changes)
+    assert config.problem(132) is None
+    return HopperBuild(sharding, dtype, config).compile()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_shape_compiles_for_sm_90_and_fits_an_sm(shape):
+    kernel = compiled(read_spec(SHAPES[shape]).dims)
+    assert kernel.metadata.target.arch == 90
+    assert kernel.metadata.shared <= SHARED_BYTES
+    assert kernel.metadata.launch_cooperative_grid
+    assert spilled_bytes(kernel) <= 128
+
+
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_lanes_use_system_scope_between_shards_only_and_bound_every_wait(ranks):
+    ptx = compiled(LANEFORMER, ranks=ranks).asm["ptx"]
+    assert ("ld.relaxed.sys" in ptx) == ("st.relaxed.sys" in ptx) == (ranks > 1)
+    assert ptx.count("retry:") == ptx.count("%globaltimer")
+
+
+@pytest.mark.parametrize(
+    ("dims", "ranks", "usual", "change"),
+    [
+        (LANEFORMER, 1, {}, {"fold": True}),
+        (LANEFORMER, 1, {"copies": 2}, {"grouped": True}),
+        (LLAMA, 2, {}, {"collective": "two-shot"}),
+    ],
+    ids=["fold", "grouped", "collective"],
+)
+def test_every_parameter_of_lanes_changes_the_code(dims, ranks, usual, change):
+    assert len({instructions(compiled(dims, ranks=ranks, **usual, **changes)) for changes in ({}, change)}) == 2
+
+
+def test_ragged_dimensions_compile_in_float16_with_the_largest_ring():
+    assert compiled(read_spec(MODELS["ragged"]).dims, "fp16", ring_kib=208).metadata.shared <= SHARED_BYTES
+
+
+def test_the_widest_heads_fit_beside_the_largest_ring():
+    largest = {"warps": 16, "tile_width": 512, "ring_kib": 208, "keys_per_thread": 4}
+    assert compiled(read_spec(MODELS["one-kv-head"]).dims, **largest).metadata.shared <= SHARED_BYTES
+
+
+def test_polls_are_scoped_and_bounded_and_copies_are_hinted():
+    ptx = compiled(LLAMA).asm["ptx"]
+    assert "ld.relaxed.gpu.global.v4.b32" in ptx
+    assert ptx.count("fence.acq_rel.gpu") == ptx.count("fence.proxy.async.global") == 2
+    assert ptx.count("retry:") == ptx.count("%globaltimer") > 0
+    copies = re.findall(r"cp\.async\.bulk\.tensor.*", ptx)
+    assert copies
+    assert all("L2::cache_hint" in copy for copy in copies)
+
+
+def test_only_a_traced_build_reads_the_clock_outside_a_wait_or_adds_to_memory():
+    traced = HopperBuild(ShardingPlan(LLAMA), "bf16", default_config(LLAMA, 132), traced=True).compile()
+    assert traced.asm["ptx"].count("%globaltimer") > traced.asm["ptx"].count("retry:")
+    assert re.search(r"\b(atom|red)\.", instructions(traced))
+    assert not re.search(r"\b(atom|red)\.", instructions(compiled(LLAMA)))
+    assert traced.metadata.shared <= SHARED_BYTES
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"tile_width": 1024},
+        {"ring_kib": 128},
+        {"copy_kib": 8},
+        {"in_flight_kib": 16},
+        {"catch_up_kib": 64},
+        {"evict_first": False},
+        {"programs": 132},
+        {"warps": 4},
+        {"keys_per_thread": 4},
+        {"split_positions": 64},
+        {"stream_positions": 512},
+        {"protocol": "counter"},
+        {"backoff_ns": 32},
+        {"copies": 2},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_every_parameter_changes_the_code(change):
+    assert instructions(compiled(LLAMA, **change)) != instructions(compiled(LLAMA))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"programs": 133}, "resident"),
+        ({"programs": "128"}, "resident"),
+        ({"warps": 8.0}, "warps"),
+        ({"ring_kib": 208}, "whole tiles"),
+        ({"in_flight_kib": 24}, "whole copies"),
+        ({"in_flight_kib": 64}, "between"),
+        ({"protocol": "smoke"}, "protocol"),
+    ],
+)
+def test_illegal_configs_say_why(change, cause):
+    assert cause in replace(default_config(LLAMA, 132), **change).problem(132)
+
+
+@pytest.mark.parametrize("change", [{"head_dim": 100}, {"head_dim": 512}, {"layers": 254}, {"vocab": 2**24 + 1}])
+def test_models_past_the_kernels_limits_are_refused(change):
+    assert unsupported(LLAMA) is None
+    assert unsupported(replace(LLAMA, **change))
+
+
+@given(dimensions(), st.integers(1, 160))
+def test_the_default_is_legal_on_any_sm_count(dims, sm_count):
+    assert default_config(dims, sm_count).problem(sm_count) is None
+    assert max(cta_count_choices(dims, sm_count)) == sm_count
+
+
+@given(st.integers(1, 3000), st.sampled_from([1, 2]), st.integers(1, 160), st.sampled_from(CHOICES["warps"]))
+def test_every_row_is_dealt_exactly_once(outputs, parts, programs, tile_rows):
+    matrix = Tiled(outputs, 64, parts, tile_rows=tile_rows, tile_width=256, programs=programs)
+    # The device functions are plain arithmetic, so their Python runs here.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dealing, "slot_output", dealing.slot_output.fn)
+        rows = [
+            dealing.slot_row.fn(matrix, cta, slot) + row
+            for cta in range(programs)
+            for slot in range(dealing.slot_count.fn(matrix, cta))
+            for row in range(tile_rows)
+            if dealing.slot_output(matrix, cta, slot) + row < outputs
+        ]
+    assert sorted(rows) == list(range(matrix.rows))
+
+
+@given(dimensions(), st.integers(1, 160), st.sampled_from([256, 2048]), st.integers(128, 9000), st.integers(0, 9000))
+def test_every_settled_position_is_streamed_once_by_a_split_that_is_merged(dims, programs, width, position, oldest):
+    plan, end = Plan(ShardingPlan(dims), programs, 8, width, has_ring=True), position - 13
+    assume(plan.streamed_splits)
+    language = SimpleNamespace(where=lambda test, yes, no: yes if test else no, cdiv=ceil_div)
+    taken = {head: [] for head in range(dims.kv_heads)}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(streamed_kv, "gl", language)
+        patch.setattr(streamed_kv, "Share", lambda *fields: fields)
+        for index in range(programs):
+            head, sharding, tiles, newest, stride = streamed_kv._share.fn(
+                SimpleNamespace(index=index, plan=plan), oldest, end
+            )
+            assert tiles <= 0 or (index < plan.busy_ctas and 1 <= sharding <= ceil_div(position, plan.tile_keys))
+            taken[head] += [newest - tile * stride for tile in range(tiles)]
+    wanted = [last - plan.tile_keys for last in range(end, oldest, -plan.tile_keys)]
+    assert all(sorted(starts, reverse=True) == wanted for starts in taken.values())
+
+
+def test_no_producer_is_so_far_ahead_that_nothing_is_settled():
+    assert min(CHOICES["stream_positions"]) > max(CHOICES["ring_kib"]) // min(CHOICES["copy_kib"])
+
+
+@given(dimensions(), st.integers(1, 160))
+def test_buffers_are_aligned_and_apart_and_idle_programs_are_known(dims, programs):
+    plan = Plan(ShardingPlan(dims), programs, 8, 256)
+    assert all(start % 4 == 0 and start < end for start, end in pairwise(plan.buffers))
+    assert plan.buffers.candidates - plan.buffers.activations >= dims.ffn + -dims.ffn % 4
+    busy = [any(dealing.slot_count.fn(matrix, at) for matrix in plan.matrices) for at in range(programs)]
+    assert busy == [at < plan.busy_ctas for at in range(programs)]
+
+
+@given(dimensions(), st.integers(1, 160), st.sampled_from(CHOICES["tile_width"]))
+def test_folded_tiles_fill_a_stage_and_the_residuals_rows_have_one_owner_and_a_place_in_a_box(dims, programs, width):
+    plan, plain = (Plan(ShardingPlan(dims), programs, 8, width, fold) for fold in (True, False))
+    assert all(matrix.tile_rows * matrix.tile_width == 8 * width for matrix in plan.matrices)
+    assert sum(matrix.cost for matrix in plan.matrices) <= sum(matrix.cost for matrix in plain.matrices)
+    assert plan.out.tile_rows == plan.down.tile_rows
+    assert PeerBuffer(plan).row_blocks_per_cta == dealing.slot_count.fn(plan.down, 0)
+    assert PeerBuffer(plan).box_words >= max(dims.hidden, 4)

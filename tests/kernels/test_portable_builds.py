@@ -1,0 +1,186 @@
+"""The portable kernel, compiled for cards that the tests don't have."""
+
+import re
+from dataclasses import replace
+from math import prod
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kogtune.engine.backends.portable import PortableBackend, card_of
+from kogtune.engine.loader.shapes import SHAPES
+from kogtune.engine.model.families import read_spec
+from kogtune.engine.parallel.placement import Placement
+from kogtune.kernels.dimensions import Delay
+from kogtune.kernels.portable.config import INTERPRETER_CARD, Card, default_config, interpreter_config
+from tests.support.builds import CARDS, dimensions, instructions, spilled_bytes
+from tests.support.checkpoints import MODELS
+
+LLAMA = read_spec(SHAPES["llama-3.2-1b"])
+NVIDIA, AMD = ["sm_80", "sm_89", "sm_90", "sm_120"], ["gfx942", "gfx950"]
+
+
+def on_card(architecture, spec=LLAMA, ranks=1):
+    return Placement(spec, tuple(replace(CARDS[architecture], uuid=str(rank)) for rank in range(ranks)), 160, 0)
+
+
+def build(architecture, spec=LLAMA, ranks=1, **changes):
+    placement = on_card(architecture, spec, ranks)
+    config = replace(PortableBackend.default_config(placement), **changes)
+    assert PortableBackend.problem(config, placement) is None
+    return PortableBackend.build(config, placement)
+
+
+def isa(architecture, **changes):
+    return instructions(build(architecture, **changes).compile())
+
+
+def least_weight_loads(architecture):
+    """Each of the five matrices has at least a thread's share of the tiles in flight."""
+    built = build(architecture)
+    return 5 * built.config.in_flight_bytes // built.threads // 16
+
+
+def check_fit(built):
+    kernel = built.compile()
+    assert kernel.metadata.launch_cooperative_grid
+    assert kernel.metadata.warp_size == (64 if built.machine.is_amd else 32)
+    assert kernel.metadata.shared <= built.config.shared_bytes(card_of(on_card(built.machine.architecture)))
+    assert spilled_bytes(kernel) <= 128
+    check_no_poll_is_replicated(kernel)
+
+
+def check_no_poll_is_replicated(kernel):
+    """In the tensors that Triton polls, each thread must have words of its own."""
+    ir = kernel.asm["ttgir"]
+    polls = re.findall(r"(?:ld\.relaxed|kogtune_poll).*-> tensor<([\dx]+)xi32, (\S+?)>", ir)
+    assert len(polls) >= 14  # a first reading and a loop, for five matrices, attention and the election
+    for shape, name in set(polls):
+        layout = re.search(rf"^{name} = #ttg.blocked<(.*)>", ir, re.MULTILINE)[1]
+        *spans, _order = ([int(size) for size in sizes.split(",")] for sizes in re.findall(r"\[(.*?)\]", layout))
+        assert all(prod(span) <= int(size) for size, *span in zip(shape.split("x"), *spans, strict=True))
+
+
+@pytest.mark.parametrize("architecture", CARDS)
+def test_the_default_config_fits_the_card(architecture):
+    check_fit(build(architecture))
+
+
+@pytest.mark.parametrize("architecture", ["sm_89", "gfx942"])
+def test_other_models_fit_too(architecture):
+    check_fit(build(architecture, read_spec(SHAPES["qwen3-8b"])))
+    check_fit(build(architecture, replace(read_spec(MODELS["ragged"]), dtype="float16")))
+
+
+@pytest.mark.parametrize("architecture", NVIDIA)
+def test_on_nvidia_words_have_device_scope_and_weights_come_16_bytes_at_a_time(architecture):
+    ptx = isa(architecture)
+    assert f".target {architecture}" in ptx
+    scoped = set(re.findall(r"\b(?:ld|st)\.(?:relaxed|volatile)\S*", ptx))
+    assert scoped == {"ld.relaxed.gpu.global.b32", "st.relaxed.gpu.global.b32", "ld.volatile.global.b32"}
+    assert ptx.count("ld.volatile") == 1  # the host's cancel flag
+    assert ptx.count("fence.acq_rel.gpu") == 2
+    weights = re.findall(r"ld\.global\S*evict_first\S*", ptx)
+    assert len(weights) >= least_weight_loads(architecture)
+    assert all(load.endswith(".v4.b32") for load in weights)
+    assert ptx.count("%globaltimer") == ptx.count("atom.global.gpu.relaxed.max") >= 7  # every wait is bounded
+
+
+@pytest.mark.parametrize("architecture", AMD)
+def test_on_amd_words_have_device_scope_and_weights_come_16_bytes_at_a_time(architecture):
+    kernel = build(architecture).compile()
+    gcn, llvm = instructions(kernel), kernel.asm["llir"]
+    assert f"amdgcn-amd-amdhsa--{architecture}" in gcn
+    accesses = [
+        (name, " ".join(re.findall(r"\b(?:sc0|sc1|nt)\b", operands)))
+        for name, operands in re.findall(r"^\s*(?:global|buffer|flat)_((?:load|store)\w+)([^;\n]*)", gcn, re.MULTILINE)
+    ]
+    for access in ("load", "store"):
+        in_source = len(re.findall(rf'{access} atomic i32.*syncscope\("agent"\)', llvm))
+        assert accesses.count((f"{access}_dword", "sc1")) >= in_source >= 14
+        assert accesses.count((f"{access}_dword", "sc0 sc1")) == 1  # the cancel flag, and the token for the host
+    assert gcn.count("buffer_wbl2 sc1") == gcn.count("buffer_inv sc1") == 2
+    streamed = [name for name, bits in accesses if "nt" in bits]
+    assert len(streamed) >= least_weight_loads(architecture)
+    assert set(streamed) == {"load_dwordx4"}
+    assert gcn.count("s_memrealtime") == gcn.count("HW_REG_XCC_ID") >= 7  # every wait is bounded
+
+
+def test_copies_of_the_buffers_fit_and_leave_each_thread_its_own_words():
+    check_fit(build("sm_90", copies=2))
+    assert "%smid" in isa("sm_90", copies=2)
+
+
+SMALL = replace(LLAMA, dims=replace(LLAMA.dims, hidden=256, ffn=512))  # compiles sooner
+DELAYED = replace(SMALL, dims=replace(SMALL.dims, delay=Delay(4, 2, True, True, early=True, head="mean of norms")))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "spec", "changes", "scoped"),
+    [
+        ("sm_80", DELAYED, {}, r"(?:ld|st)\.relaxed\.sys"),
+        ("gfx942", SMALL, {"collective": "two-shot"}, r"global_(?:load|store)_dword .*sc0 sc1"),
+    ],
+    ids=["sm_80", "gfx942"],
+)
+def test_words_between_shards_have_system_scope(architecture, spec, changes, scoped):
+    built = build(architecture, spec, ranks=2, **changes)
+    check_fit(built)
+    assert len(re.findall(scoped, instructions(built.compile()))) >= 16  # each of four sums, to and from two shards
+
+
+@pytest.mark.parametrize(
+    ("architecture", "change"),
+    [
+        ("sm_90", {"tile_width": 512}),
+        ("sm_90", {"tile_rows": 16}),
+        ("sm_90", {"tiles_ahead": 1}),
+        ("sm_90", {"evict_first": False}),
+        ("sm_90", {"programs": 100}),
+        ("sm_90", {"warps": 4}),
+        ("sm_90", {"keys_per_thread": 2}),
+        ("sm_90", {"split_positions": 512}),
+        ("sm_90", {"protocol": "counter"}),
+        ("sm_90", {"backoff_ns": 32}),
+        ("gfx942", {"evict_first": False}),
+        ("gfx942", {"backoff_ns": 32}),
+        ("gfx942", {"copies": 4}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else next(iter(value)),
+)
+def test_every_parameter_changes_the_code(architecture, change):
+    assert isa(architecture, spec=SMALL, **change) != isa(architecture, spec=SMALL)
+
+
+cards = st.builds(
+    Card, st.integers(1, 400), st.integers(16384, 1 << 17), st.integers(4096, 1 << 18), st.sampled_from([32, 64])
+)
+
+
+@given(dimensions(), cards, st.integers(1, 256))
+def test_the_default_is_legal_on_any_card_and_in_the_interpreter(dims, card, cores):
+    assert default_config(dims, card).problem(card) is None
+    assert interpreter_config(dims, cores).problem(INTERPRETER_CARD) is None
+
+
+def test_the_default_follows_the_sms_the_registers_and_the_shared_memory():
+    a100 = card_of(on_card("sm_80"))
+    roomy = default_config(LLAMA.dims, a100)
+    assert default_config(LLAMA.dims, replace(a100, sm_count=24)).programs <= 24 < roomy.programs
+    assert default_config(LLAMA.dims, replace(a100, registers=32768)).in_flight_bytes < roomy.in_flight_bytes
+    assert default_config(LLAMA.dims, replace(a100, shared_bytes=8192)).keys_per_thread < roomy.keys_per_thread
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"programs": 109}, "resident"),
+        ({"tiles_ahead": 5}, "tiles_ahead"),
+        ({"warps": 16}, "a row for each warp"),
+        ({"tile_width": 128}, "a column for each thread"),
+        ({"tile_width": 4096}, "registers"),
+    ],
+)
+def test_illegal_configs_say_why(change, cause):
+    assert cause in replace(build("sm_80").config, **change).problem(card_of(on_card("sm_80")))

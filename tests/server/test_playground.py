@@ -1,0 +1,246 @@
+"""The playground, in headless Chromium."""
+
+from urllib.parse import urlsplit
+
+import pytest
+from fastapi import Response
+
+from kogtune.server.app import Routes
+from tests.support.browsers import DESKTOP, PHONE, Browser
+from tests.support.servers import Script, in_a_thread, until
+
+HOSTILE = '<img src=x onerror="document.title=1"><b>안녕</b> 😀 <script>document.title=1</script>'
+MARKDOWN = f"""**Bold** `x` [a link](https://example.test/) [no link](javascript:alert(1)) ![no image](/health)
+
+```html
+<b>{"wide " * 60}</b>
+```
+
+| left | right |
+|---|--:|
+| 1 | 2 |
+"""
+
+
+class Playground(Browser):
+    def visit(self, served, size=DESKTOP):
+        self.open(served.url, size)
+        until(lambda: self["model"].text or self.error)
+
+    @property
+    def error(self):
+        return self["error"].text
+
+    @property
+    def draft(self):
+        return self["prompt"].get_attribute("value")
+
+    @property
+    def said(self):
+        return self.each("#chat > *", "it.innerText.replace(/\\n+/g, '|')")
+
+    def fill(self, name, value):
+        self.run("arguments[0].value = arguments[1]", self[name], value)
+
+    def start(self, text):
+        self.fill("prompt", text)
+        self["prompt"].send_keys("\n")
+
+    def wait(self):
+        until(self["send"].is_enabled)
+
+    def say(self, text):
+        self.start(text)
+        self.wait()
+
+
+@pytest.fixture(scope="module")
+def served(model, tmp_path_factory):
+    with in_a_thread(model("talker"), tmp_path_factory.mktemp("store") / "store.duckdb") as served:
+        yield served
+
+
+@pytest.fixture
+def tab(browser):
+    return Playground(browser.driver)
+
+
+@pytest.fixture
+def page(tab, served):
+    tab.visit(served)
+    return tab
+
+
+@pytest.fixture
+def script(served, monkeypatch):
+    """`script(text, free)` makes the model say this next."""
+    started = []
+
+    def start(text, free=None):
+        started.append(Script(served, monkeypatch, text, free))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.let_go.set()
+    served.until_admitted(0)
+
+
+def test_a_conversation(page, served, script):
+    assert "torch backend, default config: threads=" in page["config"].text
+    first = script(HOSTILE)
+    page.say("<i>Hello</i>")
+    assert page.said == ["<i>Hello</i>", HOSTILE]
+    assert (page.driver.title, page.each("#chat :is(img, b, i, script)")) == ("kogtune", [])
+    assert page["tokens"].text == str(first.made)
+    assert float(page["first-token"].text.replace(",", "")) > 0
+
+    second = script("one two three four five", free=3)
+    page.start("Go on")
+    until(lambda: page.said[-1] == "one two three" and page["tokens"].text == "3")  # while the reply is under way
+    until(lambda: page["speed"].text[0].isdigit())
+    assert HOSTILE in second.prompts[0]
+    page["stop"].click()
+    served.until_admitted(0)
+    second.let_go.set()
+    assert second.ended.wait(60)
+    assert (second.made, page.said[-1], page.error) == (4, "one two three|Stopped.", "")
+    fetched = page.run("return performance.getEntriesByType('resource').map(it => it.name)")
+    assert all(name.startswith(served.url) for name in fetched)
+
+
+def test_markdown_is_rendered_and_fetches_and_runs_nothing(page, script):
+    script(MARKDOWN)
+    page.say("**Hello**")
+    assert (page.said[0], page.each("#chat strong"), page.each("#chat img")) == ("**Hello**", ["Bold"], [])
+    assert page.each("#chat code", "getComputedStyle(it).fontFamily.includes('monospace')") == [True, True]
+    assert page.each("#chat td", "getComputedStyle(it).textAlign") == ["left", "right"]
+    assert page.each("#chat a", "[it.protocol, it.target]") == [["https:", "_blank"], ["http:", "_blank"]]
+
+
+def test_on_a_phone_the_chat_has_most_of_the_screen(tab, served, script):
+    script(MARKDOWN)
+    tab.visit(served, PHONE)
+    tab.say("Hello")
+    assert tab["chat"].size["height"] > 0.6 * PHONE[1]
+    assert not tab.scrolls_sideways()
+    assert tab.each("#chat", "it.scrollWidth <= it.clientWidth") == [True]
+    assert all(tab.each("#form :is(button, input)", "it.getBoundingClientRect().bottom <= innerHeight"))
+
+
+def test_a_reply_that_reaches_a_limit_says_which_and_a_full_chat_points_to_new_chat(page, script):
+    script("word " * 99)
+    page.fill("max_tokens", 2)
+    page.say("Hello")
+    assert page.said[-1] == "word word|Cut off at Max tokens. Raise it for longer replies."
+    page.fill("max_tokens", 1024)
+    page.say("1" * 1980)
+    assert page.said[-1].endswith("filled the model's context of 2,048 tokens. Press New chat to go on.")
+
+    page.say("More")
+    assert page.error == "This chat has outgrown the model's context of 2,048 tokens. Press New chat to go on."
+    page["clear"].click()
+    assert (page.said, page.error, page.draft) == ([], "", "More")
+    page["send"].click()
+    page.wait()
+    assert page.said == ["More", ("word " * 99).strip()]
+
+    page["clear"].click()
+    page.say("1" * 3000)
+    assert "This message is too long" in page.error
+
+
+def test_a_refused_message_goes_back_to_its_box_and_a_blank_one_is_not_sent(page, script):
+    talk = script("Fine")
+    page.say(" \n\t")
+    assert (page.said, page.error, talk.prompts) == ([], "", [])
+    page.fill("temperature", 5000)
+    page.say("Too hot")
+    assert page.error.startswith("temperature: temperature must be")
+    assert (page.said, page.draft) == ([], "Too hot")
+
+
+def test_an_early_stop_keeps_two_messages_apart(page, served, script):
+    talk = script("Fine", free=0)
+    page.start("First")
+    until(lambda: talk.prompts)
+    page["prompt"].send_keys("Second")
+    page["stop"].click()
+    page.wait()
+    assert (page.said, page.draft) == (["First", "Stopped before the reply began."], "Second")
+    talk.let_go.set()
+    page["send"].click()
+    page.wait()
+    assert page.said[2:] == ["Second", "Fine"]
+    assert "First" not in talk.prompts[-1]
+
+
+def test_the_log_follows_a_reply_unless_the_reader_has_scrolled_up(page, script):
+    def below_px():
+        return page.each("#chat", "it.scrollHeight - it.scrollTop - it.clientHeight")[0]
+
+    talk = script("line\n" * 100 + "END", free=100)
+    page.start("Hello")
+    until(lambda: page.said[-1].count("line") == 50)
+    assert page.each("#chat", "it.scrollTop")[0] > 100
+    assert below_px() <= 2
+    page.run("document.getElementById('chat').scrollTop = 40")
+    talk.let_go.set()
+    page.wait()
+    assert (page.said[-1].endswith("END"), page.each("#chat", "it.scrollTop")) == (True, [40])
+    page.say("Again")
+    assert below_px() <= 2
+
+
+def test_a_reload_keeps_the_chat_even_during_a_reply(page, script):
+    script("**Hi**")
+    page.say("Hello")
+    talk = script("one two three", free=2)
+    page.start("Count")
+    until(lambda: page.said[-1] == "one two")
+    page.driver.refresh()
+    assert page.said[:3] == ["Hello", "Hi", "Count"]
+    assert page.said[3].startswith("one two|Cut off")
+    talk.let_go.set()
+    page.say("Go on")
+    assert all(words in talk.prompts[-1] for words in ("Hello", "**Hi**", "one two<|im_end|>"))
+    page["clear"].click()
+    page.driver.refresh()
+    assert page.said == []
+
+
+def test_a_reply_whose_connection_breaks_is_marked(page, served, script):
+    script("one two three", free=2)
+    page.start("Count")
+    until(lambda: page.said[-1] == "one two")
+    for connection in list(served.server.server_state.connections):
+        connection.loop.call_soon_threadsafe(connection.transport.abort)
+    page.wait()
+    assert (page.said[-1], page.error) == ("one two|Cut off by an error.", "The connection to the server was lost.")
+
+
+def test_an_error_that_is_not_json_is_put_in_words(page, monkeypatch):
+    async def as_a_proxy(*_):
+        return Response("<html>nginx</html>", 502)
+
+    monkeypatch.setattr(Routes, "_answer", as_a_proxy)
+    page.say("Hello")
+    assert page.error == "The server answered with an error: 502 Bad Gateway."
+
+
+def test_keys_and_a_server_that_stops_and_comes_back_with_another_model(tab, model, db):
+    def enter_key(key, outcome):
+        tab.fill("key", "")
+        tab["key"].send_keys(key + "\t")
+        until(outcome)
+
+    with in_a_thread(model("talker"), db, api_key="sesame") as served:
+        tab.visit(served)
+        assert "needs an API key" in tab.error
+        for wrong in ("barley", "ключ"):
+            enter_key(wrong, lambda: "refused this API key" in tab.error)
+            enter_key("sesame", lambda: (tab["model"].text, tab.error) == ("it", ""))
+    tab.say("Hello")
+    assert (tab.error.startswith("The server can't be reached"), tab.draft) == (True, "Hello")
+    with in_a_thread(model("talker"), db, name="another", port=urlsplit(served.url).port):
+        until(lambda: tab["model"].text == "another")

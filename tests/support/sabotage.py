@@ -1,0 +1,57 @@
+"""Stand-ins for `interpreter_entry`, which a program's process imports. They take no torch, so that it starts fast."""
+
+import random
+import time
+
+from kogtune.kernels import vendor
+from kogtune.kernels.portable.exchange import PortableExchange
+
+SLOW_CTA = SLOW_LANE = 1
+
+
+def delayed(function):
+    delays = random.Random(0)
+
+    def call(*arguments):
+        time.sleep(delays.uniform(0.02, 0.06))
+        return function(*arguments)
+
+    return call
+
+
+def one_slow_cta():
+    """Late to write, so that others must wait for it, and late to read, so that they must not overwrite."""
+    publish, peek = vendor.publish, PortableExchange.peek
+
+    def run(build, arguments, cta):
+        if cta == SLOW_CTA:
+            vendor.publish, PortableExchange.peek = delayed(publish), delayed(peek)
+        build.interpret(arguments, cta)
+
+    return run
+
+
+def one_slow_cta_and_no_wait():
+    PortableExchange.settle = lambda self, offsets, words, tag: words
+    PortableExchange.end_phase = lambda self: None
+    return one_slow_cta()
+
+
+def one_slow_lane():
+    publish, collect = vendor.publish, PortableExchange.collect
+
+    def run(build, arguments, cta):
+        *_, first_lane, _link_ns = arguments[-1]
+        if first_lane == SLOW_LANE:
+            vendor.publish, PortableExchange.collect = delayed(publish), delayed(collect)
+        build.interpret(arguments, cta)
+
+    return run
+
+
+def one_slow_lane_and_no_wait():
+    def glance(self, addresses, tag, mask, outside):
+        return vendor.poll(self.machine, addresses, mask, tag)
+
+    PortableExchange.collect = glance
+    return one_slow_lane()

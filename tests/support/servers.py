@@ -1,0 +1,158 @@
+"""Real servers on loopback, and plain clients of them, for tests and benchmarks. It imports no torch."""
+
+import http.client
+import json
+import random
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from urllib.parse import urlsplit
+
+from prometheus_client.parser import text_string_to_metric_families
+
+
+class Served:
+    def __init__(self, url, model=None, process=None, server=None):
+        self.url, self.model, self.process, self.server = url, model, process, server
+
+    def connect(self):
+        return closing(http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=120))
+
+    @contextmanager
+    def sending(self, body, path="/v1/completions", headers=None):
+        """The connection, with a request on its way. With no body it is a GET."""
+        content = json.dumps(body).encode() if isinstance(body, dict) else body
+        with self.connect() as connection:
+            connection.request("GET" if body is None else "POST", path, content, headers or {})
+            yield connection
+
+    def ask(self, body, path="/v1/completions", headers=None):
+        """The status, and the JSON or the stream's chunks."""
+        with self.sending(body, path, headers) as connection, connection.getresponse() as response:
+            is_stream = "event-stream" in response.headers["content-type"]
+            return response.status, list(chunks_of(response)) if is_stream else json.load(response)
+
+    def text(self, body):
+        status, answer = self.ask(body)
+        assert status == 200, answer
+        return "".join(chunk["choices"][0]["text"] for chunk in (answer if body.get("stream") else [answer]))
+
+    def metric(self, name, **labels):
+        with self.sending(None, "/metrics") as connection:
+            families = text_string_to_metric_families(connection.getresponse().read().decode())
+        samples = (sample for family in families for sample in family.samples)
+        return next((it.value for it in samples if (it.name, it.labels) == (name, labels)), 0)
+
+    def until_admitted(self, count):
+        until(lambda: self.metric("kogtune_requests_admitted") == count)
+
+    def client(self, api_key="none"):
+        import openai
+
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(base_url=self.url + "/v1", api_key=api_key, max_retries=0, http_client=direct)
+
+
+def chunks_of(response):
+    return (json.loads(line[len("data: ") :]) for line in response if line.startswith(b"data: {"))
+
+
+def until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@contextmanager
+def in_a_process(*arguments, **popen):
+    command = [sys.executable, "-P", "-m", "kogtune", "serve", *map(str, arguments), "--port", "0", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **popen) as process:
+        try:
+            lines = []
+            while (line := process.stdout.readline()) not in ("}\n", ""):
+                lines.append(line)
+            yield Served(json.loads("".join(lines) + line)["url"], process=process)
+        finally:
+            process.kill()
+
+
+@contextmanager
+def in_a_thread(folder, db, queue=64, api_key=None, name="it", port=0, **options):
+    """A test can reach into this one's `model`."""
+    from kogtune.db.store import Store
+    from kogtune.engine.loader.target import Options, resolve
+    from kogtune.server.model import ServedModel
+    from kogtune.server.running import Server, bind, url_of
+
+    model = ServedModel(resolve(Options(folder, **{"device": "cpu"} | options)), Store(db), name)
+    server = Server(model, queue, api_key)
+    with bind("127.0.0.1", port) as bound:
+        thread = threading.Thread(target=server.run_on, args=(bound, lambda: None), daemon=True)
+        thread.start()
+        try:
+            until(lambda: server.started)
+            yield Served(url_of(bound), model, server=server)
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+class Script:
+    """Stands in for a backend's decode. It says `text`, and waits before each token after `free` until it is let go."""
+
+    def __init__(self, served, monkeypatch, text, free=None):
+        self.text, self.prompts, self.made = text, [], 0
+        self.let_go, self.ended = threading.Event(), threading.Event()
+        self._tokenizer, self._free = served.model._target.tokenizer._tokenizer, free
+        monkeypatch.setattr(served.model._backend, "decode", self._decode)
+
+    def _decode(self, prompt, sampling, cached):
+        self.prompts.append(self._tokenizer.decode(prompt))
+        try:
+            for step, token in enumerate([*self._tokenizer.encode(self.text), self._tokenizer.eos_token_id]):
+                if self._free is not None and step >= self._free:
+                    assert self.let_go.wait(60)
+                self.made += 1
+                yield token
+        finally:
+            self.ended.set()
+
+
+class Crowd:
+    """32 clients at once. Some leave, and some send what is malformed or too large."""
+
+    def __init__(self, served, bodies):
+        self._served, self._bodies = served, bodies
+        self._alone = [served.text(body) for body in bodies]
+        assert len(set(self._alone)) == len(bodies)
+
+    def run(self, seeds):
+        """How many requests there were of each kind. A wrong answer raises."""
+        with ThreadPoolExecutor(32) as pool:
+            return Counter(pool.map(self._one, seeds))
+
+    def _one(self, seed):
+        chance, served = random.Random(seed), self._served
+        body, alone = chance.choice(list(zip(self._bodies, self._alone, strict=True)))
+        [kind] = chance.choices(
+            ["whole", "streamed", "left early", "left late", "malformed", "oversized"], [3, 3, *[1] * 4]
+        )
+        if kind in ("whole", "streamed"):
+            assert served.text(body | {"stream": kind == "streamed"}) == alone
+        elif kind == "malformed":
+            spoiled = [json.dumps(body).encode()[: chance.randrange(20)], body | {"n": 2}, body | {"prompt": [-1]}]
+            assert served.ask(chance.choice(spoiled))[0] == 400
+        elif kind == "oversized":
+            assert served.ask(body | {"prompt": "x" * (5 << 20)})[0] == 413
+        else:
+            with served.sending(body | {"stream": True, "max_tokens": 10**6, "ignore_eos": True}) as connection:
+                if kind == "left late":
+                    with connection.getresponse() as response:
+                        first = next(chunks_of(response))["choices"][0]["text"]
+                    assert alone.startswith(first)
+        return kind

@@ -1,0 +1,77 @@
+"""How the prediction answers to the probes. How near it comes is for the benchmarks to show."""
+
+from dataclasses import replace
+
+import pytest
+
+from kogtune.engine.backends.registry import BACKENDS
+from kogtune.engine.loader.target import Target
+from kogtune.probes.results import Skipped
+from kogtune.tuner.prediction import predict
+from tests.benchmarks.replay import PROBES, placement_of
+
+
+def predicted(shape, backend="hopper", context=160, copies=1, **probes):
+    placement = replace(placement_of(shape), max_context=32768)
+    target = Target(None, placement, BACKENDS[backend], (), None)
+    config = target.backend.default_config(placement)
+    return predict(target, replace(config, copies=copies) if copies > 1 else config, replace(PROBES, **probes), context)
+
+
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+def test_the_limit_that_is_named_is_the_one_that_moves_the_speed(backend):
+    faster_memory = replace(PROBES.bandwidth, read_gb_per_s=1.2 * PROBES.bandwidth.read_gb_per_s)
+    faster_sync = tuple(replace(cost, latency_us=cost.latency_us / 2) for cost in PROBES.exchange)
+    for shape, limit in [("qwen3-32b", "stream"), ("smollm2-135m", "sync")]:
+        usual = predicted(shape, backend)
+        speeds = {
+            "stream": predicted(shape, backend, bandwidth=faster_memory).tokens_per_s,
+            "sync": predicted(shape, backend, exchange=faster_sync).tokens_per_s,
+        }
+        assert usual.limit == limit == max(speeds, key=speeds.get)
+        assert speeds[limit] > 1.1 * usual.tokens_per_s
+        assert usual.tokens_per_s < 1e6 / usual.stream_us
+
+
+def test_context_and_placement_count():
+    usual = predicted("qwen3-0.6b").tokens_per_s
+    assert predicted("qwen3-0.6b", context=8000).tokens_per_s < usual < predicted("qwen3-0.6b", copies=2).tokens_per_s
+
+
+@pytest.mark.parametrize("missing", ["bandwidth", "latency", "exchange"])
+def test_a_missing_figure_is_never_filled_in(missing):
+    assert "kogtune probe" in predicted("qwen3-0.6b", **{missing: Skipped("failed")}).reason
+
+
+def test_at_a_long_context_even_a_small_model_is_limited_by_what_it_streams():
+    assert predicted("smollm2-135m", "portable", context=32000).limit == "stream"
+
+
+def test_a_cache_that_comes_through_the_ring_counts_as_more_weights():
+    short, long = (predicted("llama-3.1-8b", context=context) for context in (1000, 31000))
+    added_bytes = 30000 * 32 * 8 * 128 * 2 * 2
+    added_s = 1 / long.tokens_per_s - 1 / short.tokens_per_s
+    assert added_bytes / added_s / 1e9 == pytest.approx(PROBES.bandwidth.read_gb_per_s)
+
+
+def test_a_streamed_cache_costs_no_more_sync_until_a_program_has_a_second_tile():
+    few, each_has_one, more = (predicted("smollm2-135m", context=context).sync_us for context in (256, 2048, 8192))
+    assert few == pytest.approx(each_has_one)
+    assert more > few
+
+
+def test_torch_on_a_gpu_is_not_predicted():
+    assert isinstance(predicted("qwen3-0.6b", "torch"), Skipped)
+
+
+def test_lookup_predicts_once_there_is_a_probe_and_never_probes(kogtune, kogtune_json, db):
+    assert "kogtune probe" in kogtune_json("lookup", "shape:qwen3-8b")["prediction"]["reason"]
+    assert not db.exists()
+    kogtune("probe", "--quick")
+    prediction = kogtune_json("lookup", "shape:qwen3-8b")["prediction"]
+    assert (
+        f"{prediction['tokens_per_s']:,.1f} tokens/s at context 1, limited by memory bandwidth"
+        in kogtune("lookup", "shape:qwen3-8b").stdout
+    )
+    db.write_bytes(b"damaged")
+    assert "can't be read" in kogtune_json("lookup", "shape:qwen3-8b")["prediction"]["reason"]

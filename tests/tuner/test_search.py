@@ -1,0 +1,215 @@
+"""The search and the confirmation, replayed on timings recorded from an H100."""
+
+import random
+from dataclasses import asdict, replace
+from statistics import mean
+
+import pytest
+
+from kogtune.db.records import Trial
+from kogtune.engine.backends.hopper import HopperBackend
+from kogtune.engine.backends.portable import PortableBackend
+from kogtune.engine.loader.shapes import SHAPES
+from kogtune.probes.identity import Device, Hardware
+from kogtune.probes.results import Bandwidth, SyncCost
+from kogtune.tuner import confirm
+from kogtune.tuner.search import Search, identity
+from kogtune.tuner.space import Space, hopper_space, neighbours, portable_space, torch_space
+from tests.benchmarks.replay import NO_PROBES, PROBES, Grid, compare, placement_of
+from tests.support import recorded
+
+GRID = Grid("llama-3.2-1b")
+PLACEMENT, DEFAULT, SPEEDS = GRID.placement, GRID.default, GRID.speeds
+recorded_space, replay = GRID.space, GRID.replay
+
+
+def exchange(protocol, latency_us, kernel, placement="none"):
+    return SyncCost(protocol, 128, 2048, latency_us, loaded=True, placement=placement, kernel=kernel)
+
+
+def proposed(space, count):
+    search = Search(space)
+    seeds = search.ask(count)
+    return seeds + search.ask(count - len(seeds))
+
+
+def speeds(trials):
+    return [trial.tokens_per_s for trial in trials]
+
+
+@pytest.mark.parametrize("shape", ["llama-3.2-1b", "qwen3-0.6b"])
+def test_25_seeded_trials_come_within_1_percent_of_the_best_and_sooner_than_random_ones(shape):
+    seeded, at_random = compare(Grid(shape), searches=3)
+    assert max(seeded[25]) <= 0.01
+    assert all(mean(seeded[trials]) < mean(at_random[trials]) for trials in (1, 5, 10))
+
+
+def test_the_probes_first_guess_is_in_the_best_tenth_and_pruning_keeps_the_best():
+    space = recorded_space()
+    assert SPEEDS[identity(Search(space).ask(1)[0])] >= sorted(SPEEDS.values())[-len(SPEEDS) // 10]
+    assert all(value in space.choices[name] for name, value in max(SPEEDS, key=SPEEDS.get))
+
+
+def test_with_no_seeds_the_search_learns_where_the_fast_configs_are():
+    space = replace(recorded_space(NO_PROBES), seeds=())
+    later = [speed for seed in range(4) for speed in speeds(replay(Search(space, seed=seed), 30)[15:])]
+    assert mean(later) > 1.01 * mean(SPEEDS.values())
+
+
+def test_steps_that_each_paid_are_tried_together_as_soon_as_the_seeds_are_done():
+    start, gains = dict.fromkeys("abcdefgh", 0), {"b": 0.03, "e": 0.02, "f": 0.015, "h": 0.01}
+    choices = dict.fromkeys(start, (0, 1))
+    search = Search(Space(choices, (start, *neighbours(start, choices)), lambda config: config["b"] + config["f"] < 2))
+    seeds = search.ask(12)
+    for config in seeds:
+        search.tell(Trial(config, 80, "ok", 1 + sum(gains.get(name, -0.05) for name in config if config[name])))
+    assert len(seeds) == 9
+    assert search.ask(2) == [start | {"b": 1, "e": 1}, start | {"b": 1, "e": 1, "h": 1}]
+
+
+def test_the_search_learns_from_failures():
+    space = replace(recorded_space(NO_PROBES), seeds=())
+    runs = (
+        replay(Search(space, seed=seed), 30, fails=lambda config: config["tile_width"] == 2048) for seed in range(4)
+    )
+    assert mean(trial.outcome == "crashed" for trials in runs for trial in trials[10:]) < 0.25  # chance gives half
+
+
+def test_a_resumed_search_repeats_nothing_and_ends_when_the_space_does():
+    space = recorded_space()
+    space = replace(
+        space,
+        choices=space.choices | {"tile_width": (2048,), "protocol": ("tagged",)},
+        seeds=(),
+    )
+    foreign = Trial(DEFAULT | {"in_flight_kib": 7}, 80, "ok", 1e9)  # from a space that has since changed
+    first = replay(Search(space), 5)
+    resumed = Search(space, [foreign, *first])
+    tried = [identity(trial.config) for trial in first + replay(resumed, 1000)]
+    inside = [config for config in SPEEDS if all(value in space.choices[name] for name, value in config)]
+    assert len(tried) == len(inside)
+    assert set(tried) == set(inside)
+    assert foreign not in resumed.leaders(3)
+
+
+def test_the_probes_prune_the_portable_space_and_every_proposal_is_legal():
+    slow_counter = exchange("tagged", 0.9, "portable"), exchange("counter", 7.7, "portable")
+    space = portable_space(PLACEMENT, replace(PROBES, exchange=slow_counter), 160)
+    assert space.choices["protocol"] == ("tagged",)
+    starved = space.seeds[0] | {"tile_rows": 4, "warps": 4, "tile_width": 1024, "tiles_ahead": 1}  # 8 KiB in flight
+    assert not space.is_legal(starved)
+    assert portable_space(PLACEMENT, NO_PROBES, 160).is_legal(starved)
+    proposals = proposed(space, 30)
+    assert len(proposals) == 30
+    assert all(PortableBackend.is_legal(config, PLACEMENT) for config in proposals)
+    assert all(len({config[name] for config in proposals}) > 1 for name in ("tile_width", "tiles_ahead", "warps"))
+
+
+def test_the_probes_prune_and_seed_the_gpu_space():
+    curve = tuple((kib, min(kib, 64) * 50.0) for kib in (8, 16, 32, 48, 64, 96, 128))
+    costs = exchange("tagged", 5.0, "hopper"), exchange("counter", 1.0, "hopper"), exchange("tagged", 0.1, "portable")
+    space = hopper_space(
+        PLACEMENT, replace(PROBES, bandwidth=Bandwidth(3200.0, "in_flight_kib", curve), exchange=costs), 160
+    )
+    assert (space.choices["in_flight_kib"], space.choices["protocol"]) == ((32, 40, 48, 64, 96, 128), ("counter",))
+    assert (space.seeds[0]["in_flight_kib"], space.seeds[0]["protocol"]) == (64, "counter")
+
+
+def test_a_large_model_meets_the_whole_bandwidth_and_the_largest_ring_in_its_first_batch():
+    h200 = recorded.probe("h200")
+    batch = Search(hopper_space(placement_of("qwen3-32b", h200.device), h200.found, 160)).ask(12)
+    rates = dict(h200.found.bandwidth.curve)
+    deep = [config for config in batch if rates[config["in_flight_kib"]] > 0.98 * max(rates.values())]
+    catching_up = [config for config in deep if config["catch_up_kib"] > config["in_flight_kib"]]
+    assert {(config["tile_width"], config["ring_kib"]) for config in catching_up} == {(1024, 208), (2048, 192)}
+
+
+@pytest.mark.parametrize(
+    ("context", "offered"),
+    [(129, (256,)), (160, (128, 256)), (257, (128, 256)), (258, (256, 512)), (1000, (256, 1024)), (4096, (256,))],
+)
+def test_streaming_has_a_rival_only_if_the_timed_reply_can_tell_them_apart(context, offered):
+    assert hopper_space(PLACEMENT, PROBES, context).choices["stream_positions"] == offered
+
+
+@pytest.mark.parametrize("space_of", [hopper_space, portable_space])
+def test_placement_is_tried_only_where_a_page_has_one_home_and_first_only_where_it_paid(space_of):
+    def offered(**changes):
+        space = space_of(PLACEMENT, replace(PROBES, **changes), 160)
+        return space.choices["copies"], space.seeds[0]["copies"]
+
+    assert offered() == ((1, 2), 2)
+    dear = tuple(replace(cost, latency_us=9.0) if cost.placement == "near" else cost for cost in PROBES.exchange)
+    assert offered(exchange=dear) == ((1, 2), 1)
+    assert offered(locality=replace(PROBES.locality, granule_bytes=1024)) == ((1,), 1)
+    assert offered(locality=replace(PROBES.locality, groups=(), granule_bytes=None)) == ((1,), 1)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("sms", [16, 78, 132])
+def test_every_proposal_is_legal(shape, sms):
+    h100 = PLACEMENT.device
+    placement = placement_of(shape, replace(h100, hardware=replace(h100.hardware, units=sms)))
+    proposals = proposed(hopper_space(placement, PROBES, 5000), 30)
+    assert len(set(map(identity, proposals))) == 30
+    assert all(HopperBackend.is_legal(config, placement) for config in proposals)
+
+
+@pytest.mark.parametrize("backend", [HopperBackend, PortableBackend])
+def test_a_stored_config_that_names_no_copies_is_still_legal(backend):
+    stored = asdict(backend.default_config(PLACEMENT))
+    del stored["copies"]
+    assert backend.is_legal(stored, PLACEMENT)
+
+
+def test_the_probes_prune_and_seed_the_cpu_space(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    placement = replace(PLACEMENT, devices=(Device("cpu", "cpu", "cpu", None, Hardware("x86_64", 64)),))
+    bandwidth = Bandwidth(100.0, "threads", ((1, 10.0), (8, 70.0), (16, 95.0), (64, 100.0)))
+    sync = tuple(
+        SyncCost("fork-join", threads, threads, cost) for threads, cost in ((1, 2), (8, 5), (16, 9), (64, 900))
+    )
+    space = torch_space(placement, replace(PROBES, bandwidth=bandwidth, sync=sync), 160)
+    assert (space.choices["threads"], space.seeds[0]["threads"]) == ((8, 16), 16)
+    monkeypatch.setenv("OMP_NUM_THREADS", "8")
+    assert torch_space(placement, replace(PROBES, bandwidth=bandwidth, sync=sync), 160).choices["threads"] == (8,)
+
+
+def winner(true_speeds, noise, seed, drift=0.0):
+    """Config 0 is the incumbent."""
+    chance, calls = random.Random(seed), []
+
+    def run(config):
+        calls.append(config)
+        speed = true_speeds[config["n"]]
+        return (
+            Trial(config, 80, "ok", speed * chance.gauss(1 + drift * len(calls), noise))
+            if speed
+            else Trial(config, 80, "wrong")
+        )
+
+    return confirm.pick(confirm.race([{"n": n} for n in range(len(true_speeds))], run), {"n": 0}, run).config["n"]
+
+
+def test_only_a_gain_beyond_the_noise_is_promoted():
+    for noise in (0.002, 0.01, 0.05):
+        assert sum(winner([100] * 5, noise, seed) > 0 for seed in range(1000)) <= 10
+    assert all(winner([100, 100, 105, 100], 0.01, seed) == 2 for seed in range(1000))
+    assert sum(winner([100, 105], 0.02, seed) for seed in range(1000)) >= 980
+    assert winner([100, 100], 0.0, 0, drift=0.001) == 0
+    assert winner([100, 103, 106], 0.001, 0) == 2
+
+
+def test_a_large_gain_is_promoted_on_a_host_whose_speed_swings_severalfold():
+    chance = random.Random(0)
+
+    def run(config):
+        return Trial(config, 80, "ok", (1, 30)[config["n"]] * chance.lognormvariate(0, 0.8))
+
+    configs = [{"n": 0}, {"n": 1}]
+    assert all(confirm.pick(confirm.race(configs, run), configs[0], run).config["n"] for _ in range(1000))
+
+
+def test_a_finalist_or_an_incumbent_that_fails_is_out():
+    assert winner([100, None], 0.0, 0) == 0
+    assert winner([None, 50], 0.0, 0) == 1

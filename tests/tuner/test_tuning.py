@@ -1,0 +1,163 @@
+"""Tuning with real worker processes."""
+
+import json
+import signal
+import subprocess
+import sys
+from dataclasses import asdict, replace
+from functools import partial
+
+import psutil
+import pytest
+import torch
+
+from kogtune import Engine, KogtuneError
+from kogtune.bench.workload import Workload
+from kogtune.cli.options import seconds
+from kogtune.db.store import Store
+from kogtune.engine.loader.target import Options, resolve
+from kogtune.kernels.hopper.build import HopperBuild
+from kogtune.kernels.hopper.config import default_config
+from kogtune.kernels.sharding import ShardingPlan
+from kogtune.tuner.executor import LocalExecutor
+from kogtune.tuner.search import identity
+from kogtune.tuner.trial import TrialRunner
+from tests.support import failing_trials, trial_runners
+from tests.support.daemons import ended
+
+
+def test_tune_then_lookup_generate_and_bench(model, device, kogtune, kogtune_json):
+    placed = model("llama2"), "--device", device
+    tuned = kogtune_json("tune", *placed, "--trials", 2)
+    assert (tuned["trials"], tuned["new_trials"]) == (2, {"ok": 2})
+    assert min(tuned["tokens_per_s"], tuned["default_tokens_per_s"]) > 0
+    assert str(model("llama2")) in kogtune("status").stdout  # a daemon would keep it fresh
+    found = kogtune_json("lookup", *placed)
+    assert (found["source"], found["config"]) == ("tuned", tuned["config"])
+    assert Engine(model("llama2"), device).generate([1], 3).config_source == "tuned"
+
+    bench = kogtune_json("bench", *placed, "--new-tokens", 8, "--runs", 3)
+    assert (bench["config"], bench["tokens_per_s"]) == (tuned["config"], sorted(bench["runs"])[1])
+    width = 4 if tuned["config"].get("compute_dtype") == "float32" else 2
+    weights, cached = 2 * (4 * 256 * 256 + 3 * 256 * 688 + 512) + 513 * 256, 2 * 2 * 36 * 256
+    assert bench["bytes_per_token"] == width * (weights + cached)
+    read_gb_per_s = bench["tokens_per_s"] * bench["bytes_per_token"] / 1e9
+    assert bench["ceiling_fraction"] == pytest.approx(read_gb_per_s / bench["ceiling_gb_per_s"])
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_compare_tunes_both_monokernels_and_engines_take_the_faster(model, kogtune_json):
+    tuned = kogtune_json("tune", model("llama2"), "--trials", 2, "--compare")
+    assert set(tuned["backends"]) == {"hopper", "portable"}
+    assert Engine(model("llama2")).backend == tuned["backend"] == max(tuned["backends"], key=tuned["backends"].get)
+    assert Engine(model("llama2"), backend="portable").config_source == "tuned"
+
+
+def test_compare_leaves_no_backend_to_name(model, kogtune):
+    assert "leave out --backend" in kogtune("tune", model("tiny"), "--compare", "--backend", "torch").stderr
+
+
+def test_the_baseline_is_printed_beside_the_speed(model, kogtune):
+    printed = kogtune("bench", model("qwen3"), "--device", "cpu", "--new-tokens", 4, "--runs", 1, "--baseline").stdout
+    assert "tokens/s (transformers" in printed
+
+
+@pytest.mark.gpu
+def test_each_baseline_is_compiled_for_its_own_fixed_shapes(model, kogtune_json, monkeypatch):
+    real_compile, inputs = torch.compile, []
+
+    def record(graph, examples):
+        inputs.append(examples)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda function, options: real_compile(function, backend=record))
+    for new_tokens in (4, 24):
+        inputs.clear()
+        figures = kogtune_json("bench", model("qwen3"), "--new-tokens", new_tokens, "--runs", 1, "--baseline")
+        assert "CUDA graph" in figures["baseline"].get("method", ""), figures["baseline"]
+        assert inputs
+        assert not any(isinstance(example, torch.SymInt) for examples in inputs for example in examples)
+
+
+def test_the_budget_ends_the_search_and_the_confirmation_is_announced(model, kogtune):
+    result = kogtune("tune", model("tiny"), "--device", "cpu", "--budget", "0.01s", "--json")
+    assert json.loads(result.stdout)["trials"] == 1
+    assert "outside --budget" in result.stderr
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_search_keeps_its_trials_leaves_no_worker_and_resumes(model, kogtune_json, stop):
+    arguments = "tune", model("llama3"), "--device", "cpu"
+    key = resolve(Options(model("llama3"), "cpu")).key(48)
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "kogtune", *arguments], stderr=subprocess.PIPE, text=True
+    ) as tuner:
+        assert any(line.startswith("Searching 1/") for line in tuner.stderr)
+        workers = psutil.Process(tuner.pid).children()
+        tuner.send_signal(stop)
+        last_words = tuner.stderr.read()
+    if stop == signal.SIGINT:
+        assert (tuner.returncode, last_words.splitlines()[-1][:12]) == (130, "Interrupted.")
+    assert workers
+    assert ended(workers)
+
+    before = Store().trials(key)
+    resumed = kogtune_json(*arguments)
+    after = Store().trials(key)
+    assert after[: len(before)] == before != []
+    assert len({identity(trial.config) for trial in after}) == len(after) == resumed["trials"]
+
+
+def test_each_failure_costs_one_trial_and_is_recorded_by_kind():
+    acts = ["work", "work", "raise", "segfault", "hang", "wrong", "work"]
+    with LocalExecutor(failing_trials.misbehaving, None, context=8, timeout_s=2, batch_size=1) as executor:
+        trials = list(executor.try_batch([{"does": act} for act in acts]))
+    assert [trial.outcome for trial in trials] == ["ok", "ok", "crashed", "crashed", "hung", "wrong", "ok"]
+    assert trials[2].detail == "CUDA error: an illegal memory access"
+    assert "status -11" in trials[3].detail
+    assert trials[0].detail == trials[1].detail != trials[-1].detail  # the worker's process id
+
+
+@pytest.mark.parametrize(
+    ("where", "harm", "outcome"),
+    [("cpu", "overwrite", "wrong"), pytest.param("cuda", "poison", "crashed", marks=pytest.mark.gpu)],
+)
+def test_harm_does_not_reach_the_next_trial(model, where, harm, outcome):
+    options = Options(model("llama2"), where, max_context=40)
+    target = resolve(options)
+    config = asdict(target.backend.default_config(target.placement))
+    with LocalExecutor(partial(trial_runners.SabotagedRig, options, Workload(32, 8)), None, 40, 120, 1) as executor:
+        assert [trial.outcome for trial in executor.try_batch([config | {"does": harm}, config])] == [outcome, "ok"]
+
+
+def test_a_config_that_does_not_compile_is_never_run(model):
+    spec = resolve(Options(model("tiny"), "cpu")).placement.spec
+
+    def build(config):
+        return HopperBuild(
+            ShardingPlan(spec.dims), "bf16", replace(default_config(spec.dims, 132), tile_width=config["tile_width"])
+        )
+
+    with LocalExecutor(failing_trials.misbehaving, build, 8, 60, batch_size=2) as executor:
+        trials = list(executor.try_batch([{"does": "hang", "tile_width": 3000}, {"does": "work", "tile_width": 1024}]))
+    assert [trial.outcome for trial in trials] == ["uncompilable", "ok"]
+    assert "power of 2" in trials[0].detail
+
+
+def test_a_model_that_cannot_load_blames_no_config(tmp_path):
+    runner = partial(TrialRunner, Options(tmp_path), Workload(4, 4))
+    with LocalExecutor(runner, None, 8, 60, 1) as executor, pytest.raises(KogtuneError, match=r"no config\.json"):
+        executor.run({})
+
+
+@pytest.mark.parametrize(("text", "value"), [("90", 90), ("5m", 300), ("1.5 H", 5400), ("1m30s", 90)])
+def test_durations(text, value):
+    assert seconds(text) == value
+
+
+@pytest.mark.parametrize("text", ["", "0", "-5s", "5ms", "soon", "1,5m", "nan"])
+def test_bad_durations(kogtune, text):
+    [line] = kogtune("tune", "shape:qwen3-8b", "--budget", text).stderr.splitlines()
+    assert "'--budget'" in line
+    assert "not a duration" in line
