@@ -1,7 +1,7 @@
 """The one description of a model that drives every backend."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal, Self
 
@@ -55,10 +55,36 @@ class ModelSpec:
 
     @property
     def key(self) -> str:
-        """Models that agree on this share their tunings."""
-        windows = [(window, len(list(run))) for window, run in groupby(self.dims.windows)]
-        fields = {name: value for name, value in asdict(self.dims).items() if value is not None}
-        return json.dumps(fields | {"windows": windows})
+        """Return the string that this model's tunings are stored under. Models with equal keys share tunings.
+
+        Stores and exports hold this text, so changing an entry's name, order or value orphans their tunings and pins.
+        Add a new entry only for the models that use the new feature, as with `delay`.
+        """
+        dims = self.dims
+        entries: dict[str, object] = {
+            "layers": dims.layers,
+            "hidden": dims.hidden,
+            "ffn": dims.ffn,
+            "heads": dims.heads,
+            "kv_heads": dims.kv_heads,
+            "head_dim": dims.head_dim,
+            "vocab": dims.vocab,
+            "windows": [(window, len(list(run))) for window, run in groupby(dims.windows)],  # run-length encoded
+            "qk_norm": dims.qk_norm,
+            "qkv_bias": dims.qkv_bias,
+            "out_bias": dims.out_bias,
+            "ffn_bias": dims.ffn_bias,
+        }
+        if delay := dims.delay:
+            entries["delay"] = {
+                "lanes": delay.lanes,
+                "layers": delay.layers,
+                "attention": delay.attention,
+                "ffn": delay.ffn,
+                "early": delay.early,
+                "head": delay.head,
+            }
+        return json.dumps(entries)
 
     def with_layers(self, count: int) -> Self:
         """Taken at even steps, which keeps the mix of windows."""
