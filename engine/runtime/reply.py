@@ -10,7 +10,7 @@ from typing import Literal, Self
 from kogtune.db.lookup import Source
 from kogtune.engine.loader.target import Target
 from kogtune.engine.runtime.request import Request
-from kogtune.engine.text.tokenizer import TextStream
+from kogtune.engine.text.detokenizer import Detokenizer
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -50,7 +50,7 @@ class Stream(Iterator[str]):
         turn: "threading.RLock",
     ) -> None:
         self._tokens, self._sampling, self._source, self._turn = tokens, request.sampler, source, turn
-        self._text = TextStream(target.tokenizer, () if request.is_chat else request.prompt[-_CONTEXT_TOKENS:])
+        self._text = Detokenizer(target.tokenizer, () if request.is_chat else request.prompt[-_CONTEXT_TOKENS:])
         self._random_weights, self._cached_tokens = target.source.random_weights, cached_tokens
         self._token_ids: list[int] = []
         self._pieces: list[str] = []

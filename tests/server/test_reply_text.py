@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kogtune.engine.text.detokenizer import Detokenizer
 from kogtune.engine.text.fragments import Fragment
-from kogtune.engine.text.tokenizer import ByteTokenizer, TextStream
+from kogtune.engine.text.tokenizer import ByteTokenizer
 from kogtune.server.calls import ToolCall, ToolParser
 from kogtune.server.output import OutputParser
 from kogtune.server.tools import HermesParser, Llama3Parser, MistralParser, parser_for
@@ -36,7 +37,7 @@ def cut_anywhere(data, text):
     raw = text.encode()
     cuts = sorted(data.draw(st.sets(st.integers(0, len(raw)))) | {0, len(raw)})
     runs = [raw[start:end] for start, end in pairwise(cuts)]
-    stream = TextStream(Runs(runs))
+    stream = Detokenizer(Runs(runs))
     return [*map(stream.push, range(len(runs))), stream.flush()]
 
 

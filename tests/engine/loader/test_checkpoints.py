@@ -79,8 +79,8 @@ def test_a_loosely_typed_generation_config_is_read_as_meant_or_named(edited, war
         return Checkpoint(str(folder))
 
     loose = source(do_sample="true", temperature="0.5", top_k=7.0, eos_token_id=["7", 8.0])
-    assert (loose.controls.temperature, loose.controls.top_k, loose.end_tokens) == (0.5, 7, {7, 8})
-    assert (source(do_sample="false", temperature=0.5).controls.temperature, warnings()) == (0, [])
+    assert (loose.sampling_defaults.temperature, loose.sampling_defaults.top_k, loose.end_tokens) == (0.5, 7, {7, 8})
+    assert (source(do_sample="false", temperature=0.5).sampling_defaults.temperature, warnings()) == (0, [])
     assert source(eos_token_id=["</s>", 9]).end_tokens == {9}
     assert "eos_token_id in generation_config.json must be a token id, not '</s>'" in warnings()[0]
 

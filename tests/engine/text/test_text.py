@@ -9,8 +9,9 @@ from transformers import LlamaTokenizer
 
 from kogtune import Engine, KogtuneError
 from kogtune.engine.loader.checkpoint import Checkpoint
-from kogtune.engine.loader.tokenizer import PretrainedTokenizer
-from kogtune.engine.text.tokenizer import ByteTokenizer, TextStream
+from kogtune.engine.text.detokenizer import Detokenizer
+from kogtune.engine.text.pretrained import PretrainedTokenizer
+from kogtune.engine.text.tokenizer import ByteTokenizer
 from tests.support.checkpoints import smollm2_folder
 
 HELLO = [{"role": "user", "content": "a b"}]
@@ -32,7 +33,7 @@ def tokenizer(request):
 
 
 def streamed(tokenizer, token_ids, context=()):
-    stream = TextStream(tokenizer, context)
+    stream = Detokenizer(tokenizer, context)
     return [*map(stream.push, token_ids), stream.flush()]
 
 
