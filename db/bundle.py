@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,18 +13,27 @@ from typing import Any
 import duckdb
 
 from kogtune.db.file import in_memory, insert_rows
-from kogtune.db.records import Key, StoredProbe, StoreError, Tuning
+from kogtune.db.records import StoredProbe, StoreError, Tuning
 
 FORMAT = 1
 MAX_ROWS, MAX_BYTES = 5000, 32 << 20  # bytes of the file, and of its text unpacked
 SHIPPED = Path(__file__).with_name("shipped.parquet")
 
+# The columns that a file of format 1 must have. They are listed by hand, so that a new field in a record can't make
+# older exports, and the shipped one, unreadable.
 _COLUMNS = {
     "format": "INTEGER",
     "kind": "VARCHAR",  # "probe" or "tuning"; each leaves the other's columns NULL
     "measured_at": "TIMESTAMP",
     "driver": "VARCHAR",
-    **{field.name: "VARCHAR" for field in fields(Key)},
+    "architecture": "VARCHAR",
+    "hardware": "VARCHAR",
+    "model": "VARCHAR",
+    "dtype": "VARCHAR",
+    "context_range": "VARCHAR",
+    "backend": "VARCHAR",
+    "kernel": "VARCHAR",
+    "lanes": "VARCHAR",
     "config": "VARCHAR",
     "context": "INTEGER",
     "tokens_per_s": "DOUBLE",

@@ -88,10 +88,10 @@ class Tuning:
 
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> Self:
-        """With its config already parsed."""
+        """Build a tuning from a row whose config is already parsed. A field that the row lacks takes its default."""
         rest = {it.name: row[it.name] for it in fields(cls) if it.name in row}
         rest["devices"] = tuple(row["devices"] or ())
-        return cls(Key(*(row[it.name] for it in fields(Key))), **rest)
+        return cls(Key(**{it.name: row[it.name] for it in fields(Key) if it.name in row}), **rest)
 
 
 @dataclass(frozen=True)

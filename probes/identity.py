@@ -5,7 +5,7 @@ import os
 import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,21 @@ class Hardware:
 
     @property
     def key(self) -> str:
-        return json.dumps({name: value for name, value in asdict(self).items() if value is not None})
+        """Return the string under which this hardware's probes and tunings are stored.
+
+        The entries are listed by hand, because any change to their names or order orphans every stored tuning. A new
+        entry must be None for all the hardware that has a key today.
+        """
+        entries = {
+            "architecture": self.architecture,
+            "units": self.units,
+            "cpu_model": self.cpu_model,
+            "l2_bytes": self.l2_bytes,
+            "memory_bus_bits": self.memory_bus_bits,
+            "memory_clock_mhz": self.memory_clock_mhz,
+            "partition": self.partition,
+        }
+        return json.dumps({name: value for name, value in entries.items() if value is not None})
 
 
 @dataclass(frozen=True)

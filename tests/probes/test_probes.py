@@ -1,7 +1,7 @@
 import json
 import re
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 
 import pytest
 import torch
@@ -120,6 +120,20 @@ def test_every_probe_compiles_and_its_accesses_have_the_right_scope(architecture
     protocols = dict(zip(barriers.PROTOCOLS, map(code, barriers.kernels(gpu)), strict=True))
     assert len(set(protocols.values())) == len(protocols)
     assert ("buffer_wbl2 sc1" if is_amd else ".gpu.release.add") in protocols["counter"]
+
+
+def test_a_new_hardware_field_leaves_the_key_unchanged():
+    @dataclass(frozen=True)
+    class Extended(identity.Hardware):
+        tensor_cores: int = 528
+
+    values = "gfx942", 304, "A CPU", 4096, 8192, 1300, "CPX/NPS4"
+    expected = (
+        '{"architecture": "gfx942", "units": 304, "cpu_model": "A CPU", "l2_bytes": 4096, '
+        '"memory_bus_bits": 8192, "memory_clock_mhz": 1300, "partition": "CPX/NPS4"}'
+    )
+    assert Extended(*values).key == identity.Hardware(*values).key == expected
+    assert Extended("x86_64", 8).key == '{"architecture": "x86_64", "units": 8}'
 
 
 def test_a_containers_quota_limits_the_cores(monkeypatch, tmp_path):
