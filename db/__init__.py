@@ -1,1 +1,1 @@
-"""The store: schema, atomic writes and lookup. Imports neither torch nor Optuna."""
+"""The store of probes and tunings: its schema, atomic writes and lookup. It imports neither torch nor Optuna."""

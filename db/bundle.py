@@ -1,4 +1,4 @@
-"""Probes and tunings as one Parquet file: what `export` writes, `import` reads and the package ships."""
+"""Read and write an export: probes and tunings in one Parquet file. The shipped tunings are such a file."""
 
 import json
 import os
@@ -16,14 +16,14 @@ from kogtune.db.file import in_memory, insert_rows
 from kogtune.db.records import StoredProbe, StoreError, Tuning
 
 FORMAT = 1
-MAX_ROWS, MAX_BYTES = 5000, 32 << 20  # bytes of the file, and of its text unpacked
+MAX_ROWS, MAX_BYTES = 5000, 32 << 20  # MAX_BYTES limits both the file and its decompressed values
 SHIPPED = Path(__file__).with_name("shipped.parquet")
 
 # The columns that a file of format 1 must have. They are listed by hand, so that a new field in a record can't make
 # older exports, and the shipped one, unreadable.
 _COLUMNS = {
     "format": "INTEGER",
-    "kind": "VARCHAR",  # "probe" or "tuning"; each leaves the other's columns NULL
+    "kind": "VARCHAR",  # "probe" or "tuning"; the columns of the other kind are NULL
     "measured_at": "TIMESTAMP",
     "driver": "VARCHAR",
     "architecture": "VARCHAR",
@@ -47,30 +47,32 @@ _COLUMNS = {
 
 @dataclass(frozen=True)
 class Bundle:
+    """The contents of an export."""
+
     probes: Sequence[StoredProbe]
     tunings: Sequence[Tuning]
 
 
 def pack(bundle: Bundle) -> bytes:
-    """Return the file's content, after reading it back, so that it is never past the limits of an import."""
+    """Return the bytes of an export. The file is read back first, so one past an import's limits is refused here."""
     rows = [
         vars(probe) | {"kind": "probe", "measured_at": probe.recorded_at, "result": json.dumps(probe.result)}
         for probe in bundle.probes
     ] + [tuning.to_row() | {"kind": "tuning"} for tuning in bundle.tunings]
-    with _explained("make the export"), in_memory() as connection, TemporaryDirectory() as scratch:
+    with _as_store_error("make the export"), in_memory() as connection, TemporaryDirectory() as scratch:
         connection.execute(f"CREATE TABLE bundle ({', '.join(map(' '.join, _COLUMNS.items()))})")
         insert_rows(connection, "bundle", [row | {"format": FORMAT} for row in rows])
         draft = Path(scratch, "bundle.parquet")
         connection.execute("COPY bundle TO ? (FORMAT parquet, COMPRESSION zstd)", [str(draft)])
-        _rows(draft)
+        _read_rows(draft)
         return draft.read_bytes()
 
 
 def read(path: Path) -> Bundle:
-    """Checks the file's size, columns and JSON. The values may still be anything, None included."""
+    """Read an export, checking its size, columns and JSON. Values are not checked, and any may be None."""
     probes, tunings = [], []
-    with _explained(f"read {path}"):
-        for row in _rows(path):
+    with _as_store_error(f"read {path}"):
+        for row in _read_rows(path):
             if row["kind"] == "probe":
                 probes.append(StoredProbe(row["hardware"], row["driver"], _json(row, "result"), row["measured_at"]))
             elif row["kind"] == "tuning":
@@ -82,10 +84,11 @@ def read(path: Path) -> Bundle:
 
 @cache
 def shipped_tunings() -> list[Tuning]:
-    return [tuning.restated("shipped") for tuning in read(SHIPPED).tunings]
+    """Return the tunings that are installed with kogtune."""
+    return [tuning.with_origin("shipped") for tuning in read(SHIPPED).tunings]
 
 
-def _rows(path: Path) -> list[dict[str, Any]]:
+def _read_rows(path: Path) -> list[dict[str, Any]]:
     if os.path.exists(path) and not os.path.isfile(path):
         raise ValueError("it is not a plain file")
     with path.open("rb") as file, in_memory() as connection:
@@ -93,12 +96,12 @@ def _rows(path: Path) -> list[dict[str, Any]]:
             raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
         connection.execute("SET memory_limit = '512MiB'; SET temp_directory = ''")
         try:
-            table = connection.read_parquet(f"/proc/self/fd/{file.fileno()}")  # DuckDB takes a name for a pattern
+            table = connection.read_parquet(f"/proc/self/fd/{file.fileno()}")  # DuckDB would glob the real name
         except duckdb.InvalidInputException:
             raise ValueError("it is not Parquet, or it is cut short") from None
         found = dict(zip(table.columns, map(str, table.types), strict=True))
         if found.get("format") == "INTEGER" and table.filter(f"format IS DISTINCT FROM {FORMAT}").limit(1).fetchall():
-            raise ValueError(f"its format is not version {FORMAT}, so it may take a newer kogtune")
+            raise ValueError(f"its format is not version {FORMAT}, so it may need a newer kogtune")
         if wrong := next((name for name, kind in _COLUMNS.items() if found.get(name) != kind), None):
             raise ValueError(f"it has no {_COLUMNS[wrong]} column {wrong}, so `kogtune export` didn't write it")
         table = table.select(*_COLUMNS).limit(MAX_ROWS + 1)
@@ -116,7 +119,7 @@ def _json(row: dict[str, Any], column: str) -> Any:
 
 
 @contextmanager
-def _explained(action: str) -> Iterator[None]:
+def _as_store_error(action: str) -> Iterator[None]:
     try:
         yield
     except (duckdb.Error, OSError, ValueError) as error:

@@ -1,7 +1,7 @@
-"""Safe access to a DuckDB file from many processes.
+"""Let many processes read and write one DuckDB file safely.
 
-DuckDB lets a writer shut out every reader, and neither waits. So nobody writes the live file: a writer
-changes a copy and renames it into place. Readers take no lock and always see a whole database.
+In DuckDB a writer locks out every reader, and both fail rather than wait. So the live file is never written: a writer
+changes a copy (the draft) and renames it into place. Readers take no lock and always see a whole database.
 """
 
 import json
@@ -27,22 +27,22 @@ _LOCK_TIMEOUT_S = 60
 
 @contextmanager
 def reading(path: Path) -> Iterator[tuple[duckdb.DuckDBPyConnection, int]]:
-    """A connection, and the file's schema version."""
-    with _explained(path, "read"), _attached(path, "READ_ONLY") as connection:
+    """Yield a read-only connection and the file's schema version."""
+    with _as_store_error(path, "read"), _attached(path, "READ_ONLY") as connection:
         yield connection, schema.read_version(connection, path)
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
-    """A connection whose changes are durable once the block ends, and lost together if it doesn't."""
-    with _explained(path, "write"):
+    """Yield a connection whose changes are all durable once the block ends, and all lost if it raises."""
+    with _as_store_error(path, "write"):
         path = path.resolve()  # replace a link's target, not the link
         _refuse_read_only(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = _beside(path, ".draft")
         with _write_lock(path):
             try:
-                _discard(draft)  # a killed writer's
+                _discard(draft)  # a writer that was killed may have left one
                 exists = path.exists()
                 if exists:
                     _copy(path, draft)
@@ -63,15 +63,15 @@ def in_memory() -> closing[duckdb.DuckDBPyConnection]:
 
 
 def insert_rows(connection: duckdb.DuckDBPyConnection, table: str, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Columns that a row lacks are NULL. The rows go as one JSON text, as DuckDB is slow to bind many values."""
+    """Insert rows, with NULL in the columns they lack. They go as one JSON text, as DuckDB binds values slowly."""
     columns = connection.table(table)
     structure = json.dumps([dict(zip(columns.columns, map(str, columns.types), strict=True))])
     statement = f"INSERT INTO {table} SELECT entry.* FROM (SELECT unnest(from_json(?, '{structure}')) AS entry)"
     connection.execute(statement, [json.dumps(rows, default=datetime.isoformat)])
 
 
-def write_whole(path: Path, content: bytes, durable: bool = False) -> None:
-    """For other files: a reader sees the old content or the new, and a failure leaves the old."""
+def write_atomically(path: Path, content: bytes, durable: bool = False) -> None:
+    """Replace a plain file. A reader sees the old content or the new, and a failure leaves the old."""
     draft = path.with_name(_draft_name(os.getpid(), threading.get_ident()))
     try:
         draft.write_bytes(content)
@@ -84,14 +84,14 @@ def write_whole(path: Path, content: bytes, durable: bool = False) -> None:
         draft.unlink(missing_ok=True)
 
 
-@cache  # one for each writer: pathlib interns each name, so a new one for every write would make memory grow
+@cache  # one name per thread: pathlib interns names, so a new name for every write would leak memory
 def _draft_name(_process: int, _thread: int) -> str:
     return f".{secrets.token_hex(8)}.draft"
 
 
 @contextmanager
 def _write_lock(path: Path) -> Iterator[None]:
-    """The next writer waits holding the turnstile, so that a busy one can't take the lock again and again."""
+    """Hold the write lock. The next writer waits for it while holding the turnstile, so no writer can starve it."""
     with ExitStack() as held:
         with FileLock(_beside(path, ".turnstile"), _LOCK_TIMEOUT_S):
             held.enter_context(FileLock(_beside(path, ".lock"), _LOCK_TIMEOUT_S))
@@ -100,7 +100,7 @@ def _write_lock(path: Path) -> Iterator[None]:
 
 def _copy(path: Path, draft: Path) -> None:
     if _beside(path, ".wal").exists():
-        # Another program wrote in place and died. Its log would be replayed onto the file that we rename in.
+        # Another process wrote in place and died. Apply its log now, or DuckDB would replay it onto the new file.
         with reading(path):
             pass
         with _attached(path, "READ_WRITE") as connection:
@@ -112,12 +112,12 @@ def _copy(path: Path, draft: Path) -> None:
 def _copy_access(path: Path, draft: Path) -> None:
     shutil.copymode(path, draft)
     status = path.stat()
-    with suppress(PermissionError):  # only root may give a file away
+    with suppress(PermissionError):  # only root may change a file's owner
         os.chown(draft, status.st_uid, status.st_gid)
 
 
 def _verified_version(connection: duckdb.DuckDBPyConnection, path: Path) -> int:
-    """Damage shows only in the blocks that are read, so read them all before building on them."""
+    """Return the schema version, after reading every table: DuckDB detects damage only in the blocks it reads."""
     version = schema.read_version(connection, path)
     for table, since in schema.TABLES.items():
         if version >= since:
@@ -126,7 +126,7 @@ def _verified_version(connection: duckdb.DuckDBPyConnection, path: Path) -> int:
 
 
 def _refuse_read_only(path: Path) -> None:
-    # A rename would succeed whatever the file's mode.
+    # The mode must be checked here, because renaming over a read-only file would succeed.
     for entry in (path, path.parent):
         if entry.exists() and not (os.access(entry, os.W_OK) and entry.stat().st_mode & 0o222):
             raise StoreError(f"{entry} is read-only; make it writable, or name another store with --db")
@@ -142,7 +142,7 @@ def _attached(path: Path, options: str) -> Iterator[duckdb.DuckDBPyConnection]:
 
 
 @contextmanager
-def _explained(path: Path, verb: str) -> Iterator[None]:
+def _as_store_error(path: Path, verb: str) -> Iterator[None]:
     try:
         yield
     except Timeout:

@@ -1,4 +1,4 @@
-"""Which stored config, if any, serves a key."""
+"""Find the stored tuning, if any, that best matches a key."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from kogtune.db.records import CONTEXT_RANGES, Key, Parameters, Tuning
 Source = Literal["tuned", "nearest", "default"]
 
 _MUST_MATCH = "model", "backend", "architecture", "lanes"
-# How a near miss may differ, worst first.
+# The fields in which a "nearest" match may differ from the key, most important first.
 _DIFFERENCES = {
     "hardware": "other hardware of this architecture",
     "kernel": "another version of the kernel",
@@ -20,6 +20,8 @@ _DIFFERENCES = {
 
 @dataclass(frozen=True)
 class Match:
+    """The result of a lookup. `tuning` is None when the source is "default"."""
+
     source: Source
     reason: str
     tuning: Tuning | None = None
@@ -28,7 +30,10 @@ class Match:
 def find(
     tunings: Iterable[Tuning], key: Key, driver: str | None, objection: Callable[[Parameters], str | None]
 ) -> Match:
-    """`objection` says why a config can't run here. Of equally near `tunings`, the first wins."""
+    """Return the best match for `key`: a pinned tuning, else the nearest. Of equally near tunings, the first wins.
+
+    `objection` returns the reason why a config can't run here, or None if it can.
+    """
     related = [tuning for tuning in tunings if all(getattr(tuning.key, it) == getattr(key, it) for it in _MUST_MATCH)]
     if not related:
         return Match("default", "this model has no tuning for this device; `kogtune tune` makes one")
@@ -53,10 +58,12 @@ def find(
 
 
 def pins(current: Iterable[Tuning], key: Key) -> list[Tuning]:
-    return [tuning for tuning in current if tuning.pinned and tuning.key.but_for_kernel() == key.but_for_kernel()]
+    """Return the pinned tunings that apply to `key`, whatever their kernel version."""
+    return [tuning for tuning in current if tuning.pinned and tuning.key.without_kernel() == key.without_kernel()]
 
 
 def _distance(stored: Key, wanted: Key) -> tuple[int, ...]:
+    """Return a sort key that is lowest for the stored key nearest to the wanted one."""
     order = {name: index for index, name in enumerate(CONTEXT_RANGES)}
     ranges_apart = abs(order.get(stored.context_range, -len(order)) - order[wanted.context_range])
     return (

@@ -1,4 +1,4 @@
-"""What the store keeps."""
+"""The records that the store keeps. Their field names are column names, so they must not be renamed."""
 
 import json
 from collections.abc import Mapping
@@ -11,12 +11,12 @@ Record = TypeVar("Record")
 Outcome = Literal["ok", "wrong", "crashed", "hung", "uncompilable"]
 Origin = Literal["tuned", "import", "shipped", "rollback", "pin", "release"]
 
-# A context range is named by its last length. The final range has no end.
+# The longest context in each range. A model is tuned separately for each range.
 CONTEXT_RANGES = {"1k": 1024, "8k": 8192, "long": float("inf")}
 
 
 class StoreError(Exception):
-    """The store, or a file of exports, can't be read or written. It is as it was."""
+    """The store or an export can't be read or written. The file is left unchanged."""
 
 
 def utc_now() -> datetime:
@@ -29,7 +29,7 @@ def context_range(context: int) -> str:
 
 @dataclass(frozen=True)
 class Key:
-    """What decides a config's speed. The store only compares these strings."""
+    """Identifies a tuning by everything that decides a config's speed. The store only compares these strings."""
 
     architecture: str
     hardware: str
@@ -37,16 +37,18 @@ class Key:
     dtype: str
     context_range: str
     backend: str
-    kernel: str
-    lanes: str = ""  # how the model is spread over devices; empty for one
+    kernel: str  # the kernel version
+    lanes: str = ""  # how the tensor-parallel ranks are spread over devices; empty for one rank
 
-    def but_for_kernel(self) -> "Key":
-        """What a pin holds for, so that it outlasts an upgrade."""
+    def without_kernel(self) -> "Key":
+        """Return the key without its kernel version, so pins survive upgrades."""
         return replace(self, kernel="")
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One config that a search tried, and its result."""
+
     config: Parameters
     context: int
     outcome: Outcome
@@ -56,29 +58,32 @@ class Trial:
 
 @dataclass(frozen=True)
 class Tuning:
+    """The winner of a search: the fastest config found for a key, and how it was measured."""
+
     key: Key
     config: Parameters
     context: int
     tokens_per_s: float
     default_tokens_per_s: float | None  # None if the default config failed
     driver: str | None
-    model_name: str | None = None  # as it was given to the tuner; for people to read, and no part of the key
-    devices: tuple[str, ...] = ()  # the UUID of each shard's device
-    layers: int | None = None  # if it was searched and timed on fewer than the model has
+    model_name: str | None = None  # as given to the tuner; for display only, and not part of the key
+    devices: tuple[str, ...] = ()  # the UUID of each rank's device
+    layers: int | None = None  # set if the search timed only this many of the model's layers
     origin: Origin = "tuned"
     pinned: bool = False
     measured_at: datetime = field(default_factory=utc_now, compare=False)
 
-    def restated(self, origin: Origin, pinned: bool = False) -> Self:
-        """The same measurement, as a new row."""
+    def with_origin(self, origin: Origin, pinned: bool = False) -> Self:
+        """Return a copy of this measurement with another origin, to be stored as a new row."""
         return replace(self, origin=origin, pinned=pinned)
 
     @property
     def whole_tokens_per_s(self) -> float | None:
-        """The speed that an engine should see, unless it was timed on fewer layers."""
+        """Return the speed that an engine should reach, or None if only some of the layers were timed."""
         return None if self.layers else self.tokens_per_s
 
     def is_timed_like(self, other: "Tuning") -> bool:
+        """Return whether the two speeds are comparable: timed at the same context and number of layers."""
         return (self.context, self.layers) == (other.context, other.layers)
 
     def to_row(self) -> dict[str, Any]:
@@ -96,6 +101,8 @@ class Tuning:
 
 @dataclass(frozen=True)
 class StoredProbe:
+    """One device's probe results as JSON, with the hardware key and driver that they are stored under."""
+
     hardware: str
     driver: str | None
     result: dict[str, Any]
@@ -104,5 +111,7 @@ class StoredProbe:
 
 @dataclass(frozen=True)
 class Dated(Generic[Record]):
+    """A record and the time when it was stored."""
+
     recorded_at: datetime  # UTC
     record: Record

@@ -1,4 +1,4 @@
-"""The tables, and the migrations that bring an older file up to them."""
+"""The store's tables, and the migrations that bring an older file up to date."""
 
 from pathlib import Path
 
@@ -40,17 +40,20 @@ MIGRATIONS = (
     """,
 )
 VERSION = len(MIGRATIONS)
-TABLES = {"probes": 1, "trials": 1, "tunings": 1, "links": 2}  # and the version that brought each
+TABLES = {"probes": 1, "trials": 1, "tunings": 1, "links": 2}  # the schema version that added each table
 
 
 def _with_defaults(table: str, **defaults: str) -> str:
-    """An older file lacks these columns, and rows from before a migration have NULL in them."""
+    """Return a subquery of `table` that fills in defaults where these columns are missing or NULL.
+
+    An older file lacks the columns, and rows written before a migration have NULL in them.
+    """
     filled = ", ".join(f"coalesce({column}, {default}) AS {column}" for column, default in defaults.items())
     blank = ", ".join(f"NULL AS {column}" for column in defaults)
     return f"(SELECT * REPLACE ({filled}) FROM (FROM {table} UNION ALL BY NAME SELECT {blank} WHERE false))"
 
 
-# Each table as it is today, whatever the file's version.
+# Subqueries that give each table its current columns, whatever the file's schema version.
 CURRENT = {
     "probes": _with_defaults("probes", imported="false"),
     "trials": _with_defaults("trials", lanes="''"),
@@ -68,13 +71,14 @@ CURRENT = {
 
 
 def read_version(connection: duckdb.DuckDBPyConnection, path: Path) -> int:
+    """Return the file's schema version. Raise StoreError if the file is not a store, or is too new."""
     try:
         [(version,)] = connection.execute("SELECT schema_version::INTEGER FROM kogtune").fetchall()
     except (duckdb.CatalogException, duckdb.BinderException, ValueError):
         raise StoreError(f"{path} is not a kogtune store; name another with --db") from None
     if version > VERSION:
         raise StoreError(
-            f"the store {path} has schema version {version} and this kogtune knows {VERSION}; "
+            f"the store {path} has schema version {version} and this kogtune supports up to {VERSION}; "
             "upgrade kogtune, or name another store with --db"
         )
     return int(version)

@@ -1,4 +1,4 @@
-"""Probes, trials and tunings, in and out. Nothing is ever deleted."""
+"""Read and append probes, trials and tunings. Nothing is ever deleted."""
 
 import json
 import os
@@ -24,7 +24,7 @@ _LATEST = f"QUALIFY row_number() OVER (PARTITION BY {_KEY} ORDER BY id DESC) = 1
 
 
 class Store:
-    """A missing file reads as empty, and the first write creates it."""
+    """The DuckDB file of probes, trials and tunings. A missing file reads as empty, and the first write creates it."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         default = os.environ.get("KOGTUNE_DB") or user_data_path("kogtune") / "kogtune.duckdb"
@@ -33,14 +33,14 @@ class Store:
 
     @cached_property
     def folder(self) -> Path:
-        """Where engines and the daemon leave things for each other."""
+        """Return the folder beside the store that holds device locks, usage reports and the daemon's status."""
         return Path(f"{os.path.realpath(self.path)}.d")
 
     def exists(self) -> bool:
         return os.path.exists(self.path)
 
     def stamp(self) -> tuple[int, ...] | None:
-        """Changes with every write."""
+        """Return a value that changes with every write, or None if there is no file."""
         try:
             status = self.path.stat()
         except (OSError, ValueError):
@@ -49,7 +49,7 @@ class Store:
 
     @contextmanager
     def transaction(self) -> Iterator[DuckDBPyConnection]:
-        """Within it, no other process writes, and this object's writes are kept or lost together."""
+        """Lock out other writers, and keep or lose all of this object's writes in the block together. It can nest."""
         outer = self._draft
         with nullcontext(outer) if outer else writing(self.path) as draft:
             self._draft = draft
@@ -59,7 +59,7 @@ class Store:
                 self._draft = outer
 
     def check_writable(self) -> None:
-        """Fail now, rather than after the work whose result can't be kept."""
+        """Raise StoreError if the store can't be written, so that a command fails before its long work."""
         with self.transaction():
             pass
 
@@ -67,6 +67,7 @@ class Store:
         self._insert("probes", {"hardware": hardware, "driver": driver, "result": json.dumps(result)})
 
     def import_rows(self, probes: Sequence[StoredProbe], tunings: Sequence[Tuning]) -> None:
+        """Append another host's probes and tunings in one transaction."""
         with self.transaction():
             self._insert("probes", *(vars(it) | {"result": json.dumps(it.result), "imported": True} for it in probes))
             self._insert("tunings", *(tuning.to_row() for tuning in tunings))
@@ -78,7 +79,7 @@ class Store:
         return next((self._parse(result) for (result,) in self._select(query, hardware, driver)), None)
 
     def current_probes(self) -> list[StoredProbe]:
-        """The latest for each hardware and driver."""
+        """Return the latest probe of each hardware and driver."""
         query = """
             SELECT hardware, driver, result, recorded_at FROM probes
             QUALIFY row_number() OVER (PARTITION BY hardware, driver ORDER BY id DESC) = 1 ORDER BY id
@@ -86,7 +87,7 @@ class Store:
         return [StoredProbe(kind, driver, self._parse(result), at) for kind, driver, result, at in self._select(query)]
 
     def recent_probes(self, count: int) -> list[Dated[dict[str, Any]]]:
-        """Up to `count` for each of this host's devices, newest first."""
+        """Return up to `count` probes for each of this host's devices, newest first."""
         query = f"""
             SELECT recorded_at, result FROM {CURRENT["probes"]} WHERE NOT imported
             QUALIFY row_number() OVER (PARTITION BY try(result ->> 'uuid') ORDER BY id DESC) <= ? ORDER BY id DESC
@@ -104,7 +105,7 @@ class Store:
         self._insert("trials", asdict(key) | vars(trial) | {"config": json.dumps(dict(trial.config))})
 
     def trials(self, key: Key, after: datetime | None = None) -> list[Trial]:
-        """Oldest first."""
+        """Return the trials under `key`, oldest first."""
         query = f"""
             SELECT config, context, outcome, tokens_per_s, detail FROM {CURRENT["trials"]}
             WHERE {" AND ".join(f"{column} = ?" for column in _KEY_COLUMNS)} AND recorded_at > ? ORDER BY id
@@ -113,7 +114,7 @@ class Store:
         return [Trial(self._parse(config), *rest) for config, *rest in rows]
 
     def all_trials(self) -> dict[Key, list[Trial]]:
-        """Oldest first under each key."""
+        """Return the trials under every key, oldest first."""
         query = f"""
             SELECT {_KEY}, list((config, context, outcome, tokens_per_s, detail) ORDER BY id) FROM {CURRENT["trials"]}
             GROUP BY {_KEY}
@@ -125,11 +126,11 @@ class Store:
         self._insert("tunings", tuning.to_row())
 
     def current_tunings(self, model: str | None = None) -> list[Tuning]:
-        """The latest winner under each key, of one model or of all, newest first."""
+        """Return the latest tuning under each key, for one model key or for all, newest first."""
         return [dated.record for dated in self._tunings(f"WHERE model = coalesce(?, model) {_LATEST}", model)]
 
     def all_tunings(self) -> list[Dated[Tuning]]:
-        """Newest first."""
+        """Return every tuning ever stored, newest first."""
         return self._tunings("")
 
     def _tunings(self, condition: str, *values: object) -> list[Dated[Tuning]]:
@@ -144,7 +145,7 @@ class Store:
             insert_rows(draft, table, [{"id": at, "recorded_at": now} | row for at, row in enumerate(rows, last + 1)])
 
     def _select(self, query: str, *values: object, since: int = 1) -> list[tuple[Any, ...]]:
-        """Readers never migrate, so a file of a version before `since` has no rows to give."""
+        """Run a query. Readers never migrate, so a file older than schema version `since` gives no rows."""
         if not self._draft and not self.exists():
             return []
         with self._reading() as (connection, version):

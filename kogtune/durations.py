@@ -1,4 +1,4 @@
-"""Lengths of time, as people write them."""
+"""Parse and format durations such as 90s and 1h30m."""
 
 import math
 import re
@@ -9,7 +9,7 @@ _WHOLE = re.compile(f"(?:{_PART.pattern})++")
 
 
 def seconds(text: str) -> float:
-    """A duration such as 90, 90s, 1.5m, 1h30m or 30d. One that has two readings is refused."""
+    """Parse a duration such as 90, 90s, 1.5m, 1h30m or 30d. Raise ValueError if it is invalid or ambiguous."""
     parts = _PART.findall(text) if _WHOLE.fullmatch(text.strip()) else []
     units = "".join(unit for _, unit in parts)
     if len(units) < len(parts) > 1:
@@ -23,6 +23,6 @@ def seconds(text: str) -> float:
 
 
 def roughly(count_s: float) -> str:
-    """In the largest unit of which there are two or more."""
+    """Format seconds as a whole number of the largest unit that fits at least twice, such as 90m or 3d."""
     unit = next((unit for unit, size in _SECONDS.items() if count_s >= 2 * size), "s")
     return f"{count_s / _SECONDS[unit]:.0f}{unit}"

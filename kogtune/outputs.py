@@ -1,15 +1,15 @@
-"""Files that a command is asked to write. A write that fails leaves the old file as it was."""
+"""Check and write the output files that a user names. A write that fails leaves the old file unchanged."""
 
 import os
 from pathlib import Path
 
-from kogtune.db.file import write_whole
+from kogtune.db.file import write_atomically
 from kogtune.db.store import Store
 from kogtune.engine.errors import KogtuneError
 
 
 def output_path(name: str | os.PathLike[str], store: Store) -> Path:
-    """Return the path, or say now why it can't be written, before the work that may take minutes."""
+    """Return the expanded path. Raise now if it can't be written, rather than after work that may take minutes."""
     path = Path(os.path.expanduser(name))
     folder = Path(os.path.realpath(path)).parent
     if _is_store(path, store):
@@ -26,7 +26,9 @@ def output_path(name: str | os.PathLike[str], store: Store) -> Path:
 def write_output(path: Path, content: bytes) -> None:
     try:
         if _is_plain(path):
-            write_whole(Path(os.path.realpath(path)), content, durable=True)  # replace a link's target, not the link
+            write_atomically(
+                Path(os.path.realpath(path)), content, durable=True
+            )  # replace a link's target, not the link
         else:
             path.write_bytes(content)
     except OSError as error:
@@ -34,7 +36,7 @@ def write_output(path: Path, content: bytes) -> None:
 
 
 def _is_store(path: Path, store: Store) -> bool:
-    """Compare names too, as the store may not exist yet. Only `samefile` finds a hard link."""
+    """Return whether `path` is the store. Names match a store that doesn't exist yet, and `samefile` a hard link."""
     if os.path.realpath(path) == os.path.realpath(store.path):
         return True
     return os.path.exists(path) and store.exists() and path.samefile(store.path)
@@ -45,7 +47,7 @@ def _is_read_only(path: Path) -> bool:
 
 
 def _is_plain(path: Path) -> bool:
-    """A device or a pipe, such as /dev/stdout, must be written to and not replaced."""
+    """Return whether `path` can be replaced by a rename. A device or pipe, such as /dev/stdout, can't."""
     return os.path.isfile(path) or not os.path.exists(path)
 
 

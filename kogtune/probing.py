@@ -1,4 +1,4 @@
-"""Probes, kept in the store. A stored result that this version can't read counts as none."""
+"""Run probes and keep their results in the store. A stored result that this version can't parse counts as missing."""
 
 import logging
 import os
@@ -27,6 +27,8 @@ Record = TypeVar("Record")
 
 @dataclass(frozen=True)
 class Probe:
+    """A device and its measurements. They are stored as one flat JSON object."""
+
     device: Device
     found: Measurements
 
@@ -35,11 +37,13 @@ class Probe:
 
     @classmethod
     def from_json(cls, result: dict[str, Any]) -> Self | None:
+        """Parse a stored result, or return None if this version can't."""
         device, found = _read(Device, result), _read(Measurements, result)
         return cls(device, found) if device and found else None
 
 
 def probe(device: Device, store: Store, quick: bool = False) -> Probe:
+    """Measure a device and store the result."""
     log.info("Probing %s (%s).", device.name, device.address)
     result = Probe(device, measure(device, quick))
     store.add_probe(device.hardware.key, device.driver, result.to_json())
@@ -47,29 +51,30 @@ def probe(device: Device, store: Store, quick: bool = False) -> Probe:
 
 
 def probe_links(devices: Sequence[Device], store: Store, quick: bool = False) -> Links | Skipped:
+    """Measure the links between the GPUs and to the host, and store the result if that succeeds."""
     if not devices[0].is_gpu:
         return Skipped("this host has no GPU")
     log.info("Probing the links.")
-    links = attempt(measure_links, devices, quick, partial(all_reduce_apart, devices, quick))
+    links = attempt(measure_links, devices, quick, partial(all_reduce_in_subprocess, devices, quick))
     if isinstance(links, Links):
         store.add_links(asdict(links))
     return links
 
 
-def all_reduce_apart(devices: Sequence[Device], quick: bool) -> AllReduce:
-    """In a process of its own, since NCCL can hang where peer access is advertised and doesn't work."""
+def all_reduce_in_subprocess(devices: Sequence[Device], quick: bool) -> AllReduce:
+    """Time an all-reduce in a subprocess, since NCCL can hang where peer access is advertised but doesn't work."""
     worker = Worker(_all_reduce_entry)
     try:
         found = worker.call(_ALL_REDUCE_TIMEOUT_S, devices, quick)
     finally:
         worker.close()
-    seen = found.latency_us.conditions  # it took this process for another tenant
+    seen = found.latency_us.conditions  # the subprocess counted this process as another user of the GPU
     conditions = replace(seen, processes=seen.processes and max(seen.processes - 1, 1))
     return replace(found, latency_us=replace(found.latency_us, conditions=conditions))
 
 
 def stored(device: Device, store: Store) -> Measurements | Skipped:
-    """The latest probe of this hardware and driver."""
+    """Return the latest probe of this device's hardware and driver, or the reason why there is none."""
     try:
         result = store.latest_probe(device.hardware.key, device.driver)
     except StoreError:
@@ -78,7 +83,7 @@ def stored(device: Device, store: Store) -> Measurements | Skipped:
 
 
 def usable_probe(device: Device, store: Store) -> Measurements | None:
-    """The latest, if a search can go by it."""
+    """Return the latest probe if it has the figures that a search needs, or else None."""
     found = stored(device, store)
     if isinstance(found, Measurements) and isinstance(found.bandwidth, Bandwidth) and found.exchange != NOT_RECORDED:
         return found
@@ -86,11 +91,12 @@ def usable_probe(device: Device, store: Store) -> Measurements | None:
 
 
 def stored_or_probed(device: Device, store: Store) -> Measurements:
+    """Return the latest usable probe, or else run a quick one."""
     return usable_probe(device, store) or probe(device, store, quick=True).found
 
 
 def stored_or_probed_links(devices: Sequence[Device], store: Store) -> Links | Skipped:
-    """The latest links, if they were measured between all of these different GPUs."""
+    """Return the latest links if they cover all of these distinct GPUs, or else run a quick probe of them."""
     if len(devices) == 1:
         return Skipped("one device has no links")
     dated = latest_links(store)
@@ -100,7 +106,7 @@ def stored_or_probed_links(devices: Sequence[Device], store: Store) -> Links | S
 
 
 def history(store: Store, count: int) -> dict[str, list[Dated[Probe]]]:
-    """Up to `count` probes for each device's UUID, newest first."""
+    """Return up to `count` probes for each device UUID, newest first."""
     by_uuid: dict[str, list[Dated[Probe]]] = {}
     for dated in store.recent_probes(count):
         if result := Probe.from_json(dated.record):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt
 
-from kogtune.db.file import write_whole
+from kogtune.db.file import write_atomically
 from kogtune.db.records import Tuning
 
 LIFETIME_S = 7 * 86400
@@ -48,7 +48,7 @@ def write(folder: Path, report: UsageReport) -> None:
     samples = dict(earlier.samples) if (earlier := _read(path)) else {}
     for context_range, new in report.samples.items():
         samples[context_range] = (*samples.get(context_range, ()), *new)[-_KEPT_SAMPLES:]
-    write_whole(path, report.model_copy(update={"samples": samples}).model_dump_json().encode())
+    write_atomically(path, report.model_copy(update={"samples": samples}).model_dump_json().encode())
 
 
 def write_for_tuning(folder: Path, model: str, tuning: Tuning) -> None:

@@ -35,17 +35,10 @@ def export(file: str, store: "Store", as_json: bool) -> None:
 @with_store
 def import_(file: str, store: "Store", as_json: bool) -> None:
     """Take the probes and tunings of an exported FILE that are new, or better than those here."""
-    from kogtune.fleet.transfer import PROBED_ALREADY, import_from
+    from kogtune.fleet.transfer import import_from
 
     taken = import_from(Path(os.path.expanduser(file)), store)
     if as_json:
         print_json(asdict(taken))
         return
-    click.echo(f"Imported {_counted(taken.probes, 'probe')} and {_counted(taken.tunings, 'tuning')}.")
-    for reason, count in taken.left_out.items():
-        skipped = _counted(count, "probe" if reason == PROBED_ALREADY else "tuning")
-        click.echo(f"Skipped {skipped}{', each' * (count > 1)} because {reason}.")
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    click.echo("\n".join(taken.sentences()))

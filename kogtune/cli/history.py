@@ -38,7 +38,7 @@ def history(options: "Options", store: "Store", as_json: bool) -> None:
     rows = []
     before: dict[Key, Parameters] = {}
     for entry in entries:
-        tuning, line = entry.tuning, entry.tuning.key.but_for_kernel()
+        tuning, line = entry.tuning, entry.tuning.key.without_kernel()
         config = difference(tuning.config, before[line]) if line in before else settings(tuning.config)
         before[line] = tuning.config
         state = ("pinned" if tuning.pinned else "in use") if entry.in_use else ""

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 
 from kogtune.daemon.due_jobs import Item, Trigger, Want, due_jobs, wants
 from kogtune.daemon.settings import Settings
-from kogtune.db.file import write_whole
+from kogtune.db.file import write_atomically
 from kogtune.db.store import Store
 from kogtune.engine.tuning.device_locks import LockKind, engine_locks
 from kogtune.engine.tuning.usage_reports import UsageReportReader
@@ -73,7 +73,7 @@ def without_daemon(store: Store, settings: Settings) -> Status:
 
 
 def publish(folder: Path, status: Status) -> None:
-    write_whole(folder / _FILE, status.model_dump_json().encode())
+    write_atomically(folder / _FILE, status.model_dump_json().encode())
 
 
 def of_running_daemon(folder: Path) -> Status | None:

@@ -1,1 +1,1 @@
-"""Sharing tunings between hosts, and choosing among past ones."""
+"""Share tunings between hosts, and pin or roll back to past ones."""

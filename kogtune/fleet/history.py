@@ -1,4 +1,4 @@
-"""A model's past winners on this hardware, and an operator's last word on which one is used."""
+"""List a model's past tunings on this hardware, and let an operator pin one or roll back to one."""
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -16,18 +16,20 @@ from kogtune.engine.tuning.selection import Tunings
 
 @dataclass(frozen=True)
 class Entry:
-    number: int  # among all backends', so it stays the same as entries are added or left out
+    """One row of `kogtune history`."""
+
+    number: int  # counted over every backend's entries, so that `--backend` doesn't renumber them
     recorded_at: datetime
     tuning: Tuning
     in_use: bool
 
 
 def history(target: Target, store: Store) -> list[Entry]:
-    """Oldest first, for every context range and each backend that may serve."""
+    """Return the entries, oldest first, for every context range and every backend that the target may use."""
     tunings = Tunings(target, store)
     target, key = tunings.target, tunings.target.key(1)
     shipped = [Dated(tuning.measured_at, tuning) for tuning in shipped_tunings()]
-    rows = [dated for dated in (*shipped, *reversed(store.all_tunings())) if _place(dated.record.key) == _place(key)]
+    rows = [dated for dated in (*shipped, *reversed(store.all_tunings())) if _scope(dated.record.key) == _scope(key)]
     latest = {dated.record.key: number for number, dated in enumerate(rows, 1)}
     backends = {backend.name for backend in target.candidates}
     entries = []
@@ -40,7 +42,10 @@ def history(target: Target, store: Store) -> list[Entry]:
 
 
 def roll_back(target: Target, store: Store, context: int, number: int | None) -> Tuning:
-    """To the entry with this number, or else the config before the one in use. It pins, or the daemon would undo it."""
+    """Go back to entry `number`, or else to the config before the one in use.
+
+    The result is pinned, or the daemon's next search would undo the rollback.
+    """
     with store.transaction():
         entries, target = history(target, store), Tunings(target, store).target
         numbered = {entry.number: entry.tuning for entry in entries}
@@ -49,19 +54,20 @@ def roll_back(target: Target, store: Store, context: int, number: int | None) ->
         tuning = numbered[number] if number else _previous(entries, _in_use(entries, target, context), target)
         if objection := BACKENDS[tuning.key.backend].objection(tuning.config, target.placement):
             raise KogtuneError(f"that config can't run here, as {objection}; choose another with --to")
-        store.add_tuning(tuning := tuning.restated("rollback", pinned=True))
+        store.add_tuning(tuning := tuning.with_origin("rollback", pinned=True))
     return tuning
 
 
 def pin(target: Target, store: Store, context: int) -> Tuning:
+    """Pin the tuning in use at this context, and return it."""
     with store.transaction():
         if not (tuning := _in_use(history(target, store), target, context)).pinned:
-            store.add_tuning(tuning := tuning.restated("pin", pinned=True))
+            store.add_tuning(tuning := tuning.with_origin("pin", pinned=True))
     return tuning
 
 
 def release(target: Target, store: Store, context: int) -> Tuning:
-    """Returns the newest pin. Any that it had replaced go with it."""
+    """Release every pin for this context, older kernel versions' included, and return the newest."""
     with store.transaction():
         target = Tunings(target, store).target
         keys = {replace(target, backend=backend).key(context) for backend in target.candidates}
@@ -69,8 +75,8 @@ def release(target: Target, store: Store, context: int) -> Tuning:
         if not held:
             raise KogtuneError(f"nothing is pinned for {_subject(target, context)}")
         for tuning in reversed(held):
-            store.add_tuning(tuning.restated("release"))
-    return held[0].restated("release")
+            store.add_tuning(tuning.with_origin("release"))
+    return held[0].with_origin("release")
 
 
 def _in_use(entries: list[Entry], target: Target, context: int) -> Tuning:
@@ -82,9 +88,12 @@ def _in_use(entries: list[Entry], target: Target, context: int) -> Tuning:
 
 
 def _previous(entries: list[Entry], current: Tuning, target: Target) -> Tuning:
-    """Counted from where the current one first won, so that each rollback goes further back."""
+    """Return the last different config before `current` was measured, or else the default config.
+
+    A rollback keeps its measurement's date, so each further rollback goes further back.
+    """
     earlier = []
-    for tuning in (it.tuning for it in entries if it.tuning.key.but_for_kernel() == current.key.but_for_kernel()):
+    for tuning in (it.tuning for it in entries if it.tuning.key.without_kernel() == current.key.without_kernel()):
         if tuning.measured_at == current.measured_at:
             break
         if _whole_config(tuning) != _whole_config(current):
@@ -98,13 +107,14 @@ def _previous(entries: list[Entry], current: Tuning, target: Target) -> Tuning:
 
 
 def _whole_config(tuning: Tuning) -> Parameters:
-    """As it runs: parameters that are newer than the tuning take their defaults."""
-    with suppress(TypeError):  # one has been retired
+    """Return the config as it would run: parameters added since the tuning take their defaults."""
+    with suppress(TypeError):  # the config has a parameter that no longer exists
         return asdict(BACKENDS[tuning.key.backend].config_type(**tuning.config))
     return tuning.config
 
 
-def _place(key: Key) -> tuple[str, ...]:
+def _scope(key: Key) -> tuple[str, ...]:
+    """Return the parts of a key that all the entries of one history share."""
     return key.model, key.hardware, key.lanes, key.dtype
 
 

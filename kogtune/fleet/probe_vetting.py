@@ -1,4 +1,4 @@
-"""Whether an imported probe is one that `kogtune probe` could have made."""
+"""Check that an imported probe is one that `kogtune probe` could have produced."""
 
 import sys
 from collections.abc import Iterator
@@ -11,15 +11,17 @@ from kogtune.engine.parallel.placement import Placement
 from kogtune.probing import Probe
 from kogtune.tuner.space import SPACES
 
+# Other code divides by these fields, so they must not be zero.
 _DIVISORS = "read_gb_per_s", "stream_gb_per_s", "latency_us", "median", "curve", "units"
 
 
 def result_faults(probe: StoredProbe) -> Iterator[str]:
+    """Yield what is wrong with a probe's result, as a phrase that follows "has"."""
     read = Probe.from_json(probe.result)
     if read is None:
         yield "a result that `kogtune probe` didn't write"
     elif not _has_sound_numbers(read.to_json()) or not _can_guide_a_search(read):
-        yield "a result that no device could give"
+        yield "a result that no device could produce"
     elif (read.device.hardware.key, read.device.driver) != (probe.hardware, probe.driver):
         yield "the result of another hardware or driver"
 
@@ -33,7 +35,7 @@ def _has_sound_numbers(value: object, name: str = "") -> bool:
 
 
 def _can_guide_a_search(probe: Probe) -> bool:
-    """Found by trying, so that it holds for whatever a search comes to read."""
+    """Return whether the search spaces can be built from this probe. Building them covers every field they read."""
     placement = Placement(read_spec(SHAPES["llama-3.2-1b"]), (probe.device,), 160, sys.maxsize)
     try:
         for name, backend in BACKENDS.items():

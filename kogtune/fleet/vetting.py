@@ -1,4 +1,4 @@
-"""Whether imported rows are what `kogtune export` would write. Only a probe's check imports torch."""
+"""Check that imported rows are what `kogtune export` would write. Only the check of a probe imports torch."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,20 +20,22 @@ _CONFIGS: dict[str, tuple[type, Mapping[str, Sequence[object]]]] = {
     "portable": (portable.PortableConfig, portable.CHOICES),
     "torch": (TorchConfig, {"compute_dtype": tuple(DTYPE_BYTES)}),
 }
-_COUNTS = range(1, 1 << 16)  # of programs or threads, whose own range depends on the device
+_COUNTS = range(1, 1 << 16)  # for counts of CTAs or threads, whose real limit depends on the device
 
 
 def faults(offered: Bundle) -> Iterator[str]:
+    """Yield what is wrong with an export. Take only the first, as each check relies on the earlier ones."""
     for number, probe in enumerate(offered.probes, 1):
         yield from (f"probe {number} has {fault}" for fault in probe_faults(probe))
     for number, tuning in enumerate(offered.tunings, 1):
         yield from (f"tuning {number} has {fault}" for fault in tuning_faults(tuning))
     kinds = [(it.hardware, it.driver) for it in offered.probes] + [it.key for it in offered.tunings]
     if len(set(kinds)) < len(kinds):
-        yield "two of its rows have one key"
+        yield "two of its rows have the same key"
 
 
 def probe_faults(probe: StoredProbe) -> Iterator[str]:
+    """Yield what is wrong with a probe, as a phrase that follows "has". Take only the first."""
     from kogtune.fleet.probe_vetting import result_faults
 
     yield from result_faults(probe)
@@ -41,7 +43,7 @@ def probe_faults(probe: StoredProbe) -> Iterator[str]:
 
 
 def tuning_faults(tuning: Tuning) -> Iterator[str]:
-    """The first is the one to report, as each check relies on those before it."""
+    """Yield what is wrong with a tuning, as a phrase that follows "has". Take only the first."""
     key, config = tuning.key, tuning.config
     texts = vars(key) | {"driver": tuning.driver or "", "model_name": tuning.model_name or ""}
     for name, text in (*texts.items(), *(("devices", uuid) for uuid in tuning.devices)):
@@ -59,7 +61,7 @@ def tuning_faults(tuning: Tuning) -> Iterator[str]:
             yield f"a speed of {speed} tokens/s"
     if not isinstance(config, dict) or not all(isinstance(value, int | str) for value in config.values()):
         yield "a config that is not an object of whole numbers, text and flags"
-    # Another version may have other parameters. Lookup checks every config against the card before it is used.
+    # Another kernel version may have other parameters, so its config is left to lookup, which checks every config.
     yield from (fault for fault in _config_faults(config, key.backend) if key.kernel.startswith(_digest(key.backend)))
     yield from _date_faults(tuning.measured_at)
 
@@ -77,7 +79,7 @@ def _config_faults(config: Parameters, backend: str) -> Iterator[str]:
 
 
 def _digest(backend: str) -> str:
-    """Of the backend's source here, with which its version begins."""
+    """Return the digest of the backend's installed source, which is how its kernel version starts."""
     if backend == "torch":
         return source_digest()
     from kogtune.kernels.compiler import kernel_version  # it imports Triton
@@ -86,6 +88,6 @@ def _digest(backend: str) -> str:
 
 
 def _date_faults(at: datetime | None) -> Iterator[str]:
-    """One in the future would never grow old."""
+    """Reject a missing or future date. The daemon would never find such a row old enough to redo."""
     if not isinstance(at, datetime) or at > utc_now() + _CLOCK_SKEW:
         yield f"the date {at}, which is not in the past"

@@ -59,7 +59,7 @@ def test_figures_outlive_a_file_that_cannot_be_written(model, kogtune_json, tmp_
     def full(*_, **__):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(outputs, "write_whole", full)
+    monkeypatch.setattr(outputs, "write_atomically", full)
     placed = model("mini-qwen3"), "--device", "cpu", "--backend", "portable"
     found = kogtune_json("bench", *placed, *BRIEFLY, "--trace", "-o", tmp_path / "trace.json")["trace"]
     assert "No space" in found["reason"]

@@ -1,3 +1,5 @@
+"""The store: round trips, unusual paths, migrations, transactions and crashes."""
+
 import json
 import os
 import random
@@ -20,7 +22,7 @@ KEY = Key("a", "h", "m", "d", "1k", "b", "k")
 TUNING = Tuning(KEY, {"warps": 8, "evict_first": True}, 160, 2.0, 1.0, "580")
 
 
-def test_records_come_back_whole_and_past_winners_stay(db):
+def test_records_round_trip_and_past_tunings_are_kept(db):
     store = Store()
     trials = [Trial({"x": 1}, 160, "ok", 5.0), Trial({"x": 2}, 160, "hung", None, "'); DROP TABLE trials; --")]
     for trial in trials:
@@ -39,7 +41,7 @@ def test_records_come_back_whole_and_past_winners_stay(db):
 @pytest.mark.parametrize(
     "name", ['it\'s; a "store".db', "md:x", "what?.csv", "[a]*%20 저장소", "new/folder/s", ":memory:"]
 )
-def test_any_path_is_just_a_path(tmp_path, monkeypatch, name):
+def test_special_characters_in_a_path_are_taken_literally(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     Store(name).add_tuning(TUNING)
     Store(name).add_tuning(TUNING)
@@ -47,7 +49,7 @@ def test_any_path_is_just_a_path(tmp_path, monkeypatch, name):
     assert Store(name).current_tunings("m") == [TUNING]
 
 
-def test_a_write_keeps_links_and_mode_and_clears_a_dead_writers_draft(db, tmp_path):
+def test_a_write_keeps_symlinks_and_the_mode_and_removes_a_leftover_draft(db, tmp_path):
     Store().check_writable()
     db.chmod(0o640)
     (link := tmp_path / "link").symlink_to(db)
@@ -60,7 +62,7 @@ def test_a_write_keeps_links_and_mode_and_clears_a_dead_writers_draft(db, tmp_pa
     assert Store().current_tunings("m") == [TUNING]
 
 
-def test_a_log_left_by_another_program_is_folded_in(db):
+def test_a_write_ahead_log_left_by_another_process_is_applied(db):
     Store().add_tuning(TUNING)
     script = (
         "import duckdb, os, sys; c = duckdb.connect(sys.argv[1]); c.sql('UPDATE tunings SET context = 7'); os._exit(0)"
@@ -96,7 +98,7 @@ def test_an_older_schema_is_migrated_on_the_next_write(db, monkeypatch):
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])
-def test_an_older_store_reads_whole_before_and_after_its_migration(db, version):
+def test_an_older_store_is_fully_readable_before_and_after_its_migration(db, version):
     trial, key = Trial(TUNING.config, 160, "ok", 5.0), astuple(TUNING.key)[:7]
     with duckdb.connect(db) as connection:
         connection.execute(schema.MIGRATIONS[0])
@@ -120,7 +122,7 @@ def test_an_older_store_reads_whole_before_and_after_its_migration(db, version):
     assert (store.latest_links().record, store.current_tunings("m")) == ({"gpus": []}, [spread, named])
 
 
-def test_a_transaction_sees_its_own_writes_and_loses_them_together():
+def test_a_transaction_sees_its_own_writes_and_an_error_discards_them():
     store = Store()
     with pytest.raises(KeyError), store.transaction():
         store.add_tuning(TUNING)
@@ -135,13 +137,13 @@ def test_each_device_keeps_its_own_recent_probes():
     assert [dated.record["number"] for dated in Store().recent_probes(2)] == [4, 3, 2]
 
 
-def test_the_store_needs_neither_torch_nor_optuna():
+def test_the_store_imports_neither_torch_nor_optuna():
     script = "import sys, kogtune.db.store, kogtune.db.lookup; print({'torch', 'optuna'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-P", "-c", script], text=True) == "set()\n"
 
 
-def test_8_readers_and_2_writers_under_kill_9(db, tmp_path):
-    roles, chance, logs = ["write"] * 2 + ["read"] * 8, random.Random(0), {"write": [], "read": []}
+def test_killing_concurrent_readers_and_writers_loses_no_acknowledged_write(db, tmp_path):
+    roles, rng, logs = ["write"] * 2 + ["read"] * 8, random.Random(0), {"write": [], "read": []}
 
     def start(role):
         logs[role].append(log := tmp_path / f"{role}{len(logs[role])}")
@@ -152,11 +154,11 @@ def test_8_readers_and_2_writers_under_kill_9(db, tmp_path):
     clients = [start(role) for role in roles]
     try:
         for _ in range(30):
-            victim = chance.choice([0, 1, chance.randrange(2, 10)])
+            victim = rng.choice([0, 1, rng.randrange(2, 10)])
             process, log = clients[victim]
-            while not log.stat().st_size:  # kill it at work, not while it starts
+            while not log.stat().st_size:  # wait until the client is working, so the kill doesn't hit its startup
                 time.sleep(0.02)
-            time.sleep(chance.uniform(0, 0.3))
+            time.sleep(rng.uniform(0, 0.3))
             os.kill(process.pid, signal.SIGKILL)
             assert process.wait() == -signal.SIGKILL, log.read_text()
             clients[victim] = start(roles[victim])
@@ -169,6 +171,6 @@ def test_8_readers_and_2_writers_under_kill_9(db, tmp_path):
     acknowledged = {line for log in logs["write"] for line in log.read_text().splitlines()}
     assert len(acknowledged) >= 10
     assert acknowledged <= {tuning.key.hardware for tuning in Store().current_tunings("m")}
-    seen = [list(map(int, log.read_text().splitlines())) for log in logs["read"]]  # a traceback isn't a number
+    seen = [list(map(int, log.read_text().splitlines())) for log in logs["read"]]  # int() fails on a traceback
     assert sum(map(len, seen)) >= 100
     assert all(counts == sorted(counts) for counts in seen)

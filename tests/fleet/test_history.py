@@ -1,4 +1,4 @@
-"""`history`, `rollback` and `pin`."""
+"""The `history`, `rollback` and `pin` commands."""
 
 import shlex
 from dataclasses import asdict, replace
@@ -25,15 +25,17 @@ def run(kogtune_json):
     return lambda command, *arguments: kogtune_json(command, *MODEL, *arguments)
 
 
-def win(backoff_ns, speed=2.0, backend="hopper", context=160, changes=None, without=None, **key):
+def add_tuning(backoff_ns, speed=2.0, backend="hopper", context=160, changes=None, without=None, **key):
+    """Store the default config with this `backoff_ns`, which the tests use to tell tunings apart."""
     placed = resolve(Options(MODEL[0], backend=backend))
     config = asdict(placed.backend.default_config(placed.placement)) | {"backoff_ns": backoff_ns} | (changes or {})
     config.pop(without, None)
     Store().add_tuning(Tuning(replace(placed.key(context), **key), config, context, speed, 1.0, None))
 
 
-def test_each_rollback_goes_further_back_as_far_as_the_default_and_nothing_is_lost(run, kogtune):
-    win(32), win(128), win(128), win(32, context=2000), win(32, hardware="another card")
+def test_repeated_rollbacks_go_back_to_the_default_and_keep_the_history(run, kogtune):
+    add_tuning(32), add_tuning(128), add_tuning(128)
+    add_tuning(32, context=2000), add_tuning(32, hardware="another card")
     assert [(it["number"], it["in_use"]) for it in run("history")["entries"]] == [
         (1, False),
         (2, False),
@@ -50,15 +52,15 @@ def test_each_rollback_goes_further_back_as_far_as_the_default_and_nothing_is_lo
     assert "backoff_ns=128" in next(line for line in kogtune("history", *MODEL).stdout.splitlines() if "pinned" in line)
 
 
-def test_a_rollback_passes_over_the_same_config_from_before_a_parameter_existed(run):
-    win(128), win(32, kernel="older", without="stream_positions"), win(32)
+def test_a_rollback_skips_an_equal_config_stored_before_a_parameter_existed(run):
+    add_tuning(128), add_tuning(32, kernel="older", without="stream_positions"), add_tuning(32)
     assert run("rollback")["config"]["backoff_ns"] == 128
 
 
 def test_a_pin_outlasts_a_new_kernel_and_a_faster_backend_until_it_is_released(run, kogtune):
-    win(32, kernel="older")
+    add_tuning(32, kernel="older")
     assert run("pin") == run("pin")
-    win(128), win(128, speed=9.0, backend="portable")
+    add_tuning(128), add_tuning(128, speed=9.0, backend="portable")
     found = run("lookup")
     assert (found["backend"], found["config"]["backoff_ns"], found["source"]) == ("hopper", 32, "nearest")
     assert "pinned" in found["reason"]
@@ -77,24 +79,24 @@ def test_a_pin_outlasts_a_new_kernel_and_a_faster_backend_until_it_is_released(r
         (("rollback",), "can't run here, as it has another version's parameters"),
     ],
 )
-def test_what_cannot_be_done_is_refused_and_changes_nothing(kogtune, db, arguments, error):
-    win(32, changes={"retired": 1}, kernel="older"), win(128)
+def test_an_impossible_pin_or_rollback_is_refused_and_changes_nothing(kogtune, db, arguments, error):
+    add_tuning(32, changes={"retired": 1}, kernel="older"), add_tuning(128)
     before, result = db.read_bytes(), kogtune(arguments[0], *MODEL, *arguments[1:])
     assert (result.exit_code, db.read_bytes()) == (1, before)
     assert error in result.stderr
 
 
-def test_a_model_with_no_winners_has_an_empty_history(run, db):
+def test_a_model_with_no_tunings_has_an_empty_history(run, db):
     assert (run("history"), db.exists()) == ({"entries": []}, False)
 
 
-def test_entries_are_numbered_from_one_whatever_other_cards_have(run):
-    win(32, hardware="another card"), win(128)
+def test_entries_are_numbered_from_one_despite_other_cards_tunings(run):
+    add_tuning(32, hardware="another card"), add_tuning(128)
     assert [it["number"] for it in run("history")["entries"]] == [1]
 
 
 def test_the_command_that_pin_prints_releases_it_as_typed(kogtune, run):
-    win(32, backend="portable", context=2000)
+    add_tuning(32, backend="portable", context=2000)
     printed = kogtune("pin", *MODEL, "--backend", "portable", "--context", 2000).stdout
     assert kogtune(*shlex.split(printed.split("`")[1])[1:]).exit_code == 0
     assert run("history")["entries"][-1]["origin"] == "release"

@@ -1,4 +1,4 @@
-"""`export`, `import` and the tunings that ship."""
+"""The `export` and `import` commands, and the shipped tunings."""
 
 import json
 import resource
@@ -45,13 +45,14 @@ def exported(tmp_path, tuning):
     source = Store(tmp_path / "source.duckdb")
     source.add_probe(PROBE.device.hardware.key, PROBE.device.driver, PROBE.to_json())
     source.add_tuning(replace(tuning, tokens_per_s=150.0))
-    source.add_tuning(tuning.restated("pin", pinned=True))
+    source.add_tuning(tuning.with_origin("pin", pinned=True))
     export_to(path := tmp_path / "it's [a] *.parquet", source)
-    (tmp_path / "it's a decoy.parquet").write_text("which that name matches as a pattern")
+    (tmp_path / "it's a decoy.parquet").write_text("the export's name would match this file if it were a glob")
     return path
 
 
 def edit(path, select):
+    """Rewrite an export through this SELECT list."""
     (plain := path.with_name("plain")).write_bytes(path.read_bytes())
     duckdb.connect().execute(f"COPY (SELECT {select} FROM read_parquet('{plain}')) TO ? (FORMAT parquet)", [str(path)])
 
@@ -59,10 +60,10 @@ def edit(path, select):
 def test_one_host_tunes_for_another_and_importing_twice_changes_nothing(exported, tuning, db, kogtune_json, tmp_path):
     assert kogtune_json("import", exported) == {"probes": 1, "tunings": 1, "left_out": {}}
     [found] = Store().current_tunings()
-    assert (found, found.measured_at) == (tuning.restated("import"), tuning.measured_at)
+    assert (found, found.measured_at) == (tuning.with_origin("import"), tuning.measured_at)
     assert kogtune_json("lookup", "shape:qwen3-8b")["config"] == tuning.config
     assert probing.usable_probe(PROBE.device, Store()) == PROBE.found
-    assert probing.history(Store(), 5) == {}  # it is no card of this host's
+    assert probing.history(Store(), 5) == {}  # an imported probe is not one of this host's devices
     before = db.read_bytes()
     assert (kogtune_json("import", exported)["tunings"], db.read_bytes()) == (0, before)
     assert kogtune_json("export", tmp_path / "again")["tunings"] == 1
@@ -70,7 +71,7 @@ def test_one_host_tunes_for_another_and_importing_twice_changes_nothing(exported
 
 
 @pytest.mark.parametrize(
-    ("local", "is_displaced"),
+    ("local", "is_replaced"),
     [
         ({"tokens_per_s": 210.0}, False),
         ({"tokens_per_s": 199.5}, False),
@@ -81,11 +82,11 @@ def test_one_host_tunes_for_another_and_importing_twice_changes_nothing(exported
         ({"tokens_per_s": 100.0, "pinned": True}, False),
     ],
 )
-def test_only_a_better_import_displaces_a_local_winner(exported, tuning, local, is_displaced):
+def test_an_import_replaces_a_local_tuning_only_if_it_is_better(exported, tuning, local, is_replaced):
     ours = replace(tuning, config=tuning.config | {"backoff_ns": 128}, measured_at=datetime(2025, 1, 1), **local)
     Store().add_tuning(ours)
-    assert import_from(exported, Store()).tunings == is_displaced
-    assert Store().current_tunings()[0].config == (tuning if is_displaced else ours).config
+    assert import_from(exported, Store()).tunings == is_replaced
+    assert Store().current_tunings()[0].config == (tuning if is_replaced else ours).config
 
 
 @pytest.mark.parametrize(
@@ -97,7 +98,9 @@ def test_only_a_better_import_displaces_a_local_winner(exported, tuning, local, 
         ("tuned", 32, "u", False),
     ],
 )
-def test_an_import_follows_its_source_even_to_a_lower_speed(exported, tuning, origin, backoff_ns, card, is_replaced):
+def test_a_newer_import_of_the_same_config_or_gpu_replaces_a_faster_older_one(
+    exported, tuning, origin, backoff_ns, card, is_replaced
+):
     earlier = replace(tuning, origin=origin, driver="575", tokens_per_s=210.0, measured_at=datetime(2025, 1, 1))
     Store().add_tuning(replace(earlier, config=tuning.config | {"backoff_ns": backoff_ns}, devices=(card,)))
     import_from(exported, Store())
@@ -133,7 +136,7 @@ def test_an_import_follows_its_source_even_to_a_lower_speed(exported, tuning, or
         ("""* REPLACE (regexp_replace(result, '(read_gb_per_s": )[0-9.]+', '\\1 0') AS result)""", "no device could"),
         ("""* REPLACE (replace(result, '[[8, ', '[[1, 9999], [8, ') AS result)""", "no device could"),
         ("* REPLACE ('575' AS driver)", "another hardware or driver"),
-        ("*, unnest(range(2))", "two of its rows have one key"),
+        ("*, unnest(range(2))", "two of its rows have the same key"),
         ("* REPLACE ('{}' AS result), unnest(range(3000))", "more than 5,000 rows"),
         ("*, unnest(range(2000))", "or 32 MiB"),
     ],
@@ -147,13 +150,13 @@ def test_a_bad_value_is_named_and_nothing_is_imported(exported, kogtune, db, sel
 
 
 @pytest.mark.parametrize("column", list(bundle._COLUMNS))
-def test_a_null_is_refused_unless_the_column_may_have_one(exported, kogtune, column):
+def test_a_null_is_refused_unless_the_column_is_optional(exported, kogtune, column):
     edit(exported, f"* REPLACE (if(kind = 'tuning', NULL, {column}) AS {column})")
     may_be_null = column in ("driver", "default_tokens_per_s", "model_name", "devices", "layers", "result")
     assert kogtune("import", exported).exit_code == (not may_be_null)
 
 
-def test_a_file_that_is_no_export_is_refused(exported, kogtune, tmp_path):
+def test_a_file_that_is_not_an_export_is_refused(exported, kogtune, tmp_path):
     for content in (b"", b"some text", exported.read_bytes()[:-9]):
         exported.write_bytes(content)
         assert "not Parquet" in kogtune("import", exported).stderr
@@ -163,7 +166,7 @@ def test_a_file_that_is_no_export_is_refused(exported, kogtune, tmp_path):
         assert error in kogtune("import", path).stderr
 
 
-def test_damage_to_any_byte_gives_our_own_error_or_a_store_that_reads(exported):
+def test_a_corrupt_byte_gives_a_kogtune_error_or_a_readable_store(exported):
     whole = exported.read_bytes()
 
     @settings(max_examples=40)
@@ -179,7 +182,7 @@ def test_damage_to_any_byte_gives_our_own_error_or_a_store_that_reads(exported):
     check()
 
 
-def test_export_overwrites_neither_the_store_nor_with_nothing(exported, tuning, kogtune, db):
+def test_export_refuses_an_empty_store_and_a_bad_output_path(exported, tuning, kogtune, db):
     before = exported.read_bytes()
     assert "nothing to export" in kogtune("export", exported).stderr
     Store().add_tuning(tuning)
@@ -188,7 +191,7 @@ def test_export_overwrites_neither_the_store_nor_with_nothing(exported, tuning, 
     assert (exported.read_bytes(), Store().current_tunings()) == (before, [tuning])
 
 
-def test_whatever_the_store_holds_its_export_can_be_imported(tuning, tmp_path, monkeypatch, warnings):
+def test_export_skips_the_rows_that_an_import_would_refuse(tuning, tmp_path, monkeypatch, warnings):
     monkeypatch.setattr(bundle, "MAX_ROWS", 2)
     source, oddities = (
         Store(tmp_path / "source"),
@@ -202,9 +205,13 @@ def test_whatever_the_store_holds_its_export_can_be_imported(tuning, tmp_path, m
     assert ["not in the past" in warnings()[0], "1 oldest" in warnings()[1]] == [True, True]
 
 
-def test_an_import_says_what_it_skipped_in_sentences(exported, kogtune):
+def test_an_import_says_what_it_skipped_and_why(exported, kogtune):
     assert kogtune("import", exported).stdout == "Imported 1 probe and 1 tuning.\n"
-    assert "Skipped 1 tuning because the store has it already." in kogtune("import", exported).stdout
+    assert kogtune("import", exported).stdout.splitlines() == [
+        "Imported 0 probes and 0 tunings.",
+        "Skipped 1 probe: the store already has a probe of the same hardware and driver.",
+        "Skipped 1 tuning: the store already has the same measurement.",
+    ]
 
 
 @pytest.mark.parametrize("command", [("export",), ("report", "-o")])
@@ -214,7 +221,7 @@ def test_a_write_that_fails_leaves_the_old_file(tuning, kogtune, tmp_path, monke
     (path := tmp_path / "out" / "file").parent.mkdir()
     path.write_text("yesterday's")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (512, before[1]))  # as a full disk
+    resource.setrlimit(resource.RLIMIT_FSIZE, (512, before[1]))  # simulates a full disk
     try:
         result = kogtune(*command, path)
     finally:
@@ -224,7 +231,7 @@ def test_a_write_that_fails_leaves_the_old_file(tuning, kogtune, tmp_path, monke
 
 
 @pytest.mark.parametrize("card", ["h100", "h200"])
-def test_a_first_start_has_the_shipped_tuning_and_a_local_one_outranks_it(plug_in, kogtune_json, db, card):
+def test_a_shipped_tuning_is_used_until_there_is_a_local_one(plug_in, kogtune_json, db, card):
     plug_in(device := recorded.probe(card).device)
     shipped = [it for it in bundle.shipped_tunings() if json.loads(it.key.hardware) == json.loads(device.hardware.key)]
     assert len(shipped) >= 2
@@ -236,5 +243,5 @@ def test_a_first_start_has_the_shipped_tuning_and_a_local_one_outranks_it(plug_i
     assert kogtune_json("rollback", tuning.model_name, "--context", tuning.context)["config"] == tuning.config
 
 
-def test_what_ships_passes_the_checks_of_an_import():
+def test_the_shipped_tunings_pass_the_import_checks():
     assert import_from(bundle.SHIPPED, Store()).tunings == len(bundle.shipped_tunings())

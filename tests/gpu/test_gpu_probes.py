@@ -10,7 +10,7 @@ from kogtune.probes.gpu import barriers, flags, locality, transfers
 from kogtune.probes.gpu.harness import Gpu
 from kogtune.probes.identity import host_devices
 from kogtune.probes.results import Figure, Skipped
-from kogtune.probing import all_reduce_apart
+from kogtune.probing import all_reduce_in_subprocess
 from tests.support.checkpoints import random_ids
 
 pytestmark = pytest.mark.gpu
@@ -55,14 +55,14 @@ def test_the_pair_kernels_run_with_both_ends_on_one_card(gpu):
 def test_every_pair_of_gpus():
     if len(devices := host_devices()) < 2:
         pytest.skip("needs two GPUs")
-    found = links.measure_links(devices, True, lambda: all_reduce_apart(devices, True))
+    found = links.measure_links(devices, True, lambda: all_reduce_in_subprocess(devices, True))
     assert len(found.peers) == len(devices) * (len(devices) - 1)
     results = [found.all_reduce, *(result for link in found.peers for result in figures(link).values())]
     assert {result.reason for result in results if isinstance(result, Skipped)} <= {"no peer access"}
 
 
 def test_the_all_reduce_runs_in_its_own_process(gpu):
-    assert all_reduce_apart([gpu.device], quick=True).words == 2048
+    assert all_reduce_in_subprocess([gpu.device], quick=True).words == 2048
 
 
 def test_a_transfer_that_loses_a_word_gives_no_figure(gpu):

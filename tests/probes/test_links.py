@@ -44,7 +44,7 @@ def test_links_well_below_their_peers_are_called_out(host, kogtune):
 
 def test_without_peer_access_no_kernel_crosses_and_a_broken_link_loses_no_other(host, monkeypatch):
     host.loners, host.broken = {"cuda:3"}, {("cuda:0", "cuda:1")}
-    monkeypatch.setattr(probing, "all_reduce_apart", lambda *_: 1 / 0)
+    monkeypatch.setattr(probing, "all_reduce_in_subprocess", lambda *_: 1 / 0)
     found, figures = measured(host)
     assert figures["cuda:0", "cuda:3"] == [300, 280, *["no peer access"] * 4]
     assert figures["cuda:0", "cuda:1"] == [*["failed: the data arrived damaged"] * 2, *[links._COPY_FAILED.reason] * 4]

@@ -94,8 +94,8 @@ def test_in_a_browser_the_summary_comes_first_and_every_cell_can_be_seen(page, b
 def test_a_pin_and_its_release_are_events_and_not_winners():
     fill_store()
     [winner] = Store().current_tunings()
-    Store().add_tuning(winner.restated("pin", pinned=True))
-    Store().add_tuning(winner.restated("release"))
+    Store().add_tuning(winner.with_origin("pin", pinned=True))
+    Store().add_tuning(winner.with_origin("release"))
     [story] = tunings.stories(Store())
     events = [row[1:3] for row in story.history_table().rows]
     assert events[:3] == [("pin released", ""), ("pinned", ""), ("tuned here", "protocol=shape:qwen3-0.6b")]

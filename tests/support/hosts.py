@@ -41,5 +41,5 @@ def host(monkeypatch):
     monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda *pair: not host.loners & set(pair))
     monkeypatch.setattr(identity, "host_devices", lambda: host.devices)
     monkeypatch.setattr(probing, "measure", lambda device, quick: probe.found)
-    monkeypatch.setattr(probing, "all_reduce_apart", lambda *_: AllReduce(2048, Figure(8.0, 0.01)))
+    monkeypatch.setattr(probing, "all_reduce_in_subprocess", lambda *_: AllReduce(2048, Figure(8.0, 0.01)))
     return host
