@@ -1,1 +1,1 @@
-"""Timing a model, for `kogtune bench` and the tuner."""
+"""Times a model's decoding, for `kogtune bench` and the tuner."""

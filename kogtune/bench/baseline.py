@@ -1,4 +1,4 @@
-"""What transformers does with the same dimensions: on a GPU, under torch.compile with one CUDA graph a token."""
+"""Times transformers on the same model. On a GPU it runs under torch.compile, with one CUDA graph for each token."""
 
 import time
 from collections.abc import Callable
@@ -23,7 +23,10 @@ class Baseline:
 
 @torch.no_grad()
 def measure_baseline(target: Target, workload: Workload, runs: int) -> Baseline:
-    """The weights are random, which doesn't change the work. Tokens stay on the device, which flatters it."""
+    """Return the median tokens/s of transformers over `runs` warm runs of `workload`.
+
+    The weights are random, which doesn't change the work. The tokens stay on the device, which favours transformers.
+    """
     spec, device = target.placement.spec, target.placement.device
     config = transformers.AutoConfig.for_model(**target.source.config)
     with torch.device(device.address):
@@ -54,8 +57,9 @@ def measure_baseline(target: Target, workload: Workload, runs: int) -> Baseline:
 
 
 def _graphed(choose: Callable[[torch.Tensor], torch.Tensor], token: torch.Tensor) -> Callable[[], object]:
-    torch.compiler.reset()  # or a process's second baseline would be compiled for shapes that vary
-    # Coordinate descent lets Inductor write its own matrix-vector kernels for batch 1.
+    """Compile `choose`, and capture one decode step as a CUDA graph. Return the function that replays it."""
+    torch.compiler.reset()  # otherwise a second baseline in this process is compiled for dynamic shapes
+    # Coordinate descent lets Inductor write its own GEMV kernels for batch 1.
     compiled = torch.compile(choose, options={"coordinate_descent_tuning": True})
     for _ in range(_WARM_UP_STEPS):
         compiled(token)

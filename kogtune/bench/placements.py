@@ -1,4 +1,4 @@
-"""What it is worth to poll a copy of the buffers near each chiplet: against one shared copy, and against a far one."""
+"""Measures what a copy of the polled buffers near each chiplet gains over one shared copy, and over a far one."""
 
 from dataclasses import replace
 from statistics import median
@@ -14,7 +14,10 @@ from kogtune.probing import stored_or_probed
 
 
 def compare_placements(target: Target, config: Any, store: Store, workload: Workload, runs: int) -> dict[str, Any]:
-    """Tokens/s for "none", "near" and "far", timed in turn so that drift cancels. Or else a "reason"."""
+    """Return the median tokens/s for "none", "near" and "far", or a "reason" why they can't be compared.
+
+    The three are timed in turn, so that drift cancels.
+    """
     if not issubclass(target.backend, MonokernelBackend):
         return {"reason": f"the {target.backend.name} backend has no buffers to place"}
     locality = stored_or_probed(target.placement.device, store).locality
@@ -25,7 +28,7 @@ def compare_placements(target: Target, config: Any, store: Store, workload: Work
     placed = replace(config, copies=len(locality.groups))
     backend.configure(placed)
     if backend.config != placed:
-        return {"reason": "the map of the buffers was unclear"}
+        return {"reason": "the buffers couldn't be mapped to chiplets"}
 
     configs = {"none": unplaced(config), "near": placed, "far": placed}
     prompt = workload.prompt(target.placement.spec.dims.vocab)

@@ -1,4 +1,4 @@
-"""The request that is timed, by the tuner and the bench alike."""
+"""The synthetic request that both the tuner and the bench time."""
 
 import random
 import time
@@ -12,6 +12,8 @@ from kogtune.engine.sampling.sampler import Sampler
 
 @dataclass(frozen=True)
 class Workload:
+    """The lengths of a timed request's prompt and reply."""
+
     prompt_tokens: int
     new_tokens: int
 
@@ -20,14 +22,14 @@ class Workload:
         return self.prompt_tokens + self.new_tokens
 
     def token_ids(self, vocab: int) -> list[int]:
-        """A prompt and a continuation, the same every time."""
+        """Return `context` random token ids, the same on every call. The prompt is the first of them."""
         return random.Random(0).choices(range(vocab), k=self.context)
 
     def prompt(self, vocab: int) -> list[int]:
         return self.token_ids(vocab)[: self.prompt_tokens]
 
     def decode(self, backend: Backend[Any], prompt: list[int]) -> tuple[list[int], float]:
-        """The greedy reply, and its tokens/s."""
+        """Decode `prompt` greedily. Return the reply's tokens and its tokens/s."""
         reply, times = [], []
         for token in backend.decode(prompt, Sampler(self.new_tokens)):
             times.append(time.perf_counter())

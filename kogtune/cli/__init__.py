@@ -24,6 +24,8 @@ _INTERRUPTED = 130
 
 
 class _Commands(click.Group):
+    """Prints each expected failure as one line, with no traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -55,7 +57,7 @@ def main() -> None:
     MODEL is a Hugging Face id, a checkpoint folder, or shape:NAME for random weights of a real size.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal can't show
+        sys.stdout.reconfigure(errors="replace")  # a reply may hold characters that the terminal can't encode
     log = logging.getLogger("kogtune")
     log.handlers, log.propagate = [_ToStderr()], False
     log.setLevel(logging.INFO)

@@ -1,3 +1,5 @@
+"""`kogtune bench`: times decoding and prints the figures."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,18 +21,22 @@ _PARTS = {"weights_us": "Waiting for weights", "peers_us": "Waiting for peers", 
 @with_model
 @with_rehearsal
 @click.option(
-    "--prompt-tokens", type=click.IntRange(min=1), default=32, show_default=True, metavar="N", help="Tokens in."
+    "--prompt-tokens", type=click.IntRange(min=1), default=32, show_default=True, metavar="N", help="Prompt length."
 )
 @click.option(
-    "--new-tokens", type=click.IntRange(min=2), default=128, show_default=True, metavar="N", help="Tokens out."
+    "--new-tokens", type=click.IntRange(min=2), default=128, show_default=True, metavar="N", help="Reply length."
 )
 @click.option(
     "--runs", type=click.IntRange(min=1), default=5, show_default=True, metavar="N", help="Warm runs to time."
 )
 @click.option("--baseline", is_flag=True, help="Also time transformers, under torch.compile and a CUDA graph.")
-@click.option("--placement", is_flag=True, help="Also time the buffers placed near each chiplet, far, and not at all.")
+@click.option(
+    "--placement",
+    is_flag=True,
+    help="Also time the polled buffers placed near each chiplet, far from it, and unplaced.",
+)
 @click.option("--trace", is_flag=True, help="Also time each phase inside the kernel, and write a trace for Perfetto.")
-@click.option("-o", "--output", metavar="FILE", help=f"Where that trace goes.  [default: {_TRACE_FILE}]")
+@click.option("-o", "--output", metavar="FILE", help=f"The file for --trace.  [default: {_TRACE_FILE}]")
 @with_store
 def bench(
     options: "Options",
@@ -44,17 +50,18 @@ def bench(
     store: "Store",
     as_json: bool,
 ) -> None:
-    """Time MODEL's decode, beside the memory ceiling measured in the same run."""
+    """Time MODEL's decoding, and compare it with the memory bandwidth measured in the same run."""
     from kogtune.bench.run import bench as run
     from kogtune.bench.workload import Workload
     from kogtune.engine.tuning.device_locks import loading
 
     if baseline and options.rehearsal:
-        raise click.UsageError("--baseline is a measurement on one GPU, and can't be set against a projection")
+        raise click.UsageError("--baseline is measured on one GPU, so it can't be compared with a projection")
     if output is not None and not trace:
         raise click.UsageError("--output goes with --trace")
     trace_path = _checked_path(_TRACE_FILE if output is None else output, store) if trace else None
-    with loading(store.folder):  # held throughout, as the engine is gone before the ceiling and the rest are timed
+    # Keep the daemon away for the whole run, because the engine is freed before the ceiling and the rest are timed.
+    with loading(store.folder):
         result = run(options, store, Workload(prompt_tokens, new_tokens), runs, baseline, placement, trace_path)
     if as_json:
         print_json(result)
@@ -76,6 +83,7 @@ def _checked_path(output: str, store: "Store") -> Path:
 
 
 def _breakdown(trace: dict[str, Any], tokens_per_s: float) -> "Table":
+    """Return the table of each phase's time in a trace."""
     from kogtune.report.table import Table
 
     parts = trace["phases"]["all"]
@@ -89,17 +97,21 @@ def _breakdown(trace: dict[str, Any], tokens_per_s: float) -> "Table":
         for name, times in trace["phases"].items()
     ]
     notes = [
-        f"Means over all programs and {trace['steps']} of the steps. Untraced, a token takes {1e6 / tokens_per_s:,.1f}."
+        f"These are means over all CTAs and {trace['steps']} of the steps. "
+        f"Without tracing, a token takes {1e6 / tokens_per_s:,.1f} microseconds."
     ]
     if "weights_us" in parts:
-        notes.append("At a long context, the wait for weights includes that for keys and values.")
+        notes.append("At a long context, the wait for weights includes the wait for streamed KV.")
     else:
-        notes.append("This kernel waits for weights inside its products, so that counts as computing.")
+        notes.append("This kernel waits for weights inside its GEMVs, so that wait counts as computing.")
     return Table("Microseconds a token", ["Phase", *(_PARTS[part] for part in parts), "In all", "Share"], rows, notes)
 
 
 def _describe(result: dict[str, Any]) -> dict[str, object]:
+    """Return the labelled lines that summarise a bench result."""
+
     def line(template: str, needs: str = "model") -> str | None:
+        """Fill `template` from the result, or return None if the result has no value for `needs`."""
         return template.format_map(result | gigabytes) if result[needs] else None
 
     gigabytes = {name.replace("bytes", "gb"): (value or 0) / 1e9 for name, value in result.items() if "bytes" in name}

@@ -1,4 +1,4 @@
-"""`daemon` and `status`."""
+"""`kogtune daemon` and `kogtune status`."""
 
 import logging
 import os
@@ -24,10 +24,10 @@ _with_config = click.option("--config", metavar="FILE", help="A TOML file of mod
 @click.option("--model", "models", multiple=True, metavar="MODEL", help="Keep this model tuned. May be repeated.")
 @with_placement
 @_with_config
-@click.option("--once", is_flag=True, help="Do what is due and can run now, then exit.")
-@click.option("--trials", type=click.IntRange(min=1), metavar="N", help="New configs for each tuning.  [default: 60]")
+@click.option("--once", is_flag=True, help="Run the due jobs that can run now, then exit.")
+@click.option("--trials", type=click.IntRange(min=1), metavar="N", help="New configs to try per tuning.  [default: 60]")
 @click.option("--budget", type=seconds, metavar="TIME", help="Stop a search after this long.  [default: 2m]")
-@click.option("--metrics-port", type=click.IntRange(1, 65535), metavar="N", help="Serve Prometheus on 127.0.0.1.")
+@click.option("--metrics-port", type=click.IntRange(1, 65535), metavar="N", help="Serve metrics on 127.0.0.1:N.")
 @with_store
 def daemon(
     models: tuple[str, ...],
@@ -38,10 +38,10 @@ def daemon(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Keep this host tuned, using a GPU only while it is idle.
+    """Keep this host's models tuned, using a GPU only while it is idle.
 
-    It looks after each --model, those of --config, and any that was tuned or run with the same store in a week.
-    SIGHUP reloads the file, and SIGTERM stops it.
+    The daemon manages each --model, the models in --config, and any model that was tuned or run with the same store in
+    the last 7 days. SIGHUP reloads --config, and SIGTERM stops the daemon.
     """
     from kogtune.daemon import settings
     from kogtune.daemon.loop import Daemon
@@ -54,7 +54,7 @@ def daemon(
         final = running.run(once)
     if once or as_json:
         _show(final, as_json)
-    if once and any(line.state == "failed" for line in final.items):
+    if once and any(job.state == "failed" for job in final.items):
         sys.exit(1)
 
 
@@ -62,9 +62,9 @@ def daemon(
 @_with_config
 @with_store
 def status(config: str | None, store: "Store", as_json: bool) -> None:
-    """Say what the daemon is doing, what is due and why it waits.
+    """Show what the daemon is doing, which jobs are due and why they are waiting.
 
-    With no daemon running, say what one with this --config would find.
+    If no daemon is running, show what one started with this --config would find.
     """
     from kogtune.daemon import settings
     from kogtune.daemon.status import of_running_daemon, without_daemon
@@ -85,12 +85,12 @@ def _show(found: "Status", as_json: bool) -> None:
             "Models": None if found.items else "none yet; tune or run one, or give the daemon a --model",
         }
     )
-    for line in found.items:
-        click.echo(f"\n{line.subject}\n  {line.describe()}")
+    for job in found.items:
+        click.echo(f"\n{job.subject}\n  {job.describe()}")
 
 
 class _ServiceLog(logging.StreamHandler):  # type: ignore[type-arg]
-    """One line a record. journald adds the time itself, and takes the level from a prefix."""
+    """Logs each record as one line. Under journald, which adds the time itself, the level is a syslog prefix."""
 
     def __init__(self) -> None:
         super().__init__(sys.stderr)

@@ -1,4 +1,4 @@
-"""`export` and `import`."""
+"""`kogtune export` and `kogtune import`."""
 
 import os
 from dataclasses import asdict
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @click.argument("file")
 @with_store
 def export(file: str, store: "Store", as_json: bool) -> None:
-    """Write the current probes and tunings to FILE as Parquet, for hosts like this one."""
+    """Write the current probes and tunings to FILE as Parquet, to import on similar hosts."""
     from kogtune.fleet.transfer import export_to
     from kogtune.outputs import output_path
 
@@ -34,7 +34,7 @@ def export(file: str, store: "Store", as_json: bool) -> None:
 @click.argument("file")
 @with_store
 def import_(file: str, store: "Store", as_json: bool) -> None:
-    """Take the probes and tunings of an exported FILE that are new, or better than those here."""
+    """Import the probes and tunings in an exported FILE that are new, or better than the stored ones."""
     from kogtune.fleet.transfer import import_from
 
     taken = import_from(Path(os.path.expanduser(file)), store)

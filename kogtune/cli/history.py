@@ -1,4 +1,4 @@
-"""`history`, `rollback` and `pin`."""
+"""`kogtune history`, `kogtune rollback` and `kogtune pin`."""
 
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from kogtune.engine.loader.target import Options, Target
 
 _with_context = click.option(
-    "--context", type=click.IntRange(min=1), default=1, metavar="N", help="For requests of N tokens in all."
+    "--context", type=click.IntRange(min=1), default=1, metavar="N", help="Act on the range of a context of N tokens."
 )
 
 
@@ -21,7 +21,7 @@ _with_context = click.option(
 @with_model
 @with_store
 def history(options: "Options", store: "Store", as_json: bool) -> None:
-    """List MODEL's winners on this hardware, oldest first, and mark those in use."""
+    """List MODEL's past and present tunings on this hardware, oldest first, and mark those in use."""
     from kogtune.fleet.history import history as read
     from kogtune.report.table import Table, date
     from kogtune.report.tunings import difference, speed
@@ -38,24 +38,26 @@ def history(options: "Options", store: "Store", as_json: bool) -> None:
     rows = []
     before: dict[Key, Parameters] = {}
     for entry in entries:
-        tuning, line = entry.tuning, entry.tuning.key.without_kernel()
-        config = difference(tuning.config, before[line]) if line in before else settings(tuning.config)
-        before[line] = tuning.config
+        tuning, series = entry.tuning, entry.tuning.key.without_kernel()
+        config = difference(tuning.config, before[series]) if series in before else settings(tuning.config)
+        before[series] = tuning.config
         state = ("pinned" if tuning.pinned else "in use") if entry.in_use else ""
         described = str(entry.number), state, date(entry.recorded_at), tuning.origin, tuning.key.backend, config
         rows.append((*described, f"{tuning.context:,}", speed(tuning)))
     columns = "Entry", "", "Stored", "By", "Backend", "Config, or what changed", "Context", "Tokens/s"
-    notes = [] if rows else ["None on this hardware; `kogtune tune` makes one."]
+    notes = [] if rows else ["There is no tuning for this hardware; `kogtune tune` makes one."]
+    if entries and entries[-1].number > len(entries):
+        notes.append("The missing numbers are entries of other backends.")
     print_tables(str(options.model), [Table("Winners", columns, rows, notes, labels=6)])
 
 
 @click.command()
 @with_model
 @_with_context
-@click.option("--to", type=click.IntRange(min=1), metavar="N", help="This entry of `kogtune history`.")
+@click.option("--to", type=click.IntRange(min=1), metavar="N", help="Go to entry N of `kogtune history`.")
 @with_store
 def rollback(options: "Options", context: int, to: int | None, store: "Store", as_json: bool) -> None:
-    """Go back to the config before the one in use, and pin it. Running engines follow."""
+    """Go back to the previous config, and pin it. Running engines switch to it."""
     from kogtune.fleet.history import roll_back
 
     _show(roll_back(_target(options), store, context, to), options, store, as_json)
@@ -64,10 +66,10 @@ def rollback(options: "Options", context: int, to: int | None, store: "Store", a
 @click.command()
 @with_model
 @_with_context
-@click.option("--release", is_flag=True, help="Let tuning and imports change it again.")
+@click.option("--release", is_flag=True, help="Release the pin.")
 @with_store
 def pin(options: "Options", context: int, release: bool, store: "Store", as_json: bool) -> None:
-    """Keep the config in use: the daemon, `tune` and `import` leave it alone."""
+    """Pin the config in use, so that the daemon, `tune` and `import` can't replace it."""
     from kogtune.fleet import history
 
     _show((history.release if release else history.pin)(_target(options), store, context), options, store, as_json)

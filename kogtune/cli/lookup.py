@@ -1,3 +1,5 @@
+"""`kogtune lookup`: shows the config that an engine would use, and its measured and predicted speed."""
+
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -19,10 +21,12 @@ _LIMITS = {"stream": "memory bandwidth", "sync": "synchronisation"}
 
 @click.command()
 @with_model
-@click.option("--context", type=click.IntRange(min=1), default=1, metavar="N", help="For a request of N tokens in all.")
+@click.option(
+    "--context", type=click.IntRange(min=1), default=1, metavar="N", help="Tokens of prompt and reply together."
+)
 @with_store
 def lookup(options: "Options", context: int, store: "Store", as_json: bool) -> None:
-    """Say which config an engine would start with, why, and what speed the probes predict. Loads no weights."""
+    """Show which config an engine would start with, why, and the speed that the probes predict. Loads no weights."""
     from kogtune.engine.loader.target import resolve
     from kogtune.engine.tuning.selection import Tunings
     from kogtune.probing import stored
@@ -52,7 +56,7 @@ def _describe(prediction: "Prediction | Skipped", context: int, device: "Device"
     from kogtune.probes.results import Skipped
 
     if isinstance(prediction, Skipped):
-        return f"nothing: {prediction.reason}"
+        return f"no prediction: {prediction.reason}"
     return (
         f"{prediction.tokens_per_s:,.1f} tokens/s at context {context:,}, limited by {_LIMITS[prediction.limit]} "
         f"(microseconds per token: weights {prediction.stream_us:,.0f}, KV cache {prediction.attention_us:,.0f}, "
@@ -62,5 +66,5 @@ def _describe(prediction: "Prediction | Skipped", context: int, device: "Device"
 
 def _measured(tuning: "Tuning", is_here: bool) -> str:
     layers = f" on {tuning.layers} of its layers" if tuning.layers else ""
-    elsewhere = "" if is_here else ", under the other conditions that the reason names"
+    elsewhere = "" if is_here else " under other conditions (see Reason)"
     return f"{tuning.tokens_per_s:,.1f} tokens/s at context {tuning.context:,}{layers}, when it was tuned{elsewhere}"

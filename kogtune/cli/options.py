@@ -1,4 +1,4 @@
-"""The options that commands share."""
+"""Decorators that add the options shared by several commands."""
 
 import math
 from collections.abc import Callable
@@ -19,9 +19,13 @@ _USUAL_LINK_US, _LONGEST_LINK_US = 2.0, 1000
 
 
 def with_store(command: Command) -> Command:
-    """Adds --db and --json. The command receives `store` and `as_json`."""
+    """Add --db and --json. The command receives `store` and `as_json`."""
 
-    @click.option("--db", metavar="PATH", help="The store.  [default: $KOGTUNE_DB, else in your data folder]")
+    @click.option(
+        "--db",
+        metavar="PATH",
+        help="The store of probes and tunings.  [default: $KOGTUNE_DB, else in your data folder]",
+    )
     @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
     @wraps(command)
     def run(db: str | None, **rest: Any) -> None:
@@ -33,7 +37,7 @@ def with_store(command: Command) -> Command:
 
 
 def with_model(command: Command) -> Command:
-    """Adds MODEL and the options that place it. The command receives them as `options`."""
+    """Add MODEL and the options of `with_placement`. The command receives them as `options`."""
 
     @click.argument("model")
     @with_placement
@@ -47,10 +51,10 @@ def with_model(command: Command) -> Command:
 
 
 def with_placement(command: Command) -> Command:
-    """Adds the options that place a model. The command receives them by name in `placed`."""
+    """Add the options that say where and how a model runs. The command receives them in the dict `placed`."""
 
     @click.option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.  [default: a GPU, if there is one]")
-    @click.option("--devices", metavar="LIST", help="Spread the model over GPUs such as 0,1,2,3, or choose with auto.")
+    @click.option("--devices", metavar="LIST", help="Tensor-parallel GPUs, such as 0,1,2,3, or auto to choose them.")
     @click.option("--backend", metavar="NAME", help="hopper, portable or torch.  [default: the fastest that can run]")
     @click.option("--dtype", metavar="NAME", help="bfloat16, float16 or float32.  [default: the checkpoint's]")
     @click.option("--max-context", type=click.IntRange(min=2), metavar="N", help="Cap the KV cache at N tokens.")
@@ -63,19 +67,19 @@ def with_placement(command: Command) -> Command:
 
 
 def with_rehearsal(command: Command) -> Command:
-    """Adds the options that turn `options` into a rehearsal's. It goes below `with_model`."""
+    """Add --rehearse-lanes and --link-us, which set `options.rehearsal`. Put this below `with_model`."""
 
     @click.option(
         "--rehearse-lanes",
         type=click.IntRange(min=2),
         metavar="N",
-        help="Project the speed on N GPUs, by doing the first one's work on this one.",
+        help="Project the speed on N GPUs, by running the first rank's work on this one.",
     )
     @click.option(
         "--link-us",
         type=click.FloatRange(0, _LONGEST_LINK_US),
         metavar="US",
-        help=f"In that projection, how long a word takes between GPUs.  [default: {_USUAL_LINK_US:g}]",
+        help=f"The link latency for that projection, in microseconds.  [default: {_USUAL_LINK_US:g}]",
     )
     @wraps(command)
     def run(options: "Options", rehearse_lanes: int | None, link_us: float | None, **rest: Any) -> None:
@@ -92,6 +96,7 @@ def with_rehearsal(command: Command) -> Command:
 
 
 def seconds(text: str) -> float:
+    """Parse a duration option, such as 90s or 2m."""
     try:
         return durations.seconds(text)
     except ValueError as error:

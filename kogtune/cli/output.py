@@ -1,4 +1,4 @@
-"""Results on stdout."""
+"""Prints the commands' results to stdout, as JSON, labelled lines or tables."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -17,7 +17,7 @@ def print_json(result: object) -> None:
 
 
 def print_fields(fields: Mapping[str, object]) -> None:
-    """One labelled line each, skipping those that are None."""
+    """Print one labelled line for each field that isn't None."""
     width = max(map(len, fields)) + 2
     for label, value in fields.items():
         if value is not None:
@@ -48,11 +48,12 @@ def print_tables(heading: str, tables: Iterable["Table"]) -> None:
 
 
 def settings(values: Mapping[str, object]) -> str:
+    """Format `values` as `name=value` pairs, leaving out those that are None."""
     return " ".join(f"{name}={value}" for name, value in values.items() if value is not None)
 
 
 def lanes_line(spread: str, devices: Iterable[str]) -> str | None:
-    """Nothing needs saying of one shard."""
+    """Describe how the model is spread over `devices`. Return None if `spread` is empty, as it is for one rank."""
     return f"{spread} (on {','.join(devices)})" if spread else None
 
 

@@ -1,3 +1,5 @@
+"""`kogtune probe`: measures the host's devices and links."""
+
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
 @click.option("--quick", is_flag=True, help="Measure fewer cases, and repeat each fewer times.")
 @with_store
 def probe(quick: bool, store: "Store", as_json: bool) -> None:
-    """Measure this host's GPUs and links (or its CPU), store the result, and say what has changed."""
+    """Measure this host's GPUs and links (or its CPU), store the result, and show what has changed."""
     from kogtune import probing
     from kogtune.engine.parallel.devices import opening_gpus
     from kogtune.probes.identity import host_devices

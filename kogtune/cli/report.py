@@ -1,3 +1,5 @@
+"""`kogtune report`: writes the HTML report."""
+
 from typing import TYPE_CHECKING
 
 import click

@@ -1,3 +1,5 @@
+"""`kogtune tune`: runs the search, and prints its progress and result."""
+
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +13,7 @@ from kogtune.cli.output import lanes_line, print_fields, print_json, settings, s
 if TYPE_CHECKING:
     from kogtune.db.store import Store
     from kogtune.engine.loader.target import Options
-    from kogtune.tuner.tune import Outcome, Progress
+    from kogtune.tuner.tune import Progress, TuneResult
 
 
 @click.command()
@@ -26,45 +28,49 @@ if TYPE_CHECKING:
     default="2m",
     show_default=True,
     metavar="TIME",
-    help="Stop searching after this long. Loading and confirming the winner take more.",
+    help="Stop searching after this long. Loading the model and confirming the winner take extra time.",
 )
 @click.option(
     "--context",
     type=click.IntRange(min=1),
     metavar="N",
-    help="Tune for requests of N tokens in all.  [default: 160; 48 on a CPU]",
+    help="Tune for N tokens of prompt and reply together.  [default: 160; 48 on a CPU]",
 )
-@click.option("--compare", is_flag=True, help="Tune each monokernel that can run, with all the trials and budget.")
+@click.option("--compare", is_flag=True, help="Tune every monokernel that can run, each with all trials and budget.")
 @with_store
 def tune(
     options: "Options", trials: int, budget: float, context: int | None, compare: bool, store: "Store", as_json: bool
 ) -> None:
-    """Search for MODEL's fastest config, confirm it and store it. Probes first if need be.
+    """Search for MODEL's fastest config, confirm it and store it. Probes the device first if needed.
 
-    Every trial is stored as it ends, so the next run goes on from where this one stopped.
+    Each trial is stored as it ends, so the next run continues where this one stopped.
     """
     from kogtune.engine.tuning.usage_reports import write_for_tuning
-    from kogtune.tuner.tune import contestants, in_use
+    from kogtune.tuner.tune import engine_choice, options_to_tune
     from kogtune.tuner.tune import tune as run
 
     outcomes, projected = [], options.rehearsal is not None
     try:
-        for contestant in contestants(options, store, context, compare):
+        for variant in options_to_tune(options, store, context, compare):
             with _progress_bar(projected) as progress:
-                outcomes.append(run(contestant, store, trials, budget, context, progress))
+                outcomes.append(run(variant, store, trials, budget, context, progress))
     except KeyboardInterrupt:
-        click.echo("Interrupted. Finished trials are stored; run the same command to go on.", err=True)
+        click.echo("Interrupted. Finished trials are stored; run the same command to continue.", err=True)
         raise
     outcomes.sort(key=lambda outcome: outcome.tuning.tokens_per_s)
     outcome, tuning = outcomes[-1], outcomes[-1].tuning
     if not projected:
-        with suppress(OSError, ValueError):  # the daemon can do without it; a path may not even be text
+        # The usage report for the daemon is optional. ValueError comes from a path that isn't valid text.
+        with suppress(OSError, ValueError):
             write_for_tuning(store.folder, os.fspath(options.model), tuning)
     if options.backend is None or options.devices_are_open:
-        backend, devices = in_use(options, store)
+        backend, devices = engine_choice(options, store)
         if (backend, devices) != (tuning.key.backend, outcome.devices):
-            taken = f"{backend} on {','.join(devices)}"
-            click.echo(f"Engines take {taken}: only the shortest context at which both are tuned decides.", err=True)
+            click.echo(
+                f"Engines will use {backend} on {','.join(devices)} instead, "
+                "because the choice is made at the shortest context where both are tuned.",
+                err=True,
+            )
     if as_json:
         print_json(
             {
@@ -97,20 +103,23 @@ def tune(
             "Lanes": lanes_line(tuning.key.lanes, outcome.devices),
             "Config": f"{tuning.key.backend}: {settings(tuning.config)}",
             "Compared": "; ".join(compared) if len(outcomes) > 1 else None,
-            "Verdict": "a new winner" if outcome.promoted else "nothing beat the config in use by more than the noise",
+            "Result": "a new config wins"
+            if outcome.promoted
+            else "nothing beat the config in use by more than the noise",
             "Trials": f"{outcome.trials} in all; this run: {settings(outcome.new_trials) or 'none were left to try'}",
             "Store": store.path,
         }
     )
 
 
-def _summary(outcome: "Outcome") -> dict[str, object]:
+def _summary(outcome: "TuneResult") -> dict[str, object]:
     tuning = outcome.tuning
     return {"backend": tuning.key.backend, "devices": outcome.devices, "tokens_per_s": tuning.tokens_per_s}
 
 
 @contextmanager
 def _progress_bar(projected: bool) -> Iterator["Progress"]:
+    """Yield a progress callback that draws a bar on a terminal, and otherwise prints lines to stderr."""
     from rich import progress as bars
     from rich.console import Console
 
@@ -130,7 +139,7 @@ def _progress_bar(projected: bool) -> Iterator["Progress"]:
             if stage not in tasks:
                 tasks[stage] = display.add_task(stage, best="")
             display.update(tasks[stage], completed=done, total=total, best=best)
-            if display.disable and (best or done == total):  # a log gets lines in place of a bar
+            if display.disable and (best or done == total):
                 click.echo(f"{stage} {done}/{total} {best}".rstrip(), err=True)
 
         yield show

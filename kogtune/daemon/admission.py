@@ -1,11 +1,11 @@
-"""Whether a job may start now, and on how many layers."""
+"""Decides whether a due job may start now, and how many of the model's layers it has memory for."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kogtune.daemon.due_jobs import Item
-from kogtune.daemon.watch import Lease, Watch, usage_reader
+from kogtune.daemon.due_jobs import Job
+from kogtune.daemon.monitor import DeviceMonitor, Lease, usage_reader
 from kogtune.engine.tuning.usage_reports import UsageReport
 
 _PROBE_BYTES = 2 << 30
@@ -13,27 +13,33 @@ _PROBE_BYTES = 2 << 30
 
 @dataclass(frozen=True)
 class Admission:
+    """Permission for a job to start."""
+
     lease: Lease
-    layers: int | None  # None for all
+    layers: int | None  # None for the whole model
 
 
-def admit(item: Item, reports: Sequence[UsageReport], folder: Path, quiet_s: float) -> Admission | str:
-    """Or why it must wait. The cheap questions come first, as a serving host asks them all day."""
-    watch = Watch(folder, item.devices)
-    lease = watch.lease(processes=2 if item.finding else 1)  # a search has one more for its trials
-    if reason := watch.engine_at_work(lease) or watch.engine_unsettled(quiet_s):
+def admit(job: Job, reports: Sequence[UsageReport], folder: Path, quiet_s: float) -> Admission | str:
+    """Return an `Admission` if the job may start, or else the reason why it must wait.
+
+    The cheap checks come first, because on a serving host this runs all day.
+    """
+    monitor = DeviceMonitor(folder, job.devices)
+    lease = monitor.lease(processes=2 if job.deployment_state else 1)  # a tuning's trials run in a second one
+    if reason := monitor.engine_activity(lease) or monitor.recent_request(quiet_s):
         return reason
-    with usage_reader(item.devices) as read:
+    with usage_reader(job.devices) as read:
         usages = read()
-    if reason := watch.stranger(usages, own_processes=0):
+    if reason := monitor.interference(usages, own_processes=0):
         return reason
-    # A killed job's memory takes a moment to come free, so a request must find its own without it.
-    uuids = {device.uuid for device in item.devices}
-    spare = watch.engines() * max((report.spare_bytes for report in reports if uuids & set(report.uuids)), default=0)
+    # Reserve what the engines' requests may allocate, because a preempted job's memory isn't freed at once.
+    uuids = {device.uuid for device in job.devices}
+    per_engine = max((report.spare_bytes for report in reports if uuids & set(report.uuids)), default=0)
+    spare = monitor.engine_count() * per_engine
     free = max(min(usage.free_bytes or 0 for usage in usages) - spare, 0)
-    # A probe sizes its buffers by what is free, and may leave only a quarter.
-    needs = item.finding.needed_bytes if item.finding else {None: _PROBE_BYTES + 3 * spare}
+    # A probe sizes its buffers by the free memory and may leave only a quarter, which must still cover `spare`.
+    needs = job.deployment_state.needed_bytes if job.deployment_state else {None: _PROBE_BYTES + 3 * spare}
     for layers, needed in needs.items():
         if needed <= free:
             return Admission(lease, layers)
-    return f"it needs {min(needs.values()) / 2**30:.1f} GiB, and less can be spared"
+    return f"it needs {min(needs.values()) / 2**30:.1f} GiB, and less than that is free for it"

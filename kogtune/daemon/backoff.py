@@ -1,4 +1,4 @@
-"""Spaces out the attempts at whatever keeps failing."""
+"""Exponential backoff for jobs and surveys that keep failing."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from kogtune.durations import roughly
 
 @dataclass(frozen=True)
 class Failure:
+    """A subject's latest failure. It may be tried again at the time `until`."""
+
     cause: str
     delay_s: float
     until: float
@@ -17,6 +19,8 @@ class Failure:
 
 
 class Backoff:
+    """Tracks a delay for each subject, which doubles from `first_s` to `longest_s` with each failure."""
+
     def __init__(self, first_s: float, longest_s: float) -> None:
         self._first_s, self._longest_s = first_s, longest_s
         self._failures: dict[str, Failure] = {}
@@ -27,7 +31,8 @@ class Backoff:
         self._failures[subject] = Failure(cause, delay_s, now + delay_s)
         return self._failures[subject]
 
-    def holding(self, subject: str, now: float) -> Failure | None:
+    def pending(self, subject: str, now: float) -> Failure | None:
+        """Return the subject's latest failure if its delay hasn't passed yet, else None."""
         failure = self._failures.get(subject)
         return failure if failure and now < failure.until else None
 

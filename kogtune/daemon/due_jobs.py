@@ -1,4 +1,4 @@
-"""What the daemon looks after, and which of it is due. Nothing here touches a device or a file."""
+"""Works out which models the daemon manages and which jobs are due. Nothing here touches a device or a file."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,16 +13,16 @@ from kogtune.durations import roughly
 from kogtune.engine.tuning.usage_reports import SLOW, Sample, UsageReport
 from kogtune.probes.readings import Locator
 
-_TYPICAL_CONTEXTS = {"1k": None, "8k": 4096, "long": 16384}  # None is the one that `tune` takes
-_SUSTAINED = 8  # replies
-_DROP_COOLDOWN_S = 6 * 3600  # a drop that retuning doesn't cure would otherwise keep the GPU at it
+_TYPICAL_CONTEXTS = {"1k": None, "8k": 4096, "long": 16384}  # None means the default of `kogtune tune`
+_DROP_REPLIES = 8  # this many slow replies in a row count as a drop in speed
+_DROP_COOLDOWN_S = 6 * 3600  # without this, a drop that a retune can't fix would cause endless retunes
 
 Trigger = Literal["hardware", "untuned", "key", "driver", "age", "drop"]
 
 
 @dataclass(frozen=True)
-class Want:
-    """A model, where it runs, and a context to tune it at."""
+class Deployment:
+    """A model to keep tuned: its name, where and how it runs, and the context to tune it at."""
 
     model: str
     device: str | None = None
@@ -31,79 +31,88 @@ class Want:
     dtype: str | None = None
     max_context: int | None = None
     context: int | None = None
-    uuids: tuple[str, ...] = ()  # from an engine, whose numbering of the devices may not be ours
+    uuids: tuple[str, ...] = ()  # set for an engine's model, as the engine may number the devices differently
 
 
 @dataclass(frozen=True)
-class Finding:
-    """How the store and the host stand for a want."""
+class DeploymentState:
+    """What a survey found for one deployment: its key, its current tuning and the memory that a retune needs."""
 
-    want: Want  # with its backend, devices and context settled
+    deployment: Deployment  # with its backend, devices and context resolved
     key: Key
     devices: tuple[Locator, ...]
     driver: str | None
-    tuning: Tuning | None  # that an engine would take
-    needed_bytes: dict[int | None, int]  # on each device for a job, by its layers; the whole model (None) comes first
+    tuning: Tuning | None  # the one that an engine would use
+    needed_bytes: dict[int | None, int]  # per device, by number of layers, largest first; None is the whole model
 
 
 @dataclass(frozen=True)
 class Survey:
+    """A snapshot of the host and the store: the devices with no probe, and each deployment's state or error."""
+
     unprobed: tuple[Locator, ...]
-    findings: dict[Want, Finding]
-    problems: dict[Want, str]
+    states: dict[Deployment, DeploymentState]
+    problems: dict[Deployment, str]
 
 
 @dataclass(frozen=True)
-class Item:
-    """A device to probe, or a finding to keep tuned."""
+class Job:
+    """A probe of a device, or a tuning of a deployment. It is due if it has a trigger."""
 
-    subject: str
+    subject: str  # the job's name in the log, the status and the metrics
     devices: tuple[Locator, ...]
-    finding: Finding | None
-    trigger: Trigger | None  # None if nothing is due
+    deployment_state: DeploymentState | None  # None for a probe
+    trigger: Trigger | None  # None if the job isn't due
     reason: str
 
 
-def wants(settings: Settings, reports: Iterable[UsageReport]) -> dict[Want, Sequence[Sample]]:
-    """The operator's first, then the engines', each with the speeds that were seen."""
-    found: dict[Want, Sequence[Sample]] = {
-        Want(**model.model_dump(exclude={"contexts"}), context=context): ()
+def deployments(settings: Settings, reports: Iterable[UsageReport]) -> dict[Deployment, Sequence[Sample]]:
+    """Return the deployments to manage, each with the speeds that engines reported for it.
+
+    Those in the settings come first, then one for each context range in each engine's usage report.
+    """
+    found: dict[Deployment, Sequence[Sample]] = {
+        Deployment(**model.model_dump(exclude={"contexts"}), context=context): ()
         for model in settings.models
         for context in (*model.contexts,) or (None,)
     }
     for report in reports:
-        run = Want(report.model, backend=report.backend, dtype=report.dtype, uuids=report.uuids)
+        base = Deployment(report.model, backend=report.backend, dtype=report.dtype, uuids=report.uuids)
         for context_range in (name for name in CONTEXT_RANGES if name in report.samples):
             typical = _TYPICAL_CONTEXTS[context_range]
-            held = min(typical or int(CONTEXT_RANGES[context_range]), report.max_context)
-            want = replace(run, max_context=held, context=typical and held)
-            found[want] = (*found.get(want, ()), *report.samples[context_range])
+            max_context = min(typical or int(CONTEXT_RANGES[context_range]), report.max_context)
+            deployment = replace(base, max_context=max_context, context=typical and max_context)
+            found[deployment] = (*found.get(deployment, ()), *report.samples[context_range])
     return found
 
 
-def due_jobs(survey: Survey, wanted: dict[Want, Sequence[Sample]], settings: Settings, now: float) -> list[Item]:
-    """Probes come first. Wants that come to the same key on the same devices are one item."""
-    items = [
-        Item(probe_subject(device), (device,), None, "hardware", "this hardware and driver have no probe")
+def plan_jobs(survey: Survey, speeds: dict[Deployment, Sequence[Sample]], settings: Settings, now: float) -> list[Job]:
+    """Return every job, due or not, probes first. Deployments with the same key and devices share one job."""
+    jobs = [
+        Job(probe_subject(device), (device,), None, "hardware", "this hardware and driver have no probe")
         for device in survey.unprobed
     ]
-    alike: dict[object, list[Want]] = {}
-    for want, finding in survey.findings.items():
-        alike.setdefault((finding.key, finding.devices), []).append(want)
-    for first, *others in alike.values():
-        finding, samples = survey.findings[first], [it for want in (first, *others) for it in wanted.get(want, ())]
-        key, place = finding.key, finding.want.devices
+    groups: dict[object, list[Deployment]] = {}
+    for deployment, state in survey.states.items():
+        groups.setdefault((state.key, state.devices), []).append(deployment)
+    for first, *others in groups.values():
+        state = survey.states[first]
+        samples = [sample for deployment in (first, *others) for sample in speeds.get(deployment, ())]
+        key, place = state.key, state.deployment.devices
         subject = f"tune {first.model} ({key.backend}, {key.dtype}, {key.context_range}) on {place}"
-        items.append(Item(subject, finding.devices, finding, *_verdict(finding, samples, settings, now)))
-    return items
+        jobs.append(Job(subject, state.devices, state, *_retune_trigger(state, samples, settings, now)))
+    return jobs
 
 
 def probe_subject(device: Locator) -> str:
     return f"probe {device.address}"
 
 
-def _verdict(finding: Finding, samples: list[Sample], settings: Settings, now: float) -> tuple[Trigger | None, str]:
-    tuning, key = finding.tuning, finding.key
+def _retune_trigger(
+    state: DeploymentState, samples: list[Sample], settings: Settings, now: float
+) -> tuple[Trigger | None, str]:
+    """Return the trigger that makes a retune due, or None if none does, and the reason in words."""
+    tuning, key = state.tuning, state.key
     if tuning is None:
         return "untuned", "it has no tuning"
     if pins([tuning], key):
@@ -114,14 +123,14 @@ def _verdict(finding: Finding, samples: list[Sample], settings: Settings, now: f
         return "untuned", "its tuning is for another context range or dtype"
     if tuning.key != key:
         return "key", "the kernel, Triton or torch has changed"
-    if tuning.driver != finding.driver:
-        return "driver", f"the driver has changed from {tuning.driver} to {finding.driver}"
+    if tuning.driver != state.driver:
+        return "driver", f"the driver has changed from {tuning.driver} to {state.driver}"
     measured_at = tuning.measured_at.replace(tzinfo=UTC).timestamp()
     if now - measured_at > settings.max_age:
         return "age", f"its tuning is older than {roughly(settings.max_age)}"
-    recent = sorted(_comparable(samples, tuning, measured_at), key=lambda sample: sample.at)[-_SUSTAINED:]
+    recent = sorted(_comparable(samples, tuning, measured_at), key=lambda sample: sample.at)[-_DROP_REPLIES:]
     slow = [sample for sample in recent if sample.tokens_per_s < SLOW * tuning.tokens_per_s]
-    if len(slow) < _SUSTAINED:
+    if len(slow) < _DROP_REPLIES:
         return None, "up to date"
     seen = median(sample.tokens_per_s for sample in slow)
     drop = f"engines see {seen:,.1f} tokens/s against the stored {tuning.tokens_per_s:,.1f}"
@@ -133,7 +142,10 @@ def _verdict(finding: Finding, samples: list[Sample], settings: Settings, now: f
 
 
 def _comparable(samples: list[Sample], tuning: Tuning, since: float) -> Iterator[Sample]:
-    """Of the same config on the whole model, at a like context. A longer one is slower with nothing amiss."""
+    """Yield the samples since `since` that ran the tuning's config near its context, as longer contexts are slower.
+
+    A tuning that was timed on fewer layers has no comparable samples.
+    """
     leeway = max(tuning.context / 4, 128)
     for sample in () if tuning.layers else samples:
         if sample.at > since and sample.config == tuning.config and abs(sample.position - tuning.context) <= leeway:

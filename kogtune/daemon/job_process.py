@@ -1,4 +1,4 @@
-"""Work that needs torch, in a process that ends with it. So the daemon stays small, and holds no GPU memory."""
+"""Runs work that needs torch in a short-lived process, so that the daemon stays small and holds no GPU memory."""
 
 import os
 import time
@@ -13,20 +13,28 @@ _NICENESS = 10
 
 
 @dataclass(frozen=True)
-class Done:
+class JobResult:
+    """The result of a job that ran to its end."""
+
     result: Literal["probed", "promoted", "kept"]
     detail: str
 
 
 @dataclass(frozen=True)
-class Void:
-    """Something else used the device, so the trial under way says nothing."""
+class Preempted:
+    """The result of a job that was stopped early, usually because something else used its device.
+
+    The trial in progress is discarded. The status and the metrics count such jobs as `void`.
+    """
 
     reason: str
 
 
 class JobProcess:
-    """Calls a function of this package, such as "jobs.tune". It is named, as importing it would bring in torch."""
+    """Calls one function of this package, such as "jobs.tune", in a new process at low priority.
+
+    The function is given by name, because importing it here would import torch.
+    """
 
     def __init__(self, timeout_s: float, function: str, *arguments: object) -> None:
         self._timeout_s, self._deadline = timeout_s, time.monotonic() + timeout_s
@@ -40,15 +48,15 @@ class JobProcess:
         self._worker.close()
 
     def fileno(self) -> int:
-        """Readable once `result` wouldn't wait."""
+        """Return a file descriptor that becomes readable when `result` is ready."""
         return self._worker.fileno()
 
     def check_deadline(self) -> None:
         if time.monotonic() > self._deadline:
-            raise Crashed(f"it didn't end in {self._timeout_s:.0f} s")
+            raise Crashed(f"the worker process didn't finish in {self._timeout_s:.0f} s")
 
     def result(self) -> Any:
-        """Raises Crashed if the function raised."""
+        """Return the function's result. Raise Crashed if the function raised or the process died."""
         return self._worker.result(timeout_s=0)
 
 

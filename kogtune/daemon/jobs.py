@@ -1,4 +1,7 @@
-"""A probe or a tuning, inside a worker process. It gives way to an engine at once, and keeps nothing disturbed."""
+"""The probe and tuning jobs, which run in a worker process.
+
+A job stops as soon as an engine needs the device, and never stores a measurement that other work overlapped.
+"""
 
 import os
 import threading
@@ -10,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from kogtune.bench.workload import Workload
-from kogtune.daemon.due_jobs import Want
-from kogtune.daemon.job_process import Done, Void
+from kogtune.daemon.due_jobs import Deployment
+from kogtune.daemon.job_process import JobResult, Preempted
+from kogtune.daemon.monitor import DeviceMonitor, Lease, preemption_check
 from kogtune.daemon.settings import Settings
 from kogtune.daemon.survey import options_for
-from kogtune.daemon.watch import Lease, Watch, guarding
 from kogtune.db.store import Store
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.loader.target import Options
@@ -28,79 +31,95 @@ from kogtune.tuner.tune import tune as run_tune
 _POLL_S = 0.001
 
 
-def probe(path: Path, lease: Lease) -> Done | Void:
-    def work(store: Store) -> Done:
+def probe(path: Path, lease: Lease) -> JobResult | Preempted:
+    """Run a quick probe of the leased device, and store it."""
+
+    def work(store: Store) -> JobResult:
         found = run_probe(identify(lease.devices[0].address), store, quick=True).found
         if isinstance(found.bandwidth, Skipped):
-            raise KogtuneError(f"the probe of bandwidth {found.bandwidth.reason}")
-        return Done("probed", f"it reads {found.bandwidth.read_gb_per_s:,.0f} GB/s")
+            raise KogtuneError(f"the bandwidth probe {found.bandwidth.reason}")
+        return JobResult("probed", f"it reads {found.bandwidth.read_gb_per_s:,.0f} GB/s")
 
     return _guarded(work, path, lease)
 
 
-def tune(path: Path, lease: Lease, want: Want, layers: int | None, settings: Settings) -> Done | Void:
-    def work(store: Store) -> Done:
-        options, make_rig = replace(options_for(want), layers=layers), partial(_YieldingRunner, lease)
-        outcome = run_tune(options, store, settings.trials, settings.budget, want.context, None, make_rig, resume=True)
+def tune(
+    path: Path, lease: Lease, deployment: Deployment, layers: int | None, settings: Settings
+) -> JobResult | Preempted:
+    """Start or resume the deployment's search, on only `layers` layers if that is given, and store the winner."""
+
+    def work(store: Store) -> JobResult:
+        options, make_runner = replace(options_for(deployment), layers=layers), partial(_PreemptibleRunner, lease)
+        outcome = run_tune(
+            options, store, settings.trials, settings.budget, deployment.context, None, make_runner, resume=True
+        )
         speed = f"{outcome.tuning.tokens_per_s:,.1f} tokens/s" + (f" on {layers} layers" if layers else "")
         if outcome.promoted:
-            return Done("promoted", f"a new config wins, at {speed}")
-        return Done("kept", f"the config in use stays, at {speed}")
+            return JobResult("promoted", f"a new config wins, at {speed}")
+        return JobResult("kept", f"the config in use stays, at {speed}")
 
     return _guarded(work, path, lease)
 
 
-class _Disturbed(Exception):
+class _PreemptedError(Exception):
     pass
 
 
 class _GuardedStore(Store):
-    """The daemon kills a disturbed job, but that might come a moment after a write."""
+    """A store that checks for preemption before each write, as the daemon's kill may come a moment too late."""
 
     def __init__(self, path: Path, lease: Lease) -> None:
         super().__init__(path)
         self._lease = lease
-        self._job_mark = _enter(lease)  # shown for as long as this is held
+        self._job_lock = _take_job_lock(lease)  # the lock lasts as long as this reference
 
     def check_writable(self) -> None:
-        """The daemon has checked, and it takes a change of the file for progress."""
+        """Do nothing. The daemon has already checked, and it would mistake a change of the file for progress."""
 
-    def check_undisturbed(self) -> None:
-        with guarding(self._lease) as disturbance:
-            if reason := disturbance():
-                raise _Disturbed(reason)
+    def raise_if_preempted(self) -> None:
+        with preemption_check(self._lease) as preemption:
+            if reason := preemption():
+                raise _PreemptedError(reason)
 
     def _insert(self, table: str, *rows: dict[str, Any]) -> None:
-        self.check_undisturbed()
+        self.raise_if_preempted()
         super()._insert(table, *rows)
 
 
-class _YieldingRunner(TrialRunner):
-    """Stops its own kernel, since that of a killed process runs on until the driver has cleared up after it."""
+class _PreemptibleRunner(TrialRunner):
+    """A trial runner that cancels its kernel and exits when an engine needs the device.
+
+    Killing the process isn't enough: its kernel would keep running until the driver had cleaned up.
+    """
 
     def __init__(self, lease: Lease, options: Options, workload: Workload) -> None:
-        threading.Thread(target=self._give_way, args=(_enter(lease), lease), daemon=True).start()
+        threading.Thread(target=self._exit_on_request, args=(_take_job_lock(lease), lease), daemon=True).start()
         super().__init__(options, workload)
 
-    def _give_way(self, watch: Watch, lease: Lease) -> None:
-        while not watch.engine_at_work(lease):
+    def _exit_on_request(self, monitor: DeviceMonitor, lease: Lease) -> None:
+        while not monitor.engine_activity(lease):
             time.sleep(_POLL_S)
         if backend := getattr(self, "_backend", None):
             backend.abandon()
         os._exit(0)
 
 
-def _enter(lease: Lease) -> Watch:
-    """An engine shows its mark and then looks for ours. We do the reverse, so one always sees the other."""
-    watch = Watch(lease.folder, lease.devices)
-    watch.host.show(LockKind.JOB)
-    return watch
+def _take_job_lock(lease: Lease) -> DeviceMonitor:
+    """Hold the host's JOB lock for as long as the returned monitor lives.
+
+    An engine takes its own lock and then checks for JOB. A job takes JOB and then checks for the engine's lock, so at
+    least one of them always sees the other.
+    """
+    monitor = DeviceMonitor(lease.folder, lease.devices)
+    monitor.host.show(LockKind.JOB)
+    return monitor
 
 
-def _guarded(work: Callable[[Store], Done], path: Path, lease: Lease) -> Done | Void:
+def _guarded(work: Callable[[Store], JobResult], path: Path, lease: Lease) -> JobResult | Preempted:
+    """Call `work` with a guarded store, and return `Preempted` if anything else uses the devices meanwhile."""
     store = _GuardedStore(path, lease)
     try:
-        store.check_undisturbed()
+        store.raise_if_preempted()
         return work(store)
-    except _Disturbed as disturbed:
-        return Void(str(disturbed))
+    except _PreemptedError as error:
+        return Preempted(str(error))

@@ -1,4 +1,4 @@
-"""The daemon's status for Prometheus, on loopback."""
+"""Serves the daemon's status as Prometheus metrics on 127.0.0.1."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,6 +14,8 @@ from kogtune.engine.errors import KogtuneError
 
 
 class Metrics(Collector):
+    """An HTTP server that calls `status` on each scrape."""
+
     def __init__(self, port: int, status: Callable[[], Status]) -> None:
         self._status, registry = status, CollectorRegistry()
         registry.register(self)
@@ -30,15 +32,19 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         status = self._status()
         jobs = CounterMetricFamily("kogtune_jobs", "Jobs that have ended, by result.", labels=["result"])
-        items = GaugeMetricFamily("kogtune_items", "Probes and tunings looked after, by state.", labels=["state"])
-        due = GaugeMetricFamily("kogtune_due", "Those that are due, by trigger.", labels=["trigger"])
-        speeds = GaugeMetricFamily("kogtune_stored_tokens_per_second", "Each tuning's speed.", labels=["subject"])
+        items = GaugeMetricFamily(
+            "kogtune_items", "Probes and tunings that the daemon manages, by state.", labels=["state"]
+        )
+        due = GaugeMetricFamily("kogtune_due", "Probes and tunings that are due, by trigger.", labels=["trigger"])
+        speeds = GaugeMetricFamily(
+            "kogtune_stored_tokens_per_second", "Each tuning's stored speed.", labels=["subject"]
+        )
         states, triggers = Counter(it.state for it in status.items), Counter(it.trigger for it in status.items)
         for family, counts in (
             (jobs, status.jobs),
             (items, {state: states[state] for state in get_args(State)}),
             (due, {trigger: triggers[trigger] for trigger in get_args(Trigger)}),
-            (speeds, {line.subject: line.tokens_per_s for line in status.items if line.tokens_per_s}),
+            (speeds, {it.subject: it.tokens_per_s for it in status.items if it.tokens_per_s}),
         ):
             for label, value in counts.items():
                 family.add_metric([label], value)

@@ -1,4 +1,4 @@
-"""What an operator asks of the daemon: a TOML file, with flags on top."""
+"""Reads and validates the daemon's settings: a TOML file, which flags override."""
 
 import os
 import re
@@ -37,18 +37,23 @@ class _Table(BaseModel):
 
 
 class Model(_Table):
+    """One entry of `models`."""
+
     model: Annotated[str, Field(min_length=1)]
     device: str | None = None
     devices: Annotated[str | None, BeforeValidator(_joined)] = None
     backend: Literal["hopper", "portable", "torch"] | None = None
     dtype: Literal["bfloat16", "float16", "float32", "bf16", "fp16", "fp32"] | None = None
     max_context: _Context | None = None
-    contexts: list[_Context] = Field(default_factory=list)  # empty for the one that `tune` takes
-    _beside: Path | None = None  # the folder of the file that named it
+    contexts: list[_Context] = Field(default_factory=list)  # empty for the default of `kogtune tune`
+    _config_folder: Path | None = None  # where the settings file is, if this entry came from one
 
-    def located(self) -> "Model":
-        """A folder is looked for beside the file first, as a service's own working folder means nothing."""
-        if self._beside and os.path.isdir(folder := os.path.normpath(self._beside / self.model)):
+    def with_resolved_paths(self) -> "Model":
+        """Return this entry with an absolute path, if `model` names a folder relative to the settings file.
+
+        That folder is tried first, because a service's working directory is arbitrary.
+        """
+        if self._config_folder and os.path.isdir(folder := os.path.normpath(self._config_folder / self.model)):
             return self.model_copy(update={"model": folder})
         return self
 
@@ -57,8 +62,8 @@ class Model(_Table):
     def _are_devices(cls, names: str | None) -> str | None:
         for name in () if names is None else names.split(","):
             if not re.fullmatch(r"cpu|cuda|(cuda:)?\d{1,9}", name.strip()):
-                cure = "the daemon doesn't choose devices" if name == "auto" else "use cpu, cuda or cuda:N"
-                raise ValueError(f"{name!r} is not a device; {cure}")
+                advice = "the daemon doesn't choose devices" if name == "auto" else "use cpu, cuda or cuda:N"
+                raise ValueError(f"{name!r} is not a device; {advice}")
         return names
 
     @model_validator(mode="after")
@@ -69,28 +74,30 @@ class Model(_Table):
 
 
 class Settings(_Table):
+    """The whole settings file. docs/daemon.md describes each key."""
+
     models: list[Annotated[Model, BeforeValidator(_named)]] = Field(default_factory=list, max_length=256)
     trials: Annotated[int, Field(ge=1)] = 60
     budget: _Seconds = 120.0
     max_age: _Seconds = 30 * 86400.0
-    quiet: _Seconds = 10.0  # for how long an engine must have had no request
+    quiet: _Seconds = 10.0  # how long engines must have had no request before a job starts
     metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
 
-    def located(self) -> "Settings":
-        """With its models' folders as they are now. One may be mounted or downloaded after the daemon has started."""
-        return self.model_copy(update={"models": [model.located() for model in self.models]})
+    def with_resolved_paths(self) -> "Settings":
+        """Resolve the models' folders again, as one may be mounted or downloaded after the daemon has started."""
+        return self.model_copy(update={"models": [model.with_resolved_paths() for model in self.models]})
 
 
 def load(file: str | None, models: Sequence[Mapping[str, Any]], flags: Mapping[str, Any]) -> Settings:
-    """Flags that are None weren't given. `models` come on top of the file's."""
+    """Read `file`, override it with the `flags` that aren't None, and append the command line's `models`."""
     given = _checked({"models": [_given(model) for model in models], **_given(flags)}, "the command line")
     if file is None:
         return given
     path = Path(os.path.expanduser(file))
     filed = _checked(_parsed(path), str(path))
     for model in filed.models:
-        model._beside = path.absolute().parent
-    return filed.model_copy(update=_given(flags) | {"models": filed.models + given.models}).located()
+        model._config_folder = path.absolute().parent
+    return filed.model_copy(update=_given(flags) | {"models": filed.models + given.models}).with_resolved_paths()
 
 
 def _given(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -107,22 +114,24 @@ def _parsed(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise KogtuneError(f"can't read {path}: {error.strerror}") from None
     except UnicodeError:
-        raise KogtuneError(f"{path} is not UTF-8; save it as that") from None
+        raise KogtuneError(f"{path} is not UTF-8; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise KogtuneError(f"{path} is not valid TOML: {error}") from None
 
 
 def _checked(values: dict[str, Any], source: str) -> Settings:
+    """Validate `values`, or raise a one-line error that names `source` and the bad key."""
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
-        fault = min(error.errors(), key=lambda it: it["type"] != "extra_forbidden")  # a typo also leaves one missing
+        # Report an unknown key first, because a misspelt key is also a missing one.
+        fault = min(error.errors(), key=lambda it: it["type"] != "extra_forbidden")
     name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"])[1:]
     if fault["type"] == "extra_forbidden":
         known = list((Model if len(fault["loc"]) > 1 else Settings).model_fields)
         close = get_close_matches(str(fault["loc"][-1]), known, 1)
-        cure = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
-        raise KogtuneError(f"{source} has the unknown key {name!r:.80}; {cure}")
+        advice = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
+        raise KogtuneError(f"{source} has the unknown key {name!r:.80}; {advice}")
     if fault["type"] == "missing":
         raise KogtuneError(f"{source} lacks {name}")
     if fault["type"] == "value_error":

@@ -1,4 +1,4 @@
-"""What the daemon is doing, as it tells `kogtune status` and Prometheus."""
+"""The daemon's status, as `kogtune status` and Prometheus see it. The field names are stored in status.json."""
 
 import time
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from kogtune.daemon.due_jobs import Item, Trigger, Want, due_jobs, wants
+from kogtune.daemon.due_jobs import Deployment, Job, Trigger, deployments, plan_jobs
 from kogtune.daemon.settings import Settings
 from kogtune.db.file import write_atomically
 from kogtune.db.store import Store
@@ -19,57 +19,70 @@ _FILE = "status.json"
 State = Literal["ok", "due", "waiting", "working", "failed", "skipped"]
 
 
-class Line(BaseModel):
+class JobStatus(BaseModel):
+    """The state of one probe or tuning."""
+
     model_config = ConfigDict(frozen=True)
 
     subject: str
     state: State
     trigger: Trigger | None = None
-    reason: str  # why it is due, or how it stands if it isn't
-    waiting: str | None = None  # why it is put off
-    tokens_per_s: float | None = None  # as stored
+    reason: str  # why the job is due, or why it isn't
+    waiting: str | None = None  # why a due job isn't running
+    tokens_per_s: float | None = None  # the stored tuning's speed
 
     def describe(self) -> str:
         return f"{self.state}: {self.reason}" + (f"; {self.waiting}" if self.waiting else "")
 
 
 class Status(BaseModel):
+    """What the daemon is doing, and the state of every job."""
+
     model_config = ConfigDict(frozen=True)
 
     running: bool
     pid: int | None = None
     doing: str
-    items: tuple[Line, ...] = ()
-    jobs: dict[str, int] = {}  # since the start, by result
+    items: tuple[JobStatus, ...] = ()
+    jobs: dict[str, int] = {}  # the jobs that have ended since the daemon started, counted by result
 
 
-def line_for(item: Item, state: State, waiting: str | None = None) -> Line:
-    found = item.finding
+def job_status(job: Job, state: State, waiting: str | None = None) -> JobStatus:
+    found = job.deployment_state
     speed = found.tuning.whole_tokens_per_s if found and found.tuning and found.tuning.key == found.key else None
-    return Line(
-        subject=item.subject, state=state, trigger=item.trigger, reason=item.reason, waiting=waiting, tokens_per_s=speed
+    return JobStatus(
+        subject=job.subject, state=state, trigger=job.trigger, reason=job.reason, waiting=waiting, tokens_per_s=speed
     )
 
 
-def problem_lines(problems: Mapping[Want, str], survey_fault: str | None) -> list[Line]:
-    """A model that an engine once ran may well be gone. One that the operator named should be there."""
-    lines = [
-        Line(subject=f"tune {want.model}", state="skipped" if want.uuids else "failed", reason=problem)
-        for want, problem in problems.items()
+def problem_statuses(problems: Mapping[Deployment, str], survey_error: str | None) -> list[JobStatus]:
+    """Return a status for each deployment that couldn't be resolved, or only one if the whole survey failed.
+
+    A model that an engine once ran may have been deleted since, so it is `skipped`. One that the operator named should
+    exist, so it is `failed`.
+    """
+    statuses = [
+        JobStatus(subject=f"tune {deployment.model}", state="skipped" if deployment.uuids else "failed", reason=problem)
+        for deployment, problem in problems.items()
     ]
-    return [Line(subject="survey", state="failed", reason=survey_fault)] if survey_fault else [*dict.fromkeys(lines)]
+    return (
+        [JobStatus(subject="survey", state="failed", reason=survey_error)]
+        if survey_error
+        else [*dict.fromkeys(statuses)]
+    )
 
 
 def without_daemon(store: Store, settings: Settings) -> Status:
-    from kogtune.daemon.survey import survey  # it imports torch
+    """Survey the host in this process, and return the status that a daemon with `settings` would find."""
+    from kogtune.daemon.survey import survey  # imported late, as it imports torch
 
-    wanted = wants(settings, UsageReportReader(store.folder).read())
-    found = survey(list(wanted), store)
-    lines = [
-        line_for(item, "waiting", "no daemon is running") if item.trigger else line_for(item, "ok")
-        for item in due_jobs(found, wanted, settings, time.time())
+    managed = deployments(settings, UsageReportReader(store.folder).read())
+    found = survey(list(managed), store)
+    statuses = [
+        job_status(job, "waiting", "no daemon is running") if job.trigger else job_status(job, "ok")
+        for job in plan_jobs(found, managed, settings, time.time())
     ]
-    return Status(running=False, doing="nothing", items=(*problem_lines(found.problems, None), *lines))
+    return Status(running=False, doing="nothing", items=(*problem_statuses(found.problems, None), *statuses))
 
 
 def publish(folder: Path, status: Status) -> None:
@@ -77,13 +90,14 @@ def publish(folder: Path, status: Status) -> None:
 
 
 def of_running_daemon(folder: Path) -> Status | None:
+    """Return the running daemon's status, or None if no daemon holds this folder's lock."""
     host = engine_locks(folder) if folder.is_dir() else None
     if not host or not host.shows(LockKind.DAEMON):
         return None
     try:
         return Status.model_validate_json((folder / _FILE).read_bytes())
     except (OSError, ValueError):
-        return Status(running=True, doing="unknown, as it couldn't write its status; see its log")
+        return Status(running=True, doing="unknown, because the daemon couldn't write its status; see its log")
 
 
 def withdraw(folder: Path) -> None:

@@ -1,9 +1,9 @@
-"""Finds each want's key, tuning and need for memory. It loads no weights, and opens no context on a GPU."""
+"""Finds each deployment's key, current tuning and memory need, without loading weights or opening a CUDA context."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kogtune.daemon.due_jobs import Finding, Survey, Want
+from kogtune.daemon.due_jobs import Deployment, DeploymentState, Survey
 from kogtune.db.store import Store
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.kvcache.cache import bytes_per_position
@@ -16,46 +16,58 @@ from kogtune.probing import usable_probe
 from kogtune.tuner.tune import workload_for
 
 _PROCESS_BYTES = 768 << 20  # a CUDA context or torch itself, in each of a job's two processes
-_LEAST_LAYERS = 2  # with one, no layer's stream follows another's
+_MIN_LAYERS = 2  # one layer wouldn't time the step from one layer's weights to the next's
 
 
-def survey(wants: Sequence[Want], store: Store) -> Survey:
-    store.current_tunings()  # a damaged store is an error here, where an engine would start on defaults
+def survey(deployments: Sequence[Deployment], store: Store) -> Survey:
+    """Return the state or error of each deployment, and the devices that have no usable probe."""
+    store.current_tunings()  # raises if the store is damaged, which `Tunings` would hide by using the defaults
     with opening_gpus():
         devices = dict.fromkeys(host_devices())
     by_uuid = {device.uuid: device for device in (*devices, identify("cpu"))}
-    findings, problems = {}, {}
-    for want in wants:
+    states, problems = {}, {}
+    for deployment in deployments:
         try:
-            target = _target(want, by_uuid, store)
-            findings[want] = _finding(want, target, store)
+            target = _target(deployment, by_uuid, store)
+            states[deployment] = _deployment_state(deployment, target, store)
             devices |= dict.fromkeys(target.placement.devices)
         except KogtuneError as error:
-            problems[want] = str(error)
-    return Survey(tuple(locator(it) for it in devices if not usable_probe(it, store)), findings, problems)
+            problems[deployment] = str(error)
+    return Survey(tuple(locator(it) for it in devices if not usable_probe(it, store)), states, problems)
 
 
-def options_for(want: Want) -> Options:
-    return Options(want.model, want.device, want.backend, want.dtype, want.max_context, want.devices, prefer_cache=True)
+def options_for(deployment: Deployment) -> Options:
+    return Options(
+        deployment.model,
+        deployment.device,
+        deployment.backend,
+        deployment.dtype,
+        deployment.max_context,
+        deployment.devices,
+        prefer_cache=True,
+    )
 
 
-def _target(want: Want, by_uuid: dict[str, Device], store: Store) -> Target:
-    options = options_for(want)
-    if want.uuids:
-        if hidden := next((uuid for uuid in want.uuids if uuid not in by_uuid), None):
+def _target(deployment: Deployment, by_uuid: dict[str, Device], store: Store) -> Target:
+    options = options_for(deployment)
+    if deployment.uuids:
+        if hidden := next((uuid for uuid in deployment.uuids if uuid not in by_uuid), None):
             raise KogtuneError(f"an engine runs it on GPU {hidden}, which the daemon can't see")
-        options = replace(options, devices=[by_uuid[uuid].address for uuid in want.uuids])
+        options = replace(options, devices=[by_uuid[uuid].address for uuid in deployment.uuids])
     return Tunings(resolve(options, check_memory=False), store).target
 
 
-def _finding(want: Want, target: Target, store: Store) -> Finding:
-    context = workload_for(target, want.context).context
-    # As in a job: a config that only the full context's cache crowds out would otherwise be due for ever.
+def _deployment_state(deployment: Deployment, target: Target, store: Store) -> DeploymentState:
+    context = workload_for(target, deployment.context).context
+    # Size the KV cache as a job does. Otherwise a winner that doesn't fit beside the full context's cache would be
+    # rejected here, and the job would stay due for ever.
     placement = replace(target.placement, max_context=context)
     target = replace(target, placement=placement, candidates=(target.backend,))
     devices = ",".join(placement.addresses)
-    return Finding(
-        want=Want(want.model, None, devices, target.backend.name, placement.spec.dtype, context, context),
+    return DeploymentState(
+        deployment=Deployment(
+            deployment.model, None, devices, target.backend.name, placement.spec.dtype, context, context
+        ),
         key=target.key(context),
         devices=tuple(map(locator, placement.distinct_devices)),
         driver=placement.device.driver,
@@ -65,16 +77,20 @@ def _finding(want: Want, target: Target, store: Store) -> Finding:
 
 
 def _fewer_layers(target: Target) -> list[int]:
-    """Powers of two, so that a little more or less memory goes on with the same search."""
+    """Return the smaller layer counts that a job may use, largest first.
+
+    They are powers of two, so that a small change in the free memory resumes the same search.
+    """
     dims = target.placement.spec.dims
-    least = max(_LEAST_LAYERS, 2 * dims.delay.layers if dims.delay else 0)
+    least = max(_MIN_LAYERS, 2 * dims.delay.layers if dims.delay else 0)
     return [1 << power for power in reversed(range(dims.layers.bit_length())) if least <= 1 << power < dims.layers]
 
 
 def _job_bytes(target: Target, layers: int | None) -> int:
+    """Estimate the memory that a tuning of `layers` layers (None for all) needs on each device."""
     spec, context = target.placement.spec, target.placement.max_context
     placement = replace(target.placement, spec=(spec := spec.with_layers(layers) if layers else spec))
     engine = needed_bytes(placement, target.backend.copied_bytes(spec, placement.device), context)
-    # The accuracy check has an fp32 cache, and widens one matrix at a time. The allocator may keep two.
+    # The accuracy check has an fp32 KV cache, and casts one matrix at a time to fp32. The allocator may keep two.
     check = context * bytes_per_position(spec, 4) + 2 * 4 * max(matrix.parameters for matrix in spec.dims.matrices)
     return (engine + check // placement.sharding.ranks) * placement.crowding + 2 * _PROCESS_BYTES

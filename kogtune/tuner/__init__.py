@@ -1,1 +1,1 @@
-"""The search for the fastest config. Start reading at tune.py."""
+"""The autotuner, which searches for a model's fastest config. Start reading at tune.py."""

@@ -1,4 +1,4 @@
-"""What one parameter does, as told by trials that differ in nothing else."""
+"""Measures the effect of each parameter from trials that differ only in that parameter."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -9,26 +9,29 @@ from kogtune.db.records import Parameters, Trial
 
 
 def comparisons(trials: Iterable[Trial]) -> Iterator[tuple[str, dict[Any, float]]]:
-    """For each set of trials that differ in one parameter alone, yield its name and the speed at each value."""
-    # A config is a mask with one bit for each of its settings, so the rest of it is one subtraction away.
+    """For each group of trials that differ in only one parameter, yield its name and the tokens/s at each value."""
+    # Each (name, value) pair gets one bit, so a config is a bit mask, and `mask - bit` identifies its other settings.
     bits: dict[tuple[str, Any], int] = defaultdict(lambda: 1 << len(bits))
-    alike: dict[tuple[str, int], dict[Any, float]] = defaultdict(dict)
+    groups: dict[tuple[str, int], dict[Any, float]] = defaultdict(dict)
     for trial in trials:
         if speed := trial.tokens_per_s:
             own = [bits[setting] for setting in trial.config.items()]
             mask = sum(own)
             for (name, value), bit in zip(trial.config.items(), own, strict=True):
-                alike[name, mask - bit][value] = speed
-    return ((name, speeds) for (name, _), speeds in alike.items() if len(speeds) > 1)
+                groups[name, mask - bit][value] = speed
+    return ((name, speeds) for (name, _), speeds in groups.items() if len(speeds) > 1)
 
 
 def promising_changes(config: Parameters, trials: Iterable[Trial]) -> list[tuple[str, Any]]:
-    """For each parameter, the value that has done best against this config's, if one has beaten it. Largest first."""
+    """Return the (parameter, value) changes to `config` that were faster in past trials, largest gain first.
+
+    Each parameter appears at most once, with its best value.
+    """
     ratios = defaultdict(list)
     for name, speeds in comparisons(trials):
-        if ours := speeds.get(config.get(name)):
+        if current := speeds.get(config.get(name)):
             for value, speed in speeds.items():
-                ratios[name, value].append(speed / ours)
+                ratios[name, value].append(speed / current)
     best: dict[str, Any] = {}
     for name, value in sorted(ratios, key=lambda change: -mean(ratios[change])):
         if mean(ratios[name, value]) > 1:

@@ -1,4 +1,4 @@
-"""Times the finalists again. The search's best figure is partly luck, and a machine's speed drifts."""
+"""Picks the winner by timing the best configs again, as the search's best timing is partly luck and speeds drift."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -6,18 +6,20 @@ from math import log, sqrt
 from statistics import mean, median, stdev
 
 from kogtune.db.records import Parameters, Trial
-from kogtune.tuner.search import identity
+from kogtune.tuner.search import config_key
 
-ROUNDS, REMATCH_ROUNDS = 5, 15
-_LEAST_GAIN = 0.002
-# Student's t for so many rounds: chance gives each about one time in 1,000.
-_STANDARD_ERRORS = {ROUNDS: 7.2, REMATCH_ROUNDS: 3.8}
+ROUNDS, RETEST_ROUNDS = 5, 15
+_MIN_GAIN = 0.002
+# The critical value of Student's t for each number of rounds. Noise alone exceeds it about once in 1,000 tries.
+_T_THRESHOLDS = {ROUNDS: 7.2, RETEST_ROUNDS: 3.8}
 
 Run = Callable[[Parameters], Trial]
 
 
 @dataclass
-class Contender:
+class Finalist:
+    """A config and its timings in the confirmation."""
+
     config: Parameters
     speeds: list[float] = field(default_factory=list)  # one for each round
 
@@ -25,41 +27,46 @@ class Contender:
     def tokens_per_s(self) -> float:
         return median(self.speeds)
 
-    def gains(self, other: "Contender") -> list[float]:
-        """Round by round, so that drift cancels. As logarithms, or one freak round would hide even a large gain."""
+    def gains(self, other: "Finalist") -> list[float]:
+        """Return the log of the speed ratio to `other` in each round.
+
+        Pairing the rounds cancels drift. Without the log, one outlier could hide even a large gain.
+        """
         return [log(ours / theirs) for ours, theirs in zip(self.speeds, other.speeds, strict=True)]
 
-    def beats(self, other: "Contender") -> bool:
+    def beats(self, other: "Finalist") -> bool:
+        """Return whether this config is faster than `other` by over `_MIN_GAIN`, and passes a paired t-test."""
         gains = self.gains(other)
-        return mean(gains) > max(_LEAST_GAIN, _STANDARD_ERRORS[len(gains)] * stdev(gains) / sqrt(len(gains)))
+        return mean(gains) > max(_MIN_GAIN, _T_THRESHOLDS[len(gains)] * stdev(gains) / sqrt(len(gains)))
 
 
-def race(configs: Sequence[Parameters], run: Run, rounds: int = ROUNDS) -> list[Contender]:
-    """Time the configs in turn, there and back again. One that fails even once drops out."""
-    contenders = list({identity(config): Contender(config) for config in configs}.values())
+def time_interleaved(configs: Sequence[Parameters], run: Run, rounds: int = ROUNDS) -> list[Finalist]:
+    """Time each distinct config once a round, reversing the order every round. Drop any config that fails."""
+    finalists = list({config_key(config): Finalist(config) for config in configs}.values())
     for number in range(rounds):
-        for contender in contenders[:: -1 if number % 2 else 1]:
-            if speed := run(contender.config).tokens_per_s:
-                contender.speeds.append(speed)
+        for finalist in finalists[:: -1 if number % 2 else 1]:
+            if speed := run(finalist.config).tokens_per_s:
+                finalist.speeds.append(speed)
             else:
-                contenders.remove(contender)
-    return contenders
+                finalists.remove(finalist)
+    return finalists
 
 
-def pick(contenders: Sequence[Contender], incumbent: Parameters, run: Run) -> Contender:
-    """The fastest if it beats the incumbent beyond the noise, or else the incumbent.
+def pick_winner(finalists: Sequence[Finalist], incumbent: Parameters, run: Run) -> Finalist:
+    """Return the fastest finalist if it beats `incumbent` (the config in use) beyond the noise, else the incumbent.
 
-    A lead that the noise could explain earns a rematch, whose fresh timings owe nothing to the luck of being picked.
+    If noise could explain the gain, both are timed again for more rounds. Only the new timings count, because the first
+    ones favour whichever config was picked as the fastest.
     """
-    best = max(contenders, key=lambda contender: contender.tokens_per_s)
-    holder = next((contender for contender in contenders if contender.config == incumbent), None)
-    if holder is None or best.beats(holder):
+    best = max(finalists, key=lambda finalist: finalist.tokens_per_s)
+    current = next((finalist for finalist in finalists if finalist.config == incumbent), None)
+    if current is None or best.beats(current):
         return best
-    if mean(best.gains(holder)) <= _LEAST_GAIN:
-        return holder
-    match race([holder.config, best.config], run, REMATCH_ROUNDS):
-        case [again, challenger]:
-            return best if challenger.beats(again) else holder
+    if mean(best.gains(current)) <= _MIN_GAIN:
+        return current
+    match time_interleaved([current.config, best.config], run, RETEST_ROUNDS):
+        case [retimed, challenger]:
+            return best if challenger.beats(retimed) else current
         case [survivor] if survivor.config == best.config:
             return best
-    return holder
+    return current

@@ -1,4 +1,4 @@
-"""Runs trials out of process, so that whatever a config does costs that one trial."""
+"""Runs trials in a worker process, so that a config that crashes or hangs costs only its own trial."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Self
@@ -8,34 +8,36 @@ from kogtune.engine.backends.compiler_pool import CompilerPool
 from kogtune.engine.worker import Crashed, Hung, Worker
 from kogtune.kernels.common.build import Build
 
-_SEARCH_RUNS = 2  # the fewest that can show a race
+_SEARCH_RUNS = 2  # two runs are compared, which can reveal a race condition
 
 
 class LocalExecutor:
+    """Compiles configs in parallel, and runs their trials one at a time in a worker process on this host."""
+
     def __init__(
         self,
-        make_rig: Callable[[], Callable[[Parameters, int], Trial]],
+        make_runner: Callable[[], Callable[[Parameters, int], Trial]],
         build_for: Callable[[Parameters], Build] | None,
         context: int,
         timeout_s: float,
         batch_size: int,
     ) -> None:
-        """`build_for` is None for a backend with nothing to compile."""
+        """`make_runner` is called in each new worker. `build_for` is None for a backend with nothing to compile."""
         self.batch_size = batch_size
         self._build_for, self._context, self._timeout_s = build_for, context, timeout_s
-        self._rig = Worker(make_rig)
+        self._worker = Worker(make_runner)
         self._compilers = CompilerPool(batch_size)
 
     def __enter__(self) -> Self:
-        self._rig.start()  # it loads the model while the first batch compiles
+        self._worker.start()  # the worker loads the model while the first batch compiles
         return self
 
     def __exit__(self, *_exception: object) -> None:
-        self._rig.close()
+        self._worker.close()
         self._compilers.close()
 
     def try_batch(self, batch: Sequence[Parameters]) -> Iterator[Trial]:
-        """Compile up to `batch_size` configs at once, then run each as it is asked for."""
+        """Compile up to `batch_size` configs at once, then yield their trials. Each runs only when it is asked for."""
         problems: Sequence[str | None] = [None] * len(batch)
         if self._build_for:
             problems = self._compilers.compile([self._build_for(config) for config in batch])
@@ -47,12 +49,13 @@ class LocalExecutor:
             )
 
     def run(self, config: Parameters, runs: int = 1) -> Trial:
+        """Run one trial of `runs` timed replies. After any failure, the next trial gets a new worker."""
         try:
-            trial = self._rig.call(self._timeout_s, config, runs)
+            trial = self._worker.call(self._timeout_s, config, runs)
         except Crashed as error:
             return Trial(config, self._context, "crashed", detail=str(error))
         except Hung as error:
             return Trial(config, self._context, "hung", detail=str(error))
         if trial.outcome != "ok":
-            self._rig.stop()  # a wrong kernel may have written over the weights
+            self._worker.stop()  # a wrong kernel may have written over the weights
         return trial

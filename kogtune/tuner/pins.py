@@ -1,15 +1,24 @@
-"""What to tell an operator whose pin is in the way."""
+"""Stops the tuner from replacing a pinned config, and tells the operator how to release the pin."""
 
 import os
 import shlex
 
+from kogtune.db.lookup import pins
 from kogtune.db.records import context_range
 from kogtune.db.store import Store
-from kogtune.engine.loader.target import Options
+from kogtune.engine.errors import KogtuneError
+from kogtune.engine.loader.target import Options, Target
+
+
+def refuse_if_pinned(store: Store, target: Target, context: int) -> None:
+    key = target.key(context)
+    if pins(store.current_tunings(key.model), key):
+        command = release_command(target.options, store, context)
+        raise KogtuneError(f"the model's config for the context range {key.context_range} is pinned; run `{command}`")
 
 
 def release_command(options: Options, store: Store, context: int) -> str:
-    """The command that releases a pin, with every option that it needs to find it."""
+    """Return the `kogtune pin --release` command for this model, with every option needed to find the pin."""
     devices = options.devices if isinstance(options.devices, str | None) else ",".join(map(str, options.devices))
     flags = {
         "--device": options.device,

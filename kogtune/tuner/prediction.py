@@ -1,9 +1,9 @@
-"""A model's tokens/s from the probes alone, and which of the two limits it meets.
+"""Predicts a model's tokens/s from the probes alone, and says whether bandwidth or synchronisation limits it.
 
-*Stream* is the time to read the weights and the KV cache. *Sync* is the chain of phases in each layer, each of which
-waits for the last and uses up its tiles, the cache's among them. The probes give the bandwidth, the clock and the
-exchange's cost. The rest is how many cycles the kernels' own code takes, which was fitted to benchmarks on Hopper;
-docs/probes.md has the method.
+*Stream* is the time to read the weights and the KV cache from memory. *Sync* is the time for each layer's chain of
+phases, where every phase waits for the previous one and then consumes its tiles of weights or KV. The probes give the
+bandwidth, the clock rate and the cost of an exchange between CTAs. The cycle counts of the kernels' own code were
+fitted to benchmarks on Hopper; docs/probes.md has the method.
 """
 
 from dataclasses import dataclass
@@ -23,11 +23,11 @@ PHASES_PER_LAYER = len(LAYER_PHASES)
 
 @dataclass(frozen=True)
 class _KernelCosts:
-    """On one SM."""
+    """The fitted costs of a kernel's own code on one SM."""
 
-    phase_cycles: float  # besides the exchange
-    key_bytes_per_cycle: float
-    ring_bytes_per_cycle: float | None  # how fast tiles that have arrived are used up; None with no ring
+    phase_cycles: float  # the fixed cost of a phase, not counting the exchange
+    key_bytes_per_cycle: float  # how fast attention reads KV that isn't streamed
+    ring_bytes_per_cycle: float | None  # how fast tiles in the ring are consumed; None for a kernel with no ring
 
 
 _KERNEL_COSTS = {"hopper": _KernelCosts(400, 14, 20), "portable": _KernelCosts(2300, 14, None)}
@@ -35,18 +35,21 @@ _KERNEL_COSTS = {"hopper": _KernelCosts(400, 14, 20), "portable": _KernelCosts(2
 
 @dataclass(frozen=True)
 class Prediction:
+    """A predicted speed and the parts of one token's time. `kogtune lookup --json` prints these fields."""
+
     tokens_per_s: float
     limit: Literal["stream", "sync"]
-    stream_us: float  # of the weights, for each token
+    stream_us: float  # reading the weights
     sync_us: float
     attention_us: float  # reading the KV cache
 
 
 def predict(target: Target, config: Any, probes: Measurements | Skipped, context: int) -> Prediction | Skipped:
+    """Predict the speed of `config` at `context`, or return the reason why it can't be predicted."""
     if issubclass(target.backend, MonokernelBackend) != target.placement.device.is_gpu:
         return Skipped("only a monokernel on a GPU, and torch on a CPU, are predicted")
     if target.placement.sharding.lanes > 1:
-        return Skipped("only one lane is predicted; `kogtune bench` times several, and rehearses more")
+        return Skipped("only a model on one lane is predicted; use `kogtune bench` to time or rehearse several")
     if isinstance(probes, Skipped):
         return probes
     context = min(context, target.placement.max_context)
@@ -55,18 +58,18 @@ def predict(target: Target, config: Any, probes: Measurements | Skipped, context
         prediction = _on_gpu(target.backend.name, plan, config, probes, context)
     else:
         prediction = _on_cpu(target.placement.spec.dims, config, probes, context)
-    return prediction or Skipped("the latest probe lacks a figure that it takes; run `kogtune probe`")
+    return prediction or Skipped("the latest probe lacks a measurement that the prediction needs; run `kogtune probe`")
 
 
 def exchange_costs_us(probes: Measurements, kernel: str, copies: int) -> dict[str, float]:
-    """By protocol, while memory streams."""
+    """Return the probed latency of one exchange between CTAs for each protocol, with memory under load."""
     wanted = kernel, True, "none" if copies == 1 else "near"
     measured = () if isinstance(probes.exchange, Skipped) else probes.exchange
     return {cost.protocol: cost.latency_us for cost in measured if (cost.kernel, cost.loaded, cost.placement) == wanted}
 
 
 def cpu_token_times_us(streamed_bytes: int, dims: Dimensions, probes: Measurements) -> dict[int, tuple[float, float]]:
-    """Stream and sync, for each number of threads."""
+    """Return one token's (stream, sync) times for each probed number of threads."""
     if isinstance(probes.bandwidth, Skipped) or isinstance(probes.sync, Skipped):
         return {}
     rates, forks = dict(probes.bandwidth.curve), PHASES_PER_LAYER * dims.layers
@@ -86,17 +89,18 @@ def _on_gpu(kernel: str, plan: Plan, config: Any, probes: Measurements, context:
     layers_bytes = dims.streamed_parameters * WEIGHT_BYTES - head_bytes
 
     phase_us = exchanges[config.protocol] + costs.phase_cycles / cycles_per_us
-    sync_us = (PHASES_PER_LAYER * dims.layers + 2) * phase_us  # with the head and the election
+    sync_us = (PHASES_PER_LAYER * dims.layers + 2) * phase_us  # 2 for the LM head and the grid argmax
     stream_us = (layers_bytes + head_bytes) / bytes_per_us
     cache_bytes = dims.cached_values(context) * WEIGHT_BYTES
     splits = min(context // config.split_positions + 1, plan.head_splits)
     key_bytes = cache_bytes / dims.kv_heads / splits * ceil_div(dims.heads * splits, plan.ctas)
     attention_us = key_bytes / costs.key_bytes_per_cycle / cycles_per_us
     streams_cache = plan.streamed_splits > 0 and context >= config.stream_positions
-    sync_us += (streams_cache or splits > 1) * dims.layers * phase_us  # the splits' merge
+    sync_us += (streams_cache or splits > 1) * dims.layers * phase_us  # the split-KV merge
     if costs.ring_bytes_per_cycle is None:
         return _prediction(stream_us + sync_us + attention_us, stream_us, sync_us, attention_us)
-    # The stream runs on through every wait, so the slower of the two sets the pace. The head has no waits to hide in.
+    # The ring keeps loading while CTAs wait, so a token takes the longer of stream and sync. The LM head has no waits
+    # to overlap its reads with, so they count in both.
     ring_bytes_per_us = costs.ring_bytes_per_cycle * cycles_per_us
     sync_us += layers_bytes / plan.ctas / ring_bytes_per_us + head_bytes / bytes_per_us
     if not streams_cache:

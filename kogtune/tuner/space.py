@@ -1,4 +1,4 @@
-"""What to search for each backend: its legal range, pruned by the probes, and the configs to try first."""
+"""Builds each backend's search space: its legal values, pruned with the probes, and the configs to try first."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
@@ -19,52 +19,56 @@ from kogtune.kernels.hopper import config as hopper
 from kogtune.kernels.portable import config as portable
 from kogtune.probes.cpu import thread_counts
 from kogtune.probes.results import Bandwidth, Latency, Locality, Measurements
+from kogtune.tuner.multi_gpu import LinkCost
 from kogtune.tuner.prediction import cpu_token_times_us, exchange_costs_us
-from kogtune.tuner.spreading import Reach
 
-_HOPELESS_RATIO = 2.0  # a setting that a probe finds this much worse than the best isn't tried
+_PRUNE_RATIO = 2.0  # a setting that a probe finds this much worse than the best isn't tried
 
 Choices = Mapping[str, tuple[Any, ...]]
 
 
 @dataclass(frozen=True)
 class Space:
+    """The values to search for each parameter, the configs to try first (`seeds`), and the test of a legal config."""
+
     choices: Choices  # numbers are in ascending order
     seeds: tuple[Parameters, ...]
     is_legal: Callable[[Parameters], bool]
 
 
-def hopper_space(placement: Placement, probes: Measurements, context: int, reach: Reach | None = None) -> Space:
+def hopper_space(placement: Placement, probes: Measurements, context: int, link: LinkCost | None = None) -> Space:
+    """Return the Hopper kernel's space. The probed bandwidth curve limits the bytes that TMA keeps in flight."""
     default = asdict(HopperBackend.default_config(placement))
-    choices, guess = _monokernel_start(HopperBackend.name, hopper.CHOICES, default, placement, probes, context, reach)
-    choices["fold"] = choices["fold"] if default["fold"] else (False,)  # the default folds wherever that may pay
+    choices, guess = _monokernel_start(HopperBackend.name, hopper.CHOICES, default, placement, probes, context, link)
+    choices["fold"] = choices["fold"] if default["fold"] else (False,)  # if folding can help, the default folds
     choices |= _long_context_choices(placement, choices, default, context)
-    default_tiles = dict(guess)  # with the exchange that the probes favour
-    deep_streams: list[dict[str, Any]] = []
+    default_tiles = dict(guess)  # the default config, with the exchange settings that the probes favour
+    large_model_seeds: list[dict[str, Any]] = []
     if isinstance(probes.bandwidth, Bandwidth) and probes.bandwidth.curve:
-        # Past the knee, bytes in flight buy little bandwidth and still delay the polls.
+        # Past the knee of the curve, more bytes in flight add little bandwidth but still slow down the polls.
         knee, plateau = probes.bandwidth.reaches(0.95), probes.bandwidth.reaches(0.995)
         plateau = min(plateau, 3 * knee // 2)
         choices["in_flight_kib"] = tuple(kib for kib in choices["in_flight_kib"] if knee // 2 <= kib <= 2 * knee)
         choices["catch_up_kib"] = tuple(kib for kib in choices["catch_up_kib"] if knee <= kib <= 3 * knee)
         guess |= {"in_flight_kib": knee, "catch_up_kib": max(kib for kib in choices["catch_up_kib"] if kib <= plateau)}
-        deep_streams += _deep_streams(default_tiles, choices, guess["catch_up_kib"])
+        large_model_seeds += _full_bandwidth_seeds(default_tiles, choices, guess["catch_up_kib"])
 
     is_legal = partial(HopperBackend.is_legal, placement=placement)
 
     def made_legal(seed: dict[str, Any]) -> Parameters | None:
-        """A step along one axis may need smaller copies."""
+        """Return `seed`, with a smaller `copy_kib` if it needs one to be legal, or None if that doesn't help."""
         variants = ({**seed, "copy_kib": kib} for kib in reversed(choices["copy_kib"]) if kib <= seed["copy_kib"])
         return next(filter(is_legal, variants), None)
 
-    seeds = map(made_legal, (guess, default_tiles, default, *deep_streams, *neighbours(guess, choices)))
+    seeds = map(made_legal, (guess, default_tiles, default, *large_model_seeds, *neighbours(guess, choices)))
     return Space(choices, tuple(filter(None, seeds)), is_legal)
 
 
-def _deep_streams(config: dict[str, Any], choices: Choices, plateau_kib: int) -> Iterator[dict[str, Any]]:
-    """A large model polls seldom for the bytes that it reads, so the last of the bandwidth is worth the delay.
+def _full_bandwidth_seeds(config: dict[str, Any], choices: Choices, plateau_kib: int) -> Iterator[dict[str, Any]]:
+    """Yield seeds for large models, with the largest ring and enough bytes in flight for the full bandwidth.
 
-    That takes several changes at once, which single steps from the knee are slow to find.
+    A large model polls seldom for the bytes that it reads, so the last of the bandwidth is worth slower polls. Getting
+    there takes several changes at once, which single steps from the knee are slow to find.
     """
     in_flight = max(kib for kib in choices["in_flight_kib"] if kib <= plateau_kib)
     catch_up = next((kib for kib in choices["catch_up_kib"] if kib > in_flight), in_flight)
@@ -75,36 +79,41 @@ def _deep_streams(config: dict[str, Any], choices: Choices, plateau_kib: int) ->
 
 
 def _long_context_choices(placement: Placement, choices: Choices, default: Parameters, context: int) -> Choices:
-    """Values on one side of the context decode the reply's end alike, so the default has one rival at most."""
+    """Return the choices of `stream_positions` and `split_positions` that the timed reply can tell apart.
+
+    All values of `stream_positions` on the same side of the context decode the end of the reply in the same way, so at
+    most one value from the other side is tried besides the default.
+    """
     usual, starts = default["stream_positions"], choices["stream_positions"]
     last = context - 2  # the position whose step chooses the last token
     before, after = [at for at in starts if at <= last], [at for at in starts if at > last]
     if not HopperBackend.build(HopperBackend.default_config(placement), placement).plan.streamed_splits:
         return {"stream_positions": (usual,)}
-    if not after:  # the context is always streamed
+    if not after:  # the KV is streamed at every value
         return {"stream_positions": (usual,), "split_positions": (default["split_positions"],)}
-    rivals = after[:1] if usual in before else before[-1:]
-    return {"stream_positions": tuple(at for at in starts if at == usual or at in rivals)}
+    others = after[:1] if usual in before else before[-1:]
+    return {"stream_positions": tuple(at for at in starts if at == usual or at in others)}
 
 
-def portable_space(placement: Placement, probes: Measurements, context: int, reach: Reach | None = None) -> Space:
+def portable_space(placement: Placement, probes: Measurements, context: int, link: LinkCost | None = None) -> Space:
+    """Return the portable kernel's space, without the configs that keep too few bytes in flight."""
     default = PortableBackend.default_config(placement)
     choices, guess = _monokernel_start(
-        PortableBackend.name, portable.CHOICES, asdict(default), placement, probes, context, reach
+        PortableBackend.name, portable.CHOICES, asdict(default), placement, probes, context, link
     )
-    least_in_flight = 0.0
+    min_in_flight = 0.0
     if isinstance(probes.bandwidth, Bandwidth) and isinstance(probes.latency, Latency):
-        # By Little's law, each SM needs this many bytes under way. Idle latency is low, so no winner is pruned.
+        # By Little's law, each SM needs this many bytes in flight. The idle latency gives a low, and so safe, bound.
         latency_ns = probes.latency.curve[-1].idle_ns.median
         needed = probes.bandwidth.read_gb_per_s * latency_ns / placement.device.hardware.units
-        least_in_flight = min(needed, default.in_flight_bytes)
+        min_in_flight = min(needed, default.in_flight_bytes)
 
     def is_legal(parameters: Parameters) -> bool:
         if not PortableBackend.is_legal(parameters, placement):
             return False
-        return PortableBackend.config_type(**parameters).in_flight_bytes >= least_in_flight  # type: ignore[arg-type]
+        return PortableBackend.config_type(**parameters).in_flight_bytes >= min_in_flight  # type: ignore[arg-type]
 
-    # One step along an axis halves or doubles the bytes in flight. These hold as many, in other shapes.
+    # A step in one parameter halves or doubles the bytes in flight. These seeds keep the default's, in other shapes.
     axes = "warps", "tile_rows", "tile_width", "tiles_ahead"
     reshaped = (
         guess | dict(zip(axes, (warps, rows, width, ahead), strict=True))
@@ -122,17 +131,17 @@ def _monokernel_start(
     placement: Placement,
     probes: Measurements,
     context: int,
-    reach: Reach | None,
+    link: LinkCost | None,
 ) -> tuple[dict[str, tuple[Any, ...]], dict[str, Any]]:
-    """The legal values, less those that can't matter for this model, context and card; and a first guess."""
+    """Return the legal values that can matter for this model, context and GPU, and a first guess at the best config."""
     dims = placement.sharding.lane
-    programs = cta_count_choices(dims, placement.lane_units) if placement.device.is_gpu else (default["programs"],)
-    # Narrower tiles than these only multiply the polls, and wider ones are all padding.
+    ctas = cta_count_choices(dims, placement.lane_units) if placement.device.is_gpu else (default["programs"],)
+    # Narrower tiles than these only add polls, and wider ones only add padding.
     narrowest = min(dims.hidden // 2, 1024, default["tile_width"])
     widest = max(power_of_two_above(max(matrix.width for matrix in dims.matrices)), default["tile_width"])
     widths = (width for width in legal["tile_width"] if narrowest <= width <= widest)
-    reached = context if max(programs) >= 2 * dims.heads else 0
-    choices, guess = {**legal, "programs": programs}, dict(default)
+    reached = context if max(ctas) >= 2 * dims.heads else 0  # split-KV needs two CTAs for a head
+    choices, guess = {**legal, "programs": ctas}, dict(default)
     choices["tile_width"] = tuple(widths)
     choices["split_positions"] = tuple(
         at for at in legal["split_positions"] if at < reached or at == default["split_positions"]
@@ -146,23 +155,24 @@ def _monokernel_start(
     if costs:
         choices["protocol"] = tuple(dict.fromkeys(protocol for protocol, _ in _worth_trying(costs)))
         guess["protocol"], guess["copies"] = min(costs, key=costs.__getitem__)
-    return _with_lanes({name: choices[name] for name in default}, guess, placement, reach)
+    return _with_lanes({name: choices[name] for name in default}, guess, placement, link)
 
 
 def _with_lanes(
-    choices: Choices, guess: dict[str, Any], placement: Placement, reach: Reach | None
+    choices: Choices, guess: dict[str, Any], placement: Placement, link: LinkCost | None
 ) -> tuple[dict[str, tuple[Any, ...]], dict[str, Any]]:
-    """`reach` is that of the links between the placement's GPUs, if it has several."""
+    """Narrow `collective` and `grouped` to fit the sharding. `link` is the slowest link between its GPUs, if any."""
     sharding = placement.sharding
     collectives = choices["collective"] if may_relay(sharding) else (guess["collective"],)
-    if reach:
-        costs = reach.sum_costs_us(sharding)
+    if link:
+        costs = link.all_reduce_costs_us(sharding)
         collectives, guess = _worth_trying(costs), guess | {"collective": min(costs, key=costs.__getitem__)}
     may_group = sharding.local_lanes > 1 and max(choices["copies"]) > 1
     return {**choices, "collective": collectives, "grouped": choices["grouped"] if may_group else (False,)}, guess
 
 
-def torch_space(placement: Placement, probes: Measurements, context: int, reach: Reach | None = None) -> Space:
+def torch_space(placement: Placement, probes: Measurements, context: int, link: LinkCost | None = None) -> Space:
+    """Return the torch backend's space: the thread counts that the probes favour, and the compute dtypes."""
     spec, default = placement.spec, TorchBackend.default_config(placement)
     cores = placement.device.hardware.units
     most = min(thread_limit() or cores, cores)
@@ -186,11 +196,12 @@ SPACES = {HopperBackend.name: hopper_space, PortableBackend.name: portable_space
 
 
 def _worth_trying(costs: Mapping[Any, float]) -> tuple[Any, ...]:
-    return tuple(setting for setting, cost in costs.items() if cost <= _HOPELESS_RATIO * min(costs.values()))
+    """Return the settings that cost at most `_PRUNE_RATIO` times as much as the cheapest."""
+    return tuple(setting for setting, cost in costs.items() if cost <= _PRUNE_RATIO * min(costs.values()))
 
 
 def _copies_worth_trying(probes: Measurements) -> tuple[int, ...]:
-    """One for each chiplet too, if the probes saw some, and a page has a single home."""
+    """Return the choices of `copies`: 1, and the number of chiplets if a whole page can be placed near one."""
     locality = probes.locality
     if isinstance(locality, Locality) and (locality.granule_bytes or 0) >= 4 * PAGE_WORDS:
         return 1, len(locality.groups)
@@ -198,7 +209,7 @@ def _copies_worth_trying(probes: Measurements) -> tuple[int, ...]:
 
 
 def neighbours(config: Mapping[str, Any], choices: Choices) -> Iterator[dict[str, Any]]:
-    """One step along each axis, legal or not."""
+    """Yield every config, legal or not, that differs from `config` by one step in one parameter."""
     for name, values in choices.items():
         if config[name] in values:
             at = values.index(config[name])

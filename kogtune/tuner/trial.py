@@ -1,4 +1,4 @@
-"""One trial, inside the worker: check a config's logits, then time the real decode."""
+"""Runs one trial inside the worker process: checks a config's logits, then times real decoding."""
 
 from statistics import median
 
@@ -11,7 +11,7 @@ _CHECKED_POSITIONS = 16
 
 
 class TrialRunner:
-    """The model, loaded once for many trials."""
+    """Loads the model and computes its reference logits once, then runs one trial for each call."""
 
     def __init__(self, options: Options, workload: Workload) -> None:
         target = resolve(options)
@@ -22,14 +22,15 @@ class TrialRunner:
         self._prefilled = max(workload.context - _CHECKED_POSITIONS, 0)
         self._backend, weights = target.load()
         self._yardstick = Yardstick.measure(spec, weights, self._token_ids, self._prefilled)
-        self._replies: dict[object, list[int]] = {}  # of the configs whose logits were right
+        self._replies: dict[object, list[int]] = {}  # the first reply of each config that passed the check
 
     def __call__(self, parameters: Parameters, runs: int) -> Trial:
+        """Check the config's logits if it is new, then time `runs` replies, which must all be identical."""
         context = self._workload.context
         config = self._backend.config_type(**parameters)
         self._backend.configure(config)
         if self._backend.config != config:
-            return Trial(parameters, context, "crashed", detail="its buffers couldn't be placed")
+            return Trial(parameters, context, "crashed", detail="the config's buffers couldn't be placed")
         if config not in self._replies:
             logits = self._backend.logits(self._token_ids, self._prefilled)  # also the warm-up
             if problem := self._yardstick.problem(logits):

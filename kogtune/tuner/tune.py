@@ -1,4 +1,4 @@
-"""A whole tuning: probe, search, confirm, store."""
+"""Tunes a model from start to end: probes the device, searches, confirms the winner and stores it."""
 
 import logging
 import time
@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 from kogtune.bench.workload import Workload
-from kogtune.db.lookup import pins
 from kogtune.db.records import Parameters, Trial, Tuning
 from kogtune.db.store import Store
 from kogtune.durations import roughly
@@ -22,32 +21,34 @@ from kogtune.probes.results import Bandwidth, Measurements
 from kogtune.probing import stored_or_probed, stored_or_probed_links
 from kogtune.tuner import confirm
 from kogtune.tuner.executor import LocalExecutor
-from kogtune.tuner.pins import release_command
-from kogtune.tuner.search import Search, identity
+from kogtune.tuner.multi_gpu import LinkMatrix, promising_placements
+from kogtune.tuner.pins import refuse_if_pinned
+from kogtune.tuner.search import Search, config_key
 from kogtune.tuner.space import SPACES
-from kogtune.tuner.spreading import LinkMatrix, promising_placements
 from kogtune.tuner.trial import TrialRunner
 
 log = logging.getLogger("kogtune")
 
 _GPU_WORKLOAD, _CPU_WORKLOAD = Workload(32, 128), Workload(32, 16)
-_LEAST_CONTEXT = 4
-_MAX_BATCH = 12  # a batch is proposed before any of its results are known
+_MIN_CONTEXT = 4
+_MAX_BATCH = 12  # kept small, because a whole batch is proposed before any of its results are known
 _FINALISTS = 3
 _INTERPRETER_GB_PER_S = 0.005
 
-# Told the stage, how much of it is done out of how much, and the best tokens/s so far.
+# Called with the stage's name, its finished and total steps, and the best tokens/s so far.
 Progress = Callable[[str, int, int, float | None], None]
-MakeRig = Callable[[Options, Workload], TrialRunner]
+MakeRunner = Callable[[Options, Workload], TrialRunner]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TuneResult:
+    """The stored winner of one run of `tune`, and what the run did."""
+
     tuning: Tuning
-    devices: list[str]  # the address of each shard's
-    promoted: bool  # the winner is not the config that it was up against
-    trials: int  # configs tried for this key and context, by earlier runs too
-    new_trials: dict[str, int]  # this run's, by outcome
+    devices: list[str]  # the address of each rank's device
+    promoted: bool  # whether the winner replaced the config that was in use
+    trials: int  # configs tried for this key and context, including those of earlier runs
+    new_trials: dict[str, int]  # this run's trials, counted by outcome
 
 
 def tune(
@@ -57,13 +58,14 @@ def tune(
     budget_s: float,
     context: int | None,
     progress: Progress | None,
-    make_rig: MakeRig = TrialRunner,
+    make_runner: MakeRunner = TrialRunner,
     resume: bool = False,
-) -> Outcome:
-    """Try up to `trials` new configs, until `budget_s` has passed. Each is stored as it ends.
+) -> TuneResult:
+    """Try up to `trials` new configs within `budget_s`, then confirm and store the winner.
 
-    `options` are one of the `contestants`. If they have `layers`, the trials are that smaller model's, and the winner
-    is the whole one's. With `resume`, the trials since the last winner count towards `trials`.
+    Each trial is stored as it ends. `options` come from `options_to_tune`. If they set `layers`, the trials run on that
+    smaller model and are stored under its key, but the winner is stored for the whole model. With `resume`, the trials
+    stored since the last winner count towards `trials`.
     """
     whole = Tunings(_resolve(replace(options, layers=None), context, check_memory=not options.layers), store).target
     whole, options = replace(whole, candidates=(whole.backend,)), replace(options, backend=whole.backend.name)
@@ -72,27 +74,28 @@ def tune(
     target.source.check(placement.spec)
     store.check_writable()
     key, winners_key = target.key(workload.context), whole.key(workload.context)
-    _refuse_if_pinned(store, whole, workload.context)
+    refuse_if_pinned(store, whole, workload.context)
     search, probes = _resumed_search(target, workload, store)
     since = next((dated.recorded_at for dated in store.all_tunings() if dated.record.key == winners_key), None)
     recent = [trial for trial in store.trials(key, after=since) if trial.context == workload.context]
     outcomes: Counter[str] = Counter()
 
-    def keep(trial: Trial) -> None:
+    def record(trial: Trial) -> None:
         store.add_trial(key, trial)
         search.tell(trial)
         recent.append(trial)
         outcomes[trial.outcome] += 1
 
-    with _lab(partial(make_rig, replace(options, max_context=workload.context)), target, workload, probes) as executor:
-        _explore(search, executor, trials - resume * len(recent), budget_s, keep, progress)
+    runner_options = replace(options, max_context=workload.context)
+    with _executor(partial(make_runner, runner_options), target, workload, probes) as executor:
+        _run_search(search, executor, trials - resume * len(recent), budget_s, record, progress)
         default = asdict(target.backend.default_config(placement))
         incumbent = asdict(Tunings(whole, store).choose(workload.context).config)
-        # If the card has slowed, older trials keep the lead unfairly. So the best of the recent ones races too.
-        leaders = *search.leaders(_FINALISTS), *search.leaders(1, among=recent)
-        challengers = [default, *(trial.config for trial in leaders)]
-        _announce_confirmation([incumbent, *challengers], leaders, workload)
-        winner, contenders = _confirm(incumbent, challengers, executor, keep, progress)
+        # If the GPU has slowed down, older trials look unfairly fast. So the best recent trial is a finalist too.
+        fastest = *search.best_trials(_FINALISTS), *search.best_trials(1, among=recent)
+        challengers = [default, *(trial.config for trial in fastest)]
+        _announce_confirmation([incumbent, *challengers], fastest, workload)
+        winner, timed = _confirm(incumbent, challengers, executor, record, progress)
     if options.layers and (build_for := gpu_builder(whole.backend, whole.placement)):
         build_for(winner.config).compile()
 
@@ -101,20 +104,24 @@ def tune(
         config=winner.config,
         context=workload.context,
         tokens_per_s=winner.tokens_per_s,
-        default_tokens_per_s=next((it.tokens_per_s for it in contenders if it.config == default), None),
+        default_tokens_per_s=next((it.tokens_per_s for it in timed if it.config == default), None),
         driver=placement.device.driver,
         model_name=target.source.name.encode(errors="replace").decode(),  # a path may hold bytes that aren't text
         devices=tuple(device.uuid for device in placement.devices),
         layers=options.layers,
     )
     with store.transaction():
-        _refuse_if_pinned(store, whole, workload.context)
+        refuse_if_pinned(store, whole, workload.context)
         store.add_tuning(tuning)
-    return Outcome(tuning, placement.addresses, winner.config != incumbent, search.tried, dict(outcomes))
+    return TuneResult(tuning, placement.addresses, winner.config != incumbent, search.tried, dict(outcomes))
 
 
-def contestants(options: Options, store: Store, context: int | None, compare: bool) -> list[Options]:
-    """What to tune: each promising placement if the devices are open, and with `compare` each backend that can run."""
+def options_to_tune(options: Options, store: Store, context: int | None, compare: bool) -> list[Options]:
+    """Return the options for each search to run.
+
+    There is one for each promising placement with `--devices auto`, and with `compare` one for each backend that can
+    run there.
+    """
     if compare and options.backend is not None:
         raise KogtuneError("--compare tunes every backend that can run, so leave out --backend")
     if not compare and not options.devices_are_open:
@@ -130,8 +137,8 @@ def contestants(options: Options, store: Store, context: int | None, compare: bo
     ]
 
 
-def in_use(options: Options, store: Store) -> tuple[str, list[str]]:
-    """The backend and devices that an engine takes."""
+def engine_choice(options: Options, store: Store) -> tuple[str, list[str]]:
+    """Return the backend and devices that an engine with these options would use."""
     target = Tunings(resolve(options, check_memory=False), store).target
     return target.backend.name, target.placement.addresses
 
@@ -140,88 +147,83 @@ def _resolve(options: Options, context: int | None, check_memory: bool = True) -
     return resolve(replace(options, max_context=options.max_context or context or _GPU_WORKLOAD.context), check_memory)
 
 
-def _refuse_if_pinned(store: Store, target: Target, context: int) -> None:
-    key = target.key(context)
-    if pins(store.current_tunings(key.model), key):
-        command = release_command(target.options, store, context)
-        raise KogtuneError(f"its config for the context range {key.context_range} is pinned; run `{command}`")
-
-
 def _resumed_search(target: Target, workload: Workload, store: Store) -> tuple[Search, Measurements]:
+    """Return a search that knows the stored trials of this key and context, and the probe that it is based on."""
     placement, key = target.placement, target.key(workload.context)
     probes = stored_or_probed(placement.device, store)
-    reach = LinkMatrix(stored_or_probed_links(placement.distinct_devices, store)).among(placement.devices)
+    link = LinkMatrix(stored_or_probed_links(placement.distinct_devices, store)).worst_link(placement.devices)
     history = [trial for trial in store.trials(key) if trial.context == workload.context]
-    return Search(SPACES[key.backend](placement, probes, workload.context, reach), history), probes
+    return Search(SPACES[key.backend](placement, probes, workload.context, link), history), probes
 
 
-def _explore(
+def _run_search(
     search: Search,
     executor: LocalExecutor,
     trials: int,
     budget_s: float,
-    keep: Callable[[Trial], None],
+    record: Callable[[Trial], None],
     progress: Progress,
 ) -> None:
     done, deadline = 0, time.monotonic() + budget_s
     progress("Searching", done, trials, None)
     while batch := search.ask(min(executor.batch_size, trials - done)):
         for trial in executor.try_batch(batch):
-            keep(trial)
+            record(trial)
             done += 1
-            progress("Searching", done, trials, next((best.tokens_per_s for best in search.leaders(1)), None))
+            progress("Searching", done, trials, next((best.tokens_per_s for best in search.best_trials(1)), None))
             if time.monotonic() >= deadline:
                 return
 
 
-def _announce_confirmation(finalists: list[Parameters], leaders: Sequence[Trial], workload: Workload) -> None:
-    """On a slow device it takes longer than a short budget, which would otherwise look ignored."""
-    runs = confirm.ROUNDS * len(set(map(identity, finalists)))
-    fastest = max((trial.tokens_per_s or 0 for trial in leaders), default=0)
-    at_least = f", and takes {roughly(max(runs * workload.new_tokens / fastest, 1))} or more" if fastest else ""
-    log.info("The search is over. Confirming the winner in %d runs is outside --budget%s.", runs, at_least)
+def _announce_confirmation(finalists: list[Parameters], trials: Sequence[Trial], workload: Workload) -> None:
+    """Log how long the confirmation will take, or on a slow device a short --budget would seem to be ignored."""
+    runs = confirm.ROUNDS * len(set(map(config_key, finalists)))
+    fastest = max((trial.tokens_per_s or 0 for trial in trials), default=0)
+    at_least = f", which will take at least {roughly(max(runs * workload.new_tokens / fastest, 1))}" if fastest else ""
+    log.info("The search is done. Confirming the winner in %d runs%s. That time is outside --budget.", runs, at_least)
 
 
 def _confirm(
     incumbent: Parameters,
     challengers: list[Parameters],
     executor: LocalExecutor,
-    keep: Callable[[Trial], None],
+    record: Callable[[Trial], None],
     progress: Progress,
-) -> tuple[confirm.Contender, list[confirm.Contender]]:
-    """The winner, and every finalist that ran well."""
+) -> tuple[confirm.Finalist, list[confirm.Finalist]]:
+    """Time the finalists again. Return the winner, and every finalist that ran without a failure."""
     finalists, results = [incumbent, *challengers], list[Trial]()
-    first_race = confirm.ROUNDS * len(set(map(identity, finalists)))
+    first_runs = confirm.ROUNDS * len(set(map(config_key, finalists)))
 
     def run(config: Parameters) -> Trial:
         results.append(trial := executor.run(config))
         if trial.outcome != "ok":
-            keep(trial)
+            record(trial)
         done = len(results)
-        progress("Confirming", done, first_race + (done > first_race) * 2 * confirm.REMATCH_ROUNDS, None)
+        progress("Confirming", done, first_runs + (done > first_runs) * 2 * confirm.RETEST_ROUNDS, None)
         return trial
 
-    if not (contenders := confirm.race(finalists, run)):
-        raise KogtuneError(f"no config works; the last one was {results[-1].outcome}: {results[-1].detail}")
-    return confirm.pick(contenders, incumbent, run), contenders
+    if not (timed := confirm.time_interleaved(finalists, run)):
+        raise KogtuneError(f"no config works; the last trial ended as {results[-1].outcome}: {results[-1].detail}")
+    return confirm.pick_winner(timed, incumbent, run), timed
 
 
 def workload_for(target: Target, context: int | None) -> Workload:
+    """Return the request that trials time, which ends at `context`, or at the default context if that is None."""
     usual = _GPU_WORKLOAD if target.placement.device.is_gpu else _CPU_WORKLOAD
     context = context or min(usual.context, target.placement.max_context)
-    if context < _LEAST_CONTEXT:
-        raise KogtuneError(f"a context of {context} is too short to time; use at least {_LEAST_CONTEXT}")
+    if context < _MIN_CONTEXT:
+        raise KogtuneError(f"a context of {context} is too short to time; use at least {_MIN_CONTEXT}")
     target.require_context(context, f"--context {context}")
     new_tokens = min(usual.new_tokens, context - 1)
     return Workload(context - new_tokens, new_tokens)
 
 
-def _lab(
-    make_rig: Callable[[Workload], TrialRunner], target: Target, workload: Workload, probes: Measurements
+def _executor(
+    make_runner: Callable[[Workload], TrialRunner], target: Target, workload: Workload, probes: Measurements
 ) -> LocalExecutor:
     build_for = gpu_builder(target.backend, target.placement)
     return LocalExecutor(
-        make_rig=partial(make_rig, workload),
+        make_runner=partial(make_runner, workload),
         build_for=build_for,
         context=workload.context,
         timeout_s=_trial_timeout_s(target, workload, probes),
@@ -230,7 +232,7 @@ def _lab(
 
 
 def _trial_timeout_s(target: Target, workload: Workload, probes: Measurements) -> float:
-    """A minute, and ten times what a trial's three requests should take at the measured bandwidth."""
+    """Return a minute plus ten times what a trial's three requests should take at the probed bandwidth."""
     prefill_speedup = 64 if target.placement.device.is_gpu else 1
     passes = 3 * (workload.new_tokens + workload.prompt_tokens / prefill_speedup)
     gb_per_s = probes.bandwidth.read_gb_per_s if isinstance(probes.bandwidth, Bandwidth) else 1.0

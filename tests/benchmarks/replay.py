@@ -14,7 +14,7 @@ from kogtune.engine.loader.shapes import SHAPES
 from kogtune.engine.model.families import read_spec
 from kogtune.engine.parallel.placement import Placement
 from kogtune.probes.results import Skipped
-from kogtune.tuner.search import Search, identity
+from kogtune.tuner.search import Search, config_key
 from kogtune.tuner.space import Space, hopper_space
 from tests.support import recorded
 
@@ -34,7 +34,7 @@ class Grid:
         self.placement, self.context = placement_of(shape), timed["context"]
         self.default = asdict(HopperBackend.default_config(self.placement))
         self.speeds = {
-            identity(self.default | dict(zip(timed["columns"][:-1], row, strict=True))): speed
+            config_key(self.default | dict(zip(timed["columns"][:-1], row, strict=True))): speed
             for *row, speed in timed["rows"]
         }
 
@@ -44,13 +44,13 @@ class Grid:
         choices = {
             name: tuple(value for value in values if (name, value) in seen) for name, values in space.choices.items()
         }
-        return Space(choices, space.seeds, lambda config: identity(config) in self.speeds)
+        return Space(choices, space.seeds, lambda config: config_key(config) in self.speeds)
 
     def replay(self, search, count, batch=4, fails=lambda config: False):
         trials = []
         while configs := search.ask(min(batch, count - len(trials))):
             for config in configs:
-                result = ("crashed",) if fails(config) else ("ok", self.speeds[identity(config)])
+                result = ("crashed",) if fails(config) else ("ok", self.speeds[config_key(config)])
                 trials.append(Trial(config, self.context, *result))
                 search.tell(trials[-1])
         return trials

@@ -1,4 +1,4 @@
-"""The daemon with real processes: engines, jobs, signals and kills."""
+"""The daemon, tested with real processes: engines, jobs, signals and kills."""
 
 import errno
 import logging
@@ -22,12 +22,12 @@ import torch
 
 from kogtune import Engine
 from kogtune.cli.daemon import _ServiceLog
-from kogtune.daemon import jobs, loop, reporter
-from kogtune.daemon.due_jobs import Want
-from kogtune.daemon.job_process import Void
+from kogtune.daemon import jobs, loop, publisher
+from kogtune.daemon.due_jobs import Deployment
+from kogtune.daemon.job_process import Preempted
+from kogtune.daemon.monitor import DeviceMonitor
 from kogtune.daemon.settings import Settings
 from kogtune.daemon.survey import survey
-from kogtune.daemon.watch import Watch
 from kogtune.db.file import reading
 from kogtune.db.records import Trial, Tuning
 from kogtune.db.store import Store
@@ -73,7 +73,7 @@ def is_idle(running):
     return (status := running.status()) and status.doing == "idle"
 
 
-def tuning_under_way(running):
+def is_tuning(running):
     return (
         DeviceLocks(Store().folder).shows(LockKind.JOB)
         and running.status().doing.startswith("tune")
@@ -81,7 +81,7 @@ def tuning_under_way(running):
     )
 
 
-def test_an_engine_starts_untuned_takes_the_device_back_and_moves_to_the_daemons_config(model, device, config):
+def test_an_untuned_engine_preempts_the_job_and_later_switches_to_its_winner(model, device, config):
     engine = Engine(folder := model("llama2"), device)
 
     def request():
@@ -90,13 +90,13 @@ def test_an_engine_starts_untuned_takes_the_device_back_and_moves_to_the_daemons
         return reply
 
     assert request().config_source == "default"
-    gainful = (
+    slowed_bfloat16 = (
         os.environ | {"PYTHONPATH": str(Path(__file__).parents[1] / "support/slow_bfloat16")}
         if device == "cpu"
         else None
     )
-    with daemon("--config", config("quiet = 0.2\ntrials = 12"), env=gainful) as running:
-        running.until(lambda: tuning_under_way(running))
+    with daemon("--config", config("quiet = 0.2\ntrials = 12"), env=slowed_bfloat16) as running:
+        running.until(lambda: is_tuning(running))
         workers = running.workers()
         request()
         running.until(lambda: running.status().jobs["void"])
@@ -114,26 +114,26 @@ def test_an_engine_starts_untuned_takes_the_device_back_and_moves_to_the_daemons
         print(running.log())
 
 
-def test_kill_9_at_random_moments_leaves_a_whole_store_no_orphan_and_searches_that_resume(model, config, probed):
-    """Each context range and dtype is a search of its own, so that there is work for many kills."""
+def test_kill_9_at_random_moments_keeps_the_store_intact_leaves_no_worker_and_resumes(model, config, probed):
+    """Each model, context range and dtype is a separate search. More kills use more, so that work remains."""
     dtypes, contexts = ("bfloat16", "float16")[: 1 + (KILLS > 9)], [48, 1030][: 1 + (KILLS > 9)]
     names = ["llama3", "llama2", "qwen3", "qwen2", "mistral"][: 1 + KILLS // 10]
     models = (
         f"{{model='{model(name)}',device='cpu',dtype='{it}',contexts={contexts}}}" for name in names for it in dtypes
     )
-    settings, chance, kept = config(f"models = [{','.join(models)}]"), random.Random(0), []
+    settings, rng, kept = config(f"models = [{','.join(models)}]"), random.Random(0), []
 
     for _ in range(KILLS):
         with daemon("--config", settings) as running:
-            if chance.random() < 0.4:  # while it starts, surveys or loads
-                time.sleep(chance.uniform(0, 6))
-            else:  # among its trials and writes
+            if rng.random() < 0.4:  # while it starts, surveys or loads
+                time.sleep(rng.uniform(0, 6))
+            else:  # while it runs and stores trials
                 running.until(lambda kept=kept: len(trials()) > len(kept) or is_idle(running))
-                time.sleep(chance.uniform(0, 0.3))
+                time.sleep(rng.uniform(0, 0.3))
             running.process.send_signal(signal.SIGSTOP)  # so that it starts no worker after we have listed them
             workers = running.workers()
         assert ended(workers)
-        Store().check_writable()  # which reads every block
+        Store().check_writable()  # this reads every block
         assert trials()[: len(kept)] == kept
         kept = trials()
     assert kept
@@ -145,7 +145,7 @@ def test_kill_9_at_random_moments_leaves_a_whole_store_no_orphan_and_searches_th
     assert len(Store().current_tunings()) == len(names) * len(dtypes) * len(contexts)
 
 
-def test_operating_it(model, config, db, kogtune, kogtune_json, probed):
+def test_status_metrics_reload_and_shutdown_of_a_running_daemon(model, config, db, kogtune, kogtune_json, probed):
     with socket.create_server(("127.0.0.1", 0)) as finder:
         port = finder.getsockname()[1]
     settings, request = config(f"metrics_port = {port}"), DeviceLocks(Store().folder, "cpu")
@@ -165,16 +165,16 @@ def test_operating_it(model, config, db, kogtune, kogtune_json, probed):
             reload(f"metrics_port = {port}\nmodels = [{{model='{model('tiny')}', device='cpu'}}]", "Reloaded")
             running.until_all("waiting")
             found = kogtune_json("status")
-            [line] = found["items"]
-            assert (found["pid"], line["trigger"]) == (running.process.pid, "untuned")
+            [job] = found["items"]
+            assert (found["pid"], job["trigger"]) == (running.process.pid, "untuned")
             assert "waiting: it has no tuning; an engine is serving a request" in kogtune("status").stdout
 
             reload("metrics_prot = 1", "error: Keeping the old settings")
             assert 'kogtune_due{trigger="untuned"} 1.0' in metrics()
-            assert running.status().items[0].subject == line["subject"]
+            assert running.status().items[0].subject == job["subject"]
         assert not any("libtorch" in area.path for area in psutil.Process(running.process.pid).memory_maps())
 
-        running.until(lambda: tuning_under_way(running))
+        running.until(lambda: is_tuning(running))
         workers = running.workers()
         running.process.terminate()
         assert running.process.wait() == 0
@@ -197,14 +197,14 @@ def test_a_full_disk_in_a_job_is_a_clear_failure_that_backs_off_and_loses_nothin
         assert (status.jobs["failed"], db.read_bytes()) == (1, before)
 
 
-def test_a_folder_that_appears_after_the_start_is_taken_up(model, config, tmp_path, probed):
+def test_a_model_folder_that_appears_after_the_start_is_found(model, config, tmp_path, probed):
     settings = config("models = [{model='mounted/later', device='cpu'}]")
-    offline = os.environ | {"HF_HUB_OFFLINE": "1"}  # until it exists, its name reads as a Hugging Face id
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}  # until the folder exists, its name is taken for a Hub id
     with DeviceLocks(Store().folder, "cpu").busy(), daemon("--config", settings, env=offline) as running:
         running.until_all("failed")
         shutil.copytree(model("tiny"), tmp_path / "mounted/later")
-        [item] = running.until_all("waiting").items
-        assert item.trigger == "untuned"
+        [job] = running.until_all("waiting").items
+        assert job.trigger == "untuned"
 
 
 def test_an_unwritable_store_is_refused_at_the_start(kogtune, db, probed):
@@ -230,59 +230,59 @@ def test_status_with_no_daemon_says_what_is_due(model, config, kogtune_json):
     target = resolve(Options(model("tiny"), "cpu"))
     Store().add_tuning(Tuning(target.key(48), {"threads": 1, "compute_dtype": "bfloat16"}, 48, 2.0, 1.0, "older"))
     found = kogtune_json("status", "--config", config(f"models = [{{model='{model('tiny')}', device='cpu'}}]"))
-    assert [(line["trigger"], line["waiting"]) for line in found["items"][-2:]] == [
+    assert [(job["trigger"], job["waiting"]) for job in found["items"][-2:]] == [
         ("hardware", "no daemon is running"),
         ("driver", "no daemon is running"),
     ]
 
 
 def test_a_search_on_fewer_layers_resumes_and_its_winner_serves_the_whole_model(edited, kogtune_json, probed):
-    folder = edited("llama2", num_hidden_layers=5)  # it has the weights of two, which the search doesn't read
-    [finding] = survey([Want(str(folder), "cpu")], Store()).findings.values()
-    assert list(finding.needed_bytes) == [None, 4, 2]
-    assert list(finding.needed_bytes.values()) == sorted(set(finding.needed_bytes.values()), reverse=True)
-    cut_key = resolve(Options(folder, "cpu", layers=2)).key(48)
-    Store().add_trial(cut_key, earlier := Trial({"threads": 1, "compute_dtype": "bfloat16"}, 48, "ok", 1.0))
-    lease = Watch(Store().folder, finding.devices).lease(processes=2)
-    assert "on 2 layers" in jobs.tune(Store().path, lease, finding.want, 2, Settings(trials=2)).detail
-    assert (Store().trials(finding.key), Store().trials(cut_key)[:-1]) == ([], [earlier])
+    folder = edited("llama2", num_hidden_layers=5)  # it has weights for 2 layers, but the search uses random ones
+    [state] = survey([Deployment(str(folder), "cpu")], Store()).states.values()
+    assert list(state.needed_bytes) == [None, 4, 2]
+    assert list(state.needed_bytes.values()) == sorted(set(state.needed_bytes.values()), reverse=True)
+    two_layer_key = resolve(Options(folder, "cpu", layers=2)).key(48)
+    Store().add_trial(two_layer_key, earlier := Trial({"threads": 1, "compute_dtype": "bfloat16"}, 48, "ok", 1.0))
+    lease = DeviceMonitor(Store().folder, state.devices).lease(processes=2)
+    assert "on 2 layers" in jobs.tune(Store().path, lease, state.deployment, 2, Settings(trials=2)).detail
+    assert (Store().trials(state.key), Store().trials(two_layer_key)[:-1]) == ([], [earlier])
     found = kogtune_json("lookup", folder, "--device", "cpu")
     assert (found["source"], found["reason"][-22:]) == ("tuned", "48, on 2 of its layers")
 
 
-def test_a_job_that_is_cut_short_with_nothing_kept_waits_longer_each_time(model, monkeypatch, probed):
+def test_a_job_that_is_preempted_before_storing_anything_backs_off(model, monkeypatch, probed):
     settings = Settings(models=[{"model": str(model("tiny")), "device": "cpu"}], quiet=100)
     clock, tries = SimpleNamespace(monotonic=lambda: clock.now, time=time.time, process_time=time.process_time), []
 
-    def process(_daemon, _disturbance, _timeout_s, function, *arguments):
-        return survey(*arguments) if function == "survey.survey" else Void("an engine was at work")
+    def run_in_process(_daemon, _preemption, _timeout_s, function, *arguments):
+        return survey(*arguments) if function == "survey.survey" else Preempted("an engine became busy")
 
     monkeypatch.setattr(loop, "time", clock)
-    monkeypatch.setattr(loop.Daemon, "_await", process)
+    monkeypatch.setattr(loop.Daemon, "_run_in_process", run_in_process)
     with loop.Daemon(Store(), lambda: settings) as running:
         for clock.now in range(0, 3000, 50):
             tries += [clock.now] * (running.cycle() == 0)
-        assert "cut short" in running._reporter.status.items[0].waiting
+        assert "preempted before it stored" in running._publisher.status.items[0].waiting
     assert tries == [0, 100, 300, 700, 1500, 2400]
 
 
-def test_once_puts_off_what_must_wait_and_that_is_no_failure(model, config, kogtune_json, monkeypatch, probed):
-    monkeypatch.setattr(loop.Daemon, "_await", lambda _daemon, _check, _timeout_s, _name, *given: survey(*given))
+def test_once_succeeds_when_a_job_only_has_to_wait(model, config, kogtune_json, monkeypatch, probed):
+    monkeypatch.setattr(loop.Daemon, "_run_in_process", lambda _self, _check, _timeout_s, _name, *rest: survey(*rest))
     monkeypatch.setattr(loop, "_COOLING_S", 0)
     with DeviceLocks(Store().folder, "cpu").busy():
         named = "--model", model("tiny"), "--device", "cpu"
-        [line] = kogtune_json("daemon", "--once", "--config", config("quiet = 0.1"), *named)["items"]
-    assert (line["state"], line["waiting"]) == ("waiting", "an engine is serving a request")
+        [job] = kogtune_json("daemon", "--once", "--config", config("quiet = 0.1"), *named)["items"]
+    assert (job["state"], job["waiting"]) == ("waiting", "an engine is serving a request")
 
 
-def test_a_survey_asks_the_hub_nothing_about_a_model_that_is_cached(model, monkeypatch, tmp_path):
+def test_a_survey_does_not_contact_the_hub_for_a_cached_model(model, monkeypatch, tmp_path):
     cached = tmp_path / "models--an--id"
     shutil.copytree(model("tiny"), cached / "snapshots" / "abc")
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text("abc")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("asked the Hub"))
-    assert len(survey([Want("an/id", "cpu")], Store()).findings) == 1
+    assert len(survey([Deployment("an/id", "cpu")], Store()).states) == 1
 
 
 def test_a_status_that_cannot_be_written_is_logged_once_and_leaves_no_stale_one(monkeypatch, caplog, warnings):
@@ -290,11 +290,11 @@ def test_a_status_that_cannot_be_written_is_logged_once_and_leaves_no_stale_one(
         raise OSError(errno.ENOSPC, "No space left on device")
 
     Store().folder.mkdir()
-    telling = reporter.Reporter(Store().folder)
-    telling.show("first", [])
-    monkeypatch.setattr(reporter, "publish", full)
-    telling.show("second", [])
-    telling.show("third", [])
+    status_publisher = publisher.StatusPublisher(Store().folder)
+    status_publisher.show("first", [])
+    monkeypatch.setattr(publisher, "publish", full)
+    status_publisher.show("second", [])
+    status_publisher.show("third", [])
     assert ["No space left" in entry.getMessage() for entry in caplog.records] == [True]
     assert not list(Store().folder.iterdir())
 
@@ -308,7 +308,7 @@ def test_under_journald_a_record_is_one_line_with_its_priority_and_no_time(monke
 
 
 @pytest.mark.gpu
-def test_beside_an_engine_that_fills_the_gpu_it_tunes_fewer_layers_and_gives_way_to_a_tenant(config, probed):
+def test_on_a_nearly_full_gpu_the_daemon_tunes_fewer_layers_and_yields_to_another_process(config, probed):
     engine = Engine("shape:qwen3-1.7b", max_context=1024)
     ids, default, weights = list(range(24)), engine._backend.config, engine._backend._model.ranks[0].weights
     yardstick = Yardstick.measure(engine._target.placement.spec, [weights], ids, prefilled=0)
@@ -316,16 +316,16 @@ def test_beside_an_engine_that_fills_the_gpu_it_tunes_fewer_layers_and_gives_way
     ballast = torch.empty(torch.cuda.mem_get_info()[0] - (15 << 29), dtype=torch.uint8, device="cuda")
     holds = [sys.executable, "-c", "import torch; print(flush=True); input(); torch.zeros(1, device='cuda'); input()"]
     with (
-        subprocess.Popen(holds, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as tenant,
+        subprocess.Popen(holds, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other_process,
         daemon("--config", config("quiet = 0.2\ntrials = 12")) as running,
     ):
-        tenant.stdout.readline()
-        running.until(lambda: tuning_under_way(running) and trials())
-        tenant.stdin.write(b"\n")
-        tenant.stdin.flush()
+        other_process.stdout.readline()
+        running.until(lambda: is_tuning(running) and trials())
+        other_process.stdin.write(b"\n")
+        other_process.stdin.flush()
         assert "held by another process" in running.until_all("waiting").items[0].waiting
         assert running.status().jobs["void"] == 1
-        tenant.kill()
+        other_process.kill()
         running.until(lambda: ": done; " in running.log())
         running.until(lambda: engine.generate(ids, 64).config_source == "tuned", period_s=0)
         print(log := running.log())

@@ -1,4 +1,4 @@
-"""What makes a probe or a tuning due, and what doesn't."""
+"""Which conditions make a probe or a tuning due."""
 
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kogtune.daemon.backoff import Backoff
-from kogtune.daemon.due_jobs import Finding, Survey, Want, due_jobs, wants
+from kogtune.daemon.due_jobs import Deployment, DeploymentState, Survey, deployments, plan_jobs
 from kogtune.daemon.settings import Model, Settings
 from kogtune.db.records import Key, Tuning, context_range
 from kogtune.engine.tuning.usage_reports import Sample, UsageReport
@@ -17,15 +17,15 @@ from kogtune.probes.readings import Locator
 HOUR, DAY = 3600, 86400
 THEN = datetime(2026, 1, 1)
 TUNED_AT = THEN.replace(tzinfo=UTC).timestamp()
-GPU, WANT = Locator("cuda:0", "u"), Want("m", devices="cuda:0")
+GPU, DEPLOYMENT = Locator("cuda:0", "u"), Deployment("m", devices="cuda:0")
 KEY = Key("sm_90", "h", "m", "bfloat16", "1k", "hopper", "k")
 TUNING = Tuning(KEY, {"warps": 4}, 160, 1000.0, 900.0, "580", measured_at=THEN)
 
 
-def verdict(tuning=TUNING, samples=(), age_s=DAY):
-    survey = Survey((), {WANT: Finding(WANT, KEY, (GPU,), "580", tuning, {None: 1})}, {})
-    [item] = due_jobs(survey, {WANT: samples}, Settings(), TUNED_AT + age_s)
-    return item.trigger, item.reason
+def trigger_for(tuning=TUNING, samples=(), age_s=DAY):
+    survey = Survey((), {DEPLOYMENT: DeploymentState(DEPLOYMENT, KEY, (GPU,), "580", tuning, {None: 1})}, {})
+    [job] = plan_jobs(survey, {DEPLOYMENT: samples}, Settings(), TUNED_AT + age_s)
+    return job.trigger, job.reason
 
 
 def keyed(**changes):
@@ -57,8 +57,8 @@ def replies(count=8, tokens_per_s=850.0, start=1, **changes):
         ({"tuning": replace(keyed(context_range="8k"), pinned=True)}, "untuned", "another context range"),
     ],
 )
-def test_each_trigger(case, trigger, reason):
-    found = verdict(**case)
+def test_each_condition_gives_its_trigger_and_reason(case, trigger, reason):
+    found = trigger_for(**case)
     assert found[0] == trigger
     assert reason in found[1]
 
@@ -76,44 +76,44 @@ def test_each_trigger(case, trigger, reason):
     ],
     ids=["brief", "slight", "over", "longer context", "other config", "before the tuning", "timed on fewer layers"],
 )
-def test_what_is_no_sustained_drop_at_a_like_context(case):
-    assert verdict(**case) == (None, "up to date")
+def test_only_a_sustained_drop_at_a_similar_context_triggers_a_retune(case):
+    assert trigger_for(**case) == (None, "up to date")
 
 
 def test_probes_come_first_and_an_engines_speeds_count_for_the_operators_model():
-    engines = Want("the same, by another name", uuids=("u",))
-    finding = Finding(WANT, KEY, (GPU,), "580", TUNING, {None: 1})
-    survey = Survey((GPU,), {WANT: finding, engines: finding}, {})
-    items = due_jobs(survey, {WANT: (), engines: replies()}, Settings(), TUNED_AT + DAY)
-    assert [(item.subject, item.trigger) for item in items] == [
+    engines = Deployment("the same, by another name", uuids=("u",))
+    state = DeploymentState(DEPLOYMENT, KEY, (GPU,), "580", TUNING, {None: 1})
+    survey = Survey((GPU,), {DEPLOYMENT: state, engines: state}, {})
+    jobs = plan_jobs(survey, {DEPLOYMENT: (), engines: replies()}, Settings(), TUNED_AT + DAY)
+    assert [(job.subject, job.trigger) for job in jobs] == [
         ("probe cuda:0", "hardware"),
         ("tune m (hopper, bfloat16, 1k) on cuda:0", "drop"),
     ]
 
 
 @given(st.lists(st.integers(2, 200_000), min_size=1, max_size=5))
-def test_each_range_that_an_engine_used_is_wanted_at_a_context_that_it_holds(contexts):
+def test_each_range_that_an_engine_used_is_tuned_within_its_max_context(contexts):
     used = dict.fromkeys(map(context_range, contexts), ())
     report = UsageReport(
         model="m", uuids=("u",), backend="b", dtype="d", max_context=max(contexts), spare_bytes=0, samples=used
     )
-    own, *found = wants(Settings(models=[Model(model="named", contexts=[8000])]), [report])
-    assert own == Want("named", context=8000)
-    assert {context_range(want.context or 1) for want in found} == set(used)
-    assert all((want.context or 0) <= max(contexts) for want in found)
+    own, *found = deployments(Settings(models=[Model(model="named", contexts=[8000])]), [report])
+    assert own == Deployment("named", context=8000)
+    assert {context_range(deployment.context or 1) for deployment in found} == set(used)
+    assert all((deployment.context or 0) <= max(contexts) for deployment in found)
 
 
-def test_engines_that_differ_only_in_their_room_for_context_are_one_want():
+def test_engines_that_differ_only_in_max_context_are_one_deployment():
     report = UsageReport(
         model="m", uuids=("u",), backend="b", dtype="d", max_context=9000, spare_bytes=0, samples={"1k": replies()}
     )
-    [samples] = wants(Settings(), [report, report.model_copy(update={"max_context": 2000})]).values()
+    [samples] = deployments(Settings(), [report, report.model_copy(update={"max_context": 2000})]).values()
     assert len(samples) == 16
 
 
 def test_failures_back_off_to_six_hours_and_are_forgotten_once_nothing_is_due():
     backoff = Backoff(60, 6 * HOUR)
     assert [backoff.add("a", "why", 0).delay_s for _ in range(11)][::5] == [60, 1920, 6 * HOUR]
-    assert (backoff.holding("a", 6 * HOUR - 1).cause, backoff.holding("a", 6 * HOUR)) == ("why", None)
+    assert (backoff.pending("a", 6 * HOUR - 1).cause, backoff.pending("a", 6 * HOUR)) == ("why", None)
     backoff.keep_only({"b"})
     assert backoff.add("a", "why", 0).delay_s == 60

@@ -1,3 +1,5 @@
+"""The daemon's settings file, its systemd unit, and durations."""
+
 import codecs
 import configparser
 from contextlib import suppress
@@ -22,7 +24,7 @@ model = "shape:qwen3-8b"
 devices = [0, 1]
 contexts = [160, 8000]
 """
-MEANT = Settings(
+EXPECTED = Settings(
     trials=30,
     budget=90,
     max_age=7 * 86400,
@@ -50,8 +52,8 @@ def read(tmp_path):
         TEXT.rstrip(),
     ],
 )
-def test_a_file_reads_the_same_however_it_was_saved(read, saved):
-    assert read(saved).model_dump() == MEANT.model_dump()
+def test_encoding_and_line_endings_do_not_change_the_settings(read, saved):
+    assert read(saved).model_dump() == EXPECTED.model_dump()
 
 
 @pytest.mark.parametrize(
@@ -85,7 +87,7 @@ def test_an_unknown_key_or_a_bad_value_is_named(read, text, error):
     assert error in str(raised.value)
 
 
-def test_flags_go_on_top_and_folders_are_found_beside_the_file(read, tmp_path):
+def test_flags_override_the_file_and_folders_are_relative_to_it(read, tmp_path):
     (tmp_path / "own").mkdir()
     found = read("models = ['own', 'org/name']\ntrials = 5\nbudget = 7", [{"model": "m"}], trials=9, budget=None)
     assert ([it.model for it in found.models], found.trials, found.budget) == (
@@ -97,12 +99,12 @@ def test_flags_go_on_top_and_folders_are_found_beside_the_file(read, tmp_path):
 
 def test_a_folder_that_appears_beside_the_file_later_is_found(read, tmp_path):
     settings = read("models = ['later']")
-    assert settings.located().models[0].model == "later"
+    assert settings.with_resolved_paths().models[0].model == "later"
     (tmp_path / "later").mkdir()
-    assert settings.located().models[0].model == f"{tmp_path}/later"
+    assert settings.with_resolved_paths().models[0].model == f"{tmp_path}/later"
 
 
-def test_the_unit_waits_for_the_network_and_loads_the_gpus_module_as_root():
+def test_the_systemd_unit_waits_for_the_network_and_runs_nvidia_modprobe_as_root():
     unit = configparser.ConfigParser(strict=False, interpolation=None)
     unit.read(Path(__file__).parents[2] / "docs/kogtune.service")
     assert all("network-online.target" in unit["Unit"][key] for key in ("Wants", "After"))
@@ -122,7 +124,7 @@ def test_the_command_refuses_bad_settings_in_one_line_and_touches_nothing(kogtun
     assert not list(db.parent.iterdir())
 
 
-def test_any_edit_of_a_file_gives_settings_or_our_own_error(read):
+def test_any_edit_of_a_file_loads_or_raises_kogtune_error(read):
     @given(st.integers(0, len(TEXT)), st.integers(0, 6), st.text("[]{}=\"',.\n\0 0-9aé", max_size=4))
     def check(at, cut, typed):
         with suppress(KogtuneError):
@@ -143,6 +145,6 @@ def test_a_duration_is_the_sum_of_its_parts(parts, space):
 
 
 @pytest.mark.parametrize("text", ["1h30", "1 30", "1d 12", "6M"])
-def test_a_duration_with_two_readings_is_refused(text):
+def test_an_ambiguous_duration_is_refused(text):
     with pytest.raises(ValueError, match="ambiguous"):
         seconds(text)

@@ -100,3 +100,9 @@ def test_the_command_that_pin_prints_releases_it_as_typed(kogtune, run):
     printed = kogtune("pin", *MODEL, "--backend", "portable", "--context", 2000).stdout
     assert kogtune(*shlex.split(printed.split("`")[1])[1:]).exit_code == 0
     assert run("history")["entries"][-1]["origin"] == "release"
+
+
+def test_history_explains_the_numbers_that_it_skips(kogtune):
+    add_tuning(32), add_tuning(32, backend="portable")
+    assert "other backends" in kogtune("history", *MODEL, "--backend", "portable").stdout
+    assert "other backends" not in kogtune("history", *MODEL).stdout

@@ -1,4 +1,4 @@
-"""How the prediction answers to the probes. How near it comes is for the benchmarks to show."""
+"""How the prediction responds to the probes' figures. The benchmarks check how accurate it is."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ def predicted(shape, backend="hopper", context=160, copies=1, **probes):
 
 
 @pytest.mark.parametrize("backend", ["hopper", "portable"])
-def test_the_limit_that_is_named_is_the_one_that_moves_the_speed(backend):
+def test_relaxing_the_reported_limit_gains_the_most_speed(backend):
     faster_memory = replace(PROBES.bandwidth, read_gb_per_s=1.2 * PROBES.bandwidth.read_gb_per_s)
     faster_sync = tuple(replace(cost, latency_us=cost.latency_us / 2) for cost in PROBES.exchange)
     for shape, limit in [("qwen3-32b", "stream"), ("smollm2-135m", "sync")]:
@@ -33,28 +33,28 @@ def test_the_limit_that_is_named_is_the_one_that_moves_the_speed(backend):
         assert usual.tokens_per_s < 1e6 / usual.stream_us
 
 
-def test_context_and_placement_count():
+def test_a_longer_context_is_slower_and_chiplet_copies_are_faster():
     usual = predicted("qwen3-0.6b").tokens_per_s
     assert predicted("qwen3-0.6b", context=8000).tokens_per_s < usual < predicted("qwen3-0.6b", copies=2).tokens_per_s
 
 
 @pytest.mark.parametrize("missing", ["bandwidth", "latency", "exchange"])
-def test_a_missing_figure_is_never_filled_in(missing):
+def test_a_missing_measurement_gives_no_prediction(missing):
     assert "kogtune probe" in predicted("qwen3-0.6b", **{missing: Skipped("failed")}).reason
 
 
-def test_at_a_long_context_even_a_small_model_is_limited_by_what_it_streams():
+def test_at_a_long_context_even_a_small_model_is_limited_by_bandwidth():
     assert predicted("smollm2-135m", "portable", context=32000).limit == "stream"
 
 
-def test_a_cache_that_comes_through_the_ring_counts_as_more_weights():
+def test_streamed_kv_is_read_at_the_same_bandwidth_as_weights():
     short, long = (predicted("llama-3.1-8b", context=context) for context in (1000, 31000))
     added_bytes = 30000 * 32 * 8 * 128 * 2 * 2
     added_s = 1 / long.tokens_per_s - 1 / short.tokens_per_s
     assert added_bytes / added_s / 1e9 == pytest.approx(PROBES.bandwidth.read_gb_per_s)
 
 
-def test_a_streamed_cache_costs_no_more_sync_until_a_program_has_a_second_tile():
+def test_streamed_kv_adds_no_sync_time_until_a_cta_has_a_second_tile():
     few, each_has_one, more = (predicted("smollm2-135m", context=context).sync_us for context in (256, 2048, 8192))
     assert few == pytest.approx(each_has_one)
     assert more > few

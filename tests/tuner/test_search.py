@@ -13,7 +13,7 @@ from kogtune.engine.loader.shapes import SHAPES
 from kogtune.probes.identity import Device, Hardware
 from kogtune.probes.results import Bandwidth, SyncCost
 from kogtune.tuner import confirm
-from kogtune.tuner.search import Search, identity
+from kogtune.tuner.search import Search, config_key
 from kogtune.tuner.space import Space, hopper_space, neighbours, portable_space, torch_space
 from tests.benchmarks.replay import NO_PROBES, PROBES, Grid, compare, placement_of
 from tests.support import recorded
@@ -46,7 +46,7 @@ def test_25_seeded_trials_come_within_1_percent_of_the_best_and_sooner_than_rand
 
 def test_the_probes_first_guess_is_in_the_best_tenth_and_pruning_keeps_the_best():
     space = recorded_space()
-    assert SPEEDS[identity(Search(space).ask(1)[0])] >= sorted(SPEEDS.values())[-len(SPEEDS) // 10]
+    assert SPEEDS[config_key(Search(space).ask(1)[0])] >= sorted(SPEEDS.values())[-len(SPEEDS) // 10]
     assert all(value in space.choices[name] for name, value in max(SPEEDS, key=SPEEDS.get))
 
 
@@ -56,7 +56,7 @@ def test_with_no_seeds_the_search_learns_where_the_fast_configs_are():
     assert mean(later) > 1.01 * mean(SPEEDS.values())
 
 
-def test_steps_that_each_paid_are_tried_together_as_soon_as_the_seeds_are_done():
+def test_changes_that_each_helped_are_combined_right_after_the_seeds():
     start, gains = dict.fromkeys("abcdefgh", 0), {"b": 0.03, "e": 0.02, "f": 0.015, "h": 0.01}
     choices = dict.fromkeys(start, (0, 1))
     search = Search(Space(choices, (start, *neighbours(start, choices)), lambda config: config["b"] + config["f"] < 2))
@@ -72,7 +72,9 @@ def test_the_search_learns_from_failures():
     runs = (
         replay(Search(space, seed=seed), 30, fails=lambda config: config["tile_width"] == 2048) for seed in range(4)
     )
-    assert mean(trial.outcome == "crashed" for trials in runs for trial in trials[10:]) < 0.25  # chance gives half
+    assert (
+        mean(trial.outcome == "crashed" for trials in runs for trial in trials[10:]) < 0.25
+    )  # random configs would fail half the time
 
 
 def test_a_resumed_search_repeats_nothing_and_ends_when_the_space_does():
@@ -82,14 +84,14 @@ def test_a_resumed_search_repeats_nothing_and_ends_when_the_space_does():
         choices=space.choices | {"tile_width": (2048,), "protocol": ("tagged",)},
         seeds=(),
     )
-    foreign = Trial(DEFAULT | {"in_flight_kib": 7}, 80, "ok", 1e9)  # from a space that has since changed
+    outdated = Trial(DEFAULT | {"in_flight_kib": 7}, 80, "ok", 1e9)  # from a space that has since changed
     first = replay(Search(space), 5)
-    resumed = Search(space, [foreign, *first])
-    tried = [identity(trial.config) for trial in first + replay(resumed, 1000)]
+    resumed = Search(space, [outdated, *first])
+    tried = [config_key(trial.config) for trial in first + replay(resumed, 1000)]
     inside = [config for config in SPEEDS if all(value in space.choices[name] for name, value in config)]
     assert len(tried) == len(inside)
     assert set(tried) == set(inside)
-    assert foreign not in resumed.leaders(3)
+    assert outdated not in resumed.best_trials(3)
 
 
 def test_the_probes_prune_the_portable_space_and_every_proposal_is_legal():
@@ -115,7 +117,7 @@ def test_the_probes_prune_and_seed_the_gpu_space():
     assert (space.seeds[0]["in_flight_kib"], space.seeds[0]["protocol"]) == (64, "counter")
 
 
-def test_a_large_model_meets_the_whole_bandwidth_and_the_largest_ring_in_its_first_batch():
+def test_a_large_models_first_batch_tries_the_full_bandwidth_and_the_largest_ring():
     h200 = recorded.probe("h200")
     batch = Search(hopper_space(placement_of("qwen3-32b", h200.device), h200.found, 160)).ask(12)
     rates = dict(h200.found.bandwidth.curve)
@@ -128,19 +130,19 @@ def test_a_large_model_meets_the_whole_bandwidth_and_the_largest_ring_in_its_fir
     ("context", "offered"),
     [(129, (256,)), (160, (128, 256)), (257, (128, 256)), (258, (256, 512)), (1000, (256, 1024)), (4096, (256,))],
 )
-def test_streaming_has_a_rival_only_if_the_timed_reply_can_tell_them_apart(context, offered):
+def test_a_second_stream_positions_is_tried_only_if_it_changes_the_timed_reply(context, offered):
     assert hopper_space(PLACEMENT, PROBES, context).choices["stream_positions"] == offered
 
 
 @pytest.mark.parametrize("space_of", [hopper_space, portable_space])
-def test_placement_is_tried_only_where_a_page_has_one_home_and_first_only_where_it_paid(space_of):
+def test_chiplet_copies_are_tried_if_pages_can_be_placed_and_first_if_probed_faster(space_of):
     def offered(**changes):
         space = space_of(PLACEMENT, replace(PROBES, **changes), 160)
         return space.choices["copies"], space.seeds[0]["copies"]
 
     assert offered() == ((1, 2), 2)
-    dear = tuple(replace(cost, latency_us=9.0) if cost.placement == "near" else cost for cost in PROBES.exchange)
-    assert offered(exchange=dear) == ((1, 2), 1)
+    slow_near = tuple(replace(cost, latency_us=9.0) if cost.placement == "near" else cost for cost in PROBES.exchange)
+    assert offered(exchange=slow_near) == ((1, 2), 1)
     assert offered(locality=replace(PROBES.locality, granule_bytes=1024)) == ((1,), 1)
     assert offered(locality=replace(PROBES.locality, groups=(), granule_bytes=None)) == ((1,), 1)
 
@@ -151,12 +153,12 @@ def test_every_proposal_is_legal(shape, sms):
     h100 = PLACEMENT.device
     placement = placement_of(shape, replace(h100, hardware=replace(h100.hardware, units=sms)))
     proposals = proposed(hopper_space(placement, PROBES, 5000), 30)
-    assert len(set(map(identity, proposals))) == 30
+    assert len(set(map(config_key, proposals))) == 30
     assert all(HopperBackend.is_legal(config, placement) for config in proposals)
 
 
 @pytest.mark.parametrize("backend", [HopperBackend, PortableBackend])
-def test_a_stored_config_that_names_no_copies_is_still_legal(backend):
+def test_a_stored_config_without_copies_is_still_legal(backend):
     stored = asdict(backend.default_config(PLACEMENT))
     del stored["copies"]
     assert backend.is_legal(stored, PLACEMENT)
@@ -176,19 +178,20 @@ def test_the_probes_prune_and_seed_the_cpu_space(monkeypatch):
 
 
 def winner(true_speeds, noise, seed, drift=0.0):
-    """Config 0 is the incumbent."""
-    chance, calls = random.Random(seed), []
+    """Return the index of the config that the confirmation picks from noisy timings. Config 0 is the incumbent."""
+    rng, calls = random.Random(seed), []
 
     def run(config):
         calls.append(config)
         speed = true_speeds[config["n"]]
         return (
-            Trial(config, 80, "ok", speed * chance.gauss(1 + drift * len(calls), noise))
+            Trial(config, 80, "ok", speed * rng.gauss(1 + drift * len(calls), noise))
             if speed
             else Trial(config, 80, "wrong")
         )
 
-    return confirm.pick(confirm.race([{"n": n} for n in range(len(true_speeds))], run), {"n": 0}, run).config["n"]
+    finalists = confirm.time_interleaved([{"n": n} for n in range(len(true_speeds))], run)
+    return confirm.pick_winner(finalists, {"n": 0}, run).config["n"]
 
 
 def test_only_a_gain_beyond_the_noise_is_promoted():
@@ -201,15 +204,17 @@ def test_only_a_gain_beyond_the_noise_is_promoted():
 
 
 def test_a_large_gain_is_promoted_on_a_host_whose_speed_swings_severalfold():
-    chance = random.Random(0)
+    rng = random.Random(0)
 
     def run(config):
-        return Trial(config, 80, "ok", (1, 30)[config["n"]] * chance.lognormvariate(0, 0.8))
+        return Trial(config, 80, "ok", (1, 30)[config["n"]] * rng.lognormvariate(0, 0.8))
 
     configs = [{"n": 0}, {"n": 1}]
-    assert all(confirm.pick(confirm.race(configs, run), configs[0], run).config["n"] for _ in range(1000))
+    assert all(
+        confirm.pick_winner(confirm.time_interleaved(configs, run), configs[0], run).config["n"] for _ in range(1000)
+    )
 
 
-def test_a_finalist_or_an_incumbent_that_fails_is_out():
+def test_a_finalist_or_an_incumbent_that_fails_cannot_win():
     assert winner([100, None], 0.0, 0) == 0
     assert winner([None, 50], 0.0, 0) == 1

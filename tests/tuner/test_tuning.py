@@ -1,4 +1,4 @@
-"""Tuning with real worker processes."""
+"""`kogtune tune` and the executor, tested with real worker processes."""
 
 import json
 import signal
@@ -20,7 +20,7 @@ from kogtune.kernels.hopper.build import HopperBuild
 from kogtune.kernels.hopper.config import default_config
 from kogtune.kernels.sharding import ShardingPlan
 from kogtune.tuner.executor import LocalExecutor
-from kogtune.tuner.search import identity
+from kogtune.tuner.search import config_key
 from kogtune.tuner.trial import TrialRunner
 from tests.support import failing_trials, trial_runners
 from tests.support.daemons import ended
@@ -31,7 +31,7 @@ def test_tune_then_lookup_generate_and_bench(model, device, kogtune, kogtune_jso
     tuned = kogtune_json("tune", *placed, "--trials", 2)
     assert (tuned["trials"], tuned["new_trials"]) == (2, {"ok": 2})
     assert min(tuned["tokens_per_s"], tuned["default_tokens_per_s"]) > 0
-    assert str(model("llama2")) in kogtune("status").stdout  # a daemon would keep it fresh
+    assert str(model("llama2")) in kogtune("status").stdout  # so a daemon would keep it tuned
     found = kogtune_json("lookup", *placed)
     assert (found["source"], found["config"]) == ("tuned", tuned["config"])
     assert Engine(model("llama2"), device).generate([1], 3).config_source == "tuned"
@@ -54,7 +54,7 @@ def test_compare_tunes_both_monokernels_and_engines_take_the_faster(model, kogtu
     assert Engine(model("llama2"), backend="portable").config_source == "tuned"
 
 
-def test_compare_leaves_no_backend_to_name(model, kogtune):
+def test_compare_is_refused_together_with_backend(model, kogtune):
     assert "leave out --backend" in kogtune("tune", model("tiny"), "--compare", "--backend", "torch").stderr
 
 
@@ -96,9 +96,9 @@ def test_an_interrupted_search_keeps_its_trials_leaves_no_worker_and_resumes(mod
         assert any(line.startswith("Searching 1/") for line in tuner.stderr)
         workers = psutil.Process(tuner.pid).children()
         tuner.send_signal(stop)
-        last_words = tuner.stderr.read()
+        stderr = tuner.stderr.read()
     if stop == signal.SIGINT:
-        assert (tuner.returncode, last_words.splitlines()[-1][:12]) == (130, "Interrupted.")
+        assert (tuner.returncode, stderr.splitlines()[-1][:12]) == (130, "Interrupted.")
     assert workers
     assert ended(workers)
 
@@ -106,7 +106,7 @@ def test_an_interrupted_search_keeps_its_trials_leaves_no_worker_and_resumes(mod
     resumed = kogtune_json(*arguments)
     after = Store().trials(key)
     assert after[: len(before)] == before != []
-    assert len({identity(trial.config) for trial in after}) == len(after) == resumed["trials"]
+    assert len({config_key(trial.config) for trial in after}) == len(after) == resumed["trials"]
 
 
 def test_each_failure_costs_one_trial_and_is_recorded_by_kind():
@@ -123,7 +123,7 @@ def test_each_failure_costs_one_trial_and_is_recorded_by_kind():
     ("where", "harm", "outcome"),
     [("cpu", "overwrite", "wrong"), pytest.param("cuda", "poison", "crashed", marks=pytest.mark.gpu)],
 )
-def test_harm_does_not_reach_the_next_trial(model, where, harm, outcome):
+def test_corruption_by_one_trial_does_not_affect_the_next(model, where, harm, outcome):
     options = Options(model("llama2"), where, max_context=40)
     target = resolve(options)
     config = asdict(target.backend.default_config(target.placement))
@@ -145,19 +145,19 @@ def test_a_config_that_does_not_compile_is_never_run(model):
     assert "power of 2" in trials[0].detail
 
 
-def test_a_model_that_cannot_load_blames_no_config(tmp_path):
+def test_a_model_that_cannot_load_raises_instead_of_failing_a_trial(tmp_path):
     runner = partial(TrialRunner, Options(tmp_path), Workload(4, 4))
     with LocalExecutor(runner, None, 8, 60, 1) as executor, pytest.raises(KogtuneError, match=r"no config\.json"):
         executor.run({})
 
 
 @pytest.mark.parametrize(("text", "value"), [("90", 90), ("5m", 300), ("1.5 H", 5400), ("1m30s", 90)])
-def test_durations(text, value):
+def test_durations_are_parsed(text, value):
     assert seconds(text) == value
 
 
 @pytest.mark.parametrize("text", ["", "0", "-5s", "5ms", "soon", "1,5m", "nan"])
-def test_bad_durations(kogtune, text):
+def test_a_bad_duration_is_refused_in_one_line(kogtune, text):
     [line] = kogtune("tune", "shape:qwen3-8b", "--budget", text).stderr.splitlines()
     assert "'--budget'" in line
     assert "not a duration" in line

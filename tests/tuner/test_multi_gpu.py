@@ -1,4 +1,4 @@
-"""How links choose what is tuned, and tunings choose an engine's GPUs, on a made-up host of four."""
+"""How probed links choose the GPUs to tune on, and how tunings choose an engine's GPUs, on a fake host with four."""
 
 from dataclasses import asdict, replace
 
@@ -14,16 +14,16 @@ from kogtune.engine.tuning.selection import Tunings
 from kogtune.probes.readings import Wiring
 from kogtune.probes.results import Figure
 from kogtune.probing import latest_links
+from kogtune.tuner.multi_gpu import LinkCost
 from kogtune.tuner.space import hopper_space
-from kogtune.tuner.spreading import Reach
-from kogtune.tuner.tune import contestants
+from kogtune.tuner.tune import options_to_tune
 from tests.support import recorded
 
 PROBES = recorded.probe("h100").found
 
 
 @pytest.fixture(autouse=True)
-def plugged_in(host, monkeypatch):
+def fake_gpus(host, monkeypatch):
     host.free_gib, host.kind, host.busy, host.opened = 80, "NVSwitch", set(), set()
 
     def free_bytes(device):
@@ -40,7 +40,7 @@ def plugged_in(host, monkeypatch):
 
 
 def tried(shape):
-    found = contestants(Options(f"shape:{shape}", devices="auto"), Store(), None, compare=False)
+    found = options_to_tune(Options(f"shape:{shape}", devices="auto"), Store(), None, compare=False)
     return ["".join(address[-1] for address in options.devices) for options in found]
 
 
@@ -61,7 +61,7 @@ def test_a_large_model_is_tried_on_many_gpus_and_a_small_one_on_few_too():
     assert len(latest_links(Store()).record.gpus) == 4  # probed because none were stored
 
 
-def test_slow_links_favour_fewer_gpus_but_a_delay_hides_them(monkeypatch):
+def test_slow_links_favour_fewer_gpus_unless_the_all_reduce_is_delayed(monkeypatch):
     monkeypatch.setattr("kogtune.probes.links.flags.between_gpus", lambda *_: Figure(120.0, 0.01))
     assert tried("laneformer-2b-blocking") == ["0"]
     assert tried("laneformer-2b") == ["0123"]
@@ -85,7 +85,7 @@ def test_untuned_auto_takes_the_fewest_gpus_that_hold_the_model_and_its_context(
         return "".join(address[-1] for address in found.addresses)
 
     assert (taken(), host.opened) == ("0", {"cuda:0"})
-    host.free_gib = 64  # the weights, and little else
+    host.free_gib = 64  # enough for the weights, but not for the KV cache
     assert taken() == "01"
     host.busy, host.loners = {"cuda:0"}, {"cuda:2"}
     assert taken() == "13"
@@ -99,7 +99,7 @@ def test_a_busy_gpu_is_not_tuned_on_and_is_an_error_if_it_is_named(host, refused
     assert "can't open cuda:0, cuda:1" in refused("generate", "shape:qwen3-8b", "hi", "--devices", "0,1")
 
 
-def test_auto_takes_the_fastest_stored_placement_and_named_devices_stay(host, kogtune_json):
+def test_auto_takes_the_fastest_stored_placement_but_named_devices_are_kept(host, kogtune_json):
     def found(*arguments):
         result = kogtune_json("lookup", "shape:qwen3-8b", *arguments)
         return result["source"], "".join(address[-1] for address in result["devices"])
@@ -132,22 +132,22 @@ def test_a_rehearsals_tuning_serves_no_engine_and_is_reported_as_a_projection(ko
 
 
 @pytest.mark.parametrize(
-    ("shape", "names", "reach", "collectives", "first"),
+    ("shape", "names", "link", "collectives", "first"),
     [
-        ("qwen3-32b", "0,1,2,3", Reach(1.0, 300), ("one-shot", "two-shot"), "one-shot"),
-        ("qwen3-32b", "0,1,2,3", Reach(1.0, 10), ("one-shot", "two-shot"), "two-shot"),
-        ("qwen3-32b", "0,1", Reach(1.0, 300), ("one-shot", "two-shot"), "one-shot"),
+        ("qwen3-32b", "0,1,2,3", LinkCost(1.0, 300), ("one-shot", "two-shot"), "one-shot"),
+        ("qwen3-32b", "0,1,2,3", LinkCost(1.0, 10), ("one-shot", "two-shot"), "two-shot"),
+        ("qwen3-32b", "0,1", LinkCost(1.0, 300), ("one-shot", "two-shot"), "one-shot"),
         ("qwen3-32b", "0,0", None, ("one-shot", "two-shot"), "one-shot"),
         ("qwen3-32b", "0", None, ("one-shot",), "one-shot"),
-        ("laneformer-2b", "0,1,2,3", Reach(1.0, 10), ("one-shot",), "one-shot"),
+        ("laneformer-2b", "0,1,2,3", LinkCost(1.0, 10), ("one-shot",), "one-shot"),
     ],
 )
-def test_the_links_choose_the_first_collective(shape, names, reach, collectives, first):
-    space = hopper_space(resolve(Options(f"shape:{shape}", devices=names), False).placement, PROBES, 160, reach)
+def test_the_links_choose_the_first_collective(shape, names, link, collectives, first):
+    space = hopper_space(resolve(Options(f"shape:{shape}", devices=names), False).placement, PROBES, 160, link)
     assert (space.choices["collective"], space.seeds[0]["collective"]) == (collectives, first)
 
 
-def test_lanes_that_share_a_gpu_get_a_share_of_its_sms_and_are_tried_by_chiplet():
+def test_lanes_on_one_gpu_split_its_sms_and_are_tried_grouped_by_chiplet():
     def space(shape, names, probes=PROBES):
         return hopper_space(resolve(Options(f"shape:{shape}", devices=names)).placement, probes, 160)
 

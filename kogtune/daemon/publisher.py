@@ -1,4 +1,4 @@
-"""Passes the daemon's state on: to the log, to `kogtune status` and to Prometheus."""
+"""Publishes the daemon's status to the log, to `kogtune status` and to Prometheus."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kogtune.daemon.metrics import Metrics
-from kogtune.daemon.status import Line, Status, publish, withdraw
+from kogtune.daemon.status import JobStatus, Status, publish, withdraw
 
 log = logging.getLogger("kogtune")
 
@@ -17,18 +17,20 @@ _REPEAT_S = 300  # on a serving host, the reason to wait changes every few secon
 _LEVELS = {"failed": logging.ERROR, "skipped": logging.WARNING}
 
 
-class Reporter:
+class StatusPublisher:
+    """Holds the daemon's current `Status`, and publishes each change."""
+
     def __init__(self, folder: Path) -> None:
         self.status = Status(running=True, pid=os.getpid(), doing="starting", jobs=dict.fromkeys(_RESULTS, 0))
         self._folder = folder
         self._published: Status | None = None
         self._is_writable = True
-        self._logged: dict[str, tuple[Line, float]] = {}
+        self._logged: dict[str, tuple[JobStatus, float]] = {}
         self._port: int | None = None
         self._metrics: Metrics | None = None
 
     def serve_metrics(self, port: int | None) -> None:
-        """If the new port can't be had, the old one stays."""
+        """Move the metrics server to `port`, or stop it for None. If the port is taken, raise and keep the old one."""
         if port != self._port:
             old, self._metrics = self._metrics, Metrics(port, lambda: self.status) if port else None
             self._port = port
@@ -36,12 +38,14 @@ class Reporter:
                 old.close()
 
     def count(self, result: str) -> None:
+        """Count a job that ended with `result`."""
         jobs = self.status.jobs
         self.status = self.status.model_copy(update={"jobs": jobs | {result: jobs[result] + 1}})
 
-    def show(self, doing: str, lines: Sequence[Line]) -> None:
-        self.status = self.status.model_copy(update={"doing": doing, "items": tuple(lines)})
-        self._logged = {line.subject: self._log(line) for line in lines}
+    def show(self, doing: str, jobs: Sequence[JobStatus]) -> None:
+        """Set what the daemon is doing and each job's status. Log what has changed, and rewrite the status file."""
+        self.status = self.status.model_copy(update={"doing": doing, "items": tuple(jobs)})
+        self._logged = {job.subject: self._log(job) for job in jobs}
         if self.status != self._published:
             self._publish()
 
@@ -50,12 +54,13 @@ class Reporter:
         with suppress(OSError):
             withdraw(self._folder)
 
-    def _log(self, line: Line) -> tuple[Line, float]:
-        last, at = self._logged.get(line.subject, (None, 0.0))
-        if last and last.state == line.state and (last == line or time.monotonic() < at + _REPEAT_S):
+    def _log(self, job: JobStatus) -> tuple[JobStatus, float]:
+        """Log a new state at once, and a new reason at most every `_REPEAT_S`. Return the last entry and its time."""
+        last, at = self._logged.get(job.subject, (None, 0.0))
+        if last and last.state == job.state and (last == job or time.monotonic() < at + _REPEAT_S):
             return last, at
-        log.log(_LEVELS.get(line.state, logging.INFO), "%s: %s.", line.subject, line.describe())
-        return line, time.monotonic()
+        log.log(_LEVELS.get(job.state, logging.INFO), "%s: %s.", job.subject, job.describe())
+        return job, time.monotonic()
 
     def _publish(self) -> None:
         try:
@@ -64,7 +69,7 @@ class Reporter:
             if self._is_writable:
                 log.error("Can't write the status in %s (%s).", self._folder, error.strerror)
             self._is_writable = False
-            with suppress(OSError):  # none is better than an old one
+            with suppress(OSError):  # a missing status is better than a stale one
                 withdraw(self._folder)
         else:
             self._published, self._is_writable = self.status, True
