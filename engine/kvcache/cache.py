@@ -35,7 +35,8 @@ class KVCache:
         shape = spec.dims.layers, spec.dims.kv_heads // sharding.ranks, capacity, spec.dims.head_dim
         keys, values = ((empty or _empty)(shape, dtype, device) for _ in "kv")
         angles = torch.arange(capacity, dtype=torch.float32, device=device)[:, None] * _frequencies(spec).to(device)
-        return cls(keys, values, angles.cos().mul_(spec.rope.amplitude), angles.sin_().mul_(spec.rope.amplitude))
+        scale = spec.rope.attention_factor
+        return cls(keys, values, angles.cos().mul_(scale), angles.sin_().mul_(scale))
 
 
 def bytes_per_position(spec: ModelSpec, value_bytes: int) -> int:
@@ -52,13 +53,13 @@ def _frequencies(spec: ModelSpec) -> Tensor:
     rope, head_dim = spec.rope, spec.dims.head_dim
     frequencies: Tensor = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
     if rope.band is None:
-        return frequencies / rope.slowdown
+        return frequencies / rope.factor
     if isinstance(rope.band, YarnBand):
         kept = 1 - _yarn_ramp(rope.band, rope.theta, head_dim)
     else:
         turns = rope.band.trained_context / (2 * math.pi / frequencies)
         kept = ((turns - rope.band.low) / (rope.band.high - rope.band.low)).clamp(0, 1)
-    blended: Tensor = (1 - kept) * frequencies / rope.slowdown + kept * frequencies
+    blended: Tensor = (1 - kept) * frequencies / rope.factor + kept * frequencies
     return blended
 
 

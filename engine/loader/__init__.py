@@ -1,1 +1,1 @@
-"""From a model's name to its loaded weights. Start reading at target.py."""
+"""Resolves a model's name and loads its weights. Start reading at target.py."""

@@ -1,4 +1,4 @@
-"""Checkpoints in the Hugging Face layout, with safetensors weights."""
+"""Reads checkpoints in the Hugging Face layout, with safetensors weights."""
 
 import logging
 from collections import Counter
@@ -32,6 +32,8 @@ _FLOAT_TYPES: dict[str, DType] = {"BF16": "bfloat16", "F16": "float16", "F32": "
 
 
 class Checkpoint(ModelSource):
+    """A checkpoint in a folder or on the Hub. Here a "shard" is one of its safetensors files, not a rank."""
+
     random_weights = False
 
     def __init__(self, name: str, prefer_cache: bool = False) -> None:
@@ -43,36 +45,34 @@ class Checkpoint(ModelSource):
 
     def check(self, spec: ModelSpec) -> None:
         with self._open() as files:
-            if spec.dims.delay and (stray := _unused(files, spec)):  # the release may have more than we know of
-                raise KogtuneError(f"{self.name} has the tensor {stray}, which no Laneformer that kogtune knows has")
-            for weight_slice in _wanted(spec):
-                if (stored_name := _stored_name(name := weight_slice.name, files, spec)) not in files:
+            # The released Laneformer is unverified, so an unknown tensor may mean maths that kogtune lacks.
+            if spec.dims.delay and (stray := _first_unused(files, spec)):
+                raise KogtuneError(f"{self.name} has the tensor {stray}, which kogtune's Laneformer doesn't use")
+            for expected in _expected_tensors(spec):
+                if (stored_name := _stored_name(name := expected.name, files, spec)) not in files:
                     raise KogtuneError(f"{self.name} lacks the tensor {name}; download or save it again")
                 stored = files[stored_name].get_slice(stored_name)
                 if stored.get_dtype() not in _FLOAT_TYPES:
                     raise KogtuneError(f"{name} is stored as {stored.get_dtype()}: quantisation isn't supported")
-                if stored.get_shape() != list(weight_slice.shape):
+                if stored.get_shape() != list(expected.shape):
                     raise KogtuneError(
-                        f"{name} has shape {stored.get_shape()}, but config.json implies {list(weight_slice.shape)}"
+                        f"{name} has shape {stored.get_shape()}, but config.json implies {list(expected.shape)}"
                     )
 
     def load_weights(self, spec: ModelSpec, sharding: ShardingPlan, devices: Sequence[str]) -> list[Weights]:
         with self._open() as files:
-            if stray := _unused(files, spec):
+            if stray := _first_unused(files, spec):
                 log.warning("%s has tensors that its config.json doesn't use, such as %s.", self.name, stray)
             is_head_listed = not self._index or HEAD in self._index
             if spec.tied and is_head_listed and _has_own_head(files, spec):
                 spec = replace(spec, tied=False)
-            shards = [Weights.allocate(spec, sharding, shard, device) for shard, device in enumerate(devices)]
-            for weight_slice in (
-                weight_slice
-                for weights in shards
-                for weight_slice in weight_slices(weights)
-                if weight_slice.view.numel()
-            ):
-                stored_name = _stored_name(weight_slice.name, files, spec)
-                weight_slice.fill(files[stored_name].get_slice(stored_name)[weight_slice.index])
-        return shards
+            ranks = [Weights.allocate(spec, sharding, rank, device) for rank, device in enumerate(devices)]
+            for weights in ranks:
+                for weight_slice in weight_slices(weights):
+                    if weight_slice.view.numel():
+                        stored_name = _stored_name(weight_slice.name, files, spec)
+                        weight_slice.fill(files[stored_name].get_slice(stored_name)[weight_slice.index])
+        return ranks
 
     def load_tokenizer(self) -> Tokenizer:
         return load_tokenizer(self._files, self.config)
@@ -82,7 +82,7 @@ class Checkpoint(ModelSource):
         return self._files.read_json(GENERATION_FILE) or {}
 
     def stored_dtype(self) -> DType:
-        """That of the largest tensor, as norms are often kept in float32."""
+        """Return the dtype of the largest tensor, because norm weights are often stored in float32."""
         with self._open() as files:
             stored = (file.get_slice(name) for name, file in files.items())
             largest = max(stored, key=lambda tensor: prod(tensor.get_shape()), default=None)
@@ -90,18 +90,21 @@ class Checkpoint(ModelSource):
 
     @contextmanager
     def _open(self) -> Iterator[dict[str, Any]]:
-        """The open file that holds each tensor. The index decides, as another shard may have a stale copy."""
+        """Open the weights, and yield a map from each tensor's name to the open file that holds it.
+
+        If several shards hold a tensor, the index decides, because the other copies may be stale.
+        """
         with ExitStack() as stack:
             shards = {name: self._open_shard(name, stack) for name in {*self._index.values()} or [_SINGLE_FILE]}
             contents = {name: set(file.keys()) for name, file in shards.items()}
             copies = Counter(tensor for tensors in contents.values() for tensor in tensors)
-            homes = {tensor: name for name, tensors in contents.items() for tensor in tensors if copies[tensor] == 1}
+            shard_of = {tensor: name for name, tensors in contents.items() for tensor in tensors if copies[tensor] == 1}
             for tensor, name in self._index.items():
                 if tensor in copies and tensor not in contents[name]:
                     raise KogtuneError(f"{_INDEX} puts {tensor} in {name}, which lacks it; download {self.name} again")
                 if tensor in copies:
-                    homes[tensor] = name
-            yield {tensor: shards[name] for tensor, name in homes.items()}
+                    shard_of[tensor] = name
+            yield {tensor: shards[name] for tensor, name in shard_of.items()}
 
     def _open_shard(self, name: str, stack: ExitStack) -> Any:
         try:
@@ -111,7 +114,7 @@ class Checkpoint(ModelSource):
 
     @cached_property
     def _index(self) -> dict[str, str]:
-        """The shard of each tensor, or nothing if the weights are in one file. It fetches whichever are used."""
+        """Return the shard of each tensor, or {} if the weights are one file. Download the files that will be read."""
         try:
             index = self._complete_index()
         except KogtuneError:
@@ -126,6 +129,7 @@ class Checkpoint(ModelSource):
         return index
 
     def _complete_index(self) -> dict[str, str]:
+        """Return the index's weight map, or {} if there is no index. Raise if a shard that it names is missing."""
         if (content := self._files.read_json(_INDEX)) is None:
             return {}
         index: dict[str, str] = typed(content, "weight_map", dict[str, str], "each tensor's file", file=_INDEX)
@@ -134,23 +138,27 @@ class Checkpoint(ModelSource):
         return index
 
 
-def _wanted(spec: ModelSpec) -> list[WeightSlice]:
+def _expected_tensors(spec: ModelSpec) -> list[WeightSlice]:
+    """List the tensors that the model needs, without allocating any memory."""
     return list(weight_slices(Weights.allocate(spec, ShardingPlan(spec.dims), 0, "meta")))
 
 
-def _unused(files: dict[str, Any], spec: ModelSpec) -> str | None:
-    """The first learned tensor that the model has no place for."""
-    strays = files.keys() - {HEAD, *(weight_slice.name for weight_slice in _wanted(spec))}
+def _first_unused(files: dict[str, Any], spec: ModelSpec) -> str | None:
+    """Return the name of the first stored weight or bias that the model doesn't use, or None."""
+    strays = files.keys() - {HEAD, *(expected.name for expected in _expected_tensors(spec))}
     return min((name for name in strays if name.endswith(_LEARNED)), default=None)
 
 
 def _stored_name(name: str, files: dict[str, Any], spec: ModelSpec) -> str:
-    """A tied table is saved under either of its names."""
+    """Return the name that a tensor is stored under. A tied embedding may be saved under the LM head's name."""
     return HEAD if name == embedding_name(spec.dims) and spec.tied and name not in files and HEAD in files else name
 
 
 def _has_own_head(files: dict[str, Any], spec: ModelSpec) -> bool:
-    """Some fine-tunes train the head apart but leave the config saying tied. transformers unties them too."""
+    """Return whether the checkpoint stores an LM head that differs from its embedding.
+
+    Some fine-tunes train the head separately but leave the config saying tied. transformers unties them too.
+    """
     names = HEAD, embedding_name(spec.dims)
     if not all(name in files for name in names):
         return False

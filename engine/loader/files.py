@@ -1,4 +1,4 @@
-"""A checkpoint's files, in a folder or on the Hugging Face Hub."""
+"""Finds a checkpoint's files in a folder, or downloads them from the Hugging Face Hub."""
 
 import glob
 import json
@@ -14,15 +14,17 @@ from kogtune.engine.errors import KogtuneError, first_line
 
 log = logging.getLogger("kogtune")
 
-# Configs, the index of shards, and whatever a tokenizer or a chat template is read from. Never a checkpoint's Python.
+# The configs, the shard index, and the tokenizer's and chat templates' files. A checkpoint's Python is never fetched.
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt", "additional_chat_templates/*.jinja"]
-_NESTED_FILES = ["*/*.json", "*/*.model"]  # to the Hub, a `*` matches slashes too
+_NESTED_FILES = ["*/*.json", "*/*.model"]  # excluded, because a `*` in the Hub's patterns matches slashes too
 _HUB_ID = re.compile(r"\w[\w.-]{,95}(/\w[\w.-]{,95})?", re.ASCII)
 
 
 class ModelFiles:
+    """A checkpoint's local folder. For a Hub id, the small files are downloaded at once, and the weights on demand."""
+
     def __init__(self, name: str, prefer_cache: bool = False) -> None:
-        """With `prefer_cache`, a cached revision is used, and the Hub is asked only for weights that it lacks."""
+        """With `prefer_cache`, use a cached revision if there is one, and download only the files that it lacks."""
         self.name = name
         self.folder = Path(os.path.expanduser(name))
         self._on_hub = not (name and os.path.isdir(self.folder))
@@ -38,20 +40,20 @@ class ModelFiles:
                 self.folder = self._download_small_files(cached)
 
     def missing(self, names: Sequence[str]) -> list[str]:
-        """Download those that aren't here yet, from the commit that the config came from. Return any still missing."""
+        """Download any absent files from the commit that the config came from, and return those still missing."""
         absent = [name for name in names if not os.path.exists(self.folder / name)]
         if self._on_hub and absent:
             try:
                 self._download(list(map(glob.escape, absent)), [], self.folder.name, quiet=False)
-            except Exception as error:  # the hub's own errors, httpx's and the disk's
+            except Exception as error:  # huggingface_hub, httpx and the disk each raise their own errors
                 raise KogtuneError(f"can't download {absent[0]} of {self.name} ({first_line(error)})") from error
         return [name for name in absent if not os.path.exists(self.folder / name)]
 
     def read_json(self, name: str) -> dict[str, Any] | None:
-        """None if there is no such file."""
+        """Return the JSON object in a file, or None if there is no such file."""
         path = self.folder / name
         try:
-            # Given bytes, json reads BOMs and UTF-16.
+            # Given bytes, json handles BOMs and UTF-16.
             content = json.loads(path.read_bytes(), object_pairs_hook=_without_conflicts)
         except FileNotFoundError:
             return None
@@ -66,15 +68,16 @@ class ModelFiles:
 
         try:
             config = try_to_load_from_cache(self.name, "config.json")
-        except (OSError, ValueError):  # downloading will say what is wrong
+        except (OSError, ValueError):  # the download that follows will report the problem
             return None
         return Path(config).parent if isinstance(config, str) else None
 
     def _download_small_files(self, cached: Path | None) -> Path:
         try:
             return self._download(SMALL_FILES, _NESTED_FILES, cached.name if cached else None, quiet=True)
-        except Exception as error:  # the hub's own errors, httpx's and the disk's
-            # Offline, the hub refuses a snapshot that lacks any match, though other programs fetch only what they need.
+        except Exception as error:  # huggingface_hub, httpx and the disk each raise their own errors
+            # Offline, huggingface_hub refuses a snapshot that lacks any matching file. Other tools fetch only the files
+            # that they need, so such a snapshot is often usable.
             if partial := cached or getattr(error, "snapshot_path", None):
                 log.warning("Using the files of %s that are cached (%s).", self.name, first_line(error))
                 return Path(partial)
@@ -84,7 +87,7 @@ class ModelFiles:
             ) from error
 
     def _download(self, wanted: list[str], ignored: list[str], commit: str | None, quiet: bool) -> Path:
-        # Slow to import, and a folder or a shape doesn't need it.
+        # huggingface_hub is slow to import, and a local folder or a shape doesn't need it.
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -93,7 +96,10 @@ class ModelFiles:
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A key that was pasted in may repeat one further down, where json would keep the last. A null gives way."""
+    """Build a JSON object, and raise if a key has two different values. A null yields to any other value.
+
+    A key pasted into a config may repeat one further down, and json would silently keep the last.
+    """
     fields: dict[str, Any] = {}
     for key, value in pairs:
         if fields.get(key) is None:

@@ -59,7 +59,7 @@ _LANEFORMER: dict[str, object] = {
     "broadcast_delay": 2,
     "swa_layers": list(range(10)),
     "use_comm": True,
-    # The release's values for these aren't known. This kind of head takes the most exchanges.
+    # The released model's values for these two are unknown. This kind of LM head needs the most exchanges.
     "use_early_comm": False,
     "lm_head_type": "replicate",
 }
@@ -82,6 +82,8 @@ SHAPES: dict[str, Config] = {
 
 
 class Shape(ModelSource):
+    """A model with random weights, which are generated on the device from a fixed seed."""
+
     random_weights = True
 
     def __init__(self, name: str, config: Config) -> None:
@@ -94,7 +96,7 @@ class Shape(ModelSource):
         return cls(name, SHAPES[shape])
 
     def check(self, spec: ModelSpec) -> None:
-        """Made on demand, so never incomplete."""
+        """Do nothing: generated weights are never incomplete."""
 
     def load_weights(self, spec: ModelSpec, sharding: ShardingPlan, devices: Sequence[str]) -> list[Weights]:
         return [_randomised(Weights.allocate(spec, sharding, rank, device)) for rank, device in enumerate(devices)]
@@ -104,17 +106,15 @@ class Shape(ModelSource):
 
 
 def _randomised(weights: Weights) -> Weights:
-    """Each tensor is drawn whole, so that the model is the same however it is split."""
+    """Fill a rank's weights. Each tensor is drawn whole and then sliced, so sharding doesn't change the model."""
     generator = torch.Generator(weights.embedding.device).manual_seed(0)
     for weight_slice in weight_slices(weights):
-        # Products keep their input's scale, and gains are not all 1, so that a wrong kernel shows.
+        # Each GEMV keeps its input's scale, and the norm weights aren't all 1, so that kernel bugs show in the logits.
         mean, deviation = (1.0, 0.1) if "norm" in weight_slice.name else (0.0, weight_slice.shape[-1] ** -0.5)
         if weight_slice.view.shape == weight_slice.shape and weight_slice.view.is_contiguous():
             weight_slice.view.normal_(mean, deviation, generator=generator)
         else:
-            weight_slice.fill(
-                weight_slice.view.new_empty(weight_slice.shape).normal_(mean, deviation, generator=generator)[
-                    weight_slice.index
-                ]
-            )
+            whole = weight_slice.view.new_empty(weight_slice.shape).normal_(mean, deviation, generator=generator)
+            weight_slice.fill(whole[weight_slice.index])
+            del whole  # free it before the next tensor is drawn
     return weights

@@ -1,4 +1,4 @@
-"""Where a model comes from: a checkpoint, or a shape."""
+"""The interface that checkpoints and `shape:` models share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,10 +13,10 @@ from kogtune.kernels.sharding import ShardingPlan
 
 
 class ModelSource(ABC):
-    """Opening a source reads its config and nothing large."""
+    """Provides a model's config, tokenizer and weights. Creating one reads the config and nothing large."""
 
     name: str
-    config: Config  # in transformers' spelling
+    config: Config  # as in a Hugging Face config.json
     random_weights: bool
 
     @cached_property
@@ -33,6 +33,7 @@ class ModelSource(ABC):
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
+        """Return every EOS token that the tokenizer, the config or the generation config names."""
         tokens = set() if self.tokenizer.end_token is None else {self.tokenizer.end_token}
         for file, config in {"config.json": self.config, GENERATION_FILE: self.generation_config}.items():
             named = config.get("eos_token_id")
@@ -51,7 +52,7 @@ class ModelSource(ABC):
 
     @abstractmethod
     def load_weights(self, spec: ModelSpec, sharding: ShardingPlan, devices: Sequence[str]) -> list[Weights]:
-        """A shard on each device, from the first shard on."""
+        """Load rank i's weights onto `devices[i]`, and return them in rank order."""
 
     @abstractmethod
     def load_tokenizer(self) -> Tokenizer: ...

@@ -1,4 +1,7 @@
-"""Settles what will run where, and refuses what can't, before anything large is loaded."""
+"""Resolves a caller's options to a model, its devices and a backend.
+
+Whatever can't run is refused here, before anything large is loaded.
+"""
 
 import logging
 import os
@@ -20,7 +23,7 @@ from kogtune.engine.backends.torch_backend import TorchBackend
 from kogtune.engine.errors import ContextError, KogtuneError, first_line
 from kogtune.engine.loader import shapes
 from kogtune.engine.loader.checkpoint import Checkpoint
-from kogtune.engine.loader.memory import fitted
+from kogtune.engine.loader.memory import fit_context
 from kogtune.engine.loader.source import ModelSource
 from kogtune.engine.model.families import read_spec
 from kogtune.engine.model.spec import DTYPE_BYTES, DTYPE_NAMES, DType, ModelSpec
@@ -46,7 +49,7 @@ log = logging.getLogger("kogtune")
 
 @dataclass(frozen=True)
 class Options:
-    """What the caller asked for. None leaves the choice to kogtune."""
+    """The caller's choice of model, devices and backend. A field that is None leaves the choice to kogtune."""
 
     model: str | os.PathLike[str]
     device: DeviceName | None = None
@@ -55,28 +58,32 @@ class Options:
     max_context: int | None = None
     devices: DeviceNames | None = None
     rehearsal: Rehearsal | None = None
-    layers: int | None = None  # stand in for the model with only so many, and random weights
-    prefer_cache: bool = False  # don't ask the Hub for a later revision than the one that is here
+    layers: int | None = None  # if set, run a stand-in with this many layers and random weights
+    prefer_cache: bool = False  # use a cached revision, without asking the Hub for a newer one
 
     @property
     def devices_are_open(self) -> bool:
+        """Return whether kogtune chooses the devices (`devices="auto"`)."""
         return isinstance(self.devices, str) and self.devices == AUTO
 
 
 @dataclass(frozen=True)
 class Target:
+    """A model with its devices and backend chosen, ready to load."""
+
     source: ModelSource
     placement: Placement
     backend: type[Backend[Any]]
-    candidates: tuple[type[Backend[Any]], ...]  # the backends that may serve, this one among them
+    candidates: tuple[type[Backend[Any]], ...]  # every allowed backend that can run the model, including `backend`
     options: Options
-    pool: tuple[Device, ...] = ()  # the devices that it may move to, if the caller left them open
+    pool: tuple[Device, ...] = ()  # with "auto", the devices that the model may move to
 
     @property
     def tokenizer(self) -> Tokenizer:
         return self.source.tokenizer
 
     def key(self, context: int) -> Key:
+        """Return the store's key for this target's tunings at a context length."""
         spec, hardware = self.placement.spec, self.placement.device.hardware
         return Key(
             architecture=hardware.architecture,
@@ -90,7 +97,7 @@ class Target:
         )
 
     def moved_to(self, devices: Sequence[Device]) -> "Target | None":
-        """The same model on other devices of the pool, unless it can't run there."""
+        """Return the same model placed on other devices of the pool, or None if it can't run there."""
         with suppress(KogtuneError):
             if not mismatch(devices):
                 moved = _place(self.source, self.placement.spec, devices, self.options, check_memory=True)
@@ -98,15 +105,15 @@ class Target:
         return None
 
     def require_context(self, context: int, purpose: str) -> None:
-        """`purpose` opens the error: what it is that takes `context` positions."""
+        """Raise unless `context` tokens fit. `purpose` names what needs them, and starts the error message."""
         held, own = self.placement.max_context, self.placement.spec.context
         if context > held:
-            cure = "shorten it" if held == own else f"shorten it, or raise --max-context (the model allows {own:,})"
-            raise ContextError(f"{purpose} doesn't fit the context of {held:,} tokens; {cure}")
+            advice = "shorten it" if held == own else f"shorten it, or raise --max-context (the model allows {own:,})"
+            raise ContextError(f"{purpose} doesn't fit the context of {held:,} tokens; {advice}")
 
-    @torch.inference_mode(False)  # or the cache could be written only in that mode
+    @torch.inference_mode(False)  # a KV cache allocated in inference mode could be written only in that mode
     def load(self) -> tuple[Backend[Any], list[Weights]]:
-        """The backend still needs a config."""
+        """Load the weights, and return the backend and each rank's weights. The backend has no config yet."""
         placement = self.placement
         self.source.check(placement.spec)
         if placement.max_context < _wanted_context(self.options.max_context, placement.spec):
@@ -124,7 +131,11 @@ class Target:
 
 
 def resolve(options: Options, check_memory: bool = True) -> Target:
-    """`check_memory` is for callers that will load the model. With "auto", it takes the fewest devices that do."""
+    """Choose the devices, dtype, backend and context for a model, or raise if it can't run.
+
+    `check_memory` fits the context to the free memory, and only callers that will load the model need it. With
+    `devices="auto"`, the model goes on the fewest devices that can hold it.
+    """
     name = os.fspath(options.model)
     if options.devices is None:
         devices: tuple[Device, ...] = (find_device(options.device),)
@@ -140,7 +151,7 @@ def resolve(options: Options, check_memory: bool = True) -> Target:
         source, spec = shapes.Shape(name, source.config), spec.with_layers(options.layers)
     spec = replace(spec, dtype=_dtype(options, spec, devices[0]))
     if options.devices_are_open:
-        target = replace(_on_fewest(source, spec, devices, options, check_memory), pool=devices)
+        target = replace(_place_on_fewest(source, spec, devices, options, check_memory), pool=devices)
     else:
         target = _place(source, spec, devices, options, check_memory)
     if devices[0].is_gpu and options.backend is None and target.backend is TorchBackend:
@@ -149,10 +160,13 @@ def resolve(options: Options, check_memory: bool = True) -> Target:
     return target
 
 
-def _on_fewest(
+def _place_on_fewest(
     source: ModelSource, spec: ModelSpec, pool: Sequence[Device], options: Options, check_memory: bool
 ) -> Target:
-    """That hold the whole context, or else those that hold the most. Asking a GPU for its memory takes some of it."""
+    """Place the model on the fewest devices that hold the whole context, or else on those that hold the most of it.
+
+    The search stops at the first group that fits, because querying a GPU's free memory uses some of that memory.
+    """
     groups = [group for count in device_counts(spec.dims, pool) for group in peer_groups(pool, count)]
     cut = []
     for devices in groups:
@@ -162,31 +176,34 @@ def _on_fewest(
                 return target
             cut.append(target)
     roomiest = max(cut, key=lambda target: target.placement.max_context, default=None)
-    return roomiest or _place(source, spec, groups[-1], options, check_memory)  # which says what is wrong
+    return roomiest or _place(source, spec, groups[-1], options, check_memory)  # nothing fits, so report why
 
 
 def _place(
     source: ModelSource, spec: ModelSpec, devices: Sequence[Device], options: Options, check_memory: bool
 ) -> Target:
+    """Place the model on exactly these devices, or raise if it can't run there."""
     try:
-        free = sys.maxsize  # asking a GPU opens a context on it, which takes memory and counts as a tenant
+        # Querying a GPU opens a CUDA context, which takes memory and makes this process count as one of its users.
+        free = sys.maxsize
         if check_memory or not devices[0].is_gpu:
             free = min(free_bytes(device) // ranks for device, ranks in Counter(devices).items())
     except RuntimeError as error:  # a GPU that is full, or in another process's exclusive use
         raise KogtuneError(f"can't open {', '.join(it.address for it in devices)} ({first_line(error)})") from None
     placement = Placement(spec, tuple(devices), _wanted_context(options.max_context, spec), free, options.rehearsal)
     if problem := placement.sharding.problem():
-        raise KogtuneError(f"{source.name} can't be split this way: {problem}")
+        raise KogtuneError(f"{source.name} can't be sharded this way: {problem}")
     backends = _backends(options.backend, placement)
     if placement.device.is_gpu and backends[0] in MONOKERNELS and triton.knobs.runtime.interpret:
         raise KogtuneError("TRITON_INTERPRET is set, so nothing can be compiled for the GPU; unset it")
     if check_memory:
         copied = backends[0].copied_bytes(spec, placement.device)
-        placement = fitted(source.name, placement, copied, may_cut=options.max_context is None)
+        placement = fit_context(source.name, placement, copied, may_cut=options.max_context is None)
     return Target(source, placement, backends[0], backends, options)
 
 
 def _dtype(options: Options, spec: ModelSpec, device: Device) -> DType:
+    """Return the dtype to load: the caller's, else the checkpoint's, with float32 made bfloat16 for a monokernel."""
     if options.dtype is not None:
         if (name := str(options.dtype).removeprefix("torch.")) not in DTYPE_NAMES:
             raise KogtuneError(f"{name!r} is not a supported dtype; use {', '.join(DTYPE_BYTES)}")
@@ -198,13 +215,13 @@ def _dtype(options: Options, spec: ModelSpec, device: Device) -> DType:
 
 
 def _backends(name: str | None, placement: Placement) -> tuple[type[Backend[Any]], ...]:
-    """Those that the caller allows and that can run, the usual choice first."""
+    """Return the backends that the caller allows and that can run the model, with the default choice first."""
     if name is not None:
         if name not in BACKENDS:
             raise KogtuneError(f"{name!r} is not a backend; choose from {', '.join(BACKENDS)}")
         if reason := BACKENDS[name].unsupported(placement):
-            cure = "" if placement.rehearsal else "; use --backend torch"
-            raise KogtuneError(f"the {name} backend can't run this: {reason}{cure}")
+            advice = "" if placement.rehearsal else "; use --backend torch"
+            raise KogtuneError(f"the {name} backend can't run this: {reason}{advice}")
         return (BACKENDS[name],)
     able = tuple(backend for backend in MONOKERNELS if placement.device.is_gpu and not backend.unsupported(placement))
     if placement.rehearsal and not able:

@@ -1,4 +1,7 @@
-"""From a Hugging Face `config.json` to a ModelSpec. What changes the maths and isn't built is refused by name."""
+"""Builds a `ModelSpec` from a Hugging Face `config.json`.
+
+A setting that changes the maths and isn't implemented raises an error that names it.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -30,6 +33,7 @@ def _qwen_windows(config: Config, layers: int) -> list[int]:
 
 
 def _by_layer_type(config: Config, layers: int, window: int) -> list[int]:
+    """Return each layer's window as `layer_types` gives it, or an empty list if the config has no such list."""
     kinds = config.get("layer_types") or []
     if not isinstance(kinds, list) or len(kinds) not in (0, layers):
         raise KogtuneError(f"layer_types in config.json must list {layers} layers")
@@ -41,18 +45,20 @@ def _by_layer_type(config: Config, layers: int, window: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Family:
+    """How to read the configs of one `model_type`."""
+
     architectures: tuple[str, ...]
-    windows: Callable[[Config, int], list[int]]
-    defaults: Config  # as transformers fills in keys that a config leaves out
-    switches: Mapping[str, str] = field(default_factory=dict)  # a flag of Dimensions, and the key that sets it
-    always: tuple[str, ...] = ()  # flags of Dimensions that are always set
-    delayed: bool = False  # it is Laneformer
+    windows: Callable[[Config, int], list[int]]  # returns each layer's sliding window; 0 is full attention
+    defaults: Config  # the values that transformers gives to missing keys
+    switches: Mapping[str, str] = field(default_factory=dict)  # maps a flag of Dimensions to its config key
+    always: tuple[str, ...] = ()  # flags of Dimensions that this family always sets
+    is_laneformer: bool = False
 
 
 _ATTENTION_BIAS = {"qkv_bias": "attention_bias", "out_bias": "attention_bias"}
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 _MISTRAL = Family(
-    ("MistralForCausalLM", "MinistralForCausalLM"),  # transformers saves a Mistral with layer_types as the second
+    ("MistralForCausalLM", "MinistralForCausalLM"),  # transformers saves a Mistral with layer_types as Ministral
     _mistral_windows,
     {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
 )
@@ -64,15 +70,20 @@ FAMILIES = {
     "ministral": _MISTRAL,
     "qwen2": Family(("Qwen2ForCausalLM",), _qwen_windows, _QWEN, always=("qkv_bias",)),
     "qwen3": Family(("Qwen3ForCausalLM",), _qwen_windows, _QWEN | {"head_dim": 128}, _ATTENTION_BIAS, ("qk_norm",)),
-    "laneformer": Family(("LaneformerForCausalLM",), laneformer.windows, {}, delayed=True),
-    "laneformer_tp": Family(("LaneformerTPForCausalLM",), laneformer.windows, {}, delayed=True),
+    "laneformer": Family(("LaneformerForCausalLM",), laneformer.windows, {}, is_laneformer=True),
+    "laneformer_tp": Family(("LaneformerTPForCausalLM",), laneformer.windows, {}, is_laneformer=True),
 }
 
 
 def read_spec(config: Config, stored_dtype: Callable[[], DType] = lambda: "bfloat16") -> ModelSpec:
-    """`stored_dtype` looks at the weights. It is called only if the config's dtype is "auto"."""
+    """Return the spec that a config describes, or raise if kogtune can't run the model.
+
+    `stored_dtype` opens the weights to find their dtype, so it is called only if the config's dtype is "auto".
+    """
     family = _family(config)
-    config = {"rms_norm_eps": 1e-6, **family.defaults, **(laneformer.respelled(config) if family.delayed else config)}
+    if family.is_laneformer:
+        config = laneformer.with_standard_keys(config)
+    config = {"rms_norm_eps": 1e-6, **family.defaults, **config}
     _refuse_unsupported(config)
     dims, (rope, context) = _dimensions(config, family), read_rope(config)
     return ModelSpec(
@@ -90,14 +101,14 @@ def _family(config: Config) -> Family:
     if not isinstance(name, str) or name not in FAMILIES:
         raise KogtuneError(f"the architecture {name!r} isn't supported; kogtune runs {', '.join(FAMILIES)}")
     family, declared = FAMILIES[name], config.get("architectures") or []
-    # The first Llama conversions spelled it LLaMAForCausalLM.
+    # The first Llama conversions wrote LLaMAForCausalLM, so ignore case.
     if declared and not any(known.lower() in str(declared).lower() for known in family.architectures):
         raise KogtuneError(f"the architecture {declared} isn't supported; use a {family.architectures[0]} checkpoint")
     return family
 
 
 def _dtype(config: Config) -> DType | None:
-    """None for "auto". As in transformers, `dtype` outranks `torch_dtype`, which an older version left behind."""
+    """Return the config's dtype, or None for "auto". As in transformers, `dtype` overrides the older `torch_dtype`."""
     given = {key: str(config[key]).removeprefix("torch.") for key in ("dtype", "torch_dtype") if config.get(key)}
     for key, name in given.items():
         if name in DTYPE_NAMES:
@@ -139,4 +150,4 @@ def _dimensions(config: Config, family: Family) -> Dimensions:
         windows=tuple(family.windows(config, layers)),
         **flags,
     )
-    return laneformer.with_delay(config, dims) if family.delayed else dims
+    return laneformer.with_delay(config, dims) if family.is_laneformer else dims

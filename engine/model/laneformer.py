@@ -1,6 +1,6 @@
-"""What Laneformer's `config.json` says that other families' don't.
+"""Reads the settings in `config.json` that only Laneformer has.
 
-The released checkpoint has not been seen, so nothing that changes the maths has a default.
+kogtune has never run the released checkpoint, so a missing setting that changes the maths is refused, not guessed.
 """
 
 from dataclasses import replace
@@ -10,11 +10,11 @@ from kogtune.engine.model.settings import Config, Whole, count, flag, positive, 
 from kogtune.kernels.dimensions import Delay, Dimensions
 
 _HEADS = {"replicate": "mean of norms", "vocab_parallel": "own lane"}
-_MOST_LANES = 1024
+_MAX_LANES = 1024
 
 
-def respelled(config: Config) -> Config:
-    """With its norm and RoPE settings as transformers spells them."""
+def with_standard_keys(config: Config) -> Config:
+    """Return the config with its norm and RoPE settings under the keys that transformers uses."""
     spellings = [key for key in ("norm_eps", "rms_norm_eps") if key in config] or ["norm_eps"]
     eps, *others = {positive(config, key) for key in spellings}
     if others:
@@ -32,6 +32,11 @@ def respelled(config: Config) -> Config:
 
 
 def windows(config: Config, layers: int) -> list[int]:
+    """Return each layer's sliding window, with 0 for full attention.
+
+    `swa_layers` lists the sliding layers. Older configs count them in `sliding_window_n_layers`: from the first layer,
+    or back from the last if the count is negative.
+    """
     sliding = typed(config, "swa_layers", list[Whole] | None, "a list of layers")
     how_many = count(config, "sliding_window_n_layers", 0, -layers, layers)
     counted = list(range(layers)[:how_many] if how_many >= 0 else range(layers)[how_many:])
@@ -48,13 +53,14 @@ def windows(config: Config, layers: int) -> list[int]:
 
 
 def with_delay(config: Config, dims: Dimensions) -> Dimensions:
-    if not flag(config, "replicated_rmsn_scale", default=True):  # the tensors' shapes check this default
-        raise KogtuneError("replicated_rmsn_scale must be true: norms with a gain for each lane aren't supported")
+    """Return `dims` with the config's lanes and delayed sums added."""
+    if not flag(config, "replicated_rmsn_scale", default=True):  # if this default is wrong, the shape check fails
+        raise KogtuneError("replicated_rmsn_scale must be true: per-lane norm weights aren't supported")
     if biased := next((key for key in ("attention_bias", "mlp_bias") if flag(config, key, False)), None):
         raise KogtuneError(f"{biased} isn't supported in a Laneformer")
     both = flag(config, "use_comm") if "use_comm" in config else None
     delay = Delay(
-        lanes=count(config, "num_lanes", least=2, most=_MOST_LANES),
+        lanes=count(config, "num_lanes", least=2, most=_MAX_LANES),
         layers=count(config, "broadcast_delay"),
         attention=flag(config, "use_attention_comm", both),
         ffn=flag(config, "use_mlp_comm", both),

@@ -1,4 +1,4 @@
-"""Reads a config's RoPE settings, wherever it keeps them, and the context that their scaling stands for."""
+"""Reads a config's RoPE settings, and the context length that their scaling gives."""
 
 import math
 from typing import Any
@@ -13,9 +13,9 @@ _ALSO_AT_THE_TOP = "rope_theta", "partial_rotary_factor", _TRAINED
 
 
 def read_rope(config: Config) -> tuple[Rope, int]:
-    """Return the RoPE and the model's context.
+    """Return the RoPE settings and the model's context length.
 
-    Configs often leave the length from before scaling in `max_position_embeddings`, so the context may be longer.
+    The context may exceed `max_position_embeddings`, because configs often leave the unscaled length there.
     """
     settings, stated = _merged(config), count(config, "max_position_embeddings")
     if positive(settings, "partial_rotary_factor", 1) != 1:
@@ -33,7 +33,7 @@ def read_rope(config: Config) -> tuple[Rope, int]:
     if kind == "yarn":
         return _yarn(settings, theta, factor, trained), context
     band = Llama3Band(positive(settings, "low_freq_factor"), positive(settings, "high_freq_factor"), trained)
-    # This factor isn't the ratio of the contexts: Llama 3.2 has 32, for 16 times the length.
+    # Llama 3's factor isn't the ratio of the two lengths: Llama 3.2 has a factor of 32 for 16 times the length.
     return Rope(theta, factor, band), context if stated == trained else stated
 
 
@@ -41,21 +41,22 @@ def _yarn(settings: Config, theta: float, factor: float, trained: int) -> Rope:
     def optional(key: str) -> float:
         return float(typed(settings, key, Number, "a number", 0)) and positive(settings, key)
 
-    def gain(weight: float) -> float:
+    def mscale(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
     if theta <= 1:
         raise KogtuneError(f"rope_theta in config.json must be above 1 for YaRN, not {theta:g}")
     weights = optional("mscale"), optional("mscale_all_dim")
-    amplitude = positive(settings, "attention_factor", gain(weights[0]) / gain(weights[1]) if all(weights) else gain(1))
+    default = mscale(weights[0]) / mscale(weights[1]) if all(weights) else mscale(1)
+    attention_factor = positive(settings, "attention_factor", default)
     band = YarnBand(optional("beta_slow") or 1, optional("beta_fast") or 32, trained, flag(settings, "truncate", True))
-    return Rope(theta, factor, band, amplitude)
+    return Rope(theta, factor, band, attention_factor)
 
 
 def _merged(config: Config) -> dict[str, Any]:
-    """One object from every place that may hold a setting. Two different values for one are refused.
+    """Merge the RoPE settings from every place that may hold them. Raise if two places disagree on a setting.
 
-    Guides say to add `rope_scaling`, while transformers 5 saves `rope_parameters`, so an edited config has both.
+    Guides tell users to add `rope_scaling`, while transformers 5 saves `rope_parameters`, so an edited config has both.
     """
     places = {"the top level": {key: config.get(key) for key in _ALSO_AT_THE_TOP}}
     for name in _OBJECTS:

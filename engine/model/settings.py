@@ -1,4 +1,7 @@
-"""Reads single values from a checkpoint's JSON files. `7.0`, `"7"` and `"false"` are read as they were meant."""
+"""Reads and validates single values in a checkpoint's JSON files.
+
+Loosely typed values are converted: `7.0` and `"7"` become 7, and `"false"` becomes False.
+"""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -18,20 +21,20 @@ GENERATION_FILE = "generation_config.json"
 MAX_COUNT = 1 << 30
 
 
-def _not_a_flag(value: object) -> object:
-    """pydantic would take `true` for 1."""
+def _reject_bool(value: object) -> object:
+    """Replace a bool with None, which fails validation. pydantic would otherwise read `true` as 1."""
     return None if isinstance(value, bool) else value
 
 
-Whole = Annotated[int, BeforeValidator(_not_a_flag)]
-Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_flag)]
+Whole = Annotated[int, BeforeValidator(_reject_bool)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_reject_bool)]
 _POSITIVE = Annotated[Number, Field(gt=0)]
 
 _adapter = cache(TypeAdapter[Any])
 
 
 def typed(config: Config, key: str, kind: Any, wanted: str, default: Any = None, file: str = "config.json") -> Any:
-    """Return the value as a `kind`, or raise an error that says it must be `wanted`. A null counts as absent."""
+    """Return `config[key]` as the type `kind`, or raise an error that it must be `wanted`. A null counts as absent."""
     value = default if config.get(key) is None else config[key]
     try:
         return _adapter(kind).validate_python(value)
@@ -53,7 +56,7 @@ def flag(config: Config, key: str, default: bool | None = None, file: str = "con
 
 @contextmanager
 def ignoring_bad_value() -> Iterator[None]:
-    """For a setting that the model can run without: a bad value gives a warning, and not an error."""
+    """Turn a `KogtuneError` into a warning. Use this for settings that the model can run without."""
     try:
         yield
     except KogtuneError as error:

@@ -1,4 +1,4 @@
-"""The one description of a model that drives every backend."""
+"""`ModelSpec`, the one description of a model that every backend runs from."""
 
 import json
 from dataclasses import dataclass, replace
@@ -19,7 +19,11 @@ DTYPE_NAMES: dict[str, DType] = {
 
 @dataclass(frozen=True)
 class Llama3Band:
-    """Llama 3 slows only the frequencies that turn fewer than `high` times in the trained context."""
+    """The band of RoPE frequencies in which Llama 3 blends from scaled to unscaled.
+
+    A frequency is measured by its rotations over the trained context. Below `low` it is divided by the whole factor,
+    and above `high` it is unchanged.
+    """
 
     low: float
     high: float
@@ -28,29 +32,33 @@ class Llama3Band:
 
 @dataclass(frozen=True)
 class YarnBand:
-    """YaRN slows the frequencies that turn fewer than `low` times in the trained context, and none past `high`."""
+    """As `Llama3Band`, for YaRN: `low` is `beta_slow`, and `high` is `beta_fast`."""
 
     low: float
     high: float
     trained_context: int
-    truncate: bool  # the blend between the two starts and ends on a whole dimension
+    truncate: bool  # round the band's edges outwards to whole dimensions
 
 
 @dataclass(frozen=True)
 class Rope:
+    """The settings of the rotary position embedding."""
+
     theta: float
-    slowdown: float = 1.0
-    band: Llama3Band | YarnBand | None = None
-    amplitude: float = 1.0  # scales queries and keys as they are rotated: YaRN's attention factor
+    factor: float = 1.0  # the scaling factor, which divides the frequencies
+    band: Llama3Band | YarnBand | None = None  # None scales every frequency (linear scaling)
+    attention_factor: float = 1.0  # YaRN multiplies queries and keys by this as it rotates them
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A model's architecture and dtype, without its weights."""
+
     dims: Dimensions
     rope: Rope
     norm_eps: float
-    tied: bool  # the head is the embedding table
-    context: int
+    tied: bool  # the LM head shares the embedding table
+    context: int  # the longest sequence that the model allows, in tokens
     dtype: DType
 
     @property
@@ -87,7 +95,7 @@ class ModelSpec:
         return json.dumps(entries)
 
     def with_layers(self, count: int) -> Self:
-        """Taken at even steps, which keeps the mix of windows."""
+        """Return the spec cut to `count` layers, picked at even steps to keep the mix of sliding and full attention."""
         windows = tuple(self.dims.windows[index * self.dims.layers // count] for index in range(count))
         return replace(self, dims=replace(self.dims, layers=count, windows=windows))
 

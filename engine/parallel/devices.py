@@ -1,4 +1,4 @@
-"""From what a caller calls its devices to devices that can share a model."""
+"""Resolves device names, and checks that a set of devices can run one model together."""
 
 import json
 import re
@@ -24,6 +24,7 @@ DeviceNames = str | Sequence[DeviceName]
 
 
 def find_device(wanted: DeviceName | None) -> Device:
+    """Return the device named `cpu`, `cuda`, `cuda:N` or `N`. None means the current GPU if any, else the CPU."""
     gpus = torch.cuda.device_count()
     address = str(wanted).strip() if wanted is not None else "cuda" if gpus else "cpu"
     if address == "cpu":
@@ -41,24 +42,27 @@ def find_device(wanted: DeviceName | None) -> Device:
 
 @contextmanager
 def opening_gpus() -> Iterator[None]:
-    """torch counts GPUs through NVML, so one that it has counted may still fail to open."""
+    """Turn a failure to open a GPU into a `KogtuneError` with advice.
+
+    torch counts GPUs through NVML, so a GPU that it has counted may still fail to open.
+    """
     try:
         yield
     except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
-        cure = "check its driver" if torch.version.hip else _REQUIREMENTS
+        advice = "check its driver" if torch.version.hip else _REQUIREMENTS
         cause = first_line(error).partition(". ")[0]
-        raise KogtuneError(f"torch can't use the GPU ({cause}); {cure}, or use --device cpu") from None
+        raise KogtuneError(f"torch can't use the GPU ({cause}); {advice}, or use --device cpu") from None
 
 
 def _require_torch_kernels(device: Device) -> None:
-    """A card that is older than torch's build opens, and then fails at its first kernel."""
+    """Raise if the GPU is too old for this build of torch. Such a GPU opens, and then fails at its first kernel."""
     built = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", name))]
     if built and device.is_gpu and int((architecture := device.hardware.architecture).removeprefix("sm_")) < min(built):
         raise RuntimeError(f"{device.name} is {architecture}, and this build starts at sm_{min(built)}")
 
 
 def find_devices(wanted: DeviceNames) -> tuple[Device, ...]:
-    """`wanted` is a list, or text with commas."""
+    """Return a device for each name in a list or a comma-separated string. Raise if they can't share a model."""
     names = wanted.split(",") if isinstance(wanted, str) else wanted
     if not isinstance(names, Sequence) or not 1 <= len(names) <= MAX_LANES:
         raise KogtuneError(f"devices must be {AUTO!r}, or a list of 1 to {MAX_LANES} devices such as 0,1")
@@ -70,7 +74,7 @@ def find_devices(wanted: DeviceNames) -> tuple[Device, ...]:
 
 
 def device_pool() -> tuple[Device, ...]:
-    """What "auto" chooses from: the GPUs of the first one's kind."""
+    """Return the devices that "auto" chooses from: the host's first device, and all others with the same hardware."""
     with opening_gpus():
         first, *others = host_devices()
         _require_torch_kernels(first)
@@ -78,12 +82,15 @@ def device_pool() -> tuple[Device, ...]:
 
 
 def device_counts(dims: Dimensions, pool: Sequence[Device]) -> list[int]:
-    """Those among which a model divides."""
+    """Return the numbers of ranks that the model can be sharded over, up to the size of the pool."""
     return [count for count in range(1, min(len(pool), MAX_LANES) + 1) if not ShardingPlan(dims, count).problem()]
 
 
 def peer_groups(pool: Sequence[Device], count: int) -> Iterator[tuple[Device, ...]]:
-    """From each device in turn: it and the next ones that can share a model with it, if there are enough."""
+    """Yield groups of `count` devices that can share a model.
+
+    Each device of the pool starts at most one group, which is filled from the devices after it.
+    """
     for first in range(len(pool)):
         group: tuple[Device, ...] = ()
         for device in pool[first:]:
@@ -94,20 +101,20 @@ def peer_groups(pool: Sequence[Device], count: int) -> Iterator[tuple[Device, ..
 
 
 def mismatch(devices: Iterable[Device]) -> str | None:
-    """Why these can't hold the lanes of one model, or None if they can."""
+    """Return why these devices can't share a model, or None if they can."""
     for one, other in combinations(dict.fromkeys(devices), 2):
         if one.hardware != other.hardware:
             return f"{one.address} ({one.name}) and {other.address} ({other.name}) differ; name devices of one kind"
         if not are_peers(one, other):
             return (
-                f"{one.address} and {other.address} have no peer access, and lanes write into each other's memory; "
+                f"{one.address} and {other.address} have no peer access, and ranks write into each other's memory; "
                 "name GPUs that have it (`kogtune probe` lists the links)"
             )
     return None
 
 
 def hardware_key(devices: Sequence[Device]) -> str:
-    """For several GPUs, also the kinds of link between them."""
+    """Return the hardware part of a tuning's key. For several GPUs, it includes the kinds of link between them."""
     links = {wiring(*pair).kind or "unknown" for pair in combinations(dict.fromkeys(devices), 2)}
     key = devices[0].hardware.key
     return json.dumps(json.loads(key) | {"links": sorted(links)}) if links else key

@@ -1,4 +1,4 @@
-"""A model on its devices, before anything is loaded."""
+"""`Placement`: which devices a model runs on, decided before anything is loaded."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -11,23 +11,25 @@ from kogtune.probes.identity import Device
 
 @dataclass(frozen=True)
 class Rehearsal:
-    """One GPU does the first shard's work, as if there were `gpus` of them. Its speed is a projection."""
+    """Simulates a run on `gpus` GPUs by doing rank 0's work on one GPU. The speed that it measures is a projection."""
 
     gpus: int
-    link_us: float  # from a peer's write until the word can be read
+    link_us: float  # the simulated link latency, from a peer's write until the word can be read
 
 
 @dataclass(frozen=True)
 class Placement:
+    """A model, the device of each tensor-parallel rank, and the context length to allocate for."""
+
     spec: ModelSpec
-    devices: tuple[Device, ...]  # one for each shard that runs; all are of one kind, and some may be the same
+    devices: tuple[Device, ...]  # one per running rank; all have the same hardware, and a device may repeat
     max_context: int
-    free_bytes: int  # for each shard
+    free_bytes: int  # the memory available to each rank
     rehearsal: Rehearsal | None = None
 
     @property
     def device(self) -> Device:
-        """The first, which stands for their kind."""
+        """Return rank 0's device. Its hardware is that of every rank."""
         return self.devices[0]
 
     @property
@@ -40,7 +42,7 @@ class Placement:
 
     @property
     def crowding(self) -> int:
-        """The most shards on one device."""
+        """Return the largest number of ranks on any one device."""
         return max(Counter(self.devices).values())
 
     @cached_property
@@ -51,12 +53,16 @@ class Placement:
 
     @property
     def lane_units(self) -> int:
-        """The SMs, CUs or cores that each lane may have."""
+        """Return how many SMs (or CUs, or CPU cores) each lane may use."""
         return self.device.hardware.units // (self.crowding * self.sharding.local_lanes)
 
     @property
     def lanes_key(self) -> str:
-        """How the shards are spread. Configs carry over only where this is the same. It is empty for one shard."""
+        """Return the part of a tuning's key that says how the ranks are spread over devices. It is empty for one rank.
+
+        A config is reused only where this text is the same. Stores hold it, so its wording is frozen: a "shard" here
+        is a rank.
+        """
         if self.rehearsal:
             return f"a projection for {self.rehearsal.gpus} GPUs with links of {self.rehearsal.link_us:g} us"
         counts = sorted(Counter(self.devices).values(), reverse=True)

@@ -1,4 +1,4 @@
-"""A caller's say in how tokens are sampled, and the checkpoint's where the caller has none."""
+"""The sampling parameters of a request, and a checkpoint's defaults for them."""
 
 import logging
 import secrets
@@ -13,14 +13,16 @@ from kogtune.engine.sampling.sampler import Sampler
 log = logging.getLogger("kogtune")
 
 _HIGHEST = {"temperature": 1000, "top_p": 1, "min_p": 1}
-_COLDEST = 1e-6  # a lower temperature is greedy
+_MIN_TEMPERATURE = 1e-6  # below this, decoding is greedy
 _RECOMMENDED: dict[str, Any] = {"temperature": Number, "top_k": Whole, "top_p": Number, "min_p": Number}
-# What a generation config may ask for that isn't implemented, with the value that asks for nothing.
+# Settings of a generation config that aren't implemented, each with the value at which it has no effect.
 _UNIMPLEMENTED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "num_beams": 1}
 
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """Validated sampling parameters. A field that is None takes its default in `sampler`."""
+
     temperature: float | None = None
     seed: int | None = None
     top_k: int | None = None
@@ -39,7 +41,7 @@ class SamplingParams:
 
     @classmethod
     def recommended(cls, config: Config) -> Self:
-        """By a generation config. As in transformers, its temperature counts only with `do_sample`."""
+        """Read the defaults in a generation config. As in transformers, its temperature needs `do_sample`."""
         params, samples = cls(temperature=1.0), False
         for name, kind in _RECOMMENDED.items():
             with ignoring_bad_value():
@@ -58,12 +60,13 @@ class SamplingParams:
         return (self.top_k or 0) > 0 or self.top_p not in (None, 1) or bool(self.min_p)
 
     def sampler(self, defaults: Self, max_tokens: int, end_tokens: frozenset[int]) -> Sampler:
+        """Return the `Sampler` for one request, with unset fields taken from `defaults`. No seed means a random one."""
         chosen = replace(defaults, **{name: value for name, value in vars(self).items() if value is not None})
-        implied = self.temperature is None and self.has_filter  # a filter alone asks for sampling
+        implied = self.temperature is None and self.has_filter  # a filter with no temperature implies sampling
         temperature = float(chosen.temperature or (1 if implied else 0))
         return Sampler(
             max_tokens,
-            temperature if temperature >= _COLDEST else 0.0,
+            temperature if temperature >= _MIN_TEMPERATURE else 0.0,
             secrets.randbits(64) if chosen.seed is None else int(chosen.seed) % 2**64,
             end_tokens,
             top_k=max(int(chosen.top_k or 0), 0),

@@ -1,4 +1,4 @@
-"""How a reply's tokens are chosen, and the torch twin of kernels/sampling.py and kernels/common/ops/filters.py."""
+"""Token sampling in torch. It mirrors the device code in kernels/sampling.py and kernels/common/ops/filters.py."""
 
 import math
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from kogtune.kernels.sampling import ID_BITS
 
 @dataclass(frozen=True)
 class Sampler:
+    """The final sampling and stop settings of one request, as a backend receives them."""
+
     max_tokens: int
     temperature: float = 0.0
     seed: int = 0  # 64 bits, unsigned
@@ -27,11 +29,11 @@ class Sampler:
 
     @property
     def min_p_gap(self) -> float:
-        """How far below the highest logit min-p keeps one."""
+        """Return how far a logit may lie below the highest and still pass min-p."""
         return -self.temperature * math.log(self.min_p) if self.min_p else math.inf
 
     def choose(self, logits: Tensor, position: int) -> int:
-        """The token that follows `position`."""
+        """Return the token that follows `position`. Above temperature 0, it is drawn by the Gumbel-max trick."""
         if self.temperature == 0:
             return int(logits.argmax())
         if self.is_filtered:
@@ -39,17 +41,21 @@ class Sampler:
         return int((logits.cpu() + self.temperature * gumbel_noise(self.seed, position, len(logits))).argmax())
 
     def _floor(self, logits: Tensor) -> Tensor:
-        """The lowest logit that is kept. Top-p weighs what top-k left, as in transformers. Ties stay together."""
-        falling = logits.sort(descending=True).values
-        if 0 < self.top_k < len(falling):
-            falling = falling[~(falling < falling[self.top_k - 1])]
+        """Return the lowest logit that passes top-k, top-p and min-p.
+
+        As in transformers, top-p applies to the tokens that top-k leaves. Tied logits are kept or dropped together.
+        """
+        ranked = logits.sort(descending=True).values
+        if 0 < self.top_k < len(ranked):
+            ranked = ranked[~(ranked < ranked[self.top_k - 1])]
         if self.top_p < 1:
-            reached = torch.softmax(falling.double() / self.temperature, 0).cumsum(0)
-            falling = falling[: 1 + int((reached < self.top_p).sum())]
-        return torch.maximum(falling[-1], falling[0] - self.min_p_gap)
+            cumulative = torch.softmax(ranked.double() / self.temperature, 0).cumsum(0)
+            ranked = ranked[: 1 + int((cumulative < self.top_p).sum())]
+        return torch.maximum(ranked[-1], ranked[0] - self.min_p_gap)
 
 
 def gumbel_noise(seed: int, position: int, vocab: int) -> Tensor:
+    """Return Gumbel noise for each token id, hashed from the seed, the position and the id as in the kernels."""
     counters = np.arange(vocab, dtype=np.uint64) | np.uint64(position << ID_BITS.value)
     bits = _splitmix64(_splitmix64(np.array([seed], np.uint64)) ^ counters) >> np.uint64(41)
     uniform = (torch.from_numpy(bits.astype(np.float32)) + 0.5) / 2**23

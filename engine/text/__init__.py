@@ -1,1 +1,1 @@
-"""Text to tokens, and tokens to text that ends at a stop string."""
+"""Tokenization, incremental detokenization and stop strings."""

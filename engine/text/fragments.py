@@ -1,4 +1,7 @@
-"""A reply's text as its parsers see it: with special tokens spelled out, and marked so that no user gets them."""
+"""Fragments: the pieces of a reply's text that the stop scanner and the tool-call parsers read.
+
+The parsers need to see special tokens, so each is spelled out as a fragment, with a flag that hides it from the user.
+"""
 
 from collections import deque
 from collections.abc import Iterable
@@ -7,11 +10,11 @@ from typing import NamedTuple
 
 class Fragment(NamedTuple):
     text: str
-    is_special: bool = False  # it is a whole special token, or an end token
+    is_special: bool = False  # the text is a special token or an end token
 
 
 class Buffer:
-    """Fragments that a parser holds back, as one string."""
+    """A queue of the fragments that a parser holds back. `text` is their concatenation."""
 
     def __init__(self) -> None:
         self.text = ""
@@ -34,4 +37,5 @@ class Buffer:
 
 
 def visible_text(fragments: Iterable[Fragment]) -> str:
+    """Join the fragments' text, leaving out special tokens."""
     return "".join(fragment.text for fragment in fragments if not fragment.is_special)

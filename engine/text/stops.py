@@ -1,4 +1,4 @@
-"""Stop strings. Where the text ends doesn't depend on how it was cut into fragments."""
+"""Finds stop strings in streamed text. The result doesn't depend on how the text is cut into fragments."""
 
 from collections.abc import Iterable
 
@@ -6,15 +6,21 @@ from kogtune.engine.text.fragments import Buffer, Fragment
 
 
 class StopScanner:
-    """A stop string may include a special token, but can't begin inside one: "end" doesn't match `<|end_of_turn|>`."""
+    """Passes text through up to the first stop string, holding back whatever could be the start of one.
+
+    A stop string may include a special token, but can't begin inside one: "end" doesn't match `<|end_of_turn|>`.
+    """
 
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops, self._held = [stop for stop in stops if stop], Buffer()
-        self._starts: list[int] = []  # where in the held text a stop string may have begun
+        self._starts: list[int] = []  # offsets in the held text at which a stop string may have begun
         self.has_stopped = False
 
     def push(self, fragment: Fragment) -> list[Fragment]:
-        """Return what can't be part of a stop string. The first to be completed wins, and then the longest."""
+        """Add a fragment, and return the text that can no longer be part of a stop string.
+
+        If several stop strings match, the one that ends first wins, and the longest breaks a tie.
+        """
         if self.has_stopped or not fragment.text:
             return []
         if not self._stops:
@@ -32,6 +38,6 @@ class StopScanner:
         return self._held.take(cut)
 
     def flush(self) -> list[Fragment]:
-        """Return what is held back, since nothing will complete it."""
+        """Return the held text, once no more text can arrive to complete a stop string."""
         self._starts = []
         return [] if self.has_stopped else self._held.take(len(self._held.text))

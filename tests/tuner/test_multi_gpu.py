@@ -90,7 +90,7 @@ def test_untuned_auto_takes_the_fewest_gpus_that_hold_the_model_and_its_context(
     host.busy, host.loners = {"cuda:0"}, {"cuda:2"}
     assert taken() == "13"
     host.free_gib, host.busy, host.loners = 10, set(), set()
-    assert "for each of 4 shards" in refused("generate", "shape:qwen3-32b", "hi", "--devices", "auto")
+    assert "for each of 4 ranks" in refused("generate", "shape:qwen3-32b", "hi", "--devices", "auto")
 
 
 def test_a_busy_gpu_is_not_tuned_on_and_is_an_error_if_it_is_named(host, refused):

@@ -1,4 +1,4 @@
-"""Checkpoints as people really have them, and the ones that must be refused."""
+"""Tests of loading checkpoints with real-world quirks, and of refusing those that can't run."""
 
 import json
 import shutil
@@ -33,7 +33,7 @@ def rewrite_tensors(folder, change):
     return folder
 
 
-def test_shards_read_as_one_file_and_a_missing_one_is_named(model, tmp_path):
+def test_a_sharded_checkpoint_loads_and_a_damaged_or_missing_shard_is_named(model, tmp_path):
     folder = checkpoints.build(tmp_path / "sharded", MODELS["llama2"], max_shard_size="1MB")
     assert torch.equal(logits(folder), logits(model("llama2")))
     shard = sorted(folder.glob("model-*.safetensors"))[1]
@@ -45,7 +45,7 @@ def test_shards_read_as_one_file_and_a_missing_one_is_named(model, tmp_path):
         logits(folder)
 
 
-def test_the_index_decides_where_a_tensor_is(model, tmp_path, warnings):
+def test_the_index_decides_which_shard_a_tensor_is_read_from(model, tmp_path, warnings):
     folder = checkpoints.build(tmp_path / "sharded", MODELS["llama2"], max_shard_size="1MB")
     index = json.loads((folder / "model.safetensors.index.json").read_text())
     stale, homes = {"model.norm.weight": torch.zeros(256)}, index["weight_map"]
@@ -62,18 +62,18 @@ def test_the_index_decides_where_a_tensor_is(model, tmp_path, warnings):
         logits(folder)
 
 
-def test_an_index_left_from_an_earlier_save_is_passed_over(model, edited):
+def test_an_index_left_from_an_earlier_save_is_ignored(model, edited):
     folder = edited("tiny")
     (folder / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": "gone.safetensors"}}')
     assert torch.equal(logits(folder), logits(model("tiny")))
 
 
-def test_loosely_typed_values_are_read_as_meant(model, edited):
+def test_loosely_typed_config_values_are_converted(model, edited):
     loose = {"num_hidden_layers": 2.0, "hidden_size": "32", "rms_norm_eps": "1e-6", "attention_bias": "false"}
     assert torch.equal(logits(edited("tiny", **loose, tie_word_embeddings="False")), logits(model("tiny")))
 
 
-def test_a_loosely_typed_generation_config_is_read_as_meant_or_named(edited, warnings):
+def test_generation_config_values_are_converted_or_ignored_with_a_warning(edited, warnings):
     def source(**settings):
         ((folder := edited("tiny")) / "generation_config.json").write_text(json.dumps(settings))
         return Checkpoint(str(folder))
@@ -85,27 +85,27 @@ def test_a_loosely_typed_generation_config_is_read_as_meant_or_named(edited, war
     assert "eos_token_id in generation_config.json must be a token id, not '</s>'" in warnings()[0]
 
 
-def test_a_key_that_is_given_twice_must_agree(edited, refused):
+def test_a_key_with_two_different_values_is_refused(edited, refused):
     path = edited("tiny") / "config.json"
     path.write_text('{"hidden_size": 64, ' + path.read_text()[1:])
     assert "two values for hidden_size" in refused("bench", path.parent)
 
 
-def test_a_dtype_of_auto_is_that_of_the_weights(model, tmp_path):
+def test_a_dtype_of_auto_is_read_from_the_weights(model, tmp_path):
     folder = shutil.copytree(model("tiny", torch.float16), tmp_path / "auto")
     config = json.loads((folder / "config.json").read_text()) | {"dtype": None, "torch_dtype": "auto"}
     (folder / "config.json").write_text(json.dumps(config))
     assert target.resolve(target.Options(folder, "cpu")).placement.spec.dtype == "float16"
 
 
-def test_ministral_slides_in_only_some_layers(tmp_path):
+def test_ministral_with_mixed_sliding_and_full_layers_matches_transformers(tmp_path):
     layers = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
     folder = checkpoints.build(tmp_path / "ministral", checkpoints.sized("ministral", 32, 48, 2, 1, **layers))
     assert relative_error(logits(folder, dtype="float32"), transformers_logits(folder, IDS, torch.float32)) < 2e-5
 
 
 @pytest.mark.parametrize("type_key", ["rope_type", "type"])
-def test_the_old_spelling_of_rope_and_dtype(model, edited, type_key):
+def test_older_config_keys_for_rope_and_dtype_are_read(model, edited, type_key):
     scaling = {type_key if key == "rope_type" else key: value for key, value in LLAMA3_ROPE.items()}
     theta = int(scaling.pop("rope_theta"))
     old = edited(
@@ -115,13 +115,13 @@ def test_the_old_spelling_of_rope_and_dtype(model, edited, type_key):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_saved_on_windows(model, edited, encoding):
+def test_a_config_saved_on_windows_is_read(model, edited, encoding):
     path = edited("tiny") / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding, newline="\r\n")
     assert torch.equal(logits(path.parent), logits(model("tiny")))
 
 
-def test_a_tied_table_under_the_heads_name_with_leftover_buffers(model, edited):
+def test_a_tied_embedding_saved_as_the_lm_head_loads_despite_leftover_buffers(model, edited):
     def change(tensors):
         tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
         tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(64)
@@ -129,7 +129,7 @@ def test_a_tied_table_under_the_heads_name_with_leftover_buffers(model, edited):
     assert torch.equal(logits(rewrite_tensors(edited("qwen3"), change)), logits(model("qwen3")))
 
 
-def test_a_head_of_its_own_overrides_a_config_that_says_tied(edited):
+def test_a_separate_lm_head_overrides_a_config_that_says_tied(edited):
     folder = edited("llama2", tie_word_embeddings=True)
     assert relative_error(logits(folder, dtype="float32"), transformers_logits(folder, IDS, torch.float32)) < 2e-5
 
@@ -165,11 +165,11 @@ def test_refusals_name_their_cause(edited, refused, changes, cause):
         (lambda tensors: tensors.update({"model.norm.weight": torch.ones(32, dtype=torch.int8)}), "quantisation"),
     ],
 )
-def test_bad_tensors(edited, refused, change, cause):
+def test_a_missing_or_quantised_tensor_is_refused(edited, refused, change, cause):
     assert cause in refused("tune", rewrite_tensors(edited("tiny"), change))
 
 
-def test_what_is_not_a_checkpoint(edited, refused, tmp_path):
+def test_a_name_that_is_not_a_checkpoint_is_refused(edited, refused, tmp_path):
     folder = edited("tiny")
     assert "name the folder" in refused("bench", folder / "config.json")
     assert "not a folder" in refused("bench", tmp_path / "absent")
@@ -197,11 +197,11 @@ def test_what_is_not_a_checkpoint(edited, refused, tmp_path):
         (["hi", "--dtype", "int8"], "'int8'"),
     ],
 )
-def test_bad_requests(refused, arguments, cause):
+def test_a_bad_request_is_refused_with_its_cause(refused, arguments, cause):
     assert cause in refused("generate", checkpoints.smollm2_folder(), *arguments)
 
 
-def test_the_context_is_cut_to_what_fits_unless_it_was_asked_for(monkeypatch):
+def test_a_default_context_is_cut_to_fit_memory_and_an_explicit_one_is_refused(monkeypatch):
     monkeypatch.setattr(target, "free_bytes", lambda device: 5 << 30)
     assert 20_000 < target.resolve(target.Options("shape:llama-3.2-1b")).placement.max_context < 60_000
     with pytest.raises(KogtuneError, match="lower --max-context"):
@@ -210,7 +210,7 @@ def test_the_context_is_cut_to_what_fits_unless_it_was_asked_for(monkeypatch):
         Engine("shape:qwen3-8b")
 
 
-def test_a_folder_with_awkward_characters(model, tmp_path):
+def test_a_folder_with_awkward_characters_in_its_name_loads(model, tmp_path):
     folder = shutil.copytree(model("tiny"), tmp_path / "it's [a] 모델 *")
     assert torch.equal(logits(folder), logits(model("tiny")))
 
@@ -219,7 +219,7 @@ def test_a_folder_with_awkward_characters(model, tmp_path):
     ("shape", "billions"),
     list(zip(SHAPES, [0.135, 0.596, 1.236, 1.721, 2.320, 2.320, 8.030, 8.191, 32.762], strict=True)),
 )
-def test_shapes_have_their_models_sizes(shape, billions):
+def test_shapes_have_the_parameter_counts_of_their_real_models(shape, billions):
     assert round(read_spec(SHAPES[shape]).parameters / 1e9, 3) == billions
 
 
@@ -250,7 +250,7 @@ REQUIRED = {
 
 
 @given(st.sampled_from(["llama", "mistral", "qwen2", "qwen3"]), st.fixed_dictionaries({}, optional=OPTIONAL))
-def test_configs_read_as_transformers_reads_them(family, keys):
+def test_configs_are_read_as_transformers_reads_them(family, keys):
     spec, theirs = (
         read_spec({"model_type": family, **REQUIRED, **keys}),
         transformers.AutoConfig.for_model(family, **REQUIRED, **keys),

@@ -1,4 +1,4 @@
-"""Models by their id, through the real huggingface_hub and a stand-in for the Hub on loopback."""
+"""Tests of loading by Hub id, with the real huggingface_hub client and a fake Hub on loopback."""
 
 import hashlib
 import json
@@ -57,7 +57,7 @@ def oid(content):
 
 @pytest.fixture
 def published(model, tmp_path, monkeypatch):
-    """The folder that the Hub serves, with a template for tools and files that no engine needs."""
+    """Yield the folder that the fake Hub serves. It has a chat template for tools, and files that no engine needs."""
     folder = shutil.copytree(model("talker"), tmp_path / "published")
     extras = "additional_chat_templates/tool_use.jinja", "onnx/config.json", "modeling.py", "pytorch_model.bin"
     for name in extras:
@@ -89,7 +89,7 @@ def behaviour(name):
     return engine.generate(HELLO, 4).token_ids, engine._target.tokenizer.tool_template
 
 
-def test_by_id_a_model_behaves_as_from_its_folder_offline_too(published, tmp_path, monkeypatch, warnings):
+def test_a_hub_id_behaves_like_its_folder_online_and_offline(published, tmp_path, monkeypatch, warnings):
     expected = behaviour(published)
     assert expected[1] == "{{ tools }} <tool_call>"
     assert behaviour(NAME) == expected
@@ -99,7 +99,7 @@ def test_by_id_a_model_behaves_as_from_its_folder_offline_too(published, tmp_pat
     assert not [warning for warning in warnings() if "that are cached" in warning]
 
 
-def test_offline_a_file_that_another_program_never_fetched_is_no_obstacle(published, monkeypatch):
+def test_a_snapshot_that_lacks_an_unneeded_file_loads_offline(published, monkeypatch):
     (published / "eval_results.json").write_text("{}")
     huggingface_hub.snapshot_download(NAME, ignore_patterns=["eval_results.json"])
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -116,6 +116,6 @@ def test_a_sentencepiece_model_is_fetched(published):
     assert (Checkpoint(NAME)._files.folder / "tokenizer.model").read_bytes() == b"\xff"
 
 
-def test_an_id_that_the_hub_lacks_is_named(published):
+def test_an_unknown_id_is_refused_by_name(published):
     with pytest.raises(KogtuneError, match="maker/other is not a folder, and the Hugging Face Hub didn't serve it"):
         Engine("maker/other", "cpu")

@@ -1,4 +1,4 @@
-"""Laneformer's checkpoints, and its maths in the torch backend."""
+"""Tests of loading Laneformer checkpoints, and of their logits in the torch backend."""
 
 import pytest
 import torch
@@ -18,12 +18,12 @@ from tests.support.rules import rule_for
 SAMPLE = laneformers.CONFIGS["lanes-sample"]
 
 
-def test_the_definition_that_the_other_tests_use_matches_the_sample(model):
+def test_the_test_suites_own_laneformer_matches_the_sample_logits(model):
     assert relative_error(defined_logits(model("lanes-sample"), SAMPLE_TOKENS, torch.float32), SAMPLE_LOGITS) < 2e-5
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
-def test_the_sample_matches(model, device, ranks):
+def test_the_engine_matches_the_sample_logits(model, device, ranks):
     exact = Engine(model("lanes-sample"), dtype="float32", devices=[device] * ranks).logits(SAMPLE_TOKENS)
     assert relative_error(exact, SAMPLE_LOGITS) < 2e-5
     rough = Engine(model("lanes-sample"), backend="torch", devices=[device] * ranks).logits(SAMPLE_TOKENS)
@@ -32,21 +32,21 @@ def test_the_sample_matches(model, device, ranks):
 
 @pytest.mark.parametrize("ranks", [1, 8])
 @pytest.mark.parametrize("variant", laneformers.VARIANTS)
-def test_every_variant_after_a_chunked_prefill_past_its_window(model, monkeypatch, variant, ranks):
+def test_every_variant_is_exact_after_a_chunked_prefill_past_its_window(model, monkeypatch, variant, ranks):
     monkeypatch.setattr(transformer, "PREFILL_CHUNK", 32)
     folder, ids = model(f"lanes-eight-{variant}"), random_ids(75, 37)
     logits = Engine(folder, dtype="float32", devices=["cpu"] * ranks)._backend.logits(ids, prefilled=70)
     assert relative_error(logits, defined_logits(folder, ids, torch.float32)[70:]) < 2e-5
 
 
-def test_the_shape_has_the_published_size_and_its_blocking_twin_the_same():
+def test_the_delayed_and_blocking_shapes_both_have_the_published_size():
     delayed, blocking = (read_spec(SHAPES[name]) for name in ("laneformer-2b", "laneformer-2b-blocking"))
     assert delayed.parameters == blocking.parameters == 2_320_069_632
     assert delayed.dims.windows == blocking.dims.windows == (2048,) * 10 + (0,) * 5
     assert delayed.key != blocking.key
 
 
-def test_an_older_config_reads_as_a_new_one_does():
+def test_older_config_keys_give_the_same_spec():
     renamed = "use_attention_comm", "use_mlp_comm", "swa_layers", "norm_eps", "architectures"
     older = {key: value for key, value in SAMPLE.items() if key not in renamed}
     older |= {"model_type": "laneformer_tp", "use_comm": True, "sliding_window_n_layers": 4, "rms_norm_eps": 1e-5}
@@ -54,7 +54,7 @@ def test_an_older_config_reads_as_a_new_one_does():
     assert read_spec(older | {"sliding_window_n_layers": -2}).dims.windows == (0, 0, 0, 0, 5, 5)
 
 
-def test_rope_scaling_is_llama_3s():
+def test_rope_scaling_args_are_read_as_llama3_scaling():
     band = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
     scaled = read_spec(SAMPLE | {"rope_scaling_args": band | {"scaling_factor": 2.0}})
     assert scaled.rope == Rope(10000.0, 2.0, Llama3Band(1.0, 4.0, 64))
@@ -93,7 +93,7 @@ def test_a_checkpoints_own_python_is_never_run(edited):
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
-def test_what_is_not_known_or_understood_is_refused_by_name(edited, refused, changes, cause):
+def test_a_missing_or_unsupported_setting_is_refused_by_name(edited, refused, changes, cause):
     assert cause in refused("bench", edited("lanes-sample", **changes), "--new-tokens", 4)
 
 

@@ -1,4 +1,4 @@
-"""RoPE's scalings against transformers', and the context that each stands for."""
+"""Tests of RoPE scaling against transformers, and of the context length that each scaling gives."""
 
 import pytest
 import torch
@@ -19,13 +19,13 @@ from tests.support.checkpoints import LLAMA3_ROPE, YARN_ROPE, random_ids, relati
     ],
     ids=str,
 )
-def test_yarns_options(edited, changes):
+def test_yarn_options_match_transformers(edited, changes):
     folder, ids = edited("mini-yarn", rope_parameters={"rope_theta": 1e4} | YARN_ROPE | changes), random_ids(100, 96)
     logits = Engine(folder, "cpu", dtype="float32").logits(ids)
     assert relative_error(logits, transformers_logits(folder, ids, torch.float32)) < 2e-5
 
 
-def test_scaling_that_is_added_beside_saved_parameters_keeps_their_theta():
+def test_rope_scaling_added_beside_rope_parameters_keeps_their_theta():
     saved = {"max_position_embeddings": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
     whole = saved | {"rope_parameters": YARN_ROPE | {"rope_theta": 1e6}}
     assert read_rope(saved | {"rope_scaling": YARN_ROPE}) == read_rope(whole) != read_rope(saved)
@@ -42,5 +42,5 @@ def test_scaling_that_is_added_beside_saved_parameters_keeps_their_theta():
         (131072, LLAMA3_ROPE | {"factor": 32, "original_max_position_embeddings": 8192}, 131072),  # Llama 3.2
     ],
 )
-def test_a_scaling_gives_the_context_that_it_stands_for(stated, scaling, context):
+def test_the_context_length_follows_from_the_scaling(stated, scaling, context):
     assert read_rope({"max_position_embeddings": stated, "rope_scaling": scaling})[1] == context

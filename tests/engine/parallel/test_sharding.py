@@ -1,4 +1,4 @@
-"""Models over several devices, in the torch backend that is also every backend's prefill."""
+"""Tests of tensor parallelism in the torch backend, whose model also runs every backend's prefill."""
 
 from collections import Counter
 
@@ -29,7 +29,7 @@ def test_every_family_matches_transformers(model, device, name, ranks):
     Rule(model(name), ids + reply).check_greedy(ids, reply)
 
 
-def test_each_device_loads_only_its_shard(model):
+def test_each_rank_loads_only_its_share_of_the_weights(model):
     def held(ranks):
         _, weights = resolve(Options(model("split-qwen2"), devices=["cpu"] * ranks)).load()
         return [sum(weight_slice.view.numel() for weight_slice in weight_slices(rank)) for rank in weights]
@@ -39,7 +39,7 @@ def test_each_device_loads_only_its_shard(model):
 
 
 @pytest.mark.parametrize("name", ["laneformer-2b", "laneformer-2b-blocking"])
-def test_a_shape_is_the_same_model_however_it_is_split(monkeypatch, name):
+def test_a_shape_is_the_same_model_on_any_number_of_ranks(monkeypatch, name):
     smaller = {"hidden_size": 256, "intermediate_size": 128, "vocab_size": 100}
     monkeypatch.setitem(shapes.SHAPES, name, shapes.SHAPES[name] | smaller)
     one, four = (Engine(f"shape:{name}", dtype="float32", devices=["cpu"] * count).logits([1, 99]) for count in (1, 4))
@@ -48,7 +48,7 @@ def test_a_shape_is_the_same_model_however_it_is_split(monkeypatch, name):
 
 @settings(max_examples=30)
 @given(dimensions(), st.integers(1, 8), st.booleans())
-def test_the_shards_take_each_element_of_a_matrix_exactly_once(dims, ranks, tied):
+def test_the_ranks_take_each_element_of_a_matrix_exactly_once(dims, ranks, tied):
     ranks = max(count for count in range(1, ranks + 1) if not ShardingPlan(dims, count).problem())
     spec, taken, sizes = ModelSpec(dims, Rope(1e4), 1e-5, tied, 8, "bfloat16"), Counter(), {}
     for rank in range(ranks):
@@ -75,7 +75,7 @@ def test_the_shards_take_each_element_of_a_matrix_exactly_once(dims, ranks, tied
         ("llama3", ["--rehearse-lanes", 9], "at most 8 devices"),
     ],
 )
-def test_what_cannot_be_split_is_refused(model, refused, name, arguments, cause):
+def test_an_impossible_placement_is_refused(model, refused, name, arguments, cause):
     assert cause in refused("bench", model(name), *arguments)
 
 
@@ -88,7 +88,7 @@ def test_devices_of_the_wrong_type_are_refused(model, devices):
 @pytest.mark.parametrize(
     "arguments", [["--link-us", 2], *(["--rehearse-lanes", 2, "--link-us", it] for it in ("nan", -1))]
 )
-def test_a_link_latency_needs_a_rehearsal_and_a_number(kogtune, arguments):
+def test_link_us_needs_a_rehearsal_and_a_valid_number(kogtune, arguments):
     result = kogtune("bench", "shape:laneformer-2b", *arguments)
     assert (result.exit_code, "--link-us" in result.stderr) == (2, True)
 
@@ -102,7 +102,7 @@ def test_any_list_of_names_is_refused_or_gives_a_device_for_each(names):
         assert "device" in str(error)
 
 
-def test_a_projection_is_not_set_against_a_baseline(kogtune):
+def test_a_rehearsal_cannot_be_compared_with_a_baseline(kogtune):
     assert "projection" in kogtune("bench", "shape:qwen3-8b", "--rehearse-lanes", 2, "--baseline").stderr
 
 
@@ -114,7 +114,7 @@ def test_a_rehearsal_is_labelled_a_projection(model, kogtune):
     assert ("Projected" in labels, "Speed" in labels, "First" in labels) == (True, False, False)
 
 
-def test_a_split_model_is_tuned_and_looked_up_apart_from_a_whole_one(model, kogtune_json):
+def test_a_tuning_for_two_ranks_is_not_used_for_one(model, kogtune_json):
     placed = model("mini-split"), "--devices", "cpu, cpu"
     tuned = kogtune_json("tune", *placed, "--trials", 1)
     assert (tuned["devices"], tuned["projection"]) == (["cpu", "cpu"], False)

@@ -1,4 +1,4 @@
-"""The torch backend against transformers."""
+"""Tests that compare the torch backend with transformers."""
 
 import pytest
 import torch
@@ -22,13 +22,13 @@ def test_float32_logits_match(model, name, device):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", SMALL)
-def test_16_bit_logits_keep_the_rule(model, name, dtype):
+def test_16_bit_logits_meet_the_accuracy_rule(model, name, dtype):
     folder, ids = model(name, dtype), random_ids(40, MODELS[name]["vocab_size"])
     Rule(folder, ids).check_logits(Engine(folder, "cpu").logits(ids))
 
 
 @pytest.mark.parametrize("name", SMALL)
-def test_greedy_tokens_after_a_chunked_prefill(model, name, monkeypatch):
+def test_greedy_tokens_match_after_a_chunked_prefill(model, name, monkeypatch):
     monkeypatch.setattr(transformer, "PREFILL_CHUNK", 32)
     prompt = random_ids(98, MODELS[name]["vocab_size"])
     reply = Engine(model(name), "cpu", dtype="float32").generate(prompt, 12).token_ids
@@ -46,12 +46,12 @@ def test_smollm2_in_float32_gives_transformers_tokens():
     assert reply.text == tokenizer.decode(expected, skip_special_tokens=True)
 
 
-def test_real_weights_keep_the_rule(model):
+def test_real_weights_meet_the_accuracy_rule(model):
     ids = random_ids(60, 4096)
     Rule(model("real"), ids).check_logits(Engine(model("real"), "cpu").logits(ids))
 
 
-def test_the_tuners_yardstick_is_as_strict_as_transformers(model):
+def test_the_tuners_accuracy_check_is_as_strict_as_the_one_against_transformers(model):
     target, ids = resolve(Options(model("qwen3"), "cpu")), random_ids(40, 512)
     yardstick, rule = Yardstick.measure(target.placement.spec, target.load()[1], ids, 0), Rule(model("qwen3"), ids)
     assert yardstick.allowed_error == pytest.approx(1.1 * relative_error(rule.rough, rule.exact), rel=0.05)

@@ -1,3 +1,5 @@
+"""Tests of tokenizers, chat templates and incremental detokenization."""
+
 import json
 import shutil
 
@@ -19,7 +21,7 @@ TEXT = st.text(st.sampled_from("ab .\n안녕하세요é😀👩‍🔬漢"), max
 
 
 def sentencepiece(template=None):
-    """As Llama 2's: it adds a BOS, drops a leading space, and spells rare characters in bytes."""
+    """Build a tokenizer like Llama 2's: it adds a BOS, drops a leading space, and spells rare characters in bytes."""
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁b"]
     vocab, merges = {piece: index for index, piece in enumerate(pieces)}, [("▁", "a"), ("▁", "b")]
     return PretrainedTokenizer(LlamaTokenizer(vocab, merges, add_bos_token=True, chat_template=template))
@@ -49,11 +51,11 @@ def test_streamed_text_is_whole_and_never_splits_a_character(tokenizer, text):
     pieces = streamed(tokenizer, ids)
     assert "".join(pieces) == decoded(tokenizer, ids)
     assert "\N{REPLACEMENT CHARACTER}" not in "".join(pieces)
-    assert pieces[-1] == ""  # nothing whole was held back
+    assert pieces[-1] == ""  # no complete character was held back
 
 
 @given(st.binary(max_size=30))
-def test_any_bytes_stream_as_they_decode(data):
+def test_streaming_any_bytes_matches_decoding_them_at_once(data):
     assert "".join(streamed(ByteTokenizer(), data)) == data.decode(errors="replace")
 
 
@@ -63,7 +65,7 @@ def byte_level():
 
 
 @given(st.lists(st.integers(0, 300) | st.integers(0, 49151), max_size=30))
-def test_any_tokens_of_a_byte_level_vocabulary_stream_as_they_decode(byte_level, ids):
+def test_streaming_any_byte_level_tokens_matches_decoding_them_at_once(byte_level, ids):
     assert "".join(streamed(byte_level, ids)) == decoded(byte_level, ids)
 
 
@@ -91,7 +93,7 @@ def test_a_continuation_is_the_text_after_its_prompt(tokenizer, prompt, rest, co
 
 
 @pytest.mark.parametrize("context", range(1, 9))
-def test_a_context_that_starts_inside_a_character(context):
+def test_a_context_may_start_inside_a_character(context):
     tokenizer = sentencepiece()
     prompt, whole = tokenizer.encode("a 鸚鵡螺"), tokenizer.encode("a 鸚鵡螺\n鸚 a")
     assert "".join(streamed(tokenizer, whole[len(prompt) :], prompt[-context:])) == "\n鸚 a"
@@ -104,7 +106,7 @@ def chat_tokenizers():
 
 
 @given(st.lists(TEXT | st.sampled_from(["</s>", " <|im_end|> ", "<|im_"]), min_size=1, max_size=4))
-def test_a_chat_is_tokenized_as_a_whole_would_be_but_only_its_new_turns(chat_tokenizers, contents):
+def test_a_chat_matches_transformers_and_only_its_new_turns_are_tokenized(chat_tokenizers, contents):
     messages = [{"role": "user", "content": content} for content in contents]
     for tokenizer in chat_tokenizers:
         expected = tokenizer._tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
@@ -123,7 +125,7 @@ def test_the_bos_is_never_doubled():
         assert ids.count(1) == 1
 
 
-def test_templates_that_are_absent_or_refuse():
+def test_a_chat_template_that_is_missing_or_raises_gives_an_error():
     with pytest.raises(KogtuneError, match="no chat template"):
         sentencepiece().encode_chat(HELLO)
     with pytest.raises(KogtuneError, match="roles must alternate"):
@@ -141,13 +143,13 @@ def with_settings(folder, **changes):
     return Checkpoint(str(folder)).load_tokenizer()
 
 
-def test_a_byte_level_tokenizer_that_is_labelled_as_llamas_keeps_its_spaces(folder, byte_level):
+def test_a_byte_level_tokenizer_mislabelled_as_llama_keeps_its_spaces(folder, byte_level):
     tokenizer, text = with_settings(folder, tokenizer_class="LlamaTokenizerFast"), "Hello there,\n  world"
     assert tokenizer.encode(text) == byte_level.encode(text)
     assert "".join(streamed(tokenizer, tokenizer.encode(text))) == text
 
 
-def test_a_flag_in_quotes_means_what_it_says(folder, byte_level):
+def test_a_tokenizer_flag_in_quotes_is_read_as_a_bool(folder, byte_level):
     assert with_settings(folder, add_prefix_space="false").encode("Hi") == byte_level.encode("Hi")
     assert with_settings(folder, add_prefix_space="true").encode("Hi") == byte_level.encode(" Hi")
     with pytest.raises(KogtuneError, match="add_prefix_space"):
@@ -166,14 +168,14 @@ def test_a_checkpoint_with_only_a_sentencepiece_model_runs(edited):
     assert len(engine.generate("the cat ran", 1).token_ids) == 1
 
 
-def test_tokenizer_files_with_a_bom_and_crlf(folder):
+def test_tokenizer_files_with_a_bom_and_crlf_load(folder):
     for path in folder.glob("*.json"):
         path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
     clean, saved = (Checkpoint(str(path)).load_tokenizer() for path in (smollm2_folder(), folder))
     assert saved.encode_chat(HELLO) == clean.encode_chat(HELLO)
 
 
-def test_text_far_past_the_context_is_refused_from_its_first_slice(model, monkeypatch):
+def test_a_huge_prompt_is_refused_after_tokenizing_only_its_start(model, monkeypatch):
     engine, lengths = Engine(model("talker"), "cpu"), []
     encode = engine._target.tokenizer.encode
     monkeypatch.setattr(engine._target.tokenizer, "encode", lambda text: lengths.append(len(text)) or encode(text))
