@@ -144,6 +144,7 @@ class Ring:
     @gluon.jit
     def _free(self, cursor: gl.tensor) -> None:
         stage, _ = self._locate(cursor)
+        fence_async_shared()  # a barrier alone doesn't order these threads' reads before the TMA's next write
         gl.thread_barrier()  # one thread arrives, once every warp has read the tile
         mbarrier.arrive(self.freed.index(stage))
 
