@@ -7,6 +7,7 @@ declare i32 @llvm.amdgcn.s.getreg(i32 immarg)
 declare i64 @llvm.amdgcn.s.memrealtime()
 declare i64 @llvm.amdgcn.s.memtime()
 declare void @llvm.amdgcn.s.sleep(i32 immarg)
+declare i32 @llvm.amdgcn.workitem.id.x()
 
 define i32 @kogtune_poll(i64 %address, i32 %wanted, i32 %fallback) alwaysinline {
 start:
@@ -65,8 +66,26 @@ define i32 @kogtune_read_constant(i64 %address) alwaysinline {
   ret i32 %word
 }
 
+; A release writes L2 back, and must wait until that is done. LLVM can drop its own wait (see its pull request
+; 178316), so these two functions wait in assembly, which it keeps.
 define i32 @kogtune_fence(i32 %unused) alwaysinline {
-  fence syncscope("agent") acq_rel
+  fence syncscope("agent") release
+  call void asm sideeffect "s_waitcnt vmcnt(0)", "~{memory}"()
+  fence syncscope("agent") acquire
+  ret i32 0
+}
+
+; Only thread 0 releases, because Triton gives it the scalar atomic that follows.
+define i32 @kogtune_release(i32 %unused) alwaysinline {
+start:
+  %thread = call i32 @llvm.amdgcn.workitem.id.x()
+  %skip = icmp ne i32 %thread, 0
+  br i1 %skip, label %done, label %release
+release:
+  fence syncscope("agent") release
+  call void asm sideeffect "s_waitcnt vmcnt(0)", "~{memory}"()
+  br label %done
+done:
   ret i32 0
 }
 

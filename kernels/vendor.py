@@ -135,6 +135,16 @@ def fence(machine: tl.constexpr) -> None:
 
 
 @triton.jit
+def release_add(machine: tl.constexpr, counter: tl.tensor, increment: tl.tensor) -> tl.tensor:
+    """Add to a counter with release order at device scope, and return its old value."""
+    if machine.is_amd:
+        _amd("kogtune_release", (0,))
+        return tl.atomic_add(counter, increment, sem="relaxed", scope="gpu")
+    else:
+        return tl.atomic_add(counter, increment, sem="release", scope="gpu")
+
+
+@triton.jit
 def now_ns(machine: tl.constexpr) -> tl.tensor:
     if machine.is_nvidia:
         return _ptx("mov.u64 $0, %globaltimer;", "=l", (), tl.int64)

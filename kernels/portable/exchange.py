@@ -38,7 +38,7 @@ class PortableExchange:
         if self.config.protocol == "counter":
             # One thread does a scalar atomic, and hands its result to the rest through a barrier.
             increment = counter_increment(self.index, tl.constexpr(self.config.programs))
-            before = tl.atomic_add(self.counter, increment, sem="release", scope="gpu")
+            before = vendor.release_add(self.machine, self.counter, increment)
             tries, deadline, waiting = 0, tl.cast(0, tl.int64), True
             while waiting:
                 waiting = (tl.atomic_add(self.counter, 0, sem="acquire", scope="gpu") ^ before) >= 0
