@@ -90,10 +90,29 @@ def compile_for_hopper(
     kernel: triton.JITFunction, signature: Mapping[str, Any], warps: int, evict_first: bool = False, **options: Any
 ) -> CompiledKernel:
     """The `Constants` in `signature` must determine `evict_first`, which Triton's cache doesn't see."""
-    with _global_state_lock, triton.knobs.runtime.scope():
-        if evict_first:
-            triton.knobs.runtime.add_stages_inspection_hook = _hint_bulk_copies
+    with editing_ptx(evict_first):
         return compile_for(_HOPPER, kernel, signature, warps, **options)
+
+
+@contextmanager
+def editing_ptx(evict_first: bool = False) -> Iterator[None]:
+    """Add what Triton 3.6 can't express to the PTX compiled in this context: relaxed stores, and a TMA cache hint.
+
+    `.cg` and `.wt` stores are weak, so they would race with the polls that read them. Inline assembly could replace
+    them, but `tl.store` also skips the threads that hold only a replica of an element.
+    """
+
+    def edit(ptx: str) -> str:
+        ptx = ptx.replace("st.global.cg", "st.relaxed.gpu.global").replace("st.global.wt", "st.relaxed.sys.global")
+        return _BULK_COPY.sub(rf"\1.L2::cache_hint \2, {_EVICT_FIRST_POLICY};", ptx) if evict_first else ptx
+
+    def hook(_backend: object, stages: dict[str, Callable[..., str]], *_options: object) -> None:
+        make_ptx = stages["ptx"]
+        stages["ptx"] = lambda module, metadata: edit(make_ptx(module, metadata))
+
+    with _global_state_lock, triton.knobs.runtime.scope():
+        triton.knobs.runtime.add_stages_inspection_hook = hook
+        yield
 
 
 @contextmanager
@@ -115,10 +134,3 @@ def _pointer_paths(types: tuple[Any, ...]) -> Iterator[tuple[int, ...]]:
             yield from ((index, *path) for path in _pointer_paths(entry))
         elif entry.startswith("*"):
             yield (index,)
-
-
-def _hint_bulk_copies(_backend: object, stages: dict[str, Callable[..., str]], *_options: object) -> None:
-    """Gluon 3.6 has no cache hint on a bulk copy, so add it to the PTX."""
-    make_ptx = stages["ptx"]
-    hinted = rf"\1.L2::cache_hint \2, {_EVICT_FIRST_POLICY};"
-    stages["ptx"] = lambda module, metadata: _BULK_COPY.sub(hinted, make_ptx(module, metadata))

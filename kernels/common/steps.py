@@ -43,6 +43,7 @@ def run_steps(cta: CTA) -> None:
         running = winner < HALT
         if running:
             token = unpack_id(winner)
+            # On NVIDIA, `editing_ptx` turns this into `st.relaxed.sys`. On AMD it has system scope as it is.
             tl.store(request.chosen + step, token, mask=cta.leads(), cache_modifier=".wt")
             running = (step + 1 < request.steps) & (tl.load(request.is_end + token) == 0)
         tag, vote_tag, step = next_tag(tag), next_tag(vote_tag), step + 1

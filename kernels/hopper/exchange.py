@@ -21,6 +21,7 @@ class HopperExchange:
 
     @gluon.jit
     def publish(self, offsets: gl.tensor, words: gl.tensor, tag: gl.tensor, mask: gl.tensor) -> None:
+        """Store the words in every copy. `editing_ptx` turns each `.cg` store into `st.relaxed.gpu`."""
         for copy in gl.static_range(gl.constexpr(self.routes.shape.copies)):
             gl.store(self.routes.in_copy(copy, offsets), words | tag, mask=mask, cache_modifier=".cg")
 

@@ -1,6 +1,7 @@
 """The host's side of the portable kernel."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,7 @@ from triton.compiler import CompiledKernel
 
 from kogtune.kernels.common.arguments import signature
 from kogtune.kernels.common.build import Build
-from kogtune.kernels.compiler import compile_for
+from kogtune.kernels.compiler import compile_for, editing_ptx
 from kogtune.kernels.interpreter import run_cta
 from kogtune.kernels.plan import Plan
 from kogtune.kernels.portable.config import PortableConfig
@@ -34,7 +35,8 @@ class PortableBuild(Build):
         return min(8 * self.machine.warp_size, self.config.tile_width)
 
     def compile(self) -> CompiledKernel:
-        return compile_for(self.machine.target, decode, self._signature, self.config.warps, **self.compile_options)
+        with editing_ptx() if self.machine.is_nvidia else nullcontext():
+            return compile_for(self.machine.target, decode, self._signature, self.config.warps, **self.compile_options)
 
     def interpret(self, arguments: tuple[Any, ...], cta: int) -> None:
         """Run one program to its end. It needs a process of its own, and the others running beside it."""

@@ -37,8 +37,8 @@ class Kernel:
     def compile(self, target: GPUTarget) -> CompiledKernel:
         """Needs no GPU. The launch isn't cooperative, as some of these run side by side."""
         options = Machine(str(target.arch)).compile_options | {"launch_cooperative_grid": False}
-        if self.evict_first:
-            return compile_for_hopper(self.function, self.signature, self.warps, evict_first=True, **options)
+        if self.function.is_gluon():
+            return compile_for_hopper(self.function, self.signature, self.warps, self.evict_first, **options)
         return compile_for(target, self.function, self.signature, self.warps, **options)
 
 
