@@ -60,7 +60,10 @@ class MonokernelBackend(Backend[KernelConfig]):
         spec, device = placement.spec, placement.device
         wrong_dtype = None if spec.dtype in KERNEL_DTYPES else f"it runs bfloat16 and float16, not {spec.dtype}"
         too_small = f"{device.name} has fewer SMs than lanes" if device.is_gpu and not placement.lane_units else None
-        return cls.wrong_device(device) or wrong_dtype or unsupported(spec.dims) or too_small
+        # HIP makes ordinary memory current only at a synchronisation, so a running kernel may never see a peer's write.
+        spans_amd = device.is_amd and len(placement.distinct_devices) > 1
+        no_peers = "a monokernel can't span several AMD GPUs" if spans_amd else None
+        return cls.wrong_device(device) or wrong_dtype or unsupported(spec.dims) or too_small or no_peers
 
     @staticmethod
     @abstractmethod
