@@ -12,7 +12,7 @@ from torch import Tensor
 from kogtune.engine.errors import KogtuneError
 from kogtune.kernels.common.build import Build
 from kogtune.probes.chiplets import Chiplets
-from kogtune.probes.gpu import locality
+from kogtune.probes.gpu import clock, locality
 from kogtune.probes.gpu.harness import Gpu
 from kogtune.probes.identity import Device, has_watchdog
 from kogtune.probes.results import Skipped, attempt
@@ -38,6 +38,10 @@ class Launcher(ABC):
     @abstractmethod
     def map_pages(self, pages: Tensor) -> Chiplets | Skipped:
         """Which chiplet each page of some aligned zeros is near."""
+
+    def clock_step_ns(self) -> int:
+        """Return the resolution of the timer that the kernel reads."""
+        return 1
 
     @abstractmethod
     def prepare(self, build: Build) -> None:
@@ -82,6 +86,9 @@ class GpuLauncher(Launcher):
 
     def map_pages(self, pages: Tensor) -> Chiplets | Skipped:
         return attempt(locality.map_pages, self._gpus[str(pages.device)], pages)
+
+    def clock_step_ns(self) -> int:
+        return max(map(clock.step_ns, self._gpus.values()))
 
     def prepare(self, build: Build) -> None:
         """Loading a kernel may wait for those that are running, so it can't be left until some lanes have started."""

@@ -42,6 +42,7 @@ log = logging.getLogger("kogtune")
 
 KERNEL_DTYPES = {"bfloat16": "bf16", "float16": "fp16"}
 _PENDING = -1
+_SHORT_PHASE_NS = 1000  # about what one exchange between CTAs takes
 _POLL_S = 20e-6  # sleeping frees the core and the GIL, and delays a token by about a tenth of a millisecond
 _LOGITS_PER_LAUNCH = 1 << 24  # bounds the GPU memory that `logits` takes
 
@@ -89,6 +90,8 @@ class MonokernelBackend(Backend[KernelConfig]):
         self._chosen, self._cancel = empty((capacity,), torch.int32, None), empty((1,), torch.int32, None)
         self._bound: dict[Build, list[tuple[Any, ...]]] = {}
         self._workspaces: dict[RouteShape, list[Workspace] | Skipped] = {}
+        if placement.rehearsal and placement.rehearsal.link_us:
+            self._warn_of_coarse_clock("the rehearsal's link delay", placement.rehearsal.link_us * 1e3)
 
     def configure(self, config: KernelConfig, far: bool = False) -> None:
         """`far` has each program poll the wrong copy, which shows what placement is worth."""
@@ -136,6 +139,7 @@ class MonokernelBackend(Backend[KernelConfig]):
 
     def trace(self, prompt: Sequence[int], steps: int) -> Tensor:
         """Decode with a build that times itself. Gives `[shards, programs, steps, phases, a phase's entry]`."""
+        self._warn_of_coarse_clock("the trace's short phases", _SHORT_PHASE_NS)
         build = replace(self._build, traced=True)
         self._launcher.prepare(build)
         shape = build.plan.grid_size, steps, len(phases(build.plan.dims.layers)), ENTRY_FIELDS.value
@@ -144,6 +148,11 @@ class MonokernelBackend(Backend[KernelConfig]):
         for _ in self._run(build, prompt[-1:], len(prompt) - 1, Sampler(steps), [Records(trace=it) for it in traces]):
             pass
         return torch.stack([trace.cpu() for trace in traces])
+
+    def _warn_of_coarse_clock(self, timed: str, duration_ns: float) -> None:
+        """Warn if the GPU's timer takes fewer than four steps in `duration_ns`. Its resolution depends on the card."""
+        if 4 * (step_ns := self._launcher.clock_step_ns()) > duration_ns:
+            log.warning("This GPU's timer moves in steps of %d ns, which is too coarse for %s.", step_ns, timed)
 
     def _workspaces_for(self, shape: RouteShape) -> list[Workspace] | Skipped:
         """Configs share them where they can: a map is made once, and no config has better luck with its addresses."""
