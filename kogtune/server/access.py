@@ -1,4 +1,4 @@
-"""Who may ask, and for how much."""
+"""Checks a request's API key and origin, and limits the size and upload time of its body."""
 
 import asyncio
 import ipaddress
@@ -16,7 +16,11 @@ _LARGEST_BODIES_HELD = 128
 
 
 def require_access(request: Request, api_key: str | None) -> None:
-    """With no key, any page in the user's browser could post here, and read the answer by pointing its name at us."""
+    """Raise unless the request has the API key or, if no key is set, comes from an allowed origin.
+
+    Without a key, any page in the user's browser could post here, and read the answer through DNS rebinding. So a
+    request with an `Origin` must come from this server's own page, opened by IP address or as localhost.
+    """
     if api_key:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), api_key.encode()):
@@ -28,6 +32,7 @@ def require_access(request: Request, api_key: str | None) -> None:
 
 
 def _is_fixed_name(host: str) -> bool:
+    """Return whether a `Host` header names localhost or an IP address, which DNS rebinding can't redirect."""
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     try:
         return name == "localhost" or bool(ipaddress.ip_address(name))
@@ -36,7 +41,10 @@ def _is_fixed_name(host: str) -> bool:
 
 
 class Uploads:
-    """Reads request bodies. None waits for another: if they hold too much memory, the slowest is refused."""
+    """Reads request bodies, with limits on their size, their time and their total memory.
+
+    No upload waits for another. If together they hold too much memory, the oldest unfinished one is timed out.
+    """
 
     def __init__(self, max_context: int) -> None:
         self._limit = max(_LEAST_BODY_LIMIT, _BODY_BYTES_PER_TOKEN * max_context)

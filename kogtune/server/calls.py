@@ -1,4 +1,4 @@
-"""Finds tool calls in a reply as it streams. What doesn't parse as a call stays text.
+"""Finds tool calls in a reply as it streams. Anything that doesn't parse as a call stays text.
 
 A parser is a generator that pauses wherever it needs a character that hasn't arrived. So it reads each character
 about once, and its result doesn't depend on how the reply was cut into tokens.
@@ -16,7 +16,7 @@ from kogtune.engine.text.fragments import Buffer, Fragment, visible_text
 from kogtune.server.nesting import MAX_DEPTH
 
 SPACE = string.whitespace
-_LONGEST_RUN = 128  # of spaces, or of a name's characters; so much is all that is held back outside JSON
+_LONGEST_RUN = 128  # the most spaces or name characters skipped in a row, which bounds the text held outside JSON
 _BETWEEN_STRINGS = frozenset(SPACE + string.digits + "{}[]:,+-.E" + "true" + "false" + "null")
 _MAY_OPEN_A_CALL = re.compile(r"[\s<\[]")
 _DECODER = json.JSONDecoder(strict=False)  # models put raw newlines in strings
@@ -33,12 +33,14 @@ class ToolCall:
 
 
 class Found(NamedTuple):
+    """Parsed calls, and the index in the held text just past them."""
+
     calls: list[ToolCall]
     end: int
 
 
 class ToolParser:
-    """The base of each format's parser. By itself it finds no calls, for a request with no tools."""
+    """The base class of each format's parser. It finds no calls itself, so it also serves requests with no tools."""
 
     markers: ClassVar[tuple[str, ...]] = ()  # the special tokens that mean something in the format
 
@@ -53,14 +55,14 @@ class ToolParser:
         return f"call_{secrets.token_hex(12)}"
 
     def arranged(self, messages: list[Message]) -> list[Message]:
-        """Return the chat as this format's templates take it."""
+        """Return the messages in the form that this format's chat templates require."""
         return messages
 
     def follow(self, prompt_ending: str) -> None:
-        """Take note of what the reply continues."""
+        """Tell the parser how the prompt ends, in case the reply starts inside a block such as `<think>`."""
 
     def push(self, fragment: Fragment) -> list[str | ToolCall]:
-        """Return the text and the calls that are now certain."""
+        """Add a fragment, and return the text and calls that later fragments can't change."""
         if not self.markers:
             return [visible_text([fragment])]
         if not fragment.is_special or fragment.text in self.markers or self._is_in_string:
@@ -68,11 +70,12 @@ class ToolParser:
         return self._resume()
 
     def finish(self) -> list[str | ToolCall]:
+        """End the reply, and return the text and calls that were held back."""
         self._has_ended = True
         return self._resume()
 
     def _calls_at(self, at: int) -> Parsing[Found | None]:
-        """Each format's own part: parse the calls that begin at this index of the held text, if any do."""
+        """Parse the calls that begin at this index of the held text, or return None. Each format overrides this."""
         yield from ()
         return None
 
@@ -84,14 +87,14 @@ class ToolParser:
     def _parse(self) -> Parsing[None]:
         follows_call = False
         while True:
-            start = yield from self._skip(0, SPACE)  # space before a call, or after the last, is dropped
+            start = yield from self._skip(0, SPACE)  # whitespace before a call, or after the last one, is dropped
             if not (yield from self._peek(start)):
                 return self._release(0 if follows_call else start)
             if found := (yield from self._calls_at(start)):
                 self._held.take(found.end)
                 self._results += found.calls
                 self._has_called = follows_call = True
-            elif self._held.text[start] in SPACE:  # the run is too long to hold
+            elif self._held.text[start] in SPACE:  # the run of whitespace is too long to hold back
                 self._release(start)
             else:
                 opening = _MAY_OPEN_A_CALL.search(self._held.text, start + 1)
@@ -102,20 +105,20 @@ class ToolParser:
         self._results.append(visible_text(self._held.take(length)))
 
     def _peek(self, at: int) -> Parsing[str]:
-        """The character at this index, or "" if the reply ended before it."""
+        """Return the character at this index, or "" if the reply ended before it."""
         while at >= len(self._held.text) and not self._has_ended:
             yield
         return self._held.text[at : at + 1]
 
     def _skip(self, at: int, characters: str) -> Parsing[int]:
-        """The index past a run of these characters, which may be empty."""
+        """Return the index just past a run of these characters. The run may be empty."""
         last = at + _LONGEST_RUN
         while at < last and (character := (yield from self._peek(at))) and character in characters:
             at += 1
         return at
 
     def _past(self, at: int, marker: str) -> Parsing[int | None]:
-        """The index past the marker, if it is here. Space before it is skipped."""
+        """Skip whitespace, then return the index just past the marker, or None if the marker isn't there."""
         at = yield from self._skip(at, SPACE)
         for index, character in enumerate(marker, at):
             if (yield from self._peek(index)) != character:
@@ -123,7 +126,10 @@ class ToolParser:
         return at + len(marker)
 
     def _json(self, at: int) -> Parsing[tuple[Any, int]]:
-        """The object or list that is here and the index past it, or else None. It gives up as early as it can."""
+        """Return the JSON object or list at this index and the index just past it, or `(None, at)` if there is none.
+
+        It gives up at the first character that can't be JSON, so that plain text isn't held back.
+        """
         start = yield from self._skip(at, SPACE)
         if (yield from self._peek(start)) not in ("{", "["):
             return None, at
@@ -148,7 +154,7 @@ class ToolParser:
         return at + 1
 
     def _json_calls(self, at: int) -> Parsing[Found | None]:
-        """`{"name": ..., "arguments": {...}}`, or a list of them."""
+        """Parse one `{"name": ..., "arguments": {...}}` or a list of them. Return None unless all are valid calls."""
         value, end = yield from self._json(at)
         listed = value if isinstance(value, list) else [value]
         calls = [
@@ -161,7 +167,7 @@ class ToolParser:
 
 
 def tool_call(name: object, arguments: object) -> ToolCall | None:
-    """None unless the name is text and the arguments are an object, or the JSON of one."""
+    """Return the call, or None unless `name` is a string and `arguments` is an object or the JSON text of one."""
     try:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         if isinstance(name, str) and isinstance(arguments, dict):

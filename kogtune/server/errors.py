@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""HTTP errors in OpenAI's JSON format."""
 
 import json
 from typing import Any
@@ -10,6 +10,8 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 4
 
 
 class ApiError(Exception):
+    """An error that the client receives as an HTTP status and a JSON body."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self._param, self._code = status, param, code
@@ -27,5 +29,5 @@ def unsupported(param: str, reason: str) -> ApiError:
 
 
 def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """In ASCII, so that no text fails to encode."""
+    """Return a JSON response. It is escaped to ASCII, so that even a lone surrogate can be encoded."""
     return Response(json.dumps(content), status, headers, "application/json")

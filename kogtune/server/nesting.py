@@ -1,4 +1,4 @@
-"""JSON with a limit on its depth. Deeper values overflow the stack in whatever handles them next."""
+"""Parses JSON with a depth limit, because deeper values would overflow the stack in the code that handles them."""
 
 import json
 from typing import Any
@@ -8,7 +8,7 @@ _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 
 
 def load_json(content: str | bytes) -> Any:
-    """Raises ValueError. Bytes may have a BOM, or be UTF-16."""
+    """Parse JSON, or raise ValueError if it is invalid or too deep. Bytes may have a BOM, or be UTF-16."""
     try:
         level = [value := json.loads(content)]
     except RecursionError:

@@ -1,10 +1,10 @@
-"""Fields of OpenAI's and vLLM's requests that kogtune doesn't implement, but can accept without changing the answer."""
+"""Lists the OpenAI and vLLM request fields that kogtune doesn't implement, but can safely ignore."""
 
 _WITH_ANY_VALUE = {
     *("metadata", "prediction", "prompt_cache_options", "prompt_cache_retention", "request_id"),
     *("safety_identifier", "service_tier", "session_id", "store", "user"),
 }
-# Clients send these unasked, with a value that asks for nothing.
+# Clients often send these by default. Each is accepted only with a value at which it has no effect.
 _WITH_THESE_VALUES: dict[str, tuple[object, ...]] = {
     "add_generation_prompt": (True,),
     "bad_words": ([],),
@@ -14,7 +14,7 @@ _WITH_THESE_VALUES: dict[str, tuple[object, ...]] = {
     "documents": ([],),
     "echo": (False,),
     "frequency_penalty": (0,),
-    "function_call": ("none", "auto"),  # the same with no `functions`, which are refused
+    "function_call": ("none", "auto"),  # equivalent here, because a non-empty `functions` is refused
     "functions": ([],),
     "include_reasoning": (True,),
     "include_stop_str_in_output": (False,),
@@ -42,8 +42,9 @@ _WITH_THESE_VALUES: dict[str, tuple[object, ...]] = {
 
 
 def is_neutral(name: str, value: object, is_chat: bool) -> bool:
-    if name == "add_special_tokens":  # a chat's template has the BOS, and a plain prompt gets it from the tokenizer
+    """Return whether ignoring this field, with this value, leaves the reply unchanged."""
+    if name == "add_special_tokens":  # a chat gets its BOS from the template, and a plain prompt from the tokenizer
         return value is not is_chat and isinstance(value, bool)
-    # A `logprobs` of 0 asks for the chosen token's, so 0 isn't false here.
+    # 0 must not match False: a `logprobs` of 0 asks for the chosen token's logprob.
     alike = (it for it in _WITH_THESE_VALUES.get(name, ()) if isinstance(it, bool) == isinstance(value, bool))
     return name in _WITH_ANY_VALUE or value in alike

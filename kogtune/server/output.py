@@ -1,4 +1,4 @@
-"""From a reply's fragments to what its client gets: text that ends at a stop string, and tool calls."""
+"""Turns a reply's fragments into what the client receives: tool calls, and text that ends at a stop string."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
@@ -9,6 +9,8 @@ from kogtune.server.calls import ToolCall, ToolParser
 
 
 class OutputParser:
+    """Passes fragments through a stop scanner, the tool-call parser, and then a second stop scanner."""
+
     def __init__(self, stops: Sequence[str], tools: ToolParser) -> None:
         # The second scanner finds a stop string that forms only once a special token has been left out.
         self._stops, self._tools, self._visible_stops = StopScanner(stops), tools, StopScanner(stops)
@@ -22,7 +24,7 @@ class OutputParser:
         return _joined(self._until_stop(result for fragment in passed for result in self._tools.push(fragment)))
 
     def finish(self) -> list[str | ToolCall]:
-        """Return whatever was held back."""
+        """End the reply, and return the text and calls that were held back."""
         results = [result for fragment in self._stops.flush() for result in self._tools.push(fragment)]
         return _joined([*self._until_stop(results + self._tools.finish()), visible_text(self._visible_stops.flush())])
 
@@ -35,6 +37,6 @@ class OutputParser:
 
 
 def _joined(results: Iterable[str | ToolCall]) -> list[str | ToolCall]:
-    """Adjacent texts become one, and empty ones go."""
+    """Join adjacent strings, and drop empty ones."""
     runs = groupby(filter(None, results), key=lambda result: isinstance(result, str))
     return [result for is_text, run in runs for result in (["".join(map(str, run))] if is_text else run)]

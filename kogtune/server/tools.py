@@ -1,4 +1,4 @@
-"""Each model family's format for tool calls."""
+"""A tool-call parser for each model family's format."""
 
 import hashlib
 import secrets
@@ -14,7 +14,10 @@ _MISTRAL_ID_LENGTH = 9
 
 
 class HermesParser(ToolParser):
-    """Qwen's: a call or a list of calls in `<tool_call>` tags, any number of times, amid text but not amid thoughts."""
+    """Parses Qwen's format: a call, or a list of calls, in `<tool_call>` tags.
+
+    The tags may appear any number of times among the text. Inside a `<think>` block they are plain text.
+    """
 
     markers = _OPEN, _CLOSE, _THINK, _END_THINK
     _is_thinking = False
@@ -36,12 +39,15 @@ class HermesParser(ToolParser):
 
 
 class Llama3Parser(ToolParser):
-    """`{"name": ..., "parameters": {...}}` for an offered tool, at the start of the reply or after `<|python_tag|>`."""
+    """Parses Llama 3's format: `{"name": ..., "parameters": {...}}`.
+
+    The object is a call only if it names an offered tool, and comes before any text or follows `<|python_tag|>`.
+    """
 
     markers = (_PYTHON_TAG,)
 
     def arranged(self, messages: list[Message]) -> list[Message]:
-        """One call to a message, each followed by its result."""
+        """Give each call a message of its own, followed by its result."""
         arranged: list[Message] = []
         unanswered: list[Message] = []
         for message in messages:
@@ -66,7 +72,7 @@ class Llama3Parser(ToolParser):
 
 
 class MistralParser(ToolParser):
-    """`[TOOL_CALLS]` and then a list of calls or, from newer models, `NAME[CALL_ID]ID[ARGS]{...}`."""
+    """Parses Mistral's formats: `[TOOL_CALLS]`, then a list of calls or (newer models) `NAME[CALL_ID]ID[ARGS]{...}`."""
 
     markers = _CALLS, _CALL_ID, _ARGUMENTS
 
@@ -75,7 +81,7 @@ class MistralParser(ToolParser):
         return "".join(secrets.choice(_ALPHANUMERIC) for _ in range(_MISTRAL_ID_LENGTH))
 
     def arranged(self, messages: list[Message]) -> list[Message]:
-        """With ids of nine letters or digits, as the templates refuse any other."""
+        """Rewrite call ids as nine letters or digits, because Mistral's templates refuse any other id."""
         return [message | _mistral_ids(message) for message in messages]
 
     def _calls_at(self, at: int) -> Parsing[Found | None]:
@@ -92,7 +98,7 @@ class MistralParser(ToolParser):
 
 
 def parser_for(template: str) -> type[ToolParser] | None:
-    """Choose by what a chat template asks the model to write."""
+    """Return the parser for the format that a chat template asks for, or None if no supported format is found."""
     if "tools" not in template or "<function=" in template:
         return None
     signs = {_OPEN: HermesParser, _CALLS: MistralParser, "ipython": Llama3Parser}
@@ -107,7 +113,10 @@ def _mistral_ids(message: Message) -> Message:
 
 
 def _mistral_id(given: str | None) -> str:
-    """A digest, so that a call and its result still match, and the next turn's prompt is the same."""
+    """Return the id if Mistral accepts it, or else a hash of it.
+
+    A hash keeps a call matched with its result, and keeps the next turn's prompt the same for the prefix cache.
+    """
     if given and len(given) == _MISTRAL_ID_LENGTH and set(given) <= set(_ALPHANUMERIC):
         return given
     return hashlib.sha256(ascii(given).encode()).hexdigest()[:_MISTRAL_ID_LENGTH]

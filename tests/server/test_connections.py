@@ -1,4 +1,4 @@
-"""Slow and silent clients, more of them than the server may have open files."""
+"""Tests with more slow and silent clients than the server has file descriptors."""
 
 import json
 import resource
@@ -28,14 +28,14 @@ def connect(served):
 
 @pytest.fixture
 def many_files():
-    """For this process, which holds the clients' ends."""
+    """Raise the limit of open files in this process, which holds the clients' sockets."""
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(before[0], 2 * CLIENTS), before[1]))
     yield
     resource.setrlimit(resource.RLIMIT_NOFILE, before)
 
 
-def test_at_any_stage_they_cost_an_ordinary_request_nothing(model, many_files, tmp_path):
+def test_clients_stalled_at_any_stage_do_not_block_other_requests(model, many_files, tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (FILES, FILES))
 

@@ -1,4 +1,4 @@
-"""The playground, in headless Chromium."""
+"""Tests of the playground page, in headless Chromium."""
 
 from urllib.parse import urlsplit
 
@@ -73,7 +73,7 @@ def page(tab, served):
 
 @pytest.fixture
 def script(served, monkeypatch):
-    """`script(text, free)` makes the model say this next."""
+    """Yield `start(text, free)`, which makes `text` the model's next reply and pauses it after `free` tokens."""
     started = []
 
     def start(text, free=None):
@@ -86,7 +86,7 @@ def script(served, monkeypatch):
     served.until_admitted(0)
 
 
-def test_a_conversation(page, served, script):
+def test_a_conversation_streams_escapes_html_and_can_be_stopped(page, served, script):
     assert "torch backend, default config: threads=" in page["config"].text
     first = script(HOSTILE)
     page.say("<i>Hello</i>")
@@ -109,7 +109,7 @@ def test_a_conversation(page, served, script):
     assert all(name.startswith(served.url) for name in fetched)
 
 
-def test_markdown_is_rendered_and_fetches_and_runs_nothing(page, script):
+def test_markdown_is_rendered_without_fetching_images_or_running_scripts(page, script):
     script(MARKDOWN)
     page.say("**Hello**")
     assert (page.said[0], page.each("#chat strong"), page.each("#chat img")) == ("**Hello**", ["Bold"], [])
@@ -150,7 +150,7 @@ def test_a_reply_that_reaches_a_limit_says_which_and_a_full_chat_points_to_new_c
     assert "This message is too long" in page.error
 
 
-def test_a_refused_message_goes_back_to_its_box_and_a_blank_one_is_not_sent(page, script):
+def test_a_refused_message_returns_to_the_input_box_and_a_blank_one_is_not_sent(page, script):
     talk = script("Fine")
     page.say(" \n\t")
     assert (page.said, page.error, talk.prompts) == ([], "", [])
@@ -160,7 +160,7 @@ def test_a_refused_message_goes_back_to_its_box_and_a_blank_one_is_not_sent(page
     assert (page.said, page.draft) == ([], "Too hot")
 
 
-def test_an_early_stop_keeps_two_messages_apart(page, served, script):
+def test_a_message_stopped_before_its_reply_is_not_merged_with_the_next(page, served, script):
     talk = script("Fine", free=0)
     page.start("First")
     until(lambda: talk.prompts)
@@ -219,7 +219,7 @@ def test_a_reply_whose_connection_breaks_is_marked(page, served, script):
     assert (page.said[-1], page.error) == ("one two|Cut off by an error.", "The connection to the server was lost.")
 
 
-def test_an_error_that_is_not_json_is_put_in_words(page, monkeypatch):
+def test_an_error_that_is_not_json_is_shown_by_its_status(page, monkeypatch):
     async def as_a_proxy(*_):
         return Response("<html>nginx</html>", 502)
 
@@ -228,7 +228,7 @@ def test_an_error_that_is_not_json_is_put_in_words(page, monkeypatch):
     assert page.error == "The server answered with an error: 502 Bad Gateway."
 
 
-def test_keys_and_a_server_that_stops_and_comes_back_with_another_model(tab, model, db):
+def test_the_page_handles_api_keys_and_a_restart_with_another_model(tab, model, db):
     def enter_key(key, outcome):
         tab.fill("key", "")
         tab["key"].send_keys(key + "\t")

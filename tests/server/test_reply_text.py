@@ -1,4 +1,4 @@
-"""Stop strings and tool calls, for any way of cutting a reply into tokens."""
+"""Tests of stop strings and tool calls, for every way of cutting a reply into tokens."""
 
 import json
 import re
@@ -33,7 +33,7 @@ class Runs(ByteTokenizer):
 
 
 def cut_anywhere(data, text):
-    """The pieces that a stream yields if tokens end at any bytes."""
+    """Cut the text into tokens at arbitrary bytes, and return the pieces that a detokenizer yields."""
     raw = text.encode()
     cuts = sorted(data.draw(st.sets(st.integers(0, len(raw)))) | {0, len(raw)})
     runs = [raw[start:end] for start, end in pairwise(cuts)]
@@ -42,7 +42,7 @@ def cut_anywhere(data, text):
 
 
 def with_special(text, special=(*MARKERS, "<|end|>")):
-    """Fragments as from a tokenizer that has these special tokens."""
+    """Split the text into the fragments that a tokenizer with these special tokens would give."""
     return [Fragment(part, part in special) for part in re.split(f"({'|'.join(map(re.escape, special))})", text)]
 
 
@@ -120,7 +120,7 @@ def test_markers_that_are_special_tokens_give_the_same_calls_and_never_show(pars
     ],
     ids=range(13),
 )
-def test_qwens_format(text, expected):
+def test_qwen_tool_calls_are_parsed(text, expected):
     assert read(HermesParser({"f"}), text) == (expected or [text])
 
 
@@ -135,7 +135,7 @@ def test_qwens_format(text, expected):
         (CALL.replace('"f"', '"unoffered"'), None),
     ],
 )
-def test_llama_3s_format(text, expected):
+def test_llama_3_tool_calls_are_parsed(text, expected):
     assert read(Llama3Parser({"f"}), text) == (expected or [text])
 
 
@@ -153,7 +153,7 @@ def test_llama_3s_format(text, expected):
     ],
     ids=range(5),
 )
-def test_mistrals_formats(text, expected):
+def test_mistral_tool_calls_are_parsed(text, expected):
     assert read(MistralParser({"f"}), with_special(text)) == (expected or [text])
 
 
@@ -164,13 +164,13 @@ def test_mistral_gets_ids_of_nine_characters_that_still_match():
     assert all(re.fullmatch("[a-zA-Z0-9]{9}", it) for it in (answer["tool_call_id"], MistralParser.new_call_id()))
 
 
-def test_thoughts_that_the_prompt_opened():
+def test_a_call_inside_a_think_block_that_the_prompt_opened_stays_text():
     parser, call = HermesParser({"f"}), f"<tool_call>{CALL}</tool_call>"
     parser.follow("assistant\n<think>\n")
     assert read(parser, f"{call}</think>{call}") == [f"{call}</think>", FOUND]
 
 
-def test_llama_3_gets_one_call_to_a_message_and_each_result_after_its_call():
+def test_llama_3_gets_one_call_per_message_and_each_result_after_its_call():
     def asking(*ids):
         return {"role": "assistant", "tool_calls": [{"id": it} for it in ids]}
 

@@ -1,4 +1,4 @@
-// The server's routes, with every failure put in words for the person at the page.
+// Calls the server's routes, and turns every failure into a message that the page can show.
 const WRONG_KEY = "The server refused this API key. Check it and enter it again.";
 const NO_KEY = "This server needs an API key. Enter it below.";
 const UNREACHABLE = "The server can't be reached. Check that kogtune serve is running, then try again.";
@@ -15,7 +15,7 @@ function headersFor(key) {
   try {
     return new Headers({ "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) });
   } catch {
-    throw new ApiError(WRONG_KEY, "invalid_api_key"); // it has characters that no header can carry
+    throw new ApiError(WRONG_KEY, "invalid_api_key"); // the key has characters that no header can carry
   }
 }
 
@@ -37,7 +37,7 @@ export async function fetchModel(key) {
   return model;
 }
 
-// Resolves when the first text has come, to an iterator over the reply's chunks.
+// Starts a chat request. The promise resolves once the first text arrives, to an iterator over the reply's chunks.
 export async function openChat(body, key, signal) {
   const streaming = { stream: true, stream_options: { include_usage: true, continuous_usage_stats: true } };
   const options = { method: "POST", body: JSON.stringify({ ...body, ...streaming }), signal };
@@ -49,7 +49,7 @@ async function* chunksOf(response) {
   let rest = "";
   while (true) {
     const { done, value } = await reader.read().catch(() => ({ done: true }));
-    if (done) throw new ApiError(BROKEN); // a whole stream ends with [DONE]
+    if (done) throw new ApiError(BROKEN); // a complete stream ends with [DONE]
     const events = (rest + value).split("\n\n");
     rest = events.pop();
     for (const event of events.filter((text) => text.startsWith("data: "))) {

@@ -1,4 +1,4 @@
-// The conversation: its turns, their elements, and the copy that outlasts a reload of this tab.
+// Keeps and renders the conversation, and saves it so that it survives a reload of this tab.
 import { toHtml } from "./markdown.js";
 
 const STORAGE_KEY = "kogtune.chat";
@@ -10,7 +10,7 @@ const create = (tag, className, textContent = "") =>
 
 export class Chat {
   #log;
-  #turns = new Map(); // from { question, reply, note } to its elements; the note is null until the reply ends
+  #turns = new Map(); // maps { question, reply, note } to its elements; the note is null until the reply ends
   #following = true;
   #scrollTop = 0;
   #frame = null;
@@ -24,7 +24,7 @@ export class Chat {
     new ResizeObserver(() => this.#keepingPlace(() => {})).observe(log);
   }
 
-  // A question that got no reply is left out, since chat templates want the roles to alternate.
+  // Returns the chat's messages. An unanswered question is left out, since chat templates need alternating roles.
   get messages() {
     return [...this.#turns.keys()].filter((turn) => turn.reply).flatMap((turn) => [
       { role: "user", content: turn.question },
@@ -43,7 +43,7 @@ export class Chat {
     this.#frame ??= requestAnimationFrame(() => this.#render(turn));
   }
 
-  // The note says why the reply is incomplete. It is empty for a whole one.
+  // Ends a turn. The note says why the reply is incomplete, and is empty if the reply is complete.
   end(turn, note) {
     turn.note = note;
     this.#render(turn);
@@ -85,7 +85,7 @@ export class Chat {
     this.#frame = null;
   }
 
-  // The log follows new text until the reader scrolls up, and again once they are back at its end.
+  // Applies a change and scrolls to the end, unless the reader has scrolled up and not yet returned to the end.
   #keepingPlace(change) {
     const log = this.#log;
     if (log.scrollHeight - log.scrollTop - log.clientHeight <= AT_END_PX) this.#following = true;

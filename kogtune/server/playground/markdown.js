@@ -1,4 +1,4 @@
-// Replies are Markdown. HTML in them stays text, and they can't make the page fetch an image.
+// Renders replies as Markdown. HTML is shown as text, and images are disabled so that a reply can't fetch anything.
 import MarkdownIt from "./markdown-it.mjs";
 
 const markdown = new MarkdownIt({ html: false, breaks: true }).disable("image");
@@ -10,7 +10,7 @@ rules.link_open = (tokens, index, options, _, renderer) => {
   return renderer.renderToken(tokens, index, options);
 };
 
-// The page's security policy forbids the inline style that aligns a column.
+// The page's security policy forbids inline styles, so a column's alignment becomes a class.
 rules.th_open = rules.td_open = (tokens, index, options, _, renderer) => {
   const style = tokens[index].attrGet("style");
   if (style) tokens[index].attrs = [["class", style.replace("text-align:", "")]];

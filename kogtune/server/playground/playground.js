@@ -1,4 +1,4 @@
-// The form, the figures, and one turn of the chat from question to reply.
+// Runs the page: sends the form's message, streams the reply, and shows its speed and token counts.
 import { fetchModel, openChat } from "./api.js";
 import { Chat } from "./chat.js";
 
@@ -11,7 +11,7 @@ const rounded = (number) => number.toLocaleString("en", { maximumFractionDigits:
 const apiKey = () => element("key").value.trim();
 
 const chat = new Chat(element("chat"));
-let context = null; // the model's, in tokens
+let context = null; // the model's context length, in tokens
 let running = null; // the AbortController of the reply under way
 
 const theContext = () => `the model's context${context ? ` of ${rounded(context)} tokens` : ""}`;
@@ -40,7 +40,7 @@ function clearFigures() {
   for (const id of ["speed", "first-token", "tokens", "cached"]) show(id, "–");
 }
 
-// Speeds are as this page sees them. A chunk may hold several tokens, so they are counted by its usage.
+// Speed is timed in the browser. A chunk may hold several tokens, so the count comes from its `usage` field.
 function showUsage({ completion_tokens: tokens, prompt_tokens, prompt_tokens_details }, first) {
   const seconds = (performance.now() - first.time) / 1000;
   first.tokens ??= tokens;
@@ -49,7 +49,7 @@ function showUsage({ completion_tokens: tokens, prompt_tokens, prompt_tokens_det
   if (prompt_tokens_details) show("cached", `${prompt_tokens_details.cached_tokens} / ${prompt_tokens}`);
 }
 
-// Returns the note for a reply that reached a limit, or "" for a whole one.
+// Returns the note for a reply that reached a limit, or "" for a complete reply.
 async function streamReply(turn) {
   const body = { messages: [...chat.messages, { role: "user", content: turn.question }] };
   for (const name of ["temperature", "top_p", "max_tokens"]) {
@@ -76,7 +76,7 @@ function endEarly(turn, error) {
   if (running.signal.aborted) return chat.end(turn, turn.reply ? "Stopped." : "Stopped before the reply began.");
   if (turn.reply || element("prompt").value) {
     chat.end(turn, turn.reply ? "Cut off by an error." : "Not answered.");
-  } else { // the box is free, so the question goes back to be sent again
+  } else { // the input box is empty, so put the question back there to be sent again
     chat.remove(turn);
     element("prompt").value = turn.question;
   }
@@ -125,6 +125,6 @@ element("prompt").addEventListener("keydown", (event) => {
     element("form").requestSubmit();
   }
 });
-// A failed poll says nothing: the next message reports what is wrong.
+// A failed poll shows no error. Sending the next message will report what is wrong.
 setInterval(() => document.hidden || running || showModel().catch(() => {}), MODEL_POLL_MS);
 connect();
