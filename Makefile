@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+# One thread for each worker, so that the workers don't compete for cores.
+PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal --durations 20
 
-.PHONY: setup demo test lint types
+.PHONY: setup demo test test-full lint types
 
 setup: $(VENV)/.installed
 
@@ -17,9 +19,12 @@ demo: setup
 	$(BIN)/kogtune tune $(DEMO_MODEL) --trials 12 --budget 30s
 	$(BIN)/kogtune generate $(DEMO_MODEL) "What is the capital of France?"
 
-# Workers with a thread each don't fight for cores. GPU tests go one at a time, as some fill the card.
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not gpu' --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST_IN_PARALLEL) -m 'not gpu and not slow'
+
+# GPU tests run one at a time, because some fill the card.
+test-full: setup
+	$(PYTEST_IN_PARALLEL) -m 'not gpu'
 	$(BIN)/pytest -m gpu
 
 lint: setup

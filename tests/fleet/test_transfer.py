@@ -243,5 +243,13 @@ def test_a_shipped_tuning_is_used_until_there_is_a_local_one(plug_in, kogtune_js
     assert kogtune_json("rollback", tuning.model_name, "--context", tuning.context)["config"] == tuning.config
 
 
+@pytest.mark.slow  # a kernel change fails it until the tunings are timed again on a GPU, which CI doesn't have
+@pytest.mark.parametrize("card", ["h100", "h200"])
+def test_the_shipped_tunings_are_for_todays_kernels(plug_in, kogtune_json, card):
+    plug_in(device := recorded.probe(card).device)
+    shipped = [it for it in bundle.shipped_tunings() if json.loads(it.key.hardware) == json.loads(device.hardware.key)]
+    assert {kogtune_json("lookup", it.model_name, "--context", it.context)["source"] for it in shipped} == {"tuned"}
+
+
 def test_the_shipped_tunings_pass_the_import_checks():
     assert import_from(bundle.SHIPPED, Store()).tunings == len(bundle.shipped_tunings())

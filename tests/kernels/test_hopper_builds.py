@@ -17,103 +17,102 @@ from kogtune.kernels.common.parameters import cta_count_choices
 from kogtune.kernels.common.sync.peer_buffer import PeerBuffer
 from kogtune.kernels.dimensions import ceil_div
 from kogtune.kernels.hopper import streamed_kv
-from kogtune.kernels.hopper.build import HopperBuild
 from kogtune.kernels.hopper.config import CHOICES, default_config
 from kogtune.kernels.plan import Plan, Tiled
 from kogtune.kernels.sharding import ShardingPlan
+from tests.kernels.builds import BUILDS, LANEFORMER, LLAMA, cases, hopper, inlined_ir
 from tests.support.builds import dimensions, instructions, spilled_bytes
-from tests.support.checkpoints import MODELS
 
 SHARED_BYTES = 227 * 1024
-LLAMA = read_spec(SHAPES["llama-3.2-1b"]).dims
-LANEFORMER = read_spec(SHAPES["laneformer-2b"]).dims
 
 
-def compiled(dims, dtype="bf16", ranks=1, **changes):
-    sharding = ShardingPlan(dims, ranks)
-    config = replace(default_config(sharding.lane, 132 // sharding.local_lanes), **changes)
-    assert config.problem(132) is None
-    return HopperBuild(sharding, dtype, config).compile()
-
-
-@pytest.mark.parametrize("shape", SHAPES)
-def test_every_shape_compiles_for_sm_90_and_fits_an_sm(shape):
-    kernel = compiled(read_spec(SHAPES[shape]).dims)
+@pytest.mark.parametrize("build", cases({shape: hopper(read_spec(config)) for shape, config in SHAPES.items()}))
+def test_every_shape_compiles_for_sm_90_and_fits_an_sm(compiled, build):
+    kernel = compiled(build)
     assert kernel.metadata.target.arch == 90
     assert kernel.metadata.shared <= SHARED_BYTES
     assert kernel.metadata.launch_cooperative_grid
     assert spilled_bytes(kernel) <= 128
 
 
-@pytest.mark.parametrize("ranks", [1, 8])
-def test_lanes_use_system_scope_between_shards_only_and_bound_every_wait(ranks):
-    ptx = compiled(LANEFORMER, ranks=ranks).asm["ptx"]
-    assert ("ld.relaxed.sys" in ptx) == ("st.relaxed.sys" in ptx) == (ranks > 1)
-    assert ptx.count("retry:") == ptx.count("%globaltimer")
+@pytest.mark.parametrize("name", [name for name in BUILDS if "hopper" in name])
+def test_every_listed_build_fits_in_shared_memory(compiled, name):
+    """Ragged dimensions in float16, and the widest heads, each have the largest ring."""
+    assert compiled(BUILDS[name]).metadata.shared <= SHARED_BYTES
 
 
 @pytest.mark.parametrize(
-    ("dims", "ranks", "usual", "change"),
-    [
-        (LANEFORMER, 1, {}, {"fold": True}),
-        (LANEFORMER, 1, {"copies": 2}, {"grouped": True}),
-        (LLAMA, 2, {}, {"collective": "two-shot"}),
-    ],
-    ids=["fold", "grouped", "collective"],
+    "build",
+    cases(
+        {name: BUILDS[name] for name in ("hopper-local-lanes", "hopper-8-ranks", "hopper-two-shot")}
+        | {"default-local-lanes": hopper(LANEFORMER)}
+    ),
 )
-def test_every_parameter_of_lanes_changes_the_code(dims, ranks, usual, change):
-    assert len({instructions(compiled(dims, ranks=ranks, **usual, **changes)) for changes in ({}, change)}) == 2
+def test_lanes_use_system_scope_between_ranks_only_and_bound_every_wait(compiled, build):
+    ptx = compiled(build).asm["ptx"]
+    assert ("ld.relaxed.sys" in ptx) == ("st.relaxed.sys" in ptx) == (build.sharding.ranks > 1)
+    assert ptx.count("retry:") == ptx.count("%globaltimer") > 0
 
 
-def test_ragged_dimensions_compile_in_float16_with_the_largest_ring():
-    assert compiled(read_spec(MODELS["ragged"]).dims, "fp16", ring_kib=208).metadata.shared <= SHARED_BYTES
-
-
-def test_the_widest_heads_fit_beside_the_largest_ring():
-    largest = {"warps": 16, "tile_width": 512, "ring_kib": 208, "keys_per_thread": 4}
-    assert compiled(read_spec(MODELS["one-kv-head"]).dims, **largest).metadata.shared <= SHARED_BYTES
-
-
-def test_polls_are_scoped_and_bounded_and_copies_are_hinted():
-    ptx = compiled(LLAMA).asm["ptx"]
+def test_polls_are_scoped_and_bounded(compiled):
+    ptx = compiled(BUILDS["hopper"]).asm["ptx"]
     assert "ld.relaxed.gpu.global.v4.b32" in ptx
     assert ptx.count("fence.acq_rel.gpu") == ptx.count("fence.proxy.async.global") == 2
     assert ptx.count("retry:") == ptx.count("%globaltimer") > 0
-    copies = re.findall(r"cp\.async\.bulk\.tensor.*", ptx)
-    assert copies
-    assert all("L2::cache_hint" in copy for copy in copies)
 
 
-def test_only_a_traced_build_reads_the_clock_outside_a_wait_or_adds_to_memory():
-    traced = HopperBuild(ShardingPlan(LLAMA), "bf16", default_config(LLAMA, 132), traced=True).compile()
+@pytest.mark.parametrize(("name", "evict_first"), [("hopper", True), ("hopper-traced", False)])
+def test_evict_first_puts_a_cache_hint_on_every_tma_copy(compiled, name, evict_first):
+    copies = re.findall(r"cp\.async\.bulk\.tensor.*", compiled(BUILDS[name]).asm["ptx"])
+    assert {"L2::cache_hint" in copy for copy in copies} == {evict_first}
+
+
+def test_only_a_traced_build_reads_the_clock_outside_a_wait_or_uses_atomics(compiled):
+    traced = compiled(BUILDS["hopper-traced"])
     assert traced.asm["ptx"].count("%globaltimer") > traced.asm["ptx"].count("retry:")
     assert re.search(r"\b(atom|red)\.", instructions(traced))
-    assert not re.search(r"\b(atom|red)\.", instructions(compiled(LLAMA)))
-    assert traced.metadata.shared <= SHARED_BYTES
+    assert not re.search(r"\b(atom|red)\.", instructions(compiled(BUILDS["hopper"])))
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"tile_width": 1024},
-        {"ring_kib": 128},
-        {"copy_kib": 8},
-        {"in_flight_kib": 16},
-        {"catch_up_kib": 64},
-        {"evict_first": False},
-        {"programs": 132},
-        {"warps": 4},
-        {"keys_per_thread": 4},
-        {"split_positions": 64},
-        {"stream_positions": 512},
-        {"protocol": "counter"},
-        {"backoff_ns": 32},
-        {"copies": 2},
-    ],
-    ids=lambda change: next(iter(change)),
-)
-def test_every_parameter_changes_the_code(change):
-    assert instructions(compiled(LLAMA, **change)) != instructions(compiled(LLAMA))
+# Each case is the options of a build, and a change to one parameter.
+CHANGES = [
+    ({}, {"tile_width": 1024}),
+    ({}, {"ring_kib": 128}),
+    ({}, {"copy_kib": 8}),
+    ({}, {"in_flight_kib": 16}),
+    ({}, {"catch_up_kib": 64}),
+    ({}, {"programs": 132}),
+    ({}, {"warps": 4}),
+    ({}, {"keys_per_thread": 4}),
+    ({}, {"split_positions": 64}),
+    ({}, {"stream_positions": 512}),
+    ({}, {"protocol": "counter"}),
+    ({}, {"backoff_ns": 32}),
+    ({}, {"copies": 2}),
+    ({"spec": LANEFORMER, "copies": 2}, {"fold": True}),
+    ({"spec": LANEFORMER, "copies": 2}, {"grouped": True}),
+    ({"ranks": 2}, {"collective": "two-shot"}),
+]
+
+
+def each_change(changes):
+    return pytest.mark.parametrize(("usual", "change"), changes, ids=[next(iter(change)) for _, change in changes])
+
+
+@each_change(CHANGES)
+def test_every_parameter_changes_the_ir(usual, change):
+    assert inlined_ir(hopper(**usual, **change)) != inlined_ir(hopper(**usual))
+
+
+def test_the_ir_is_the_same_for_a_parameter_that_device_code_never_reads():
+    """`evict_first` edits the PTX. If it changed the IR, the test above would pass for any parameter."""
+    assert inlined_ir(hopper(evict_first=False)) == inlined_ir(hopper())
+
+
+@pytest.mark.slow
+@each_change([*CHANGES, ({}, {"evict_first": False})])
+def test_every_parameter_changes_the_instructions(compiled, usual, change):
+    assert instructions(compiled(hopper(**usual, **change))) != instructions(compiled(hopper(**usual)))
 
 
 @pytest.mark.parametrize(
@@ -129,13 +128,13 @@ def test_every_parameter_changes_the_code(change):
     ],
 )
 def test_illegal_configs_say_why(change, cause):
-    assert cause in replace(default_config(LLAMA, 132), **change).problem(132)
+    assert cause in replace(default_config(LLAMA.dims, 132), **change).problem(132)
 
 
 @pytest.mark.parametrize("change", [{"head_dim": 100}, {"head_dim": 512}, {"layers": 254}, {"vocab": 2**24 + 1}])
 def test_models_past_the_kernels_limits_are_refused(change):
-    assert unsupported(LLAMA) is None
-    assert unsupported(replace(LLAMA, **change))
+    assert unsupported(LLAMA.dims) is None
+    assert unsupported(replace(LLAMA.dims, **change))
 
 
 @given(dimensions(), st.integers(1, 160))

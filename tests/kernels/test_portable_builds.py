@@ -8,45 +8,27 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kogtune.engine.backends.portable import PortableBackend, card_of
-from kogtune.engine.loader.shapes import SHAPES
-from kogtune.engine.model.families import read_spec
-from kogtune.engine.parallel.placement import Placement
-from kogtune.kernels.dimensions import Delay
+from kogtune.engine.backends.portable import card_of
 from kogtune.kernels.portable.config import INTERPRETER_CARD, Card, default_config, interpreter_config
+from tests.kernels.builds import BUILDS, LLAMA, QWEN3, RAGGED, SMALL, cases, inlined_ir, on_card, portable
 from tests.support.builds import CARDS, dimensions, instructions, spilled_bytes
-from tests.support.checkpoints import MODELS
 
-LLAMA = read_spec(SHAPES["llama-3.2-1b"])
 NVIDIA, AMD = ["sm_80", "sm_89", "sm_90", "sm_120"], ["gfx942", "gfx950"]
 
 
-def on_card(architecture, spec=LLAMA, ranks=1):
-    return Placement(spec, tuple(replace(CARDS[architecture], uuid=str(rank)) for rank in range(ranks)), 160, 0)
+def defaults(architectures):
+    return cases({architecture: portable(architecture) for architecture in architectures})
 
 
-def build(architecture, spec=LLAMA, ranks=1, **changes):
-    placement = on_card(architecture, spec, ranks)
-    config = replace(PortableBackend.default_config(placement), **changes)
-    assert PortableBackend.problem(config, placement) is None
-    return PortableBackend.build(config, placement)
+def least_weight_loads(build):
+    """Count the 16-byte loads that a thread needs for its share of the tiles in flight, for all five matrices."""
+    return 5 * build.config.in_flight_bytes // build.threads // 16
 
 
-def isa(architecture, **changes):
-    return instructions(build(architecture, **changes).compile())
-
-
-def least_weight_loads(architecture):
-    """Each of the five matrices has at least a thread's share of the tiles in flight."""
-    built = build(architecture)
-    return 5 * built.config.in_flight_bytes // built.threads // 16
-
-
-def check_fit(built):
-    kernel = built.compile()
+def check_fit(build, kernel):
     assert kernel.metadata.launch_cooperative_grid
-    assert kernel.metadata.warp_size == (64 if built.machine.is_amd else 32)
-    assert kernel.metadata.shared <= built.config.shared_bytes(card_of(on_card(built.machine.architecture)))
+    assert kernel.metadata.warp_size == (64 if build.machine.is_amd else 32)
+    assert kernel.metadata.shared <= build.config.shared_bytes(card_of(on_card(build.machine.architecture)))
     assert spilled_bytes(kernel) <= 128
     check_no_poll_is_replicated(kernel)
 
@@ -62,36 +44,44 @@ def check_no_poll_is_replicated(kernel):
         assert all(prod(span) <= int(size) for size, *span in zip(shape.split("x"), *spans, strict=True))
 
 
-@pytest.mark.parametrize("architecture", CARDS)
-def test_the_default_config_fits_the_card(architecture):
-    check_fit(build(architecture))
+@pytest.mark.parametrize("build", defaults(CARDS))
+def test_the_default_config_fits_the_card(compiled, build):
+    check_fit(build, compiled(build))
 
 
-@pytest.mark.parametrize("architecture", ["sm_89", "gfx942"])
-def test_other_models_fit_too(architecture):
-    check_fit(build(architecture, read_spec(SHAPES["qwen3-8b"])))
-    check_fit(build(architecture, replace(read_spec(MODELS["ragged"]), dtype="float16")))
+@pytest.mark.parametrize(
+    "build",
+    cases(
+        {
+            f"{architecture}-{name}": portable(architecture, spec)
+            for architecture in ("sm_89", "gfx942")
+            for name, spec in (("qwen3-8b", QWEN3), ("ragged", RAGGED))
+        }
+    ),
+)
+def test_other_models_fit_too(compiled, build):
+    check_fit(build, compiled(build))
 
 
-@pytest.mark.parametrize("architecture", NVIDIA)
-def test_on_nvidia_words_have_device_scope_and_weights_come_16_bytes_at_a_time(architecture):
-    ptx = isa(architecture)
-    assert f".target {architecture}" in ptx
+@pytest.mark.parametrize("build", defaults(NVIDIA))
+def test_on_nvidia_words_have_device_scope_and_weights_come_16_bytes_at_a_time(compiled, build):
+    ptx = instructions(compiled(build))
+    assert f".target {build.machine.architecture}" in ptx
     scoped = set(re.findall(r"\b(?:ld|st)\.(?:relaxed|volatile)\S*", ptx))
     assert scoped == {"ld.relaxed.gpu.global.b32", "st.relaxed.gpu.global.b32", "ld.volatile.global.b32"}
     assert ptx.count("ld.volatile") == 1  # the host's cancel flag
     assert ptx.count("fence.acq_rel.gpu") == 2
     weights = re.findall(r"ld\.global\S*evict_first\S*", ptx)
-    assert len(weights) >= least_weight_loads(architecture)
+    assert len(weights) >= least_weight_loads(build)
     assert all(load.endswith(".v4.b32") for load in weights)
     assert ptx.count("%globaltimer") == ptx.count("atom.global.gpu.relaxed.max") >= 7  # every wait is bounded
 
 
-@pytest.mark.parametrize("architecture", AMD)
-def test_on_amd_words_have_device_scope_and_weights_come_16_bytes_at_a_time(architecture):
-    kernel = build(architecture).compile()
+@pytest.mark.parametrize("build", defaults(AMD))
+def test_on_amd_words_have_device_scope_and_weights_come_16_bytes_at_a_time(compiled, build):
+    kernel = compiled(build)
     gcn, llvm = instructions(kernel), kernel.asm["llir"]
-    assert f"amdgcn-amd-amdhsa--{architecture}" in gcn
+    assert f"amdgcn-amd-amdhsa--{build.machine.architecture}" in gcn
     accesses = [
         (name, " ".join(re.findall(r"\b(?:sc0|sc1|nt)\b", operands)))
         for name, operands in re.findall(r"^\s*(?:global|buffer|flat)_((?:load|store)\w+)([^;\n]*)", gcn, re.MULTILINE)
@@ -102,35 +92,34 @@ def test_on_amd_words_have_device_scope_and_weights_come_16_bytes_at_a_time(arch
         assert accesses.count((f"{access}_dword", "sc0 sc1")) == 1  # the cancel flag, and the token for the host
     assert gcn.count("buffer_wbl2 sc1") == gcn.count("buffer_inv sc1") == 2
     streamed = [name for name, bits in accesses if "nt" in bits]
-    assert len(streamed) >= least_weight_loads(architecture)
+    assert len(streamed) >= least_weight_loads(build)
     assert set(streamed) == {"load_dwordx4"}
     assert gcn.count("s_memrealtime") == gcn.count("HW_REG_XCC_ID") >= 7  # every wait is bounded
 
 
-def test_copies_of_the_buffers_fit_and_leave_each_thread_its_own_words():
-    check_fit(build("sm_90", copies=2))
-    assert "%smid" in isa("sm_90", copies=2)
+def test_on_amd_the_counter_protocol_releases_and_acquires_in_every_phase(compiled):
+    gcn = instructions(compiled(BUILDS["gfx942-counter"]))
+    assert min(gcn.count("buffer_wbl2 sc1"), gcn.count("buffer_inv sc1")) > 2  # the tagged protocol has two of each
 
 
-SMALL = replace(LLAMA, dims=replace(LLAMA.dims, hidden=256, ffn=512))  # compiles sooner
-DELAYED = replace(SMALL, dims=replace(SMALL.dims, delay=Delay(4, 2, True, True, early=True, head="mean of norms")))
+def test_copies_of_the_buffers_fit_and_leave_each_thread_its_own_words(compiled):
+    kernel = compiled(build := BUILDS["sm_90-copies"])
+    check_fit(build, kernel)
+    assert "%smid" in instructions(kernel)
 
 
 @pytest.mark.parametrize(
-    ("architecture", "spec", "changes", "scoped"),
-    [
-        ("sm_80", DELAYED, {}, r"(?:ld|st)\.relaxed\.sys"),
-        ("gfx942", SMALL, {"collective": "two-shot"}, r"global_(?:load|store)_dword .*sc0 sc1"),
-    ],
+    ("name", "scoped"),
+    [("sm_80-delayed", r"(?:ld|st)\.relaxed\.sys"), ("gfx942-two-shot", r"global_(?:load|store)_dword .*sc0 sc1")],
     ids=["sm_80", "gfx942"],
 )
-def test_words_between_shards_have_system_scope(architecture, spec, changes, scoped):
-    built = build(architecture, spec, ranks=2, **changes)
-    check_fit(built)
-    assert len(re.findall(scoped, instructions(built.compile()))) >= 16  # each of four sums, to and from two shards
+def test_words_between_ranks_have_system_scope(compiled, name, scoped):
+    kernel = compiled(BUILDS[name])
+    check_fit(BUILDS[name], kernel)
+    assert len(re.findall(scoped, instructions(kernel))) >= 16  # four all-reduces, each to and from two ranks
 
 
-@pytest.mark.parametrize(
+each_change = pytest.mark.parametrize(
     ("architecture", "change"),
     [
         ("sm_90", {"tile_width": 512}),
@@ -149,8 +138,24 @@ def test_words_between_shards_have_system_scope(architecture, spec, changes, sco
     ],
     ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )
-def test_every_parameter_changes_the_code(architecture, change):
-    assert isa(architecture, spec=SMALL, **change) != isa(architecture, spec=SMALL)
+
+
+@each_change
+def test_every_parameter_changes_the_ir(architecture, change):
+    assert inlined_ir(portable(architecture, SMALL, **change)) != inlined_ir(portable(architecture, SMALL))
+
+
+def test_the_ir_is_the_same_for_a_parameter_that_has_no_effect():
+    """One rank has no collective. If the choice of one changed the IR, the test above would pass for any parameter."""
+    usual = portable("sm_90", SMALL)
+    assert inlined_ir(replace(usual, config=replace(usual.config, collective="two-shot"))) == inlined_ir(usual)
+
+
+@pytest.mark.slow
+@each_change
+def test_every_parameter_changes_the_instructions(compiled, architecture, change):
+    changed, usual = portable(architecture, SMALL, **change), portable(architecture, SMALL)
+    assert instructions(compiled(changed)) != instructions(compiled(usual))
 
 
 cards = st.builds(
@@ -183,4 +188,4 @@ def test_the_default_follows_the_sms_the_registers_and_the_shared_memory():
     ],
 )
 def test_illegal_configs_say_why(change, cause):
-    assert cause in replace(build("sm_80").config, **change).problem(card_of(on_card("sm_80")))
+    assert cause in replace(portable("sm_80").config, **change).problem(card_of(on_card("sm_80")))

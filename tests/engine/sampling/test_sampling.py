@@ -166,12 +166,20 @@ def test_defaults_come_from_the_generation_config(model, edited, warnings):
     )
 
 
-def test_the_command_takes_the_same_options(kogtune_json):
-    def tokens(*options):
-        arguments = "generate", "shape:smollm2-135m", "a", "--max-tokens", 2, "--max-context", 16, "--seed", 1
-        return kogtune_json(*arguments, *options)["token_ids"]
+def test_each_sampling_flag_of_the_command_changes_the_tokens(edited, kogtune_json):
+    folder = edited("talker")
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 2}))
+    engine = Engine(folder, "cpu")
 
-    assert tokens("--temperature", "auto") == tokens("--temperature", 9, "--top-k", 3, "--top-p", 0.9, "--min-p", 1)
+    def tokens(**options):
+        flags = [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", value)]
+        return kogtune_json("generate", folder, "a", "--raw", "--device", "cpu", "--max-tokens", 8, *flags)["token_ids"]
+
+    usual = {"temperature": 2, "seed": 1}
+    sampled = tokens(temperature="auto", seed=1)
+    assert sampled == engine.generate("a", 8, **usual).token_ids
+    for change in ({"temperature": 0.3}, {"seed": 2}, {"top_k": 3}, {"top_p": 0.01}, {"min_p": 0.7}):
+        assert sampled != tokens(**usual | change) == engine.generate("a", 8, **usual | change).token_ids, change
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,101 @@
+"""The kernel builds that `make test` compiles in full, and a cheaper way to inspect any other build.
+
+A full build takes about five CPU seconds, so the list covers pairs of features and never their product. To cover a new
+feature, add it to a build that is already here if the tests of that build allow it.
+"""
+
+from dataclasses import replace
+from functools import cache
+from unittest.mock import patch
+
+import pytest
+import triton
+from triton._C.libtriton import ir
+from triton.compiler import make_backend
+
+from kogtune.engine.backends.portable import PortableBackend
+from kogtune.engine.loader.shapes import SHAPES
+from kogtune.engine.model.families import read_spec
+from kogtune.engine.parallel.placement import Placement
+from kogtune.kernels.dimensions import Delay
+from kogtune.kernels.hopper.build import HopperBuild
+from kogtune.kernels.hopper.config import default_config
+from kogtune.kernels.sharding import ShardingPlan
+from tests.support.builds import CARDS
+from tests.support.checkpoints import MODELS
+
+MAX_BUILDS = 25
+
+LLAMA, QWEN3, LANEFORMER = (read_spec(SHAPES[name]) for name in ("llama-3.2-1b", "qwen3-8b", "laneformer-2b"))
+RAGGED = replace(read_spec(MODELS["ragged"]), dtype="float16")
+WIDEST_HEADS = read_spec(MODELS["one-kv-head"])
+SMALL = replace(LLAMA, dims=replace(LLAMA.dims, hidden=256, ffn=512))
+DELAYED = replace(SMALL, dims=replace(SMALL.dims, delay=Delay(4, 2, True, True, early=True, head="mean of norms")))
+
+
+def hopper(spec=LLAMA, ranks=1, dtype="bf16", traced=False, **changes):
+    """Return the Hopper build for an H100's default config, with `changes` to that config."""
+    sharding = ShardingPlan(spec.dims, ranks)
+    config = replace(default_config(sharding.lane, 132 // sharding.local_lanes), **changes)
+    assert config.problem(132) is None
+    return HopperBuild(sharding, dtype, config, traced=traced)
+
+
+def on_card(architecture, spec=LLAMA, ranks=1):
+    return Placement(spec, tuple(replace(CARDS[architecture], uuid=str(rank)) for rank in range(ranks)), 160, 0)
+
+
+def portable(architecture, spec=LLAMA, ranks=1, **changes):
+    """Return the portable build for a card's default config, with `changes` to that config."""
+    placement = on_card(architecture, spec, ranks)
+    config = replace(PortableBackend.default_config(placement), **changes)
+    assert PortableBackend.problem(config, placement) is None
+    return PortableBackend.build(config, placement)
+
+
+BUILDS = {
+    "hopper": hopper(),
+    "hopper-traced": hopper(QWEN3, traced=True, evict_first=False),
+    "hopper-ragged": hopper(RAGGED, dtype="fp16", ring_kib=208),
+    "hopper-widest": hopper(WIDEST_HEADS, warps=16, tile_width=512, ring_kib=208, keys_per_thread=4),
+    "hopper-local-lanes": hopper(LANEFORMER, copies=2, grouped=True, fold=True, protocol="counter", backoff_ns=32),
+    "hopper-8-ranks": hopper(LANEFORMER, ranks=8),
+    "hopper-two-shot": hopper(SMALL, ranks=2, collective="two-shot"),
+    "sm_80-delayed": portable("sm_80", DELAYED, ranks=2),
+    "sm_89-ragged": portable("sm_89", RAGGED),
+    "sm_90-copies": portable("sm_90", copies=2),
+    "sm_120": portable("sm_120"),
+    "gfx942-counter": portable("gfx942", protocol="counter"),
+    "gfx942-two-shot": portable("gfx942", SMALL, ranks=2, collective="two-shot"),
+    "gfx950": portable("gfx950"),
+}
+
+
+def cases(builds):
+    """Return a pytest parameter for each named build. Those that aren't in BUILDS are marked slow."""
+    return [
+        pytest.param(build, id=name, marks=() if build in BUILDS.values() else pytest.mark.slow)
+        for name, build in builds.items()
+    ]
+
+
+@cache
+def inlined_ir(build):
+    """Return the IR after Triton's first stage, which takes a third of the time of a full build.
+
+    That stage inlines every function and drops dead code. Before it, function names spell out the whole config, so any
+    two configs would differ.
+    """
+
+    def first_stage(source, target, options):
+        backend, context, stages = make_backend(target), ir.context(), {}
+        options = backend.parse_options(options)
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        backend.add_stages(stages, options, source.language)
+        codegen = backend.get_codegen_implementation(options)
+        module = source.make_ir(target, options, codegen, backend.get_module_map(), context)
+        return stages[source.ext](module, {}).str_nodebug()
+
+    with patch.object(triton, "compile", first_stage):
+        return build.compile()
