@@ -1,3 +1,5 @@
+"""Fixtures and markers that all the tests share."""
+
 import gc
 import json
 import logging
@@ -26,7 +28,7 @@ transformers.logging.disable_progress_bar()
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or every full collection walks all of torch and transformers
+    gc.freeze()  # otherwise every full garbage collection walks all of torch and transformers
 
 
 def pytest_runtest_setup(item):
@@ -38,7 +40,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def db(tmp_path, monkeypatch):
-    """No test touches the user's store."""
+    """Give each test its own store, so that none touches the user's."""
     path = tmp_path / "store.duckdb"
     monkeypatch.setenv("KOGTUNE_DB", str(path))
     return path
@@ -46,6 +48,7 @@ def db(tmp_path, monkeypatch):
 
 @pytest.fixture
 def nothing_shipped(monkeypatch):
+    """Hide the tunings that ship with kogtune."""
     for module in ("engine.tuning.selection", "fleet.history"):
         monkeypatch.setattr(f"kogtune.{module}.shipped_tunings", list)
 
@@ -57,15 +60,15 @@ def device(request):
 
 @pytest.fixture(params=[pytest.param("hopper", marks=pytest.mark.hopper), "portable"])
 def backend(request):
-    """For tests on a GPU: the name of each monokernel."""
+    """Run a GPU test once for each monokernel backend."""
     return request.param
 
 
 @pytest.fixture
 def loaded():
-    """`loaded(folder, name, device, key=value)` is a backend with changes to its default config.
+    """`loaded(folder, name, device, key=value)` returns a loaded backend, with those changes to its default config.
 
-    A list of devices splits the model.
+    A list of devices shards the model, with one rank for each entry.
     """
 
     def load(folder, name, device=None, rehearsal=None, **changes):
@@ -80,7 +83,7 @@ def loaded():
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    """`model(name)` is the folder of a shared checkpoint. Don't change it."""
+    """`model(name)` returns the folder of a test checkpoint. Tests share it, so don't change it."""
 
     @cache
     def folder(name, dtype=torch.bfloat16):
@@ -98,7 +101,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def edited(model, tmp_path):
-    """`edited(name, key=value)` is a private copy with keys of its config changed. `...` removes one."""
+    """`edited(name, key=value)` returns a copy of a checkpoint with its config changed. Passing `...` removes a key."""
 
     def copy(name, **changes):
         folder = shutil.copytree(model(name), tmp_path / "edited", dirs_exist_ok=True)
@@ -113,12 +116,14 @@ def edited(model, tmp_path):
 
 @pytest.fixture
 def kogtune():
-    """Runs the command in this process."""
+    """`kogtune(*arguments)` runs the command in this process, and returns click's result."""
     return lambda *arguments: CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
 @pytest.fixture
 def kogtune_json(kogtune):
+    """`kogtune_json(*arguments)` runs the command with --json, checks that it succeeds, and returns the JSON."""
+
     def run(*arguments):
         result = kogtune(*arguments, "--json")
         assert result.exit_code == 0, result.stderr
@@ -129,7 +134,7 @@ def kogtune_json(kogtune):
 
 @pytest.fixture
 def refused(kogtune, monkeypatch):
-    """The command's one line of error, given before any weights are loaded."""
+    """`refused(*arguments)` checks that the command fails before it loads weights, and returns its one error line."""
     monkeypatch.setattr(Checkpoint, "load_weights", lambda *_: pytest.fail("loaded the weights"))
 
     def run(*arguments):
@@ -143,9 +148,9 @@ def refused(kogtune, monkeypatch):
 
 @pytest.fixture
 def warnings(caplog, monkeypatch):
-    """`warnings()` lists what kogtune has warned of."""
+    """`warnings()` returns the warnings that kogtune has logged so far."""
     log = logging.getLogger("kogtune")
-    monkeypatch.setattr(log, "handlers", [])  # undo the command's set-up
+    monkeypatch.setattr(log, "handlers", [])  # undo the CLI's logging set-up
     monkeypatch.setattr(log, "propagate", True)
     return lambda: [
         entry.getMessage() for entry in caplog.records if entry.name == "kogtune" and entry.levelname == "WARNING"

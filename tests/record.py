@@ -1,4 +1,4 @@
-"""Records tests/data on a Hopper GPU, so that the analysis and the search can be replayed without one.
+"""Records tests/data on a Hopper GPU, so that the locality analysis and the search can be tested without one.
 
 kogtune probe --json > tests/data/probe-h100.json
 python -m tests.record atomics tests/data/atomics-h100.npz

@@ -1,8 +1,8 @@
-"""Records what a release stores and offers, for test_released.py to hold every later version to.
+"""Records a release's stored data and public names. test_released.py checks later versions against them.
 
     python -m tests.released tests/data/released/COMMIT
 
-Run it on the release itself. Never edit or record again a folder that has been committed.
+Run it on the release itself. Once a folder is committed, never edit it or record it again.
 """
 
 import inspect
@@ -84,21 +84,21 @@ def on_an_h100():
 
 
 def plain(value):
-    """As it reads back from a JSON file."""
+    """Return `value` as it would read back from a JSON file."""
     return json.loads(
         json.dumps(value, default=lambda it: asdict(it) if hasattr(it, "__dataclass_fields__") else str(it))
     )
 
 
 def table_rows(path):
-    """Every row of a store, read without kogtune."""
+    """Return every row of a store, read with DuckDB alone."""
     with duckdb.connect(path, read_only=True) as connection:
         tables = {name: connection.sql(f"FROM {name} ORDER BY id") for name in ("probes", "links", "trials", "tunings")}
         return {name: [dict(zip(it.columns, row, strict=True)) for row in it.fetchall()] for name, it in tables.items()}
 
 
 def key_strings():
-    """The parts of a tuning's key. If one changes, its stored tunings and pins are orphaned."""
+    """Return the strings in tunings' keys. If one changes, the tunings and pins stored under it are orphaned."""
     configs = {**SHAPES, **checkpoints.EVERY}
     hardware = {
         "h100": H100.hardware,
@@ -126,7 +126,7 @@ def key_strings():
 
 
 def declared_names():
-    """What callers' programs and files may name. Each entry is a string, so a later version's must be a superset."""
+    """Return the names that users' code and files may use, as strings. A later version must keep every one."""
     python = [*kogtune.__all__, *(f"Reply field {at}: {it.name}" for at, it in enumerate(fields(kogtune.Reply)))]
     for owner in (kogtune.Engine, kogtune.Stream):
         for name, member in inspect.getmembers(owner):
@@ -156,7 +156,7 @@ def declared_names():
 
 
 def printed_names(model, scratch):
-    """The JSON keys that each command prints, found by running it on a CPU."""
+    """Run each command on a CPU, and return the JSON keys that it prints."""
     store, placed = ("--db", scratch / "printing.duckdb"), (model, "--device", "cpu")
     commands = [
         ("probe", "--quick"),
@@ -176,7 +176,7 @@ def printed_names(model, scratch):
 
 
 def served_names(model, scratch):
-    """The JSON keys that each route gives, and both processes' metrics."""
+    """Return the JSON keys of each route's response, and the metrics of the server and the daemon."""
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
     requests = {
@@ -205,14 +205,14 @@ def _parameters(member):
 
 
 def _flag(command, parameter):
-    """With its default, unless that is unset."""
+    """Describe a flag, with its default and its environment variable if it has them."""
     info = parameter.to_info_dict()
     default = f"={info['default']}" if isinstance(info["default"], str | int | float) else ""
     return f"{command} {'/'.join(info['opts'])}{default}" + (f" ${info['envvar']}" if info["envvar"] else "")
 
 
 def _key_paths(value, path=""):
-    """Keys that are data, and not names, are left out."""
+    """Return the path of every key in a JSON value, except for keys that are data and not field names."""
     if isinstance(value, list):
         return sorted({found for item in value for found in _key_paths(item, f"{path}[]")})
     if not isinstance(value, dict) or path.endswith((".new_trials", ".changes")):
@@ -227,7 +227,7 @@ def _series(families):
 
 
 def _fill_store(store, scratch):
-    """From real measurements: the recorded probes, and the shipped tunings with one parameter changed."""
+    """Fill the store from real measurements: the recorded probes, and shipped tunings with one parameter changed."""
     shipped = {(it.model_name, it.key.hardware, it.key.context_range): it for it in shipped_tunings()}
 
     def tuning(shape, context_range="1k", hardware=H100.hardware.key, **config):
@@ -268,7 +268,7 @@ def _fill_store(store, scratch):
 
 
 def _copy_daemons_folder(store, folder):
-    """While an engine and a daemon run. The daemon starts no job, as the engine hasn't been quiet for long enough."""
+    """Copy the folder while an engine and a daemon run. No job starts, as the engine hasn't been idle long enough."""
     engine = kogtune.Engine("shape:smollm2-135m", "cpu", max_context=64)
     engine.generate([1], 10)
     with daemons.daemon("--config", folder / "settings.toml") as running:

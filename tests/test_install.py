@@ -1,4 +1,4 @@
-"""The package as users get it: built from the tracked files, and run from elsewhere."""
+"""Tests the package as users get it: built into a wheel, and run from outside the clone."""
 
 import json
 import os
@@ -31,7 +31,7 @@ def test_a_wheel_holds_one_package_and_runs_the_main_job(model, tmp_path):
 
 
 def test_python_in_the_root_of_a_clone_finds_our_folders_and_another_packages_kernels(tmp_path):
-    """As after a plain `pip install .`: with -S, no editable install helps."""
+    """Python's -S hides the editable install, so imports work as they do after a plain `pip install .`."""
     (tmp_path / "kernels").mkdir()
     (tmp_path / "kernels" / "__init__.py").write_text("from kernels.layer import NAME")
     (tmp_path / "kernels" / "layer.py").write_text("NAME = 'theirs'")

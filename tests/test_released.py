@@ -1,4 +1,4 @@
-"""What a release stored still opens whole, and what it offered still exists. released.py recorded both."""
+"""Checks that each release's stored data still loads and its public names still exist. released.py recorded both."""
 
 import fcntl
 import json
@@ -23,7 +23,7 @@ RELEASES = sorted((recorded.DATA / "released").iterdir())
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
 def release(request, db):
-    """The release's folder, with a copy of its store and its daemon's folder as this test's own."""
+    """Return a release's folder, after copying its store and its daemon's folder to this test's store path."""
     shutil.copy(request.param / released.STORE, db)
     shutil.copytree(request.param / f"{released.STORE}.d", Store().folder, copy_function=shutil.copy)
     return request.param
@@ -34,7 +34,7 @@ def read(path):
 
 
 def lost(old, new, path=""):
-    """Where `new` lacks or changes something of `old`. It may have more keys."""
+    """List each value of `old` that `new` lacks or has changed. `new` may have more keys."""
     if isinstance(old, dict) and isinstance(new, dict):
         return [it for key in old for it in lost(old[key], new.get(key, ...), f"{path}.{key}")]
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
@@ -48,7 +48,7 @@ def missing(release, group, names):
 
 
 def as_row(record):
-    """A trial's or tuning's fields, as the store's columns."""
+    """Return a trial's or tuning's fields, flattened into the store's columns."""
     fields = plain(record)
     return fields.pop("key", {}) | fields
 
@@ -62,7 +62,7 @@ def parsed(rows, column, *left_out):
 @pytest.mark.parametrize("is_written_to", [False, True])
 def test_the_store_reads_whole(release, db, is_written_to):
     rows, store = plain(released.table_rows(db)), Store()
-    if is_written_to:  # which migrates it
+    if is_written_to:  # a write migrates the store
         store.check_writable()
         assert lost(rows, plain(released.table_rows(db))) == []
     tunings = [it.record for it in reversed(store.all_tunings())]
@@ -119,8 +119,8 @@ def test_a_released_daemon_and_this_version_see_each_others_locks(release, model
         assert lost(read(folder / "status.json"), kogtune_json("status")) == []
         with Engine(model("tiny"), "cpu").stream([1], 10**6, ignore_end=True) as stream:
             next(stream)
-            assert lock(cpu, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, 0)  # it is busy
-            assert lock(cpu, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, 16, 0)  # it is loaded
+            assert lock(cpu, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, 0)  # the engine's busy lock
+            assert lock(cpu, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, 16, 0)  # the engine's loaded lock
 
 
 def test_keys_are_spelled_the_same(release):

@@ -9,6 +9,8 @@ PHONE, DESKTOP = (390, 844), (1280, 800)
 
 
 class Browser:
+    """One tab of a Selenium driver. `browser[name]` is the element with that id."""
+
     def __init__(self, driver):
         self.driver = driver
 
@@ -24,14 +26,14 @@ class Browser:
         return self.driver.execute_script(script, *arguments)
 
     def each(self, selector, expression="it.textContent"):
-        """The expression's value for every element `it` that matches."""
+        """Return the value of a JavaScript `expression` for every element `it` that matches `selector`."""
         return self.run(f"return [...document.querySelectorAll(arguments[0])].map(it => {expression})", selector)
 
     def scrolls_sideways(self):
         return self.run("return document.documentElement.scrollWidth > innerWidth")
 
     def complaints(self):
-        """Script errors and breaches of the page's security policy, since the last call."""
+        """Return the script errors and Content-Security-Policy violations logged since the last call."""
         return [entry["message"] for entry in self.driver.get_log("browser") if entry["source"] != "network"]
 
 
@@ -58,7 +60,7 @@ def chromium():
 
 @pytest.fixture
 def browser(chromium):
-    """A new tab, and so an empty session storage. The test fails if its page complained."""
+    """Open a new tab, whose session storage is empty. The test fails if the page logs an error."""
     first = chromium.current_window_handle
     chromium.switch_to.new_window("tab")
     yield (browser := Browser(chromium))

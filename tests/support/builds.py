@@ -1,4 +1,4 @@
-"""Reading a compiled kernel, and the models and cards to compile it for."""
+"""Helpers that read a compiled kernel, and the cards and model dimensions to compile one for."""
 
 import re
 import subprocess
@@ -26,7 +26,7 @@ CARDS = {
 
 
 def instructions(kernel):
-    """The PTX or AMDGCN, without its debug information."""
+    """Return the PTX or AMDGCN, without its debug information."""
     text = kernel.asm["ptx"].partition(".file")[0] if "ptx" in kernel.asm else kernel.asm["amdgcn"]
     return re.sub(r"^\s*\.loc\b.*\n", "", text, flags=re.MULTILINE)
 
@@ -39,7 +39,7 @@ def cuobjdump(kernel, flag):
 
 
 def spilled_bytes(kernel):
-    """For each thread."""
+    """Return the bytes of registers that each thread spills to local memory."""
     if "cubin" in kernel.asm:
         return int(re.search(r"STACK:(\d+)", cuobjdump(kernel, "-res-usage"))[1])
     return int(re.search(r"\.private_segment_fixed_size:\s+(\d+)", kernel.asm["amdgcn"])[1])
@@ -47,6 +47,7 @@ def spilled_bytes(kernel):
 
 @st.composite
 def dimensions(draw):
+    """Draw the dimensions of a two-layer model, for Hypothesis."""
     kv_heads, size = draw(st.integers(1, 8)), st.integers(1, 9000)
     heads, head_dim = kv_heads * draw(st.integers(1, 8)), 8 * draw(st.integers(1, 32))
     return Dimensions(2, draw(size), draw(size), heads, kv_heads, head_dim, draw(size), (0, 0))

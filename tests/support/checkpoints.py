@@ -1,4 +1,4 @@
-"""Small checkpoints of every family, built with transformers, and transformers' answers for them."""
+"""Small checkpoints of every model family, built with transformers, and the accuracy rule that tests apply to them."""
 
 import os
 import random
@@ -33,6 +33,7 @@ YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddin
 
 
 def sized(model_type, hidden, ffn, heads, kv_heads, vocab=512, **rest):
+    """Return the config.json of a model of these sizes. It has two layers, unless `rest` says otherwise."""
     return {
         "model_type": model_type,
         "hidden_size": hidden,
@@ -56,15 +57,15 @@ MODELS = {
     "yarn": sized("qwen3", 128, 256, 4, 2, head_dim=64, rope_parameters=YARN_ROPE, max_position_embeddings=2048),
     # No size is a multiple of a tile, every matrix has a bias, and ids don't fit 16 bits.
     "ragged": sized("llama", 75, 301, 3, 1, vocab=70001, head_dim=24, attention_bias=True, mlp_bias=True),
-    # Most of a GPU's programs get no row of any matrix.
+    # Most of a GPU's CTAs get no row of any matrix.
     "tiny": sized("llama", 32, 48, 2, 1, vocab=50),
-    # Rows span several tiles, and a few programs need several batches for them.
+    # Rows span several tiles, and with few CTAs each one needs several tile groups.
     "wide": sized("qwen3", 2560, 2304, 40, 8, vocab=2000, head_dim=64),
-    # The widest heads and the largest group that stream, with a window of many tiles.
+    # The widest heads and the most query heads per KV head that streamed KV supports. The window spans many tiles.
     "one-kv-head": sized("mistral", 128, 256, 16, 1, head_dim=256, sliding_window=700),
 }
 
-# Eight KV heads, so that up to eight lanes divide them. No FFN or vocabulary here divides by eight.
+# These have eight KV heads, so they shard over up to eight ranks. No FFN or vocabulary size is a multiple of eight.
 DIVISIBLE = {
     "split-llama": sized("llama", 256, 691, 16, 8, vocab=509, attention_bias=True, mlp_bias=True),
     "split-mistral": sized("mistral", 128, 1540, 8, 8, vocab=70001, head_dim=96, sliding_window=20),
@@ -72,7 +73,7 @@ DIVISIBLE = {
     "split-qwen3": sized("qwen3", 320, 770, 8, 8, vocab=515, head_dim=64, tie_word_embeddings=True),
 }
 
-# The same features at sizes that Triton's interpreter gets through in seconds. Windows are shorter than any input.
+# The same features, at sizes that Triton's interpreter runs in seconds. Sliding windows are shorter than the inputs.
 MINIATURES = {
     "mini-llama2": sized("llama", 48, 80, 2, 2, vocab=96, rope_parameters={"rope_type": "linear", "factor": 2.0}),
     "mini-llama3": sized("llama", 48, 80, 6, 2, vocab=96, tie_word_embeddings=True, rope_parameters=LLAMA3_ROPE),
@@ -86,7 +87,7 @@ MINIATURES = {
     "mini-split": sized(
         "llama", 40, 53, 8, 8, vocab=41, head_dim=8, attention_bias=True, mlp_bias=True, tie_word_embeddings=True
     ),
-    # One layer, so that tokens are cheap, and one head, so that a few programs split its context.
+    # One layer makes each token cheap. With one head, a few CTAs are enough to exercise split-KV.
     "mini-shallow": sized("llama", 16, 16, 1, 1, vocab=32, num_hidden_layers=1),
 }
 
@@ -94,9 +95,12 @@ EVERY = MODELS | DIVISIBLE | MINIATURES
 
 
 def build(folder, config, dtype=torch.bfloat16, **saving):
-    """transformers' own initial values would hide bugs: gains of 1, biases of 0, and uniform attention."""
+    """Write a checkpoint with seeded random weights, and return its folder.
+
+    The initial values that transformers picks would hide bugs: norm weights of 1, biases of 0, and uniform attention.
+    """
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**deepcopy(config))  # it fills in the RoPE settings that it is given
+    config = transformers.AutoConfig.for_model(**deepcopy(config))  # it edits the RoPE settings in place
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for name, weight in model.named_parameters():
@@ -112,16 +116,16 @@ def build(folder, config, dtype=torch.bfloat16, **saving):
 
 @cache
 def smollm2_folder():
-    """A machine with no network names a copy in KOGTUNE_TEST_SMOLLM2."""
+    """Return the folder of SmolLM2-135M-Instruct: the one in KOGTUNE_TEST_SMOLLM2, or else a download."""
     if folder := os.environ.get("KOGTUNE_TEST_SMOLLM2"):
         return folder
-    # By name, as a mirror of the Hub may serve the files but not a commit's listing.
+    # Each file is fetched by name, because a mirror of the Hub may serve the files but not a commit's listing.
     (folder,) = {str(Path(hf_hub_download(SMOLLM2, name)).parent) for name in SMOLLM2_FILES}
     return folder
 
 
 def cut_smollm2(folder, layers=3, vocab=4096):
-    """Real weights, with their outliers, in a small checkpoint."""
+    """Write SmolLM2 cut to a few layers and a small vocabulary, for tests that need real weights and their outliers."""
     model = transformers.AutoModelForCausalLM.from_pretrained(smollm2_folder(), num_hidden_layers=layers)
     model.resize_token_embeddings(vocab)
     model.save_pretrained(folder)
@@ -129,7 +133,7 @@ def cut_smollm2(folder, layers=3, vocab=4096):
 
 
 def talker(folder):
-    """A miniature with SmolLM2's tokenizer, and special tokens that mark tool calls."""
+    """Write a tiny random model with SmolLM2's tokenizer and chat template, plus special tokens for tool calls."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2_folder())
     tokenizer.add_tokens(["<|python_tag|>", "[TOOL_CALLS]", "<tool_call>", "</tool_call>"], special_tokens=True)
     tokenizer.save_pretrained(folder)
@@ -151,18 +155,21 @@ def relative_error(logits, exact):
 
 
 class Rule:
-    """The accuracy rule for one input, by default with transformers as the yardstick."""
+    """The accuracy rule for one input: an error of at most 1.1 times that of the reference in bfloat16.
 
-    def __init__(self, folder, token_ids, device="cpu", yardstick=transformers_logits):
-        self.exact = yardstick(folder, token_ids, torch.float32, device)
-        self.rough = yardstick(folder, token_ids, torch.bfloat16, device)
+    `exact` holds the reference's logits in float32, and `rough` those in bfloat16. It defaults to transformers.
+    """
+
+    def __init__(self, folder, token_ids, device="cpu", reference=transformers_logits):
+        self.exact = reference(folder, token_ids, torch.float32, device)
+        self.rough = reference(folder, token_ids, torch.bfloat16, device)
 
     def check_logits(self, logits, start=0):
         exact, rough = self.exact[start:], self.rough[start:]
         assert relative_error(logits[start:], exact) <= 1.1 * relative_error(rough, exact)
 
     def check_greedy(self, prompt, reply):
-        """The input was `prompt + reply`. Each token is the best, or as near to it as bf16's error."""
+        """Check that each token is the argmax, to within bfloat16's error. The input must be `prompt + reply`."""
         rows = slice(len(prompt) - 1, -1)
         exact = self.exact[rows]
         shortfall = exact.max(1).values - exact[range(len(reply)), reply]

@@ -1,4 +1,4 @@
-"""A real daemon in a process of its own, for tests and benchmarks. It imports no torch."""
+"""Runs a real daemon in its own process, for tests and benchmarks. This module doesn't import torch."""
 
 import subprocess
 import sys
@@ -12,7 +12,9 @@ from kogtune.daemon.status import of_running_daemon
 from kogtune.db.store import Store
 
 
-class Running:
+class RunningDaemon:
+    """A daemon's process, with ways to read its log and status and to wait for either."""
+
     def __init__(self, process, log):
         self.process, self._log = process, log
 
@@ -27,7 +29,7 @@ class Running:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def until(self, condition, timeout_s=240, period_s=0.05):
-        """The condition's first true value."""
+        """Poll `condition` and return its first true value. Fail if the daemon exits or the time runs out."""
         deadline = time.monotonic() + timeout_s
         while not (value := condition()):
             assert self.process.poll() is None, self.log()
@@ -36,6 +38,8 @@ class Running:
         return value
 
     def until_all(self, state):
+        """Wait until the daemon is idle with every item in `state`, and return its status."""
+
         def reached():
             status = self.status()
             return status and status.doing == "idle" and {it.state for it in status.items} == {state} and status
@@ -45,18 +49,20 @@ class Running:
 
 @contextmanager
 def daemon(*arguments, **popen):
+    """Start `kogtune daemon` with `arguments`, and kill it when the block ends."""
     command = [sys.executable, "-P", "-m", "kogtune", "daemon", *map(str, arguments)]
     with (
         NamedTemporaryFile("a+") as log,
         subprocess.Popen(command, stdout=log, stderr=log, **popen) as process,
     ):
         try:
-            yield Running(process, log)
+            yield RunningDaemon(process, log)
         finally:
             process.kill()
 
 
 def ended(processes):
+    """Return whether all of `processes` end within 30 seconds."""
     for _ in range(300):
         try:
             processes = [one for one in processes if one.is_running() and one.status() != psutil.STATUS_ZOMBIE]

@@ -1,4 +1,4 @@
-"""A stand-in for a trial, which a worker process can import. It takes no torch, so that each new worker starts fast."""
+"""A fake trial runner for worker processes. It doesn't import torch, so each new worker starts quickly."""
 
 import os
 import signal
@@ -8,6 +8,8 @@ from kogtune.db.records import Trial
 
 
 def misbehaving():
+    """Return a runner that fails in the way that `config["does"]` names. A success reports the worker's process id."""
+
     def run(config, runs):
         match config["does"]:
             case "raise":

@@ -1,4 +1,4 @@
-"""A made-up host of four H100s."""
+"""A fake host with four H100s."""
 
 from contextlib import nullcontext
 from dataclasses import replace
@@ -17,7 +17,12 @@ from tests.support import recorded
 
 @pytest.fixture
 def host(monkeypatch):
-    """A rate tells how it was measured: 300 less 10 by kernel, 1 if the target drives, and 20 both ways."""
+    """Replace the GPU and link probes with fakes.
+
+    Each rate encodes how it was measured. It is 300 GB/s between GPUs and 55 to or from the host, less 10 for a copy by
+    a kernel, 1 if the target starts the copy, and 20 if both directions run at once. A test may add (source, target)
+    routes to `slow` or `broken`, and the addresses of GPUs that have no peer access to `loners`.
+    """
     probe = recorded.probe("h100")
     devices = [replace(probe.device, address=f"cuda:{index}", uuid=f"uuid-{index}") for index in range(4)]
     host = SimpleNamespace(devices=devices, slow=set(), broken=set(), loners=set())

@@ -1,6 +1,6 @@
 """Small Laneformer checkpoints, and the model's definition written out lane by lane.
 
-data/laneformer has a sample: a config and seed, and the logits that an independent implementation gave for them.
+tests/data/laneformer holds a sample: a config and seed, and their logits from an independent implementation.
 """
 
 import json
@@ -52,7 +52,7 @@ CONFIGS = {
 
 
 def write(folder, config):
-    """The sample's logits depend on the order and scale of these draws."""
+    """Write a checkpoint with seeded weights. Keep the order and scale of the draws: the sample's logits need them."""
     lanes, width, vocab = config["num_lanes"], config["hidden_size"], config["vocab_size"]
     q, ffn = width // lanes, config["intermediate_size"] // lanes
     kv = q * config["num_key_value_heads"] // config["num_attention_heads"]
@@ -86,7 +86,10 @@ def write(folder, config):
 
 
 def defined_logits(folder, token_ids, dtype, device="cpu"):
-    """Shares nothing with the engine: there is no cache, and RoPE turns adjacent pairs as complex numbers."""
+    """Return the logits by the model's definition.
+
+    This shares no code with the engine: it has no KV cache, and its RoPE rotates adjacent pairs as complex numbers.
+    """
     config = json.loads((folder / "config.json").read_text())
     stored = load_file(folder / "model.safetensors", device)
     weights = {name.removeprefix("model.").removesuffix(".weight"): it.to(dtype) for name, it in stored.items()}
@@ -97,7 +100,7 @@ def defined_logits(folder, token_ids, dtype, device="cpu"):
     def norm(x, name):
         return torch.nn.functional.rms_norm(x, x.shape[-1:], eps=config["norm_eps"]) * weights[name]
 
-    def turned(heads):
+    def rotated(heads):
         pairs = torch.view_as_complex(heads.float().unflatten(-1, (-1, 2)).contiguous())
         return torch.view_as_real(pairs * torch.polar(torch.ones_like(angles), angles)).flatten(-2).to(dtype)
 
@@ -105,9 +108,9 @@ def defined_logits(folder, token_ids, dtype, device="cpu"):
         wq, wk, wv, wo = (weights[f"layers.{layer}.attention.w{name}"][lane] for name in "qkvo")
         x = norm(x, f"layers.{layer}.attention_norm")
         q, k, v = ((x @ matrix.T).unflatten(1, (-1, size)).transpose(0, 1) for matrix in (wq, wk, wv))
-        k, v = (kept.repeat_interleave(len(q) // len(kept), 0) for kept in (turned(k), v))
+        k, v = (kept.repeat_interleave(len(q) // len(kept), 0) for kept in (rotated(k), v))
         age, window = at[:, None] - at, config["sliding_window"] if layer in config["swa_layers"] else len(at)
-        scores = (turned(q) @ k.mT / size**0.5).masked_fill((age < 0) | (age >= window), -torch.inf)
+        scores = (rotated(q) @ k.mT / size**0.5).masked_fill((age < 0) | (age >= window), -torch.inf)
         return (scores.softmax(-1) @ v).transpose(0, 1).flatten(1) @ wo.T
 
     def ffn(x, layer, lane):
@@ -117,12 +120,12 @@ def defined_logits(folder, token_ids, dtype, device="cpu"):
 
     xs, outputs = [weights["tok_embeddings"][token_ids] for _ in lanes], []
     for module in range(2 * config["num_hidden_layers"]):
-        run, talks = (ffn, config["use_mlp_comm"]) if module % 2 else (attention, config["use_attention_comm"])
+        run, communicates = (ffn, config["use_mlp_comm"]) if module % 2 else (attention, config["use_attention_comm"])
         outputs.append(now := [run(xs[lane], module // 2, lane) for lane in lanes])
         for lane in lanes:
             if module < lag and config["use_early_comm"]:
                 xs[lane] = xs[lane] + sum(now)
-            elif module < lag or not talks:
+            elif module < lag or not communicates:
                 xs[lane] = xs[lane] + len(lanes) ** 0.5 * now[lane]
             else:
                 xs[lane] = xs[lane] + now[lane] + sum(outputs[module - lag][other] for other in lanes if other != lane)

@@ -1,4 +1,4 @@
-"""Timings to test the analysis on: recorded from real cards by record.py, or made up."""
+"""Probe data for tests: what tests/record.py recorded on real cards, and synthetic timings."""
 
 import json
 from pathlib import Path
@@ -17,7 +17,7 @@ def atomics(card):
 
 
 def probe_json(card):
-    """What `kogtune probe --json` printed."""
+    """Return what `kogtune probe --json` printed on that card."""
     return json.loads((DATA / f"probe-{card}.json").read_text())
 
 
@@ -26,15 +26,15 @@ def probe(card):
 
 
 def made_up(pair_cycles, sites, stride_bytes=512, noise=5.0, seed=0):
-    """Some SMs and some addresses are slower whoever they meet, and now and then a chain is interrupted."""
-    chance, (programs, addresses) = np.random.default_rng(seed), pair_cycles.shape
-    cycles = pair_cycles + chance.uniform(0, 40, (programs, 1)) + chance.uniform(0, 40, addresses)
-    shape = 4, programs, addresses
-    cycles = cycles + chance.normal(0, noise, shape) + 5000 * (chance.random(shape) < 0.001)
+    """Return timings of `pair_cycles[SM, address]` plus an offset per SM and per address, noise and rare spikes."""
+    rng, (ctas, addresses) = np.random.default_rng(seed), pair_cycles.shape
+    cycles = pair_cycles + rng.uniform(0, 40, (ctas, 1)) + rng.uniform(0, 40, addresses)
+    shape = 4, ctas, addresses
+    cycles = cycles + rng.normal(0, noise, shape) + 5000 * (rng.random(shape) < 0.001)
     return Timings(cycles, np.asarray(sites), stride_bytes)
 
 
 def halves(sites, addresses, noise=5.0):
-    """Odd SMs are one half, and each address is a page."""
+    """Return timings of a card with two chiplets: the odd SMs and the even ones. Each address is one page."""
     homes = np.random.default_rng(1).integers(0, 2, addresses)
     return made_up(280 + 190 * (np.arange(sites)[:, None] % 2 != homes), range(sites), 4096, noise)

@@ -1,4 +1,7 @@
-"""Stand-ins for `interpreter_entry`, which a program's process imports. They take no torch, so that it starts fast."""
+"""Replacements for `interpreter_entry` that delay a CTA or a lane, or remove the kernel's waits.
+
+Each CTA's process imports this module. It doesn't import torch, so those processes start quickly.
+"""
 
 import random
 import time
@@ -20,7 +23,7 @@ def delayed(function):
 
 
 def one_slow_cta():
-    """Late to write, so that others must wait for it, and late to read, so that they must not overwrite."""
+    """Make one CTA late to write, so the others must wait for it, and late to read, so they must not overwrite."""
     publish, peek = vendor.publish, PortableExchange.peek
 
     def run(build, arguments, cta):
@@ -50,8 +53,8 @@ def one_slow_lane():
 
 
 def one_slow_lane_and_no_wait():
-    def glance(self, addresses, tag, mask, outside):
+    def poll_once(self, addresses, tag, mask, outside):
         return vendor.poll(self.machine, addresses, mask, tag)
 
-    PortableExchange.collect = glance
+    PortableExchange.collect = poll_once
     return one_slow_lane()

@@ -16,4 +16,4 @@ for count in itertools.count():
         os.write(1, f"{name}-{count}\n".encode())
     else:
         os.write(1, f"{len(store.current_tunings('m'))}\n".encode())
-        time.sleep(0.1)  # leave the writers some of the processor
+        time.sleep(0.1)  # leave some CPU time for the writers

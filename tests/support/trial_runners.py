@@ -1,12 +1,12 @@
-"""A stand-in that a worker process can import."""
+"""A trial runner that damages its own process. It is in a module so that workers can import it."""
 
 import torch
 
 from kogtune.tuner.trial import TrialRunner
 
 
-class SabotagedRig(TrialRunner):
-    """The real trial, with a config that can first do harm."""
+class SabotagedTrialRunner(TrialRunner):
+    """Runs the real trial, after overwriting weights or breaking the CUDA context if the config's `does` says so."""
 
     def __call__(self, parameters, runs):
         parameters = dict(parameters)

@@ -127,7 +127,9 @@ def test_corruption_by_one_trial_does_not_affect_the_next(model, where, harm, ou
     options = Options(model("llama2"), where, max_context=40)
     target = resolve(options)
     config = asdict(target.backend.default_config(target.placement))
-    with LocalExecutor(partial(trial_runners.SabotagedRig, options, Workload(32, 8)), None, 40, 120, 1) as executor:
+    with LocalExecutor(
+        partial(trial_runners.SabotagedTrialRunner, options, Workload(32, 8)), None, 40, 120, 1
+    ) as executor:
         assert [trial.outcome for trial in executor.try_batch([config | {"does": harm}, config])] == [outcome, "ok"]
 
 

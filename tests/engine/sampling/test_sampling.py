@@ -1,4 +1,7 @@
-"""Temperature, top-k, top-p and min-p. transformers is the reference for the torch twin, and that for the kernels."""
+"""Temperature, top-k, top-p and min-p.
+
+The torch `Sampler` is checked against transformers, and the kernels are checked against the `Sampler`.
+"""
 
 import gc
 import json
@@ -29,8 +32,8 @@ SPREADS = {"level": 0.0, "flat": 0.3, "peaked": 4.0, "broken": math.nan}
 
 
 @pytest.fixture(scope="module")
-def unchanging(tmp_path_factory):
-    """`unchanging(spread, vocab)` is a checkpoint whose logits don't depend on its input."""
+def fixed_logits(tmp_path_factory):
+    """`fixed_logits(spread, vocab)` returns a checkpoint whose logits don't depend on its input."""
 
     @cache
     def folder(spread, vocab):
@@ -54,7 +57,7 @@ def reference(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
 
 
 def check_distribution(samples, probabilities):
-    """Chi-squared at p = 0.0001, over runs of tokens that are each expected at least 20 times."""
+    """Apply a chi-squared test at p = 0.0001. Tokens are pooled so that each group expects about 20 samples or more."""
     counts = torch.bincount(torch.tensor(samples), minlength=len(probabilities)).double()
     assert counts[probabilities == 0].sum() == 0
     expected, order = (len(samples) * probabilities).sort(descending=True)
@@ -66,14 +69,14 @@ def check_distribution(samples, probabilities):
         assert torch.special.gammaincc(torch.tensor(len(expected) - 1) / 2, statistic / 2) > 1e-4
 
 
-def check_twin(kernel, filters, steps):
+def check_matches_sampler(kernel, filters, steps):
     sampling = Sampler(steps, 0.8, seed=2**63 + 5, **filters)
     logits = kernel.logits([1])[0]
     assert list(kernel.decode([1], sampling)) == [sampling.choose(logits, at) for at in range(steps)], filters
 
 
 @given(st.integers(0, 999), st.floats(0.05, 5), st.integers(0, 70), st.floats(0.01, 1), st.floats(0, 0.99))
-def test_the_twin_keeps_the_tokens_that_transformers_does(seed, temperature, top_k, top_p, min_p):
+def test_the_sampler_keeps_the_tokens_that_transformers_does(seed, temperature, top_k, top_p, min_p):
     logits = torch.randn(60, generator=torch.manual_seed(seed))
     filters = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
     kept = logits >= Sampler(1, temperature, **filters)._floor(logits)
@@ -82,12 +85,12 @@ def test_the_twin_keeps_the_tokens_that_transformers_does(seed, temperature, top
 
 @pytest.mark.parametrize("spread", ["flat", "peaked"])
 @pytest.mark.parametrize("filters", FILTERS, ids=str)
-def test_the_twins_samples_follow_the_reference(spread, filters):
+def test_the_samplers_samples_follow_the_reference(spread, filters):
     logits, sampling = SPREADS[spread] * torch.randn(200, generator=torch.manual_seed(0)), Sampler(1, 1.3, **filters)
     check_distribution([sampling.choose(logits, at) for at in range(2000)], reference(logits, 1.3, **filters))
 
 
-def test_that_check_fails_for_a_slightly_wrong_temperature():
+def test_the_distribution_check_fails_for_a_slightly_wrong_temperature():
     logits = torch.randn(200, generator=torch.manual_seed(0))
     with pytest.raises(AssertionError):
         check_distribution([Sampler(1, 1.0).choose(logits, at) for at in range(2000)], reference(logits, 1.3))
@@ -95,8 +98,8 @@ def test_that_check_fails_for_a_slightly_wrong_temperature():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("spread", ["flat", "peaked"])
-def test_the_kernels_samples_follow_the_reference(unchanging, backend, spread):
-    engine = Engine(unchanging(spread, 150_001), backend=backend)
+def test_the_kernels_samples_follow_the_reference(fixed_logits, backend, spread):
+    engine = Engine(fixed_logits(spread, 150_001), backend=backend)
     logits = engine.logits([1])[0]
     for filters in FILTERS:
         samples = engine.generate([1], 20_000, 1.3, seed=1, **filters).token_ids
@@ -109,16 +112,16 @@ def test_the_kernels_samples_follow_the_reference(unchanging, backend, spread):
     [
         ("flat", 70_001, 1, {}),
         ("peaked", 70_001, 1, {"copies": 2}),
-        ("level", 300, 1, {}),  # all ties, and most programs have no logits
+        ("level", 300, 1, {}),  # all ties, and most CTAs have no logits
         ("flat", 70_001, 1, {"programs": 7, "protocol": "counter"}),
         ("flat", 70_001, 2, {}),
     ],
     ids=str,
 )
-def test_the_kernels_choose_as_the_twin_does(unchanging, loaded, backend, spread, vocab, ranks, changes):
-    kernel = loaded(unchanging(spread, vocab), backend, [0] * ranks, **changes)
+def test_the_kernels_choose_as_the_sampler_does(fixed_logits, loaded, backend, spread, vocab, ranks, changes):
+    kernel = loaded(fixed_logits(spread, vocab), backend, [0] * ranks, **changes)
     for filters in FILTERS + EDGES:
-        check_twin(kernel, filters, 70)
+        check_matches_sampler(kernel, filters, 70)
 
 
 @pytest.mark.parametrize(
@@ -128,19 +131,19 @@ def test_the_kernels_choose_as_the_twin_does(unchanging, loaded, backend, spread
         ("peaked", 2, {"programs": 1}, FILTERS[-1:]),
         ("level", 1, {"programs": 2, "protocol": "counter"}, FILTERS[-1:]),
     ],
-    ids=["programs", "lanes", "ties"],
+    ids=["ctas", "lanes", "ties"],
 )
-def test_the_interpreted_kernel_chooses_as_the_twin_does(unchanging, loaded, spread, ranks, changes, cases):
-    kernel = loaded(unchanging(spread, 601), "portable", ["cpu"] * ranks, tile_rows=128, **changes)
+def test_the_interpreted_kernel_chooses_as_the_sampler_does(fixed_logits, loaded, spread, ranks, changes, cases):
+    kernel = loaded(fixed_logits(spread, 601), "portable", ["cpu"] * ranks, tile_rows=128, **changes)
     for filters in cases:
-        check_twin(kernel, filters, 2)
+        check_matches_sampler(kernel, filters, 2)
     del kernel
-    gc.collect()  # ends the programs' processes
+    gc.collect()  # ends the CTAs' processes
 
 
-def test_logits_that_are_not_numbers_still_give_tokens_of_the_vocabulary(unchanging, loaded, device):
+def test_logits_that_are_not_numbers_still_give_tokens_of_the_vocabulary(fixed_logits, loaded, device):
     for name in ("torch", "portable"):
-        kernel = loaded(unchanging("broken", 40), name, device)
+        kernel = loaded(fixed_logits("broken", 40), name, device)
         assert set(kernel.decode([1], Sampler(2, 1.0, **FILTERS[-1]))) <= set(range(40))
 
 

@@ -1,4 +1,4 @@
-"""On PYTHONPATH, this gives workers a CPU that is slow at bfloat16, so that a search has a sure gain to find."""
+"""When on PYTHONPATH, slows each bfloat16 step in tuning workers, so that a search always finds a faster config."""
 
 import sys
 import time
