@@ -145,7 +145,7 @@ def test_the_default_is_legal_on_any_sm_count(dims, sm_count):
 
 @given(st.integers(1, 3000), st.sampled_from([1, 2]), st.integers(1, 160), st.sampled_from(CHOICES["warps"]))
 def test_every_row_is_dealt_exactly_once(outputs, parts, programs, tile_rows):
-    matrix = Tiled(outputs, 64, parts, tile_rows=tile_rows, tile_width=256, programs=programs)
+    matrix = Tiled(outputs, 64, parts, tile_rows=tile_rows, tile_width=256, ctas=programs)
     # The device functions are plain arithmetic, so their Python runs here.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dealing, "slot_output", dealing.slot_output.fn)
