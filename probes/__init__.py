@@ -1,1 +1,1 @@
-"""What the hardware is, and what it does when timed."""
+"""Identify the hardware and measure it with microbenchmarks."""

@@ -1,7 +1,7 @@
-"""Readings of an AMD GPU, through ROCm's amdsmi package. `card` is torch's record of its properties.
+"""Read an AMD GPU's state through ROCm's amdsmi package. `card` is torch's record of the device's properties.
 
-Without the package, every reading is unknown. It ignores HIP_VISIBLE_DEVICES, so a card is found by its PCI address.
-The partitions of a split card share one, and torch doesn't tell them apart.
+Without the package, every reading is unknown. amdsmi ignores HIP_VISIBLE_DEVICES, so a card is found by its PCI
+address. The partitions of one card share that address, and torch doesn't tell them apart.
 """
 
 import sys
@@ -17,22 +17,22 @@ from typing import Any
 from kogtune.probes.readings import Attachment, Conditions, Setup, Usage, Wiring
 
 _NO_ANSWERS = None, -1, "", "N/A"
-_NO_NODE = 2**32 - 1  # the kernel's -1, unsigned
+_NO_NODE = 2**32 - 1  # Linux's -1, read as unsigned
 _LINK_KINDS = {1: "PCIe", 2: "xGMI"}
-# As on NVIDIA, running at the power cap doesn't count.
+# As on NVIDIA, running at the power cap doesn't count as throttling.
 _SLOWDOWNS = "active_prochot_thrm", "active_socket_thrm", "active_vr_thrm", "active_hbm_thrm"
-_THROTTLE_PERIOD_S = 1  # asking takes a tenth of a second, so an answer is kept for this long
+_THROTTLE_PERIOD_S = 1  # the query takes a tenth of a second, so its answer is cached for this long
 
-_open_library: list[Any] = []  # holds it while it is open
-_one_thread = threading.RLock()  # or one could shut the library down under another
+_open_library: list[Any] = []  # holds the amdsmi module (None if it failed) while it is in use
+_library_lock = threading.RLock()  # stops one thread from shutting amdsmi down while another uses it
 
 
 def setup(card: Any) -> Setup:
     with _amdsmi() as smi:
         handles = _handles(smi, card)
-        driver = _ask(lambda: smi.amdsmi_get_gpu_driver_info(handles[0])["driver_version"])
-        compute = _ask(lambda: smi.amdsmi_get_gpu_compute_partition(handles[0]))
-        memory = _ask(lambda: smi.amdsmi_get_gpu_memory_partition(handles[0]))
+        driver = _query(lambda: smi.amdsmi_get_gpu_driver_info(handles[0])["driver_version"])
+        compute = _query(lambda: smi.amdsmi_get_gpu_compute_partition(handles[0]))
+        memory = _query(lambda: smi.amdsmi_get_gpu_memory_partition(handles[0]))
     return Setup(driver, "/".join(filter(None, (compute, memory))) or None)
 
 
@@ -43,7 +43,7 @@ def watching(card: Any) -> Iterator[Callable[[], Conditions]]:
 
         @lru_cache(maxsize=1)
         def throttled(_period: float) -> bool | None:
-            violations = _ask(lambda: smi.amdsmi_get_violation_status(handles[0])) or {}
+            violations = _query(lambda: smi.amdsmi_get_violation_status(handles[0])) or {}
             slowdowns = [violations[name] for name in _SLOWDOWNS if violations.get(name) not in _NO_ANSWERS]
             return any(slowdowns) if slowdowns else None
 
@@ -60,8 +60,8 @@ def watching_usage(card: Any) -> Iterator[Callable[[], Usage]]:
 def attachment(card: Any) -> Attachment:
     with _amdsmi() as smi:
         handles = _handles(smi, card)
-        node = _ask(lambda: smi.amdsmi_topo_get_numa_node_number(handles[0]))
-        width = _ask(lambda: smi.amdsmi_get_pcie_info(handles[0])["pcie_metric"]["pcie_width"])
+        node = _query(lambda: smi.amdsmi_topo_get_numa_node_number(handles[0]))
+        width = _query(lambda: smi.amdsmi_get_pcie_info(handles[0])["pcie_metric"]["pcie_width"])
     return Attachment(None if node == _NO_NODE else node, width and f"x{width}")
 
 
@@ -70,32 +70,32 @@ def wiring(card: Any, other: Any) -> Wiring:
         return Wiring("same card")
     with _amdsmi() as smi:
         pair = _handles(smi, card)[:1] + _handles(smi, other)[:1]
-        hops, kind = _ask(lambda: itemgetter("hops", "type")(smi.amdsmi_topo_get_link_type(*pair))) or (0, 0)
-        peer_access = _ask(lambda: bool(smi.amdsmi_is_P2P_accessible(*pair)))
+        hops, kind = _query(lambda: itemgetter("hops", "type")(smi.amdsmi_topo_get_link_type(*pair))) or (0, 0)
+        peer_access = _query(lambda: bool(smi.amdsmi_is_P2P_accessible(*pair)))
     return Wiring(_LINK_KINDS.get(kind), f"{hops} hop{'s' * (hops > 1)}" if hops else None, peer_access)
 
 
 def _conditions(smi: Any, handles: list[Any], throttled: bool | None) -> Conditions:
     return Conditions(
-        sm_clock_mhz=_ask(lambda: smi.amdsmi_get_clock_info(handles[0], smi.AmdSmiClkType.GFX)["clk"]),
-        memory_clock_mhz=_ask(lambda: smi.amdsmi_get_clock_info(handles[0], smi.AmdSmiClkType.MEM)["clk"]),
-        temperature_c=_ask(
+        sm_clock_mhz=_query(lambda: smi.amdsmi_get_clock_info(handles[0], smi.AmdSmiClkType.GFX)["clk"]),
+        memory_clock_mhz=_query(lambda: smi.amdsmi_get_clock_info(handles[0], smi.AmdSmiClkType.MEM)["clk"]),
+        temperature_c=_query(
             lambda: smi.amdsmi_get_temp_metric(
                 handles[0], smi.AmdSmiTemperatureType.HOTSPOT, smi.AmdSmiTemperatureMetric.CURRENT
             )
         ),
         throttled=throttled,
-        processes=_ask(lambda: len(smi.amdsmi_get_gpu_process_list(handles[0]))) if len(handles) == 1 else None,
+        processes=_query(lambda: len(smi.amdsmi_get_gpu_process_list(handles[0]))) if len(handles) == 1 else None,
     )
 
 
 def _usage(smi: Any, handles: list[Any], state: Conditions) -> Usage:
-    """Partitions can't be told apart, so a split card's is unknown."""
+    """Return the card's usage. A partitioned card's is unknown, as its partitions can't be told apart."""
     if len(handles) != 1:
         return Usage(throttled=state.throttled)
-    total = _ask(lambda: smi.amdsmi_get_gpu_memory_total(handles[0], smi.AmdSmiMemoryType.VRAM))
-    used = _ask(lambda: smi.amdsmi_get_gpu_memory_usage(handles[0], smi.AmdSmiMemoryType.VRAM))
-    busy = _ask(lambda: smi.amdsmi_get_gpu_activity(handles[0])["gfx_activity"])
+    total = _query(lambda: smi.amdsmi_get_gpu_memory_total(handles[0], smi.AmdSmiMemoryType.VRAM))
+    used = _query(lambda: smi.amdsmi_get_gpu_memory_usage(handles[0], smi.AmdSmiMemoryType.VRAM))
+    busy = _query(lambda: smi.amdsmi_get_gpu_activity(handles[0])["gfx_activity"])
     return Usage(None if total is None or used is None else total - used, used, busy, state.processes, state.throttled)
 
 
@@ -104,33 +104,33 @@ def _address(card: Any) -> str:
 
 
 def _handles(smi: Any, card: Any) -> list[Any]:
-    """One for each partition."""
+    """Return amdsmi's handles for the card, one for each partition."""
 
     def is_ours(handle: object) -> bool:
-        return bool(_ask(lambda: smi.amdsmi_get_gpu_device_bdf(handle).startswith(f"{_address(card)}.")))
+        return bool(_query(lambda: smi.amdsmi_get_gpu_device_bdf(handle).startswith(f"{_address(card)}.")))
 
-    return list(filter(is_ours, _ask(lambda: smi.amdsmi_get_processor_handles()) or []))
+    return list(filter(is_ours, _query(lambda: smi.amdsmi_get_processor_handles()) or []))
 
 
 @contextmanager
 def _amdsmi() -> Iterator[Any]:
-    """The library, or None. It prints to stdout, where a command's result goes."""
-    with _one_thread, ExitStack() as cleanup:
-        if not _open_library:  # it doesn't count its users, so only the first may shut it down
-            cleanup.enter_context(redirect_stdout(_MutedHere()))
+    """Yield the initialised library, or None. Its prints are muted, as they would corrupt a command's output."""
+    with _library_lock, ExitStack() as cleanup:
+        if not _open_library:  # amdsmi has no reference count, so only the outermost user may shut it down
+            cleanup.enter_context(redirect_stdout(_ThreadMutedStdout()))
             try:
                 library = import_module("amdsmi")
                 library.amdsmi_init()
-                cleanup.callback(_ask, library.amdsmi_shut_down)
+                cleanup.callback(_query, library.amdsmi_shut_down)
                 _open_library.append(library)
-            except Exception:  # with no ROCm, it fails in several unrelated ways
+            except Exception:  # without ROCm, the import and the init raise several unrelated types
                 _open_library.append(None)
             cleanup.callback(_open_library.clear)
         yield _open_library[0]
 
 
-class _MutedHere:
-    """Stdout for every thread but this one, as an engine takes readings in the background."""
+class _ThreadMutedStdout:
+    """A stdout that drops only this thread's writes, because an engine takes readings in a background thread."""
 
     def __init__(self) -> None:
         self._stdout, self._muted = sys.stdout, threading.get_ident()
@@ -145,10 +145,10 @@ class _MutedHere:
         return getattr(self._stdout, name)
 
 
-def _ask(question: Callable[[], Any]) -> Any:
-    """None if the library, the card or the answer is missing, whichever way that shows."""
+def _query(call: Callable[[], Any]) -> Any:
+    """Return the result of an amdsmi call, or None if it raises or reports no value."""
     try:
-        answer = question()
+        answer = call()
     except Exception:
         return None
     return None if answer in _NO_ANSWERS else answer

@@ -1,7 +1,8 @@
-"""Finds chiplets in timings: which SMs belong together, and which group each address is near.
+"""Find chiplets from timings of atomics: which SMs form a group, and which group each address is near (its home).
 
-Some SMs, and some addresses, are slower whoever they meet. What is left once those are taken out depends on the
-pair. It counts as structure only if it repeats between passes, and if it sorts the SMs into tight groups.
+Some SMs are slower to every address, and some addresses are slower from every SM. After those effects are subtracted,
+the rest depends on the pair. It counts as structure only if it repeats between passes and sorts the SMs into tight
+groups.
 """
 
 from collections import Counter
@@ -18,21 +19,25 @@ Integers = NDArray[np.int64]
 _MOST_GROUPS = 8
 _LEAST_AGREEMENT = 0.6  # correlation between the two halves of the passes
 _LEAST_EXPLAINED = 0.9  # of the variance that repeats; 7 groups explain 86% of 8 that are equally far apart
-_TIGHT = 0.45  # an SM's distance from its group over that from the next; along a smooth slope, some come to 1
+_TIGHT = 0.45  # an SM's distance to its group over that to the next nearest; on a smooth gradient some reach 1
 _NEARLY_ALL = 0.95
 _HEAT_MAP_ADDRESSES = 256
 
 
 @dataclass(frozen=True)
 class Timings:
-    cycles: Floats  # [passes, programs, addresses], with at least two passes
-    sites: Integers  # [programs]
+    """The cycles that an atomic took from each CTA to each address."""
+
+    cycles: Floats  # [passes, CTAs, addresses], with at least two passes
+    sites: Integers  # [CTAs]: where each ran, as an SM id on NVIDIA or an XCD id on AMD
     stride_bytes: int
 
 
 @dataclass(frozen=True)
 class Chiplets:
-    groups: Integers  # of each program, numbered in order of their lowest site
+    """The groups of SMs that the timings show, and the home of each address."""
+
+    groups: Integers  # each CTA's group; groups are numbered in order of their lowest site
     homes: Integers  # the group that is nearest to each address
     site_groups: dict[int, int]
     evidence: str
@@ -43,11 +48,14 @@ class Chiplets:
 
 
 def find_chiplets(timings: Timings) -> Chiplets | Skipped:
-    """Engines call this as they start. It avoids `np.unique` and `np.percentile`, which take long to import `np.ma`."""
-    # A disturbance only ever adds time, so take the least of a few passes, and cap what is still far out.
+    """Cluster the SMs into chiplets, or return the reason why the timings show none.
+
+    Engines call this at startup, so it avoids `np.unique` and `np.percentile`, which import the slow `np.ma`.
+    """
+    # Interference only ever adds time, so take the minimum over each half of the passes, and clip the outliers.
     halves = np.stack([half.min(0) for half in np.array_split(timings.cycles, 2)])
-    rank = halves.size * 995 // 1000
-    first, second = map(_pairwise_part, halves.clip(max=np.partition(halves, rank, axis=None)[rank]))
+    cutoff = halves.size * 995 // 1000
+    first, second = map(_pairwise_part, halves.clip(max=np.partition(halves, cutoff, axis=None)[cutoff]))
     repeating = float((first * second).sum())
     agreement = repeating / (float(np.linalg.norm(first) * np.linalg.norm(second)) or 1.0)
     evidence = f"the pattern's correlation between passes is {agreement:.2f}"
@@ -70,6 +78,7 @@ def find_chiplets(timings: Timings) -> Chiplets | Skipped:
 
 
 def describe_locality(timings: Timings) -> Locality:
+    """Summarise the timings as the record that a probe stores."""
     cycles, found = timings.cycles.min(0), find_chiplets(timings)
     if isinstance(found, Skipped):
         return Locality("no structure seen", found.reason, _heat_map(timings, np.zeros_like(timings.sites)))
@@ -87,12 +96,13 @@ def describe_locality(timings: Timings) -> Locality:
 
 
 def _pairwise_part(cycles: Floats) -> Floats:
+    """Subtract each address's mean and each CTA's mean."""
     centred = cycles - cycles.mean(0)
     return np.asarray(centred - centred.mean(1, keepdims=True))
 
 
 def _main_axes(rows: Floats) -> Floats:
-    """The rows in as few dimensions as the groups can span, which leaves out most of the noise."""
+    """Project the rows onto as many principal components as the groups can span, which removes most of the noise."""
     variances, axes = np.linalg.eigh(rows @ rows.T)
     return np.asarray((axes * np.sqrt(variances.clip(0)))[:, 1 - _MOST_GROUPS :], np.float64)
 
@@ -106,7 +116,7 @@ def _group_means(rows: Floats, groups: Integers) -> Floats:
 
 
 def _cluster(points: Floats, count: int) -> Integers:
-    """k-means, from points that are far apart, so that no chance is involved."""
+    """Return each point's group by k-means. It starts from points that are far apart, so it is deterministic."""
     centres = points[:1]
     for _ in range(count - 1):
         centres = np.vstack([centres, points[_distances(points, centres).min(1).argmax()]])
@@ -122,23 +132,25 @@ def _are_tight(points: Floats, groups: Integers) -> bool:
 
 
 def _numbered(groups: Integers, sites: Integers) -> Integers:
+    """Renumber the groups in order of their lowest site."""
     lowest_sites = [sites[groups == group].min() for group in sorted(set(groups))]
     return np.argsort(np.argsort(lowest_sites))[groups]
 
 
 def _with_homes(timings: Timings, groups: Integers, halves: tuple[Floats, Floats], evidence: str) -> Chiplets | Skipped:
+    """Find each address's home, provided that both halves of the passes agree on nearly all of them."""
     one, other, homes = (_group_means(part, groups).argmin(0) for part in (*halves, halves[0] + halves[1]))
     agreeing = float((one == other).mean())
     evidence += f"; the passes agree on the home of {agreeing:.0%} of {len(homes):,} addresses"
     if agreeing < _NEARLY_ALL:
         return Skipped(f"{evidence}, which is too few")
     seen = Counter(zip(timings.sites.tolist(), groups.tolist(), strict=True))
-    site_groups = dict(pair for pair, _ in reversed(seen.most_common()))  # an XCD goes with most of its CUs
+    site_groups = dict(pair for pair, _ in reversed(seen.most_common()))  # an XCD gets the group of most of its CUs
     return Chiplets(groups, homes, site_groups, evidence)
 
 
 def _longest_run(homes: Integers) -> int:
-    """The largest power of two such that nearly all aligned runs of that many addresses have one home."""
+    """Return the largest power of two such that nearly all aligned runs of that many addresses have one home."""
     run = 1
     while 2 * run < len(homes):
         runs = homes[: len(homes) // (2 * run) * 2 * run].reshape(-1, 2 * run)

@@ -1,4 +1,4 @@
-"""A CPU's memory bandwidth and thread synchronisation, through the thread pool that torch decodes with."""
+"""Measure a CPU's memory bandwidth and thread synchronisation, using the thread pool that torch decodes with."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +14,7 @@ _REGIONS = 500
 
 
 def thread_counts(cores: int) -> tuple[int, ...]:
+    """Return the thread counts to measure: each power of two, half the cores, and all of them."""
     return tuple(sorted({cores, max(cores // 2, 1), *(1 << power for power in range(cores.bit_length()))}))
 
 
@@ -37,7 +38,7 @@ def measure_bandwidth(device: Device, repeats: int) -> Bandwidth:
 
 
 def measure_sync(device: Device, repeats: int) -> tuple[SyncCost, ...]:
-    """The cost of an operation with one element for each thread, the call from Python included."""
+    """Time a fork and join: an operation on one element per thread, including the call from Python."""
 
     def cost(threads: int) -> SyncCost:
         planes = torch.ones(1, threads, 1, 1)

@@ -1,4 +1,4 @@
-"""What a device is. Nothing here is timed, and nothing changes a setting."""
+"""Identify a device and read its state. Nothing here is timed, and nothing changes a setting."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from kogtune.probes.usage import CGROUP, host_free_bytes
 
 @dataclass(frozen=True)
 class Hardware:
-    """What decides a device's speed. Devices that agree on all of it share their tunings."""
+    """The properties that decide a device's speed. Devices with the same values share their tunings."""
 
     architecture: str  # "sm_90", "gfx942", "x86_64"
     units: int  # usable SMs, CUs or cores
@@ -50,20 +50,22 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Unit:
-    """What one SM or CU holds. It follows from the architecture, so a tuning's key leaves it out."""
+    """The resources of one SM or CU. They follow from the architecture, so a tuning's key leaves them out."""
 
     registers: int
-    shared_bytes: int  # the most that one program may have
+    shared_bytes: int  # the most shared memory that one CTA may use
 
 
 @dataclass(frozen=True)
 class Device:
+    """One GPU, or the CPU. It is stored with each probe, so the fields here and in its parts must not be renamed."""
+
     address: str  # as torch spells it: "cuda:0" or "cpu"
     name: str
     uuid: str
     driver: str | None
     hardware: Hardware
-    unit: Unit | None = None  # of a GPU
+    unit: Unit | None = None  # None for a CPU
 
     @property
     def is_gpu(self) -> bool:
@@ -79,7 +81,7 @@ class Device:
 
 
 def host_devices() -> list[Device]:
-    """Every visible GPU, or the CPU if there is none."""
+    """Return every visible GPU, or the CPU if there is none."""
     return [identify(f"cuda:{index}") for index in range(torch.cuda.device_count())] or [identify("cpu")]
 
 
@@ -88,12 +90,13 @@ def identify(address: str) -> Device:
 
 
 def conditions(device: Device) -> Conditions:
+    """Read the device's clocks, temperature, throttling and number of processes once."""
     with watching(device) as read:
         return read()
 
 
 def watching(device: Device) -> AbstractContextManager[Callable[[], Conditions]]:
-    """For many readings, as a management library is slow to open."""
+    """Yield a function that reads the conditions. It keeps NVML or amdsmi open, as opening them is slow."""
     if not device.is_gpu:
         return nullcontext(Conditions)
     return (amd.watching if device.is_amd else nvidia.watching)(_card(device))
@@ -108,18 +111,18 @@ def wiring(gpu: Device, other: Device) -> Wiring:
 
 
 def are_peers(gpu: Device, other: Device) -> bool:
-    """Whether a kernel on either can reach the other's memory."""
+    """Return whether a kernel on either GPU can access the other's memory."""
     reaches, one, two = torch.cuda.can_device_access_peer, gpu.address, other.address
     return one == two or (reaches(one, two) and reaches(two, one))
 
 
 def has_watchdog(device: Device) -> bool:
-    """Whether the driver ends long kernels, as it does on a GPU that drives a display."""
+    """Return whether the driver kills long kernels, as it does on a GPU that drives a display."""
     return device.is_gpu and not device.is_amd and nvidia.has_kernel_timeout(torch.device(device.address).index)
 
 
 def free_bytes(device: Device) -> int:
-    """Memory that this process could still allocate."""
+    """Return how much memory this process could still allocate on the device."""
     if device.is_gpu:
         cached = torch.cuda.memory_reserved(device.address) - torch.cuda.memory_allocated(device.address)
         return torch.cuda.mem_get_info(device.address)[0] + cached
@@ -127,6 +130,7 @@ def free_bytes(device: Device) -> int:
 
 
 def locator(device: Device) -> Locator:
+    """Return what a process without torch needs to find this device."""
     if not device.is_amd:
         return Locator(device.address, device.uuid)
     card = _card(device)
@@ -140,7 +144,7 @@ def _card(gpu: Device) -> Any:
 def _identify_gpu(address: str) -> Device:
     card: Any = torch.cuda.get_device_properties(address)
     setup = (amd if torch.version.hip else nvidia).setup(card)
-    # torch's figures let a container with no management library find the same tunings. A ROCm build may lack some.
+    # Fall back on torch's figures, so that a container without NVML gets the same key. ROCm's torch may lack some.
     hardware = Hardware(
         architecture=card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}",
         units=card.multi_processor_count,

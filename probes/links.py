@@ -1,4 +1,4 @@
-"""The links between GPUs, and from each to the host: how they are wired, and what they carry."""
+"""Measure the wiring, bandwidth and latency of the links between GPUs, and between each GPU and the host."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +27,7 @@ Outcome = Figure | Skipped
 
 
 def measure_links(devices: Sequence[Device], quick: bool, all_reduce: Callable[[], AllReduce]) -> Links:
-    """`all_reduce` is the caller's to run, since NCCL can hang."""
+    """Measure every link. The caller supplies `all_reduce`, so that it can isolate NCCL, which may hang."""
     with ExitStack() as stack:
         gpus = [stack.enter_context(probing(device, quick)) for device in devices]
         host, ports = [], []
@@ -35,7 +35,7 @@ def measure_links(devices: Sequence[Device], quick: bool, all_reduce: Callable[[
             gpu.preload([transfers.kernel(), flags.kernel(gpu)])
             with _on_numa_node(attachment(gpu.device).numa_node):
                 host += measure_pair(gpu, None)
-            # An idle PCIe link drops to a slower generation, so this reading follows the transfers.
+            # An idle PCIe link drops to a slower generation, so read its state after the transfers.
             ports.append(Port(gpu.address, gpu.device.name, gpu.device.uuid, attachment(gpu.device)))
         peers = tuple(link for one, other in combinations(gpus, 2) for link in measure_pair(one, other))
     to_host, from_host = ([link for link in host if (link.target == HOST) == way] for way in (True, False))
@@ -44,7 +44,7 @@ def measure_links(devices: Sequence[Device], quick: bool, all_reduce: Callable[[
 
 
 def measure_pair(gpu: Gpu, other: End) -> list[Link]:
-    """Both directions. With no peer access, the driver takes the copy engine's data through the host."""
+    """Measure both directions of a link. Without peer access, the driver routes copies through host memory."""
     directions = (gpu, other), (other, gpu)
 
     def one_way(source: End, target: End, driver: End, by_kernel: bool) -> Outcome:
@@ -56,12 +56,12 @@ def measure_pair(gpu: Gpu, other: End) -> list[Link]:
         found = attempt(lambda: transfers.rates([Flow(one, to, one or gpu, by_kernel) for one, to in directions]))
         return (found, found) if isinstance(found, Skipped) else found
 
-    # These come first, because a copy is what makes torch enable peer access.
+    # The copy engine is measured first, because torch enables peer access on the first copy.
     copies = [one_way(source, target, source or gpu, by_kernel=False) for source, target in directions]
     figures = [copies, both_ways(by_kernel=False)]
     if other and not are_peers(gpu.device, other.device):
         figures += 4 * [(_NO_PEER_ACCESS, _NO_PEER_ACCESS)]
-    elif other and any(isinstance(copy, Skipped) for copy in copies):  # a kernel's fault would end every later probe
+    elif other and any(isinstance(copy, Skipped) for copy in copies):  # a kernel fault would break every later probe
         figures += 4 * [(_COPY_FAILED, _COPY_FAILED)]
     else:
         flag = attempt(flags.between_gpus, gpu, other) if other else attempt(flags.with_host, gpu)
@@ -78,6 +78,7 @@ def measure_pair(gpu: Gpu, other: End) -> list[Link]:
 
 
 def slow_links(links: Sequence[Link]) -> Iterator[str]:
+    """Yield a sentence for each link that is much slower than the median of the others."""
     for link in links:
         causes = []
         for name in ("copy_engine", "kernel_write", "kernel_read"):
@@ -92,7 +93,7 @@ def slow_links(links: Sequence[Link]) -> Iterator[str]:
 
 
 def _against_others(link: Link, links: Sequence[Link], figure: str) -> tuple[float, float]:
-    """Zeros if there is nothing to compare."""
+    """Return this link's figure and the median of the other links', or zeros if either is missing."""
     ours, others = getattr(link, figure), (getattr(other, figure) for other in links if other is not link)
     theirs = [found.median for found in others if isinstance(found, Figure)]
     return (ours.median, median(theirs)) if isinstance(ours, Figure) and theirs else (0.0, 0.0)
@@ -100,10 +101,10 @@ def _against_others(link: Link, links: Sequence[Link], figure: str) -> tuple[flo
 
 @contextmanager
 def _on_numa_node(node: int | None) -> Iterator[None]:
-    """Pinned memory lies where the thread that asks for it runs. From another socket, a good link would look slow."""
+    """Run on this NUMA node's CPUs, so pinned memory is allocated there. From another socket a link looks slow."""
     allowed = os.sched_getaffinity(0)
     local = {int(cpu.name.removeprefix("cpu")) for cpu in _NUMA_NODES.glob(f"node{node}/cpu[0-9]*")}
-    torch._C._host_emptyCache()  # or torch would hand out the last GPU's pinned memory
+    torch._C._host_emptyCache()  # or torch would reuse the pinned memory of the previous GPU
     os.sched_setaffinity(0, allowed & local or allowed)
     try:
         yield

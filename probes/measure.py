@@ -1,4 +1,4 @@
-"""Runs the probes that apply to a device."""
+"""Run the probes that apply to a device."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 
 
 def measure(device: Device, quick: bool = False) -> Measurements:
+    """Run every probe of one device. A probe that fails is recorded as `Skipped`, and the others still run."""
     if not device.is_gpu:
         sync = attempt(cpu.measure_sync, device, repeat_count(quick))
         rates = measure_bandwidth(device, quick)
@@ -52,7 +53,7 @@ def measure_bandwidth(device: Device, quick: bool = False) -> Bandwidth | Skippe
 
 
 def kernels(gpu: Gpu) -> Iterator[Kernel]:
-    """Those that `measure` is sure to run."""
+    """Yield the kernels that `measure` always runs, so that they can be compiled in parallel beforehand."""
     yield from (launch.kernel(), *bandwidth.kernels(gpu))
     if gpu.machine.is_supported:
         yield from (probe.kernel(gpu) for probe in (locality, load, latency))

@@ -1,4 +1,4 @@
-"""Readings of an NVIDIA GPU, through NVML. `card` is torch's record of its properties."""
+"""Read an NVIDIA GPU's state through NVML. `card` is torch's record of the device's properties."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ import pynvml
 
 from kogtune.probes.readings import Attachment, Conditions, Setup, Usage, Wiring
 
-_SLOWDOWN_EVENTS = 0xE8  # thermal, power-brake and hardware slowdowns; the lower bits include mere idleness
+_SLOWDOWN_EVENTS = 0xE8  # thermal, power-brake and hardware slowdowns; the other bits include being idle
 _KERNEL_EXEC_TIMEOUT = 17  # CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT in cuda.h
 _MPS_FOLDER = "/tmp/nvidia-mps"
 _P2P_READ = 0  # pynvml's own constant is a tuple
@@ -32,10 +32,10 @@ Value = TypeVar("Value")
 def setup(card: Any) -> Setup:
     with _handle(card) as handle:
         return Setup(
-            driver=_ask(lambda _: pynvml.nvmlSystemGetDriverVersion(), handle),
-            partition="mig" if _ask(pynvml.nvmlDeviceIsMigDeviceHandle, handle) or "MIG" in card.name else None,
-            memory_bus_bits=_ask(pynvml.nvmlDeviceGetMemoryBusWidth, handle),
-            memory_clock_mhz=_ask(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM),
+            driver=_query(lambda _: pynvml.nvmlSystemGetDriverVersion(), handle),
+            partition="mig" if _query(pynvml.nvmlDeviceIsMigDeviceHandle, handle) or "MIG" in card.name else None,
+            memory_bus_bits=_query(pynvml.nvmlDeviceGetMemoryBusWidth, handle),
+            memory_clock_mhz=_query(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM),
         )
 
 
@@ -54,9 +54,9 @@ def watching_usage(card: Any) -> Iterator[Callable[[], Usage]]:
 def attachment(card: Any) -> Attachment:
     with _handle(card) as handle:
         board = _board(handle)
-        node = _ask(pynvml.nvmlDeviceGetNumaNodeId, board)
-        generation = _ask(pynvml.nvmlDeviceGetCurrPcieLinkGeneration, board)
-        width = _ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, board)
+        node = _query(pynvml.nvmlDeviceGetNumaNodeId, board)
+        generation = _query(pynvml.nvmlDeviceGetCurrPcieLinkGeneration, board)
+        width = _query(pynvml.nvmlDeviceGetCurrPcieLinkWidth, board)
     return Attachment(
         numa_node=None if node is None or node < 0 else node,
         pcie=f"gen {generation} x{width}" if generation and width else None,
@@ -68,26 +68,26 @@ def wiring(card: Any, other: Any) -> Wiring:
         ours, theirs = _board(our_handle), _board(their_handle)
         if ours is None or theirs is None:
             return Wiring()
-        address = _pci_address(_ask(pynvml.nvmlDeviceGetPciInfo, theirs))
-        if address and address == _pci_address(_ask(pynvml.nvmlDeviceGetPciInfo, ours)):
+        address = _pci_address(_query(pynvml.nvmlDeviceGetPciInfo, theirs))
+        if address and address == _pci_address(_query(pynvml.nvmlDeviceGetPciInfo, ours)):
             return Wiring("same card")
-        status = _ask(pynvml.nvmlDeviceGetP2PStatus, ours, theirs, _P2P_READ)
+        status = _query(pynvml.nvmlDeviceGetP2PStatus, ours, theirs, _P2P_READ)
         peer_access = None if status in (None, pynvml.NVML_P2P_STATUS_UNKNOWN) else status == pynvml.NVML_P2P_STATUS_OK
         if direct := [link for link in _active_links(ours) if address and _far_end(ours, link) == address]:
             return Wiring("NVLink", _describe_links(ours, direct), peer_access)
-        # Behind a switch, a link's far end is the switch. The GPU with fewer links sets the pace.
+        # Behind a switch, a link's far end is the switch. The GPU with fewer links limits the bandwidth.
         if switched := min(_switched_links(ours), _switched_links(theirs), key=len):
             return Wiring("NVSwitch", _describe_links(ours, switched), peer_access)
-        # A virtual machine may hide the links one by one, and still admit that they join the pair.
-        by_nvlink = _ask(pynvml.nvmlDeviceGetP2PStatus, ours, theirs, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        # A virtual machine may hide the individual links, but still report that NVLink joins the pair.
+        by_nvlink = _query(pynvml.nvmlDeviceGetP2PStatus, ours, theirs, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
         if by_nvlink == pynvml.NVML_P2P_STATUS_OK:
             return Wiring("NVLink", None, peer_access)
-        path = _PCIE_PATHS.get(_ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, ours, theirs))
+        path = _PCIE_PATHS.get(_query(pynvml.nvmlDeviceGetTopologyCommonAncestor, ours, theirs))
         return Wiring(path and "PCIe", path, peer_access)
 
 
 def has_kernel_timeout(index: int) -> bool:
-    """Neither torch nor NVML tells this, so it is asked of CUDA's driver. torch has initialised it."""
+    """Ask the CUDA driver whether kernels have a time limit, as torch and NVML don't say. torch has initialised it."""
     driver, device, is_limited = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
     driver.cuDeviceGet(ctypes.byref(device), index)
     driver.cuDeviceGetAttribute(ctypes.byref(is_limited), _KERNEL_EXEC_TIMEOUT, device)
@@ -95,11 +95,11 @@ def has_kernel_timeout(index: int) -> bool:
 
 
 def _conditions(handle: object) -> Conditions:
-    events = _ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
-    processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    events = _query(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
+    processes = _query(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
     return Conditions(
-        sm_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
-        memory_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_MEM),
+        sm_clock_mhz=_query(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
+        memory_clock_mhz=_query(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_MEM),
         temperature_c=_temperature_c(handle),
         throttled=None if events is None else bool(events & _SLOWDOWN_EVENTS),
         processes=None if processes is None else len(processes),
@@ -107,16 +107,16 @@ def _conditions(handle: object) -> Conditions:
 
 
 def _temperature_c(handle: object) -> int | None:
-    """Older drivers lack the first call, and CUDA 14 drops the second, from pynvml too."""
+    """Try both temperature calls. Older drivers lack the first, and CUDA 14 and its pynvml drop the second."""
     calls = (getattr(pynvml, name, None) for name in ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"))
-    readings = (_ask(call, handle, pynvml.NVML_TEMPERATURE_GPU) for call in calls if call)
+    readings = (_query(call, handle, pynvml.NVML_TEMPERATURE_GPU) for call in calls if call)
     return next((reading for reading in readings if reading is not None), None)
 
 
 def _usage(handle: object) -> Usage:
-    memory, rates = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle), _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    memory, rates = _query(pynvml.nvmlDeviceGetMemoryInfo, handle), _query(pynvml.nvmlDeviceGetUtilizationRates, handle)
     state = _conditions(handle)
-    # The service starts its server only when a client comes, and a job of ours would be one.
+    # MPS starts its server only for its first client, which a job process would be, so look for its control pipe too.
     control = Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or _MPS_FOLDER, "control")
     return Usage(
         free_bytes=memory and memory.free,
@@ -124,26 +124,27 @@ def _usage(handle: object) -> Usage:
         busy_percent=rates and rates.gpu,
         processes=state.processes,
         throttled=state.throttled,
-        mps=os.path.exists(control) or bool(_ask(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle)),
+        mps=os.path.exists(control) or bool(_query(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle)),
     )
 
 
 def _board(handle: object) -> Any:
-    """The whole GPU, which answers for a MIG slice's links."""
-    return _ask(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, handle) or handle
+    """Return the whole GPU's handle. A MIG slice's links can only be queried through it."""
+    return _query(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, handle) or handle
 
 
 def _active_links(board: object) -> list[int]:
-    return [link for link in range(pynvml.NVML_NVLINK_MAX_LINKS) if _ask(pynvml.nvmlDeviceGetNvLinkState, board, link)]
+    links = range(pynvml.NVML_NVLINK_MAX_LINKS)
+    return [link for link in links if _query(pynvml.nvmlDeviceGetNvLinkState, board, link)]
 
 
 def _switched_links(board: object) -> list[int]:
-    far_type = partial(_ask, pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, board)
+    far_type = partial(_query, pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, board)
     return [link for link in _active_links(board) if far_type(link) == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH]
 
 
 def _far_end(board: object, link: int) -> tuple[int, int, int] | None:
-    return _pci_address(_ask(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, board, link))
+    return _pci_address(_query(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, board, link))
 
 
 def _pci_address(info: Any) -> tuple[int, int, int] | None:
@@ -151,13 +152,13 @@ def _pci_address(info: Any) -> tuple[int, int, int] | None:
 
 
 def _describe_links(board: object, links: list[int]) -> str:
-    version = _NVLINK_VERSIONS.get(_ask(pynvml.nvmlDeviceGetNvLinkVersion, board, links[0]) or 0)
+    version = _NVLINK_VERSIONS.get(_query(pynvml.nvmlDeviceGetNvLinkVersion, board, links[0]) or 0)
     return f"{len(links)} x NVLink {version or ''}".strip()
 
 
 @contextmanager
 def _handle(card: Any) -> Iterator[Any]:
-    """NVML's handle, or None. Joined by UUID, as NVML ignores CUDA_VISIBLE_DEVICES."""
+    """Yield NVML's handle for the card, or None. It is found by UUID, as NVML ignores CUDA_VISIBLE_DEVICES."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
@@ -165,14 +166,14 @@ def _handle(card: Any) -> Iterator[Any]:
         return
     try:
         find = pynvml.nvmlDeviceGetHandleByUUID
-        yield _ask(find, f"GPU-{card.uuid}") or _ask(find, f"MIG-{card.uuid}")
+        yield _query(find, f"GPU-{card.uuid}") or _query(find, f"MIG-{card.uuid}")
     finally:
         pynvml.nvmlShutdown()
 
 
-def _ask(question: Callable[..., Value], subject: object, *arguments: object) -> Value | None:
-    """Any NVML call may be unsupported, above all in a virtual machine."""
+def _query(call: Callable[..., Value], subject: object, *arguments: object) -> Value | None:
+    """Return the result of an NVML call, or None if it fails. Any call may be unsupported, especially in a VM."""
     try:
-        return None if subject is None else question(subject, *arguments)
+        return None if subject is None else call(subject, *arguments)
     except pynvml.NVMLError:
         return None

@@ -1,16 +1,19 @@
-"""What a GPU's management library can tell. In each field, None means that it won't say."""
+"""The records of what NVML or amdsmi reports about a GPU. In every field, None means unknown.
+
+Several of these records are stored with each probe, so never rename a field.
+"""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What stays the same from one moment to the next."""
+    """A GPU's properties that don't change while it runs."""
 
     driver: str | None = None
     partition: str | None = None  # "mig", or AMD's modes for compute and memory, such as "CPX/NPS4"
     memory_bus_bits: int | None = None
-    memory_clock_mhz: int | None = None  # at most
+    memory_clock_mhz: int | None = None  # the maximum
 
 
 @dataclass(frozen=True)
@@ -21,24 +24,24 @@ class Conditions:
     memory_clock_mhz: int | None = None
     temperature_c: int | None = None
     throttled: bool | None = None
-    processes: int | None = None  # ours included
+    processes: int | None = None  # including this one
 
 
 @dataclass(frozen=True)
 class Usage:
-    """What decides whether a device is free for other work."""
+    """The readings that decide whether a device is free for other work."""
 
     free_bytes: int | None = None
     used_bytes: int | None = None
     busy_percent: int | None = None
     processes: int | None = None
     throttled: bool | None = None
-    mps: bool = False  # NVIDIA's service, under which processes share one context and so one fate
+    mps: bool = False  # under NVIDIA's Multi-Process Service, one process's GPU fault can kill the others
 
 
 @dataclass(frozen=True)
 class Locator:
-    """Finds a device with no torch. The UUID and the PCI address are named as in torch's record."""
+    """Identifies a device without torch. The UUID and PCI fields have the names of torch's device properties."""
 
     address: str
     uuid: str
@@ -54,15 +57,15 @@ class Locator:
 
 @dataclass(frozen=True)
 class Attachment:
-    """How a GPU hangs from the host."""
+    """How a GPU is attached to the host."""
 
     numa_node: int | None = None
-    pcie: str | None = None  # as it runs now, such as "gen 5 x16"
+    pcie: str | None = None  # the link's current state, such as "gen 5 x16"
 
 
 @dataclass(frozen=True)
 class Wiring:
-    """What joins one GPU to another."""
+    """The kind of link between two GPUs."""
 
     kind: str | None = None  # "NVSwitch", "NVLink", "xGMI", "PCIe" or "same card"
     detail: str | None = None

@@ -1,1 +1,1 @@
-"""Probes and tunings for people to read: tables for the terminal, and the HTML page."""
+"""Present probes and tunings to people, as tables for the terminal and as an HTML page."""

@@ -1,4 +1,4 @@
-"""Names for the hardware that tunings were measured on. A tuning's key holds only the figures."""
+"""Name the hardware that a tuning was measured on. A tuning's key holds its properties, but not its name."""
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -17,7 +17,7 @@ def card_names(store: Store) -> dict[str, str]:
 
 
 def describe_hardware(key: Key) -> str:
-    """For hardware with no probe: enough to tell two cards of one architecture apart."""
+    """Describe hardware that has no probe, in enough detail to tell two cards of one architecture apart."""
     try:
         hardware = _HARDWARE.validate_json(key.hardware)
     except ValidationError:

@@ -1,4 +1,4 @@
-"""What differs between one probe and the last, beyond their noise."""
+"""Compare a probe with the previous one, and list the differences that exceed the measurement noise."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -12,7 +12,7 @@ from kogtune.report.device import LAUNCH_FIGURES, PLACEMENTS
 from kogtune.report.links import FIGURES, describe_wiring
 from kogtune.report.table import Table, date, size
 
-# Beyond the repeats' own spread. Latencies also depend on the addresses that a run happens to get.
+# These are added to a figure's own spread. Latencies get the most, as they depend on the addresses that a run gets.
 _MEMORY_TOLERANCE, _PATH_TOLERANCE, _LATENCY_TOLERANCE = 0.02, 0.1, 0.25
 
 
@@ -50,17 +50,19 @@ class Changes:
 
 
 def of_device(earlier: Dated[Probe] | None, now: Probe) -> Changes:
+    """Return what has changed in a device since its earlier probe."""
     if earlier is None:
         return Changes(None)
     return Changes(earlier.recorded_at, _compare(_device_readings(earlier.record), _device_readings(now)))
 
 
 def of_links(earlier: Dated[Links] | None, now: Links | Skipped) -> Changes:
+    """Return what has changed in the links since their earlier probe."""
     if earlier is None:
         return Changes(None)
     if isinstance(now, Skipped):
         return Changes(earlier.recorded_at, (Change("the links probe", "measured", now.reason),))
-    # An address means another GPU once CUDA_VISIBLE_DEVICES differs.
+    # Match GPUs by UUID: "cuda:0" is another GPU if CUDA_VISIBLE_DEVICES has changed.
     addresses = {gpu.uuid: gpu.address for gpu in now.gpus}
     return Changes(
         earlier.recorded_at, _compare(_link_readings(earlier.record, addresses), _link_readings(now, addresses))
@@ -68,7 +70,7 @@ def of_links(earlier: Dated[Links] | None, now: Links | Skipped) -> Changes:
 
 
 def _compare(before: Readings, now: Readings) -> tuple[Change, ...]:
-    """Only what both have: a quick probe has fewer cases."""
+    """Compare the readings that both probes have. A quick probe has fewer."""
     earlier, changes = dict(before), []
     for what, new in now:
         old = earlier.get(what, new)

@@ -1,4 +1,4 @@
-"""Where things go in the page's drawings. The template writes the SVG, and so escapes every label."""
+"""Compute the geometry of the report's charts. The template writes the SVG, so every label is escaped."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ def chart(
     log_x: Callable[[int], str] | None = None,
     from_zero: bool = True,
 ) -> Chart | None:
-    """`log_x` labels a power of two on a logarithmic axis. None if there is nothing to draw."""
+    """Lay out a chart, or return None if it has no points. `log_x` labels the ticks of a logarithmic x axis."""
     points = [point for each in series for point in each.points]
     if not points:
         return None
@@ -60,7 +60,7 @@ def chart(
 
 
 def heat_paths(rows: Sequence[str]) -> Mapping[str, str]:
-    """For each digit of a heat map, a path whose stroke covers its cells."""
+    """Return, for each hex digit in a heat map, an SVG path whose stroke covers that digit's cells."""
     paths: dict[str, list[str]] = {}
     for y, row in enumerate(rows):
         x = 0
@@ -71,7 +71,7 @@ def heat_paths(rows: Sequence[str]) -> Mapping[str, str]:
 
 
 def _round_values(low: float, high: float, least_step: float = 0) -> list[float]:
-    """Evenly spaced, from at or below `low` to at or above `high`."""
+    """Return round, evenly spaced tick values that cover `low` to `high`."""
     rough = max(((high - low) or high or 1) / (_MOST_TICKS - 1), least_step)
     step = next(step for digit in (1, 2, 5, 10) if (step := digit * 10.0 ** floor(log10(rough))) >= rough)
     first = floor(low / step)

@@ -1,4 +1,4 @@
-"""One device's probe, as tables."""
+"""Format one device's probe as tables."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -26,15 +26,15 @@ PLACEMENTS = {
 
 
 def device_tables(probe: Probe) -> Iterator[Table]:
-    """A CPU's leave out what applies only to a GPU."""
+    """Yield a table for each probe. For a CPU, those that apply only to a GPU are left out."""
     found = probe.found
     sections: list[tuple[str, Callable[[str, Any], Table], object]] = [("Read bandwidth", _bandwidth, found.bandwidth)]
     if probe.device.is_gpu:
         sections += [
             ("Chiplet locality", partial(_locality, probe.device), found.locality),
             ("Load latency, ns", _latency, found.latency),
-            ("Sync costs, µs", _sync, found.sync),
-            ("The monokernels' own exchange, µs", _sync, found.exchange),
+            ("Grid barrier costs, µs", _sync, found.sync),
+            ("The monokernels' exchange between CTAs, µs", _sync, found.exchange),
             ("Launch costs, µs", _launch, found.launch),
         ]
     else:
@@ -66,7 +66,7 @@ def _identity(device: Device) -> Table:
 
 def _bandwidth(title: str, bandwidth: Bandwidth) -> Table:
     rows = [(str(setting), f"{rate:,.1f}") for setting, rate in bandwidth.curve]
-    rows.append(("best of all ways", _flat_cell(bandwidth.read_gb_per_s, bandwidth.spread, bandwidth, decimals=1)))
+    rows.append(("best measured", _flat_cell(bandwidth.read_gb_per_s, bandwidth.spread, bandwidth, decimals=1)))
     return Table(title, (SETTINGS.get(bandwidth.varied, ""), "GB/s"), rows, [legend([bandwidth.conditions])])
 
 
@@ -78,7 +78,7 @@ def _locality(device: Device, title: str, locality: Locality) -> Table:
             for index, group in enumerate(locality.groups)
         }
         is_resolved = locality.granule_bytes > locality.heat_map.stride_bytes
-        facts["Granule"] = size(locality.granule_bytes) + " or less" * (not is_resolved)
+        facts["Granule (interleave size)"] = size(locality.granule_bytes) + " or less" * (not is_resolved)
         facts["An atomic takes"] = f"{locality.near_cycles:,.0f} cycles near, {locality.far_cycles:,.0f} far"
     return _facts(title, facts, [f"Evidence: {locality.evidence}."])
 
@@ -100,7 +100,7 @@ def _sync(title: str, costs: Sequence[SyncCost]) -> Table:
     rows = [(*labels, *(found.get(name, NO_FIGURE) for name in protocols)) for labels, found in cells.items()]
     text = *["Kernel"] * any(cost.kernel for cost in costs), "Memory", "Placement"
     notes = [legend(cost.conditions for cost in costs)]
-    return Table(title, (*text, "Programs", "Words", *protocols), rows, notes, labels=len(text))
+    return Table(title, (*text, "CTAs", "Words", *protocols), rows, notes, labels=len(text))
 
 
 def _fork_join(title: str, costs: Sequence[SyncCost]) -> Table:
@@ -118,11 +118,12 @@ def _launch(title: str, launch: LaunchCost) -> Table:
 
 
 def _flat_cell(median: float, spread: float | None, owner: Bandwidth | SyncCost | LaunchCost, decimals: int = 2) -> str:
+    """Format a figure whose record stores the median and spread as separate fields."""
     return f"{median:,.{decimals}f}" if spread is None else cell(Figure(median, spread, owner.conditions), decimals)
 
 
 def _ranges(numbers: Sequence[int]) -> str:
-    """0-3, 8, 10-11"""
+    """Format sorted numbers as ranges, such as "0-3, 8, 10-11"."""
     starts = (number for number in numbers if number - 1 not in numbers)
     ends = (number for number in numbers if number + 1 not in numbers)
     return ", ".join(f"{start}-{end}" if end > start else str(start) for start, end in zip(starts, ends, strict=False))

@@ -1,4 +1,4 @@
-"""The links, as tables."""
+"""Format the measurements of a host's links as tables."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -44,13 +44,15 @@ def link_tables(links: Links | Skipped) -> Iterator[Table]:
 
 
 def ends_of(links: Sequence[Link]) -> list[str]:
+    """Return the links' sources, with the host last."""
     return sorted(dict.fromkeys(link.source for link in links), key=lambda end: end == HOST)
 
 
 def matrix(title: str, links: Sequence[Link], describe: Callable[[Link], str], notes: Sequence[str] = ()) -> Table:
+    """Return a table with a row for each source and a column for each target."""
     ends, cells = ends_of(links), {(link.source, link.target): describe(link) for link in links}
     rows = [(source, *(cells.get((source, target), "") for target in ends)) for source in ends]
-    return Table(title, ("From, to", *ends), rows, notes)
+    return Table(title, ("From (row) to (column)", *ends), rows, notes)
 
 
 def describe_wiring(link: Link) -> str:
@@ -68,4 +70,4 @@ def _notes(links: Sequence[Link], *names: str) -> list[str]:
     results = [getattr(link, name) for link in links for name in names]
     reasons = dict.fromkeys(result.reason for result in results if isinstance(result, Skipped))
     conditions = [result.conditions for result in results if isinstance(result, Figure)]
-    return [legend(conditions)] * bool(conditions) + [f"No figure: {reason}." for reason in reasons]
+    return [legend(conditions)] * bool(conditions) + [f"Not measured: {reason}." for reason in reasons]

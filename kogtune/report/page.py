@@ -1,4 +1,4 @@
-"""The report: one HTML page with no script and no outside asset."""
+"""Render the report: one HTML page with no script and no external asset."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -32,8 +32,8 @@ def write_report(store: Store, output: str) -> Path:
 
 def render(store: Store) -> str:
     history, links = probing.history(store, _PROBES_SHOWN), probing.latest_links(store)
-    stories = list(tunings.stories(store))
-    if not history and not stories:
+    summaries = list(tunings.summaries(store))
+    if not history and not summaries:
         raise KogtuneError(f"the store {store.path} has nothing to report; run `kogtune probe` first")
     environment = Environment(
         loader=PackageLoader("kogtune.report", "."),
@@ -48,7 +48,7 @@ def render(store: Store) -> str:
         plot=charts,
         devices=sorted(map(_device, history.values()), key=lambda section: section["order"]),
         links=links and _links(links),
-        tunings=[_tuning(story) for story in stories],
+        tunings=[_tuning(summary) for summary in summaries],
     )
 
 
@@ -119,7 +119,7 @@ def _sync_chart(found: Measurements) -> Chart | None:
         Series(name, [(cost.participants, cost.latency_us) for cost in shown if cost.protocol == name])
         for name in dict.fromkeys(cost.protocol for cost in shown)
     ]
-    return chart(f"Swapping {words:,} words while memory streams, µs", "Programs", series, log_x=str)
+    return chart(f"Grid barrier with {words:,} words, while memory streams, µs", "CTAs", series, log_x=str)
 
 
 def _links(dated: Dated[Links]) -> dict[str, Any]:
@@ -129,25 +129,28 @@ def _links(dated: Dated[Links]) -> dict[str, Any]:
     return {"recorded_at": dated.recorded_at, "ends": ends_of(every), "rates": rates, "tables": link_tables(links)}
 
 
-def _tuning(story: tunings.Story) -> dict[str, Any]:
-    tuning = story.tuning
-    timed = [(number, trial.tokens_per_s) for number, trial in enumerate(story.trials, 1) if trial.tokens_per_s]
+def _tuning(summary: tunings.TuningSummary) -> dict[str, Any]:
+    tuning = summary.tuning
+    timed = [(number, trial.tokens_per_s) for number, trial in enumerate(summary.trials, 1) if trial.tokens_per_s]
     best = zip((number for number, _ in timed), accumulate((speed for _, speed in timed), max), strict=True)
     series = [Series("best so far", list(best)), Series("a trial", timed, joined=False)]
     is_projected = "projection" in tuning.key.lanes
     headlines = {
         "Projected" if is_projected else "Tuned": f"{tuning.tokens_per_s:,.1f} tokens/s",
-        "Against the default config": tunings.gain(tuning),
-        "Origin": story.origin,
+        "Gain over the default config": tunings.gain(tuning),
+        "Origin": summary.origin,
     }
-    if story.trials:
-        headlines |= {"Trials here": str(len(story.trials)), "Failed": str(len(story.trials) - len(timed))}
+    if summary.trials:
+        headlines |= {
+            "Trials on this host": str(len(summary.trials)),
+            "Failed trials": str(len(summary.trials) - len(timed)),
+        }
     return {
-        "story": story,
+        "summary": summary,
         "model": tuning.model_name or "A model with no recorded name",
         "speed": tunings.speed(tuning) + ", projected" * is_projected,
         "gain": tunings.gain(tuning),
         "headlines": headlines,
         "chart": chart("The search, tokens/s", "Trial", series, from_zero=False),
-        "tables": [story.parameter_table(), story.history_table()],
+        "tables": [summary.parameter_table(), summary.history_table()],
     }

@@ -1,4 +1,4 @@
-"""A table of plain text, which the terminal and the page each draw in their own way."""
+"""A table of plain text that both the terminal and the HTML page can draw, and the formatting of its cells."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,16 +16,16 @@ class Table:
     columns: Sequence[str] = ()
     rows: Sequence[Sequence[str]] = ()
     notes: Sequence[str] = ()
-    labels: int = 1  # the first so many columns are text, and the rest are figures
+    labels: int = 1  # how many leading columns are text; the rest are figures, aligned right
 
 
 def cell(figure: Figure, decimals: int) -> str:
-    """The median and its spread, with a star if something may have disturbed it."""
+    """Format a median and its spread, with a star if the GPU was throttled or shared."""
     return f"{figure.median:,.{decimals}f}{'*' * _is_disturbed(figure.conditions)} ({figure.spread:.1%})"
 
 
 def legend(conditions: Iterable[Conditions]) -> str:
-    """What goes with a table's figures."""
+    """Return the note under a table: how to read its figures, and the conditions they were measured in."""
     readings = list(conditions)
     clocks = (_span(readings, name) for name in ("sm_clock_mhz", "memory_clock_mhz"))
     parts = [f"{name} clock {span} MHz" for name, span in zip(("SM", "memory"), clocks, strict=True) if span]
@@ -33,7 +33,7 @@ def legend(conditions: Iterable[Conditions]) -> str:
         parts.append("* throttled, or shared with another process")
     elif any(reading != Conditions() for reading in readings):
         parts.append("throttling unknown" if any(each.throttled is None for each in readings) else "not throttled")
-        parts.append("tenants unknown" if any(not each.processes for each in readings) else "no other process")
+        parts.append("other processes unknown" if any(not each.processes for each in readings) else "no other process")
     return "; ".join(["Median (range of the repeats)", *parts]) + "."
 
 

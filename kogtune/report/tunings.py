@@ -1,4 +1,4 @@
-"""Each tuning's history, its gain, and the parameters that mattered."""
+"""Summarise each tuning: its history, its gain over the default config, and the effect of each parameter."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -25,8 +25,8 @@ class Effect:
 
 
 @dataclass(frozen=True)
-class Story:
-    """All that the store knows of one key."""
+class TuningSummary:
+    """Everything that the store holds under one key."""
 
     entries: Sequence[Dated[Tuning]]  # newest first
     trials: Sequence[Trial]  # at the newest winner's context, oldest first
@@ -38,7 +38,7 @@ class Story:
 
     @property
     def source(self) -> Origin:
-        """Where the winner was measured. A pin or a rollback only repeats an entry, or else a shipped tuning."""
+        """Return where the winner was measured. A pin or rollback repeats an earlier entry, or else a shipped one."""
         same = (it.record for it in self.entries if it.record.measured_at == self.tuning.measured_at)
         return next((it.origin for it in same if it.origin in _SOURCES), "shipped")
 
@@ -49,14 +49,14 @@ class Story:
     def parameter_table(self) -> Table:
         if not self.trials:
             rows = [(name, str(value)) for name, value in self.tuning.config.items()]
-            note = "The search ran on another host, and its trials stayed there."
+            note = "The search ran on another host, so this store has none of its trials."
             return Table("Config", ("Parameter", "Winner"), rows, [note] * (self.source != "tuned"), labels=2)
         config, known = self.tuning.config, {effect.parameter: effect for effect in effects(self.trials)}
         ranked = [(name, str(config.get(name)), f"{it.gain:.1%}", str(it.comparisons)) for name, it in known.items()]
         ranked += [(name, str(value), NO_FIGURE, "0") for name, value in config.items() if name not in known]
-        note = "An effect is the best value's gain over the worst, among trials that differ in nothing else."
+        note = "Effect: how much faster the best value was than the worst, among trials that differ in nothing else."
         return Table(
-            "The parameters that mattered", ("Parameter", "Winner", "Effect", "Comparisons"), ranked, [note], 2
+            "The effect of each parameter", ("Parameter", "Winner", "Effect", "Comparisons"), ranked, [note], 2
         )
 
     def history_table(self) -> Table:
@@ -67,19 +67,19 @@ class Story:
             figures = ("",) * 5 if tuning.origin in ("pin", "release") else _figures(tuning, before)
             rows.insert(0, (date(dated.recorded_at), _EVENTS[tuning.origin], *figures))
             before = tuning.config
-        columns = "Stored", "Event", "Config", "Context", "Tokens/s", "Default", "Gain"
+        columns = "Stored", "Event", "Config", "Context", "Tokens/s", "Default's tokens/s", "Gain"
         return Table("History", columns, rows, labels=3)
 
 
-def stories(store: Store) -> Iterator[Story]:
-    """One for each key, the most recently tuned first."""
+def summaries(store: Store) -> Iterator[TuningSummary]:
+    """Yield a summary for each key, the most recently stored first."""
     by_key: dict[Key, list[Dated[Tuning]]] = defaultdict(list)
     for dated in store.all_tunings():
         by_key[dated.record.key].append(dated)
     trials, names = store.all_trials(), card_names(store)
     for key, entries in by_key.items():
         searched = [trial for trial in trials.get(key, ()) if trial.context == entries[0].record.context]
-        yield Story(entries, searched, names.get(key.hardware) or describe_hardware(key))
+        yield TuningSummary(entries, searched, names.get(key.hardware) or describe_hardware(key))
 
 
 def gain(tuning: Tuning) -> str:
@@ -91,7 +91,7 @@ def speed(tuning: Tuning) -> str:
 
 
 def effects(trials: Sequence[Trial]) -> list[Effect]:
-    """Largest first. The search steps along one axis at a time, so most parameters have such trials."""
+    """Return the effects, largest first. The search changes one parameter at a time, so most parameters have one."""
     gains = defaultdict(list)
     for name, speeds in comparisons(trials):
         gains[name].append(max(speeds.values()) / min(speeds.values()) - 1)
@@ -104,6 +104,7 @@ def _figures(tuning: Tuning, before: Parameters | None) -> tuple[str, ...]:
 
 
 def difference(config: Parameters, before: Parameters | None) -> str:
+    """Describe the parameters in which `config` differs from the one before it."""
     if before is None:
-        return "the first"
+        return "first entry"
     return " ".join(f"{name}={value}" for name, value in config.items() if before.get(name) != value) or "unchanged"

@@ -1,1 +1,1 @@
-"""The probes of a GPU. Each file holds its kernels, and the code that times them."""
+"""The GPU probes. Each module holds a probe's kernels and the code that times them."""

@@ -1,4 +1,4 @@
-"""Read bandwidth: by plain loads, and on Hopper through the monokernel's own ring."""
+"""Measure read bandwidth with plain loads, and on Hopper also with the monokernel's TMA ring."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,9 +16,9 @@ from kogtune.kernels.plan import Tiled
 from kogtune.probes.gpu.harness import Gpu, Kernel
 from kogtune.probes.results import Bandwidth, Figure
 
-_BUFFER_BYTES = 4 << 30  # L2 keeps about 1% of it
-_PASSES = 4  # back to back, so that a launch's ramp is a small part of the time
-_PLAIN_READS = ((4, 8192, 8), (2, 16384, 16), (64, 4096, 8))  # programs for each SM, words a load, warps
+_BUFFER_BYTES = 4 << 30  # large enough that L2 holds only about 1%
+_PASSES = 4  # back to back, so that a launch's ramp-up is a small part of the time
+_PLAIN_READS = ((4, 8192, 8), (2, 16384, 16), (64, 4096, 8))  # CTAs per SM, words per load, warps
 _RING_WARPS = 8
 _TILE = Tiled(_RING_WARPS, 2048, tile_rows=_RING_WARPS, tile_width=2048, ctas=1)  # a matrix of one tile
 
@@ -35,8 +35,8 @@ def measure(gpu: Gpu) -> Bandwidth:
     def rate(read: Callable[[], object]) -> Figure:
         return gpu.figure(size * _PASSES / us / 1e3 for us in gpu.time_us(lambda: [read() for _ in range(_PASSES)]))
 
-    def plain_rate(programs_per_sm: int, block_words: int, warps: int) -> Figure:
-        sink = gpu.zeros(gpu.units * programs_per_sm)
+    def plain_rate(ctas_per_sm: int, block_words: int, warps: int) -> Figure:
+        sink = gpu.zeros(gpu.units * ctas_per_sm)
         launch = gpu.launcher(_plain_kernel(block_words, warps), len(sink))
         return rate(partial(launch, words, sink, len(words) // block_words))
 
@@ -54,7 +54,7 @@ def _plain_kernel(block_words: int, warps: int) -> Kernel:
 
 
 def _ring_shapes(gpu: Gpu) -> dict[int, RingShape]:
-    """By the KiB in flight. The ring is 192 KiB, in copies of 8."""
+    """Return a ring shape for each number of KiB in flight. The ring is 192 KiB, filled by TMA copies of 8 KiB."""
     shape = partial(RingShape, stages=6, copies_per_tile=4, copy_bytes=8192, segment=256)
     amounts = CHOICES["in_flight_kib"] if gpu.device.is_hopper else ()
     return {kib: shape(in_flight=kib // 8, catch_up=kib // 8) for kib in amounts}
@@ -67,6 +67,7 @@ def _ring_kernel(shape: RingShape) -> Kernel:
 
 @triton.jit
 def read_blocks(words: tl.tensor, sink: tl.tensor, blocks: tl.tensor, block_words: tl.constexpr) -> None:
+    """Read every block once. The XOR is stored so that the compiler can't remove the loads."""
     digest = tl.zeros([block_words], tl.int32)
     for block in range(tl.program_id(0), blocks, tl.num_programs(0)):
         offsets = tl.cast(block, tl.int64) * block_words + tl.arange(0, block_words)

@@ -1,4 +1,4 @@
-"""A small all-reduce through NCCL or RCCL: what collectives inside a kernel have to beat."""
+"""Time a small NCCL or RCCL all-reduce, the baseline for the monokernels' in-kernel collectives."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from kogtune.probes.identity import Device
 from kogtune.probes.results import AllReduce
 
 _WORDS = 2048
-_CALLS = 20  # few enough to queue behind the gate
+_CALLS = 20  # few enough to queue while the GPU sleeps; see `Gpu.time_us`
 
 
 def measure_all_reduce(devices: Sequence[Device], quick: bool) -> AllReduce:
@@ -22,7 +22,7 @@ def measure_all_reduce(devices: Sequence[Device], quick: bool) -> AllReduce:
             nccl.all_reduce(parts, sums)  # type: ignore[no-untyped-call]
 
     with torch.cuda.device(devices[0].address), probing(devices[0], quick) as gpu:
-        # Every other GPU waits for the first, so its gate holds them all.
+        # Every other GPU waits for the first, so delaying the first delays them all.
         latency_us = gpu.figure(us / _CALLS for us in gpu.time_us(reduce, gated=True))
     if not all(total.eq(len(parts) * (len(parts) + 1) / 2).all() for total in sums):
         raise RuntimeError("the sums are wrong")

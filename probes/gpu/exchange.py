@@ -1,4 +1,4 @@
-"""The monokernels' own exchanges, with no model between them. The tuner and the prediction go by these."""
+"""Time the monokernels' own exchange between CTAs, with no model around it. The tuner and the prediction use this."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ _ROUNDS = 1000
 class _Build(Constants):
     kernel: str
     protocol: str
-    programs: int  # a power of two
+    programs: int  # CTAs, a power of two; the exchange reads this field by its name in the backends' configs
     routes: RouteShape
     backoff_ns: int = 0
 
@@ -46,7 +46,7 @@ def kernels(gpu: Gpu, copies: int = 1) -> list[Kernel]:
 
 
 def measure(gpu: Gpu, chiplets: int) -> tuple[SyncCost, ...]:
-    """With more than one chiplet, also with a copy of the buffers for each: polled from near, and from far."""
+    """Time each protocol, idle and under load. With several chiplets, also time polling a near and a far copy."""
     cases = [*_shared_cases(gpu), *(_placed_cases(gpu, chiplets) if chiplets > 1 else ())]
     idle = [cost(loaded=False) for cost in cases]
     return *idle, *under_load(gpu, lambda: [cost(loaded=True) for cost in cases])[0]
@@ -58,7 +58,7 @@ def _shared_cases(gpu: Gpu) -> Iterator[Callable[..., SyncCost]]:
 
 
 def _placed_cases(gpu: Gpu, chiplets: int) -> Iterator[Callable[..., SyncCost]]:
-    """There are no cases if this allocation's map is unclear."""
+    """Yield the cases with a copy of the buffers in each chiplet, or none if the pages' homes are unclear."""
     builds = _builds(gpu, chiplets)
     workspace = aligned_zeros(gpu, builds[0].routes.workspace_words)
     found = map_pages(gpu, workspace)
@@ -72,7 +72,7 @@ def _builds(gpu: Gpu, copies: int) -> list[_Build]:
     routes = RouteShape.holding(_HEADER_WORDS.value + 2 * _WORDS.value, copies, gpu.machine)
     names = ("hopper", "portable") if gpu.device.is_hopper else ("portable",)
     protocols = COMMON_CHOICES["protocol"] if copies == 1 else ("tagged",)
-    return [_Build(name, protocol, gpu.even_units, routes) for name in names for protocol in protocols]
+    return [_Build(name, protocol, gpu.power_of_two_units, routes) for name in names for protocol in protocols]
 
 
 def _kernel(build: _Build) -> Kernel:
@@ -98,17 +98,17 @@ def _cost(
 
 @triton.jit
 def _run_rounds(exchange: "Exchange", layouts: "Layouts", rounds: tl.tensor, build: tl.constexpr) -> None:
-    """Every program publishes its share of a vector, then reads all of it."""
+    """In each round, every CTA publishes its share of a vector and then reads all of it."""
     share: tl.constexpr = _WORDS // build.programs
-    index = layouts.columns(max(share, layouts.threads))  # with fewer, replicas would store the words again
+    index = layouts.columns(max(share, layouts.threads))  # a smaller tensor would be replicated and stored again
     mine = tl.program_id(0) * share + index
     everyone = layouts.columns(_WORDS)
-    tag, heard = 1, 0
+    tag, seen = 1, 0
     for turn in range(rounds):
         buffer = _HEADER_WORDS + turn % 2 * _WORDS
-        exchange.publish(buffer + mine, heard & ~TAG_MASK, tag, index < share)
+        exchange.publish(buffer + mine, seen & ~TAG_MASK, tag, index < share)
         exchange.end_phase()
-        heard = tl.max(exchange.settle(buffer + everyone, exchange.peek(buffer + everyone, tag, everyone >= 0), tag), 0)
+        seen = tl.max(exchange.settle(buffer + everyone, exchange.peek(buffer + everyone, tag, everyone >= 0), tag), 0)
         tag = next_tag(tag)
 
 

@@ -1,4 +1,4 @@
-"""What it costs to synchronise by ending one kernel and starting another."""
+"""Measure kernel launch overhead: the cost of synchronising by ending one kernel and starting another."""
 
 import time
 from statistics import median
@@ -49,7 +49,7 @@ def _many(work: Work) -> Work:
 
 def _graph(work: Work) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
-    # By default, every capture in a process shares one stream, on whichever GPU came first.
+    # By default, every capture in a process shares one stream, on whichever GPU captured first.
     with torch.cuda.graph(graph, stream=torch.cuda.Stream()):  # type: ignore[no-untyped-call]
         work()
     return graph

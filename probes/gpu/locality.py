@@ -1,4 +1,4 @@
-"""Times every SM against a range of addresses. It takes atomics: a load from afar leaves a copy nearby."""
+"""Time atomics from every SM to a range of addresses. Loads wouldn't work: a far load is then cached nearby."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from kogtune.probes.gpu.harness import Gpu, Kernel
 from kogtune.probes.results import Locality, Skipped
 
 _SCAN_ADDRESSES, _SCAN_STRIDE_WORDS = 1024, 128
-_SCAN_ALIGNMENT_WORDS = 1 << 19  # within a 2 MiB page, virtual and physical addresses end alike
+_SCAN_ALIGNMENT_WORDS = 1 << 19  # within a 2 MiB page, virtual and physical addresses have the same low bits
 _PASSES = 4
 _WARM_ATOMICS, _TIMED_ATOMICS = tl.constexpr(2), tl.constexpr(16)
 
@@ -34,7 +34,7 @@ def scan(gpu: Gpu) -> Timings:
 
 
 def map_pages(gpu: Gpu, pages: torch.Tensor) -> Chiplets | Skipped:
-    """Homes follow physical addresses, so each allocation has its own. `pages` must be aligned zeros."""
+    """Find each page's home chiplet. `pages` must be aligned zeros. Homes are physical, so differ by allocation."""
     return find_chiplets(_time_addresses(gpu, pages, PAGE_WORDS))
 
 
@@ -43,7 +43,7 @@ def aligned_zeros(gpu: Gpu, words: int, alignment_words: int = PAGE_WORDS) -> to
 
 
 def aligned(memory: torch.Tensor, alignment_words: int = PAGE_WORDS) -> torch.Tensor:
-    """All but `alignment_words` of it."""
+    """Return an aligned view of `memory` that is `alignment_words` shorter."""
     return memory[-memory.data_ptr() // 4 % alignment_words :][: len(memory) - alignment_words]
 
 
@@ -63,15 +63,15 @@ def _time_atomics(
     passes: tl.tensor,
     addresses: tl.tensor,
     stride: tl.tensor,
-    zero: tl.tensor,  # Triton would make a load of adding a constant 0
+    zero: tl.tensor,  # a runtime value, as Triton would turn an atomic add of a constant 0 into a load
     machine: tl.constexpr,
 ) -> None:
-    cta, programs = tl.program_id(0), tl.num_programs(0)
+    cta, ctas = tl.program_id(0), tl.num_programs(0)
     tl.store(sites + cta, vendor.site(machine))
-    # A scalar atomic would hand its result round through shared memory, so one thread of a tensor does the work.
+    # A scalar atomic would broadcast its result through shared memory, so use a tensor masked to one thread.
     thread = tl.arange(0, machine.warp_size)
     for visit in range(passes * addresses):
-        address = (visit + cta * addresses // programs) % addresses  # programs keep out of each other's way
+        address = (visit + cta * addresses // ctas) % addresses  # staggered, so that CTAs don't contend
         pointer, found = memory + address * stride + thread, thread * 0 + zero
         for _ in tl.static_range(_WARM_ATOMICS):
             found = tl.atomic_add(pointer, found, thread == 0, sem="relaxed")
@@ -79,5 +79,5 @@ def _time_atomics(
         for _ in tl.static_range(_TIMED_ATOMICS):
             found = tl.atomic_add(pointer, found, thread == 0, sem="relaxed")
         elapsed = vendor.cycles(machine) - start
-        result = cycles + (visit // addresses * programs + cta) * addresses + address
+        result = cycles + (visit // addresses * ctas + cta) * addresses + address
         tl.store(result + thread, elapsed + found, thread == 0)

@@ -1,4 +1,4 @@
-"""Bandwidth from one end of a link to the other. An end is a GPU, or None for pinned host memory."""
+"""Measure the bandwidth from one end of a link to the other. An end is a GPU, or None for pinned host memory."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kogtune.probes.gpu.harness import Gpu, Kernel, Work, intervals_us, mark
+from kogtune.probes.gpu.harness import Gpu, Kernel, Work, intervals_us, record_event
 from kogtune.probes.results import Figure
 
 End = Gpu | None
@@ -23,7 +23,7 @@ def kernel() -> Kernel:
 
 
 class Flow:
-    """Copies from `source` to `target`, on streams of its own. `driver` is the GPU that does the work."""
+    """A repeatable copy from `source` to `target` on its own streams. `driver` is the GPU that does the work."""
 
     def __init__(self, source: End, target: End, driver: Gpu, by_kernel: bool) -> None:
         gpus = [end for end in (source, target) if end]
@@ -43,21 +43,21 @@ class Flow:
         with ExitStack() as current:
             for stream in self._streams:
                 current.enter_context(stream)
-            return mark(self._copy)
+            return record_event(self._copy)
 
     def check(self) -> None:
         if not torch.equal(self._received.to(self.driver.address), self._pattern()):
             raise RuntimeError("the data arrived damaged")
 
     def _pattern(self) -> torch.Tensor:
-        """No word is 0, no two are alike, and every bit varies."""
+        """Return the data to send: no word is 0, no two are equal, and every bit varies."""
         return torch.arange(1, self.size // 4 + 1, dtype=torch.int32, device=self.driver.address).mul_(0x5BD1E995)
 
 
 def rates(flows: Sequence[Flow]) -> list[Figure]:
-    """The GB/s of each, while all run. The first copy isn't timed: it covers the launch of the rest."""
+    """Return each flow's GB/s while they all run. The first copy isn't timed, as it hides the launch of the rest."""
     rounds = [[flow.send() for flow in flows] for _ in range(flows[0].driver.repeats + 1)]
-    times_us = [intervals_us(list(marks)) for marks in zip(*rounds, strict=True)]
+    times_us = [intervals_us(list(events)) for events in zip(*rounds, strict=True)]
     figures = [
         flow.driver.figure(flow.size / us / 1e3 for us in times) for flow, times in zip(flows, times_us, strict=True)
     ]

@@ -73,10 +73,10 @@ def test_a_transfer_that_loses_a_word_gives_no_figure(gpu):
 
 
 def test_a_flag_that_nobody_answers_is_an_error(gpu):
-    player = flags._Player(gpu)
-    player.start(gpu.zeros(32), gpu.zeros(32), serves=True)
+    end = flags._Endpoint(gpu)
+    end.start(gpu.zeros(32), gpu.zeros(32), initiates=True)
     with pytest.raises(RuntimeError, match="no answer"):
-        player.round_trip_us()
+        end.round_trip_us()
 
 
 @pytest.mark.hopper

@@ -1,4 +1,4 @@
-"""AMD's readings: the real amdsmi package over a stand-in C library, a stand-in for the package, or nothing."""
+"""AMD readings, with the real amdsmi package over a fake C library, with a fake package, and with neither."""
 
 import logging
 import re
@@ -46,7 +46,7 @@ def unsupported(*_):
 
 
 def install_package(monkeypatch, addresses, modes=("SPX", "NPS1")):
-    """Handles are addresses, and only ours have these readings."""
+    """Install a fake amdsmi. Its handles are PCI addresses, and only the card at OUR_ADDRESS has readings."""
 
     def ours(reading):
         return lambda handle, *_: reading if handle[:-1] == OUR_ADDRESS[:-1] else unsupported()
@@ -73,7 +73,7 @@ def install_package(monkeypatch, addresses, modes=("SPX", "NPS1")):
 
 @pytest.fixture
 def real_package(monkeypatch):
-    """It loads its C library as it is imported, so each test imports it afresh."""
+    """Let the test import the real amdsmi afresh, because the package loads its C library on import."""
     monkeypatch.delitem(sys.modules, "amdsmi")
     yield
     for name in [name for name in sys.modules if name.startswith("amdsmi")]:
@@ -81,7 +81,7 @@ def real_package(monkeypatch):
 
 
 def build_library(rocm):
-    """Every function that the package binds, and the stand-in lacks, answers "not supported"."""
+    """Compile the fake C library. Any other function that the package binds returns "not supported"."""
     wrapper = distribution("amdsmi").locate_file("amdsmi/amdsmi_wrapper.py").read_text()
     names = set(re.findall(r"\.so'\]\.(\w+)", wrapper))
     (rocm / "rest.c").write_text("".join(f"__attribute__((weak)) int {name}() {{ return 2; }}\n" for name in names))
@@ -95,7 +95,7 @@ def read():
     return device.driver, device.hardware.partition, identity.conditions(device)
 
 
-def test_with_no_rocm_the_card_is_still_known_and_nothing_is_printed(real_package, monkeypatch, capfd):
+def test_without_rocm_the_card_is_still_identified_and_nothing_is_printed(real_package, monkeypatch, capfd):
     monkeypatch.setattr(logging.root, "handlers", [])
     device = identity.identify("cuda:0")
     assert (device.hardware, device.unit) == (
@@ -112,12 +112,12 @@ def test_the_real_package_finds_the_card_by_its_address(real_package, tmp_path):
     assert read() == ("6.14.14", "SPX", Conditions(temperature_c=61))
 
 
-def test_every_reading(monkeypatch):
+def test_driver_partition_and_conditions_are_read_from_amdsmi(monkeypatch):
     install_package(monkeypatch, [OTHER_ADDRESS, OUR_ADDRESS])
     assert read() == ("6.14.14", "SPX/NPS1", Conditions(2100, 1300, 61, False, 2))
 
 
-def test_what_amdsmi_does_not_know_is_unknown(monkeypatch):
+def test_an_unsupported_reading_is_none(monkeypatch):
     package = install_package(monkeypatch, [OUR_ADDRESS], modes=("N/A", "N/A"))
     package.amdsmi_get_violation_status = package.amdsmi_get_gpu_process_list = unsupported
     package.amdsmi_get_clock_info = lambda handle, clock: {"clk": "N/A"}
@@ -133,13 +133,13 @@ def test_a_partition_has_its_own_key_and_no_count_of_processes(monkeypatch):
 
 
 def visible(monkeypatch, mi300x, *buses):
-    """The devices as HIP_VISIBLE_DEVICES orders them. Bus 0xC1 is in domain 1."""
+    """Return devices on these PCI buses, ordered as HIP_VISIBLE_DEVICES would. Bus 0xC1 is in domain 1."""
     cards = [SimpleNamespace(**vars(mi300x) | {"pci_bus_id": bus, "pci_domain_id": int(bus == 0xC1)}) for bus in buses]
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda address: cards[int(address.removeprefix("cuda:"))])
     return [identity.identify(f"cuda:{index}") for index in range(len(buses))]
 
 
-def test_an_xgmi_mesh_with_one_card_on_pcie_seen_in_another_order(monkeypatch, mi300x):
+def test_xgmi_and_pcie_links_are_told_apart_when_the_cards_are_reordered(monkeypatch, mi300x):
     package = install_package(monkeypatch, ["0000:01:00.0", OTHER_ADDRESS, OUR_ADDRESS])
     links = {True: {"hops": 2, "type": 1}, False: {"hops": 1, "type": 2}}
     package.amdsmi_topo_get_link_type = lambda *pair: links[OTHER_ADDRESS in pair]
@@ -151,7 +151,7 @@ def test_an_xgmi_mesh_with_one_card_on_pcie_seen_in_another_order(monkeypatch, m
     assert identity.wiring(last, first) == Wiring("xGMI", "1 hop", None)
 
 
-def test_asking_about_links_does_not_shut_the_library_on_a_watcher(monkeypatch):
+def test_a_nested_query_does_not_shut_amdsmi_down_while_it_is_in_use(monkeypatch):
     package, calls = install_package(monkeypatch, [OUR_ADDRESS]), []
     device = identity.identify("cuda:0")
     package.amdsmi_shut_down = lambda: calls.append("shut down")
@@ -175,7 +175,7 @@ def test_amdsmi_gives_the_topology_of_cpx_partitions(monkeypatch, mi300x):
     assert (identity.attachment(ours), identity.attachment(other)) == (Attachment(0, "x16"), Attachment())
 
 
-def test_usage_is_read_with_no_torch_record_and_mutes_no_other_thread(monkeypatch, capfd):
+def test_usage_is_read_from_a_locator_and_other_threads_can_still_print(monkeypatch, capfd):
     device = identity.locator(identity.identify("cuda:0"))
     with watching_usage(device) as read:
         assert read() == Usage()

@@ -1,4 +1,4 @@
-"""The locality analysis, and the route tables that are made from it."""
+"""Finding chiplets in timings, and building route tables from the result."""
 
 from dataclasses import replace
 
@@ -28,14 +28,14 @@ def test_recorded_hopper_timings_show_two_halves_and_a_4_kib_granule(card):
     assert np.flatnonzero(np.diff([int(row[0], 16) > 7 for row in found.heat_map.rows])) == found.groups[0].units - 1
 
 
-def test_recorded_timings_shuffled_apart_show_nothing():
-    timings, chance = recorded.atomics("h100"), np.random.default_rng(0)
-    assert describe_locality(replace(timings, cycles=chance.permuted(timings.cycles, axis=2))).groups == ()
+def test_shuffled_timings_show_no_structure():
+    timings, rng = recorded.atomics("h100"), np.random.default_rng(0)
+    assert describe_locality(replace(timings, cycles=rng.permuted(timings.cycles, axis=2))).groups == ()
 
 
 @pytest.mark.parametrize("wiring", HOPS)
 @pytest.mark.parametrize("granule", [512, 4096, 16384])
-def test_8_xcds_on_4_iods(wiring, granule):
+def test_8_xcds_on_4_iods_are_found_as_4_groups(wiring, granule):
     homes = np.random.default_rng(1).integers(0, 4, 1024 * 512 // granule).repeat(granule // 512)
     cycles = 240 + 90 * HOPS[wiring][IOD_OF_XCD[XCDS][:, None], homes]
     timings = recorded.made_up(cycles, XCDS, noise=15)
@@ -59,18 +59,18 @@ def test_pure_noise_shows_no_structure(seed):
     assert "noise" in found.evidence
 
 
-def test_a_clock_that_says_the_same_for_everything_shows_no_structure():
+def test_constant_timings_show_no_structure():
     assert describe_locality(Timings(np.full((4, 8, 64), 300.0), np.arange(8), 512)).summary == "no structure seen"
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_one_die_with_smooth_distances_is_no_chiplets(seed):
-    chance = np.random.default_rng(seed)
-    sms, slices = chance.uniform(0, 100, (128, 1)), chance.uniform(0, 100, 512)
+def test_one_die_with_smoothly_varying_distances_shows_no_chiplets(seed):
+    rng = np.random.default_rng(seed)
+    sms, slices = rng.uniform(0, 100, (128, 1)), rng.uniform(0, 100, 512)
     assert "no clear groups" in find_chiplets(recorded.made_up(200 + abs(sms - slices), range(128), noise=1)).reason
 
 
-def test_halves_drowned_in_noise_are_refused_and_never_misread():
+def test_noisy_timings_give_the_right_groups_or_none():
     outcomes = [find_chiplets(recorded.halves(132, 160, noise)) for noise in (10, 40, 80, 120, 160, 400, 2000)]
     assert [isinstance(outcome, Skipped) for outcome in (outcomes[0], outcomes[-1])] == [False, True]
     for outcome in outcomes:
@@ -79,9 +79,9 @@ def test_halves_drowned_in_noise_are_refused_and_never_misread():
 
 @given(st.integers(1, 100_000), st.integers(2, 8), st.booleans(), st.integers(0, 99))
 def test_a_route_table_gives_each_copy_pages_of_its_own_near_its_chiplet(words, copies, far, seed):
-    shape, chance = RouteShape.holding(words, copies, HOPPER), np.random.default_rng(seed)
-    homes = chance.permutation(np.arange(shape.workspace_words // PAGE_WORDS) % copies).tolist()
-    groups = dict(enumerate(chance.integers(0, copies, 132).tolist()))
+    shape, rng = RouteShape.holding(words, copies, HOPPER), np.random.default_rng(seed)
+    homes = rng.permutation(np.arange(shape.workspace_words // PAGE_WORDS) % copies).tolist()
+    groups = dict(enumerate(rng.integers(0, copies, 132).tolist()))
     table = shape.table(groups, homes, far)
     polled, moves = table[: SITES.value], np.reshape(table[SITES.value :], (copies, shape.pages))
     pages = moves // PAGE_WORDS + np.arange(shape.pages)

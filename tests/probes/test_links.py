@@ -1,4 +1,4 @@
-"""Which link gets which figure, and which is called out, on a made-up host of four GPUs."""
+"""The link probes and the detection of slow links, on a fake host with four GPUs."""
 
 import os
 from dataclasses import replace
@@ -25,7 +25,7 @@ def test_every_direction_of_every_pair_gets_every_figure(host):
     assert figures["host", "cuda:2"] == [54, 34, "the host runs no kernel", 44, 24, 3]
 
 
-def test_one_gpu_says_so_and_reports_its_host_link(host, kogtune):
+def test_a_single_gpu_gets_only_its_host_link_measured(host, kogtune):
     del host.devices[1:]
     found, figures = measured(host)
     assert found.peers == found.all_reduce == Skipped("only one GPU is visible")
@@ -33,7 +33,7 @@ def test_one_gpu_says_so_and_reports_its_host_link(host, kogtune):
     assert "only one GPU is visible" in kogtune("probe").stdout
 
 
-def test_links_well_below_their_peers_are_called_out(host, kogtune):
+def test_links_much_slower_than_the_others_are_reported(host, kogtune):
     host.slow = {("cuda:2", "cuda:0"), ("host", "cuda:3")}
     peer, from_host = measured(host)[0].slow
     assert peer.startswith("cuda:2 to cuda:0 is well below its peers: copy engine 75.0 GB/s against 300.0")
@@ -42,7 +42,7 @@ def test_links_well_below_their_peers_are_called_out(host, kogtune):
     assert all(words in printed for words in (peer, "NVSwitch, 18 x NVLink 4.0", "all-reduce"))
 
 
-def test_without_peer_access_no_kernel_crosses_and_a_broken_link_loses_no_other(host, monkeypatch):
+def test_kernels_are_skipped_on_a_broken_or_non_peer_link_and_the_other_links_are_measured(host, monkeypatch):
     host.loners, host.broken = {"cuda:3"}, {("cuda:0", "cuda:1")}
     monkeypatch.setattr(probing, "all_reduce_in_subprocess", lambda *_: 1 / 0)
     found, figures = measured(host)
@@ -70,7 +70,7 @@ def test_links_that_can_no_longer_be_probed_are_a_change(host, kogtune_json, mon
     assert [change["now"] for change in result["link_changes"]["found"]] == ["failed: division by zero"]
 
 
-def test_changes_follow_a_card_to_its_new_index(host, kogtune_json):
+def test_changes_match_cards_by_uuid_when_their_indices_change(host, kogtune_json):
     host.slow = {("cuda:0", "cuda:1")}
     kogtune_json("probe")
     host.devices = [replace(device, uuid=f"uuid-{3 - index}") for index, device in enumerate(host.devices)]

@@ -1,4 +1,4 @@
-"""The real pynvml, over a stand-in for NVML's C library. Its functions fill their arguments and return a status."""
+"""NVIDIA readings, with the real pynvml over a fake C library, whose functions fill arguments and return a status."""
 
 import ctypes
 from types import SimpleNamespace
@@ -16,7 +16,7 @@ SWITCH, MIG_HANDLE = "switch", 100
 
 
 class Nvml:
-    """Boards 1 to 4, and MIG slices of them. `nvlinks` has the far end of each link of a board; None if it is down."""
+    """A fake NVML with boards 1 to 4 and their MIG slices. `nvlinks` has each link's far end, or None if it is down."""
 
     def __init__(self):
         self.nvlinks, self.p2p_status, self.unsupported = (
@@ -111,7 +111,7 @@ class Nvml:
         result.value = self.nvlinks[board][link] is not None
 
     def DeviceGetNvLinkVersion(self, board, link, result):
-        result.value = 6  # the name of 4.0
+        result.value = 6  # NVML's code for NVLink 4.0
 
     def DeviceGetNvLinkRemoteDeviceType(self, board, link, result):
         result.value = 2 if self.nvlinks[board][link] == SWITCH else 0
@@ -122,7 +122,7 @@ class Nvml:
 
 
 def plain(argument):
-    """A handle becomes its number, and a reference what it refers to."""
+    """Convert a ctypes argument: a handle to its number, and a reference to its target."""
     if isinstance(argument, pynvml.c_nvmlDevice_t):
         return ctypes.cast(argument, ctypes.c_void_p).value
     target = getattr(argument, "_obj", argument)
@@ -139,7 +139,7 @@ def nvml(monkeypatch):
 
 @pytest.fixture
 def visible(monkeypatch):
-    """`visible(3, 1)` is the devices that CUDA_VISIBLE_DEVICES=3,1 would show."""
+    """Return a function such that `visible(3, 1)` gives the devices that CUDA_VISIBLE_DEVICES=3,1 would show."""
 
     def show(*uuids, **changes):
         h100 = {"name": "H100", "major": 9, "minor": 0, "multi_processor_count": 132, "L2_cache_size": 50 << 20}
@@ -152,7 +152,7 @@ def visible(monkeypatch):
     return show
 
 
-def test_idle_is_not_throttled_and_unknown_is_not_zero(visible):
+def test_an_idle_gpu_is_not_throttled_and_an_unsupported_reading_is_none(visible):
     assert identity.conditions(*visible(1)) == Conditions(345, 345, None, False, None)
 
 
@@ -202,12 +202,12 @@ def test_bridges_and_numa_nodes_follow_the_cards_when_cuda_reorders_them(visible
 
 
 @pytest.mark.parametrize(("status", "peer_access"), [(1, False), (5, False), (6, None)])
-def test_pcie_without_peer_access(visible, nvml, status, peer_access):
+def test_a_pcie_link_reports_missing_or_unknown_peer_access(visible, nvml, status, peer_access):
     nvml.p2p_status = status
     assert identity.wiring(*visible(1, 2)) == Wiring("PCIe", "one switch", peer_access)
 
 
-def test_mig_slices_hang_where_their_boards_do(visible, nvml):
+def test_a_mig_slice_has_its_boards_attachment_and_links(visible, nvml):
     nvml.p2p_status = 5
     one, sibling, other = visible(101, 102, 301)
     assert one.hardware.partition == "mig"
@@ -216,7 +216,7 @@ def test_mig_slices_hang_where_their_boards_do(visible, nvml):
     assert identity.wiring(one, other) == Wiring("PCIe", "across NUMA nodes", False)
 
 
-def test_what_a_virtual_machine_hides_is_unknown(visible, nvml):
+def test_readings_that_a_virtual_machine_hides_are_unknown(visible, nvml):
     nvml.nvlinks = {board: [SWITCH] * 18 for board in (1, 2)}
     nvml.unsupported = {"nvmlDeviceGetNvLinkState", "nvmlDeviceGetNumaNodeId"}
     one, two, stranger = visible(1, 2, "unknown")

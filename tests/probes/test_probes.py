@@ -1,3 +1,5 @@
+"""Running and storing probes, the hardware key, and compiling the probes' kernels without a GPU."""
+
 import json
 import re
 from contextlib import nullcontext
@@ -56,7 +58,7 @@ GPU_PROBES = {
 
 @pytest.fixture
 def replayed_gpu(monkeypatch):
-    """Each GPU probe answers as it did on an H100."""
+    """Make each GPU probe return what it measured on an H100."""
     probe = recorded.probe("h100")
     monkeypatch.setattr(torch.cuda, "device", lambda address: nullcontext())
     monkeypatch.setattr(measure, "probing", lambda device, quick: nullcontext(Gpu(device, quick)))
@@ -68,20 +70,20 @@ def replayed_gpu(monkeypatch):
 
 
 @pytest.mark.parametrize("broken", GPU_PROBES)
-def test_one_gpu_probe_failing_loses_no_other(replayed_gpu, monkeypatch, broken):
+def test_a_failed_gpu_probe_keeps_the_other_results(replayed_gpu, monkeypatch, broken):
     monkeypatch.setattr(getattr(measure, GPU_PROBES[broken]), "measure", lambda *_, **__: 1 / 0)
     found = measure.measure(replayed_gpu.device)
     expected = replace(replayed_gpu.found, conditions=found.conditions, **{broken: Skipped("failed: division by zero")})
     assert found == expected
 
 
-def test_a_gpu_too_old_for_the_monokernels_gets_what_applies(replayed_gpu):
+def test_a_gpu_too_old_for_the_monokernels_gets_only_bandwidth_and_launch(replayed_gpu):
     device = replayed_gpu.device
     found = measure.measure(replace(device, hardware=replace(device.hardware, architecture="sm_75")))
     assert {name for name in GPU_PROBES if not isinstance(getattr(found, name), Skipped)} == {"bandwidth", "launch"}
 
 
-def test_an_earlier_versions_probe_opens_but_the_tuner_probes_again():
+def test_an_older_versions_probe_is_readable_but_the_tuner_probes_again():
     device = identity.identify("cpu")
     old = asdict(device) | {
         "bandwidth": {"read_gb_per_s": 9.0, "varied": "threads", "curve": [[1, 9.0]]},

@@ -1,4 +1,4 @@
-"""The report, and what `probe` says has changed, from probes that were recorded on real cards."""
+"""The report, and the changes that `probe` lists, tested with probes recorded on real cards."""
 
 import re
 from dataclasses import replace
@@ -60,7 +60,7 @@ def page(kogtune_json, tmp_path):
     return write
 
 
-def test_the_page_shows_every_part_and_needs_nothing_else(page):
+def test_the_page_shows_every_section_and_loads_no_external_asset(page):
     fill_store("h100")
     fill_store("h200")
     found = page()
@@ -91,17 +91,17 @@ def test_in_a_browser_the_summary_comes_first_and_every_cell_can_be_seen(page, b
     assert browser.each("td", "it.getBoundingClientRect().right <= innerWidth").count(False) == 0
 
 
-def test_a_pin_and_its_release_are_events_and_not_winners():
+def test_a_pin_and_its_release_are_listed_as_events_without_figures():
     fill_store()
     [winner] = Store().current_tunings()
     Store().add_tuning(winner.with_origin("pin", pinned=True))
     Store().add_tuning(winner.with_origin("release"))
-    [story] = tunings.stories(Store())
-    events = [row[1:3] for row in story.history_table().rows]
+    [summary] = tunings.summaries(Store())
+    events = [row[1:3] for row in summary.history_table().rows]
     assert events[:3] == [("pin released", ""), ("pinned", ""), ("tuned here", "protocol=shape:qwen3-0.6b")]
 
 
-def test_the_store_is_read_as_often_for_many_keys_as_for_one(page, monkeypatch):
+def test_the_number_of_store_reads_does_not_grow_with_the_keys(page, monkeypatch):
     fill_store()
     monkeypatch.setattr(Store, "_reading", reading := create_autospec(Store._reading, side_effect=Store._reading))
     page()
@@ -112,7 +112,7 @@ def test_the_store_is_read_as_often_for_many_keys_as_for_one(page, monkeypatch):
     assert reading.call_count == once
 
 
-def test_names_stay_text(page):
+def test_names_are_escaped_in_the_page(page):
     fill_store(name=HOSTILE, driver=HOSTILE)
     Store().add_probe("h", None, replace(H100, device=replace(H100.device, name=HOSTILE, uuid="other")).to_json())
     found = page()
@@ -121,13 +121,13 @@ def test_names_stay_text(page):
     assert not [name for name, _ in found.attributes if name.startswith("on")]
 
 
-def test_a_name_stays_text_in_the_terminal(kogtune, monkeypatch):
+def test_names_are_not_read_as_markup_in_the_terminal(kogtune, monkeypatch):
     cpu = replace(identity.identify("cpu"), name=HOSTILE, driver=HOSTILE)
     monkeypatch.setattr(identity, "host_devices", lambda: [cpu])
     assert kogtune("probe", "--quick").stdout.count(HOSTILE) == 2
 
 
-def test_failed_probes_show_their_reasons_and_an_unreadable_record_is_passed_over(page):
+def test_failed_probes_show_their_reasons_and_an_unreadable_record_is_skipped(page):
     names = "bandwidth", "locality", "latency", "sync", "exchange", "launch"
     fill_store(**{name: {"reason": f"failed: no {name}"} for name in names})
     Store().add_probe("h", None, {"uuid": "from a later version"})
@@ -140,7 +140,7 @@ def test_a_real_tuning_on_this_host_is_reported_under_its_name(kogtune_json, pag
     assert all(words in page().text for words in (str(model("tiny")), "fork-join", "threads"))
 
 
-def test_what_cannot_be_reported_or_written_says_why_and_harms_nothing(kogtune, db, tmp_path):
+def test_an_empty_store_or_a_bad_output_path_is_refused_and_changes_no_file(kogtune, db, tmp_path):
     def refusal(output):
         result = kogtune("report", "-o", output)
         assert (result.exit_code, len(result.stderr.splitlines())) == (1, 1)
@@ -173,12 +173,12 @@ def test_every_point_of_a_chart_lies_inside_its_plot(points, is_log, from_zero):
     assert 2 <= len(drawn.y_ticks) <= 8
 
 
-def test_a_disturbed_figure_is_marked_and_unknown_is_not_idle():
+def test_a_disturbed_figure_gets_a_star_and_unknown_conditions_are_labelled():
     quiet, shared = Conditions(1980, 2619, 40, False, 1), Conditions(1410, 2619, 40, False, 2)
     assert (cell(Figure(1.5, 0.02, quiet), 1), cell(Figure(1.5, 0.02, shared), 1)) == ("1.5 (2.0%)", "1.5* (2.0%)")
     assert "SM clock 1,410 to 1,980 MHz; memory clock 2,619 MHz; * throttled, or shared" in legend([quiet, shared])
     assert "no other process" in legend([quiet])
-    assert "throttling unknown; tenants unknown" in legend([Conditions(1980)])
+    assert "throttling unknown; other processes unknown" in legend([Conditions(1980)])
 
 
 def changed(device=H100.device, **found):
@@ -186,7 +186,7 @@ def changed(device=H100.device, **found):
     return {change.what: change.now for change in changes.of_device(Dated(datetime(2026, 1, 1), H100), now).found}
 
 
-def test_only_what_has_moved_beyond_the_noise_is_a_change():
+def test_only_a_difference_beyond_the_noise_is_a_change():
     bandwidth = H100.found.bandwidth
     assert changed() == changed(sync=H100.found.sync[:3]) == {}
     assert changed(bandwidth=replace(bandwidth, read_gb_per_s=0.99 * bandwidth.read_gb_per_s)) == {}
