@@ -50,7 +50,10 @@ def bench(
     store: "Store",
     as_json: bool,
 ) -> None:
-    """Time MODEL's decoding, and compare it with the memory bandwidth measured in the same run."""
+    """Time MODEL's decoding.
+
+    The speed is compared with the memory bandwidth measured in the same run.
+    """
     from kogtune.bench.run import bench as run
     from kogtune.bench.workload import Workload
     from kogtune.engine.tuning.device_locks import loading

@@ -38,7 +38,7 @@ def daemon(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Keep this host's models tuned, using a GPU only while it is idle.
+    """Keep this host's models tuned, using GPUs only while idle.
 
     The daemon manages each --model, the models in --config, and any model that was tuned or run with the same store in
     the last 7 days. SIGHUP reloads --config, and SIGTERM stops the daemon.
@@ -62,9 +62,10 @@ def daemon(
 @_with_config
 @with_store
 def status(config: str | None, store: "Store", as_json: bool) -> None:
-    """Show what the daemon is doing, which jobs are due and why they are waiting.
+    """Show what the daemon is doing.
 
-    If no daemon is running, show what one started with this --config would find.
+    This lists which jobs are due and why they are waiting. If no daemon is running, it shows what one started with this
+    --config would find.
     """
     from kogtune.daemon import settings
     from kogtune.daemon.status import of_running_daemon, without_daemon

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 @click.argument("file")
 @with_store
 def export(file: str, store: "Store", as_json: bool) -> None:
-    """Write the current probes and tunings to FILE as Parquet, to import on similar hosts."""
+    """Write the current probes and tunings to FILE.
+
+    FILE is in Parquet format, and can be imported on hosts with similar hardware.
+    """
     from kogtune.fleet.transfer import export_to
     from kogtune.outputs import output_path
 
@@ -34,7 +37,10 @@ def export(file: str, store: "Store", as_json: bool) -> None:
 @click.argument("file")
 @with_store
 def import_(file: str, store: "Store", as_json: bool) -> None:
-    """Import the probes and tunings in an exported FILE that are new, or better than the stored ones."""
+    """Import probes and tunings from an exported FILE.
+
+    Only those that are new, or better than the stored ones, are imported.
+    """
     from kogtune.fleet.transfer import import_from
 
     taken = import_from(Path(os.path.expanduser(file)), store)

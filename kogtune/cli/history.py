@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from kogtune.engine.loader.target import Options, Target
 
 _with_context = click.option(
-    "--context", type=click.IntRange(min=1), default=1, metavar="N", help="Act on the range of a context of N tokens."
+    "--context", type=click.IntRange(min=1), default=1, metavar="N", help="Choose the context range that holds N tokens."
 )
 
 
@@ -21,7 +21,10 @@ _with_context = click.option(
 @with_model
 @with_store
 def history(options: "Options", store: "Store", as_json: bool) -> None:
-    """List MODEL's past and present tunings on this hardware, oldest first, and mark those in use."""
+    """List MODEL's past and present tunings on this hardware.
+
+    The oldest comes first, and those in use are marked.
+    """
     from kogtune.fleet.history import history as read
     from kogtune.report.table import Table, date
     from kogtune.report.tunings import difference, speed
@@ -69,7 +72,10 @@ def rollback(options: "Options", context: int, to: int | None, store: "Store", a
 @click.option("--release", is_flag=True, help="Release the pin.")
 @with_store
 def pin(options: "Options", context: int, release: bool, store: "Store", as_json: bool) -> None:
-    """Pin the config in use, so that the daemon, `tune` and `import` can't replace it."""
+    """Pin the config in use.
+
+    The daemon, `tune` and `import` can't replace a pinned config.
+    """
     from kogtune.fleet import history
 
     _show((history.release if release else history.pin)(_target(options), store, context), options, store, as_json)

@@ -26,7 +26,10 @@ _LIMITS = {"stream": "memory bandwidth", "sync": "synchronisation"}
 )
 @with_store
 def lookup(options: "Options", context: int, store: "Store", as_json: bool) -> None:
-    """Show which config an engine would start with, why, and the speed that the probes predict. Loads no weights."""
+    """Show which config an engine would use for MODEL, and why.
+
+    This also shows the measured speed, and the speed that the probes predict. It loads no weights.
+    """
     from kogtune.engine.loader.target import resolve
     from kogtune.engine.tuning.selection import Tunings
     from kogtune.probing import stored

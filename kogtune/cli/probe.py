@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 @click.option("--quick", is_flag=True, help="Measure fewer cases, and repeat each fewer times.")
 @with_store
 def probe(quick: bool, store: "Store", as_json: bool) -> None:
-    """Measure this host's GPUs and links (or its CPU), store the result, and show what has changed."""
+    """Measure this host's GPUs and links, or its CPU.
+
+    The result is stored, and compared with the previous probe.
+    """
     from kogtune import probing
     from kogtune.engine.parallel.devices import opening_gpus
     from kogtune.probes.identity import host_devices

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 @click.option("-o", "--output", default="kogtune.html", show_default=True, metavar="FILE", help="The page to write.")
 @with_store
 def report(output: str, store: "Store", as_json: bool) -> None:
-    """Write the store's probes and tunings as one self-contained HTML page. Measures nothing."""
+    """Write the store's probes and tunings as an HTML page.
+
+    The page is self-contained. This command measures nothing.
+    """
     from kogtune.report.page import write_report
 
     path = write_report(store, output)
