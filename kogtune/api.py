@@ -1,22 +1,28 @@
-"""The public Python interface."""
+"""The public Python interface: a thin, blocking client of the scheduler."""
 
 import os
 from collections.abc import Sequence
 
 import torch
 
+from kogtune.db.lookup import Source
 from kogtune.db.store import Store
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.loader.target import Options, resolve
-from kogtune.engine.runtime.decoder import Decoder
-from kogtune.engine.runtime.reply import Reply, Stream
+from kogtune.engine.runtime.core import EngineCore
+from kogtune.engine.runtime.reply import Reply
+from kogtune.engine.runtime.request import Prompt, checked_ids, make_request, warn_of_unused_filters
+from kogtune.engine.runtime.stream import Stream
+from kogtune.engine.sampling.params import SamplingParams
 from kogtune.engine.tuning.device_locks import loading
 
 __all__ = ["Engine", "KogtuneError", "Reply", "Stream"]
 
 
-class Engine(Decoder):
-    """A model, loaded with the best config that the store has for this device. It follows the store as it changes.
+class Engine:
+    """A model, loaded with the best config that the store has for this device. It picks up new tunings as it runs.
+
+    Any thread may call it. Requests run one at a time, in the order of their arrival.
 
     Args:
         model: a Hugging Face id, a checkpoint folder, or `shape:NAME`.
@@ -25,8 +31,9 @@ class Engine(Decoder):
         dtype: "bfloat16", "float16" or "float32". By default the checkpoint's.
         max_context: caps the KV cache. By default the model's own context, cut to what fits.
         db: the store. By default `KOGTUNE_DB`, else a file in the user's data folder.
-        devices: in place of `device`, those to spread the model over, such as `[0, 1]`. One that is named twice is
-            shared. With "auto", the store's fastest choice of this host's GPUs, or else the fewest that hold the model.
+        devices: in place of `device`, one device for each tensor-parallel rank, such as `[0, 1]`. A device that is
+            named twice holds two ranks. "auto" takes the GPUs of the fastest stored tuning, or else the fewest that
+            hold the model.
     """
 
     def __init__(
@@ -41,4 +48,67 @@ class Engine(Decoder):
     ) -> None:
         store = Store(db)
         with loading(store.folder):
-            super().__init__(resolve(Options(model, device, backend, dtype, max_context, devices)), store)
+            self._core = EngineCore(resolve(Options(model, device, backend, dtype, max_context, devices)), store)
+
+    @property
+    def backend(self) -> str:
+        """The backend's name: `hopper`, `portable` or `torch`."""
+        return self._core.backend.name
+
+    @property
+    def config_source(self) -> Source:
+        """Where the config for contexts of up to 1,024 tokens comes from: `tuned`, `nearest` or `default`."""
+        return self._core.config.source(context=1)
+
+    @property
+    def devices(self) -> list[str]:
+        """Each rank's device, such as `["cuda:0", "cuda:1"]`."""
+        return self._core.target.placement.addresses
+
+    @property
+    def max_context(self) -> int:
+        """The most tokens that a prompt and its reply may have together."""
+        return self._core.target.placement.max_context
+
+    def generate(
+        self,
+        prompt: Prompt,
+        max_tokens: int = 64,
+        temperature: float | None = 0.0,
+        seed: int | None = None,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        ignore_end: bool = False,
+    ) -> Reply:
+        """Continue text or token ids, or answer chat messages.
+
+        The reply ends at an end token (unless `ignore_end`), at `max_tokens`, or when the context is full. A
+        temperature or filter of None takes its value from the checkpoint's generation config.
+        """
+        with self.stream(
+            prompt, max_tokens, temperature, seed, top_k=top_k, top_p=top_p, min_p=min_p, ignore_end=ignore_end
+        ) as stream:
+            return stream.reply()
+
+    def stream(
+        self,
+        prompt: Prompt,
+        max_tokens: int = 64,
+        temperature: float | None = 0.0,
+        seed: int | None = None,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        ignore_end: bool = False,
+    ) -> Stream:
+        """Like `generate`, but return at once with a stream that yields the text as it is made."""
+        params = SamplingParams(temperature, seed, top_k, top_p, min_p)
+        warn_of_unused_filters(params)
+        return Stream(self._core, make_request(self._core.target, prompt, max_tokens, params, ignore_end))
+
+    def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
+        """Return `[len(token_ids), vocab]` logits in fp32 on the CPU, each position computed by the decode path."""
+        return self._core.scheduler.logits(checked_ids(self._core.target, token_ids)).result()

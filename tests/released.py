@@ -40,7 +40,7 @@ from kogtune.kernels.hopper import config as hopper
 from kogtune.kernels.portable import config as portable
 from kogtune.probes.identity import Hardware
 from kogtune.probes.readings import Wiring
-from kogtune.server.protocol import ChatBody, CompletionBody
+from kogtune.server.openai.requests import ChatBody, CompletionBody
 from tests.support import checkpoints, daemons, recorded, servers
 from tests.support.builds import CARDS
 

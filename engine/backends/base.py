@@ -23,6 +23,7 @@ class Backend(ABC, Generic[Config]):
     runs_ahead: ClassVar[bool] = False  # it makes tokens whether or not they are read
     config_type: type[Config]
     config: Config  # in use: the last one given, less any placement that had to be turned off
+    cache_epoch = 0  # goes up whenever a new config replaces the KV cache with an empty one
     mapping_ms = 0.0  # spent so far on finding which memory is near which chiplet
 
     @staticmethod
@@ -95,7 +96,7 @@ class Backend(ABC, Generic[Config]):
         """Do whatever is slow about the first prefill of each length. This spoils the cache."""
 
     def abandon(self) -> None:
-        """From another thread, before the process exits: stop whatever runs on without it."""
+        """Stop the work under way as soon as possible, and make it raise. Another thread calls this at shutdown."""
 
     @abstractmethod
     def logits(self, token_ids: Sequence[int], prefilled: int = 0) -> Tensor:

@@ -181,6 +181,8 @@ class MonokernelBackend(Backend[KernelConfig]):
             launcher.start(build, arguments, self._timeout_ms)
             for step in range(sampler.max_tokens):
                 while chosen[step] == _PENDING and not launcher.has_ended():
+                    if cancel[0]:  # `abandon` was called
+                        launcher.interrupt()
                     time.sleep(_POLL_S)
                 if (token := int(chosen[step])) == _PENDING:
                     raise self._gave_up()

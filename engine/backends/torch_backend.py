@@ -62,7 +62,7 @@ class TorchBackend(Backend[TorchConfig]):
         return config.compute_dtype
 
     def __init__(self, placement: Placement, weights: Sequence[Weights]) -> None:
-        self._placement = placement
+        self._placement, self._is_abandoned = placement, False
         self.config = self.default_config(placement)
         self._model = self._in_dtype(weights, weights[0].embedding.dtype)
 
@@ -73,6 +73,7 @@ class TorchBackend(Backend[TorchConfig]):
         if (dtype := getattr(torch, config.compute_dtype)) != self._model.ranks[0].cache.keys.dtype:
             # Widening is exact, and so is going back.
             self._model = self._in_dtype([part.weights for part in self._model.ranks], dtype)
+            self.cache_epoch += 1
 
     def prefill(self, token_ids: Sequence[int], start: int = 0) -> None:
         with using_threads(self.config.threads):
@@ -87,11 +88,16 @@ class TorchBackend(Backend[TorchConfig]):
             if token in sampler.end_tokens:
                 return
 
+    def abandon(self) -> None:
+        self._is_abandoned = True
+
     def logits(self, token_ids: Sequence[int], prefilled: int = 0) -> Tensor:
         self.prefill(token_ids[:prefilled])
         return torch.stack([self._step(token_ids[at], at).cpu() for at in range(prefilled, len(token_ids))])
 
     def _step(self, token: int, position: int) -> Tensor:
+        if self._is_abandoned:
+            raise KogtuneError("the engine has shut down")
         with using_threads(self.config.threads):
             return self._model.logits(self._model.forward([token], position))[0]
 

@@ -1,10 +1,10 @@
-"""Turns what a caller passed into token ids and sampling settings, or says what is wrong with it."""
+"""The scheduler's request type. `make_request` tokenizes a prompt and validates it."""
 
 import json
+import logging
 import operator
-import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate
 from numbers import Integral
 from typing import Any
@@ -15,21 +15,23 @@ from kogtune.engine.sampling.params import SamplingParams
 from kogtune.engine.sampling.sampler import Sampler
 from kogtune.engine.text.tokenizer import Messages
 
+log = logging.getLogger("kogtune")
+
 Prompt = str | Messages | Sequence[int]
 
-TOO_LONG = "the prompt is too long"  # LangChain and LiteLLM know a full context by these words
-_MAX_CHARACTERS_PER_TOKEN = 64  # text longer than this for each position is refused without tokenizing it
+TOO_LONG = "the prompt is too long"  # LangChain and LiteLLM recognise a context overflow by these words
+_MAX_CHARACTERS_PER_TOKEN = 64  # text with more than this per position is refused without tokenizing it
 _USUAL_BYTES_PER_TOKEN, _SLICE = 6, 1 << 16
-_USUAL_REPLY = 512  # tokens, for choosing a config when only the context limits the reply
+_USUAL_REPLY = 512  # the reply's assumed length, for choosing a config when there is no `max_tokens`
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Request:
     prompt: list[int]
     sampler: Sampler
     is_chat: bool
-    context: int  # that it is expected to reach
-    abandoned: threading.Event = field(default_factory=threading.Event)  # any thread may set it
+    context: int  # the length that it is expected to reach, which selects the config
+    cache_key: str | None = None  # only requests with the same key share cached tokens
 
 
 def make_request(
@@ -39,8 +41,9 @@ def make_request(
     params: SamplingParams,
     ignore_end: bool = False,
     variables: Mapping[str, Any] | None = None,
+    cache_key: str | None = None,
 ) -> Request:
-    """`variables` are for the chat template."""
+    """Tokenize the prompt, and cut `max_tokens` to the room in the context. `variables` go to the chat template."""
     if max_tokens is not None and (not isinstance(max_tokens, Integral) or max_tokens < 1):
         raise KogtuneError(f"max_tokens must be a whole number of at least 1, not {max_tokens!r}")
     token_ids, is_chat = _encode(target, prompt, variables or {})
@@ -50,10 +53,17 @@ def make_request(
     room, vocab = target.placement.max_context - len(token_ids), target.placement.spec.dims.vocab
     end_tokens = frozenset(token for token in target.source.end_tokens if 0 <= token < vocab and not ignore_end)
     sampler = params.sampler(target.source.sampling_defaults, min(int(max_tokens or room), room), end_tokens)
-    return Request(token_ids, sampler, is_chat, len(token_ids) + min(int(max_tokens or _USUAL_REPLY), room))
+    context = len(token_ids) + min(int(max_tokens or _USUAL_REPLY), room)
+    return Request(token_ids, sampler, is_chat, context, cache_key)
+
+
+def warn_of_unused_filters(params: SamplingParams) -> None:
+    if params.temperature == 0 and params.has_filter:
+        log.warning("top_k, top_p and min_p change nothing at a temperature of 0; give a higher one.")
 
 
 def checked_ids(target: Target, token_ids: Any) -> list[int]:
+    """Return any sequence of token ids as a list, or raise if it is malformed or too long."""
     vocab = target.placement.spec.dims.vocab
     try:
         if isinstance(token_ids, bytes | Mapping):
@@ -70,6 +80,7 @@ def checked_ids(target: Target, token_ids: Any) -> list[int]:
 
 
 def _encode(target: Target, prompt: Any, variables: Mapping[str, Any]) -> tuple[list[int], bool]:
+    """Return the prompt's token ids, and whether it is a chat."""
     if isinstance(prompt, str):
         _check_text(target, prompt)
         return checked_ids(target, target.tokenizer.encode(prompt)), False
@@ -90,13 +101,14 @@ def _as_text(value: object) -> str:
 
 
 def _check_text(target: Target, text: str) -> None:
+    """Refuse text that isn't valid Unicode, or is far too long, without tokenizing all of it."""
     target.require_context(len(text) // _MAX_CHARACTERS_PER_TOKEN, f"{TOO_LONG}: a prompt of {len(text):,} characters")
     try:
         size = len(text.encode())
     except UnicodeEncodeError as error:
         raise KogtuneError(f"the prompt is not valid Unicode at character {error.start}; save it as UTF-8") from None
     if size > max(_USUAL_BYTES_PER_TOKEN * target.placement.max_context, _SLICE):
-        # Tokenizing megabytes takes seconds and gigabytes. Slices overcount, but never twofold.
+        # Tokenizing megabytes takes seconds and gigabytes. Tokenizing in slices overcounts, but by less than 2x.
         counts = (len(target.tokenizer.encode(text[at : at + _SLICE])) for at in range(0, len(text), _SLICE))
         for count in accumulate(counts):
             target.require_context(count // 2, f"{TOO_LONG}: a prompt of {len(text):,} characters")

@@ -1,7 +1,8 @@
-"""How engines and the daemon see each other at work: locks on single bytes of empty files.
+"""Device locks: how engines and the daemon see each other, through locks on single bytes of empty files.
 
-The kernel drops a lock when its process dies, so no mark goes stale. Shared locks never wait, and asking about one
-takes none, so nothing here can hold up a request. flock offers neither the asking nor the counting.
+Linux drops a lock when its process dies, so none goes stale. Taking a shared lock never blocks, and neither does
+testing one, so nothing here can delay a request. These are OFD locks, since flock can't be tested or counted.
+The files' suffix (`.marks`) and the byte offsets are shared with released versions, and must not change.
 """
 
 import fcntl
@@ -18,35 +19,38 @@ from pathlib import Path
 from urllib.parse import quote
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
-_FIRST_SEAT, _SEATS = 16, 1 << 60
-_SALT = secrets.randbelow(_SEATS)  # process ids repeat across containers, and this across forks
+_FIRST_ENGINE, _ENGINES = 16, 1 << 60  # each process with an engine locks one byte in this range
+_SALT = secrets.randbelow(_ENGINES)  # added to the pid: pids repeat across containers, and the salt across forks
 _JOB_EXIT_TIMEOUT_S = 5
 _JOB_EXIT_POLL_S = 0.01
 
 
 class LockKind(IntEnum):
-    BUSY = 0  # on a device: an engine is serving a request. On the host: one is loading
-    JOB = 1  # on the host: a process of the daemon's may hold a device's memory
-    DAEMON = 2  # on the host
+    """What a lock means. The value is its byte offset."""
+
+    BUSY = 0  # on a device: an engine is running a request. On the host: an engine is loading
+    JOB = 1  # on the host: a daemon's job process may hold GPU memory
+    DAEMON = 2  # on the host: a daemon is running
 
 
 class DeviceLocks:
-    """One file's marks. An object sees those of every other, but not its own."""
+    """The locks on one device's file. An instance sees the locks of every other instance, but not its own."""
 
     def __init__(self, folder: Path, device_uuid: str | None = None) -> None:
-        """With no device, the host's."""
+        """With no `device_uuid`, open the file for the whole host."""
         folder.mkdir(parents=True, exist_ok=True)
         path = folder / _file_name(device_uuid)
-        is_readers = path.exists() and not os.access(path, os.W_OK)  # a shared lock needs no more
-        self._file = os.open(path, os.O_RDONLY if is_readers else os.O_RDWR | os.O_CREAT, 0o666)
+        is_read_only = path.exists() and not os.access(path, os.W_OK)  # reading is enough for a shared lock
+        self._file = os.open(path, os.O_RDONLY if is_read_only else os.O_RDWR | os.O_CREAT, 0o666)
         self.close = weakref.finalize(self, os.close, self._file)
-        self.close.atexit = False  # a stream that is open at exit still lowers its mark
+        self.close.atexit = False  # a request that is running at exit still has a lock to release
 
     def show(self, kind: LockKind) -> None:
+        """Take a shared lock, and hold it until this object is closed."""
         self._lock(fcntl.F_RDLCK, kind)
 
     def claim(self, kind: LockKind) -> bool:
-        """Show it unless another does."""
+        """Take an exclusive lock. Return False if anyone else holds it."""
         try:
             self._lock(fcntl.F_WRLCK, kind)
         except (BlockingIOError, PermissionError):
@@ -54,7 +58,8 @@ class DeviceLocks:
         return True
 
     def shows(self, kind: LockKind) -> bool:
-        return self._first_locked(kind, kind + 1) is not None
+        """Return whether anyone else holds this lock."""
+        return self._any_locked(kind, kind + 1) is not None
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -67,20 +72,21 @@ class DeviceLocks:
             self._lock(fcntl.F_UNLCK, LockKind.BUSY)
 
     def last_busy_ns(self) -> int:
-        """A request that came and went between two looks still shows here."""
+        """Return when the busy lock last changed. This reveals a request that ran between two polls."""
         return os.fstat(self._file).st_mtime_ns
 
     def register_engine(self) -> None:
         """Count this process among the device's engines."""
-        self._lock(fcntl.F_RDLCK, _FIRST_SEAT + (_SALT + os.getpid()) % _SEATS)
+        self._lock(fcntl.F_RDLCK, _FIRST_ENGINE + (_SALT + os.getpid()) % _ENGINES)
 
     def engine_count(self) -> int:
-        count, spans = 0, [(_FIRST_SEAT, _FIRST_SEAT + _SEATS)]
-        while spans:
-            start, stop = spans.pop()
-            if start < stop and (seat := self._first_locked(start, stop)) is not None:
+        """Count the other processes that have an engine on the device."""
+        count, ranges = 0, [(_FIRST_ENGINE, _FIRST_ENGINE + _ENGINES)]
+        while ranges:
+            start, stop = ranges.pop()
+            if start < stop and (offset := self._any_locked(start, stop)) is not None:
                 count += 1
-                spans += (start, seat), (seat + 1, stop)
+                ranges += (start, offset), (offset + 1, stop)
         return count
 
     def _touch(self) -> None:
@@ -90,20 +96,20 @@ class DeviceLocks:
     def _lock(self, kind: int, at: int) -> None:
         fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, at, 1, 0))
 
-    def _first_locked(self, start: int, stop: int) -> int | None:
-        """Or any other: the kernel names whichever it meets."""
+    def _any_locked(self, start: int, stop: int) -> int | None:
+        """Return any locked offset in [start, stop), or None."""
         question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, stop - start, 0)
         kind, _, at, _, _ = _FLOCK.unpack(fcntl.fcntl(self._file, fcntl.F_OFD_GETLK, question))
         return None if kind == fcntl.F_UNLCK else max(int(at), start)
 
 
-@cache  # pathlib interns each name, and Python's table of those grows if they keep coming and going
+@cache  # pathlib interns each name, and repeated interning and freeing grows Python's table
 def _file_name(device_uuid: str | None) -> str:
     return f"{quote(device_uuid or 'host', safe='')}.marks"
 
 
 def engine_locks(folder: Path, device_uuid: str | None = None) -> DeviceLocks | None:
-    """None where they can't be kept. The daemon then takes the engine for a stranger, and keeps off its GPU."""
+    """Open the locks, or return None if that fails. The daemon then sees an unknown process, and avoids its GPU."""
     try:
         locks = DeviceLocks(folder, device_uuid)
         locks.shows(LockKind.BUSY)  # some file systems have no locks
@@ -114,7 +120,7 @@ def engine_locks(folder: Path, device_uuid: str | None = None) -> DeviceLocks | 
 
 @contextmanager
 def loading(folder: Path) -> Iterator[None]:
-    """Sends the daemon's job away first, or the engine would count its memory as taken and cut its own context."""
+    """Stop the daemon's job while a model loads. Otherwise the job's GPU memory would shorten the engine's context."""
     if not (host := engine_locks(folder)):
         yield
         return

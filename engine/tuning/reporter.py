@@ -1,26 +1,55 @@
-"""An engine as the daemon sees it: marks while it is loaded or busy, and a note of its speeds."""
+"""Tells the daemon what an engine does: device locks show that it is busy, and usage reports give its speeds."""
 
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from kogtune.db.records import context_range
 from kogtune.engine.loader.memory import spare_bytes
 from kogtune.engine.loader.target import Target
-from kogtune.engine.runtime.reply import decode_speed
-from kogtune.engine.runtime.request import Request
 from kogtune.engine.tuning import usage_reports
 from kogtune.engine.tuning.device_locks import LockKind, engine_locks
 from kogtune.engine.tuning.selection import Choice
 from kogtune.engine.tuning.usage_reports import Sample, UsageReport
 from kogtune.probes.identity import conditions
 
-_LEAST_TOKENS = 8  # of a reply whose speed means something
+_LEAST_TOKENS = 8  # a shorter reply's speed is mostly noise
 _BACKLOG = 256
 _RENEWAL_S = usage_reports.LIFETIME_S / 7
+
+
+def decode_speed(times: Sequence[float]) -> float:
+    """Return tokens/s from the first token to the last, given the arrival times of two or more."""
+    return (len(times) - 1) / (times[-1] - times[0])
+
+
+class TokenTimes:
+    """When each token of a reply arrived from the backend, and how long it was waited for."""
+
+    def __init__(self) -> None:
+        self.started = time.perf_counter()
+        self.arrivals: list[float] = []
+        self.waits: list[float] = []
+
+    def timed(self, tokens: Iterable[int]) -> Iterator[int]:
+        asked = time.perf_counter()
+        for token in tokens:
+            self.arrivals.append(time.perf_counter())
+            self.waits.append(self.arrivals[-1] - asked)
+            yield token
+            asked = time.perf_counter()
+
+    def backend_speed(self, runs_ahead: bool) -> float | None:
+        """Return tokens/s without the host's work between tokens, or None if the backend's own speed can't be told."""
+        if len(self.arrivals) < _LEAST_TOKENS:
+            return None
+        if not runs_ahead:
+            return (len(self.arrivals) - 1) / sum(self.waits[1:])
+        speed = decode_speed(self.arrivals)
+        return speed if self.waits[-1] > 0.1 / speed else None  # a host that kept up had to wait for the last token
 
 
 @dataclass(frozen=True)
@@ -31,7 +60,7 @@ class _Timing:
 
 
 class UsageReporter:
-    """Requests only lock and queue. `report` does what is slow, on another thread."""
+    """`busy` and `record` are cheap, and run on the scheduler's thread. `report` writes a file, on the watcher's."""
 
     def __init__(self, target: Target, folder: Path) -> None:
         self._target, self._folder = target, folder
@@ -43,37 +72,33 @@ class UsageReporter:
         self._ranges, self._reported_ranges = {context_range(1)}, set[str]()
         self._timings: deque[_Timing] = deque(maxlen=_BACKLOG)
         self._reported_at = time.monotonic()
+        self._was_shared = False
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        """The daemon's job leaves the devices."""
-        with ExitStack() as shown:
+        """Hold the devices' busy locks, which makes the daemon stop its job."""
+        with ExitStack() as held:
             for locks in self._locks:
-                shown.enter_context(locks.busy())
+                held.enter_context(locks.busy())
+            self._was_shared = self._is_shared()
             yield
 
-    def serving(
-        self, tokens: Generator[int, None, None], request: Request, choice: Choice
-    ) -> Generator[int, None, None]:
-        """The same tokens, timed."""
-        self._ranges |= {context_range(request.context)}
-        times, waits = [], []
-        with self.busy():
-            try:
-                with closing(tokens):
-                    was_shared, asked = self._is_shared(), time.perf_counter()
-                    for token in tokens:
-                        times.append(time.perf_counter())
-                        waits.append(times[-1] - asked)
-                        yield token
-                        asked = time.perf_counter()
-            finally:
-                if speed := _own_speed(times, waits, self._target.backend.runs_ahead):
-                    cause = "another engine's request" if was_shared or self._is_shared() else None
-                    self._queue(request, choice, len(times), speed, cause)
+    def record(self, choice: Choice, context: int, prompt_tokens: int, times: TokenTimes) -> None:
+        """Keep a reply's speed for the next usage report. Call it inside `busy`."""
+        self._ranges |= {context_range(context)}
+        if speed := times.backend_speed(self._target.backend.runs_ahead):
+            sample = Sample(
+                at=time.time(),
+                position=prompt_tokens + len(times.arrivals) // 2,
+                config=asdict(choice.config),
+                tokens_per_s=speed,
+                cause="another engine's request" if self._was_shared or self._is_shared() else None,
+            )
+            stored = (choice.tuning and choice.tuning.whole_tokens_per_s) or 0
+            self._timings.append(_Timing(context_range(context), sample, is_slow=speed < usage_reports.SLOW * stored))
 
     def report(self) -> None:
-        """Leave a note, if there is news."""
+        """Write a usage report if there is anything new, or if the last one needs renewing."""
         ranges = set(self._ranges)
         is_fresh = time.monotonic() < self._reported_at + _RENEWAL_S
         if self._target.placement.rehearsal or (is_fresh and not self._timings and ranges == self._reported_ranges):
@@ -97,20 +122,12 @@ class UsageReporter:
         )
         usage_reports.write(self._folder, report)
 
-    def _queue(self, request: Request, choice: Choice, tokens: int, speed: float, cause: str | None) -> None:
-        position = len(request.prompt) + tokens // 2
-        sample = Sample(
-            at=time.time(), position=position, config=asdict(choice.config), tokens_per_s=speed, cause=cause
-        )
-        stored = (choice.tuning and choice.tuning.whole_tokens_per_s) or 0
-        self._timings.append(
-            _Timing(context_range(request.context), sample, is_slow=speed < usage_reports.SLOW * stored)
-        )
-
     def _is_shared(self) -> bool:
+        """Return whether another engine is busy on one of the devices."""
         return any(locks.shows(LockKind.BUSY) for locks in self._locks)
 
     def _outside_cause(self) -> str | None:
+        """Return a reason for slowness that retuning wouldn't cure, if the devices show one."""
         others = max((locks.engine_count() for locks in self._locks), default=0)
         for reading in map(conditions, self._target.placement.distinct_devices):
             if reading.throttled:
@@ -118,13 +135,3 @@ class UsageReporter:
             if (reading.processes or 0) > others + 1:
                 return "another process on the GPU"
         return None
-
-
-def _own_speed(times: list[float], waits: list[float], runs_ahead: bool) -> float | None:
-    """A reply's speed with its reader's pauses left out, or None if they can't be."""
-    if len(times) < _LEAST_TOKENS:
-        return None
-    if not runs_ahead:
-        return (len(times) - 1) / sum(waits[1:])
-    speed = decode_speed(times)
-    return speed if waits[-1] > 0.1 / speed else None  # a reader that kept up had to wait for the last token

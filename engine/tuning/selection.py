@@ -1,4 +1,4 @@
-"""An engine's backend and devices, and its config in each context range. No state of the store leaves it without."""
+"""Picks an engine's backend, devices and configs from the tunings. A missing or broken store gives defaults."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,6 +16,8 @@ from kogtune.engine.parallel.devices import peer_groups
 
 @dataclass(frozen=True)
 class Choice:
+    """A config, and where it came from."""
+
     config: Any  # of the backend's `config_type`
     source: Source
     reason: str
@@ -28,19 +30,20 @@ class Tunings:
     def __init__(self, target: Target, store: Store) -> None:
         model, self.stamp = target.placement.spec.key, store.stamp()
         self._stored: list[Tuning] = []
-        self.fault = None  # why the store gave nothing
+        self.fault = None  # why the store couldn't be read, if it couldn't
         try:
             self._stored = store.current_tunings(model)
             if not self._stored and not store.exists():
                 self.fault = f"there is no store at {store.path} yet; `kogtune tune` makes one"
         except StoreError as error:
             self.fault = str(error)
-        # A shipped tuning never raced other placements, so it mustn't draw a model onto too few GPUs for its context.
+        # Only stored tunings choose devices. A shipped one could put a model on too few GPUs for its context.
         self._tuned_on = dict.fromkeys(tuning.devices for tuning in self._stored if tuning.devices)
         self._stored += (tuning for tuning in shipped_tunings() if tuning.key.model == model)
         self.target = self._fastest(target)
 
     def choose(self, context: int) -> Choice:
+        """Return the config for a request that reaches this context length."""
         backend, match = self.target.backend, self._match(self.target, context)
         if match.tuning:
             config, change = backend.within_limits(backend.config_type(**match.tuning.config))
@@ -48,22 +51,33 @@ class Tunings:
         return Choice(backend.default_config(self.target.placement), match.source, match.reason)
 
     def _fastest(self, target: Target) -> Target:
-        """Unless one is pinned. Speeds compare only if measured here and alike. The shortest such context decides."""
-        rivals = [replace(it, backend=backend) for it in self._placed(target) for backend in it.candidates]
+        """Return the backend and devices of a pinned tuning, or else of the fastest.
+
+        Speeds are compared only if they were measured on this hardware, on the whole model and at one context length.
+        The shortest length with two such tunings decides.
+        """
+        candidates = [replace(it, backend=backend) for it in self._placed(target) for backend in it.candidates]
         for pin in (tuning for tuning in self._stored if tuning.pinned):
-            if pinned := next((rival for rival in rivals if self._match(rival, pin.context).tuning is pin), None):
+            if pinned := next(
+                (candidate for candidate in candidates if self._match(candidate, pin.context).tuning is pin), None
+            ):
                 return pinned
         for context in sorted({tuning.context for tuning in self._stored}):
-            matches = ((self._match(rival, context), rival) for rival in rivals)
-            tuned = [(it.tuning, rival) for it, rival in matches if it.source == "tuned" and it.tuning]
-            timed = [(tuning, rival) for tuning, rival in tuned if (tuning.context, tuning.layers) == (context, None)]
+            matches = ((self._match(candidate, context), candidate) for candidate in candidates)
+            tuned = [(it.tuning, candidate) for it, candidate in matches if it.source == "tuned" and it.tuning]
+            timed = [
+                (tuning, candidate) for tuning, candidate in tuned if (tuning.context, tuning.layers) == (context, None)
+            ]
             if len({tuning.key for tuning, _ in timed}) > 1:
                 return max(timed, key=lambda pair: pair[0].tokens_per_s)[1]
-        usual = (rival for rival in rivals if rival.backend is target.backend)
-        return next((rival for rival in usual if self._match(rival, 1).tuning), target)
+        usual = (candidate for candidate in candidates if candidate.backend is target.backend)
+        return next((candidate for candidate in usual if self._match(candidate, 1).tuning), target)
 
     def _placed(self, target: Target) -> Iterator[Target]:
-        """If the devices are open: on each tuning's own, or else on the first like them that hold the model."""
+        """Yield the target on each set of devices that is worth comparing.
+
+        With `devices="auto"`, those are each tuning's own devices, or else the first like them that hold the model.
+        """
         by_uuid = {device.uuid: device for device in target.pool}
         for uuids in self._tuned_on if target.pool else ():
             own = [[by_uuid[uuid] for uuid in uuids]] if len(by_uuid.keys() & set(uuids)) == len(uuids) else []

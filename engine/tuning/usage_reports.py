@@ -1,4 +1,4 @@
-"""What engines leave for the daemon: which models they run where, and how fast. A small JSON file holds each note."""
+"""Usage reports: small JSON files (`*.note`) that tell the daemon which models engines run, where and how fast."""
 
 import hashlib
 import os
@@ -13,7 +13,7 @@ from kogtune.db.file import write_atomically
 from kogtune.db.records import Tuning
 
 LIFETIME_S = 7 * 86400
-SLOW = 0.9  # of the stored speed. An engine looks for a cause below this, and the daemon calls it a drop
+SLOW = 0.9  # a reply below this fraction of the stored speed counts as slow
 _SUFFIX = ".note"
 _KEPT_SAMPLES = 32  # for each context range
 _MAX_BYTES, _MAX_REPORTS = 256 << 10, 256
@@ -24,25 +24,27 @@ class _Record(BaseModel):
 
 
 class Sample(_Record):
+    """One reply's speed."""
+
     at: float  # seconds since 1970
     position: PositiveInt  # of the middle of the reply
     config: dict[str, bool | int | str]
     tokens_per_s: PositiveFloat
-    cause: str | None = None  # of its being slow, if the engine saw one
+    cause: str | None = None  # why it may have been slow, if the engine saw a reason
 
 
 class UsageReport(_Record):
     model: str
-    uuids: tuple[str, ...]  # of each shard's device
+    uuids: tuple[str, ...]  # of each rank's device
     backend: str
     dtype: str
     max_context: PositiveInt
-    spare_bytes: NonNegativeInt  # what a request may yet allocate on each device
-    samples: dict[str, tuple[Sample, ...]]  # oldest first, for each context range that was asked for
+    spare_bytes: NonNegativeInt  # what a request may still allocate on each device
+    samples: dict[str, tuple[Sample, ...]]  # oldest first, for each context range that requests have used
 
 
 def write(folder: Path, report: UsageReport) -> None:
-    """Adds to what other engines like this one have left. Two at once may lose a few samples."""
+    """Merge the report into the file that identical engines share. Concurrent writers may lose a few samples."""
     name = hashlib.sha256(report.model_dump_json(exclude={"samples"}).encode()).hexdigest()
     path = folder / f"{name[:24]}{_SUFFIX}"
     samples = dict(earlier.samples) if (earlier := _read(path)) else {}
@@ -52,7 +54,7 @@ def write(folder: Path, report: UsageReport) -> None:
 
 
 def write_for_tuning(folder: Path, model: str, tuning: Tuning) -> None:
-    """Has the daemon look after a model that was tuned by hand, as if an engine had run it."""
+    """Make the daemon keep a manually tuned model fresh, as if an engine had run it."""
     folder.mkdir(exist_ok=True)
     report = UsageReport(
         model=findable_name(model),
@@ -67,12 +69,12 @@ def write_for_tuning(folder: Path, model: str, tuning: Tuning) -> None:
 
 
 def findable_name(model: str) -> str:
-    """A folder's absolute path, as the daemon has another working folder. Any other name stays as it is."""
+    """Make a folder's path absolute, since the daemon has another working directory. Leave other names as they are."""
     return os.path.realpath(path) if os.path.isdir(path := os.path.expanduser(model)) else model
 
 
 class UsageReportReader:
-    """The daemon's end. It parses a note again only if it has changed, and removes those that have expired."""
+    """Reads usage reports for the daemon. It parses only the files that have changed, and deletes expired ones."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -93,7 +95,7 @@ class UsageReportReader:
 
 
 def _read(path: Path) -> UsageReport | None:
-    """A damaged note counts as none, and the engine's next one replaces it."""
+    """Return None for a missing or damaged report. The engine's next report replaces it."""
     try:
         return UsageReport.model_validate_json(path.read_bytes()) if path.is_file() and _is_small(path) else None
     except (OSError, ValueError):

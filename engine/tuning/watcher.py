@@ -1,11 +1,11 @@
-"""An engine's one background thread. It leaves the engine's notes, and gets new tunings ready for it."""
+"""A background thread that polls the store for new tunings, compiles them, and writes the engine's usage reports."""
 
 import logging
 import math
 import threading
 import time
-import weakref
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
 
@@ -20,22 +20,22 @@ from kogtune.engine.tuning.selection import Choice, Tunings
 log = logging.getLogger("kogtune")
 
 PERIOD_S = 1.0
-_RETRY_S = 60  # after a store that couldn't be read
-_EXIT_TIMEOUT_S = 2  # for the last note; a stuck disk mustn't keep the program from ending
+_RETRY_S = 60  # before reading an unreadable store again
+_EXIT_TIMEOUT_S = 2  # for the last usage report, so that a stuck disk can't block the exit
 
 
 class TuningWatcher:
     def __init__(
-        self, tunings: Tunings, store: Store, reporter: UsageReporter, follow: Callable[[Tunings], None]
+        self, tunings: Tunings, store: Store, reporter: UsageReporter, switch: Callable[[Tunings], None]
     ) -> None:
-        """`follow` is given new tunings once they are compiled. It is held weakly, so that the engine can be freed."""
-        self._store, self._reporter, self._follow = Store(store.path.absolute()), reporter, weakref.WeakMethod(follow)
+        """`switch` is called with new tunings once their kernels are compiled."""
+        self._store, self._reporter, self._switch = Store(store.path.absolute()), reporter, switch
         self._stamp, self._retry_at = tunings.stamp, math.inf
         self._target = replace(tunings.target, candidates=(tunings.target.backend,), pool=())
-        self._seen = self._offered = self._choices(tunings)  # they differ after a config has failed to compile
+        self._seen = self._applied = self._choices(tunings)  # they differ after a config has failed to compile
         self._compilers: CompilerPool | None = None
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="kogtune-upkeep", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="kogtune-watcher", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
@@ -50,17 +50,19 @@ class TuningWatcher:
         while not self._stopping.wait(PERIOD_S):
             self._report()
             try:
-                self._follow_store()
-            except Exception as error:  # whatever it is, the engine goes on as it was
+                self._poll_store()
+            except CancelledError:  # the scheduler has closed
+                break
+            except Exception as error:  # no failure here may stop the engine
                 if not self._stopping.is_set():
                     log.warning("Keeping the config in use, as the new one failed: %s.", first_line(error))
         self._report()
 
     def _report(self) -> None:
-        with suppress(Exception):  # a full disk, say: the daemon can do without a note
+        with suppress(Exception):  # such as a full disk; the daemon can do without a report
             self._reporter.report()
 
-    def _follow_store(self) -> None:
+    def _poll_store(self) -> None:
         if self._store.stamp() == self._stamp and time.monotonic() < self._retry_at:
             return
         tunings = Tunings(self._target, self._store)
@@ -68,18 +70,17 @@ class TuningWatcher:
         if tunings.fault or (choices := self._choices(tunings)) == self._seen:
             return
         self._seen = choices
-        for config in {new.config for old, new in zip(self._offered, choices, strict=True) if new.config != old.config}:
+        for config in {new.config for old, new in zip(self._applied, choices, strict=True) if new.config != old.config}:
             self._compile(asdict(config))
-        if follow := self._follow():
-            follow(tunings)
-        self._offered = choices
+        self._switch(tunings)
+        self._applied = choices
 
     def _choices(self, tunings: Tunings) -> list[Choice]:
-        """For each context range."""
+        """Return the choice for each context range."""
         return [tunings.choose(int(min(end, self._target.placement.max_context))) for end in CONTEXT_RANGES.values()]
 
     def _compile(self, config: Parameters) -> None:
-        """In another process, as compiling would keep the interpreter's lock from a request for seconds."""
+        """Compile in another process, since compiling here would hold the GIL for seconds."""
         if build_for := gpu_builder(self._target.backend, self._target.placement):
             with closing(CompilerPool(1)) as self._compilers:
                 if problem := self._compilers.compile([build_for(config)])[0]:

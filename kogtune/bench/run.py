@@ -1,4 +1,4 @@
-"""Decode speed as a caller sees it, beside the memory ceiling of the same run."""
+"""`kogtune bench`: decode speed as a caller sees it, beside the memory ceiling measured in the same run."""
 
 import logging
 import time
@@ -17,8 +17,11 @@ from kogtune.engine.errors import first_line
 from kogtune.engine.kvcache.cache import bytes_per_position
 from kogtune.engine.loader.target import Options, Target, resolve
 from kogtune.engine.model.spec import DTYPE_BYTES
-from kogtune.engine.runtime.decoder import Decoder
-from kogtune.engine.runtime.reply import Reply
+from kogtune.engine.runtime.core import EngineCore
+from kogtune.engine.runtime.request import make_request
+from kogtune.engine.runtime.stream import Stream
+from kogtune.engine.sampling.params import SamplingParams
+from kogtune.engine.tuning.reporter import decode_speed
 from kogtune.engine.tuning.selection import Tunings
 from kogtune.probes.identity import conditions
 from kogtune.probes.measure import measure_bandwidth
@@ -30,7 +33,7 @@ log = logging.getLogger("kogtune")
 def bench(
     options: Options, store: Store, workload: Workload, runs: int, baseline: bool, placement: bool, trace: Path | None
 ) -> dict[str, Any]:
-    """The figures of `kogtune bench --json`."""
+    """Return the figures that `kogtune bench --json` prints."""
     started = time.perf_counter()
     target = resolve(replace(options, max_context=options.max_context or workload.context))
     target.require_context(workload.context, f"{workload.prompt_tokens:,} tokens in and {workload.new_tokens:,} out")
@@ -41,13 +44,13 @@ def bench(
     lookup_ms = (time.perf_counter() - resolved) * 1e3
     figures = _time_engine(target, store, workload, runs, started)
 
-    # The engine is gone by now, so there is memory for this.
+    # The engine has been freed, so there is memory for the bandwidth probe.
     bandwidths = [measure_bandwidth(each) for each in target.placement.distinct_devices]
     rates = [bandwidth.read_gb_per_s for bandwidth in bandwidths if isinstance(bandwidth, Bandwidth)]
     ceiling = sum(rates) if len(rates) == len(bandwidths) else None
     values = spec.dims.streamed_parameters + spec.dims.cached_values(workload.prompt_tokens + workload.new_tokens // 2)
     bytes_per_token = _here(values * DTYPE_BYTES[target.backend.compute_dtype(choice.config, spec)], target)
-    if options.rehearsal:  # its prefill has no links in it
+    if options.rehearsal:  # a rehearsal's prefill leaves out the links, so its time means nothing
         figures |= dict.fromkeys(("first_token_ms", "cold_first_token_ms"))
     return {
         "model": target.source.name,
@@ -75,34 +78,38 @@ def bench(
 
 def _time_engine(target: Target, store: Store, workload: Workload, runs: int, started: float) -> dict[str, Any]:
     spec, device = target.placement.spec, target.placement.device
-    engine = Decoder(target, store)
+    core = EngineCore(target, store)
     ready_s = time.perf_counter() - started
     prompt = workload.prompt(spec.dims.vocab)
 
-    def run() -> Reply:
-        engine._prefix_cache.forget()  # or only the first would prefill
-        return engine.generate(prompt, workload.new_tokens, ignore_end=True)
+    def run(number: int) -> tuple[float, float]:
+        """Return the milliseconds to the first token, and the tokens/s from there, as the stream's reader sees them."""
+        greedy, key = SamplingParams(temperature=0.0), str(number)  # a new cache key makes every run prefill
+        request = make_request(target, prompt, workload.new_tokens, greedy, ignore_end=True, cache_key=key)
+        submitted = time.perf_counter()
+        times = [time.perf_counter() for _ in Stream(core, request)]
+        return (times[0] - submitted) * 1e3, decode_speed(times) if len(times) > 1 else 0.0
 
-    cold, *warm = (run() for _ in range(runs + 1))
-    speeds = [reply.tokens_per_s or 0.0 for reply in warm]
+    (cold_first_token_ms, _), *warm = map(run, range(runs + 1))
+    speeds = [speed for _, speed in warm]
     peaks = map(torch.cuda.max_memory_reserved, set(target.placement.addresses))
     return {
-        "config": asdict(engine._backend.config),
+        "config": asdict(core.backend.config),
         "tokens_per_s": median(speeds),
         "runs": speeds,
-        "first_token_ms": median(reply.first_token_ms or 0.0 for reply in warm),
-        "cold_first_token_ms": cold.first_token_ms,
+        "first_token_ms": median(first_token_ms for first_token_ms, _ in warm),
+        "cold_first_token_ms": cold_first_token_ms,
         "ready_s": ready_s,
-        "mapping_ms": engine._backend.mapping_ms,
+        "mapping_ms": core.backend.mapping_ms,
         "conditions": asdict(conditions(device)),
         "weight_bytes": _here(spec.weight_bytes, target),
-        "cache_bytes": _here(engine.max_context * bytes_per_position(spec, DTYPE_BYTES[spec.dtype]), target),
+        "cache_bytes": _here(target.placement.max_context * bytes_per_position(spec, DTYPE_BYTES[spec.dtype]), target),
         "peak_gpu_bytes": sum(peaks) if device.is_gpu else None,
     }
 
 
 def _here(whole_bytes: int, target: Target) -> int:
-    """A rehearsal holds only its first shard."""
+    """Return the part of `whole_bytes` that is on the devices. A rehearsal holds only its first rank."""
     return whole_bytes * len(target.placement.devices) // target.placement.sharding.ranks
 
 
@@ -114,5 +121,5 @@ def _baseline(target: Target, workload: Workload, runs: int) -> dict[str, Any]:
     log.info("Timing transformers, which may compile for some minutes.")
     try:
         return asdict(measure_baseline(target, workload, runs))
-    except Exception as error:  # whatever another library does must not lose our own figures
+    except Exception as error:  # a failure in transformers must not lose our own figures
         return {"reason": f"failed: {first_line(error)}"}

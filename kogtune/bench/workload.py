@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kogtune.engine.backends.base import Backend
-from kogtune.engine.runtime.reply import decode_speed
 from kogtune.engine.sampling.sampler import Sampler
+from kogtune.engine.tuning.reporter import decode_speed
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,5 @@
+"""`kogtune generate`."""
+
 import logging
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -44,8 +46,9 @@ def generate(
     --top-k, --top-p and --min-p default to the checkpoint's generation config, and apply above a temperature of 0.
     """
     from kogtune.engine.loader.target import resolve
-    from kogtune.engine.runtime.decoder import Decoder
-    from kogtune.engine.runtime.request import make_request
+    from kogtune.engine.runtime.core import EngineCore
+    from kogtune.engine.runtime.request import make_request, warn_of_unused_filters
+    from kogtune.engine.runtime.stream import Stream
     from kogtune.engine.sampling.params import SamplingParams
     from kogtune.engine.tuning.device_locks import loading
 
@@ -55,17 +58,20 @@ def generate(
         if not raw and not chat:
             log.warning("%s has no chat template, so it will continue the prompt as plain text.", target.source.name)
         content = [{"role": "user", "content": prompt}] if chat else prompt
-        make_request(target, content, max_tokens, SamplingParams(**sampling))  # refuse it before loading weights
-        engine = Decoder(target, store)
+        params = SamplingParams(**sampling)
+        make_request(target, content, max_tokens, params)  # refuse a bad prompt before the weights load
+        core = EngineCore(target, store)
 
-    with engine.stream(content, max_tokens, **sampling) as stream:
+    warn_of_unused_filters(params)
+    with Stream(core, make_request(core.target, content, max_tokens, params)) as stream:
         for piece in stream:
             if not as_json:
                 click.echo(piece, nl=False)
         reply = stream.reply()
+    backend = core.backend.name
     if as_json:
-        print_json(asdict(reply) | {"backend": engine.backend, "devices": engine.devices})
+        print_json(asdict(reply) | {"backend": backend, "devices": core.target.placement.addresses})
         return
     click.echo()
     speed = f" at {reply.tokens_per_s:,.1f} tokens/s" if reply.tokens_per_s else ""
-    log.info("%d tokens%s (%s backend, %s config).", len(reply.token_ids), speed, engine.backend, reply.config_source)
+    log.info("%d tokens%s (%s backend, %s config).", len(reply.token_ids), speed, backend, reply.config_source)

@@ -1,3 +1,5 @@
+"""`kogtune serve`."""
+
 import gc
 import logging
 from typing import TYPE_CHECKING
@@ -20,7 +22,9 @@ log = logging.getLogger("kogtune")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, metavar="N", help="0 takes a free one."
 )
-@click.option("--api-key", envvar="KOGTUNE_API_KEY", metavar="KEY", help="Require it.  [default: $KOGTUNE_API_KEY]")
+@click.option(
+    "--api-key", envvar="KOGTUNE_API_KEY", metavar="KEY", help="Require this key.  [default: $KOGTUNE_API_KEY]"
+)
 @click.option("--name", metavar="NAME", help="What clients call the model.  [default: MODEL]")
 @click.option(
     "--queue",
@@ -45,22 +49,23 @@ def serve(
     if api_key is not None and not ((api_key := api_key.strip()) and api_key.isascii() and api_key.isprintable()):
         raise click.UsageError("the API key must be printable ASCII, and not empty")
     from kogtune.engine.loader.target import resolve
+    from kogtune.engine.runtime.core import EngineCore
     from kogtune.engine.tuning.device_locks import loading
-    from kogtune.server.model import ServedModel
+    from kogtune.server.async_engine import AsyncEngine
     from kogtune.server.running import Server, bind, is_loopback, url_of
 
     with bind(host, port) as bound:
         if not api_key and not is_loopback(bound):
             log.warning("Anyone who can reach %s can use the model; set --api-key.", url_of(bound))
         with loading(store.folder):
-            model = ServedModel(resolve(options), store, name)
+            engine = AsyncEngine(EngineCore(resolve(options), store), name, queue)
 
         def announce() -> None:
             if as_json:
-                print_json({"url": url_of(bound), "model": model.name, **model.setup})
+                print_json({"url": url_of(bound), "model": engine.name, **engine.setup})
             else:
-                click.echo(f"Serving {model.name} at {url_of(bound)}/v1, with a playground at {url_of(bound)}/")
+                click.echo(f"Serving {engine.name} at {url_of(bound)}/v1, with a playground at {url_of(bound)}/")
 
-        server = Server(model, queue, api_key)
+        server = Server(engine, api_key)
         gc.freeze()  # a full collection over torch's and transformers' objects would stall a reply
         server.run_on(bound, announce)

@@ -1,6 +1,8 @@
-"""The routes."""
+"""The HTTP routes. A request for a reply starts at `Routes._answer`."""
 
+import asyncio
 import time
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
@@ -9,12 +11,16 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from kogtune.server.access import Uploads, require_access
-from kogtune.server.delivery import Delivery, outcome_of
+from kogtune.server.async_engine import AsyncEngine
+from kogtune.server.delivery import Delivery
 from kogtune.server.errors import ApiError, json_response
-from kogtune.server.model import ServedModel
-from kogtune.server.protocol import Body, ChatBody, CompletionBody
-from kogtune.server.turns import AsyncEngine
+from kogtune.server.events import Event, Protocol
+from kogtune.server.metrics import outcome_of
+from kogtune.server.openai.requests import ChatBody, CompletionBody
+from kogtune.server.openai.responses import OpenAIRenderer
 
+_CHAT = Protocol(ChatBody.parse, OpenAIRenderer)
+_COMPLETION = Protocol(CompletionBody.parse, OpenAIRenderer)
 _PLAYGROUND = {
     "/": ("index.html", "text/html"),
     "/playground.css": ("playground.css", "text/css"),
@@ -25,12 +31,12 @@ _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; 
 
 
 class Routes:
-    def __init__(self, model: ServedModel, engine: AsyncEngine, api_key: str | None) -> None:
-        self._model, self._engine, self._api_key = model, engine, api_key
-        self._started, self._uploads = int(time.time()), Uploads(model.max_context)
+    def __init__(self, engine: AsyncEngine, api_key: str | None) -> None:
+        self._engine, self._api_key = engine, api_key
+        self._started, self._uploads = int(time.time()), Uploads(engine.core.target.placement.max_context)
 
     def app(self) -> FastAPI:
-        app = FastAPI(openapi_url=None, exception_handlers={ApiError: _refusal, HTTPException: _refusal})
+        app = FastAPI(openapi_url=None, exception_handlers={ApiError: _error_response, HTTPException: _error_response})
         app.post("/v1/chat/completions")(self.chat)
         app.post("/v1/completions")(self.completion)
         app.get("/v1/models")(self.models)
@@ -42,10 +48,10 @@ class Routes:
         return app
 
     async def chat(self, request: Request) -> Response:
-        return await self._answer(request, ChatBody)
+        return await self._answer(request, _CHAT)
 
     async def completion(self, request: Request) -> Response:
-        return await self._answer(request, CompletionBody)
+        return await self._answer(request, _COMPLETION)
 
     async def models(self, request: Request) -> Response:
         require_access(request, self._api_key)
@@ -53,30 +59,33 @@ class Routes:
 
     async def model(self, request: Request, name: str) -> Response:
         require_access(request, self._api_key)
-        self._model.require_name(name)
+        self._engine.require_name(name)
         return json_response(self._card())
 
     async def health(self) -> Response:
-        if fault := self._engine.fault:
+        if fault := self._engine.health.fault:
             return json_response({"status": "faulted", "reason": fault}, 503)
         return json_response({"status": "ok"})
 
     async def metrics(self) -> Response:
         return Response(generate_latest(self._engine.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _answer(self, request: Request, kind: type[Body]) -> Response:
+    async def _answer(self, request: Request, protocol: Protocol) -> Response:
         try:
             require_access(request, self._api_key)
             self._engine.require_room()  # before the body takes any memory
-            return Delivery(self._engine, kind, await self._uploads.read(request), self._model.name)
+            content = await self._uploads.read(request)
+            events: asyncio.Queue[Event] = asyncio.Queue()  # never longer than the reply
+            task = self._engine.submit(partial(protocol.parse, content), events.put_nowait)
+            return Delivery(task, events, protocol.renderer, self._engine.metrics)
         except ApiError as error:
             self._engine.metrics.count_request(outcome_of(error))
             raise
 
     def _card(self) -> dict[str, Any]:
-        model = self._model
-        usual = {"id": model.name, "object": "model", "created": self._started, "owned_by": "kogtune"}
-        return usual | {"max_model_len": model.max_context, "kogtune": model.setup}
+        engine = self._engine
+        usual = {"id": engine.name, "object": "model", "created": self._started, "owned_by": "kogtune"}
+        return usual | {"max_model_len": engine.core.target.placement.max_context, "kogtune": engine.setup}
 
 
 async def _playground(request: Request) -> Response:
@@ -84,7 +93,7 @@ async def _playground(request: Request) -> Response:
     return Response(files("kogtune.server").joinpath(f"playground/{name}").read_bytes(), 200, _PAGE_HEADERS, media_type)
 
 
-async def _refusal(request: Request, error: ApiError | HTTPException) -> Response:
+async def _error_response(request: Request, error: ApiError | HTTPException) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:100]}")
     return error.response()

@@ -1,4 +1,4 @@
-"""The server's figures for Prometheus."""
+"""The server's Prometheus metrics."""
 
 from collections.abc import Callable
 from typing import Literal, get_args
@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from kogtune.engine.runtime.reply import Reply
+from kogtune.server.errors import ApiError
 
 Outcome = Literal["completed", "cancelled", "refused", "queue_full", "failed"]
 
@@ -18,11 +19,17 @@ _FIRST_TOKEN_S = 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 20
 _TOKENS_PER_S = 10, 20, 50, 100, 200, 500, 1000, 1500, 2000, 3000, 5000
 
 
+def outcome_of(error: ApiError) -> Outcome:
+    return "failed" if error.status >= 500 else "queue_full" if error.status == 429 else "refused"
+
+
 class Metrics:
     def __init__(self, admitted: Callable[[], int], is_healthy: Callable[[], bool]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        Gauge("kogtune_requests_admitted", "Requests that run or wait.", registry=registry).set_function(admitted)
+        Gauge("kogtune_requests_admitted", "Requests that are running or queued.", registry=registry).set_function(
+            admitted
+        )
         Gauge("kogtune_healthy", "0 after a fault, until the engine works.", registry=registry).set_function(is_healthy)
         requests = Counter("kogtune_requests", "Requests for a reply, by outcome.", ["outcome"], registry=registry)
         self._requests = {outcome: requests.labels(outcome) for outcome in get_args(Outcome)}
@@ -34,9 +41,14 @@ class Metrics:
             "kogtune_tokens", "Deprecated: use kogtune_KIND_tokens_total.", ["kind"], registry=registry
         )
         self._first_token = Histogram(
-            "kogtune_first_token_seconds", "From a request's turn.", buckets=_FIRST_TOKEN_S, registry=registry
+            "kogtune_first_token_seconds",
+            "Time to the first token, from the start of prefill.",
+            buckets=_FIRST_TOKEN_S,
+            registry=registry,
         )
-        self._speed = Histogram("kogtune_tokens_per_second", "Of a reply.", buckets=_TOKENS_PER_S, registry=registry)
+        self._speed = Histogram(
+            "kogtune_tokens_per_second", "Decode speed of a reply.", buckets=_TOKENS_PER_S, registry=registry
+        )
 
     def count_request(self, outcome: Outcome) -> None:
         self._requests[outcome].inc()

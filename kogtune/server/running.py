@@ -1,4 +1,4 @@
-"""The socket, and uvicorn on it."""
+"""Binds the socket, runs uvicorn on it, and shuts down gracefully."""
 
 import asyncio
 import ipaddress
@@ -10,19 +10,18 @@ import uvicorn
 
 from kogtune.engine.errors import KogtuneError
 from kogtune.server.app import Routes
+from kogtune.server.async_engine import AsyncEngine
 from kogtune.server.connections import ACCEPT_BATCH, IDLE_TIMEOUT_S, Connection, Connections, connection_limit
-from kogtune.server.model import ServedModel
-from kogtune.server.turns import AsyncEngine
 
-_GRACE_S = 5  # for replies that are under way when a signal comes
-_LAST_WORDS_S = 0.5  # to tell their clients why they end
-_STALL_S = 300  # a client that takes nothing for so long is dropped, and its reply freed
+_GRACE_S = 5  # for running replies to finish after a signal
+_FLUSH_S = 0.5  # to send the aborted requests' clients an error
+_STALL_S = 300  # a client that reads nothing for this long is dropped, and its reply freed
 _BACKLOG = 4096
 _TICKS_PER_SWEEP = 10  # uvicorn ticks ten times a second
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """It doesn't listen yet, so a taken port shows at once, and clients are refused until the model has loaded."""
+    """Bind without listening. A taken port is then reported at once, and clients are refused until the model loads."""
     bound = None
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -48,22 +47,22 @@ def url_of(bound: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, model: ServedModel, waiting_limit: int, api_key: str | None) -> None:
-        self._engine, self._connections = AsyncEngine(model, waiting_limit), Connections(connection_limit())
+    def __init__(self, engine: AsyncEngine, api_key: str | None) -> None:
+        self._engine, self._connections = engine, Connections(connection_limit())
         config = uvicorn.Config(
-            Routes(model, self._engine, api_key).app(),
+            Routes(engine, api_key).app(),
             lifespan="off",
             ws="none",
             http=partial(Connection, self._connections),  # type: ignore[arg-type]
             backlog=ACCEPT_BATCH,
-            log_level="error",  # it warns of every malformed request
+            log_level="error",  # uvicorn warns of every malformed request
             access_log=False,
             timeout_keep_alive=IDLE_TIMEOUT_S,
         )
         super().__init__(config)
 
     def run_on(self, bound: socket.socket, when_listening: Callable[[], None]) -> None:
-        """Until a signal, or `should_exit`."""
+        """Serve until a signal arrives or `should_exit` is set."""
         try:
             bound.listen(_BACKLOG)
         except OSError as error:  # another server started during the load
@@ -72,10 +71,11 @@ class Server(uvicorn.Server):
         asyncio.run(self.serve([bound]))
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        """asyncio takes one number for both the kernel's queue and how many it accepts at once."""
+        """Restore the socket's backlog, which asyncio sets to the number that it accepts at once."""
         await super().startup(sockets)
         for bound in sockets or ():
             bound.listen(_BACKLOG)
+        self._rechecking = asyncio.create_task(self._engine.health.recheck_forever())
 
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_PER_SWEEP == 0:
@@ -83,10 +83,11 @@ class Server(uvicorn.Server):
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """uvicorn's own timeout would cancel each handler, which logs a traceback and answers in plain text."""
+        """Drain, then abort. uvicorn's own timeout would log a traceback for each request and answer in plain text."""
         draining = asyncio.create_task(super().shutdown(sockets))
         await asyncio.wait([draining], timeout=_GRACE_S)
-        await self._engine.dismiss()
+        self._rechecking.cancel()
+        await self._engine.abort_all()
         await self._let_handlers_end()
         for connection in list(self.server_state.connections):
             connection.transport.abort()
@@ -96,7 +97,7 @@ class Server(uvicorn.Server):
 
     async def _let_handlers_end(self) -> None:
         if self.server_state.tasks:
-            await asyncio.wait(self.server_state.tasks, timeout=_LAST_WORDS_S)
+            await asyncio.wait(self.server_state.tasks, timeout=_FLUSH_S)
 
 
 def _cannot_listen(host: str, port: int, error: Exception) -> KogtuneError:

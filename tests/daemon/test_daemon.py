@@ -104,7 +104,7 @@ def test_an_untuned_engine_preempts_the_job_and_later_switches_to_its_winner(mod
         running.until(lambda: running.status().jobs["promoted"] + running.status().jobs["kept"])
         [tuning] = Store().current_tunings()
         running.until(lambda: request().config_source == "tuned")
-        assert (engine.config_source, asdict(engine._backend.config)) == ("tuned", tuning.config)
+        assert (engine.config_source, asdict(engine._core.backend.config)) == ("tuned", tuning.config)
         assert device != "cpu" or tuning.config["compute_dtype"] == "float32"
         check_logits(engine, folder, 24)
         jobs = running.until_all("ok").jobs
@@ -310,8 +310,8 @@ def test_under_journald_a_record_is_one_line_with_its_priority_and_no_time(monke
 @pytest.mark.gpu
 def test_on_a_nearly_full_gpu_the_daemon_tunes_fewer_layers_and_yields_to_another_process(config, probed):
     engine = Engine("shape:qwen3-1.7b", max_context=1024)
-    ids, default, weights = list(range(24)), engine._backend.config, engine._backend._model.ranks[0].weights
-    yardstick = Yardstick.measure(engine._target.placement.spec, [weights], ids, prefilled=0)
+    ids, default, weights = list(range(24)), engine._core.backend.config, engine._core.backend._model.ranks[0].weights
+    yardstick = Yardstick.measure(engine._core.target.placement.spec, [weights], ids, prefilled=0)
     torch.cuda.empty_cache()
     ballast = torch.empty(torch.cuda.mem_get_info()[0] - (15 << 29), dtype=torch.uint8, device="cuda")
     holds = [sys.executable, "-c", "import torch; print(flush=True); input(); torch.zeros(1, device='cuda'); input()"]
@@ -331,8 +331,8 @@ def test_on_a_nearly_full_gpu_the_daemon_tunes_fewer_layers_and_yields_to_anothe
         print(log := running.log())
     [tuning] = Store().current_tunings()
     assert tuning.layers < 28
-    assert asdict(engine._backend.config) == tuning.config
-    assert (engine._backend.config != default) == ("a new config wins" in log)
+    assert asdict(engine._core.backend.config) == tuning.config
+    assert (engine._core.backend.config != default) == ("a new config wins" in log)
     assert yardstick.problem(engine.logits(ids)) is None
     del ballast
     torch.cuda.empty_cache()

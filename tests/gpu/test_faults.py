@@ -24,7 +24,7 @@ def test_cancelling_ends_the_kernel_early_and_the_next_request_works(backend, pr
         next(stream)
         assert not torch.cuda.current_stream().query()  # the token came while the kernel ran
     assert torch.cuda.current_stream().query()
-    assert engine._backend._chosen[6999] == -1
+    assert engine._core.backend._chosen[6999] == -1
     assert engine.generate(prompt, 20).token_ids == expected
 
 
@@ -32,7 +32,7 @@ def test_dropping_a_stream_ends_the_kernel(backend):
     engine = Engine("shape:smollm2-135m", backend=backend)
     next(engine.stream([1, 2, 3], 8000))
     assert torch.cuda.current_stream().query()
-    assert engine._backend._chosen[7999] == -1
+    assert engine._core.backend._chosen[7999] == -1
 
 
 def test_the_kernel_itself_stops_at_an_end_token(model, loaded, backend):

@@ -120,8 +120,8 @@ def test_cancelling_ends_every_lane(model, backend, spread):
     expected = engine.generate([1, 2, 3], 20).token_ids
     with engine.stream([1, 2, 3], 16000) as stream:
         next(stream)
-    assert engine._backend._launcher.has_ended()
-    assert engine._backend._chosen[15999] == -1
+    assert engine._core.backend._launcher.has_ended()
+    assert engine._core.backend._chosen[15999] == -1
     assert engine.generate([1, 2, 3], 20).token_ids == expected
 
 

@@ -167,7 +167,7 @@ def test_the_engine_prefills_samples_stops_and_cancels(model, edited):
     sampled = engine.generate([3], 5, sampling.temperature, sampling.seed).token_ids
     assert sampled == [sampling.choose(row, at) for at, row in enumerate(engine.logits([3, *sampled[:-1]]))]
 
-    kernel = engine._backend
+    kernel = engine._core.backend
     ended = list(kernel.decode([3], Sampler(50, 0.8, sampling.seed, frozenset({sampled[2]}))))
     assert ended == sampled[: sampled.index(sampled[2]) + 1]
     tokens = kernel.decode([3], Sampler(8000))
@@ -208,7 +208,7 @@ def test_a_dropped_engine_leaves_no_process_and_no_memory(model):
     before = shared_files()
     engine = Engine(model("mini-shallow"), "cpu", "portable")
     engine.generate([1], 1)
-    cta = process_id(engine._backend, 0)
+    cta = process_id(engine._core.backend, 0)
     assert shared_files() > before
     del engine
     gc.collect()

@@ -1,4 +1,4 @@
-"""The server under clients that crowd it, leave, dawdle or send nonsense, and over an engine that fails."""
+"""The server with many, slow, disconnecting or malformed clients, and with an engine that fails."""
 
 import json
 import socket
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from kogtune.server import access, running
 from kogtune.server.errors import ApiError
-from kogtune.server.protocol import ChatBody, CompletionBody
+from kogtune.server.openai.requests import ChatBody, CompletionBody
 from tests.support.servers import Crowd, Script, chunks_of, in_a_process, in_a_thread, until
 
 CHAT = "/v1/chat/completions"
@@ -82,14 +82,14 @@ VALUES = st.recursive(
 
 @pytest.mark.parametrize(("kind", "usual"), [(ChatBody, HELLO), (CompletionBody, SHORT)], ids=["chat", "completion"])
 @given(data=st.data())
-def test_any_json_is_an_order_or_a_refusal(served, kind, usual, data):
+def test_any_json_is_a_request_or_a_refusal(served, kind, usual, data):
     changes = data.draw(st.dictionaries(st.sampled_from([*kind.model_fields, "n", "\ud800"]), VALUES, max_size=2))
     try:
-        order = served.model.prepare(kind, json.dumps(usual | changes).encode())
+        request, _ = served.engine.tokenize(kind.parse(json.dumps(usual | changes).encode()))
     except ApiError as error:
         assert error.response().status_code in (400, 404)
     else:
-        assert 0 < len(order.request.prompt) < order.request.context <= served.model.max_context
+        assert 0 < len(request.prompt) < request.context <= served.engine.core.target.placement.max_context
 
 
 def test_what_changes_nothing_is_accepted_however_it_is_saved(served):
@@ -115,7 +115,7 @@ def test_what_chat_clients_send_unasked_changes_nothing(served):
 
 def test_a_past_refusal_is_read_as_text():
     message = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
-    assert ChatBody.parse(json.dumps({"messages": [message]}).encode()).messages[0].for_template()["content"] == "No."
+    assert ChatBody.parse(json.dumps({"messages": [message]}).encode()).prompt.messages[0]["content"] == "No."
 
 
 def test_every_bad_field_is_named_at_once(served):
@@ -201,12 +201,12 @@ def test_a_client_that_leaves_stops_the_kernel(served, monkeypatch, stream):
 
 
 def test_a_client_that_never_reads_holds_nobody_up_and_loses_nothing(served, monkeypatch):
-    monkeypatch.setattr(served.model, "name", "x" * 8000)  # every chunk has it, so the sockets' buffers fill
+    monkeypatch.setattr(served.engine, "name", "x" * 8000)  # every chunk has it, so the sockets' buffers fill
     script = Script(served, monkeypatch, "word " * 1500)
-    with served.sending(ENDLESS | {"stream": True}) as dawdler:
+    with served.sending(ENDLESS | {"stream": True}) as slow_reader:
         assert script.ended.wait(60)
         assert served.text(SHORT) == "word word word"
-        assert "".join(chunk["choices"][0]["text"] for chunk in chunks_of(dawdler.getresponse())) == script.text
+        assert "".join(chunk["choices"][0]["text"] for chunk in chunks_of(slow_reader.getresponse())) == script.text
 
 
 def test_the_queue_is_bounded_and_in_order_and_a_leaver_frees_its_place(model, db, monkeypatch):
@@ -234,13 +234,13 @@ def test_the_queue_is_bounded_and_in_order_and_a_leaver_frees_its_place(model, d
 
 
 def test_health_tells_of_a_fault_until_the_engine_works_again(served, monkeypatch):
-    def fail(prompt, sampling, cached):
-        yield from [5000] * (sampling.max_tokens > 3)
+    def fail(prompt, sampler, cached):
+        yield from [5000] * (sampler.max_tokens > 3)
         raise RuntimeError("CUDA error: an illegal memory access")
 
     assert served.ask(None, "/health") == (200, {"status": "ok"})
     with monkeypatch.context() as patch:
-        patch.setattr(served.model._backend, "decode", fail)
+        patch.setattr(served.engine.core.backend, "decode", fail)
         status, answer = served.ask(SHORT | {"stream": True})
         assert (status, answer["error"]["code"]) == (500, "engine_fault")
         _, (first, last) = served.ask(ENDLESS | {"stream": True})

@@ -16,22 +16,22 @@ from prometheus_client.parser import text_string_to_metric_families
 
 
 class Served:
-    def __init__(self, url, model=None, process=None, server=None):
-        self.url, self.model, self.process, self.server = url, model, process, server
+    def __init__(self, url, engine=None, process=None, server=None):
+        self.url, self.engine, self.process, self.server = url, engine, process, server
 
     def connect(self):
         return closing(http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=120))
 
     @contextmanager
     def sending(self, body, path="/v1/completions", headers=None):
-        """The connection, with a request on its way. With no body it is a GET."""
+        """Send a request, and yield its connection. With no body, the request is a GET."""
         content = json.dumps(body).encode() if isinstance(body, dict) else body
         with self.connect() as connection:
             connection.request("GET" if body is None else "POST", path, content, headers or {})
             yield connection
 
     def ask(self, body, path="/v1/completions", headers=None):
-        """The status, and the JSON or the stream's chunks."""
+        """Return the status, and the JSON body or the stream's chunks."""
         with self.sending(body, path, headers) as connection, connection.getresponse() as response:
             is_stream = "event-stream" in response.headers["content-type"]
             return response.status, list(chunks_of(response)) if is_stream else json.load(response)
@@ -83,38 +83,41 @@ def in_a_process(*arguments, **popen):
 
 @contextmanager
 def in_a_thread(folder, db, queue=64, api_key=None, name="it", port=0, **options):
-    """A test can reach into this one's `model`."""
+    """Run a server in this process, so that a test can patch its `engine`."""
     from kogtune.db.store import Store
     from kogtune.engine.loader.target import Options, resolve
-    from kogtune.server.model import ServedModel
+    from kogtune.engine.runtime.core import EngineCore
+    from kogtune.server.async_engine import AsyncEngine
     from kogtune.server.running import Server, bind, url_of
 
-    model = ServedModel(resolve(Options(folder, **{"device": "cpu"} | options)), Store(db), name)
-    server = Server(model, queue, api_key)
+    core = EngineCore(resolve(Options(folder, **{"device": "cpu"} | options)), Store(db))
+    engine = AsyncEngine(core, name, queue)
+    server = Server(engine, api_key)
     with bind("127.0.0.1", port) as bound:
         thread = threading.Thread(target=server.run_on, args=(bound, lambda: None), daemon=True)
         thread.start()
         try:
             until(lambda: server.started)
-            yield Served(url_of(bound), model, server=server)
+            yield Served(url_of(bound), engine, server=server)
         finally:
             server.should_exit = True
             thread.join()
 
 
 class Script:
-    """Stands in for a backend's decode. It says `text`, and waits before each token after `free` until it is let go."""
+    """Replaces the backend's decode with the tokens of `text`. After `free` tokens, it waits for `let_go`."""
 
     def __init__(self, served, monkeypatch, text, free=None):
         self.text, self.prompts, self.made = text, [], 0
         self.let_go, self.ended = threading.Event(), threading.Event()
-        self._tokenizer, self._free = served.model._target.tokenizer._tokenizer, free
-        monkeypatch.setattr(served.model._backend, "decode", self._decode)
+        self._tokenizer, self._free = served.engine.core.target.tokenizer._tokenizer, free
+        monkeypatch.setattr(served.engine.core.backend, "decode", self._decode)
 
-    def _decode(self, prompt, sampling, cached):
+    def _decode(self, prompt, sampler, cached):
         self.prompts.append(self._tokenizer.decode(prompt))
         try:
-            for step, token in enumerate([*self._tokenizer.encode(self.text), self._tokenizer.eos_token_id]):
+            tokens = [*self._tokenizer.encode(self.text), self._tokenizer.eos_token_id]
+            for step, token in enumerate(tokens[: sampler.max_tokens]):
                 if self._free is not None and step >= self._free:
                     assert self.let_go.wait(60)
                 self.made += 1
@@ -132,7 +135,7 @@ class Crowd:
         assert len(set(self._alone)) == len(bodies)
 
     def run(self, seeds):
-        """How many requests there were of each kind. A wrong answer raises."""
+        """Send a request for each seed, and count them by kind. A wrong answer raises."""
         with ThreadPoolExecutor(32) as pool:
             return Counter(pool.map(self._one, seeds))
 

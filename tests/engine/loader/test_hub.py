@@ -86,7 +86,7 @@ def published(model, tmp_path, monkeypatch):
 
 def behaviour(name):
     engine = Engine(name, "cpu")
-    return engine.generate(HELLO, 4).token_ids, engine._target.tokenizer.tool_template
+    return engine.generate(HELLO, 4).token_ids, engine._core.target.tokenizer.tool_template
 
 
 def test_a_hub_id_behaves_like_its_folder_online_and_offline(published, tmp_path, monkeypatch, warnings):

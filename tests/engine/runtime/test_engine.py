@@ -1,6 +1,9 @@
 """What callers can rely on, on every backend."""
 
 import json
+import multiprocessing
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -75,12 +78,49 @@ def test_a_half_read_stream_survives_later_requests(engine):
     assert half_read.reply().token_ids == unread.reply().token_ids == expected
 
 
-def test_threads_take_turns(engine):
+def test_each_thread_gets_its_own_reply(engine):
     def answer(token):
         return engine.generate([token], 12).token_ids
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(answer, range(8))) == list(map(answer, range(8)))
+
+
+def test_a_stream_outlives_its_engine(model):
+    assert len(list(Engine(model("tiny"), "cpu").stream(PROMPT, 20, ignore_end=True))) == 20
+
+
+def test_ctrl_c_cancels_a_reply_without_waiting_for_its_step(model, monkeypatch):
+    engine, is_handled = Engine(model("tiny"), "cpu"), threading.Event()
+    expected, step, steps = engine.generate(PROMPT, 5).token_ids, engine._core.backend._step, []
+
+    def slow_step(token, position):
+        steps.append(position)
+        while not is_handled.wait(0.1):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        return step(token, position)
+
+    def interrupt(*_):
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGUSR1, interrupt)
+    monkeypatch.setattr(engine._core.backend, "_step", slow_step)
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate(PROMPT, 50)
+    is_handled.set()
+    assert (engine.generate(PROMPT, 5).token_ids, len(steps)) == (expected, 1 + 5)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_an_engine_on_a_cpu_works_in_a_forked_child(model):
+    engine, fork = Engine(model("tiny"), "cpu"), multiprocessing.get_context("fork")
+    expected, (ours, theirs) = engine.generate(PROMPT, 5).token_ids, fork.Pipe()
+    child = fork.Process(target=lambda: theirs.send(engine.generate(PROMPT, 5).token_ids), daemon=True)
+    child.start()
+    assert ours.poll(60)
+    assert ours.recv() == expected
+    child.join()
 
 
 def test_an_engine_made_in_inference_mode_works_outside_it(engine, model, device):

@@ -164,7 +164,7 @@ def test_a_checkpoint_with_only_a_sentencepiece_model_runs(edited):
         )
     expected = SentencePieceProcessor(str(folder / "tokenizer.model")).encode("the cat ran")
     engine = Engine(folder, "cpu")
-    assert engine._target.tokenizer.encode("the cat ran")[-len(expected) :] == expected
+    assert engine._core.target.tokenizer.encode("the cat ran")[-len(expected) :] == expected
     assert len(engine.generate("the cat ran", 1).token_ids) == 1
 
 
@@ -177,8 +177,8 @@ def test_tokenizer_files_with_a_bom_and_crlf_load(folder):
 
 def test_a_huge_prompt_is_refused_after_tokenizing_only_its_start(model, monkeypatch):
     engine, lengths = Engine(model("talker"), "cpu"), []
-    encode = engine._target.tokenizer.encode
-    monkeypatch.setattr(engine._target.tokenizer, "encode", lambda text: lengths.append(len(text)) or encode(text))
+    encode = engine._core.target.tokenizer.encode
+    monkeypatch.setattr(engine._core.target.tokenizer, "encode", lambda text: lengths.append(len(text)) or encode(text))
     with pytest.raises(KogtuneError, match="120,000 characters doesn't fit"):
         engine.generate("1 " * 60_000)
     assert lengths == [65536]

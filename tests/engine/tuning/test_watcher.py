@@ -1,4 +1,4 @@
-"""A running engine: what it leaves for the daemon, and how it follows the store."""
+"""A running engine: the usage reports that it writes, and how it picks up new tunings."""
 
 import gc
 import os
@@ -52,22 +52,24 @@ def samples(count):
 
 def test_a_quiet_engine_takes_up_a_new_config_by_itself(model, device):
     engine, target = Engine(model("llama2"), device), resolve(Options(model("llama2"), device))
-    config = CONFIG if device == "cpu" else asdict(replace(engine._backend.config, backoff_ns=128, copies=2))
+    config = CONFIG if device == "cpu" else asdict(replace(engine._core.backend.config, backoff_ns=128, copies=2))
     Store().add_tuning(Tuning(target.key(48), config, 48, 2.0, 1.0, None))
     eventually(lambda: engine.config_source == "tuned")
-    assert asdict(engine._backend.config) == config
+    assert asdict(engine._core.backend.config) == config
     check_logits(engine, model("llama2"), 24)
 
 
-def test_a_reply_under_way_keeps_its_config_and_the_next_has_the_new_one(model, promote):
+def test_a_running_reply_keeps_its_config_and_the_next_has_the_new_one(model, promote, monkeypatch):
     engine = Engine(model("tiny"), "cpu")
-    alone, stream = engine.generate([1], 12, ignore_end=True), engine.stream([1], 12, ignore_end=True)
+    alone, scheduler, backend = engine.generate([1], 12, ignore_end=True), engine._core.scheduler, engine._core.backend
+    step, update, is_offered = backend._step, scheduler.update_tunings, threading.Event()
+    monkeypatch.setattr(scheduler, "update_tunings", lambda tunings: (update(tunings), is_offered.set())[0])
+    monkeypatch.setattr(backend, "_step", lambda token, at: (at == 0 or is_offered.wait(120)) and step(token, at))
+    stream = engine.stream([1], 12, ignore_end=True)
     next(stream)
     promote()
-    eventually(lambda: engine.config_source == "tuned")
-    assert engine._backend.config.compute_dtype == "bfloat16"
-    assert engine.generate([1], 2).config_source == "tuned"
     assert (stream.reply().token_ids, stream.reply().config_source) == (alone.token_ids, "default")
+    assert (engine.generate([1], 2).config_source, backend.config.compute_dtype) == ("tuned", "float32")
 
 
 def test_a_config_that_fails_to_load_or_a_store_that_breaks_changes_nothing(model, promote, db, monkeypatch, warnings):
@@ -90,23 +92,20 @@ def test_a_config_for_another_range_that_fails_to_load_fails_no_request(model, m
     monkeypatch.setattr(TorchBackend, "_in_dtype", out_of_memory)
     store = Store()
     with store.transaction():
-        store.add_tuning(Tuning(target.key(48), asdict(engine._backend.config), 48, 2.0, 1.0, None))
+        store.add_tuning(Tuning(target.key(48), asdict(engine._core.backend.config), 48, 2.0, 1.0, None))
         store.add_tuning(Tuning(target.key(2000), CONFIG, 2000, 2.0, 1.0, None))
     eventually(lambda: engine.config_source == "tuned")
     assert [engine.generate([1] * 1030, 2).config_source for _ in range(2)] == ["default"] * 2
     assert sum("out of memory" in warning for warning in warnings()) == 1
 
 
-def test_an_engine_notes_its_model_its_ranges_and_its_own_speed_and_leaves_no_thread(model, monkeypatch):
+def test_an_engine_reports_its_model_its_ranges_and_its_own_speed_and_leaves_no_thread(model, monkeypatch):
     monkeypatch.chdir(model("tiny").parent)
     gc.collect()
     threads, engine = set(threading.enumerate()), Engine(model("tiny").name, "cpu")
     engine.generate([1] * 1030, 2)  # too short to time
-    stream = engine.stream([1] * 10, 12, ignore_end=True)
-    for _ in stream:
-        time.sleep(0.02)
-    readers_speed = stream.reply().tokens_per_s
-    del engine, stream
+    engine.generate([1] * 10, 12, ignore_end=True)
+    del engine
     assert set(threading.enumerate()) <= threads
     [report] = UsageReportReader(Store().folder).read()
     assert (report.model, report.uuids, report.backend, report.samples["8k"]) == (
@@ -117,13 +116,15 @@ def test_an_engine_notes_its_model_its_ranges_and_its_own_speed_and_leaves_no_th
     )
     [sample] = report.samples["1k"]
     assert (sample.position, sample.cause) == (16, None)
-    assert sample.tokens_per_s > readers_speed
 
 
-def test_a_kernel_that_ran_ahead_of_its_reader_gives_no_speed():
-    times = [step / 100 for step in range(11)]
-    assert reporter._own_speed(times, [0.009] * 11, runs_ahead=True) == pytest.approx(100)
-    assert reporter._own_speed(times, [0.00001] * 11, runs_ahead=True) is None
+def test_a_backends_speed_leaves_out_the_hosts_pauses_or_else_is_not_given():
+    times = reporter.TokenTimes()
+    times.arrivals, times.waits = [step / 100 for step in range(11)], [0.005] * 11
+    assert times.backend_speed(runs_ahead=True) == pytest.approx(100)
+    assert times.backend_speed(runs_ahead=False) == pytest.approx(200)
+    times.waits = [0.00001] * 11  # the kernel was far ahead of the host
+    assert times.backend_speed(runs_ahead=True) is None
 
 
 @pytest.mark.parametrize(
@@ -134,7 +135,7 @@ def test_a_kernel_that_ran_ahead_of_its_reader_gives_no_speed():
         (Conditions(processes=2), "another process on the GPU"),
     ],
 )
-def test_a_slow_reply_is_noted_with_its_cause(model, promote, monkeypatch, reading, cause):
+def test_a_slow_reply_is_reported_with_its_cause(model, promote, monkeypatch, reading, cause):
     promote(speed=1e6)
     monkeypatch.setattr(reporter, "conditions", lambda device: reading)
     engine = Engine(model("tiny"), "cpu")
@@ -144,23 +145,23 @@ def test_a_slow_reply_is_noted_with_its_cause(model, promote, monkeypatch, readi
     assert [sample.cause for sample in eventually(lambda: samples(2))] == [cause, "another engine's request"]
 
 
-def test_the_device_is_marked_busy_for_just_as_long_as_a_reply_lasts(model):
+def test_the_device_is_locked_as_busy_for_just_as_long_as_a_reply_lasts(model):
     engine, locks = Engine(model("tiny"), "cpu"), DeviceLocks(Store().folder, "cpu")
-    stream = engine.stream([1], 50, ignore_end=True)
+    stream = engine.stream([1], 10**6, ignore_end=True)
     next(stream)
     assert (locks.shows(LockKind.BUSY), locks.engine_count()) == (True, 1)
     del stream
     assert not locks.shows(LockKind.BUSY)
 
 
-def test_an_engine_serves_where_it_can_leave_nothing(model, promote):
+def test_an_engine_serves_where_it_can_write_no_report(model, promote):
     Store().folder.write_text("a file in the folder's place")
     engine = Engine(model("tiny"), "cpu")
     promote()
     eventually(lambda: engine.generate([1], 8).config_source == "tuned")
 
 
-def test_notes_are_bounded_and_damaged_or_old_ones_count_as_none(model):
+def test_usage_reports_are_bounded_and_damaged_or_old_ones_count_as_none(model):
     engine, folder = Engine(model("tiny"), "cpu"), Store().folder
     for _ in range(40):
         engine.generate([1], 8, ignore_end=True)

@@ -1,5 +1,6 @@
-"""The requests' bodies. A parameter is implemented, known not to change the answer, or refused."""
+"""Parses OpenAI's request bodies. Each parameter is implemented, known not to change the answer, or refused."""
 
+from abc import abstractmethod
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -18,16 +19,18 @@ from pydantic import (
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.sampling.params import SamplingParams
 from kogtune.server.errors import ApiError
+from kogtune.server.events import Chat, ParsedRequest
 from kogtune.server.nesting import load_json
-from kogtune.server.neutral import is_neutral
+from kogtune.server.openai.neutral import is_neutral
 
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
-_MAX_ITEMS = 1 << 15  # messages or tools; every fault in them is found, so this bounds the time to refuse a body
+_MAX_ITEMS = 1 << 15  # messages or tools; each is validated, so this bounds the time that a refusal takes
 _MOST_FAULTS_NAMED = 50
 _UNIMPLEMENTED = "this isn't implemented, and could change the answer; leave it out"
 
 
 def _joined_parts(content: object) -> object:
+    """Join a list of text parts into one string."""
     if not isinstance(content, list):
         return content
     texts = [it.get(it["type"]) for it in content if isinstance(it, dict) and it.get("type") in ("text", "refusal")]
@@ -37,7 +40,7 @@ def _joined_parts(content: object) -> object:
 
 
 def _parsed_arguments(arguments: object) -> object:
-    """Templates take a call's arguments as an object. To the protocol they are any text, so the rest stay text."""
+    """Parse a past call's arguments into an object, as templates expect. Any other text stays text."""
     if isinstance(arguments, str) and arguments:
         with suppress(ValueError):
             if isinstance(parsed := load_json(arguments) or {}, dict):
@@ -46,7 +49,7 @@ def _parsed_arguments(arguments: object) -> object:
 
 
 def _checked_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """It stays as it came, since the template prints it."""
+    """Validate a tool, and return it unchanged, since the chat template prints it."""
     function = tool.get("function")
     if tool.get("type") != "function" or not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError('a tool must be like {"type": "function", "function": {"name": "..."}}')
@@ -62,7 +65,7 @@ def _one_prompt(prompt: object) -> object:
 
 
 class _Part(BaseModel):
-    """Clients hand back messages with fields of their own, which no template reads."""
+    """Ignores unknown fields, since clients send messages back with fields of their own."""
 
     model_config = ConfigDict(strict=True, extra="ignore")
 
@@ -86,7 +89,7 @@ class Message(_Part):
     refusal: str | None = Field(None, exclude=True)
     tool_calls: list[PastCall] | None = Field(None, fail_fast=True)
     tool_call_id: str | None = None
-    # These would change the answer.
+    # These would change the answer, so only their empty values are accepted.
     audio: None = None
     function_call: None = None
     images: list[Any] | None = Field(None, max_length=0)
@@ -99,7 +102,7 @@ class Message(_Part):
         return self
 
     def for_template(self) -> dict[str, Any]:
-        """Templates ask whether a key is there, so an empty one mustn't be."""
+        """Return the message without its empty fields, since templates test whether a key is present."""
         filled = {key: value for key, value in self.model_dump().items() if value}
         role = "system" if self.role == "developer" else self.role
         return filled | {"role": role, "content": self.content or self.refusal or ""}
@@ -145,8 +148,30 @@ class Body(_Part):
         return value
 
     @classmethod
-    def parse(cls, content: bytes) -> Self:
-        """A refusal names every bad field, so that a client's author needn't find them one at a time."""
+    def parse(cls, content: bytes) -> ParsedRequest:
+        body = cls._validated(content)
+        return ParsedRequest(
+            model=body.model,
+            prompt=body._prompt(),
+            params=SamplingParams(body.temperature, body.seed, body.top_k, body.top_p, body.min_p),
+            max_tokens=body._max_tokens(),
+            ignore_eos=body.ignore_eos,
+            stop=body.stop,
+            cache_key=body.prompt_cache_key,
+            stream=body.stream,
+            final_usage=bool(body.stream_options.include_usage),
+            running_usage=bool(body.stream_options.continuous_usage_stats),
+        )
+
+    @abstractmethod
+    def _prompt(self) -> Chat | str | list[int]: ...
+
+    def _max_tokens(self) -> int | None:
+        return self.max_tokens
+
+    @classmethod
+    def _validated(cls, content: bytes) -> Self:
+        """Raise one error that names every bad field, so that a client's author needn't find them one at a time."""
         try:
             fields = load_json(content)
         except ValueError as error:
@@ -169,12 +194,12 @@ class Body(_Part):
 
 
 def _whole(value: object) -> object:
-    """To JSON, 3.0 is an integer."""
+    """Turn 3.0 into 3, since JSON doesn't tell them apart."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _listed(faults: list[tuple[str, str]]) -> str:
-    """Fields with the same fault share a line."""
+    """Return one line for each cause, with all the fields that have it."""
     alike: dict[str, list[str]] = {}
     for param, cause in faults[:_MOST_FAULTS_NAMED]:
         alike.setdefault(cause, []).append(param)
@@ -193,9 +218,17 @@ class ChatBody(Body):
     chat_template_kwargs: TemplateVariables = TemplateVariables()
     reasoning_effort: Literal["none"] | None = None
 
-    def template_variables(self) -> dict[str, Any]:
+    def _prompt(self) -> Chat:
         thinking = {"enable_thinking": False} if self.reasoning_effort else {}
-        return thinking | self.chat_template_kwargs.model_dump(exclude_none=True)
+        return Chat(
+            messages=[message.for_template() for message in self.messages],
+            tools=self.tools if self.tool_choice == "auto" else [],
+            parallel_tool_calls=self.parallel_tool_calls,
+            template_variables=thinking | self.chat_template_kwargs.model_dump(exclude_none=True),
+        )
+
+    def _max_tokens(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
 
 
 class CompletionBody(Body):
@@ -203,3 +236,6 @@ class CompletionBody(Body):
 
     prompt: Annotated[Any, AfterValidator(_one_prompt)]
     max_tokens: int | None = Field(16, ge=1)
+
+    def _prompt(self) -> Any:
+        return self.prompt

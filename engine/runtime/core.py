@@ -1,0 +1,76 @@
+"""Loads a model and starts its scheduler. `Engine`, the server and the commands each hold one `EngineCore`."""
+
+import logging
+import weakref
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from kogtune.db.store import Store
+from kogtune.engine.loader.target import Target
+from kogtune.engine.runtime.scheduler import Scheduler
+from kogtune.engine.tuning.device_locks import loading
+from kogtune.engine.tuning.live_config import LiveConfig
+from kogtune.engine.tuning.reporter import UsageReporter
+from kogtune.engine.tuning.selection import Tunings
+from kogtune.engine.tuning.watcher import TuningWatcher
+
+log = logging.getLogger("kogtune")
+
+
+class EngineCore:
+    """A loaded model and its two threads. They stop on `close()`, when the core is dropped, or at exit.
+
+    Clients may read `backend` and `config`, but do all work through `scheduler`.
+    """
+
+    def __init__(self, target: Target, store: Store) -> None:
+        _check_files(target)
+        tunings = Tunings(target, store)
+        _log_fallbacks(tunings, store)
+        self.target = tunings.target
+        self.backend, _ = self.target.load()
+        self.config = LiveConfig(self.backend, tunings)
+        _finish_loading(self.target)
+        reporter = UsageReporter(self.target, store.folder)
+        self.scheduler = Scheduler(self.backend, self.config, reporter)
+        # Neither thread refers to the core, so dropping it runs the finalizer.
+        watcher = TuningWatcher(tunings, store, reporter, partial(_switch, self.scheduler, self.config, store.folder))
+        self.close = weakref.finalize(self, _stop, self.scheduler, watcher)
+
+
+def _check_files(target: Target) -> None:
+    """Read every small file now, so that a bad one is reported before the weights load."""
+    target.source.check(target.placement.spec)
+    _ = target.source.end_tokens, target.source.sampling_defaults
+
+
+def _log_fallbacks(tunings: Tunings, store: Store) -> None:
+    if (choice := tunings.choose(context=1)).source == "default":
+        log.warning("Using the default config: %s.", choice.reason)
+    elif tunings.fault and store.exists():
+        log.warning("Using a tuning that came with kogtune: %s.", tunings.fault)
+    if (source := tunings.target.source).random_weights:
+        log.info("%s has random weights, so its output means nothing.", source.name)
+
+
+def _finish_loading(target: Target) -> None:
+    """Wait for the caller's CUDA streams, since the scheduler's thread may use other ones."""
+    for device in target.placement.distinct_devices:
+        if device.is_gpu:
+            torch.cuda.current_stream(device.address).synchronize()
+
+
+def _switch(scheduler: Scheduler, config: LiveConfig, folder: Path, tunings: Tunings) -> None:
+    """Give the scheduler new tunings, and wait until they apply."""
+    # Loading a config may map the chiplets by timing, which a job of the daemon's would disturb.
+    with loading(folder) if config.would_change(tunings) else nullcontext():
+        scheduler.update_tunings(tunings).result()
+    log.info("The store's tunings have changed, and apply from the next request.")
+
+
+def _stop(scheduler: Scheduler, watcher: TuningWatcher) -> None:
+    scheduler.close()
+    watcher.stop()  # second, so that its last usage report includes the last request

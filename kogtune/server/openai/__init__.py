@@ -1,0 +1,1 @@
+"""OpenAI's chat and completions protocols: requests.py parses them, and responses.py renders their replies."""
