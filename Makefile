@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+INSTALLER ?= pip
 BIN := $(VENV)/bin
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # One thread for each worker, so that the workers don't compete for cores.
@@ -11,7 +12,12 @@ setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
+ifeq ($(INSTALLER),uv)
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --no-cache --python $(BIN)/python --editable '.[dev]'
+else
 	$(BIN)/pip install --quiet --editable '.[dev]'
+endif
 	touch $@
 
 demo: setup

@@ -1,4 +1,4 @@
-"""The lanes' protocol in the interpreter: a launch for each shard, and a process for each of its programs."""
+"""The lanes' protocol in Triton's interpreter, with a launch for each rank and a process for each CTA."""
 
 import gc
 import os
@@ -21,10 +21,10 @@ from tests.support.rules import check_logits, rule_for
 
 @pytest.fixture
 def interpreted(model, loaded):
-    """`interpreted(name, shards, key=value)`, with one program in each lane unless that is changed."""
+    """`interpreted(name, ranks, key=value)` returns a portable backend on the CPU, by default with one CTA a lane."""
     usual = {"programs": 1, "tile_rows": 128}
     yield lambda name, ranks, **changes: loaded(model(name), "portable", ["cpu"] * ranks, **usual | changes)
-    gc.collect()  # ends the programs' processes
+    gc.collect()  # ends the CTAs' processes
 
 
 def test_the_laneformer_sample_matches(model, interpreted):
@@ -43,7 +43,7 @@ def test_the_laneformer_sample_matches(model, interpreted):
         ("mini-split", 8, {}),
     ],
 )
-def test_every_kind_of_lane_keeps_the_rule(model, interpreted, name, ranks, changes):
+def test_every_kind_of_lane_meets_the_accuracy_rule(model, interpreted, name, ranks, changes):
     check_logits(interpreted(name, ranks, **changes), model(name), 3)
 
 
@@ -57,13 +57,13 @@ def test_a_slow_lane_changes_no_bit(model, interpreted, monkeypatch, name, chang
     assert torch.equal(check_logits(interpreted(name, 2, **changes), model(name), 2), expected)
 
 
-def test_the_same_check_fails_if_lanes_do_not_wait(model, interpreted, monkeypatch):
+def test_a_slow_lane_breaks_the_logits_if_the_others_do_not_wait(model, interpreted, monkeypatch):
     monkeypatch.setattr(interpreter, "interpreter_entry", sabotage.one_slow_lane_and_no_wait)
     with pytest.raises(AssertionError):
         check_logits(interpreted("lanes-mini-own-head", 2), model("lanes-mini-own-head"), 2)
 
 
-def test_programs_find_their_seats_though_one_chiplet_has_them_all(model, interpreted, monkeypatch):
+def test_grouped_ctas_get_distinct_indices_when_all_are_on_one_chiplet(model, interpreted, monkeypatch):
     def map_pages(launcher, pages):
         found = find_chiplets(recorded.halves(sites=16, addresses=len(pages) // 1024))
         found.site_groups.update(dict.fromkeys(range(2), 1))
@@ -75,7 +75,7 @@ def test_programs_find_their_seats_though_one_chiplet_has_them_all(model, interp
     check_logits(kernel, model("lanes-mini-early"), 2)
 
 
-def test_lanes_sample_as_one_and_a_dead_one_ends_them_all(model, interpreted, monkeypatch):
+def test_lanes_sample_the_same_token_and_all_time_out_if_one_stops(model, interpreted, monkeypatch):
     kernel, prompt, sampling = interpreted("mini-split", 2), random_ids(9, 41), Sampler(4, 1.0, seed=3)
     reply = list(kernel.decode(prompt, sampling))
     exact = rule_for(model("mini-split"), prompt + reply).exact
@@ -90,7 +90,7 @@ def test_lanes_sample_as_one_and_a_dead_one_ends_them_all(model, interpreted, mo
 
 
 @pytest.mark.parametrize(("name", "gpus"), [("lanes-mini-early", 2), ("mini-split", 8)])
-def test_a_rehearsal_does_the_first_shards_real_work(model, name, gpus):
+def test_a_rehearsal_does_the_first_ranks_real_work(model, name, gpus):
     target, ids = resolve(Options(model(name), "cpu", "portable", rehearsal=Rehearsal(gpus, 2.0))), [1, 4, 2]
     kernel, weights = target.load()
     kernel.configure(kernel.default_config(target.placement))

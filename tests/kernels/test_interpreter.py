@@ -1,4 +1,4 @@
-"""The portable kernel's maths and synchronisation, with a process for each program and no GPU."""
+"""The portable kernel's maths and synchronisation in Triton's interpreter, with a process for each CTA and no GPU."""
 
 import gc
 import os
@@ -26,9 +26,9 @@ every_protocol = pytest.mark.parametrize("protocol", ["tagged", "counter"])
 
 @pytest.fixture
 def interpreted(model, loaded):
-    """`interpreted(name, key=value)`. The number of programs doesn't depend on the host's cores."""
+    """`interpreted(name, key=value)` returns a portable backend on the CPU, by default with three CTAs on any host."""
     yield lambda name, **changes: loaded(model(name), "portable", "cpu", **{"programs": 3, "tile_rows": 16} | changes)
-    gc.collect()  # ends the programs' processes
+    gc.collect()  # ends the CTAs' processes
 
 
 def process_id(kernel, cta):
@@ -37,19 +37,19 @@ def process_id(kernel, cta):
 
 @every_protocol
 @pytest.mark.parametrize("family", ["llama2", "llama3", "mistral", "qwen2", "qwen3", "ragged"])
-def test_every_family_keeps_the_rule(model, interpreted, family, protocol):
+def test_every_family_meets_the_accuracy_rule(model, interpreted, family, protocol):
     check_logits(interpreted(f"mini-{family}", protocol=protocol), model(f"mini-{family}"), 6)
 
 
 @pytest.mark.parametrize(
     "changes",
     [
-        {"programs": 1, "tile_rows": 4, "tiles_ahead": 3},  # several batches, none of them whole groups of tiles
-        {"programs": 5, "tile_rows": 64, "tiles_ahead": 2},  # programs with no rows in some phases, or in any
+        {"programs": 1, "tile_rows": 4, "tiles_ahead": 3},  # several tile groups, none a multiple of tiles_ahead
+        {"programs": 5, "tile_rows": 64, "tiles_ahead": 2},  # CTAs with no rows in some phases, or in any
     ],
-    ids=["one-program", "idle-programs"],
+    ids=["one-cta", "idle-ctas"],
 )
-def test_awkward_configs(model, interpreted, changes):
+def test_awkward_configs_meet_the_accuracy_rule(model, interpreted, changes):
     check_logits(interpreted("mini-ragged", **changes), model("mini-ragged"), 2)
 
 
@@ -87,23 +87,24 @@ def test_a_noisy_map_turns_placement_off_with_one_warning(model, interpreted, mo
     assert "noise" in warning
 
 
-# A step of this model is two rounds, and one vote. Only the tagged protocol waits on the votes' own number.
+# Tags wrap at 255. A step of this model takes two exchange tags and one tag of the grid argmax, and only the tagged
+# protocol waits on the latter.
 @pytest.mark.parametrize(("protocol", "steps"), [("tagged", 258), ("counter", 130)])
-def test_the_exchanges_number_wraps_round_and_the_context_splits(model, interpreted, protocol, steps):
+def test_tags_wrap_round_and_the_context_is_split(model, interpreted, protocol, steps):
     kernel = interpreted("mini-shallow", programs=2, protocol=protocol, split_positions=128, tile_rows=32)
     logits = check_logits(kernel, model("mini-shallow"), steps)
     Rule(model("mini-shallow"), random_ids(steps, 32)).check_logits(logits, start=steps - 6)
 
 
 @every_protocol
-def test_a_slow_program_changes_no_bit(model, interpreted, monkeypatch, protocol):
+def test_a_slow_cta_changes_no_bit(model, interpreted, monkeypatch, protocol):
     expected = check_logits(interpreted("mini-llama2", protocol=protocol), model("mini-llama2"), 2)
     monkeypatch.setattr(interpreter, "interpreter_entry", sabotage.one_slow_cta)
     assert torch.equal(check_logits(interpreted("mini-llama2", protocol=protocol), model("mini-llama2"), 2), expected)
 
 
 @every_protocol
-def test_the_same_check_fails_if_the_wait_is_broken(model, interpreted, monkeypatch, protocol):
+def test_a_slow_cta_breaks_the_logits_if_the_others_do_not_wait(model, interpreted, monkeypatch, protocol):
     monkeypatch.setattr(interpreter, "interpreter_entry", sabotage.one_slow_cta_and_no_wait)
     with pytest.raises(AssertionError):
         check_logits(interpreted("mini-llama2", protocol=protocol), model("mini-llama2"), 2)
@@ -117,7 +118,7 @@ def test_the_same_check_fails_if_the_wait_is_broken(model, interpreted, monkeypa
         ("tagged", signal.SIGKILL, "ended with status -9"),
     ],
 )
-def test_a_program_that_never_answers_is_an_error_and_the_next_request_works(
+def test_a_cta_that_never_answers_is_an_error_and_the_next_request_works(
     interpreted, monkeypatch, protocol, harm, error
 ):
     kernel = interpreted("mini-shallow", protocol=protocol)
@@ -130,7 +131,7 @@ def test_a_program_that_never_answers_is_an_error_and_the_next_request_works(
     assert list(kernel.decode([1, 2], Sampler(2))) == expected
 
 
-def test_yarn_keeps_the_rule(model, interpreted):
+def test_yarn_meets_the_accuracy_rule(model, interpreted):
     check_logits(interpreted("mini-yarn"), model("mini-yarn"), 4)
 
 
@@ -160,7 +161,7 @@ def test_the_engine_prefills_samples_stops_and_cancels(model, edited):
     folder, prompt = model("mini-shallow", torch.float16), random_ids(600, 32)
     engine = Engine(folder, device="cpu", backend="portable")
     assert (engine.backend, engine.config_source) == ("portable", "default")
-    greedy = engine.generate(prompt, 4).token_ids  # in three splits, each of several blocks
+    greedy = engine.generate(prompt, 4).token_ids  # three KV splits, each of several blocks
     Rule(folder, prompt + greedy).check_greedy(prompt, greedy)
 
     sampling = Sampler(5, 0.8, seed=2**63 + 5)
@@ -190,7 +191,7 @@ def test_a_script_exits_with_a_stream_open_and_needs_no_particular_environment(m
     assert (result.returncode, b"Traceback" in result.stderr) == (0, False), result.stderr
 
 
-def test_ctrl_c_ends_the_programs_and_the_next_request_works(interpreted):
+def test_ctrl_c_ends_the_ctas_and_the_next_request_works(interpreted):
     kernel = interpreted("mini-shallow")
     tokens, cta = kernel.decode([1], Sampler(8000)), process_id(kernel, 0)
     first = next(tokens)
