@@ -16,6 +16,7 @@ from kogtune.engine.sampling.sampler import Sampler
 from kogtune.probes.chiplets import find_chiplets
 from tests.support import laneformers, recorded, sabotage
 from tests.support.checkpoints import random_ids
+from tests.support.markers import slow_case
 from tests.support.rules import check_logits, rule_for
 
 
@@ -27,6 +28,7 @@ def interpreted(model, loaded):
     gc.collect()  # ends the CTAs' processes
 
 
+@pytest.mark.slow
 def test_the_laneformer_sample_matches(model, interpreted):
     rule = rule_for(model("lanes-sample"), laneformers.SAMPLE_TOKENS)
     rule.exact = laneformers.SAMPLE_LOGITS
@@ -40,7 +42,7 @@ def test_the_laneformer_sample_matches(model, interpreted):
         ("lanes-mini-own-head", 1, {"programs": 2, "tile_rows": 16, "protocol": "counter"}),
         ("lanes-mini-quiet-ffn", 2, {}),
         ("mini-split", 4, {}),
-        ("mini-split", 8, {}),
+        slow_case("mini-split", 8, {}),
     ],
 )
 def test_every_kind_of_lane_meets_the_accuracy_rule(model, interpreted, name, ranks, changes):

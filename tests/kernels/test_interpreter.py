@@ -19,9 +19,11 @@ from kogtune.engine.sampling.sampler import Sampler
 from kogtune.probes.chiplets import find_chiplets
 from tests.support import recorded, sabotage
 from tests.support.checkpoints import Rule, random_ids
+from tests.support.markers import slow_case
 from tests.support.rules import check_logits
 
-every_protocol = pytest.mark.parametrize("protocol", ["tagged", "counter"])
+PROTOCOLS = "tagged", "counter"
+every_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
 
 
 @pytest.fixture
@@ -35,8 +37,25 @@ def process_id(kernel, cta):
     return kernel._launcher._workers[cta]._child._process.pid
 
 
-@every_protocol
-@pytest.mark.parametrize("family", ["llama2", "llama3", "mistral", "qwen2", "qwen3", "ragged"])
+# `make test` runs each family with the protocol given here. `make test-full` runs it with the other one too.
+FAMILIES = {
+    "llama2": "tagged",
+    "llama3": "tagged",
+    "mistral": "counter",
+    "qwen2": "tagged",
+    "qwen3": "counter",
+    "ragged": "tagged",
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "protocol"),
+    [
+        pytest.param(family, protocol, marks=() if protocol == usual else pytest.mark.slow)
+        for family, usual in FAMILIES.items()
+        for protocol in PROTOCOLS
+    ],
+)
 def test_every_family_meets_the_accuracy_rule(model, interpreted, family, protocol):
     check_logits(interpreted(f"mini-{family}", protocol=protocol), model(f"mini-{family}"), 6)
 
@@ -89,7 +108,7 @@ def test_a_noisy_map_turns_placement_off_with_one_warning(model, interpreted, mo
 
 # Tags wrap at 255. A step of this model takes two exchange tags and one tag of the grid argmax, and only the tagged
 # protocol waits on the latter.
-@pytest.mark.parametrize(("protocol", "steps"), [("tagged", 258), ("counter", 130)])
+@pytest.mark.parametrize(("protocol", "steps"), [("tagged", 130), slow_case("tagged", 258), slow_case("counter", 130)])
 def test_tags_wrap_round_and_the_context_is_split(model, interpreted, protocol, steps):
     kernel = interpreted("mini-shallow", programs=2, protocol=protocol, split_positions=128, tile_rows=32)
     logits = check_logits(kernel, model("mini-shallow"), steps)
