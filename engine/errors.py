@@ -1,8 +1,8 @@
-"""The one error that callers are expected to meet."""
+"""The errors that callers are expected to handle."""
 
 
 class KogtuneError(Exception):
-    """An expected failure. Its message is one line that names the cause and, where there is one, the cure."""
+    """An expected failure. Its message is one line that names the cause and, where there is one, the fix."""
 
 
 class ContextError(KogtuneError):
@@ -10,5 +10,5 @@ class ContextError(KogtuneError):
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut to fit inside one of ours."""
+    """Return the first line of a library's error, to quote inside one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

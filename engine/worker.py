@@ -20,15 +20,18 @@ Result = TypeVar("Result")
 
 
 class Crashed(Exception):
-    """The work raised, or its process died."""
+    """The call raised, or its process died."""
 
 
 class Hung(Exception):
-    pass
+    """The call didn't return in time."""
 
 
 class Worker(Generic[Arguments, Result]):
-    """Calls `set_up()` in a child, then calls what that returned. After any failure, a new child takes over."""
+    """Calls `set_up()` in a child process, then runs calls on the function that it returned.
+
+    After any failure the child is killed, and the next call starts a new one.
+    """
 
     def __init__(self, set_up: Callable[[], Callable[Arguments, Result]]) -> None:
         self._set_up = set_up
@@ -36,19 +39,19 @@ class Worker(Generic[Arguments, Result]):
         self._closed = False
 
     def start(self) -> "_Child":
-        """Begin setting up, without waiting for it."""
+        """Start the child's set-up, without waiting for it."""
         if self._closed:
             raise KogtuneError("the worker was closed")
         self._child = self._child or _Child(self._set_up)
         return self._child
 
     def call(self, timeout_s: float, /, *arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
-        """The timeout starts once the child is set up. A failure to set up is no fault of the call's."""
+        """Run one call. The timeout starts after set-up, and a failed set-up raises KogtuneError, not `Crashed`."""
         self.submit(*arguments, **named)
         return self.result(timeout_s)
 
     def submit(self, *arguments: Arguments.args, **named: Arguments.kwargs) -> None:
-        """The first half of `call`."""
+        """Start a call without waiting for its result."""
         child = self.start()
         with self._stopping_on_failure():
             child.await_ready()
@@ -60,7 +63,7 @@ class Worker(Generic[Arguments, Result]):
         return result
 
     def fileno(self) -> int:
-        """Readable once `result` wouldn't wait."""
+        """Return a descriptor that is readable once the result is ready."""
         return self.start().connection.fileno()
 
     def stop(self) -> None:
@@ -69,7 +72,7 @@ class Worker(Generic[Arguments, Result]):
             child.kill()
 
     def close(self) -> None:
-        """Stop for good. Another thread may be inside `call`."""
+        """Kill the child, and refuse later calls. Another thread may be inside `call`."""
         self._closed = True
         self.stop()
 
@@ -88,7 +91,7 @@ class _Child:
         self._log = TemporaryFile()  # noqa: SIM115 (lives as long as the child)
         self._ready = False
         with theirs:
-            # In a process group of its own, Ctrl-C passes it by and a kill takes its compilers too.
+            # Its own process group shields it from Ctrl-C, and lets one kill reach its subprocesses too.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
@@ -125,12 +128,12 @@ class _Child:
                 raise Hung(f"no answer in {timeout_s:.0f} s")
             failure, result = self.connection.recv()
         except (EOFError, OSError):
-            raise Crashed(f"the process ended with status {self._process.wait()}{self._last_words()}") from None
+            raise Crashed(f"the process ended with status {self._process.wait()}{self._last_log_line()}") from None
         if failure:
             raise Crashed(failure)
         return result
 
-    def _last_words(self) -> str:
+    def _last_log_line(self) -> str:
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").strip().splitlines()
         return f": {lines[-1]}" if lines else ""

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Engine", "KogtuneError", "Reply", "Stream"]
 
-# Python in a clone's root finds this folder before an installed copy. There, the other four lie beside it.
+# Python in a clone's root imports this folder before an installed copy. There, the four subpackages are its siblings.
 _ROOT = Path(__file__).parent.parent
 if (_ROOT / "kernels" / "hopper").is_dir():
     __path__.append(str(_ROOT))

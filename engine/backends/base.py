@@ -1,4 +1,4 @@
-"""What every backend provides."""
+"""The interface that every backend implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
@@ -17,24 +17,24 @@ Config = TypeVar("Config")
 
 
 class Backend(ABC, Generic[Config]):
-    """Holds the weights and the cache, and serves one request at a time."""
+    """Holds the weights and the KV cache, and runs one request at a time. The static methods need no loaded model."""
 
     name: ClassVar[str]
-    runs_ahead: ClassVar[bool] = False  # it makes tokens whether or not they are read
+    runs_ahead: ClassVar[bool] = False  # it keeps decoding whether or not the host has read the tokens
     config_type: type[Config]
-    config: Config  # in use: the last one given, less any placement that had to be turned off
+    config: Config  # the config in use, without buffer placement if that had to be turned off
     cache_epoch = 0  # goes up whenever a new config replaces the KV cache with an empty one
-    mapping_ms = 0.0  # spent so far on finding which memory is near which chiplet
+    mapping_ms = 0.0  # time spent so far on mapping memory pages to chiplets
 
     @staticmethod
     @abstractmethod
     def version() -> str:
-        """Changes whenever a tuning may have gone stale."""
+        """Return the kernel version in this backend's tuning keys. It changes whenever the backend's code does."""
 
     @classmethod
     @abstractmethod
     def unsupported(cls, placement: Placement) -> str | None:
-        """Why no config can run this model here, or None if one can."""
+        """Return why no config can run this model on these devices, or None if one can."""
 
     @staticmethod
     @abstractmethod
@@ -43,26 +43,26 @@ class Backend(ABC, Generic[Config]):
     @staticmethod
     @abstractmethod
     def problem(config: Config, placement: Placement) -> str | None:
-        """Why this config can't run here, or None if it can."""
+        """Return why this config can't run here, or None if it can."""
 
     @staticmethod
     def within_limits(config: Config) -> tuple[Config, str | None]:
-        """Return a stored config as this process's environment lets it run, and what that changed, if anything."""
+        """Clamp a stored config to this process's environment. Return it, and a note of any change."""
         return config, None
 
     @staticmethod
     def compute_dtype(config: Config, spec: ModelSpec) -> DType:
-        """What the weights and the cache are held in."""
+        """Return the dtype of the weights and the KV cache under this config."""
         return spec.dtype
 
     @staticmethod
     def copied_bytes(spec: ModelSpec, device: Device) -> int:
-        """Memory for weights that any config holds more than once."""
+        """Return the bytes of weights that this backend holds twice."""
         return 0
 
     @classmethod
     def objection(cls, parameters: Parameters, placement: Placement) -> str | None:
-        """As `problem`, for a config as it is stored."""
+        """Like `problem`, but for a config's parameters as the store holds them."""
         try:
             config = cls.config_type(**parameters)
         except TypeError:
@@ -75,7 +75,7 @@ class Backend(ABC, Generic[Config]):
 
     @abstractmethod
     def __init__(self, placement: Placement, weights: Sequence[Weights]) -> None:
-        """`weights` has a shard for each of the placement's devices."""
+        """`weights` has one rank's weights for each of the placement's devices."""
 
     @abstractmethod
     def configure(self, config: Config) -> None:
@@ -83,21 +83,24 @@ class Backend(ABC, Generic[Config]):
 
     @abstractmethod
     def prefill(self, token_ids: Sequence[int], start: int = 0) -> None:
-        """The cache must hold every position before `start`. What it has past these tokens is spoiled."""
+        """Write these tokens' keys and values to the cache, from position `start`.
+
+        The cache must hold every earlier position. Its entries after these tokens may be overwritten.
+        """
 
     @abstractmethod
     def decode(self, prompt: Sequence[int], sampler: Sampler, cached: int = 0) -> Generator[int, None, None]:
-        """The reply's tokens as they are made, an end token included. Closing the generator cancels.
+        """Yield the reply's tokens as they are made, including an end token. Closing the generator cancels the rest.
 
-        The cache already holds the prompt's `cached` first tokens, which are not all of them.
+        The cache must already hold the first `cached` tokens of the prompt, which are fewer than all of them.
         """
 
     def warm_up(self) -> None:
-        """Do whatever is slow about the first prefill of each length. This spoils the cache."""
+        """Do the one-time work of the first prefill of each length. This overwrites the KV cache."""
 
     def abandon(self) -> None:
         """Stop the work under way as soon as possible, and make it raise. Another thread calls this at shutdown."""
 
     @abstractmethod
     def logits(self, token_ids: Sequence[int], prefilled: int = 0) -> Tensor:
-        """fp32 logits on the CPU, through the decode path, for each position after the `prefilled` first."""
+        """Return fp32 logits on the CPU for each position from `prefilled` on, computed by the decode path."""

@@ -1,4 +1,4 @@
-"""Compiles candidates side by side, into Triton's cache on disk. The workers need neither torch nor a GPU."""
+"""Compiles kernels in parallel processes, into Triton's disk cache. The processes need neither torch nor a GPU."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +23,7 @@ class CompilerPool:
         self._threads = ThreadPoolExecutor(count)
 
     def compile(self, builds: Sequence[Build]) -> list[str | None]:
-        """For each of at most `count` builds, why it doesn't compile, or None."""
+        """Compile up to `count` builds at once. Return each one's error, or None if it compiled."""
 
         def attempt(worker: Worker[[Build], None], build: Build) -> str | None:
             try:

@@ -1,4 +1,4 @@
-"""The portable kernel on a CPU: a process for each program, in Triton's interpreter, over shared memory."""
+"""Runs the portable kernel on a CPU, in Triton's interpreter. Each CTA is a process, and they share memory."""
 
 import os
 import weakref
@@ -28,7 +28,7 @@ class InterpreterLauncher(Launcher):
         self._running: list[Worker[..., None]] = []
         self._timeout_s = 0.0
         weakref.finalize(self, _stop, self._workers)
-        weakref.finalize(self, _stop, self._running)  # at exit, an open stream must find nothing to wait for
+        weakref.finalize(self, _stop, self._running)  # so that nothing waits for a killed CTA at exit
 
     def place(self, tensor: Tensor, device: torch.device) -> Tensor:
         span = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
@@ -45,17 +45,17 @@ class InterpreterLauncher(Launcher):
         return Skipped("the interpreter has no chiplets")
 
     def prepare(self, build: Build) -> None:
-        """All are ready before any starts, or the first would time out waiting for the last."""
-        programs = self._ranks * build.plan.grid_size
-        self._workers.extend(Worker(interpreter_entry) for _ in range(len(self._workers), programs))
-        for child in [worker.start() for worker in self._workers[:programs]]:
+        """Start every CTA's process and wait for all of them, or the first CTA would time out waiting for the last."""
+        ctas = self._ranks * build.plan.grid_size
+        self._workers.extend(Worker(interpreter_entry) for _ in range(len(self._workers), ctas))
+        for child in [worker.start() for worker in self._workers[:ctas]]:
             child.await_ready()
 
     def start(self, build: Build, arguments: Sequence[tuple[Any, ...]], timeout_ms: int) -> None:
-        self.prepare(build)  # replaces any that the last launch lost
+        self.prepare(build)  # replaces any process that the last launch killed
         self._timeout_s = timeout_ms / 1e3
-        programs = product(map(_addresses, arguments), range(build.plan.grid_size))
-        for worker, (addresses, cta) in zip(self._workers, programs, strict=False):
+        ctas = product(map(_addresses, arguments), range(build.plan.grid_size))
+        for worker, (addresses, cta) in zip(self._workers, ctas, strict=False):
             self._running.append(worker)
             worker.submit(build, addresses, cta)
 
@@ -66,13 +66,13 @@ class InterpreterLauncher(Launcher):
         return True
 
     def wait(self) -> None:
-        """Programs end together. Once none has for the length of the timeout, the rest are killed."""
+        """Wait for the CTAs, which normally end together. If none ends within the timeout, kill the rest."""
         try:
             while self._running and (finished := self._finished(self._timeout_s)):
                 self._running.remove(finished[0])
                 finished[0].result(timeout_s=0)
         except Crashed as error:
-            raise RuntimeError(f"a program's process failed: {error}") from None
+            raise RuntimeError(f"a CTA's process failed: {error}") from None
         finally:
             self.interrupt()
 
@@ -85,6 +85,7 @@ class InterpreterLauncher(Launcher):
 
 
 def _addresses(value: Any) -> Any:
+    """Replace each tensor in a launch's arguments with its address in shared memory."""
     if isinstance(value, Tensor):
         return SharedAddress(str(value.untyped_storage().filename), int(value.storage_offset()) * value.element_size())
     if isinstance(value, tuple):

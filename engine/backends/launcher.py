@@ -1,4 +1,4 @@
-"""Where a monokernel runs: on GPUs, or (in interpreting.py) in processes that stand for its programs."""
+"""Launches a monokernel on GPUs. interpreter.py has the same interface for a CPU."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -17,27 +17,27 @@ from kogtune.probes.gpu.harness import Gpu
 from kogtune.probes.identity import Device, has_watchdog
 from kogtune.probes.results import Skipped, attempt
 
-# The driver ends a kernel on a display's GPU after about 7 s. A step that fills such a card takes under 0.1 s.
+# The driver ends a kernel on a display's GPU after about 7 s. A step of any model that fits takes under 0.1 s.
 _STEPS_UNDER_A_WATCHDOG = 32
 
 
 class Launcher(ABC):
-    """Runs a launch for each shard, side by side, for one request at a time. A failure raises RuntimeError."""
+    """Runs one launch for each rank, all at once. A failure raises RuntimeError."""
 
     default_timeout_ms: ClassVar[int]
     max_steps = sys.maxsize  # in one launch
 
     @abstractmethod
     def place(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """The tensor, or a copy, where that device's kernel can reach it."""
+        """Return the tensor, or a copy of it, in memory that the device's kernel can reach."""
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | None) -> Tensor:
-        """Memory for the kernel. With no device it is the host's, which can use it while the kernel runs."""
+        """Allocate memory for the kernel. With no device, it is host memory that both sides can use during a launch."""
 
     @abstractmethod
     def map_pages(self, pages: Tensor) -> Chiplets | Skipped:
-        """Which chiplet each page of some aligned zeros is near."""
+        """Find the chiplet that each page is nearest to. `pages` must be page-aligned and zeroed."""
 
     def clock_step_ns(self) -> int:
         """Return the resolution of the timer that the kernel reads."""
@@ -45,11 +45,11 @@ class Launcher(ABC):
 
     @abstractmethod
     def prepare(self, build: Build) -> None:
-        """Do whatever is slow about a build's first launch."""
+        """Do the one-time work of a build's first launch."""
 
     @abstractmethod
     def start(self, build: Build, arguments: Sequence[tuple[Any, ...]], timeout_ms: int) -> None:
-        """`arguments` has each shard's."""
+        """Start the launches, and return without waiting. `arguments` has one tuple for each rank."""
 
     @abstractmethod
     def has_ended(self) -> bool: ...
@@ -59,7 +59,7 @@ class Launcher(ABC):
 
     @abstractmethod
     def interrupt(self) -> None:
-        """Spare the user the wait for a cancelled step to end, if that is long."""
+        """End a cancelled launch now, if its current step could take long."""
 
 
 class GpuLauncher(Launcher):
@@ -74,7 +74,7 @@ class GpuLauncher(Launcher):
         if any(map(has_watchdog, devices)):
             self.max_steps = _STEPS_UNDER_A_WATCHDOG
         for source, target in permutations(self._gpus, 2):
-            # A copy is what makes torch enable peer access. Where that is advertised and broken, NCCL would hang.
+            # A copy makes torch enable peer access. Check it, since NCCL hangs where peer access is broken.
             if torch.ones(1, device=source).to(target).item() != 1:
                 raise KogtuneError(f"a copy from {source} to {target} arrived damaged; check the host's IOMMU and ACS")
 
@@ -91,7 +91,10 @@ class GpuLauncher(Launcher):
         return max(map(clock.step_ns, self._gpus.values()))
 
     def prepare(self, build: Build) -> None:
-        """Loading a kernel may wait for those that are running, so it can't be left until some lanes have started."""
+        """Compile and load the kernel on every GPU.
+
+        Loading may wait for running kernels, so it would deadlock if some ranks had already started.
+        """
         loaded = {}
         for address in self._gpus:
             with torch.cuda.device(address):
@@ -105,7 +108,7 @@ class GpuLauncher(Launcher):
                 with torch.cuda.device(stream.device):
                     kernel(*rank_arguments, build, stream=stream.cuda_stream)
         finally:
-            # Streams share a few hardware queues, where an event could hold up a launch that its kernel waits for.
+            # Record only after all launches: streams share hardware queues, so an event could block a peer's launch.
             self._ends = [stream.record_event() for stream in streams]
 
     def has_ended(self) -> bool:
@@ -116,10 +119,13 @@ class GpuLauncher(Launcher):
             end.synchronize()
 
     def interrupt(self) -> None:
-        """A step takes milliseconds."""
+        """Do nothing, since a step on a GPU takes only milliseconds."""
 
     def _streams_when_all_are_ready(self) -> list[torch.cuda.Stream]:
-        """No lane may write to an inbox that is yet to be cleared, or time out on another's prefill."""
+        """Return a stream for each rank that waits for the earlier work of every GPU.
+
+        Otherwise a rank could write to a peer buffer that is yet to be cleared, or time out during another's prefill.
+        """
         current = [torch.cuda.current_stream(address) for address in self._gpus]
         for stream in self._side_streams:
             for earlier in current:

@@ -1,6 +1,6 @@
-"""What both monokernel backends do: prefill in torch, then one launch on each device for the whole reply.
+"""The host side of both monokernels: prefill in torch, then one launch on each device for the whole reply.
 
-On a GPU with a watchdog, the reply is split into short launches. Its tokens are the same.
+On a GPU with a watchdog, the reply is split into short launches, which give the same tokens.
 """
 
 import logging
@@ -69,7 +69,7 @@ class MonokernelBackend(Backend[KernelConfig]):
     @staticmethod
     @abstractmethod
     def wrong_device(device: Device) -> str | None:
-        """Why no model can run on this device, or None if one can."""
+        """Return why no model can run on this device, or None if one can."""
 
     @staticmethod
     @abstractmethod
@@ -94,7 +94,7 @@ class MonokernelBackend(Backend[KernelConfig]):
             self._warn_of_coarse_clock("the rehearsal's link delay", placement.rehearsal.link_us * 1e3)
 
     def configure(self, config: KernelConfig, far: bool = False) -> None:
-        """`far` has each program poll the wrong copy, which shows what placement is worth."""
+        """With `far`, each CTA polls another chiplet's copy of the buffers, to measure what placement gains."""
         if problem := self.problem(config, self._placement):
             raise KogtuneError(problem)
         if (build := self.build(config, self._placement)) not in self._bound:
@@ -138,7 +138,7 @@ class MonokernelBackend(Backend[KernelConfig]):
         return result
 
     def trace(self, prompt: Sequence[int], steps: int) -> Tensor:
-        """Decode with a build that times itself. Gives `[shards, programs, steps, phases, a phase's entry]`."""
+        """Decode with a build that times itself. Return `[ranks, CTAs, steps, phases, fields]`."""
         self._warn_of_coarse_clock("the trace's short phases", _SHORT_PHASE_NS)
         build = replace(self._build, traced=True)
         self._launcher.prepare(build)
@@ -155,7 +155,10 @@ class MonokernelBackend(Backend[KernelConfig]):
             log.warning("This GPU's timer moves in steps of %d ns, which is too coarse for %s.", step_ns, timed)
 
     def _workspaces_for(self, shape: RouteShape) -> list[Workspace] | Skipped:
-        """Configs share them where they can: a map is made once, and no config has better luck with its addresses."""
+        """Return each rank's workspace for this shape, allocating it on first use.
+
+        Configs share workspaces, so the chiplets are mapped once, and no config gains from luckier addresses.
+        """
         if shape not in self._workspaces:
             started = time.perf_counter()
             found = [Workspace.allocate(self._launcher, shape, rank.device) for rank in self._ranks]
@@ -201,31 +204,32 @@ class MonokernelBackend(Backend[KernelConfig]):
                 launcher.wait()
 
     def _peers(self) -> list[Peers]:
-        """For each shard, with every inbox empty."""
+        """Return each rank's `Peers` argument, with new, zeroed peer buffers."""
         sharding, rehearsal = self._placement.sharding, self._placement.rehearsal
         if sharding.lanes == 1:
             return [Peers((None,), None, first_lane=0, link_ns=0)]
         size = (self._build.peer_buffer.words,)
         buffers = tuple(self._launcher.empty(size, torch.int32, rank.device).zero_() for rank in self._ranks)
-        if rehearsal:  # what the first shard writes for another lands where that one's own words would
+        if rehearsal:  # the first rank's write to a peer lands where that peer's write to it would
             stride = sharding.local_lanes * self._build.peer_buffer.box_words
             mirrors = tuple(buffers[0][rank * stride :] for rank in range(sharding.ranks))
             return [Peers(mirrors, buffers[0], first_lane=0, link_ns=round(rehearsal.link_us * 1e3))]
         return [Peers(buffers, buffer, rank * sharding.local_lanes, link_ns=0) for rank, buffer in enumerate(buffers)]
 
     def _gave_up(self) -> KogtuneError:
+        """Return the error for a launch in which a wait timed out."""
         flags = [int(workspace.words[self._build.plan.buffers.abort]) for workspace in self._in_use]
         where = f" on XCD {max(flags) - 1}" if self._placement.device.is_amd else ""
         if len(flags) > 1:
-            where += f" in shard {', '.join(str(rank) for rank, flag in enumerate(flags) if flag)} of {len(flags)}"
+            where += f" in rank {', '.join(str(rank) for rank, flag in enumerate(flags) if flag)} of {len(flags)}"
         return KogtuneError(
-            f"the kernel gave up{where} after waiting {self._timeout_ms} ms for one of its programs; "
+            f"the kernel gave up{where} after waiting {self._timeout_ms} ms for one of its CTAs; "
             "try again, or raise KOGTUNE_WAIT_TIMEOUT_MS if the device is shared or under a debugger"
         )
 
 
 def gpu_builder(backend: type[Backend[Any]], placement: Placement) -> Callable[[Parameters], Build] | None:
-    """From a config to what must be compiled for it. None if nothing is compiled."""
+    """Return a function from a config's parameters to its kernel build, or None if this backend compiles nothing."""
     if placement.device.is_gpu and issubclass(backend, MonokernelBackend):
         return lambda parameters: backend.build(backend.config_type(**parameters), placement)
     return None

@@ -25,7 +25,7 @@ def machine_of(device: Device) -> Machine:
 
 
 def card_of(placement: Placement) -> Card:
-    """One lane's share."""
+    """Return the share of the device's resources that one lane may use."""
     if (unit := placement.device.unit) is None:
         return INTERPRETER_CARD
     return Card(placement.lane_units, unit.registers, unit.shared_bytes, machine_of(placement.device).warp_size)
@@ -33,7 +33,7 @@ def card_of(placement: Placement) -> Card:
 
 @cache
 def _ptxas_knows(capability: int) -> bool:
-    """It checks its options before it prints its version, so this takes milliseconds where compiling takes seconds."""
+    """Return whether ptxas supports this GPU. It validates its options before `--version`, so nothing is compiled."""
     command = [get_ptxas(capability).path, f"--gpu-name={sm_arch_from_capability(capability)}", "--version"]
     return subprocess.run(command, capture_output=True).returncode == 0
 
@@ -70,7 +70,7 @@ class PortableBackend(MonokernelBackend[PortableConfig]):
 
     @staticmethod
     def copied_bytes(spec: ModelSpec, device: Device) -> int:
-        """The interpreter's programs share a copy, in which the embedding and the head are apart."""
+        """The interpreter needs a copy of the weights in shared memory, with the embedding and the head untied."""
         return 0 if device.is_gpu else replace(spec, tied=False).weight_bytes
 
     @staticmethod

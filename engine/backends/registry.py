@@ -1,4 +1,4 @@
-"""Ways to decode, behind one interface."""
+"""The backends, by name."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from kogtune.engine.backends.monokernel import MonokernelBackend
 from kogtune.engine.backends.portable import PortableBackend
 from kogtune.engine.backends.torch_backend import TorchBackend
 
-# Fastest first, until tunings say otherwise.
+# In order of preference, unless tunings show that another is faster.
 MONOKERNELS: tuple[type[MonokernelBackend[Any]], ...] = HopperBackend, PortableBackend
 BACKENDS: dict[str, type[Backend[Any]]] = {backend.name: backend for backend in MONOKERNELS}
 BACKENDS[TorchBackend.name] = TorchBackend

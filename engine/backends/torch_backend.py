@@ -1,4 +1,4 @@
-"""The `torch` backend: the reference model, a token at a time. It runs anywhere."""
+"""The `torch` backend: the reference model, one token at a time. It runs on any device."""
 
 from collections.abc import Generator, Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ from kogtune.engine.reference.transformer import Transformer
 from kogtune.engine.sampling.sampler import Sampler
 from kogtune.probes.cpu import using_threads
 
-_DEFAULT_MAX_THREADS = 16  # one token's products are too small to share among many more
+_DEFAULT_MAX_THREADS = 16  # one token's GEMVs are too small to gain from more threads
 
 
 class TorchBackend(Backend[TorchConfig]):
@@ -71,7 +71,7 @@ class TorchBackend(Backend[TorchConfig]):
             raise KogtuneError(problem)
         self.config = config
         if (dtype := getattr(torch, config.compute_dtype)) != self._model.ranks[0].cache.keys.dtype:
-            # Widening is exact, and so is going back.
+            # Converting to float32 and back loses nothing.
             self._model = self._in_dtype([part.weights for part in self._model.ranks], dtype)
             self.cache_epoch += 1
 

@@ -1,4 +1,4 @@
-"""The memory through which a kernel's programs exchange words, and where its copies lie."""
+"""The workspace: the buffers through which CTAs exchange activations, and the placement of their copies."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -16,16 +16,17 @@ from kogtune.probes.results import Skipped
 class Workspace:
     words: Tensor
     near: Tensor | None = None  # the route table, if there are copies
-    far: Tensor | None = None  # the same with every program polling another chiplet's copy, for comparison
+    far: Tensor | None = None  # a table in which every CTA polls another chiplet's copy, for comparison
 
     @classmethod
     @torch.inference_mode(False)  # or it could be cleared only in that mode
     def allocate(cls, launcher: Launcher, shape: RouteShape, device: torch.device) -> Self | Skipped:
+        """Allocate the buffers with one copy near each chiplet, or return `Skipped` if chiplets cannot be mapped."""
         words = aligned(launcher.empty((shape.workspace_words + PAGE_WORDS,), torch.int32, device).zero_())
         if shape.copies == 1:
             return cls(words)
         if isinstance(found := launcher.map_pages(words), Skipped):
-            found = launcher.map_pages(words)  # the disturbance may have passed
+            found = launcher.map_pages(words)  # a second try, in case the timings were disturbed
         if isinstance(found, Skipped):
             return found
         if found.count != shape.copies:

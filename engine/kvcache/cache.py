@@ -1,4 +1,4 @@
-"""A shard's KV cache, with the RoPE angles of its positions."""
+"""One rank's KV cache, with the RoPE tables for its positions."""
 
 import math
 from collections.abc import Callable
@@ -31,7 +31,7 @@ class KVCache:
         device: torch.device,
         empty: Allocator | None,
     ) -> Self:
-        """`empty` makes the keys and the values, if they need memory of a special kind."""
+        """`empty` allocates the keys and values, for a backend that needs a special kind of memory."""
         shape = spec.dims.layers, spec.dims.kv_heads // sharding.ranks, capacity, spec.dims.head_dim
         keys, values = ((empty or _empty)(shape, dtype, device) for _ in "kv")
         angles = torch.arange(capacity, dtype=torch.float32, device=device)[:, None] * _frequencies(spec).to(device)
@@ -40,6 +40,7 @@ class KVCache:
 
 
 def bytes_per_position(spec: ModelSpec, value_bytes: int) -> int:
+    """Return the bytes of one position's keys, values and RoPE tables."""
     dims = spec.dims
     return (2 * dims.layers * dims.kv_heads * value_bytes + 4) * dims.head_dim
 
@@ -49,7 +50,7 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
 
 
 def _frequencies(spec: ModelSpec) -> Tensor:
-    """In fp32, as the models were trained: at long context, more precision would be a different angle."""
+    """Return RoPE's frequencies in fp32, as in training. More precision would give other angles at long context."""
     rope, head_dim = spec.rope, spec.dims.head_dim
     frequencies: Tensor = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
     if rope.band is None:
@@ -64,7 +65,7 @@ def _frequencies(spec: ModelSpec) -> Tensor:
 
 
 def _yarn_ramp(band: YarnBand, theta: float, head_dim: int) -> Tensor:
-    """How far each frequency is slowed, from 0 to 1. Unlike Llama 3's, it is linear in the frequency's index."""
+    """Return how much YaRN interpolates each frequency, from 0 to 1. The ramp is linear in the frequency's index."""
     first, last = (
         head_dim / 2 * math.log(band.trained_context / (2 * math.pi * turns), theta) for turns in (band.high, band.low)
     )

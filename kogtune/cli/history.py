@@ -13,7 +13,11 @@ if TYPE_CHECKING:
     from kogtune.engine.loader.target import Options, Target
 
 _with_context = click.option(
-    "--context", type=click.IntRange(min=1), default=1, metavar="N", help="Choose the context range that holds N tokens."
+    "--context",
+    type=click.IntRange(min=1),
+    default=1,
+    metavar="N",
+    help="Choose the context range that holds N tokens.",
 )
 
 

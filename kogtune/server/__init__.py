@@ -1,1 +1,1 @@
-"""`kogtune serve`: one engine behind OpenAI's protocol."""
+"""`kogtune serve`: one engine behind OpenAI's protocol. Start reading at app.py."""

@@ -50,7 +50,7 @@ def take_back(folder, model):
         return figures
 
     def is_kept_waiting():
-        """Another process's kernel is running if ours must wait for a time slice."""
+        """Detect another process's kernel by whether ours has to wait for a time slice."""
         started = time.perf_counter()
         speck.add_(1).item()
         return time.perf_counter() - started > 0.001
@@ -92,7 +92,7 @@ def idle(folder, model):
 
     with daemon("--model", model, "--trials", 1, "--metrics-port", 19465) as running:
         found = {"nothing_due": cost(running, "ok")}
-    # On a GPU this is a stranger, whom the daemon must keep asking after. On a CPU it is an engine that is loading.
+    # On a GPU this is an unknown process, which the daemon keeps polling. On a CPU it is an engine that is loading.
     holds = (
         "import torch; torch.zeros(1, device='cuda') if torch.cuda.is_available() else 0; print(flush=True); input()"
     )
@@ -118,7 +118,7 @@ def gpu_processes():
 
 
 def cycles(_folder, model):
-    """With no pause between them. An engine leaves a new note in each, and is busy in every other, so a job waits."""
+    """Run cycles with no pause. An engine writes a usage report in each, and is busy in every other, so a job waits."""
     process, store, found = psutil.Process(), Store(), {}
     report = usage_reports.UsageReport(
         model=model, uuids=("cpu",), backend="torch", dtype="bfloat16", max_context=64, spare_bytes=0, samples={}

@@ -39,7 +39,7 @@ class Grid:
         }
 
     def space(self, probes=PROBES):
-        """The tuner's own space, cut to the configs that were recorded."""
+        """Restrict the tuner's space to the configs that were recorded."""
         space, seen = hopper_space(self.placement, probes, self.context), set().union(*self.speeds)
         choices = {
             name: tuple(value for value in values if (name, value) in seen) for name, values in space.choices.items()
@@ -57,7 +57,7 @@ class Grid:
 
 
 def compare(grid, searches):
-    """For the seeded search and a random one: after each number of trials, how far each run falls short of the best."""
+    """Return how far the seeded and the random search fall short of the best, after each number of trials."""
     every = list(grid.speeds.values())
     seeded = [
         [trial.tokens_per_s for trial in grid.replay(Search(grid.space(), seed=seed), max(LENGTHS), batch=12)]

@@ -36,7 +36,7 @@ def summary(values):
 
 
 def streamed(served, prompt, max_tokens, **sampling):
-    """As the client sees them: milliseconds from before it connects to the first text, and tokens/s from there."""
+    """Return the client's milliseconds from connecting to the first text, and its tokens/s from there."""
     options = {"include_usage": True, "continuous_usage_stats": True}
     body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "stream": True, "stream_options": options}
     content, started = json.dumps(body | sampling).encode(), time.perf_counter()
@@ -57,7 +57,7 @@ def speed(model):
     with in_a_process(model, "--max-context", CONTEXT) as served:
 
         def one_round():
-            """Everything in turn, so that drift cancels."""
+            """Time each case once. Interleaving the cases cancels drift."""
             found = {"engine": engine.generate(fresh(32), NEW_TOKENS, ignore_end=True).tokens_per_s}
             for name, sampling in FILTERS.items():
                 found[f"http, {name}"] = streamed(served, fresh(32), NEW_TOKENS, **sampling)["tokens_per_s"]
@@ -78,10 +78,10 @@ def crowd(model):
         # No two prompts start alike, so that an answer is the same to the bit whatever came before it.
         prompts = ([number, *fresh(chance.randrange(1, 300))] for number in range(1, 25))
         sampling = ({"temperature": number % 2, "top_p": 0.9, "seed": number} for number in range(24))
-        people = Crowd(served, [{"prompt": it, "max_tokens": 12} | next(sampling) for it in prompts])
+        clients = Crowd(served, [{"prompt": it, "max_tokens": 12} | next(sampling) for it in prompts])
         process, found = psutil.Process(served.process.pid), []
         for start in range(0, 2000, 250):
-            kinds = people.run(range(start, start + 250))
+            kinds = clients.run(range(start, start + 250))
             served.until_admitted(0)
             figures = {"resident_mb": round(process.memory_info().rss / 1e6, 1), "open_files": process.num_fds()}
             found.append({"requests": start + 250, **figures, "gpu_mb": gpu_megabytes(), "kinds": kinds})

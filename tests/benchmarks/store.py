@@ -22,7 +22,7 @@ SHIPPED = bundle.read(bundle.SHIPPED)
 
 
 def tunings(count):
-    """The shipped ones, each copy for a model of its own."""
+    """Copy the shipped tunings, giving each copy its own model key."""
     for number in range(count):
         tuning = SHIPPED.tunings[number % len(SHIPPED.tunings)]
         model = json.dumps(json.loads(tuning.key.model) | {"vocab": 1000 + number})
@@ -30,7 +30,7 @@ def tunings(count):
 
 
 def trial_rows(tuning, chance):
-    """Each differs from the winner in one to three parameters, as a search's do."""
+    """Make trials that each differ from the winner in one to three parameters, as a search's do."""
     for _ in range(TRIALS_PER_KEY):
         changed = {name: chance.choice(CHOICES[name]) for name in chance.sample(list(CHOICES), chance.randint(1, 3))}
         speed = tuning.tokens_per_s * chance.uniform(0.7, 1)

@@ -1,3 +1,5 @@
+"""The accuracy rule for both monokernels, over model families and configs."""
+
 import pytest
 import torch
 
@@ -10,7 +12,7 @@ from tests.support.checkpoints import MODELS, Rule, random_ids
 pytestmark = pytest.mark.gpu
 
 FAMILIES = ["llama2", "llama3", "mistral", "qwen2", "qwen3", "tiny", "real"]
-LONG = 4300  # and so the exchange's number, which counts layers, wraps about 50 times
+LONG = 4300  # long enough for the tags, which count layers, to wrap about 50 times
 
 
 def vocab(name):
@@ -128,7 +130,7 @@ def test_every_kind_of_config(model, loaded, name, backend, changes):
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(map(str, value.values())),
 )
-def test_a_context_that_comes_through_the_ring_is_never_read_before_it_is_written(model, loaded, name, changes):
+def test_streamed_kv_is_never_read_before_it_is_written(model, loaded, name, changes):
     kernel, ids = loaded(model(name), "hopper", stream_positions=256, **changes), random_ids(1500, vocab(name))
     assert kernel._build.plan.streamed_splits
     [rank], results = kernel._ranks, []

@@ -1,3 +1,5 @@
+"""Cancelling, timeouts and memory errors in both monokernels."""
+
 import os
 import shutil
 import subprocess
@@ -47,7 +49,7 @@ def test_the_kernel_itself_stops_at_an_end_token(model, loaded, backend):
 
 @pytest.mark.parametrize("protocol", ["tagged", "counter"])
 @pytest.mark.parametrize("name", ["tiny", "wide"])
-def test_a_program_that_never_answers_is_an_error_and_the_next_request_works(
+def test_a_cta_that_never_answers_is_an_error_and_the_next_request_works(
     model, loaded, backend, monkeypatch, name, protocol
 ):
     kernel = loaded(model(name), backend, protocol=protocol)
@@ -81,7 +83,7 @@ import sys
 from kogtune import Engine
 for folder in sys.argv[2:]:
     engine = Engine(folder, backend=sys.argv[1], max_context=263)
-    assert len(engine.generate([1] * 250, 20, temperature=1.0).token_ids) == 13  # into splits, and to the cache's end
+    assert len(engine.generate([1] * 250, 20, temperature=1.0).token_ids) == 13  # into split-KV, and to the cache's end
     assert len(engine.generate([1], 2, 1.0, top_k=9, top_p=0.5, ignore_end=True).token_ids) == 2
     assert engine.logits([1, 2]).isfinite().all()
 """

@@ -21,7 +21,7 @@ SOAK = 10_240
 
 @pytest.fixture(params=["one card", "a card each"])
 def spread(request):
-    """`spread(count)` names a device for each shard."""
+    """`spread(count)` names a device for each rank."""
 
     def devices(count):
         if request.param == "one card":
@@ -40,7 +40,7 @@ def replace_launch(monkeypatch, kernel, rank, launch):
 
 
 def slow_down(monkeypatch, kernel, rank):
-    """That shard sleeps after each failed poll for as long as several phases take."""
+    """Make that rank sleep after each failed poll, for as long as several phases take."""
     slow = replace(kernel._build, config=replace(kernel.config, backoff_ns=8000))
     with torch.cuda.device(kernel._ranks[rank].device):
         replace_launch(monkeypatch, kernel, rank, slow.compile()[slow.plan.grid_size, 1, 1])
@@ -110,7 +110,7 @@ def test_a_dead_lane_ends_them_all_and_the_next_request_works(model, loaded, mon
     with monkeypatch.context() as patch:
         patch.setattr(kernel, "_timeout_ms", 300)
         replace_launch(patch, kernel, dead, lambda *arguments, stream: None)
-        with pytest.raises(KogtuneError, match=f"gave up in shard {1 - dead} of 2"):
+        with pytest.raises(KogtuneError, match=f"gave up in rank {1 - dead} of 2"):
             next(kernel.decode([1, 2], Sampler(5000)))
     assert list(kernel.decode([1, 2], Sampler(20))) == expected
 
@@ -126,7 +126,7 @@ def test_cancelling_ends_every_lane(model, backend, spread):
 
 
 @pytest.mark.parametrize(("name", "gpus"), [("lanes-eight", 8), ("lanes-eight-early", 4), ("split-llama", 8)])
-def test_a_rehearsal_does_the_first_shards_real_work(model, backend, name, gpus):
+def test_a_rehearsal_does_the_first_ranks_real_work(model, backend, name, gpus):
     target, ids = resolve(Options(model(name), backend=backend, rehearsal=Rehearsal(gpus, 2.0))), random_ids(80, 64)
     kernel, weights = target.load()
     kernel.configure(kernel.default_config(target.placement))

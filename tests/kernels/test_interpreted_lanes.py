@@ -86,7 +86,7 @@ def test_lanes_sample_the_same_token_and_all_time_out_if_one_stops(model, interp
     with monkeypatch.context() as patch:
         patch.setattr(kernel, "_timeout_ms", 300)
         os.kill(kernel._launcher._workers[1]._child._process.pid, signal.SIGSTOP)
-        with pytest.raises(KogtuneError, match="gave up in shard 0 of 2 after waiting 300 ms"):
+        with pytest.raises(KogtuneError, match="gave up in rank 0 of 2 after waiting 300 ms"):
             next(kernel.decode(prompt, Sampler(5000)))
     assert next(kernel.decode(prompt, sampling)) == reply[0]
 

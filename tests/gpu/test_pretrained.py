@@ -1,0 +1,44 @@
+"""The whole of SmolLM2-135M-Instruct on a GPU, with real text. It skips unless the checkpoint's files are on disk."""
+
+import os
+from pathlib import Path
+
+import pytest
+from huggingface_hub import try_to_load_from_cache
+
+from kogtune import Engine
+from tests.support.checkpoints import SMOLLM2, SMOLLM2_FILES, Rule
+
+pytestmark = pytest.mark.gpu
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+STORY = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
+
+
+@pytest.fixture
+def engine(folder, backend):
+    return Engine(folder, backend=backend)
+
+
+@pytest.fixture(scope="module")
+def folder():
+    """Return the folder in KOGTUNE_TEST_SMOLLM2, or else the one in Hugging Face's cache. Nothing is downloaded."""
+    cached = try_to_load_from_cache(SMOLLM2, "config.json")
+    found = os.environ.get("KOGTUNE_TEST_SMOLLM2") or (isinstance(cached, str) and Path(cached).parent)
+    if not found or not all(Path(found, name).is_file() for name in SMOLLM2_FILES):
+        pytest.skip(f"needs the files of {SMOLLM2}")
+    return Path(found)
+
+
+def test_it_answers_a_question_and_stops(engine):
+    reply = engine.generate(QUESTION)
+    assert ("Paris" in reply.text, reply.finish_reason) == (True, "stop")
+
+
+def test_all_30_layers_keep_the_accuracy_rule_through_a_long_reply(engine, folder):
+    assert engine._core.target.placement.spec.dims.layers == 30
+    prompt = engine._core.target.tokenizer.encode_chat(STORY)
+    reply = engine.generate(STORY, 600, ignore_end=True).token_ids  # past split-KV and streamed KV
+    rule = Rule(folder, prompt + reply, "cuda")
+    rule.check_greedy(prompt, reply)
+    rule.check_logits(engine.logits(prompt + reply))
