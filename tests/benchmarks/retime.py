@@ -19,7 +19,7 @@ from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.parallel.devices import find_device
 from kogtune.tuner.confirm import time_interleaved
 from kogtune.tuner.trial import TrialRunner
-from kogtune.tuner.tune import _workload
+from kogtune.tuner.tune import workload_for
 from tests.benchmarks.decode import free_memory
 
 
@@ -44,7 +44,7 @@ def compile_in_parallel(tunings):
 
 def retimed(tuning):
     target, configs = target_of(tuning), configs_of(tuning)
-    runner = TrialRunner(target.options, _workload(target, tuning.context))
+    runner = TrialRunner(target.options, workload_for(target, tuning.context))
 
     def run(config):
         if (trial := runner(config, runs=1)).outcome != "ok":
