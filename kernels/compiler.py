@@ -89,9 +89,14 @@ def compile_for(
 def compile_for_hopper(
     kernel: triton.JITFunction, signature: Mapping[str, Any], warps: int, evict_first: bool = False, **options: Any
 ) -> CompiledKernel:
-    """The `Constants` in `signature` must determine `evict_first`, which Triton's cache doesn't see."""
+    """Compile a Gluon kernel for sm_90. At its launch, pass a tuple of TMA descriptors as separate arguments.
+
+    Triton's cache doesn't see `evict_first`, so the `Constants` in `signature` must determine it.
+    """
     with editing_ptx(evict_first):
-        return compile_for(_HOPPER, kernel, signature, warps, **options)
+        compiled = compile_for(_HOPPER, kernel, signature, warps, **options)
+    compiled.src.signature = dict(_unpack_descriptors(compiled.src.signature))
+    return compiled
 
 
 @contextmanager
@@ -126,6 +131,15 @@ def _without_range_analysis() -> Iterator[None]:
             yield
         finally:
             passes.add_fold_true_cmpi = fold
+
+
+def _unpack_descriptors(types: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Give each descriptor in a tuple an entry of its own. Triton's compiler looks inside tuples; its launcher doesn't."""
+    for name, entry in types.items():
+        if isinstance(entry, tuple) and str(entry[0]).startswith("tensordesc"):
+            yield from ((f"{name}.{index}", descriptor) for index, descriptor in enumerate(entry))
+        else:
+            yield name, entry
 
 
 def _pointer_paths(types: tuple[Any, ...]) -> Iterator[tuple[int, ...]]:

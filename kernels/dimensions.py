@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-# Rows of weights are stored zero-padded to a multiple of this, so that any width can be bulk-copied.
-ROW_ALIGNMENT = 64
+from kogtune.kernels.layer import LayerSpec, Matrix, describe_layer
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -18,30 +17,6 @@ def round_up(count: int, multiple: int) -> int:
 def power_of_two_above(count: int) -> int:
     """The least power of two that is at least `count`."""
     return 1 << (count - 1).bit_length()
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """One weight matrix of a layer, row-major: `parts` blocks of `[outputs, width]`, one above the other."""
-
-    outputs: int
-    width: int
-    parts: int = 1  # 2 for gate and up, whose rows meet in one output
-    normed: bool = False  # its input passes through RMSNorm
-    biased: bool = False
-    prescaled: bool = False  # of that RMSNorm, only the gain is left to apply
-
-    @property
-    def rows(self) -> int:
-        return self.parts * self.outputs
-
-    @property
-    def padded_width(self) -> int:
-        return round_up(self.width, ROW_ALIGNMENT)
-
-    @property
-    def parameters(self) -> int:
-        return self.rows * (self.width + self.biased) + self.width * self.normed
 
 
 @dataclass(frozen=True)
@@ -78,26 +53,13 @@ class Dimensions:
         return self.heads // self.kv_heads
 
     @property
-    def qkv(self) -> Matrix:
-        outputs = (self.heads + 2 * self.kv_heads) * self.head_dim
-        return Matrix(outputs, self.hidden, normed=True, biased=self.qkv_bias)
-
-    @property
-    def out(self) -> Matrix:
-        return Matrix(self.hidden, self.heads * self.head_dim, biased=self.out_bias)
-
-    @property
-    def gate_up(self) -> Matrix:
-        return Matrix(self.ffn, self.hidden, parts=2, normed=True, biased=self.ffn_bias)
-
-    @property
-    def down(self) -> Matrix:
-        return Matrix(self.hidden, self.ffn, biased=self.ffn_bias)
+    def layer(self) -> LayerSpec:
+        return describe_layer(self)
 
     @property
     def head(self) -> Matrix:
         prescaled = self.delay is not None and self.delay.head == "mean of norms"
-        return Matrix(self.vocab, self.hidden, normed=True, prescaled=prescaled)
+        return Matrix(self.vocab, self.hidden, normed=True, prescaled=prescaled, name="head")
 
     @property
     def merges_lanes(self) -> bool:
@@ -107,7 +69,7 @@ class Dimensions:
     @property
     def matrices(self) -> tuple[Matrix, ...]:
         """A layer's four in the order of their use, then the head."""
-        return self.qkv, self.out, self.gate_up, self.down, self.head
+        return *self.layer.matrices, self.head
 
     @property
     def windowed(self) -> bool:
@@ -116,8 +78,8 @@ class Dimensions:
     @property
     def streamed_parameters(self) -> int:
         """The weights that each token reads: all but the embedding table."""
-        *layer, head = (matrix.parameters for matrix in self.matrices)
-        return self.layers * (sum(layer) + 2 * self.head_dim * self.qk_norm) + head
+        per_layer = sum(matrix.parameters for matrix in self.layer.matrices) + 2 * self.head_dim * self.qk_norm
+        return self.layers * per_layer + self.head.parameters
 
     def cached_values(self, context: int) -> int:
         """The K and V entries that a token reads when `context` positions are in play."""

@@ -8,12 +8,13 @@ neighbouring addresses. The bands that a program is dealt are its *slots*.
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from types import SimpleNamespace
 
 import triton
 import triton.language as tl
 
-from kogtune.kernels.dimensions import Dimensions, Matrix, ceil_div, power_of_two_above, round_up
+from kogtune.kernels.dimensions import Dimensions, ceil_div, power_of_two_above, round_up
+from kogtune.kernels.layer import Matrix, Op
 from kogtune.kernels.sharding import ShardingPlan
 
 GROUP_BLOCKS = tl.constexpr(32)  # slots whose results a program holds at once
@@ -29,23 +30,6 @@ _TILES_PER_WAIT = 2  # about what each further run of columns costs in polls
 _NARROWEST_FOLDED = 256  # 16 bytes for each thread of a warp
 
 
-class Buffers(NamedTuple):
-    """Offsets into a lane's part of the workspace, in 32-bit words."""
-
-    abort: int  # set once by any wait that times out; a launch's lanes all use the first lane's
-    counter: int
-    layer_input: int
-    qkv: int
-    partials: int  # attention's splits, before they are merged
-    attended: int
-    ffn_input: int
-    activations: int
-    candidates: int
-    residual: int  # at full precision; each word is private to the program that owns its row
-    reductions: int
-    end: int
-
-
 @dataclass(frozen=True, kw_only=True)
 class Tiled(Matrix):
     """A matrix as it is dealt."""
@@ -53,6 +37,7 @@ class Tiled(Matrix):
     tile_rows: int
     tile_width: int
     ctas: int
+    index: int = 0  # in `Dimensions.matrices`, and so in the launch's tuples of weights
 
     @property
     def bands(self) -> int:
@@ -63,6 +48,18 @@ class Tiled(Matrix):
         """The most tiles that one program takes, and the waits for their inputs."""
         slots = ceil_div(self.bands, self.ctas) * self.parts
         return (slots + _TILES_PER_WAIT) * ceil_div(self.width, self.tile_width)
+
+
+@dataclass(frozen=True)
+class PlannedPhase:
+    """A phase of the layer as device code needs it: with its matrix tiled, and its buffers as workspace offsets."""
+
+    name: str
+    op: Op
+    module: int  # 0 for the mixer, 1 for the FFN
+    reads: int
+    writes: int
+    matrix: Tiled | None
 
 
 @dataclass(frozen=True)
@@ -83,29 +80,45 @@ class Plan:
         return self.ctas * self.sharding.local_lanes
 
     @cached_property
-    def qkv(self) -> Tiled:
-        return self._tiled(self.dims.qkv)[0]
+    def matrices(self) -> tuple[Tiled, ...]:
+        """Every matrix of `Dimensions.matrices`, tiled.
+
+        Those that add to the residual share a tile shape, so that the same CTA owns a row of the residual throughout.
+        """
+        adding = [phase.matrix for phase in self.dims.layer.phases if phase.matrix and phase.op == "add"]
+        return tuple(
+            self._tiled(matrix, self._cheapest_fold(adding if matrix in adding else [matrix]))
+            for matrix in self.dims.matrices
+        )
 
     @cached_property
-    def out(self) -> Tiled:
-        """Its tiles are `down`'s, so that one program owns a row of the residual throughout."""
-        return self._tiled(self.dims.out, self.dims.down)[0]
-
-    @cached_property
-    def gate_up(self) -> Tiled:
-        return self._tiled(self.dims.gate_up)[0]
-
-    @cached_property
-    def down(self) -> Tiled:
-        return self._tiled(self.dims.down, self.dims.out)[0]
-
-    @cached_property
-    def head(self) -> Tiled:
-        return self._tiled(self.dims.head)[0]
+    def phases(self) -> tuple[PlannedPhase, ...]:
+        at, tiled = vars(self.buffers), {matrix.name: matrix for matrix in self.matrices}
+        return tuple(
+            PlannedPhase(
+                phase.name,
+                phase.op,
+                module,
+                reads=at[phase.reads.name],
+                writes=at[phase.writes.name],
+                matrix=tiled[phase.matrix.name] if phase.matrix else None,
+            )
+            for module, phases in enumerate(self.dims.layer.modules)
+            for phase in phases
+        )
 
     @property
-    def matrices(self) -> tuple[Tiled, ...]:
-        return self.qkv, self.out, self.gate_up, self.down, self.head
+    def attention(self) -> PlannedPhase:
+        return next(phase for phase in self.phases if phase.op == "attend")
+
+    @property
+    def residual(self) -> Tiled:
+        """A matrix that adds to the residual. Its tiling says which CTA owns each row of the residual."""
+        return next(phase.matrix for phase in self.phases if phase.matrix and phase.op == "add")
+
+    @property
+    def head(self) -> Tiled:
+        return self.matrices[-1]
 
     @property
     def is_folded(self) -> bool:
@@ -167,33 +180,31 @@ class Plan:
         return self.dims.head_dim + GROUP_WORDS
 
     @cached_property
-    def buffers(self) -> Buffers:
-        dims = self.dims
-        sizes = Buffers(
-            abort=1,
-            counter=1,
-            layer_input=dims.hidden,
-            qkv=dims.qkv.outputs,
-            partials=dims.heads * self.most_splits * self.partial_words,
-            attended=dims.out.width,
-            ffn_input=dims.hidden,
-            activations=dims.ffn,
-            candidates=2 * self.ctas * GROUP_WORDS,
-            residual=dims.hidden,
-            reductions=2 * self.ctas * REDUCE_WORDS.value,
-            end=0,
-        )
-        padded = (round_up(size, BUFFER_ALIGNMENT_WORDS) for size in sizes[:-1])
-        return Buffers(*accumulate(padded, initial=0))
+    def buffers(self) -> SimpleNamespace:
+        """The offset of each buffer in a lane's part of the workspace, in 32-bit words. `end` is the part's size."""
+        sizes = {
+            "abort": 1,  # set by any wait that times out; all lanes of a launch use the first lane's
+            "counter": 1,  # the grid barrier of the `counter` protocol
+        }
+        for phase in self.dims.layer.phases:
+            sizes[phase.reads.name] = phase.reads.width
+            if phase.op == "attend":  # the split-KV results, before they are merged
+                sizes["partials"] = self.dims.heads * self.most_splits * self.partial_words
+        sizes |= {
+            "candidates": 2 * self.ctas * GROUP_WORDS,  # for the grid argmax
+            "residual": self.dims.hidden,  # in full fp32; each word is private to the CTA that owns its row
+            "reductions": 2 * self.ctas * REDUCE_WORDS.value,  # for the grid reduce
+        }
+        offsets = accumulate((round_up(size, BUFFER_ALIGNMENT_WORDS) for size in sizes.values()), initial=0)
+        return SimpleNamespace(**dict(zip([*sizes, "end"], offsets, strict=True)))
 
-    def _tiled(self, *matrices: Matrix) -> list[Tiled]:
+    def _cheapest_fold(self, matrices: list[Matrix]) -> int:
         folds = [fold for fold in _FOLDS if fold == 1 or (self.fold and self.tile_width // fold >= _NARROWEST_FOLDED)]
-        ways = ([self._folded(matrix, fold) for matrix in matrices] for fold in folds)
-        return min(ways, key=lambda way: sum(matrix.cost for matrix in way))
+        return min(folds, key=lambda fold: sum(self._tiled(matrix, fold).cost for matrix in matrices))
 
-    def _folded(self, matrix: Matrix, fold: int) -> Tiled:
-        rows, width = self.tile_rows * fold, self.tile_width // fold
-        return Tiled(**asdict(matrix), tile_rows=rows, tile_width=width, ctas=self.ctas)
+    def _tiled(self, matrix: Matrix, fold: int) -> Tiled:
+        rows, width, index = self.tile_rows * fold, self.tile_width // fold, self.dims.matrices.index(matrix)
+        return Tiled(**asdict(matrix), tile_rows=rows, tile_width=width, ctas=self.ctas, index=index)
 
 
 @triton.jit

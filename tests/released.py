@@ -150,7 +150,7 @@ def declared_names():
         ],
         "shapes": list(SHAPES),
         "outcomes and origins": [*get_args(Outcome), *get_args(Origin)],
-        "trace phases": list(phases(1)),
+        "trace phases": list(phases(read_spec(SHAPES["smollm2-135m"]).with_layers(1).dims)),
         "lock offsets": [f"{sign.name}={sign.value}" for sign in LockKind],
     }
 

@@ -1,7 +1,7 @@
 """What one shard's launches are given: its weights and cache as the kernel takes them, and each request."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ class RankArguments:
     def __init__(self, launcher: Launcher, rank: RankModel) -> None:
         self._launcher, self._sharding, cache = launcher, rank.weights.sharding, rank.cache
         self.device = cache.keys.device
-        self.model = Model(*(self._place(field) if isinstance(field, Tensor) else field for field in _model(rank)))
+        self.model = Model(*map(self._place_all, _model(rank)))
         self.cache = Cache(cache.keys, cache.values, self._place(cache.cos), self._place(cache.sin), len(cache.cos))
         self._step_logits = self.empty_logits(1)  # for the filters
 
@@ -61,27 +61,25 @@ class RankArguments:
             trace=records.trace,
         )
 
+    def _place_all(self, field: Any) -> Any:
+        """Place every tensor in a field of `Model`, which may also be a tuple, a number or None."""
+        if isinstance(field, tuple):
+            return tuple(map(self._place_all, field))
+        return self._place(field) if isinstance(field, Tensor) else field
+
     def _place(self, tensor: Tensor) -> Tensor:
         return self._launcher.place(tensor, self.device)
 
 
 def _model(rank: RankModel) -> Model:
     weights = rank.weights
+    projections = weights.projections.values()
     return Model(
-        qkv=weights.qkv.padded,
-        out=weights.out.padded,
-        gate_up=weights.gate_up.padded,
-        down=weights.down.padded,
-        head=weights.head.padded,
+        weights=tuple(projection.padded for projection in projections),
         embedding=weights.embedding,
-        qkv_norm_weight=weights.qkv.norm_weight,
-        gate_up_norm_weight=weights.gate_up.norm_weight,
-        head_norm_weight=weights.head.norm_weight,
+        norm_weights=tuple(projection.norm_weight for projection in projections),
         qk_norm_weight=weights.qk_norm_weight,
-        qkv_bias=weights.qkv.bias,
-        out_bias=weights.out.bias,
-        gate_up_bias=weights.gate_up.bias,
-        down_bias=weights.down.bias,
+        biases=tuple(projection.bias for projection in projections),
         windows=torch.tensor(weights.sharding.whole.windows, dtype=torch.int32),
         norm_eps=rank.norm_eps,
     )

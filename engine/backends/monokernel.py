@@ -142,7 +142,7 @@ class MonokernelBackend(Backend[KernelConfig]):
         self._warn_of_coarse_clock("the trace's short phases", _SHORT_PHASE_NS)
         build = replace(self._build, traced=True)
         self._launcher.prepare(build)
-        shape = build.plan.grid_size, steps, len(phases(build.plan.dims.layers)), ENTRY_FIELDS.value
+        shape = build.plan.grid_size, steps, len(phases(build.plan.dims)), ENTRY_FIELDS.value
         traces = [self._launcher.empty(shape, torch.int64, rank.device).zero_() for rank in self._ranks]
         self.prefill(prompt[:-1])
         for _ in self._run(build, prompt[-1:], len(prompt) - 1, Sampler(steps), [Records(trace=it) for it in traces]):

@@ -51,19 +51,27 @@ def _ordinary_layer(weights: Weights, layer: int, prefix: str) -> Iterator[Weigh
             for (part, rows), view in zip(parts.items(), torch.split(stacked, sizes), strict=True):
                 yield _share(f"{prefix}{part}.{kind}", view, rank, 0, rows)
 
-    def by_columns(projection: Projection, part: str, columns: int) -> Iterator[WeightSlice]:
+    def by_columns(projection: Projection, parts: dict[str, int]) -> Iterator[WeightSlice]:
+        [(part, columns)] = parts.items()
         yield _share(f"{prefix}{part}.weight", projection.weight(layer)[0], rank, 1, columns)
         if projection.bias is not None:  # it must be added once, so all of it falls to the first shard
             yield _share(f"{prefix}{part}.bias", projection.bias[layer], rank, 0, dims.hidden)
 
-    yield from by_rows(
-        weights.qkv, {"self_attn.q_proj": q_rows, "self_attn.k_proj": kv_rows, "self_attn.v_proj": kv_rows}
-    )
-    yield from _norm_weight(f"{prefix}input_layernorm", weights.qkv, layer)
-    yield from by_columns(weights.out, "self_attn.o_proj", q_rows)
-    yield from by_rows(weights.gate_up, {"mlp.gate_proj": dims.ffn, "mlp.up_proj": dims.ffn})
-    yield from _norm_weight(f"{prefix}post_attention_layernorm", weights.gate_up, layer)
-    yield from by_columns(weights.down, "mlp.down_proj", dims.ffn)
+    # What a checkpoint calls each matrix: its parts with their lengths along the cut, and the norm before it.
+    stored = {
+        "qkv": (
+            {"self_attn.q_proj": q_rows, "self_attn.k_proj": kv_rows, "self_attn.v_proj": kv_rows},
+            "input_layernorm",
+        ),
+        "out": ({"self_attn.o_proj": q_rows}, None),
+        "gate_up": ({"mlp.gate_proj": dims.ffn, "mlp.up_proj": dims.ffn}, "post_attention_layernorm"),
+        "down": ({"mlp.down_proj": dims.ffn}, None),
+    }
+    for phase in dims.layer.phases:
+        if phase.matrix:
+            projection, (parts, norm) = weights.projections[phase.matrix.name], stored[phase.matrix.name]
+            yield from (by_columns if phase.op == "add" else by_rows)(projection, parts)
+            yield from _norm_weight(f"{prefix}{norm}", projection, layer)
     if weights.qk_norm_weight is not None:
         yield _whole(f"{prefix}self_attn.q_norm.weight", weights.qk_norm_weight[layer, 0])
         yield _whole(f"{prefix}self_attn.k_norm.weight", weights.qk_norm_weight[layer, 1])
@@ -71,24 +79,24 @@ def _ordinary_layer(weights: Weights, layer: int, prefix: str) -> Iterator[Weigh
 
 def _laneformer_layer(weights: Weights, layer: int, prefix: str) -> Iterator[WeightSlice]:
     """Its matrices are stored as `[lanes, outputs, width]`."""
-    lane = weights.sharding.lane
+    lane, projections = weights.sharding.lane, weights.projections
     rows = [heads * lane.head_dim for heads in (lane.heads, lane.kv_heads, lane.kv_heads)]
-    q, k, v = torch.split(weights.qkv.weight(layer), rows, 1)
-    gate, up = weights.gate_up.weight(layer).chunk(2, 1)
+    q, k, v = torch.split(projections["qkv"].weight(layer), rows, 1)
+    gate, up = projections["gate_up"].weight(layer).chunk(2, 1)
     # Its RoPE turns adjacent pairs and ours turns halves. Scores don't change if queries and keys are reordered alike.
     for name, view in {"wq": q, "wk": k}.items():
         weight_slice = _by_lane(f"{prefix}attention.{name}.weight", view, weights)
         yield replace(weight_slice, view=torch.unflatten(view, 1, (-1, 2, lane.head_dim // 2)).swapaxes(2, 3))
     views = {
         "attention.wv": v,
-        "attention.wo": weights.out.weight(layer),
+        "attention.wo": projections["out"].weight(layer),
         "feed_forward.w1": gate,
         "feed_forward.w3": up,
-        "feed_forward.w2": weights.down.weight(layer),
+        "feed_forward.w2": projections["down"].weight(layer),
     }
     yield from (_by_lane(f"{prefix}{name}.weight", view, weights) for name, view in views.items())
-    yield from _norm_weight(f"{prefix}attention_norm", weights.qkv, layer)
-    yield from _norm_weight(f"{prefix}ffn_norm", weights.gate_up, layer)
+    yield from _norm_weight(f"{prefix}attention_norm", projections["qkv"], layer)
+    yield from _norm_weight(f"{prefix}ffn_norm", projections["gate_up"], layer)
 
 
 def _share(name: str, view: Tensor, rank: int, axis: int, length: int) -> WeightSlice:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kogtune.engine.model.spec import ModelSpec
-from kogtune.kernels.dimensions import Matrix
+from kogtune.kernels.layer import Matrix
 from kogtune.kernels.sharding import ShardingPlan
 
 
@@ -51,11 +51,7 @@ class Projection:
 class Weights:
     sharding: ShardingPlan
     rank: int
-    qkv: Projection
-    out: Projection
-    gate_up: Projection
-    down: Projection
-    head: Projection  # of one layer
+    projections: dict[str, Projection]  # by matrix name, in the order of `Dimensions.matrices`
     untied_embedding: Tensor | None  # shaped as the head's `padded`
     qk_norm_weight: Tensor | None  # [layers, 2, head_dim]
 
@@ -64,17 +60,19 @@ class Weights:
         dims, lanes = sharding.lane, sharding.local_lanes
         like = torch.empty(0, dtype=getattr(torch, spec.dtype), device=device)
         head = Projection.allocate(dims.head, 1, lanes, like)
+        in_layers = [Projection.allocate(matrix, dims.layers, lanes, like) for matrix in dims.layer.matrices]
         return cls(
             sharding,
             rank,
-            qkv=Projection.allocate(dims.qkv, dims.layers, lanes, like),
-            out=Projection.allocate(dims.out, dims.layers, lanes, like),
-            gate_up=Projection.allocate(dims.gate_up, dims.layers, lanes, like),
-            down=Projection.allocate(dims.down, dims.layers, lanes, like),
-            head=head,
+            projections={projection.matrix.name: projection for projection in (*in_layers, head)},
             untied_embedding=None if spec.tied else like.new_zeros(head.padded.shape),
             qk_norm_weight=like.new_empty(dims.layers, 2, dims.head_dim) if dims.qk_norm else None,
         )
+
+    @property
+    def head(self) -> Projection:
+        """The LM head, as a stack of one layer."""
+        return self.projections["head"]
 
     @property
     def embedding(self) -> Tensor:
@@ -83,7 +81,8 @@ class Weights:
         return padded.flatten(0, 2)[:, : self.sharding.whole.hidden]
 
     def to(self, dtype: torch.dtype) -> Self:
-        converted = {
-            name: field.to(dtype) for name, field in vars(self).items() if isinstance(field, Projection | Tensor)
-        }
-        return replace(self, **converted)  # type: ignore[arg-type]
+        projections = {name: projection.to(dtype) for name, projection in self.projections.items()}
+        embedding, qk_norm = (
+            None if it is None else it.to(dtype) for it in (self.untied_embedding, self.qk_norm_weight)
+        )
+        return replace(self, projections=projections, untied_embedding=embedding, qk_norm_weight=qk_norm)

@@ -10,6 +10,7 @@ from torch.nn import functional
 from kogtune.engine.kvcache.cache import KVCache
 from kogtune.engine.model.weights import Projection, Weights
 from kogtune.engine.reference.attention import AttentionMetadata
+from kogtune.kernels.layer import Phase
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,18 @@ class RankModel:
         held = (rows >= 0) & (rows < len(table))
         return torch.where(held[..., None], table[rows * held], 0)
 
-    def attention(self, x: Tensor, layer: int, metadata: AttentionMetadata) -> Tensor:
-        qkv = self._project(x, self.weights.qkv, layer)
-        return self._project(self._attend(qkv, layer, metadata, x.dtype), self.weights.out, layer)
-
-    def ffn(self, x: Tensor, layer: int, metadata: AttentionMetadata) -> Tensor:
-        gate, up = self._project(x, self.weights.gate_up, layer).chunk(2, -1)
-        return self._project(functional.silu(gate) * up, self.weights.down, layer)
+    def run_module(self, phases: Sequence[Phase], x: Tensor, layer: int, metadata: AttentionMetadata) -> Tensor:
+        """Return this rank's output of a layer's mixer or FFN. The caller adds it to the residual `x`."""
+        residual_dtype = x.dtype
+        for phase in phases:
+            if phase.matrix:
+                x = self._project(x, self.weights.projections[phase.matrix.name], layer)
+            if phase.op == "attend":
+                x = self._attend(x, layer, metadata, residual_dtype)
+            elif phase.op == "swiglu":
+                gate, up = x.chunk(2, -1)
+                x = functional.silu(gate) * up
+        return x
 
     def logits(self, x: Tensor) -> Tensor:
         """`[tokens, the shard's vocabulary]`."""

@@ -5,6 +5,7 @@ This is the outline, and what passes between lanes. A list has a tensor for each
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Self
 
 import torch
@@ -61,13 +62,12 @@ class Transformer:
     def run(self, token_ids: Sequence[int] | Tensor, metadata: Sequence[AttentionMetadata]) -> PerRank:
         embedded = self._all_reduce([rank.embed(token_ids) for rank in self.ranks])
         states = [x.to(self.residual_dtype).expand(self.sharding.local_lanes, -1, -1) for x in embedded]
+        dims = self.sharding.whole
         in_flight: dict[int, PerRank] = {}
         with sdpa_kernel(_ATTENTION_KERNELS):
-            for module in range(2 * self.sharding.whole.layers):
-                layer, run = module // 2, RankModel.ffn if module % 2 else RankModel.attention
-                outputs = [
-                    run(it, x, layer, metadata) for it, x, metadata in zip(self.ranks, states, metadata, strict=True)
-                ]
+            for module, (layer, phases) in enumerate(product(range(dims.layers), dims.layer.modules)):
+                each_rank = zip(self.ranks, states, metadata, strict=True)
+                outputs = [rank.run_module(phases, x, layer, positions) for rank, x, positions in each_rank]
                 states = _add(states, self._update(outputs, module, in_flight))
         return states
 
@@ -128,7 +128,8 @@ def working_bytes(sharding: ShardingPlan, context: int) -> int:
     Activations count twice, as CUDA graphs keep their own.
     """
     dims, in_flight = sharding.lane, sharding.whole.delay.layers if sharding.whole.delay else 0
-    lane_bytes = 2 * 16 * (dims.ffn + (1 + in_flight) * dims.hidden + dims.qkv.outputs)
+    widths = sum(phases[0].writes.width for phases in dims.layer.modules)  # a module's first output is its widest
+    lane_bytes = 2 * 16 * (widths + (1 + in_flight) * dims.hidden)
     return min(PREFILL_CHUNK, context) * (sharding.local_lanes * lane_bytes + 16 * context)
 
 

@@ -2,24 +2,19 @@
 
 from typing import Any, NamedTuple
 
+from kogtune.kernels.sharding import ShardingPlan
+
 
 class Model(NamedTuple):
     """The kernel never reads a tensor that the model's dimensions rule out."""
 
-    qkv: Any  # each matrix is [layers, the shard's lanes, rows, padded width]
-    out: Any
-    gate_up: Any
-    down: Any
-    head: Any
-    embedding: Any  # [the shard's vocabulary, padded hidden]
-    qkv_norm_weight: Any  # [layers, hidden]
-    gate_up_norm_weight: Any  # [layers, hidden]
-    head_norm_weight: Any  # [hidden]
+    weights: (
+        Any  # a tuple in the order of `Dimensions.matrices`; each is [layers, the rank's lanes, rows, padded width]
+    )
+    embedding: Any  # [the rank's vocabulary, padded hidden]
+    norm_weights: Any  # a tuple like `weights`; each is [layers, width]
     qk_norm_weight: Any  # [layers, 2, head_dim]
-    qkv_bias: Any  # each bias is [layers, rows]
-    out_bias: Any
-    gate_up_bias: Any
-    down_bias: Any
+    biases: Any  # a tuple like `weights`; each is [layers, rows]
     windows: Any  # [layers]
     norm_eps: Any
 
@@ -60,11 +55,20 @@ class Peers(NamedTuple):
     link_ns: Any  # in a rehearsal, how long words take to arrive
 
 
-def signature(dtype: str, ranks: int) -> dict[str, Any]:
+def signature(dtype: str, sharding: ShardingPlan) -> dict[str, Any]:
     """The types of the arguments that both kernels take, for weights of "bf16" or "fp16"."""
     stored = f"*{dtype}"
+    per_matrix = (stored,) * len(sharding.whole.matrices)
     return {
-        "model": Model(**dict.fromkeys(Model._fields, stored))._replace(windows="*i32", norm_eps="fp32"),
+        "model": Model(
+            weights=per_matrix,
+            embedding=stored,
+            norm_weights=per_matrix,
+            qk_norm_weight=stored,
+            biases=per_matrix,
+            windows="*i32",
+            norm_eps="fp32",
+        ),
         "cache": Cache(k=stored, v=stored, cos="*fp32", sin="*fp32", capacity="i32"),
         "request": Request(
             start="i32",
@@ -87,5 +91,5 @@ def signature(dtype: str, ranks: int) -> dict[str, Any]:
         "workspace": "*i32",
         "route_table": "*i32",
         "timeout_ms": "i32",
-        "peers": Peers(buffers=("*i32",) * ranks, buffer="*i32", first_lane="i32", link_ns="u32"),
+        "peers": Peers(buffers=("*i32",) * sharding.ranks, buffer="*i32", first_lane="i32", link_ns="u32"),
     }

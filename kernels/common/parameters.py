@@ -62,7 +62,7 @@ def most_even_cta_count(dims: Dimensions, sm_count: int, tile_rows: int) -> int:
     """The fewest programs with which the busiest reads least of a layer."""
 
     def longest_share(programs: int) -> int:
-        layer = dims.matrices[:-1]
+        layer = dims.layer.matrices
         return sum(ceil_div(matrix.outputs, tile_rows * programs) * matrix.parts * matrix.width for matrix in layer)
 
     return min(cta_count_choices(dims, sm_count), key=longest_share)

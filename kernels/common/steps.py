@@ -6,9 +6,9 @@ import triton.language as tl
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.attention import attend
 from kogtune.kernels.common.ops.filters import best_filtered, logits_row
-from kogtune.kernels.common.ops.gemv import Operands, gemv, my_slots, tile_group_at
+from kogtune.kernels.common.ops.gemv import gemv, my_slots, tile_group_at
 from kogtune.kernels.common.ops.grid_argmax import HALT, grid_argmax
-from kogtune.kernels.common.ops.residual import ATTENTION, FFN, add_module, embed, merge_lanes
+from kogtune.kernels.common.ops.residual import add_to_residual, embed, merge_lanes
 from kogtune.kernels.common.sync.words import next_tag
 from kogtune.kernels.common.tracing import in_phase
 from kogtune.kernels.plan import GROUP_BLOCKS
@@ -27,11 +27,8 @@ def run_steps(cta: CTA) -> None:
             token = tl.load(request.given + step)
         embed(in_phase(cta, step, "embed"), token, tag)
         for layer in tl.range(cta.plan.dims.layers, disable_licm=True):
-            project_qkv(in_phase(cta, step, "qkv", layer), layer, tag)
-            attend(in_phase(cta, step, "attention", layer), layer, position, tag)
-            project_out(in_phase(cta, step, "out", layer), layer, tag)
-            project_gate_up(in_phase(cta, step, "gate and up", layer), layer, tag)
-            project_down(in_phase(cta, step, "down", layer), layer, tag)
+            for index in tl.static_range(len(cta.plan.phases)):
+                run_phase(cta, index, step, layer, position, tag)
             tag = next_tag(tag)
         best, cancelled = score_vocabulary(in_phase(cta, step, "head"), step, tag)
         voter = in_phase(cta, step, "election")
@@ -50,40 +47,32 @@ def run_steps(cta: CTA) -> None:
 
 
 @triton.jit
-def project_qkv(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
-    matrix: tl.constexpr = cta.plan.qkv
-    model = cta.model
-    operands = Operands(cta.plan.buffers.layer_input, model.qkv, model.qkv_norm_weight, model.qkv_bias)
+def run_phase(
+    cta: CTA, index: tl.constexpr, step: tl.tensor, layer: tl.tensor, position: tl.tensor, tag: tl.tensor
+) -> None:
+    """Run one phase of the layer that `describe_layer` lays out. The branch is chosen at compile time."""
+    phase: tl.constexpr = cta.plan.phases[index]
+    cta = in_phase(cta, step, tl.constexpr(phase.name), layer)
+    if phase.op == "attend":
+        attend(cta, layer, position, tag)
+    elif phase.op == "add":
+        add_to_residual(cta, phase, layer, tag)
+    else:
+        project(cta, phase, layer, tag)
+
+
+@triton.jit
+def project(cta: CTA, phase: tl.constexpr, layer: tl.tensor, tag: tl.tensor) -> None:
+    """Run a `project` or `swiglu` phase: multiply this CTA's rows of the matrix, and publish the results."""
+    matrix: tl.constexpr = phase.matrix
     for first in range(0, my_slots(cta, matrix), GROUP_BLOCKS):
         batch = tile_group_at(cta, matrix, first)
-        batch.publish(cta, cta.plan.buffers.qkv, gemv(cta, batch, operands, layer, tag, None), tag)
+        values = gemv(cta, batch, phase.reads, layer, tag, None)
+        if phase.op == "swiglu":
+            gate, up = values, cta.layouts.from_neighbour(values)  # even slots hold the gate; only they are published
+            values = gate / (1.0 + tl.exp(-gate)) * up
+        batch.publish(cta, phase.writes, values, tag)
     cta.exchange.end_phase()
-
-
-@triton.jit
-def project_out(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
-    operands = Operands(cta.plan.buffers.attended, cta.model.out, None, cta.model.out_bias)
-    add_module(cta, ATTENTION, operands, layer, tag, cta.plan.buffers.ffn_input, tag)
-
-
-@triton.jit
-def project_gate_up(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
-    matrix: tl.constexpr = cta.plan.gate_up
-    model = cta.model
-    operands = Operands(cta.plan.buffers.ffn_input, model.gate_up, model.gate_up_norm_weight, model.gate_up_bias)
-    for first in range(0, my_slots(cta, matrix), GROUP_BLOCKS):
-        batch = tile_group_at(cta, matrix, first)
-        gate = gemv(cta, batch, operands, layer, tag, None)
-        up = cta.layouts.from_neighbour(gate)  # even slots hold gate rows, and only they are published
-        batch.publish(cta, cta.plan.buffers.activations, gate / (1.0 + tl.exp(-gate)) * up, tag)
-    cta.exchange.end_phase()
-
-
-@triton.jit
-def project_down(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
-    """Its result is the input of the next round: the next layer, or the head."""
-    operands = Operands(cta.plan.buffers.activations, cta.model.down, None, cta.model.down_bias)
-    add_module(cta, FFN, operands, layer, tag, cta.plan.buffers.layer_input, next_tag(tag))
 
 
 @triton.jit
@@ -96,13 +85,12 @@ def score_vocabulary(cta: CTA, step: tl.tensor, tag: tl.tensor) -> tuple[tl.tens
     if cta.plan.dims.merges_lanes:
         merge_lanes(cta, inputs, tag)
     request = cta.request
-    operands = Operands(inputs, cta.model.head, cta.model.head_norm_weight, None)
     # Programs that each read the flag could disagree, so one reads it and says so with its vote.
     cancelled = cta.exchange.host_flag(request.cancel, cta.leads())
     best = tile_group_at(cta, matrix, 0).zeros(tl.int64)
     for first in range(0, my_slots(cta, matrix), GROUP_BLOCKS):
         batch = tile_group_at(cta, matrix, first)
-        scores = gemv(cta, batch, operands, 0, tag, None)
+        scores = gemv(cta, batch, inputs, 0, tag, None)
         ids, real = cta.lane() * matrix.outputs + batch.outputs, batch.real
         if sharding.lanes * matrix.outputs > sharding.whole.vocab:
             real &= ids < sharding.whole.vocab

@@ -7,32 +7,28 @@ from kogtune.kernels.common.cta import CTA, Exchange
 from kogtune.kernels.common.stopwatch import BEGAN, ENTRY_FIELDS, PEERS, Stopwatch
 from kogtune.kernels.common.sync.routes import Routes
 from kogtune.kernels.compiler import record
-
-LAYER_PHASES = "qkv", "attention", "out", "gate and up", "down"
-
-
-@triton.constexpr_function
-def phases(layers: int) -> tuple[str, ...]:
-    """Those of one step, in order."""
-    return "embed", *LAYER_PHASES * layers, "head", "election"
+from kogtune.kernels.dimensions import Dimensions
 
 
 @triton.constexpr_function
-def _entry_of(name: str | None, layers: int) -> int:
-    """The first with this name. None stands for the end of the step."""
-    return phases(layers).index(name) if name else len(phases(layers))
+def phases(dims: Dimensions) -> tuple[str, ...]:
+    """Return the names of one step's phases, in order. `election` is the trace's name for the grid argmax."""
+    return "embed", *[phase.name for phase in dims.layer.phases] * dims.layers, "head", "election"
 
 
-_ENTRIES_PER_LAYER = tl.constexpr(len(LAYER_PHASES))
+@triton.constexpr_function
+def _entry_of(name: str | None, dims: Dimensions) -> int:
+    """Return the index of the first phase with this name, or the number of phases for None."""
+    return phases(dims).index(name) if name else len(phases(dims))
 
 
 @triton.jit
 def in_phase(cta: CTA, step: tl.tensor, name: tl.constexpr, layer: tl.tensor = 0) -> CTA:
     """The program, as the phase that begins now should see it."""
     if cta.watch.on:
-        layers: tl.constexpr = cta.plan.dims.layers
-        entry = (tl.program_id(0) * cta.request.steps + step) * _entry_of(None, layers)
-        entry += _entry_of(name, layers) + layer * _ENTRIES_PER_LAYER
+        dims: tl.constexpr = cta.plan.dims
+        entry = (tl.program_id(0) * cta.request.steps + step) * _entry_of(None, dims)
+        entry += _entry_of(name, dims) + layer * len(cta.plan.phases)
         watch = Stopwatch(cta.request.trace + entry * ENTRY_FIELDS, True, cta.watch.machine)
         tl.store(watch.entry + BEGAN, watch.now())
         return CTA(

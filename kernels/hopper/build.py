@@ -17,8 +17,6 @@ from kogtune.kernels.hopper.ring import RingShape
 from kogtune.kernels.plan import Plan
 from kogtune.kernels.vendor import HOPPER, Machine
 
-_MATRICES = "qkv", "out", "gate_up", "down", "head"
-
 
 @dataclass(frozen=True)
 class HopperBuild(Build):
@@ -43,13 +41,14 @@ class HopperBuild(Build):
         )
 
     def compile(self) -> CompiledKernel:
-        sources = {name: self.ring.descriptor_type(getattr(self.plan, name), self.dtype) for name in _MATRICES}
-        sources |= dict.fromkeys(("keys", "values"), streamed_kv.descriptor_type_for(self.plan, self.ring, self.dtype))
-        types = sources | signature(self.dtype, self.sharding.ranks) | {"build": self}
+        matrices = tuple(self.ring.descriptor_type(matrix, self.dtype) for matrix in self.plan.matrices)
+        cached = streamed_kv.descriptor_type_for(self.plan, self.ring, self.dtype)
+        types = {"matrices": matrices, "keys": cached, "values": cached, "build": self}
+        types |= signature(self.dtype, self.sharding)
         return compile_for_hopper(decode, types, self.config.warps, self.config.evict_first, **self.compile_options)
 
     def bind(self, model: Model, cache: Cache) -> tuple[Any, ...]:
-        matrices = ((getattr(self.plan, name), getattr(model, name)) for name in _MATRICES)
+        matrices = zip(self.plan.matrices, model.weights, strict=True)
         sources = (self.ring.describe(matrix, rows, rows.numel() // rows.shape[-1]) for matrix, rows in matrices)
         cached = (streamed_kv.describe(self.plan, self.ring, entries) for entries in (cache.k, cache.v))
         return *sources, *cached, model, cache

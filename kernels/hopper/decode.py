@@ -21,11 +21,7 @@ from kogtune.kernels.hopper.tiles import RingTiles, stream_matrix
 
 @gluon.jit
 def decode(
-    qkv: tma.tensor_descriptor,
-    out: tma.tensor_descriptor,
-    gate_up: tma.tensor_descriptor,
-    down: tma.tensor_descriptor,
-    head: tma.tensor_descriptor,
+    matrices: gl.tuple,  # a TMA descriptor for each of `Plan.matrices`
     keys: tma.tensor_descriptor,
     values: tma.tensor_descriptor,
     model: gl.tuple,
@@ -59,7 +55,6 @@ def decode(
         build.config,
     )
     context = streamed_kv.Context(keys, values, model.windows, build.config.stream_positions)
-    matrices = qkv, out, gate_up, down, head
     gl.warp_specialize(
         [(consume, (cta, ring)), (produce, (ring, matrices, context, where, request.start))],
         [1],
@@ -78,16 +73,16 @@ def consume(cta: CTA, ring: Ring) -> None:
 def produce(ring: Ring, matrices: gl.tuple, context: streamed_kv.Context, where: CTAIndex, position: gl.tensor) -> None:
     """Tiles don't depend on the token, so the stream runs on into the next step until the ring closes."""
     plan: gl.constexpr = where.plan
-    qkv, out, gate_up, down, head = matrices
     cursor = 0
     live = where.index < plan.busy_ctas
     while live:
         for layer in range(plan.dims.layers):
-            cursor, live = stream_matrix(ring, where, cursor, live, qkv, layer, gl.constexpr(plan.qkv))
-            if plan.streamed_splits > 0:
-                cursor, live = context.stream(ring, where, cursor, live, layer, position)
-            cursor, live = stream_matrix(ring, where, cursor, live, out, layer, gl.constexpr(plan.out))
-            cursor, live = stream_matrix(ring, where, cursor, live, gate_up, layer, gl.constexpr(plan.gate_up))
-            cursor, live = stream_matrix(ring, where, cursor, live, down, layer, gl.constexpr(plan.down))
-        cursor, live = stream_matrix(ring, where, cursor, live, head, 0, gl.constexpr(plan.head))
+            for at in gl.static_range(len(plan.phases)):
+                if plan.phases[at].op != "attend":
+                    cursor, live = stream_matrix(
+                        ring, where, cursor, live, matrices, layer, gl.constexpr(plan.phases[at].matrix)
+                    )
+                elif plan.streamed_splits > 0:
+                    cursor, live = context.stream(ring, where, cursor, live, layer, position)
+        cursor, live = stream_matrix(ring, where, cursor, live, matrices, 0, gl.constexpr(plan.head))
         position += 1

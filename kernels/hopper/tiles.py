@@ -2,7 +2,6 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.gemv import TileGroup
@@ -23,7 +22,7 @@ def stream_matrix(
     where: CTAIndex,
     cursor: gl.tensor,
     live: gl.tensor,
-    source: tma.tensor_descriptor,
+    matrices: gl.tuple,
     layer: gl.tensor,
     matrix: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
@@ -33,7 +32,7 @@ def stream_matrix(
         for column in range(0, matrix.width, matrix.tile_width):
             for slot in range(first, gl.minimum(first + GROUP_BLOCKS, slots)):
                 row = where.block(layer) * matrix.rows + slot_row(matrix, where.index, slot)
-                cursor, live = ring.fill(cursor, live, source, row, column)
+                cursor, live = ring.fill(cursor, live, matrices[matrix.index], row, column)
     return cursor, live
 
 

@@ -44,7 +44,7 @@ class PortableBuild(Build):
 
     @property
     def _signature(self) -> dict[str, Any]:
-        return signature(self.dtype, self.sharding.ranks) | {"build": self}
+        return signature(self.dtype, self.sharding) | {"build": self}
 
 
 def interpreter_entry() -> Callable[[PortableBuild, tuple[Any, ...], int], None]:

@@ -15,7 +15,8 @@ from kogtune.engine.backends.monokernel import MonokernelBackend
 from kogtune.engine.errors import KogtuneError, first_line
 from kogtune.engine.loader.target import Target
 from kogtune.kernels.common.stopwatch import BEGAN, MEMORY, PEERS
-from kogtune.kernels.common.tracing import LAYER_PHASES, phases
+from kogtune.kernels.common.tracing import phases
+from kogtune.kernels.dimensions import Dimensions
 from kogtune.outputs import write_output
 
 _MOST_STEPS = 10
@@ -25,13 +26,13 @@ _MOST_STEPS = 10
 class Trace:
     """Each tensor is `[shards, programs, steps, phases]`, in nanoseconds."""
 
-    names: tuple[str, ...]
+    dims: Dimensions
     began: Tensor
     lasted: Tensor
     parts: dict[str, Tensor]  # of `lasted`
 
     @classmethod
-    def of(cls, entries: Tensor, layers: int, sees_memory: bool) -> Self:
+    def of(cls, entries: Tensor, dims: Dimensions, sees_memory: bool) -> Self:
         """A phase ends as the next begins, so the last step only ends the one before. The first starts cold."""
         began, memory, peers = (entries[..., field.value] for field in (BEGAN, MEMORY, PEERS))
         lasted = began.flatten(2).diff(append=began[:, :, -1, -1:]).view_as(began)
@@ -39,7 +40,11 @@ class Trace:
         parts |= {"peers": peers, "computing": lasted - memory - peers}
         kept = slice(1 if began.shape[2] > 2 else 0, -1)
         parts = {name: times[:, :, kept] for name, times in parts.items()}
-        return cls(phases(layers), began[:, :, kept], lasted[:, :, kept], parts)
+        return cls(dims, began[:, :, kept], lasted[:, :, kept], parts)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(phases(self.dims))
 
     def breakdown(self) -> dict[str, dict[str, float]]:
         """Microseconds a token, for each kind of phase and then for all: the mean over programs and steps."""
@@ -51,6 +56,7 @@ class Trace:
     def events(self) -> Iterator[dict[str, Any]]:
         """The last step in Chrome's trace format, with a track for each program. Each shard has its own clock."""
         ranks, programs = self.began.shape[:2]
+        in_layer = [phase.name for phase in self.dims.layer.phases]
         for rank in range(ranks):
             yield {"ph": "M", "name": "process_name", "pid": rank + 1, "args": {"name": f"shard {rank}"}}
         for rank, cta in product(range(ranks), range(programs)):
@@ -60,7 +66,7 @@ class Trace:
             lasted = self.lasted[rank, cta, -1].tolist()
             parts = {f"{part}_ns": times[rank, cta, -1].tolist() for part, times in self.parts.items()}
             for at, name in enumerate(self.names):
-                details = {"layer": (at - 1) // len(LAYER_PHASES)} if name in LAYER_PHASES else {}
+                details = {"layer": (at - 1) // len(in_layer)} if name in in_layer else {}
                 details |= {part: times[at] for part, times in parts.items()}
                 yield {
                     "ph": "X",
@@ -96,4 +102,4 @@ def _record(target: Target, config: Any, workload: Workload) -> Trace:
     steps = min(workload.new_tokens, _MOST_STEPS)
     prompt = workload.token_ids(dims.vocab)[: workload.prompt_tokens + (workload.new_tokens - steps) // 2]
     has_ring = backend.build(config, target.placement).plan.has_ring
-    return Trace.of(backend.trace(prompt, steps), dims.layers, sees_memory=has_ring)
+    return Trace.of(backend.trace(prompt, steps), dims, sees_memory=has_ring)

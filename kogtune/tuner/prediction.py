@@ -13,12 +13,9 @@ from kogtune.engine.backends.monokernel import MonokernelBackend
 from kogtune.engine.loader.target import Target
 from kogtune.engine.model.spec import DTYPE_BYTES
 from kogtune.kernels.common.parameters import WEIGHT_BYTES
-from kogtune.kernels.common.tracing import LAYER_PHASES
 from kogtune.kernels.dimensions import Dimensions, ceil_div
 from kogtune.kernels.plan import Plan
 from kogtune.probes.results import Bandwidth, Latency, Measurements, Skipped
-
-PHASES_PER_LAYER = len(LAYER_PHASES)
 
 
 @dataclass(frozen=True)
@@ -72,7 +69,7 @@ def cpu_token_times_us(streamed_bytes: int, dims: Dimensions, probes: Measuremen
     """Return one token's (stream, sync) times for each probed number of threads."""
     if isinstance(probes.bandwidth, Skipped) or isinstance(probes.sync, Skipped):
         return {}
-    rates, forks = dict(probes.bandwidth.curve), PHASES_PER_LAYER * dims.layers
+    rates, forks = dict(probes.bandwidth.curve), len(dims.layer.phases) * dims.layers
     return {
         cost.participants: (streamed_bytes / rates[cost.participants] / 1e3, forks * cost.latency_us)
         for cost in probes.sync
@@ -89,7 +86,7 @@ def _on_gpu(kernel: str, plan: Plan, config: Any, probes: Measurements, context:
     layers_bytes = dims.streamed_parameters * WEIGHT_BYTES - head_bytes
 
     phase_us = exchanges[config.protocol] + costs.phase_cycles / cycles_per_us
-    sync_us = (PHASES_PER_LAYER * dims.layers + 2) * phase_us  # 2 for the LM head and the grid argmax
+    sync_us = (len(dims.layer.phases) * dims.layers + 2) * phase_us  # 2 for the LM head and the grid argmax
     stream_us = (layers_bytes + head_bytes) / bytes_per_us
     cache_bytes = dims.cached_values(context) * WEIGHT_BYTES
     splits = min(context // config.split_positions + 1, plan.head_splits)

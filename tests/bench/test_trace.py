@@ -13,12 +13,14 @@ from kogtune.engine.backends import interpreter
 from kogtune.engine.backends.monokernel import MonokernelBackend
 from kogtune.engine.sampling.sampler import Sampler
 from kogtune.kernels.common.tracing import phases
+from kogtune.kernels.dimensions import Dimensions
 from tests.support import sabotage
 
 BRIEFLY = "--prompt-tokens", 2, "--new-tokens", 2, "--runs", 1
+TWO_LAYERS = Dimensions(2, 64, 64, 1, 1, 64, 64, (0, 0))  # these tests depend only on its phases
 
 
-def check_tracks(path, layers):
+def check_tracks(path):
     """Each program's phases follow one another with no gap, and their parts add up."""
     tracks = defaultdict(list)
     for event in json.loads(path.read_text())["traceEvents"]:
@@ -28,20 +30,20 @@ def check_tracks(path, layers):
             assert min(parts) >= 0
             assert sum(parts) == round(event["dur"] * 1e3)
     for events in tracks.values():
-        assert tuple(event["name"] for event in events) == phases(layers)
-        assert events[-3]["args"]["layer"] == layers - 1
+        assert tuple(event["name"] for event in events) == phases(TWO_LAYERS)
+        assert events[-3]["args"]["layer"] == 1
         assert all(one["ts"] + one["dur"] == pytest.approx(other["ts"]) for one, other in pairwise(events))
     return tracks
 
 
 def test_the_breakdown_is_a_mean_over_programs_and_whole_warm_steps():
-    count = len(phases(2))
+    count = len(phases(TWO_LAYERS))
     entries = torch.zeros(1, 2, 4, count, 3, dtype=torch.int64)
     entries[..., 0] = 1_800_000_000 * 10**9 + 1000 * torch.arange(4 * count).view(4, count)
     entries[0, 0, :, [1, 6], 1] = 400  # the first program waits for both layers' qkv
     entries[0, :, :, -1, 2] = 250
     entries[0, :, [0, 3], :, 1:] = 499
-    found = Trace.of(entries, layers=2, sees_memory=True).breakdown()
+    found = Trace.of(entries, TWO_LAYERS, sees_memory=True).breakdown()
     assert found["qkv"] == pytest.approx({"weights_us": 0.4, "peers_us": 0, "computing_us": 1.6})
     assert found["election"] == pytest.approx({"weights_us": 0, "peers_us": 0.25, "computing_us": 0.75})
     assert sum(found["all"].values()) == pytest.approx(count)
@@ -52,7 +54,7 @@ def test_bench_prints_the_breakdown_and_writes_a_track_for_each_program(model, k
     (tmp_path / "kogtune-trace.json").symlink_to("linked.json")
     printed = kogtune("bench", model("mini-qwen3"), "--device", "cpu", "--backend", "portable", *BRIEFLY, "--trace")
     assert "Waiting for peers" in printed.stdout
-    assert f"programs={len(check_tracks(tmp_path / 'linked.json', layers=2))} " in printed.stdout
+    assert f"programs={len(check_tracks(tmp_path / 'linked.json'))} " in printed.stdout
 
 
 def test_figures_outlive_a_file_that_cannot_be_written(model, kogtune_json, tmp_path, monkeypatch):
@@ -80,7 +82,7 @@ def test_the_speed_outlives_a_trace_that_fails(model, kogtune_json, tmp_path, mo
 def test_the_others_are_seen_to_wait_for_a_slow_program(model, loaded, monkeypatch):
     monkeypatch.setattr(interpreter, "interpreter_entry", sabotage.one_slow_cta)
     kernel = loaded(model("mini-qwen3"), "portable", "cpu", programs=3, tile_rows=16)
-    waits = Trace.of(kernel.trace([1, 2], 2), layers=2, sees_memory=False).parts["peers"].sum((0, 2, 3))
+    waits = Trace.of(kernel.trace([1, 2], 2), TWO_LAYERS, sees_memory=False).parts["peers"].sum((0, 2, 3))
     assert waits.argmin() == sabotage.SLOW_CTA
 
 
@@ -102,7 +104,7 @@ def test_a_place_that_cannot_take_the_trace_is_refused_first(kogtune, db, tmp_pa
 def test_a_gpu_is_traced_at_a_long_context(model, backend, kogtune_json, tmp_path, name, devices):
     placed, path = (model(name), "--backend", backend, "--devices", devices), tmp_path / "trace.json"
     found = kogtune_json("bench", *placed, "--prompt-tokens", 900, "--runs", 1, "--trace", "-o", path)
-    assert len(check_tracks(path, layers=2)) == found["config"]["programs"] * len(found["devices"])
+    assert len(check_tracks(path)) == found["config"]["programs"] * len(found["devices"])
     assert ("weights_us" in found["trace"]["phases"]["all"]) == (backend == "hopper")
 
 

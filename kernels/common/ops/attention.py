@@ -86,7 +86,7 @@ def receive_heads(
         query_weight = tl.load(norm_weights, mask=real, other=0.0)
         key_weight = tl.load(norm_weights + dims.head_dim, mask=real, other=0.0)
 
-    offsets = cta.plan.buffers.qkv + source * dims.head_dim + dim
+    offsets = cta.plan.attention.reads + source * dims.head_dim + dim
     fresh = to_values(cta.exchange.receive(offsets, tag, real & wanted))
     if dims.qk_norm:
         scale = tl.rsqrt(tl.sum(fresh * fresh, 2, keep_dims=True) / dims.head_dim + cta.model.norm_eps)

@@ -56,42 +56,34 @@ def tile_group_at(cta: CTA, matrix: tl.constexpr, first: tl.tensor) -> TileGroup
     )
 
 
-@record
-class Operands:
-    inputs: tl.constexpr  # a buffer of the workspace
-    weights: tl.tensor  # points to the first layer's, as the next two do
-    norm_weight: tl.core.base_value  # read if the matrix is normed
-    bias: tl.core.base_value  # read if it is biased
-
-
 @triton.jit
 def gemv(
-    cta: CTA, batch: TileGroup, operands: Operands, layer: tl.tensor, tag: tl.tensor, addend: tl.tensor | None
+    cta: CTA, batch: TileGroup, reads: tl.constexpr, layer: tl.tensor, tag: tl.tensor, addend: tl.tensor | None
 ) -> tl.tensor:
     """`weights @ rmsnorm(inputs) + bias` for a batch, plus the vector that `addend` points to."""
     matrix: tl.constexpr = batch.matrix
     tile_width: tl.constexpr = matrix.tile_width
     rescaled: tl.constexpr = matrix.normed and not matrix.prescaled
-    weights = operands.weights + cta.where.block(layer).to(tl.int64) * (matrix.rows * matrix.padded_width)
+    weights = cta.model.weights[matrix.index]
+    weights += cta.where.block(layer).to(tl.int64) * (matrix.rows * matrix.padded_width)
     columns = cta.layouts.columns(tile_width)
     sums, squares = batch.zeros(tl.float32), 0.0
     place = cta.tiles.begin(batch, weights)
-    words = cta.exchange.peek(operands.inputs + columns, tag, columns < matrix.width)
+    words = cta.exchange.peek(reads + columns, tag, columns < matrix.width)
     # These loads come last, because Triton may wait for them here to move them between threads.
     if matrix.biased:
-        bias = tl.load(operands.bias + layer * matrix.rows + batch.rows, mask=batch.real, other=0.0)
+        bias = tl.load(cta.model.biases[matrix.index] + layer * matrix.rows + batch.rows, mask=batch.real, other=0.0)
     if addend is not None:
         added = tl.load(addend + batch.outputs, mask=batch.real, other=0.0)
     for start in range(0, matrix.width, tile_width):
         chunk = start + columns
         if matrix.normed:
-            norm_weight = tl.load(
-                operands.norm_weight + layer * matrix.width + chunk, mask=chunk < matrix.width, other=0.0
-            )
-        inputs = to_values(cta.exchange.settle(operands.inputs + chunk, words, tag))
+            norm_weights = cta.model.norm_weights[matrix.index] + layer * matrix.width
+            norm_weight = tl.load(norm_weights + chunk, mask=chunk < matrix.width, other=0.0)
+        inputs = to_values(cta.exchange.settle(reads + chunk, words, tag))
         if matrix.width > tile_width:  # the next chunk travels while this one is multiplied
             ahead = chunk + tile_width
-            words = cta.exchange.peek(operands.inputs + ahead, tag, ahead < matrix.width)
+            words = cta.exchange.peek(reads + ahead, tag, ahead < matrix.width)
         if rescaled:
             chunk_squares = cta.layouts.begin_sum(inputs * inputs)
         if matrix.normed:

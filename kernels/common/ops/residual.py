@@ -8,18 +8,18 @@ import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops import collectives
-from kogtune.kernels.common.ops.gemv import Operands, TileGroup, gemv, my_slots, tile_group_at
+from kogtune.kernels.common.ops.gemv import TileGroup, gemv, my_slots, tile_group_at
 from kogtune.kernels.common.sync.peer_buffer import EMBEDDING, MERGE, MODULES
-from kogtune.kernels.common.sync.words import earlier_tag, to_values
+from kogtune.kernels.common.sync.words import earlier_tag, next_tag, to_values
 from kogtune.kernels.plan import GROUP_BLOCKS
 
-ATTENTION, FFN = tl.constexpr(0), tl.constexpr(1)  # the modules of a layer
+_FFN = tl.constexpr(1)  # a value of `PlannedPhase.module`
 
 
 @triton.jit
 def embed(cta: CTA, token: tl.tensor, tag: tl.tensor) -> None:
     """With several shards, the lane that has the token's row sends it, and the others send zeros."""
-    matrix: tl.constexpr = cta.plan.down
+    matrix: tl.constexpr = cta.plan.residual
     ranks: tl.constexpr = cta.plan.sharding.ranks
     vocab: tl.constexpr = cta.plan.dims.vocab
     row, held = token, True
@@ -37,29 +37,23 @@ def embed(cta: CTA, token: tl.tensor, tag: tl.tensor) -> None:
 
 
 @triton.jit
-def add_module(
-    cta: CTA,
-    module: tl.constexpr,
-    operands: Operands,
-    layer: tl.tensor,
-    tag: tl.tensor,
-    result: tl.constexpr,
-    result_tag: tl.tensor,
-) -> None:
-    """Multiply by a module's last matrix, and publish the new residual in the buffer `result`."""
-    matrix: tl.constexpr = cta.plan.out if module == ATTENTION else cta.plan.down
+def add_to_residual(cta: CTA, phase: tl.constexpr, layer: tl.tensor, tag: tl.tensor) -> None:
+    """Run an `add` phase: multiply by a module's last matrix, add that to the residual, and publish the residual."""
+    matrix: tl.constexpr = phase.matrix
+    # The FFN's result is the input of the next round, which is the next layer or the head.
+    result_tag = next_tag(tag) if phase.module == _FFN else tag
     for first in range(0, my_slots(cta, matrix), GROUP_BLOCKS):
         batch = tile_group_at(cta, matrix, first)
         if cta.plan.sharding.lanes == 1:
-            residual = gemv(cta, batch, operands, layer, tag, _kept(cta))
+            residual = gemv(cta, batch, phase.reads, layer, tag, _kept(cta))
         else:
             residual = tl.load(_kept(cta) + batch.outputs, mask=batch.real, other=0.0)
             if cta.plan.dims.delay is None:
-                output = gemv(cta, batch, operands, layer, tag, None)
-                residual += collectives.all_reduce(cta, MODULES + module, batch, output, tag)
+                output = gemv(cta, batch, phase.reads, layer, tag, None)
+                residual += collectives.all_reduce(cta, MODULES + phase.module, batch, output, tag)
             else:
-                residual += _delayed_update(cta, module, batch, operands, layer, tag)
-        batch.publish(cta, result, residual, result_tag)
+                residual += _delayed_update(cta, phase, batch, layer, tag)
+        batch.publish(cta, phase.writes, residual, result_tag)
         tl.store(_kept(cta) + batch.outputs, residual, mask=batch.real)
     cta.exchange.end_phase()
 
@@ -67,7 +61,7 @@ def add_module(
 @triton.jit
 def merge_lanes(cta: CTA, result: tl.constexpr, tag: tl.tensor) -> None:
     """Publish the head's input, for a Laneformer whose head reads all the lanes."""
-    matrix: tl.constexpr = cta.plan.down
+    matrix: tl.constexpr = cta.plan.residual
     for first in range(0, my_slots(cta, matrix), GROUP_BLOCKS):
         batch = tile_group_at(cta, matrix, first)
         values = tl.load(_kept(cta) + batch.outputs, mask=batch.real, other=0.0)
@@ -78,19 +72,17 @@ def merge_lanes(cta: CTA, result: tl.constexpr, tag: tl.tensor) -> None:
 
 
 @triton.jit
-def _delayed_update(
-    cta: CTA, module: tl.constexpr, batch: TileGroup, operands: Operands, layer: tl.tensor, tag: tl.tensor
-) -> tl.tensor:
+def _delayed_update(cta: CTA, phase: tl.constexpr, batch: TileGroup, layer: tl.tensor, tag: tl.tensor) -> tl.tensor:
     """Laneformer's rule: this lane's output, and the other lanes' from `delay.layers` ago."""
     delay: tl.constexpr = cta.plan.dims.delay
-    talks: tl.constexpr = delay.attention if module == ATTENTION else delay.ffn
-    slot = MODULES + 2 * layer + module
+    talks: tl.constexpr = delay.ffn if phase.module == _FFN else delay.attention
+    slot = MODULES + 2 * layer + phase.module
     # A lane that hears nothing stands in for the others, as if their outputs were independent of its own.
     late, weight = batch.zeros(tl.float32), cta.plan.sharding.lanes**0.5
     if talks and layer >= delay.layers:  # these words came long ago, and are read while the inputs are on their way
         late = collectives.sum_of_others(cta, slot - 2 * delay.layers, batch, earlier_tag(tag, delay.layers))
         weight = 1.0
-    output = gemv(cta, batch, operands, layer, tag, None)
+    output = gemv(cta, batch, phase.reads, layer, tag, None)
     update = weight * output + late
     if delay.early and layer < delay.layers:
         update = collectives.all_reduce(cta, slot, batch, output, tag)  # the words stay, to be heard again

@@ -54,7 +54,7 @@ def publish_head(cta: CTA, head: tl.tensor, softmax: Softmax, run: tl.constexpr,
     head_dim: tl.constexpr = cta.plan.dims.head_dim
     _, _, dim = head_grid(cta, 1, run)
     words = to_words(softmax.weighted / softmax.total)
-    cta.exchange.publish(cta.plan.buffers.attended + head * head_dim + dim, words, tag, dim < head_dim)
+    cta.exchange.publish(cta.plan.attention.writes + head * head_dim + dim, words, tag, dim < head_dim)
 
 
 @triton.jit

@@ -27,11 +27,11 @@ class PeerBuffer(Constants):
     @cached_property
     def row_blocks_per_cta(self) -> int:
         """The most bands of the residual that one program owns."""
-        return ceil_div(self.plan.down.bands, self.plan.ctas)
+        return ceil_div(self.plan.residual.bands, self.plan.ctas)
 
     @cached_property
     def box_words(self) -> int:
-        rows = self.plan.ctas * self.plan.down.tile_rows * self.row_blocks_per_cta
+        rows = self.plan.ctas * self.plan.residual.tile_rows * self.row_blocks_per_cta
         return round_up(rows, BUFFER_ALIGNMENT_WORDS)
 
     @cached_property

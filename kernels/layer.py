@@ -1,0 +1,110 @@
+"""Describes a transformer layer once, as a sequence of phases. Start at `describe_layer`.
+
+Everything else derives from this description: the weights, the workspace's buffers, the order in which the kernels
+stream and multiply the matrices, the torch reference, the bytes read for each token, and the trace's phases.
+"""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from kogtune.kernels.dimensions import Dimensions
+
+ROW_ALIGNMENT = 64  # weight rows are zero-padded to a multiple of this, so that the TMA can copy any width
+
+# project: a GEMV.
+# attend:  RoPE, the KV cache update and attention. It has no matrix.
+# swiglu:  a GEMV that gives `gate` and `up`, then `silu(gate) * up`.
+# add:     a GEMV whose output is added to the residual. It is the last phase of a module, and writes the new residual.
+Op = Literal["project", "attend", "swiglu", "add"]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The shape of a row-major weight matrix: `parts` blocks of `[outputs, width]`, one above the other."""
+
+    outputs: int
+    width: int
+    parts: int = 1  # 2 for gate and up, where a row of each makes one output
+    normed: bool = False  # its input passes through RMSNorm
+    biased: bool = False
+    prescaled: bool = False  # its input is already normalised, so only the norm weight is left to apply
+    name: str = field(default="", kw_only=True)
+
+    @property
+    def rows(self) -> int:
+        return self.parts * self.outputs
+
+    @property
+    def padded_width(self) -> int:
+        return self.width + -self.width % ROW_ALIGNMENT
+
+    @property
+    def parameters(self) -> int:
+        """The number of weights, including the bias and the norm weight."""
+        return self.rows * (self.width + self.biased) + self.width * self.normed
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A vector of activations that one phase writes and the next reads."""
+
+    name: str
+    width: int
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The work between two exchanges of activations. Traces print `name`, so it must not change."""
+
+    name: str
+    op: Op
+    reads: Buffer
+    writes: Buffer
+    matrix: Matrix | None = None
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """A layer is two modules, each of which reads the residual and adds to it."""
+
+    mixer: tuple[Phase, ...]
+    ffn: tuple[Phase, ...]
+
+    @property
+    def modules(self) -> tuple[tuple[Phase, ...], ...]:
+        return self.mixer, self.ffn
+
+    @property
+    def phases(self) -> tuple[Phase, ...]:
+        return self.mixer + self.ffn
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return tuple(phase.matrix for phase in self.phases if phase.matrix)
+
+
+def describe_layer(dims: "Dimensions") -> LayerSpec:
+    """Return the layer that these dimensions have: attention, then a dense FFN."""
+    layer_input = Buffer("layer_input", dims.hidden)
+    qkv = Buffer("qkv", (dims.heads + 2 * dims.kv_heads) * dims.head_dim)
+    attended = Buffer("attended", dims.heads * dims.head_dim)
+    ffn_input = Buffer("ffn_input", dims.hidden)
+    activations = Buffer("activations", dims.ffn)
+    return LayerSpec(
+        mixer=(
+            _gemv("qkv", "project", layer_input, qkv, matrix="qkv", normed=True, biased=dims.qkv_bias),
+            Phase("attention", "attend", qkv, attended),
+            _gemv("out", "add", attended, ffn_input, matrix="out", biased=dims.out_bias),
+        ),
+        ffn=(
+            _gemv("gate and up", "swiglu", ffn_input, activations, matrix="gate_up", normed=True, biased=dims.ffn_bias),
+            _gemv("down", "add", activations, layer_input, matrix="down", biased=dims.ffn_bias),
+        ),
+    )
+
+
+def _gemv(name: str, op: Op, reads: Buffer, writes: Buffer, matrix: str, biased: bool, normed: bool = False) -> Phase:
+    """Return a phase whose matrix takes its shape from the two buffers."""
+    parts = 2 if op == "swiglu" else 1
+    return Phase(name, op, reads, writes, Matrix(writes.width, reads.width, parts, normed, biased, name=matrix))
