@@ -134,7 +134,7 @@ def _without_range_analysis() -> Iterator[None]:
 
 
 def _unpack_descriptors(types: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Give each descriptor in a tuple an entry of its own. Triton's compiler looks inside tuples; its launcher doesn't."""
+    """Give each descriptor in a tuple its own entry, because Triton's launcher doesn't look for them in tuples."""
     for name, entry in types.items():
         if isinstance(entry, tuple) and str(entry[0]).startswith("tensordesc"):
             yield from ((f"{name}.{index}", descriptor) for index, descriptor in enumerate(entry))

@@ -40,14 +40,14 @@ class Tiled(Matrix):
     index: int = 0  # in `Dimensions.matrices`, and so in the launch's tuples of weights
 
     @property
-    def bands(self) -> int:
+    def output_blocks(self) -> int:
         return ceil_div(self.outputs, self.tile_rows)
 
     @property
     def cost(self) -> int:
         """The most tiles that one program takes, and the waits for their inputs."""
-        slots = ceil_div(self.bands, self.ctas) * self.parts
-        return (slots + _TILES_PER_WAIT) * ceil_div(self.width, self.tile_width)
+        blocks = ceil_div(self.output_blocks, self.ctas) * self.parts
+        return (blocks + _TILES_PER_WAIT) * ceil_div(self.width, self.tile_width)
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ class Plan:
     @property
     def busy_ctas(self) -> int:
         """Programs from this index on are dealt no tile of any matrix."""
-        return min(self.ctas, max(matrix.bands for matrix in self.matrices))
+        return min(self.ctas, max(matrix.output_blocks for matrix in self.matrices))
 
     @property
     def padded_hidden(self) -> int:
@@ -208,17 +208,17 @@ class Plan:
 
 
 @triton.jit
-def slot_count(matrix: tl.constexpr, cta: tl.tensor) -> tl.tensor:
-    return (matrix.bands + matrix.ctas - 1 - cta) // matrix.ctas * matrix.parts
+def row_block_count(matrix: tl.constexpr, cta: tl.tensor) -> tl.tensor:
+    return (matrix.output_blocks + matrix.ctas - 1 - cta) // matrix.ctas * matrix.parts
 
 
 @triton.jit
-def slot_output(matrix: tl.constexpr, cta: tl.tensor, slot: tl.tensor) -> tl.tensor:
+def row_block_output(matrix: tl.constexpr, cta: tl.tensor, block: tl.tensor) -> tl.tensor:
     """The first output of a slot. Gate and up rows for the same outputs take neighbouring slots."""
-    return (slot // matrix.parts * matrix.ctas + cta) * matrix.tile_rows
+    return (block // matrix.parts * matrix.ctas + cta) * matrix.tile_rows
 
 
 @triton.jit
-def slot_row(matrix: tl.constexpr, cta: tl.tensor, slot: tl.tensor) -> tl.tensor:
+def row_block_start(matrix: tl.constexpr, cta: tl.tensor, block: tl.tensor) -> tl.tensor:
     """The first row of a slot within its lane's matrix of one layer."""
-    return slot % matrix.parts * matrix.outputs + slot_output(matrix, cta, slot)
+    return block % matrix.parts * matrix.outputs + row_block_output(matrix, cta, block)

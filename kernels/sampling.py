@@ -53,5 +53,5 @@ def pack_score(scores: tl.tensor, ids: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def unpack_id(ranked: tl.tensor) -> tl.tensor:
-    return _ID_MASK - (ranked & _ID_MASK).to(tl.int32)
+def unpack_id(packed: tl.tensor) -> tl.tensor:
+    return _ID_MASK - (packed & _ID_MASK).to(tl.int32)

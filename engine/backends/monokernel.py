@@ -211,7 +211,7 @@ class MonokernelBackend(Backend[KernelConfig]):
         size = (self._build.peer_buffer.words,)
         buffers = tuple(self._launcher.empty(size, torch.int32, rank.device).zero_() for rank in self._ranks)
         if rehearsal:  # the first rank's write to a peer lands where that peer's write to it would
-            stride = sharding.local_lanes * self._build.peer_buffer.box_words
+            stride = sharding.local_lanes * self._build.peer_buffer.section_words
             mirrors = tuple(buffers[0][rank * stride :] for rank in range(sharding.ranks))
             return [Peers(mirrors, buffers[0], first_lane=0, link_ns=round(rehearsal.link_us * 1e3))]
         return [Peers(buffers, buffer, rank * sharding.local_lanes, link_ns=0) for rank, buffer in enumerate(buffers)]

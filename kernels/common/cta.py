@@ -18,18 +18,18 @@ class Tiles(Protocol):
     If the plan has `streamed_splits`, there is also `attend_settled`, as in hopper/settled.py.
     """
 
-    def begin(self, batch: Any, weights: tl.tensor) -> Any:
+    def begin(self, group: Any, weights: tl.tensor) -> Any:
         """The place at which a batch starts. This comes before the wait for its inputs."""
 
     def accumulate(
         self,
-        place: Any,
-        batch: Any,
+        state: Any,
+        group: Any,
         weights: tl.tensor,
         start: tl.tensor,
         inputs: tl.tensor,
         sums: tl.tensor,
-        watch: Stopwatch,
+        stopwatch: Stopwatch,
     ) -> tuple[tl.tensor, Any]:
         """Add the product of `inputs` and one tile of each slot, from column `start`, to `sums`."""
 
@@ -46,16 +46,18 @@ class Exchange(Protocol):
     def end_phase(self) -> None:
         """Every program calls this between publishing and reading."""
 
-    def peek(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    def start_read(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
         """Start reading. Words outside `mask` read as a zero that has already arrived."""
 
-    def settle(self, offsets: tl.tensor, peeked: tl.tensor, tag: tl.tensor) -> tl.tensor:
+    def finish_read(self, offsets: tl.tensor, seen: tl.tensor, tag: tl.tensor) -> tl.tensor:
         """Finish reading. Once the launch is aborted this soon returns, with whatever was there."""
 
     def receive(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
         """Peek, then settle."""
 
-    def collect(self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor, outside: tl.constexpr) -> tl.tensor:
+    def receive_from_peers(
+        self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor, outside: tl.constexpr
+    ) -> tl.tensor:
         """Wait for single words of an inbox, whatever the protocol. With `outside`, other GPUs may write them."""
 
     def fence(self) -> None:
@@ -113,11 +115,11 @@ class CTA:
     cache: tl.tuple
     request: tl.tuple
     peers: tl.tuple
-    where: CTAIndex
+    index: CTAIndex
     tiles: Tiles
     exchange: Exchange
     layouts: Layouts
-    watch: Stopwatch
+    stopwatch: Stopwatch
     plan: tl.constexpr
     peer_buffer: tl.constexpr
     config: tl.constexpr  # has `keys_per_thread`, `split_positions` and `collective`; with a ring, `stream_positions`
@@ -126,11 +128,11 @@ class CTA:
     def lane(self) -> tl.tensor:
         """Among the lanes of all shards."""
         if self.plan.sharding.ranks > 1:
-            return self.peers.first_lane + self.where.local_lane
+            return self.peers.first_lane + self.index.local_lane
         else:
-            return self.where.local_lane
+            return self.index.local_lane
 
     @triton.jit
-    def leads(self) -> tl.tensor:
+    def is_leader(self) -> tl.tensor:
         """One program of all the lanes' speaks with the host."""
-        return (self.where.index == 0) & (self.lane() == 0)
+        return (self.index.in_lane == 0) & (self.lane() == 0)

@@ -20,28 +20,28 @@ COMMON_CHOICES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def stray_value(config: Any, choices: Mapping[str, tuple[Any, ...]], sm_count: int) -> str | None:
+def out_of_range(config: Any, choices: Mapping[str, tuple[Any, ...]], sm_count: int) -> str | None:
     """Names a parameter that is out of its own range. That of `programs` comes from the card."""
     for name, value in asdict(config).items():
         legal = choices.get(name)
         if legal and (value not in legal or type(value) is not type(legal[0])):
             return f"{name} is {value!r}, not one of {legal}"
     if type(config.programs) is not int or not 1 <= config.programs <= sm_count:
-        return f"{config.programs!r} programs can't all be resident on {sm_count} SMs"
+        return f"programs is {config.programs!r}, but that many CTAs can't all be resident on {sm_count} SMs"
     return None
 
 
-def may_relay(sharding: ShardingPlan) -> bool:
+def allows_two_shot(sharding: ShardingPlan) -> bool:
     """Delayed words must reach every lane as they are, and a rehearsal has nobody to relay them."""
     return sharding.ranks > 1 and sharding.whole.delay is None and not sharding.rehearsed
 
 
 def lane_problem(config: Any, sharding: ShardingPlan) -> str | None:
     """Names a parameter that these lanes have no use for."""
-    if config.collective == "two-shot" and not may_relay(sharding):
-        return "two-shot sums are for an ordinary model on several devices"
+    if config.collective == "two-shot" and not allows_two_shot(sharding):
+        return "two-shot sums need an ordinary model on several devices"
     if config.grouped and 1 in (sharding.local_lanes, config.copies):
-        return "grouping takes several lanes in one launch, and a copy of the buffers for each chiplet"
+        return "grouping needs several lanes in one launch, and a copy of the buffers for each chiplet"
     return None
 
 
@@ -61,8 +61,8 @@ def cta_count_choices(dims: Dimensions, sm_count: int) -> tuple[int, ...]:
 def most_even_cta_count(dims: Dimensions, sm_count: int, tile_rows: int) -> int:
     """The fewest programs with which the busiest reads least of a layer."""
 
-    def longest_share(programs: int) -> int:
+    def longest_share(ctas: int) -> int:
         layer = dims.layer.matrices
-        return sum(ceil_div(matrix.outputs, tile_rows * programs) * matrix.parts * matrix.width for matrix in layer)
+        return sum(ceil_div(matrix.outputs, tile_rows * ctas) * matrix.parts * matrix.width for matrix in layer)
 
     return min(cta_count_choices(dims, sm_count), key=longest_share)

@@ -6,7 +6,7 @@ import triton.language as tl
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.attention import attend
 from kogtune.kernels.common.ops.filters import best_filtered, logits_row
-from kogtune.kernels.common.ops.gemv import gemv, my_slots, tile_group_at
+from kogtune.kernels.common.ops.gemv import gemv, my_row_blocks, tile_group_at
 from kogtune.kernels.common.ops.grid_argmax import HALT, grid_argmax
 from kogtune.kernels.common.ops.residual import add_to_residual, embed, merge_lanes
 from kogtune.kernels.common.sync.words import next_tag
@@ -18,7 +18,7 @@ from kogtune.kernels.sampling import noisy_scores, pack_score, unpack_id
 @triton.jit
 def run_steps(cta: CTA) -> None:
     request = cta.request
-    tag, vote_tag, reductions, step, token = 1, 1, 0, 0, 0
+    tag, argmax_tag, reductions, step, token = 1, 1, 0, 0, 0
     running = request.steps > 0
     # Hoisting every phase's indices out of this loop, or the next, would make the kernels spill.
     while tl.condition(running, disable_licm=True):
@@ -31,19 +31,19 @@ def run_steps(cta: CTA) -> None:
                 run_phase(cta, index, step, layer, position, tag)
             tag = next_tag(tag)
         best, cancelled = score_vocabulary(in_phase(cta, step, "head"), step, tag)
-        voter = in_phase(cta, step, "election")
+        sampling = in_phase(cta, step, "election")
         if request.filtered != 0:
-            kept, reductions = best_filtered(voter, step, reductions)
+            kept, reductions = best_filtered(sampling, step, reductions)
             best = best * 0 + kept
-        winner = grid_argmax(voter, tl.where(cancelled, HALT, best), step, vote_tag)
+        winner = grid_argmax(sampling, tl.where(cancelled, HALT, best), step, argmax_tag)
 
         running = winner < HALT
         if running:
             token = unpack_id(winner)
             # On NVIDIA, `editing_ptx` turns this into `st.relaxed.sys`. On AMD it has system scope as it is.
-            tl.store(request.chosen + step, token, mask=cta.leads(), cache_modifier=".wt")
+            tl.store(request.chosen + step, token, mask=cta.is_leader(), cache_modifier=".wt")
             running = (step + 1 < request.steps) & (tl.load(request.is_end + token) == 0)
-        tag, vote_tag, step = next_tag(tag), next_tag(vote_tag), step + 1
+        tag, argmax_tag, step = next_tag(tag), next_tag(argmax_tag), step + 1
 
 
 @triton.jit
@@ -65,13 +65,13 @@ def run_phase(
 def project(cta: CTA, phase: tl.constexpr, layer: tl.tensor, tag: tl.tensor) -> None:
     """Run a `project` or `swiglu` phase: multiply this CTA's rows of the matrix, and publish the results."""
     matrix: tl.constexpr = phase.matrix
-    for first in range(0, my_slots(cta, matrix), GROUP_BLOCKS):
-        batch = tile_group_at(cta, matrix, first)
-        values = gemv(cta, batch, phase.reads, layer, tag, None)
+    for first in range(0, my_row_blocks(cta, matrix), GROUP_BLOCKS):
+        group = tile_group_at(cta, matrix, first)
+        values = gemv(cta, group, phase.reads, layer, tag, None)
         if phase.op == "swiglu":
             gate, up = values, cta.layouts.from_neighbour(values)  # even slots hold the gate; only they are published
             values = gate / (1.0 + tl.exp(-gate)) * up
-        batch.publish(cta, phase.writes, values, tag)
+        group.publish(cta, phase.writes, values, tag)
     cta.exchange.end_phase()
 
 
@@ -86,16 +86,16 @@ def score_vocabulary(cta: CTA, step: tl.tensor, tag: tl.tensor) -> tuple[tl.tens
         merge_lanes(cta, inputs, tag)
     request = cta.request
     # Programs that each read the flag could disagree, so one reads it and says so with its vote.
-    cancelled = cta.exchange.host_flag(request.cancel, cta.leads())
+    cancelled = cta.exchange.host_flag(request.cancel, cta.is_leader())
     best = tile_group_at(cta, matrix, 0).zeros(tl.int64)
-    for first in range(0, my_slots(cta, matrix), GROUP_BLOCKS):
-        batch = tile_group_at(cta, matrix, first)
-        scores = gemv(cta, batch, inputs, 0, tag, None)
-        ids, real = cta.lane() * matrix.outputs + batch.outputs, batch.real
+    for first in range(0, my_row_blocks(cta, matrix), GROUP_BLOCKS):
+        group = tile_group_at(cta, matrix, first)
+        scores = gemv(cta, group, inputs, 0, tag, None)
+        ids, real = cta.lane() * matrix.outputs + group.outputs, group.real
         if sharding.lanes * matrix.outputs > sharding.whole.vocab:
             real &= ids < sharding.whole.vocab
         if (request.keep_logits | request.filtered) != 0:
-            tl.store(logits_row(cta, step) + batch.outputs, scores, mask=batch.real)
+            tl.store(logits_row(cta, step) + group.outputs, scores, mask=group.real)
         if (request.temperature > 0.0) & (request.filtered == 0):
             scores = noisy_scores(request, step, ids, scores)
         best = tl.where(real, tl.maximum(best, pack_score(scores, ids)), best)

@@ -25,22 +25,22 @@ def _entry_of(name: str | None, dims: Dimensions) -> int:
 @triton.jit
 def in_phase(cta: CTA, step: tl.tensor, name: tl.constexpr, layer: tl.tensor = 0) -> CTA:
     """The program, as the phase that begins now should see it."""
-    if cta.watch.on:
+    if cta.stopwatch.on:
         dims: tl.constexpr = cta.plan.dims
         entry = (tl.program_id(0) * cta.request.steps + step) * _entry_of(None, dims)
         entry += _entry_of(name, dims) + layer * len(cta.plan.phases)
-        watch = Stopwatch(cta.request.trace + entry * ENTRY_FIELDS, True, cta.watch.machine)
-        tl.store(watch.entry + BEGAN, watch.now())
+        stopwatch = Stopwatch(cta.request.trace + entry * ENTRY_FIELDS, True, cta.stopwatch.machine)
+        tl.store(stopwatch.entry + BEGAN, stopwatch.now())
         return CTA(
             cta.model,
             cta.cache,
             cta.request,
             cta.peers,
-            cta.where,
+            cta.index,
             cta.tiles,
-            _TimedExchange(cta.exchange, cta.exchange.routes, cta.config, watch),
+            _TimedExchange(cta.exchange, cta.exchange.routes, cta.config, stopwatch),
             cta.layouts,
-            watch,
+            stopwatch,
             cta.plan,
             cta.peer_buffer,
             cta.config,
@@ -54,7 +54,7 @@ class _TimedExchange:
     untimed: Exchange
     routes: Routes
     config: tl.constexpr
-    watch: Stopwatch
+    stopwatch: Stopwatch
 
     @triton.jit
     def publish(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> None:
@@ -63,34 +63,36 @@ class _TimedExchange:
     @triton.jit
     def end_phase(self) -> None:
         if self.config.protocol == "counter":
-            since = self.watch.now()
+            since = self.stopwatch.now()
             self.untimed.end_phase()
             self._waited(since)
         else:
             self.untimed.end_phase()
 
     @triton.jit
-    def peek(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
-        return self.untimed.peek(offsets, tag, mask)
+    def start_read(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
+        return self.untimed.start_read(offsets, tag, mask)
 
     @triton.jit
-    def settle(self, offsets: tl.tensor, peeked: tl.tensor, tag: tl.tensor) -> tl.tensor:
-        since = self.watch.now()
-        words = self.untimed.settle(offsets, peeked, tag)
+    def finish_read(self, offsets: tl.tensor, seen: tl.tensor, tag: tl.tensor) -> tl.tensor:
+        since = self.stopwatch.now()
+        words = self.untimed.finish_read(offsets, seen, tag)
         self._waited(since)
         return words
 
     @triton.jit
     def receive(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
-        since = self.watch.now()
+        since = self.stopwatch.now()
         words = self.untimed.receive(offsets, tag, mask)
         self._waited(since)
         return words
 
     @triton.jit
-    def collect(self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor, outside: tl.constexpr) -> tl.tensor:
-        since = self.watch.now()
-        words = self.untimed.collect(addresses, tag, mask, outside)
+    def receive_from_peers(
+        self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor, outside: tl.constexpr
+    ) -> tl.tensor:
+        since = self.stopwatch.now()
+        words = self.untimed.receive_from_peers(addresses, tag, mask, outside)
         self._waited(since)
         return words
 
@@ -109,4 +111,4 @@ class _TimedExchange:
     @triton.jit
     def _waited(self, since: tl.tensor) -> None:
         tl.debug_barrier()  # the wait lasts until the last warp has its words
-        self.watch.add(PEERS, since)
+        self.stopwatch.add(PEERS, since)

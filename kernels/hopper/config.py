@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from kogtune.kernels.common.parameters import COMMON_CHOICES, WEIGHT_BYTES, most_even_cta_count, stray_value
+from kogtune.kernels.common.parameters import COMMON_CHOICES, WEIGHT_BYTES, most_even_cta_count, out_of_range
 from kogtune.kernels.dimensions import Dimensions
 
 # Every parameter but `programs`, whose range comes from the card.
@@ -51,8 +51,8 @@ class HopperConfig:
 
     def problem(self, sm_count: int) -> str | None:
         """Why this config can't run on a card, or None if it can."""
-        if stray := stray_value(self, CHOICES, sm_count):
-            return stray
+        if problem := out_of_range(self, CHOICES, sm_count):
+            return problem
         if self.ring_kib % self.tile_kib or self.ring_kib < 2 * self.tile_kib:
             return f"a ring of {self.ring_kib} KiB is not two or more whole tiles of {self.tile_kib} KiB"
         if self.copy_kib > self.tile_kib:
@@ -62,7 +62,7 @@ class HopperConfig:
         if not self.in_flight_kib <= self.catch_up_kib <= self.ring_kib:
             return "catch_up_kib must lie between in_flight_kib and ring_kib"
         if self.in_flight_kib < self.catch_up_kib > self.ring_kib - 2 * self.tile_kib:
-            return "the ring is too small ever to stop catching up"
+            return "catch_up_kib must equal in_flight_kib, or leave two tiles of the ring free"
         if self.warps == 16 and (self.tile_width > 1024 or self.keys_per_thread > 4):
             return "16 warps leave too few registers for this tile width or these keys per thread"
         return None

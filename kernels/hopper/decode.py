@@ -35,28 +35,28 @@ def decode(
 ) -> None:
     buffers: gl.constexpr = build.plan.buffers
     ring = allocate_ring(keys, gl.constexpr(build.ring))  # swizzled tiles need the strictest alignment
-    where, routes = find_cta_index(find_routes(workspace, route_table, build), peers.buffer, build)
+    index, routes = find_cta_index(find_routes(workspace, route_table, build), peers.buffer, build)
     abort, counter = workspace + buffers.abort, routes.unrouted(buffers.counter)
-    exchange = HopperExchange(routes, abort, counter, where.index, timeout_ms, build.config)
+    exchange = HopperExchange(routes, abort, counter, index.in_lane, timeout_ms, build.config)
     tiles, layouts = RingTiles(ring), HopperLayouts(32 * gl.num_warps())
-    watch = Stopwatch(request.trace, build.traced, build.machine)
+    stopwatch = Stopwatch(request.trace, build.traced, build.machine)
     cta = CTA(
         model,
         cache,
         request,
         peers,
-        where,
+        index,
         tiles,
         exchange,
         layouts,
-        watch,
+        stopwatch,
         build.plan,
         build.peer_buffer,
         build.config,
     )
-    context = streamed_kv.Context(keys, values, model.windows, build.config.stream_positions)
+    cache_stream = streamed_kv.CacheStream(keys, values, model.windows, build.config.stream_positions)
     gl.warp_specialize(
-        [(consume, (cta, ring)), (produce, (ring, matrices, context, where, request.start))],
+        [(consume, (cta, ring)), (produce, (ring, matrices, cache_stream, index, request.start))],
         [1],
         [PRODUCER_REGISTERS],
     )
@@ -65,24 +65,26 @@ def decode(
 @gluon.jit
 def consume(cta: CTA, ring: Ring) -> None:
     run_steps(cta)
-    if cta.where.index < cta.plan.busy_ctas:
+    if cta.index.in_lane < cta.plan.busy_ctas:
         ring.close()
 
 
 @gluon.jit
-def produce(ring: Ring, matrices: gl.tuple, context: streamed_kv.Context, where: CTAIndex, position: gl.tensor) -> None:
+def produce(
+    ring: Ring, matrices: gl.tuple, cache_stream: streamed_kv.CacheStream, index: CTAIndex, position: gl.tensor
+) -> None:
     """Tiles don't depend on the token, so the stream runs on into the next step until the ring closes."""
-    plan: gl.constexpr = where.plan
+    plan: gl.constexpr = index.plan
     cursor = 0
-    live = where.index < plan.busy_ctas
+    live = index.in_lane < plan.busy_ctas
     while live:
         for layer in range(plan.dims.layers):
             for at in gl.static_range(len(plan.phases)):
                 if plan.phases[at].op != "attend":
                     cursor, live = stream_matrix(
-                        ring, where, cursor, live, matrices, layer, gl.constexpr(plan.phases[at].matrix)
+                        ring, index, cursor, live, matrices, layer, gl.constexpr(plan.phases[at].matrix)
                     )
                 elif plan.streamed_splits > 0:
-                    cursor, live = context.stream(ring, where, cursor, live, layer, position)
-        cursor, live = stream_matrix(ring, where, cursor, live, matrices, 0, gl.constexpr(plan.head))
+                    cursor, live = cache_stream.stream(ring, index, cursor, live, layer, position)
+        cursor, live = stream_matrix(ring, index, cursor, live, matrices, 0, gl.constexpr(plan.head))
         position += 1

@@ -34,22 +34,24 @@ class HopperExchange:
             gl.thread_barrier()  # ...and acquires for the whole program
 
     @gluon.jit
-    def peek(self, offsets: gl.tensor, tag: gl.tensor, mask: gl.tensor) -> gl.tensor:
+    def start_read(self, offsets: gl.tensor, tag: gl.tensor, mask: gl.tensor) -> gl.tensor:
         return ptx.load_words(self.routes.to_poll(offsets), mask, tag)
 
     @gluon.jit
-    def settle(self, offsets: gl.tensor, peeked: gl.tensor, tag: gl.tensor) -> gl.tensor:
+    def finish_read(self, offsets: gl.tensor, seen: gl.tensor, tag: gl.tensor) -> gl.tensor:
         if self.config.protocol == "tagged":
             addresses = self.routes.to_poll(offsets)
-            peeked = ptx.await_tag(addresses, peeked, tag, self.abort, self.timeout_ms, self.config.backoff_ns)
-        return peeked
+            seen = ptx.await_tag(addresses, seen, tag, self.abort, self.timeout_ms, self.config.backoff_ns)
+        return seen
 
     @gluon.jit
     def receive(self, offsets: gl.tensor, tag: gl.tensor, mask: gl.tensor) -> gl.tensor:
-        return self.settle(offsets, self.peek(offsets, tag, mask), tag)
+        return self.finish_read(offsets, self.start_read(offsets, tag, mask), tag)
 
     @gluon.jit
-    def collect(self, addresses: gl.tensor, tag: gl.tensor, mask: gl.tensor, outside: gl.constexpr) -> gl.tensor:
+    def receive_from_peers(
+        self, addresses: gl.tensor, tag: gl.tensor, mask: gl.tensor, outside: gl.constexpr
+    ) -> gl.tensor:
         machine: gl.constexpr = self.routes.shape.machine
         seen = vendor.poll(machine, addresses, mask, tag, outside)
         return ptx.await_tag(addresses, seen, tag, self.abort, self.timeout_ms, self.config.backoff_ns, 1, outside)

@@ -50,8 +50,11 @@ class HopperLayouts:
     @gluon.jit
     def results(self, rows: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
         layout: gl.constexpr = result_layout(gl.num_warps())
-        row, slot = gl.arange(0, rows, gl.SliceLayout(1, layout)), gl.arange(0, GROUP_BLOCKS, gl.SliceLayout(0, layout))
-        return row[:, None], slot[None, :]
+        row, block = (
+            gl.arange(0, rows, gl.SliceLayout(1, layout)),
+            gl.arange(0, GROUP_BLOCKS, gl.SliceLayout(0, layout)),
+        )
+        return row[:, None], block[None, :]
 
     @gluon.jit
     def from_neighbour(self, results: gl.tensor) -> gl.tensor:

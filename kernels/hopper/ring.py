@@ -103,12 +103,12 @@ class Ring:
 
     @gluon.jit
     def await_tile(
-        self, cursor: gl.tensor, rows: gl.constexpr, width: gl.constexpr, layout: gl.constexpr, watch: Stopwatch
+        self, cursor: gl.tensor, rows: gl.constexpr, width: gl.constexpr, layout: gl.constexpr, stopwatch: Stopwatch
     ) -> gl.shared_memory_descriptor:
         """Consumer: the tile at the cursor, once it has landed."""
-        since = watch.now()
+        since = stopwatch.now()
         stage = self.await_stage(cursor)
-        watch.add(MEMORY, since)
+        stopwatch.add(MEMORY, since)
         return self.memory._reinterpret(self.memory.dtype, [self.shape.stages, rows, width], layout).index(stage)
 
     @gluon.jit

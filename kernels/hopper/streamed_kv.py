@@ -44,7 +44,7 @@ def describe(plan: Plan, ring: RingShape, entries: Any) -> TensorDescriptor:
 
 
 @gluon.jit
-def _settled(ring: Ring, position: gl.tensor) -> gl.tensor:
+def _streamed_end(ring: Ring, position: gl.tensor) -> gl.tensor:
     """The end of the settled positions. The producer and the consumer must agree on it."""
     return position - ring.shape.stages
 
@@ -65,17 +65,17 @@ class Share:
 
 
 @gluon.jit
-def _share(where: CTAIndex, oldest: gl.tensor, settled: gl.tensor) -> Share:
+def _share(index: CTAIndex, oldest: gl.tensor, end: gl.tensor) -> Share:
     """The lowest seats are dealt tiles last, as they also take the newest positions and merge the splits."""
-    splits: gl.constexpr = where.plan.streamed_splits
-    keys: gl.constexpr = where.plan.tile_keys
-    split = splits - where.index // where.plan.dims.kv_heads
-    tiles = gl.where(split >= 1, gl.cdiv(settled - (split - 1) * keys - oldest, splits * keys), 0)
-    return Share(where.index % where.plan.dims.kv_heads, split, tiles, settled - split * keys, splits * keys)
+    splits: gl.constexpr = index.plan.streamed_splits
+    keys: gl.constexpr = index.plan.tile_keys
+    split = splits - index.in_lane // index.plan.dims.kv_heads
+    tiles = gl.where(split >= 1, gl.cdiv(end - (split - 1) * keys - oldest, splits * keys), 0)
+    return Share(index.in_lane % index.plan.dims.kv_heads, split, tiles, end - split * keys, splits * keys)
 
 
 @record
-class Context:
+class CacheStream:
     """The producer's view of the cache."""
 
     keys: tma.tensor_descriptor
@@ -85,15 +85,15 @@ class Context:
 
     @gluon.jit
     def stream(
-        self, ring: Ring, where: CTAIndex, cursor: gl.tensor, live: gl.tensor, layer: gl.tensor, position: gl.tensor
+        self, ring: Ring, index: CTAIndex, cursor: gl.tensor, live: gl.tensor, layer: gl.tensor, position: gl.tensor
     ) -> tuple[gl.tensor, gl.tensor]:
         if position >= self.stream_positions:
-            plan: gl.constexpr = where.plan
+            plan: gl.constexpr = index.plan
             rows: gl.constexpr = self.keys.block_shape[1]
             width: gl.constexpr = self.keys.block_shape[2]
             down: gl.constexpr = plan.tile_keys // rows
-            share = _share(where, oldest_position(plan, self.windows, layer, position), _settled(ring, position))
-            slab = where.block(layer) * plan.dims.kv_heads + share.kv_head
+            share = _share(index, oldest_position(plan, self.windows, layer, position), _streamed_end(ring, position))
+            slab = index.stack_index(layer) * plan.dims.kv_heads + share.kv_head
             for tile in range(share.tiles):
                 origins = ()
                 for part in gl.static_range(gl.constexpr(ring.shape.copies_per_tile)):
@@ -117,8 +117,8 @@ def attend(
     plan: gl.constexpr = cta.plan
     width: gl.constexpr = plan.key_width
     layout: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [1, gl.num_warps()], [16, 8])
-    settled = _settled(ring, position)
-    share = _share(cta.where, oldest, settled)
+    end = _streamed_end(ring, position)
+    share = _share(cta.index, oldest, end)
     if (share.split >= 1) & (share.split <= splits):
         first_head = share.kv_head * plan.dims.group
         row, _, word = cta.layouts.grid(MMA_ROWS, 1, width, WORD_RUN)
@@ -127,7 +127,7 @@ def attend(
         head = gl.arange(0, MMA_ROWS, gl.SliceLayout(1, layout))[:, None]
         dim = gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
         publish_split(cta, first_head + head, share.split, dim, head < plan.dims.group, softmax, tag)
-    return gl.maximum(settled, oldest)
+    return gl.maximum(end, oldest)
 
 
 @gluon.jit
@@ -147,7 +147,7 @@ def _absorb_tiles(
     weighted = gl.zeros([MMA_ROWS, width], gl.float32, layout)
     cursor = ring.consumer_cursor()
     for tile in range(share.tiles):
-        entries = ring.await_tile(cursor, keys, width, _TILE_LAYOUT, cta.watch).permute([1, 0]).load(right)
+        entries = ring.await_tile(cursor, keys, width, _TILE_LAYOUT, cta.stopwatch).permute([1, 0]).load(right)
         scores = mma_v2(queries, entries, gl.zeros_like(totals)) * cta.plan.dims.head_dim**-0.5
         cursor = ring.release(cursor)
         scores = gl.where(share.start(tile) + key >= oldest, scores, float("-inf"))
@@ -155,7 +155,7 @@ def _absorb_tiles(
         weights, rescale = gl.exp(scores - top).to(dtype), gl.exp(before - top)
         totals = totals * rescale + weights.to(gl.float32)
         weights = gl.convert_layout(weights, left)
-        entries = ring.await_tile(cursor, keys, width, _TILE_LAYOUT, cta.watch).load(right)
+        entries = ring.await_tile(cursor, keys, width, _TILE_LAYOUT, cta.stopwatch).load(right)
         weighted = mma_v2(weights, entries, weighted * rescale)
         cursor = ring.release(cursor)
     return Softmax(top, gl.sum(totals, 1, keep_dims=True), weighted).relative_to(top)

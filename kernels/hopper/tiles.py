@@ -11,7 +11,7 @@ from kogtune.kernels.compiler import record
 from kogtune.kernels.hopper import streamed_kv
 from kogtune.kernels.hopper.layouts import result_layout
 from kogtune.kernels.hopper.ring import Ring
-from kogtune.kernels.plan import GROUP_BLOCKS, slot_count, slot_row
+from kogtune.kernels.plan import GROUP_BLOCKS, row_block_count, row_block_start
 
 _ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
@@ -19,7 +19,7 @@ _ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 @gluon.jit
 def stream_matrix(
     ring: Ring,
-    where: CTAIndex,
+    index: CTAIndex,
     cursor: gl.tensor,
     live: gl.tensor,
     matrices: gl.tuple,
@@ -27,11 +27,11 @@ def stream_matrix(
     matrix: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
     """Producer: copy this program's tiles of one layer's matrix."""
-    slots = slot_count(matrix, where.index)
-    for first in range(0, slots, GROUP_BLOCKS):
+    blocks = row_block_count(matrix, index.in_lane)
+    for first in range(0, blocks, GROUP_BLOCKS):
         for column in range(0, matrix.width, matrix.tile_width):
-            for slot in range(first, gl.minimum(first + GROUP_BLOCKS, slots)):
-                row = where.block(layer) * matrix.rows + slot_row(matrix, where.index, slot)
+            for block in range(first, gl.minimum(first + GROUP_BLOCKS, blocks)):
+                row = index.stack_index(layer) * matrix.rows + row_block_start(matrix, index.in_lane, block)
                 cursor, live = ring.fill(cursor, live, matrices[matrix.index], row, column)
     return cursor, live
 
@@ -43,31 +43,31 @@ class RingTiles:
     ring: Ring
 
     @gluon.jit
-    def begin(self, batch: TileGroup, weights: gl.tensor) -> gl.tensor:
+    def begin(self, group: TileGroup, weights: gl.tensor) -> gl.tensor:
         return self.ring.consumer_cursor()
 
     @gluon.jit
     def accumulate(
         self,
         cursor: gl.tensor,
-        batch: TileGroup,
+        group: TileGroup,
         weights: gl.tensor,
         start: gl.tensor,
         inputs: gl.tensor,
         sums: gl.tensor,
-        watch: Stopwatch,
+        stopwatch: Stopwatch,
     ) -> tuple[gl.tensor, gl.tensor]:
-        rows: gl.constexpr = batch.matrix.tile_rows
-        width: gl.constexpr = batch.matrix.tile_width
+        rows: gl.constexpr = group.matrix.tile_rows
+        width: gl.constexpr = group.matrix.tile_width
         tile_layout: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [gl.num_warps(), 1], [1, 0])
         inputs = gl.convert_layout(inputs, gl.SliceLayout(0, tile_layout))[None, :]  # every warp holds them all
         partial = _fold_row(gl.zeros([rows, width], gl.float32, tile_layout))
-        for slot in range(batch.size):
-            tile = self.ring.await_tile(cursor, rows, width, _ROW_MAJOR, watch).load(tile_layout)
+        for block in range(group.size):
+            tile = self.ring.await_tile(cursor, rows, width, _ROW_MAJOR, stopwatch).load(tile_layout)
             cursor = self.ring.release(cursor)
-            sums = _add_to_slot(sums, slot - 1, partial)  # a tile's shuffles run among the next one's products
+            sums = _add_to_block(sums, block - 1, partial)  # a tile's shuffles run among the next one's products
             partial = _fold_row(tile.to(gl.float32) * inputs)
-        return _add_to_slot(sums, batch.size - 1, partial), cursor
+        return _add_to_block(sums, group.size - 1, partial), cursor
 
     @gluon.jit
     def attend_streamed(
@@ -89,8 +89,8 @@ def _fold_row(products: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _add_to_slot(sums: gl.tensor, slot: gl.tensor, partial: gl.tensor) -> gl.tensor:
+def _add_to_block(sums: gl.tensor, block: gl.tensor, partial: gl.tensor) -> gl.tensor:
     layout: gl.constexpr = result_layout(gl.num_warps())
     row_sums = gl.convert_layout(gl.sum(partial, 1), gl.SliceLayout(1, layout), assert_trivial=True)
     thread = gl.arange(0, GROUP_BLOCKS, gl.SliceLayout(0, layout))[None, :]
-    return gl.where(thread == slot, sums + row_sums[:, None], sums)
+    return gl.where(thread == block, sums + row_sums[:, None], sums)

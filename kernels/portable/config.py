@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kogtune.kernels.common.parameters import COMMON_CHOICES, WEIGHT_BYTES, most_even_cta_count, stray_value
+from kogtune.kernels.common.parameters import COMMON_CHOICES, WEIGHT_BYTES, most_even_cta_count, out_of_range
 from kogtune.kernels.dimensions import Dimensions, power_of_two_above
 
 _OTHER_REGISTERS = 56  # indices, addresses and results; with fewer the kernel spills heavily
@@ -60,8 +60,8 @@ class PortableConfig:
 
     def problem(self, card: Card) -> str | None:
         """Why this config can't run on a card, or None if it can."""
-        if stray := stray_value(self, CHOICES, card.sm_count):
-            return stray
+        if problem := out_of_range(self, CHOICES, card.sm_count):
+            return problem
         threads = self.warps * card.warp_size
         if threads > self.tile_width or self.warps > self.tile_rows:
             return "a tile must have a row for each warp, and a column for each thread"
@@ -69,7 +69,7 @@ class PortableConfig:
         if needed > available:
             return f"a thread would need about {needed} registers, and has {available}"
         if (shared := self.shared_bytes(card)) > card.shared_bytes:
-            return f"a program may need {shared:,} bytes of shared memory, and has {card.shared_bytes:,}"
+            return f"a CTA may need {shared:,} bytes of shared memory, and has {card.shared_bytes:,}"
         return None
 
     def shared_bytes(self, card: Card) -> int:
@@ -84,14 +84,14 @@ class PortableConfig:
 
 def default_config(dims: Dimensions, card: Card) -> PortableConfig:
     """Tiles as wide as the model's rows, and as many of them in flight as the card has room for."""
-    programs = most_even_cta_count(dims, card.sm_count, tile_rows=8)
+    ctas = most_even_cta_count(dims, card.sm_count, tile_rows=8)
     widest = min(max(power_of_two_above(dims.hidden), 8 * card.warp_size), 2048)
     wanted = PortableConfig(
         tile_width=widest,
         tile_rows=8,
         tiles_ahead=2,
         evict_first=True,
-        programs=programs,
+        programs=ctas,
         warps=8,
         keys_per_thread=4,
         split_positions=256,
@@ -111,12 +111,12 @@ def default_config(dims: Dimensions, card: Card) -> PortableConfig:
 
 def interpreter_config(dims: Dimensions, cores: int, lanes: int = 1) -> PortableConfig:
     """Few, large tiles, as the interpreter pays more for an operation than for its elements. All programs get some."""
-    programs = max(min(max(cores, 3), 8) // lanes, 1)
+    ctas = max(min(max(cores, 3), 8) // lanes, 1)
     return replace(
         default_config(dims, INTERPRETER_CARD),
         tile_width=min(max(power_of_two_above(dims.hidden), 128), 1024),
-        tile_rows=min(max(power_of_two_above(dims.hidden // programs + 1) // 2, 4), 128),
+        tile_rows=min(max(power_of_two_above(dims.hidden // ctas + 1) // 2, 4), 128),
         tiles_ahead=1,
-        programs=programs,
+        programs=ctas,
         warps=2,
     )

@@ -26,11 +26,24 @@ def decode(
 ) -> None:
     buffers: tl.constexpr = build.plan.buffers
     config: tl.constexpr = build.config
-    where, routes = find_cta_index(find_routes(workspace, route_table, build), peers.buffer, build)
+    index, routes = find_cta_index(find_routes(workspace, route_table, build), peers.buffer, build)
     abort, counter = workspace + buffers.abort, routes.unrouted(buffers.counter)
-    exchange = PortableExchange(routes, abort, counter, where.index, timeout_ms, config, build.machine, build.threads)
-    tiles, layouts = RegisterTiles(where.index, build), PortableLayouts(build.threads)
-    watch = Stopwatch(request.trace, build.traced, build.machine)
+    exchange = PortableExchange(routes, abort, counter, index.in_lane, timeout_ms, config, build.machine, build.threads)
+    tiles, layouts = RegisterTiles(index.in_lane, build), PortableLayouts(build.threads)
+    stopwatch = Stopwatch(request.trace, build.traced, build.machine)
     run_steps(
-        CTA(model, cache, request, peers, where, tiles, exchange, layouts, watch, build.plan, build.peer_buffer, config)
+        CTA(
+            model,
+            cache,
+            request,
+            peers,
+            index,
+            tiles,
+            exchange,
+            layouts,
+            stopwatch,
+            build.plan,
+            build.peer_buffer,
+            config,
+        )
     )

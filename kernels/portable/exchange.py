@@ -46,14 +46,14 @@ class PortableExchange:
                     tries, deadline, waiting = self.retry(tries, deadline)
 
     @triton.jit
-    def peek(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    def start_read(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
         if self.config.protocol == "tagged":
             return vendor.poll(self.machine, self.routes.to_poll(offsets), mask, tag)
         else:  # the barrier has ordered this load; outside a loop, Triton would repeat a poll in every warp
             return tl.load(self.routes.to_poll(offsets), mask, tag, cache_modifier=".cg")
 
     @triton.jit
-    def settle(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor) -> tl.tensor:
+    def finish_read(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor) -> tl.tensor:
         if self.config.protocol == "tagged":
             words = self._await_tag(self.routes.to_poll(offsets), words, tag, False)
         return words
@@ -63,10 +63,12 @@ class PortableExchange:
         """`offsets` is a grid of one layer. It gets more if that is too few for the threads."""
         layers: tl.constexpr = max(self.threads // offsets.numel, 1)
         offsets += tl.zeros([1, layers, 1], tl.int32)
-        return tl.max(self.settle(offsets, self.peek(offsets, tag, mask), tag), 1, keep_dims=True)
+        return tl.max(self.finish_read(offsets, self.start_read(offsets, tag, mask), tag), 1, keep_dims=True)
 
     @triton.jit
-    def collect(self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor, outside: tl.constexpr) -> tl.tensor:
+    def receive_from_peers(
+        self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor, outside: tl.constexpr
+    ) -> tl.tensor:
         return self._await_tag(addresses, vendor.poll(self.machine, addresses, mask, tag, outside), tag, outside)
 
     @triton.jit
@@ -88,19 +90,19 @@ class PortableExchange:
         """Count a failed try, and say whether to make another. A wait that is late aborts the launch."""
         vendor.pause(self.machine, tl.constexpr(self.config.backoff_ns))
         tries += 1
-        patient = True
+        keep_waiting = True
         if tries % _TRIES_PER_CHECK == 0:
             now = vendor.now_ns(self.machine)
             deadline = tl.where(deadline == 0, now + self.timeout_ms.to(tl.int64) * 1_000_000, deadline)
-            verdict = tl.where(now > deadline, 1 + vendor.chiplet(self.machine), 0)
-            patient = tl.atomic_max(self.abort, verdict, sem="relaxed", scope="gpu") == 0
-        return tries, deadline, patient
+            abort_code = tl.where(now > deadline, 1 + vendor.chiplet(self.machine), 0)
+            keep_waiting = tl.atomic_max(self.abort, abort_code, sem="relaxed", scope="gpu") == 0
+        return tries, deadline, keep_waiting
 
     @triton.jit
     def _await_tag(self, addresses: tl.tensor, words: tl.tensor, tag: tl.tensor, outside: tl.constexpr) -> tl.tensor:
         tl.static_assert(words.numel >= self.threads)
-        tries, deadline, patient = 0, tl.cast(0, tl.int64), True
-        while patient & (tl.max((words ^ tag) & TAG_MASK) != 0):
-            tries, deadline, patient = self.retry(tries, deadline)
+        tries, deadline, keep_waiting = 0, tl.cast(0, tl.int64), True
+        while keep_waiting & (tl.max((words ^ tag) & TAG_MASK) != 0):
+            tries, deadline, keep_waiting = self.retry(tries, deadline)
             words = vendor.poll(self.machine, addresses, (words & TAG_MASK) != tag, words, outside)
         return words

@@ -14,7 +14,7 @@ from kogtune.kernels import vendor
 from kogtune.kernels.common.ops.gemv import TileGroup
 from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.compiler import record
-from kogtune.kernels.plan import GROUP_BLOCKS, slot_output, slot_row
+from kogtune.kernels.plan import GROUP_BLOCKS, row_block_output, row_block_start
 
 
 @record
@@ -23,54 +23,54 @@ class RegisterTiles:
     build: tl.constexpr
 
     @triton.jit
-    def begin(self, batch: TileGroup, weights: tl.tensor) -> tl.tuple:
+    def begin(self, group: TileGroup, weights: tl.tensor) -> tl.tuple:
         tiles = ()
-        for slot in tl.static_range(tl.constexpr(self.build.config.tiles_ahead)):
-            tiles += (self._load(batch, weights, slot, 0),)  # type: ignore[assignment]
+        for block in tl.static_range(tl.constexpr(self.build.config.tiles_ahead)):
+            tiles += (self._load(group, weights, block, 0),)  # type: ignore[assignment]
         return tiles
 
     @triton.jit
     def accumulate(
         self,
         tiles: tl.tuple,
-        batch: TileGroup,
+        group: TileGroup,
         weights: tl.tensor,
         start: tl.tensor,
         inputs: tl.tensor,
         sums: tl.tensor,
-        watch: Stopwatch,
+        stopwatch: Stopwatch,
     ) -> tuple[tl.tensor, tl.tuple]:
         """A load stalls whichever instruction first uses it, so there is no wait for `watch` to time."""
         ahead: tl.constexpr = self.build.config.tiles_ahead
         tile_width: tl.constexpr = self.build.config.tile_width
         inputs = inputs.reshape(1, tile_width // self.build.segment, self.build.segment)
-        for slot in range(0, batch.size, ahead):
-            wraps = slot + ahead >= batch.size  # to the first slot of the next columns
-            next_slot, next_start = tl.where(wraps, 0, slot + ahead), tl.where(wraps, start + tile_width, start)
+        for block in range(0, group.size, ahead):
+            wraps = block + ahead >= group.size  # to the first slot of the next columns
+            next_block, next_start = tl.where(wraps, 0, block + ahead), tl.where(wraps, start + tile_width, start)
             reloaded = ()
             for index in tl.static_range(ahead):
                 partial = tl.sum(tiles[index].to(tl.float32) * inputs, 1)
-                reloaded += (self._load(batch, weights, next_slot + index, next_start),)  # type: ignore[assignment]
-                is_slot = tl.arange(0, GROUP_BLOCKS)[None, :] == slot + index
-                sums = tl.where(is_slot, sums + tl.sum(partial, 1)[:, None], sums)
+                reloaded += (self._load(group, weights, next_block + index, next_start),)  # type: ignore[assignment]
+                is_block = tl.arange(0, GROUP_BLOCKS)[None, :] == block + index
+                sums = tl.where(is_block, sums + tl.sum(partial, 1)[:, None], sums)
             tiles = reloaded
         return sums, tiles
 
     @triton.jit
-    def _load(self, batch: TileGroup, weights: tl.tensor, slot: tl.tensor, start: tl.tensor) -> tl.tensor:
+    def _load(self, group: TileGroup, weights: tl.tensor, block: tl.tensor, start: tl.tensor) -> tl.tensor:
         """What a tile overhangs, and a tile past the batch's end, are zeros."""
-        matrix: tl.constexpr = batch.matrix
+        matrix: tl.constexpr = group.matrix
         segment: tl.constexpr = self.build.segment
         row = tl.arange(0, matrix.tile_rows)[:, None, None]
         column = (
             tl.arange(0, matrix.tile_width // segment)[None, :, None] * segment + tl.arange(0, segment)[None, None, :]
         )
-        real = (slot < batch.size) & (start < matrix.width)
+        real = (block < group.size) & (start < matrix.width)
         if matrix.outputs % matrix.tile_rows != 0:
-            real &= slot_output(matrix, self.cta, batch.first + slot) + row < matrix.outputs
+            real &= row_block_output(matrix, self.cta, group.first + block) + row < matrix.outputs
         if matrix.padded_width % matrix.tile_width != 0:
             real &= start + column < matrix.padded_width
-        first_row = slot_row(matrix, self.cta, batch.first + slot).to(tl.int64)
+        first_row = row_block_start(matrix, self.cta, group.first + block).to(tl.int64)
         pointers = weights + (first_row * matrix.padded_width + start) + (row * matrix.padded_width + column)
         machine: tl.constexpr = self.build.machine
         return vendor.load_weights(machine, pointers, real, tl.constexpr(self.build.config.evict_first))

@@ -10,7 +10,7 @@ from itertools import islice, permutations
 from kogtune.engine.loader.target import Target
 from kogtune.engine.model.spec import DTYPE_BYTES
 from kogtune.engine.parallel.devices import device_counts
-from kogtune.kernels.common.parameters import may_relay
+from kogtune.kernels.common.parameters import allows_two_shot
 from kogtune.kernels.sharding import ShardingPlan
 from kogtune.probes.identity import Device
 from kogtune.probes.results import Bandwidth, Figure, Links, Measurements, Skipped
@@ -32,7 +32,7 @@ class LinkCost:
         sent_us = (
             (sharding.ranks - 1) * sharding.local_lanes * sharding.whole.hidden * _WORD_BYTES / self.gb_per_s / 1e3
         )
-        relayed = {"two-shot": 2 * (self.latency_us + sent_us / sharding.ranks)} if may_relay(sharding) else {}
+        relayed = {"two-shot": 2 * (self.latency_us + sent_us / sharding.ranks)} if allows_two_shot(sharding) else {}
         return {"one-shot": self.latency_us + sent_us} | relayed
 
 

@@ -12,7 +12,7 @@ from kogtune.engine.backends.portable import PortableBackend
 from kogtune.engine.backends.torch_backend import TorchBackend
 from kogtune.engine.backends.torch_config import thread_limit
 from kogtune.engine.parallel.placement import Placement
-from kogtune.kernels.common.parameters import WEIGHT_BYTES, cta_count_choices, may_relay
+from kogtune.kernels.common.parameters import WEIGHT_BYTES, allows_two_shot, cta_count_choices
 from kogtune.kernels.common.sync.routes import PAGE_WORDS
 from kogtune.kernels.dimensions import power_of_two_above
 from kogtune.kernels.hopper import config as hopper
@@ -163,7 +163,7 @@ def _with_lanes(
 ) -> tuple[dict[str, tuple[Any, ...]], dict[str, Any]]:
     """Narrow `collective` and `grouped` to fit the sharding. `link` is the slowest link between its GPUs, if any."""
     sharding = placement.sharding
-    collectives = choices["collective"] if may_relay(sharding) else (guess["collective"],)
+    collectives = choices["collective"] if allows_two_shot(sharding) else (guess["collective"],)
     if link:
         costs = link.all_reduce_costs_us(sharding)
         collectives, guess = _worth_trying(costs), guess | {"collective": min(costs, key=costs.__getitem__)}

@@ -142,7 +142,9 @@ def _exchange_rounds(
             else:
                 if build.protocol != "tagged":
                     _arrive_and_wait(exchange, cta, participants, turn + 1)
-                seen = exchange.settle(buffer + everyone, exchange.peek(buffer + everyone, tag, everyone >= 0), tag)
+                seen = exchange.finish_read(
+                    buffer + everyone, exchange.start_read(buffer + everyone, tag, everyone >= 0), tag
+                )
             wrong |= tl.max((seen >> TAG_BITS != turn).to(tl.int32))
             tag = next_tag(tag)
         tl.atomic_max(control, wrong)

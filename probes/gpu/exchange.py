@@ -108,7 +108,9 @@ def _run_rounds(exchange: "Exchange", layouts: "Layouts", rounds: tl.tensor, bui
         buffer = _HEADER_WORDS + turn % 2 * _WORDS
         exchange.publish(buffer + mine, seen & ~TAG_MASK, tag, index < share)
         exchange.end_phase()
-        seen = tl.max(exchange.settle(buffer + everyone, exchange.peek(buffer + everyone, tag, everyone >= 0), tag), 0)
+        seen = tl.max(
+            exchange.finish_read(buffer + everyone, exchange.start_read(buffer + everyone, tag, everyone >= 0), tag), 0
+        )
         tag = next_tag(tag)
 
 

@@ -148,13 +148,13 @@ def test_every_row_is_dealt_exactly_once(outputs, parts, programs, tile_rows):
     matrix = Tiled(outputs, 64, parts, tile_rows=tile_rows, tile_width=256, ctas=programs)
     # The device functions are plain arithmetic, so their Python runs here.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dealing, "slot_output", dealing.slot_output.fn)
+        patch.setattr(dealing, "row_block_output", dealing.row_block_output.fn)
         rows = [
-            dealing.slot_row.fn(matrix, cta, slot) + row
+            dealing.row_block_start.fn(matrix, cta, slot) + row
             for cta in range(programs)
-            for slot in range(dealing.slot_count.fn(matrix, cta))
+            for slot in range(dealing.row_block_count.fn(matrix, cta))
             for row in range(tile_rows)
-            if dealing.slot_output(matrix, cta, slot) + row < outputs
+            if dealing.row_block_output(matrix, cta, slot) + row < outputs
         ]
     assert sorted(rows) == list(range(matrix.rows))
 
@@ -170,7 +170,7 @@ def test_every_settled_position_is_streamed_once_by_a_split_that_is_merged(dims,
         patch.setattr(streamed_kv, "Share", lambda *fields: fields)
         for index in range(programs):
             head, sharding, tiles, newest, stride = streamed_kv._share.fn(
-                SimpleNamespace(index=index, plan=plan), oldest, end
+                SimpleNamespace(in_lane=index, plan=plan), oldest, end
             )
             assert tiles <= 0 or (index < plan.busy_ctas and 1 <= sharding <= ceil_div(position, plan.tile_keys))
             taken[head] += [newest - tile * stride for tile in range(tiles)]
@@ -185,9 +185,9 @@ def test_no_producer_is_so_far_ahead_that_nothing_is_settled():
 @given(dimensions(), st.integers(1, 160))
 def test_buffers_are_aligned_and_apart_and_idle_programs_are_known(dims, programs):
     plan = Plan(ShardingPlan(dims), programs, 8, 256)
-    assert all(start % 4 == 0 and start < end for start, end in pairwise(plan.buffers))
+    assert all(start % 4 == 0 and start < end for start, end in pairwise(vars(plan.buffers).values()))
     assert plan.buffers.candidates - plan.buffers.activations >= dims.ffn + -dims.ffn % 4
-    busy = [any(dealing.slot_count.fn(matrix, at) for matrix in plan.matrices) for at in range(programs)]
+    busy = [any(dealing.row_block_count.fn(matrix, at) for matrix in plan.matrices) for at in range(programs)]
     assert busy == [at < plan.busy_ctas for at in range(programs)]
 
 
@@ -196,6 +196,6 @@ def test_folded_tiles_fill_a_stage_and_the_residuals_rows_have_one_owner_and_a_p
     plan, plain = (Plan(ShardingPlan(dims), programs, 8, width, fold) for fold in (True, False))
     assert all(matrix.tile_rows * matrix.tile_width == 8 * width for matrix in plan.matrices)
     assert sum(matrix.cost for matrix in plan.matrices) <= sum(matrix.cost for matrix in plain.matrices)
-    assert plan.out.tile_rows == plan.down.tile_rows
-    assert PeerBuffer(plan).row_blocks_per_cta == dealing.slot_count.fn(plan.down, 0)
-    assert PeerBuffer(plan).box_words >= max(dims.hidden, 4)
+    assert {it.matrix.tile_rows for it in plan.phases if it.op == "add"} == {plan.residual.tile_rows}
+    assert PeerBuffer(plan).row_blocks_per_cta == dealing.row_block_count.fn(plan.residual, 0)
+    assert PeerBuffer(plan).section_words >= max(dims.hidden, 4)

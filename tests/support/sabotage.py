@@ -24,29 +24,29 @@ def delayed(function):
 
 def one_slow_cta():
     """Make one CTA late to write, so the others must wait for it, and late to read, so they must not overwrite."""
-    publish, peek = vendor.publish, PortableExchange.peek
+    publish, start_read = vendor.publish, PortableExchange.start_read
 
     def run(build, arguments, cta):
         if cta == SLOW_CTA:
-            vendor.publish, PortableExchange.peek = delayed(publish), delayed(peek)
+            vendor.publish, PortableExchange.start_read = delayed(publish), delayed(start_read)
         build.interpret(arguments, cta)
 
     return run
 
 
 def one_slow_cta_and_no_wait():
-    PortableExchange.settle = lambda self, offsets, words, tag: words
+    PortableExchange.finish_read = lambda self, offsets, words, tag: words
     PortableExchange.end_phase = lambda self: None
     return one_slow_cta()
 
 
 def one_slow_lane():
-    publish, collect = vendor.publish, PortableExchange.collect
+    publish, receive_from_peers = vendor.publish, PortableExchange.receive_from_peers
 
     def run(build, arguments, cta):
         *_, first_lane, _link_ns = arguments[-1]
         if first_lane == SLOW_LANE:
-            vendor.publish, PortableExchange.collect = delayed(publish), delayed(collect)
+            vendor.publish, PortableExchange.receive_from_peers = delayed(publish), delayed(receive_from_peers)
         build.interpret(arguments, cta)
 
     return run
@@ -56,5 +56,5 @@ def one_slow_lane_and_no_wait():
     def poll_once(self, addresses, tag, mask, outside):
         return vendor.poll(self.machine, addresses, mask, tag)
 
-    PortableExchange.collect = poll_once
+    PortableExchange.receive_from_peers = poll_once
     return one_slow_lane()

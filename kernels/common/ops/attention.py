@@ -40,7 +40,7 @@ def attend(cta: CTA, layer: tl.tensor, position: tl.tensor, tag: tl.tensor) -> N
         oldest = cta.tiles.attend_streamed(cta, layer, position, oldest, streamed, tag)  # type: ignore[attr-defined]
         own_splits, splits = 1, 1 + streamed
     share = tl.cdiv(position - oldest, own_splits)
-    for task in range(cta.where.index, heads * own_splits, plan.ctas):
+    for task in range(cta.index.in_lane, heads * own_splits, plan.ctas):
         head, split = task % heads, task // heads
         begin = oldest + split * share
         softmax = _attend_span(cta, layer, position, head, split, begin, tl.minimum(begin + share, position), tag)
@@ -50,8 +50,8 @@ def attend(cta: CTA, layer: tl.tensor, position: tl.tensor, tag: tl.tensor) -> N
             publish_split(cta, head, split, head_grid(cta, 1, _KEY_RUN)[2], True, softmax, tag)
     cta.exchange.end_phase()
     if plan.most_splits > 1 and splits > 1:
-        if cta.where.index < heads:
-            merge_splits(cta, cta.where.index, splits, tag)
+        if cta.index.in_lane < heads:
+            merge_splits(cta, cta.index.in_lane, splits, tag)
         cta.exchange.end_phase()
 
 
@@ -115,7 +115,7 @@ def _attend_span(
     block: tl.constexpr = cta.config.keys_per_thread * groups
     group, held, dim = cta.layouts.grid(groups, tl.constexpr(cta.config.keys_per_thread), width, _KEY_RUN)
     kv_head = head // dims.group
-    slab = (cta.where.block(layer) * dims.kv_heads + kv_head).to(tl.int64) * cta.cache.capacity * dims.head_dim
+    slab = (cta.index.stack_index(layer) * dims.kv_heads + kv_head).to(tl.int64) * cta.cache.capacity * dims.head_dim
     offsets = held * groups + group
 
     # These loads travel while the program waits for its query.

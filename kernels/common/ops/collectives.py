@@ -17,83 +17,85 @@ _EVERY_RANK = tl.constexpr(-1)
 
 
 @triton.jit
-def all_reduce(cta: CTA, slot: tl.tensor, batch: TileGroup, values: tl.tensor, tag: tl.tensor) -> tl.tensor:
+def all_reduce(cta: CTA, slot: tl.tensor, group: TileGroup, values: tl.tensor, tag: tl.tensor) -> tl.tensor:
     """The sum over all lanes, to the same bit in each."""
     if cta.config.collective == "two-shot":
-        return _relayed_sum(cta, slot, batch, values, tag)
+        return _two_shot_sum(cta, slot, group, values, tag)
     else:
-        send(cta, slot, batch, values, tag)
-        return _sum_with_own(cta, slot, batch, values, tag)
+        send(cta, slot, group, values, tag)
+        return _sum_with_own(cta, slot, group, values, tag)
 
 
 @triton.jit
-def send(cta: CTA, slot: tl.tensor, batch: TileGroup, values: tl.tensor, tag: tl.tensor) -> None:
+def send(cta: CTA, slot: tl.tensor, group: TileGroup, values: tl.tensor, tag: tl.tensor) -> None:
     """The first half of a delayed sum."""
-    _post(cta, slot, cta.lane(), _places(cta, batch), to_words(values) | tag, batch.real, _EVERY_RANK)
+    _write_to_peers(
+        cta, slot, cta.lane(), _section_offsets(cta, group), to_words(values) | tag, group.real, _EVERY_RANK
+    )
 
 
 @triton.jit
-def sum_of_others(cta: CTA, slot: tl.tensor, batch: TileGroup, tag: tl.tensor) -> tl.tensor:
+def sum_of_others(cta: CTA, slot: tl.tensor, group: TileGroup, tag: tl.tensor) -> tl.tensor:
     """The second half."""
-    _, heard = _hear_others(cta, slot, batch, tag)
-    return cta.layouts.sum_lanes(to_values(heard))
+    _, received = _receive_others(cta, slot, group, tag)
+    return cta.layouts.sum_lanes(to_values(received))
 
 
 @triton.jit
 def gather(cta: CTA, slot: tl.tensor, lane: tl.tensor, word: tl.tensor, words: tl.tensor, tag: tl.tensor) -> tl.tensor:
     """Every lane's few `words`, which all of its programs hold. `lane` and `word` are axes of the result."""
-    _post(cta, slot, cta.lane(), word, words | tag, (word >= 0) & (cta.where.index == 0), _EVERY_RANK)
-    return _hear(cta, slot, lane * cta.peer_buffer.box_words + word, tag, lane < cta.plan.sharding.lanes)
+    _write_to_peers(cta, slot, cta.lane(), word, words | tag, (word >= 0) & (cta.index.in_lane == 0), _EVERY_RANK)
+    return _receive(cta, slot, lane * cta.peer_buffer.section_words + word, tag, lane < cta.plan.sharding.lanes)
 
 
 @triton.jit
-def _sum_with_own(cta: CTA, slot: tl.tensor, batch: TileGroup, values: tl.tensor, tag: tl.tensor) -> tl.tensor:
-    lane, heard = _hear_others(cta, slot, batch, tag)
+def _sum_with_own(cta: CTA, slot: tl.tensor, group: TileGroup, values: tl.tensor, tag: tl.tensor) -> tl.tensor:
+    lane, received = _receive_others(cta, slot, group, tag)
     own = cta.layouts.for_each_lane(to_words(values))  # rounded as the others hear it
-    return cta.layouts.sum_lanes(to_values(tl.where(lane == cta.lane(), own, heard)))
+    return cta.layouts.sum_lanes(to_values(tl.where(lane == cta.lane(), own, received)))
 
 
 @triton.jit
-def _relayed_sum(cta: CTA, slot: tl.tensor, batch: TileGroup, values: tl.tensor, tag: tl.tensor) -> tl.tensor:
+def _two_shot_sum(cta: CTA, slot: tl.tensor, group: TileGroup, values: tl.tensor, tag: tl.tensor) -> tl.tensor:
     """One lane sums each program's rows and sends the result back: twice the latency, but fewer bytes on the links."""
     lanes: tl.constexpr = cta.plan.sharding.lanes
-    places, summer = _places(cta, batch), cta.where.index % lanes
-    if summer == cta.lane():
-        words = to_words(_sum_with_own(cta, slot, batch, values, tag))
-        _post(cta, slot, lanes, places, words | tag, batch.real, _EVERY_RANK)
+    in_section, reducer = _section_offsets(cta, group), cta.index.in_lane % lanes
+    if reducer == cta.lane():
+        words = to_words(_sum_with_own(cta, slot, group, values, tag))
+        _write_to_peers(cta, slot, lanes, in_section, words | tag, group.real, _EVERY_RANK)
         total = to_values(words)
     else:
-        _post(cta, slot, cta.lane(), places, to_words(values) | tag, batch.real, summer)
+        _write_to_peers(cta, slot, cta.lane(), in_section, to_words(values) | tag, group.real, reducer)
         twice = cta.layouts.lanes(2)  # a batch alone may have fewer words than there are threads to poll
-        wanted = cta.layouts.for_each_lane(batch.real) & (twice == 0)
-        offsets = lanes * cta.peer_buffer.box_words + cta.layouts.for_each_lane(places) + twice
-        total = cta.layouts.sum_lanes(to_values(_hear(cta, slot, offsets, tag, wanted)))
+        wanted = cta.layouts.for_each_lane(group.real) & (twice == 0)
+        offsets = lanes * cta.peer_buffer.section_words + cta.layouts.for_each_lane(in_section) + twice
+        total = cta.layouts.sum_lanes(to_values(_receive(cta, slot, offsets, tag, wanted)))
     return total
 
 
 @triton.jit
-def _hear_others(cta: CTA, slot: tl.tensor, batch: TileGroup, tag: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _receive_others(cta: CTA, slot: tl.tensor, group: TileGroup, tag: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Each lane's number, and its words for the batch: `[lanes, tile rows, 32]`, with zeros for this lane's."""
     lanes: tl.constexpr = cta.plan.sharding.lanes
     lane = cta.layouts.lanes(tl.constexpr(cta.plan.padded_lanes))
-    offsets = lane * cta.peer_buffer.box_words + cta.layouts.for_each_lane(_places(cta, batch))
-    wanted = cta.layouts.for_each_lane(batch.real) & (lane < lanes) & (lane != cta.lane())
-    return lane, _hear(cta, slot, offsets, tag, wanted)
+    offsets = lane * cta.peer_buffer.section_words + cta.layouts.for_each_lane(_section_offsets(cta, group))
+    wanted = cta.layouts.for_each_lane(group.real) & (lane < lanes) & (lane != cta.lane())
+    return lane, _receive(cta, slot, offsets, tag, wanted)
 
 
 @triton.jit
-def _places(cta: CTA, batch: TileGroup) -> tl.tensor:
+def _section_offsets(cta: CTA, group: TileGroup) -> tl.tensor:
     """Where a batch's rows lie in a box. A warp's are side by side, so that they cross a link together."""
-    rows: tl.constexpr = batch.matrix.tile_rows
-    row, slot = cta.layouts.results(rows)
-    return (cta.where.index * rows + row) * cta.peer_buffer.row_blocks_per_cta + batch.first + slot
+    rows: tl.constexpr = group.matrix.tile_rows
+    row, block = cta.layouts.results(rows)
+    return (cta.index.in_lane * rows + row) * cta.peer_buffer.row_blocks_per_cta + group.first + block
 
 
 @triton.jit
-def _post(
+def _write_to_peers(
     cta: CTA,
     slot: tl.tensor,
-    box: tl.tensor,
+    section: tl.tensor,
     offsets: tl.tensor,
     words: tl.tensor,
     mask: tl.tensor,
@@ -101,35 +103,35 @@ def _post(
 ) -> None:
     sharding: tl.constexpr = cta.plan.sharding
     machine: tl.constexpr = cta.exchange.routes.shape.machine
-    offsets += cta.peer_buffer.first_slot + slot * cta.peer_buffer.slot_words + box * cta.peer_buffer.box_words
+    offsets += cta.peer_buffer.first_slot + slot * cta.peer_buffer.slot_words + section * cta.peer_buffer.section_words
     for rank in tl.static_range(tl.constexpr(sharding.ranks)):
         wanted = mask & ((to_rank == _EVERY_RANK) | (to_rank == rank))
         vendor.publish(machine, cta.peers.buffers[rank] + offsets, wanted, words, sharding.ranks > 1)
     if sharding.rehearsed:
-        tl.store(_stamp(cta, slot), vendor.now_ns(machine).to(tl.int32))
+        tl.store(_send_time(cta, slot), vendor.now_ns(machine).to(tl.int32))
 
 
 @triton.jit
-def _hear(cta: CTA, slot: tl.tensor, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def _receive(cta: CTA, slot: tl.tensor, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
     sharding: tl.constexpr = cta.plan.sharding
     if sharding.rehearsed:
         _await_link(cta, slot)
     words = cta.peers.buffer + (cta.peer_buffer.first_slot + slot * cta.peer_buffer.slot_words) + offsets
-    return cta.exchange.collect(words, tag, mask, sharding.ranks > 1)
+    return cta.exchange.receive_from_peers(words, tag, mask, sharding.ranks > 1)
 
 
 @triton.jit
 def _await_link(cta: CTA, slot: tl.tensor) -> None:
     """The rehearsal's peers sent when we did, and their words can't be seen until they have crossed the link."""
     machine: tl.constexpr = cta.exchange.routes.shape.machine
-    since = cta.watch.now()
+    since = cta.stopwatch.now()
     tl.debug_barrier()  # one thread stored the time
-    sent = tl.load(_stamp(cta, slot))
+    sent = tl.load(_send_time(cta, slot))
     while (vendor.now_ns(machine).to(tl.int32) - sent).to(tl.uint32) < cta.peers.link_ns:
         pass
-    cta.watch.add(PEERS, since)
+    cta.stopwatch.add(PEERS, since)
 
 
 @triton.jit
-def _stamp(cta: CTA, slot: tl.tensor) -> tl.tensor:
-    return cta.peers.buffer + cta.peer_buffer.stamps + slot * cta.plan.grid_size + tl.program_id(0)
+def _send_time(cta: CTA, slot: tl.tensor) -> tl.tensor:
+    return cta.peers.buffer + cta.peer_buffer.send_times + slot * cta.plan.grid_size + tl.program_id(0)

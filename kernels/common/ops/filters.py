@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA
-from kogtune.kernels.common.ops.gemv import my_slots
+from kogtune.kernels.common.ops.gemv import my_row_blocks
 from kogtune.kernels.common.ops.grid_reduce import ABORTED, COLUMNS, columns, grid_reduce
-from kogtune.kernels.plan import slot_output
+from kogtune.kernels.plan import row_block_output
 from kogtune.kernels.sampling import from_ordered, noisy_scores, ordered, pack_score
 
 _DIGIT_BITS = tl.constexpr(5)  # a mass is tallied as a digit in each column
@@ -22,11 +22,11 @@ _UNIT_MASS = tl.constexpr(2.0**36)  # of the likeliest token, so that the larges
 def logits_row(cta: CTA, step: tl.tensor) -> tl.tensor:
     """Where this lane's logits go. Unless the host wants them all, each step takes the first row."""
     row = tl.where(cta.request.keep_logits != 0, step, 0).to(tl.int64)
-    return cta.request.logits + cta.where.block(row) * cta.plan.head.outputs
+    return cta.request.logits + cta.index.stack_index(row) * cta.plan.head.outputs
 
 
 @triton.jit
-def best_filtered(cta: CTA, step: tl.tensor, turn: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def best_filtered(cta: CTA, step: tl.tensor, reductions: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """This program's ranked candidate, such that the best of all programs' is kept. Also the count of tallies so far.
 
     Top-p is by rejection. A draw is in the nucleus if the tokens above it have less than `top_p` of the mass. If it
@@ -34,24 +34,24 @@ def best_filtered(cta: CTA, step: tl.tensor, turn: tl.tensor) -> tuple[tl.tensor
     """
     request = cta.request
     tl.debug_barrier()  # other threads stored the logits
-    top, floor, turn = _kth_highest(cta, step, turn)
+    top, floor, reductions = _kth_highest(cta, step, reductions)
     least = tl.minimum(ordered(from_ordered(top) - request.min_p_gap), top)  # the best stays, even if it is NaN
     best, nucleus, drawing = tl.cast(0, tl.int64), tl.cast(0, tl.int64), True
     while drawing:
-        ranked, draw, mass = _draw_and_weigh(cta, step, from_ordered(top), floor, least)
-        draw, mass = _reduce_mass(cta, draw, mass, turn)
+        packed, draw, mass = _draw_and_weigh(cta, step, from_ordered(top), floor, least)
+        draw, mass = _reduce_mass(cta, draw, mass, reductions)
         is_first = nucleus == 0
         if is_first:
             nucleus = tl.maximum((mass.to(tl.float64) * request.top_p.to(tl.float64)).to(tl.int64), 1)
         rejected = (mass >= nucleus) & (draw != 0)
-        best = tl.where(is_first | rejected, ranked, best)
+        best = tl.where(is_first | rejected, packed, best)
         drawing = rejected & (draw != ABORTED) & (request.top_p < 1.0)
-        floor, turn = _KEY_MASK - (draw.to(tl.int64) & _KEY_MASK) + 1, turn + 1
-    return best, turn
+        floor, reductions = _KEY_MASK - (draw.to(tl.int64) & _KEY_MASK) + 1, reductions + 1
+    return best, reductions
 
 
 @triton.jit
-def _kth_highest(cta: CTA, step: tl.tensor, turn: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _kth_highest(cta: CTA, step: tl.tensor, reductions: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The highest key, and a floor that keeps `top_k` tokens and their ties.
 
     Each tally counts the keys that reach twelve marks, and so narrows the search thirteenfold.
@@ -65,17 +65,17 @@ def _kth_highest(cta: CTA, step: tl.tensor, turn: tl.tensor) -> tuple[tl.tensor,
         for start in range(0, _my_outputs(cta), index.shape[0]):
             _ids, _logits, keys = _load(cta, step, start + index)
             highest = tl.maximum(highest, tl.max(keys, 0))
-            for mark in range(COLUMNS):
-                reaching = tl.sum((keys >= floor + stride * (mark + 1)).to(tl.int32), 0)
-                counts += tl.where(column == mark, reaching, 0)
-        highest, counts = grid_reduce(cta, highest, counts, turn)
+            for threshold in range(COLUMNS):
+                reaching = tl.sum((keys >= floor + stride * (threshold + 1)).to(tl.int32), 0)
+                counts += tl.where(column == threshold, reaching, 0)
+        highest, counts = grid_reduce(cta, highest, counts, reductions)
         # Of the marks that enough keys reach, the highest. Its lowest bit says whether it is reached by no more.
         enough = (column >= 0) & (counts >= cta.request.top_k)
         found = tl.where(enough, 2 * (column + 1) + (counts == cta.request.top_k), 0)
         found = tl.max(tl.max(tl.max(found, 2), 1), 0)
-        top, floor, turn = highest.to(tl.int64), floor + stride * (found // 2), turn + 1
+        top, floor, reductions = highest.to(tl.int64), floor + stride * (found // 2), reductions + 1
         searching = (found % 2 == 0) & (stride > 1)
-    return top, floor, turn
+    return top, floor, reductions
 
 
 @triton.jit
@@ -88,30 +88,31 @@ def _draw_and_weigh(
     one to be checked.
     """
     index = _scan_index(cta)
-    ranked, draw, mass = (index * 0).to(tl.int64), (index * 0).to(tl.uint64), (index * 0).to(tl.int64)
+    packed, draw, mass = (index * 0).to(tl.int64), (index * 0).to(tl.uint64), (index * 0).to(tl.int64)
     for start in range(0, _my_outputs(cta), index.shape[0]):
         ids, logits, keys = _load(cta, step, start + index)
         scores, allowed = noisy_scores(cta.request, step, ids, logits), keys >= tl.maximum(floor, least)
-        ranked = tl.maximum(ranked, tl.where(allowed, pack_score(scores, ids), 0))
+        packed = tl.maximum(packed, tl.where(allowed, pack_score(scores, ids), 0))
         draw = tl.maximum(draw, tl.where(allowed, (ordered(scores) << 32) | (_KEY_MASK - keys), 0).to(tl.uint64))
         weights = tl.exp((logits - top) / cta.request.temperature) * _UNIT_MASS + 0.5
         mass += tl.where(keys >= floor, weights, 0.0).to(tl.int64)
-    return tl.max(ranked, 0), tl.max(draw, 0), tl.sum(mass, 0)
+    return tl.max(packed, 0), tl.max(draw, 0), tl.sum(mass, 0)
 
 
 @triton.jit
-def _reduce_mass(cta: CTA, vote: tl.tensor, mass: tl.tensor, turn: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _reduce_mass(cta: CTA, candidate: tl.tensor, mass: tl.tensor, reductions: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     column = columns(cta)
     shift = (_DIGIT_BITS * tl.maximum(column, 0)).to(tl.int64)
-    vote, digits = grid_reduce(cta, vote, ((mass >> shift) & ((1 << _DIGIT_BITS) - 1)).to(tl.int32), turn)
-    return vote, tl.sum(tl.sum(tl.sum(tl.where(column >= 0, digits.to(tl.int64) << shift, 0), 2), 1), 0)
+    digits = ((mass >> shift) & ((1 << _DIGIT_BITS) - 1)).to(tl.int32)
+    candidate, digits = grid_reduce(cta, candidate, digits, reductions)
+    return candidate, tl.sum(tl.sum(tl.sum(tl.where(column >= 0, digits.to(tl.int64) << shift, 0), 2), 1), 0)
 
 
 @triton.jit
 def _load(cta: CTA, step: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The ids, logits and keys at an `index` among this program's outputs. Past the last, a key is -1."""
     head: tl.constexpr = cta.plan.head
-    outputs = slot_output(head, cta.where.index, index // head.tile_rows) + index % head.tile_rows
+    outputs = row_block_output(head, cta.index.in_lane, index // head.tile_rows) + index % head.tile_rows
     ids = cta.lane() * head.outputs + outputs
     real = (outputs < head.outputs) & (ids < cta.plan.sharding.whole.vocab)
     logits = tl.load(logits_row(cta, step) + outputs, mask=real, other=0.0)
@@ -121,7 +122,7 @@ def _load(cta: CTA, step: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.te
 @triton.jit
 def _my_outputs(cta: CTA) -> tl.tensor:
     head: tl.constexpr = cta.plan.head
-    return my_slots(cta, head) * head.tile_rows
+    return my_row_blocks(cta, head) * head.tile_rows
 
 
 @triton.jit

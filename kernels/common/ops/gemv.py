@@ -10,7 +10,7 @@ import triton.language as tl
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.sync.words import to_values, to_words
 from kogtune.kernels.compiler import record
-from kogtune.kernels.plan import GROUP_BLOCKS, slot_count, slot_output, slot_row
+from kogtune.kernels.plan import GROUP_BLOCKS, row_block_count, row_block_output, row_block_start
 
 
 @record
@@ -36,59 +36,59 @@ class TileGroup:
 
 
 @triton.jit
-def my_slots(cta: CTA, matrix: tl.constexpr) -> tl.tensor:
-    return slot_count(matrix, cta.where.index)
+def my_row_blocks(cta: CTA, matrix: tl.constexpr) -> tl.tensor:
+    return row_block_count(matrix, cta.index.in_lane)
 
 
 @triton.jit
 def tile_group_at(cta: CTA, matrix: tl.constexpr, first: tl.tensor) -> TileGroup:
-    row, slot = cta.layouts.results(tl.constexpr(matrix.tile_rows))
-    slot += first
-    outputs = slot_output(matrix, cta.where.index, slot) + row
+    row, block = cta.layouts.results(tl.constexpr(matrix.tile_rows))
+    block += first
+    outputs = row_block_output(matrix, cta.index.in_lane, block) + row
     return TileGroup(
         first=tl.cast(first, tl.int32),
-        size=tl.minimum(my_slots(cta, matrix) - first, GROUP_BLOCKS),
+        size=tl.minimum(my_row_blocks(cta, matrix) - first, GROUP_BLOCKS),
         outputs=outputs,
-        rows=slot_row(matrix, cta.where.index, slot) + row,
+        rows=row_block_start(matrix, cta.index.in_lane, block) + row,
         real=outputs < matrix.outputs,
-        published=(outputs < (matrix.outputs + 3) // 4 * 4) & (slot % matrix.parts == 0),
+        published=(outputs < (matrix.outputs + 3) // 4 * 4) & (block % matrix.parts == 0),
         matrix=matrix,
     )
 
 
 @triton.jit
 def gemv(
-    cta: CTA, batch: TileGroup, reads: tl.constexpr, layer: tl.tensor, tag: tl.tensor, addend: tl.tensor | None
+    cta: CTA, group: TileGroup, reads: tl.constexpr, layer: tl.tensor, tag: tl.tensor, addend: tl.tensor | None
 ) -> tl.tensor:
     """`weights @ rmsnorm(inputs) + bias` for a batch, plus the vector that `addend` points to."""
-    matrix: tl.constexpr = batch.matrix
+    matrix: tl.constexpr = group.matrix
     tile_width: tl.constexpr = matrix.tile_width
     rescaled: tl.constexpr = matrix.normed and not matrix.prescaled
     weights = cta.model.weights[matrix.index]
-    weights += cta.where.block(layer).to(tl.int64) * (matrix.rows * matrix.padded_width)
+    weights += cta.index.stack_index(layer).to(tl.int64) * (matrix.rows * matrix.padded_width)
     columns = cta.layouts.columns(tile_width)
-    sums, squares = batch.zeros(tl.float32), 0.0
-    place = cta.tiles.begin(batch, weights)
-    words = cta.exchange.peek(reads + columns, tag, columns < matrix.width)
+    sums, squares = group.zeros(tl.float32), 0.0
+    state = cta.tiles.begin(group, weights)
+    words = cta.exchange.start_read(reads + columns, tag, columns < matrix.width)
     # These loads come last, because Triton may wait for them here to move them between threads.
     if matrix.biased:
-        bias = tl.load(cta.model.biases[matrix.index] + layer * matrix.rows + batch.rows, mask=batch.real, other=0.0)
+        bias = tl.load(cta.model.biases[matrix.index] + layer * matrix.rows + group.rows, mask=group.real, other=0.0)
     if addend is not None:
-        added = tl.load(addend + batch.outputs, mask=batch.real, other=0.0)
+        added = tl.load(addend + group.outputs, mask=group.real, other=0.0)
     for start in range(0, matrix.width, tile_width):
         chunk = start + columns
         if matrix.normed:
             norm_weights = cta.model.norm_weights[matrix.index] + layer * matrix.width
             norm_weight = tl.load(norm_weights + chunk, mask=chunk < matrix.width, other=0.0)
-        inputs = to_values(cta.exchange.settle(reads + chunk, words, tag))
+        inputs = to_values(cta.exchange.finish_read(reads + chunk, words, tag))
         if matrix.width > tile_width:  # the next chunk travels while this one is multiplied
             ahead = chunk + tile_width
-            words = cta.exchange.peek(reads + ahead, tag, ahead < matrix.width)
+            words = cta.exchange.start_read(reads + ahead, tag, ahead < matrix.width)
         if rescaled:
             chunk_squares = cta.layouts.begin_sum(inputs * inputs)
         if matrix.normed:
             inputs *= norm_weight.to(tl.float32)
-        sums, place = cta.tiles.accumulate(place, batch, weights, start, inputs, sums, cta.watch)
+        sums, state = cta.tiles.accumulate(state, group, weights, start, inputs, sums, cta.stopwatch)
         if rescaled:
             squares += cta.layouts.end_sum(chunk_squares)
     if rescaled:

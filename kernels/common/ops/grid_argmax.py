@@ -12,7 +12,7 @@ HALT = tl.constexpr(1 << 56)  # outranks every candidate
 
 
 @triton.constexpr_function
-def count_voters(ctas: int, least: int) -> int:
+def padded_senders(ctas: int, least: int) -> int:
     """`least` gives each thread words of its own: a reduction would ignore threads that hold only a replica."""
     return max(least, 1 << (ctas - 1).bit_length())
 
@@ -26,34 +26,36 @@ def grid_argmax(cta: CTA, candidates: tl.tensor, step: tl.tensor, tag: tl.tensor
     """
     ctas: tl.constexpr = cta.plan.ctas
     exchange = cta.exchange
-    voter, _, word = cta.layouts.grid(count_voters(ctas, cta.layouts.threads), 1, 4, 4)
+    sender, _, word = cta.layouts.grid(padded_senders(ctas, cta.layouts.threads), 1, 4, 4)
     # Steps alternate between two ballots, as a program with no rows can be a whole vote ahead of another.
-    ballot = cta.plan.buffers.candidates + step % 2 * (4 * ctas)
+    buffer = cta.plan.buffers.candidates + step % 2 * (4 * ctas)
 
     mine = tl.max(tl.max(candidates, 1), 0)  # its barrier puts every thread's stores before the fence
     exchange.fence()
-    words = vote_words(mine, word)
-    exchange.publish(ballot + 4 * cta.where.index + word, words, tag, word < 4)
+    words = candidate_to_words(mine, word)
+    exchange.publish(buffer + 4 * cta.index.in_lane + word, words, tag, word < 4)
     exchange.end_phase()
-    heard = exchange.receive(ballot + 4 * voter + word, tag, voter < ctas)
+    received = exchange.receive(buffer + 4 * sender + word, tag, sender < ctas)
     exchange.fence()
-    winner = _count(cta, heard, word)
+    winner = _best_received(cta, received, word)
     if cta.plan.sharding.lanes > 1:  # each lane's winner is its vote in a second round
-        winner = _count(cta, gather(cta, CANDIDATES + step % 2, voter, word, vote_words(winner, word), tag), word)
+        winner = _best_received(
+            cta, gather(cta, CANDIDATES + step % 2, sender, word, candidate_to_words(winner, word), tag), word
+        )
     return winner
 
 
 @triton.jit
-def vote_words(vote: tl.tensor, word: tl.tensor) -> tl.tensor:
-    return ((vote.to(tl.int64) >> (16 * word).to(tl.int64)) & 0xFFFF).to(tl.int32) << TAG_BITS
+def candidate_to_words(candidate: tl.tensor, word: tl.tensor) -> tl.tensor:
+    return ((candidate.to(tl.int64) >> (16 * word).to(tl.int64)) & 0xFFFF).to(tl.int32) << TAG_BITS
 
 
 @triton.jit
-def votes_heard(heard: tl.tensor, word: tl.tensor) -> tl.tensor:
-    return tl.sum(((heard >> TAG_BITS) & 0xFFFF).to(tl.int64) << (16 * word).to(tl.int64), 2)
+def words_to_candidates(received: tl.tensor, word: tl.tensor) -> tl.tensor:
+    return tl.sum(((received >> TAG_BITS) & 0xFFFF).to(tl.int64) << (16 * word).to(tl.int64), 2)
 
 
 @triton.jit
-def _count(cta: CTA, heard: tl.tensor, word: tl.tensor) -> tl.tensor:
-    candidates = votes_heard(heard, word)
+def _best_received(cta: CTA, received: tl.tensor, word: tl.tensor) -> tl.tensor:
+    candidates = words_to_candidates(received, word)
     return tl.max(tl.max(tl.where(cta.exchange.aborted(), HALT, candidates), 1), 0)

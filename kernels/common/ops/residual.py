@@ -8,7 +8,7 @@ import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops import collectives
-from kogtune.kernels.common.ops.gemv import TileGroup, gemv, my_slots, tile_group_at
+from kogtune.kernels.common.ops.gemv import TileGroup, gemv, my_row_blocks, tile_group_at
 from kogtune.kernels.common.sync.peer_buffer import EMBEDDING, MERGE, MODULES
 from kogtune.kernels.common.sync.words import earlier_tag, next_tag, to_values
 from kogtune.kernels.plan import GROUP_BLOCKS
@@ -26,13 +26,13 @@ def embed(cta: CTA, token: tl.tensor, tag: tl.tensor) -> None:
     if ranks > 1:
         row, held = token - cta.peers.first_lane * vocab, token // vocab == cta.lane()
     embedding = cta.model.embedding + row.to(tl.int64) * cta.plan.head.padded_width
-    for first in range(0, my_slots(cta, matrix), GROUP_BLOCKS):
-        batch = tile_group_at(cta, matrix, first)
-        values = tl.load(embedding + batch.outputs, mask=batch.real & held, other=0.0).to(tl.float32)
+    for first in range(0, my_row_blocks(cta, matrix), GROUP_BLOCKS):
+        group = tile_group_at(cta, matrix, first)
+        values = tl.load(embedding + group.outputs, mask=group.real & held, other=0.0).to(tl.float32)
         if ranks > 1:
-            values = collectives.all_reduce(cta, EMBEDDING, batch, values, tag)
-        batch.publish(cta, cta.plan.buffers.layer_input, values, tag)
-        tl.store(_kept(cta) + batch.outputs, values, mask=batch.real)
+            values = collectives.all_reduce(cta, EMBEDDING, group, values, tag)
+        group.publish(cta, cta.plan.buffers.layer_input, values, tag)
+        tl.store(_residual(cta) + group.outputs, values, mask=group.real)
     cta.exchange.end_phase()
 
 
@@ -42,19 +42,19 @@ def add_to_residual(cta: CTA, phase: tl.constexpr, layer: tl.tensor, tag: tl.ten
     matrix: tl.constexpr = phase.matrix
     # The FFN's result is the input of the next round, which is the next layer or the head.
     result_tag = next_tag(tag) if phase.module == _FFN else tag
-    for first in range(0, my_slots(cta, matrix), GROUP_BLOCKS):
-        batch = tile_group_at(cta, matrix, first)
+    for first in range(0, my_row_blocks(cta, matrix), GROUP_BLOCKS):
+        group = tile_group_at(cta, matrix, first)
         if cta.plan.sharding.lanes == 1:
-            residual = gemv(cta, batch, phase.reads, layer, tag, _kept(cta))
+            residual = gemv(cta, group, phase.reads, layer, tag, _residual(cta))
         else:
-            residual = tl.load(_kept(cta) + batch.outputs, mask=batch.real, other=0.0)
+            residual = tl.load(_residual(cta) + group.outputs, mask=group.real, other=0.0)
             if cta.plan.dims.delay is None:
-                output = gemv(cta, batch, phase.reads, layer, tag, None)
-                residual += collectives.all_reduce(cta, MODULES + phase.module, batch, output, tag)
+                output = gemv(cta, group, phase.reads, layer, tag, None)
+                residual += collectives.all_reduce(cta, MODULES + phase.module, group, output, tag)
             else:
-                residual += _delayed_update(cta, phase, batch, layer, tag)
-        batch.publish(cta, phase.writes, residual, result_tag)
-        tl.store(_kept(cta) + batch.outputs, residual, mask=batch.real)
+                residual += _delayed_update(cta, phase, group, layer, tag)
+        group.publish(cta, phase.writes, residual, result_tag)
+        tl.store(_residual(cta) + group.outputs, residual, mask=group.real)
     cta.exchange.end_phase()
 
 
@@ -62,32 +62,32 @@ def add_to_residual(cta: CTA, phase: tl.constexpr, layer: tl.tensor, tag: tl.ten
 def merge_lanes(cta: CTA, result: tl.constexpr, tag: tl.tensor) -> None:
     """Publish the head's input, for a Laneformer whose head reads all the lanes."""
     matrix: tl.constexpr = cta.plan.residual
-    for first in range(0, my_slots(cta, matrix), GROUP_BLOCKS):
-        batch = tile_group_at(cta, matrix, first)
-        values = tl.load(_kept(cta) + batch.outputs, mask=batch.real, other=0.0)
+    for first in range(0, my_row_blocks(cta, matrix), GROUP_BLOCKS):
+        group = tile_group_at(cta, matrix, first)
+        values = tl.load(_residual(cta) + group.outputs, mask=group.real, other=0.0)
         if cta.plan.dims.delay.head == "mean of norms":
             values *= _inverse_rms(cta, tag) / cta.plan.sharding.lanes
-        batch.publish(cta, result, collectives.all_reduce(cta, MERGE, batch, values, tag), tag)
+        group.publish(cta, result, collectives.all_reduce(cta, MERGE, group, values, tag), tag)
     cta.exchange.end_phase()
 
 
 @triton.jit
-def _delayed_update(cta: CTA, phase: tl.constexpr, batch: TileGroup, layer: tl.tensor, tag: tl.tensor) -> tl.tensor:
+def _delayed_update(cta: CTA, phase: tl.constexpr, group: TileGroup, layer: tl.tensor, tag: tl.tensor) -> tl.tensor:
     """Laneformer's rule: this lane's output, and the other lanes' from `delay.layers` ago."""
     delay: tl.constexpr = cta.plan.dims.delay
-    talks: tl.constexpr = delay.ffn if phase.module == _FFN else delay.attention
+    sends: tl.constexpr = delay.ffn if phase.module == _FFN else delay.attention
     slot = MODULES + 2 * layer + phase.module
     # A lane that hears nothing stands in for the others, as if their outputs were independent of its own.
-    late, weight = batch.zeros(tl.float32), cta.plan.sharding.lanes**0.5
-    if talks and layer >= delay.layers:  # these words came long ago, and are read while the inputs are on their way
-        late = collectives.sum_of_others(cta, slot - 2 * delay.layers, batch, earlier_tag(tag, delay.layers))
+    late, weight = group.zeros(tl.float32), cta.plan.sharding.lanes**0.5
+    if sends and layer >= delay.layers:  # these words came long ago, and are read while the inputs are on their way
+        late = collectives.sum_of_others(cta, slot - 2 * delay.layers, group, earlier_tag(tag, delay.layers))
         weight = 1.0
-    output = gemv(cta, batch, phase.reads, layer, tag, None)
+    output = gemv(cta, group, phase.reads, layer, tag, None)
     update = weight * output + late
     if delay.early and layer < delay.layers:
-        update = collectives.all_reduce(cta, slot, batch, output, tag)  # the words stay, to be heard again
-    elif talks and layer + delay.layers < cta.plan.dims.layers:
-        collectives.send(cta, slot, batch, output, tag)
+        update = collectives.all_reduce(cta, slot, group, output, tag)  # the words stay, to be heard again
+    elif sends and layer + delay.layers < cta.plan.dims.layers:
+        collectives.send(cta, slot, group, output, tag)
     return update
 
 
@@ -97,10 +97,10 @@ def _inverse_rms(cta: CTA, tag: tl.tensor) -> tl.tensor:
     hidden: tl.constexpr = cta.plan.dims.hidden
     columns = cta.layouts.columns(tl.constexpr(cta.plan.padded_hidden))
     offsets = cta.plan.buffers.layer_input + columns
-    values = to_values(cta.exchange.settle(offsets, cta.exchange.peek(offsets, tag, columns < hidden), tag))
+    values = to_values(cta.exchange.finish_read(offsets, cta.exchange.start_read(offsets, tag, columns < hidden), tag))
     return tl.rsqrt(tl.sum(values * values, 0) / hidden + cta.model.norm_eps)
 
 
 @triton.jit
-def _kept(cta: CTA) -> tl.tensor:
+def _residual(cta: CTA) -> tl.tensor:
     return cta.exchange.routes.unrouted(cta.plan.buffers.residual).to(tl.pointer_type(tl.float32))

@@ -83,9 +83,9 @@ def merge_splits(cta: CTA, head: tl.tensor, splits: tl.tensor, tag: tl.tensor) -
     if cta.plan.has_ring:  # one wait serves both; plain Triton would spread the extra axis over warps
         _, part, _ = cta.layouts.grid(split.shape[0], 2, dim.shape[2], WORD_RUN)
         wanted = used & (dim < tl.where(part == 0, head_dim, WORD_RUN))
-        heard = to_values(cta.exchange.receive(partial + part * head_dim + dim, tag, wanted))
-        weighted = tl.sum(tl.where(part == 0, heard, 0.0), 1, keep_dims=True)
-        summary = tl.sum(tl.where(part == 1, heard, 0.0), 1, keep_dims=True)
+        received = to_values(cta.exchange.receive(partial + part * head_dim + dim, tag, wanted))
+        weighted = tl.sum(tl.where(part == 0, received, 0.0), 1, keep_dims=True)
+        summary = tl.sum(tl.where(part == 1, received, 0.0), 1, keep_dims=True)
     else:
         weighted = to_values(cta.exchange.receive(partial + dim, tag, used & (dim < head_dim)))
         summary = to_values(cta.exchange.receive(partial + head_dim + dim, tag, used & (dim < WORD_RUN)))

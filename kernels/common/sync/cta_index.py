@@ -9,35 +9,35 @@ from kogtune.kernels.compiler import record
 
 @record
 class CTAIndex:
-    index: tl.tensor  # among the programs of its lane
+    in_lane: tl.tensor  # among the programs of its lane
     local_lane: tl.tensor  # among the lanes of its launch
     plan: tl.constexpr
 
     @triton.jit
-    def block(self, layer: tl.tensor) -> tl.tensor:
+    def stack_index(self, layer: tl.tensor) -> tl.tensor:
         """Weights and the cache are stacked by layer, and then by lane."""
         return layer * self.plan.sharding.local_lanes + self.local_lane
 
 
 @triton.jit
-def find_cta_index(routes: Routes, tickets: tl.tensor, build: tl.constexpr) -> tuple[CTAIndex, Routes]:
+def find_cta_index(routes: Routes, counters: tl.tensor, build: tl.constexpr) -> tuple[CTAIndex, Routes]:
     """Also the routes to that lane's buffers. `tickets` points to a zero for each chiplet."""
     plan: tl.constexpr = build.plan
-    index, local_lane = tl.program_id(0), tl.cast(0, tl.int32)
+    in_lane, local_lane = tl.program_id(0), tl.cast(0, tl.int32)
     if plan.sharding.local_lanes > 1:
         if build.config.grouped:
-            index = _draw_near(routes, tickets, tl.constexpr(plan.grid_size))
-        index, local_lane = index % plan.ctas, index // plan.ctas
-    return CTAIndex(index, local_lane, plan), routes.starting_at(local_lane * plan.buffers.end)
+            in_lane = _claim_near(routes, counters, tl.constexpr(plan.grid_size))
+        in_lane, local_lane = in_lane % plan.ctas, in_lane // plan.ctas
+    return CTAIndex(in_lane, local_lane, plan), routes.starting_at(local_lane * plan.buffers.end)
 
 
 @triton.jit
-def _draw_near(routes: Routes, tickets: tl.tensor, seats: tl.constexpr) -> tl.tensor:
+def _claim_near(routes: Routes, counters: tl.tensor, ctas: tl.constexpr) -> tl.tensor:
     """Each chiplet has an equal run of the seats. A program that finds its own run full tries the next."""
     chiplets: tl.constexpr = routes.shape.copies
-    chiplet, where = routes.polled, -1
-    while where < 0:
-        drawn = chiplet * seats // chiplets + tl.atomic_add(tickets + chiplet, 1, sem="relaxed")
-        where = tl.where(drawn < (chiplet + 1) * seats // chiplets, drawn, -1)
+    chiplet, claimed = routes.polled, -1
+    while claimed < 0:
+        ticket = chiplet * ctas // chiplets + tl.atomic_add(counters + chiplet, 1, sem="relaxed")
+        claimed = tl.where(ticket < (chiplet + 1) * ctas // chiplets, ticket, -1)
         chiplet = (chiplet + 1) % chiplets
-    return where
+    return claimed

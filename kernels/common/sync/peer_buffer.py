@@ -27,17 +27,17 @@ class PeerBuffer(Constants):
     @cached_property
     def row_blocks_per_cta(self) -> int:
         """The most bands of the residual that one program owns."""
-        return ceil_div(self.plan.residual.bands, self.plan.ctas)
+        return ceil_div(self.plan.residual.output_blocks, self.plan.ctas)
 
     @cached_property
-    def box_words(self) -> int:
+    def section_words(self) -> int:
         rows = self.plan.ctas * self.plan.residual.tile_rows * self.row_blocks_per_cta
         return round_up(rows, BUFFER_ALIGNMENT_WORDS)
 
     @cached_property
     def slot_words(self) -> int:
         """After the lanes' boxes comes one for a finished sum."""
-        return (self.plan.sharding.lanes + 1) * self.box_words
+        return (self.plan.sharding.lanes + 1) * self.section_words
 
     @cached_property
     def slots(self) -> int:
@@ -49,10 +49,10 @@ class PeerBuffer(Constants):
         return BUFFER_ALIGNMENT_WORDS
 
     @cached_property
-    def stamps(self) -> int:
+    def send_times(self) -> int:
         """In a rehearsal, when each program last sent to each slot."""
         return self.first_slot + self.slots * self.slot_words
 
     @property
     def words(self) -> int:
-        return self.stamps + self.slots * self.plan.grid_size * self.plan.sharding.rehearsed
+        return self.send_times + self.slots * self.plan.grid_size * self.plan.sharding.rehearsed
