@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import cache
-from pathlib import Path
 from typing import Any, TypeVar, cast, dataclass_transform
 
 import triton
@@ -16,6 +15,8 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.language.core import _aggregate
+
+from kogtune.kernels.version import kernel_sources
 
 _HOPPER = GPUTarget("cuda", 90, 32)
 _EVICT_FIRST_POLICY = "0x12F0000000000000"  # the descriptor that `createpolicy.fractional.L2::evict_first` makes
@@ -47,12 +48,9 @@ def interpreter_only(function: Function) -> Function:
 
 
 @cache
-def kernel_version() -> str:
-    """Changes whenever the code that a config compiles to may have changed."""
-    digest = hashlib.sha256()
-    for path in sorted(path for kind in ("*.py", "*.ll") for path in Path(__file__).parent.rglob(kind)):
-        digest.update(path.read_text(encoding="utf-8").encode())
-    return f"{digest.hexdigest()[:16]}+triton-{triton.__version__}"
+def _source_hash() -> str:
+    """Hash every byte of `kernels/`. The kernel version won't do here, as it ignores imports and line numbers."""
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in kernel_sources())).hexdigest()[:16]
 
 
 class Constants:
@@ -61,7 +59,7 @@ class Constants:
     @property
     def cache_key(self) -> str:
         # Triton keys its cache on jitted source, and can't see the plain Python behind our properties.
-        return f"{self!r}@{kernel_version()}"
+        return f"{self!r}@{_source_hash()}"
 
 
 def descriptor_type(dtype: str, box: list[int], layout: gl.NVMMASharedLayout) -> str:

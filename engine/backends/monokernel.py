@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
+import triton
 from torch import Tensor
 
 from kogtune.db.records import Parameters
@@ -32,9 +33,9 @@ from kogtune.kernels.common.parameters import unplaced
 from kogtune.kernels.common.stopwatch import ENTRY_FIELDS
 from kogtune.kernels.common.sync.routes import RouteShape
 from kogtune.kernels.common.tracing import phases
-from kogtune.kernels.compiler import kernel_version
 from kogtune.kernels.hopper.config import HopperConfig
 from kogtune.kernels.portable.config import PortableConfig
+from kogtune.kernels.version import kernel_digest
 from kogtune.probes.identity import Device
 from kogtune.probes.results import Skipped
 
@@ -52,9 +53,9 @@ KernelConfig = TypeVar("KernelConfig", bound=HopperConfig | PortableConfig)
 class MonokernelBackend(Backend[KernelConfig]):
     runs_ahead = True
 
-    @staticmethod
-    def version() -> str:
-        return kernel_version()
+    @classmethod
+    def version(cls) -> str:
+        return f"{kernel_digest(cls.name)}+triton-{triton.__version__}"
 
     @classmethod
     def unsupported(cls, placement: Placement) -> str | None:

@@ -1,12 +1,13 @@
 """The `torch` backend's parameters and version. It imports no torch, so that `kogtune import` starts quickly."""
 
-import hashlib
 import os
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from kogtune.engine.model.spec import DType
+from kogtune.kernels import layer
+from kogtune.kernels.version import code_digest
 
 _MODEL_SOURCE = "transformer.py", "rank.py", "attention.py"
 
@@ -19,8 +20,9 @@ class TorchConfig:
 
 @cache
 def source_digest() -> str:
-    source = "".join((Path(__file__).parents[1] / "reference" / name).read_text("utf-8") for name in _MODEL_SOURCE)
-    return hashlib.sha256(source.encode()).hexdigest()[:16]
+    """Return the digest of the code that the `torch` backend decodes with: the reference and the layer it follows."""
+    reference = Path(__file__).parents[1] / "reference"
+    return code_digest([*(reference / name for name in _MODEL_SOURCE), Path(layer.__file__)])
 
 
 def thread_limit() -> int | None:

@@ -10,6 +10,7 @@ from kogtune.engine.backends.torch_config import TorchConfig, source_digest
 from kogtune.engine.model.spec import DTYPE_BYTES
 from kogtune.kernels.hopper import config as hopper
 from kogtune.kernels.portable import config as portable
+from kogtune.kernels.version import kernel_digest
 
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")  # a folder's name may have a tab or a newline
 _MAX_TOKENS_PER_S = 1e6
@@ -80,11 +81,7 @@ def _config_faults(config: Parameters, backend: str) -> Iterator[str]:
 
 def _digest(backend: str) -> str:
     """Return the digest of the backend's installed source, which is how its kernel version starts."""
-    if backend == "torch":
-        return source_digest()
-    from kogtune.kernels.compiler import kernel_version  # it imports Triton
-
-    return kernel_version().partition("+")[0]
+    return source_digest() if backend == "torch" else kernel_digest(backend)
 
 
 def _date_faults(at: datetime | None) -> Iterator[str]:
