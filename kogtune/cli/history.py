@@ -17,7 +17,7 @@ _with_context = click.option(
     type=click.IntRange(min=1),
     default=1,
     metavar="N",
-    help="Choose the context range that holds N tokens.",
+    help="Use the context range that holds N tokens.",
 )
 
 
