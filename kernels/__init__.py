@@ -1,4 +1,4 @@
-"""Device code, the plan that deals tiles to programs, and the parameters of each kernel."""
+"""Holds the device code of both monokernels, the plan that assigns tiles to CTAs, and each kernel's parameters."""
 
 import sys
 from importlib.machinery import PathFinder
@@ -7,7 +7,10 @@ from pathlib import Path
 
 
 def _make_way() -> None:
-    """Python in a clone's root finds this folder when transformers asks for Hugging Face's `kernels` package."""
+    """Replace this module with Hugging Face's `kernels` package, if that is installed.
+
+    When Python runs in the root of a clone, transformers' `import kernels` finds this folder first.
+    """
     elsewhere = [entry for entry in sys.path if not Path(entry, "kernels", "hopper").is_dir()]
     if (spec := PathFinder.find_spec("kernels", elsewhere)) and spec.loader:
         sys.modules["kernels"] = theirs = module_from_spec(spec)

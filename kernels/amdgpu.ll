@@ -1,5 +1,5 @@
-; What Triton can't say on AMD; see vendor.py. This is IR and not assembly, so that LLVM picks the cache
-; bits for each scope and places the waits. "agent" is the whole device, all of its XCDs.
+; Implements what Triton can't express on AMD; vendor.py calls these functions. They are LLVM IR, not assembly, so
+; that LLVM picks the cache bits for each scope. The "agent" scope is the whole device, with all of its XCDs.
 
 target triple = "amdgcn-amd-amdhsa"
 
@@ -89,7 +89,7 @@ done:
   ret i32 0
 }
 
-; A constant 100 MHz.
+; Reads a timer that runs at a constant 100 MHz.
 define i64 @kogtune_ticks(i32 %unused) alwaysinline {
   %ticks = call i64 @llvm.amdgcn.s.memrealtime()
   ret i64 %ticks
@@ -101,13 +101,13 @@ define i32 @kogtune_cycles(i32 %unused) alwaysinline {
   ret i32 %low
 }
 
-; Up to 64 cycles.
+; Sleeps for up to 64 cycles.
 define i32 @kogtune_sleep(i32 %unused) alwaysinline {
   call void @llvm.amdgcn.s.sleep(i32 1)
   ret i32 0
 }
 
-; The low four bits of HW_REG_XCC_ID: register 20 | offset 0 << 6 | (4 bits - 1) << 11.
+; Reads the low four bits of HW_REG_XCC_ID: register 20 | offset 0 << 6 | (4 bits - 1) << 11.
 define i32 @kogtune_xcd(i32 %unused) alwaysinline {
   %xcd = call i32 @llvm.amdgcn.s.getreg(i32 6164)
   ret i32 %xcd

@@ -1,4 +1,4 @@
-"""Records, constants and compiling with no GPU: all of them depend on Triton 3.6's internals."""
+"""Provides device records, compile-time constants and compiling without a GPU. All rely on Triton 3.6's internals."""
 
 import hashlib
 import re
@@ -29,7 +29,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass_transform()
 def record(cls: type[Record]) -> type[Record]:
-    """A frozen dataclass for device code. Its fields are device values, other records or `gl.constexpr`."""
+    """Turn a class into a frozen dataclass for device code. Its fields are device values, records or `gl.constexpr`."""
     fields = cls.__annotations__
 
     def initialise(self: Record, *values: object, **named: object) -> None:
@@ -42,7 +42,7 @@ def record(cls: type[Record]) -> type[Record]:
 
 
 def interpreter_only(function: Function) -> Function:
-    """Lets device code name a Python function, in a branch that no GPU takes."""
+    """Let device code call a Python function, in a branch that only the interpreter takes."""
     function.__dict__["__triton_builtin__"] = True
     return function
 
@@ -58,22 +58,23 @@ class Constants:
 
     @property
     def cache_key(self) -> str:
-        # Triton keys its cache on jitted source, and can't see the plain Python behind our properties.
+        # Triton keys its cache on jitted source, so it would miss a change to the plain Python in our properties.
         return f"{self!r}@{_source_hash()}"
 
 
 def descriptor_type(dtype: str, box: list[int], layout: gl.NVMMASharedLayout) -> str:
-    """The signature entry of a tensor descriptor."""
+    """Return the type of a TMA descriptor, as a kernel's signature spells it."""
     return f"tensordesc<{dtype}{box},{layout!r}>"
 
 
 def compile_for(
     target: GPUTarget, kernel: triton.JITFunction, signature: Mapping[str, Any], warps: int, **options: Any
 ) -> CompiledKernel:
-    """Compile a kernel, or fetch it from Triton's cache on disk. Needs no GPU.
+    """Compile a kernel, or load it from Triton's cache on disk. This needs no GPU.
 
     `signature` gives each argument's type, or its value if that is `Constants` or a number. By default the launch is
-    cooperative: the driver refuses a grid whose programs can't all be resident. Loads stay where the source puts them.
+    cooperative, so the driver refuses a grid whose CTAs can't all be resident. Software pipelining is off, so loads
+    stay where the source puts them.
     """
     constants = {name: value for name, value in signature.items() if isinstance(value, Constants | int)}
     types = {name: "constexpr" if name in constants else signature[name] for name in kernel.arg_names}
@@ -120,7 +121,7 @@ def editing_ptx(evict_first: bool = False) -> Iterator[None]:
 
 @contextmanager
 def _without_range_analysis() -> Iterator[None]:
-    """Leaves out the two optimisations for AMD that use it. On our loops it fails an assertion, in some runs only."""
+    """Turn off the two AMD optimisations that use range analysis, which sometimes fails an assertion on our loops."""
     passes = libtriton.amd.passes.ttgpuir
     with _global_state_lock, triton.knobs.amd.scope():
         triton.knobs.amd.use_buffer_ops = False

@@ -1,4 +1,4 @@
-"""The part of a model's description that decides a kernel's code and its speed."""
+"""Defines the part of a model's description that decides a kernel's code and speed."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,24 +15,26 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def power_of_two_above(count: int) -> int:
-    """The least power of two that is at least `count`."""
+    """Return the smallest power of two that is at least `count`."""
     return 1 << (count - 1).bit_length()
 
 
 @dataclass(frozen=True)
 class Delay:
-    """Laneformer: each lane has a residual of its own, and adds the other lanes' outputs some layers late."""
+    """Laneformer's settings. Each lane has its own residual, and adds the other lanes' outputs `layers` layers late."""
 
     lanes: int
     layers: int
-    attention: bool  # whether this kind of module sends its output
+    attention: bool  # whether attention sends its output to the other lanes; `ffn` is the same for the FFN
     ffn: bool
-    early: bool  # the first `layers` layers, which have nothing to hear yet, sum at once
+    early: bool  # whether the first `layers` layers, which have nothing to receive yet, use a blocking all-reduce
     head: Literal["mean of norms", "norm of sum", "own lane"]  # what the head reads
 
 
 @dataclass(frozen=True)
 class Dimensions:
+    """The sizes and options of a whole model, or of one lane's share of it."""
+
     layers: int
     hidden: int
     ffn: int
@@ -49,7 +51,7 @@ class Dimensions:
 
     @property
     def group(self) -> int:
-        """The query heads that share a KV head."""
+        """The number of query heads that share a KV head."""
         return self.heads // self.kv_heads
 
     @property
@@ -63,12 +65,12 @@ class Dimensions:
 
     @property
     def merges_lanes(self) -> bool:
-        """The lanes' residuals differ, and the head reads them all."""
+        """Whether the lanes' residuals differ and the head reads all of them."""
         return self.delay is not None and self.delay.head != "own lane"
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
-        """A layer's four in the order of their use, then the head."""
+        """A layer's matrices in the order of their use, followed by the LM head."""
         return *self.layer.matrices, self.head
 
     @property
@@ -77,11 +79,11 @@ class Dimensions:
 
     @property
     def streamed_parameters(self) -> int:
-        """The weights that each token reads: all but the embedding table."""
+        """The number of weights that each token reads: all except the embedding table."""
         per_layer = sum(matrix.parameters for matrix in self.layer.matrices) + 2 * self.head_dim * self.qk_norm
         return self.layers * per_layer + self.head.parameters
 
     def cached_values(self, context: int) -> int:
-        """The K and V entries that a token reads when `context` positions are in play."""
+        """Count the K and V elements that one token reads at a context of `context` positions."""
         positions = sum(min(window or context, context) for window in self.windows)
         return 2 * positions * self.kv_heads * self.head_dim

@@ -1,7 +1,7 @@
-"""Runs one program of a plain-Triton kernel in Triton 3.6's interpreter.
+"""Runs one CTA of a plain-Triton kernel in Triton 3.6's interpreter.
 
-The interpreter's own launcher runs a grid's programs one after another, so a wait would never end. Here each
-program has a process to itself, and its pointers lead to files that all of them map.
+The interpreter's own launcher runs a grid's CTAs one after another, so a wait would never end. Here each CTA has its
+own process, and its pointers lead into files that all the processes map.
 """
 
 import mmap
@@ -29,9 +29,9 @@ class SharedAddress(NamedTuple):
 def run_cta(
     kernel: triton.JITFunction, signature: Mapping[str, Any], arguments: tuple[Any, ...], cta: int, ctas: int
 ) -> None:
-    """Pointers come as `SharedAddress`es. After the first call, this process can't compile a kernel."""
+    """Run one CTA to its end. Pass pointers as `SharedAddress`es. Afterwards this process can't compile kernels."""
     _take_over_triton()
-    mapped: list[mmap.mmap] = []  # they must outlive the pointers into them
+    mapped: list[mmap.mmap] = []  # the maps must outlive the pointers into them
 
     def on_device(kind: Any, value: Any) -> Any:
         if isinstance(kind, Constants):
@@ -48,13 +48,13 @@ def run_cta(
 
     interpreter.interpreter_builder.set_grid_dim(ctas, 1, 1)
     interpreter.interpreter_builder.set_grid_idx(cta, 0, 0)
-    with np.errstate(all="ignore"):  # a GPU overflows in silence
+    with np.errstate(all="ignore"):  # a GPU overflows silently
         kernel(*map(on_device, (signature[name] for name in kernel.arg_names), arguments))
 
 
 @cache
 def _take_over_triton() -> None:
-    """Done once. Triton's own way patches its language again on every call, which takes most of the time."""
+    """Patch Triton for interpreting, once. Triton itself patches on every call, which would take most of the time."""
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     triton.JITFunction.__call__ = lambda self, *values, **named: _as_python(self.fn)(*values, **named)
     triton.JITFunction.__get__ = lambda self, owner, _type=None: self if owner is None else MethodType(self, owner)
@@ -62,23 +62,24 @@ def _take_over_triton() -> None:
         if hasattr(record, "__triton_aggregate__"):
             record.__setattr__ = _set_field
     tl.tensor.__index__ = lambda self: self.handle.data.item()  # NumPy 2.4 refuses `int` of a one-element array
-    tl.condition = lambda condition, **_hints: condition  # or a loop that has hints would never end
+    tl.condition = lambda condition, **_hints: condition  # otherwise a loop with hints would never end
     interpreter.interpreter_semantic.to_tensor = _assigned
     builder = interpreter.interpreter_builder
     builder.cast_impl = _cast
-    # Both are for speed. A kernel on a GPU isn't checked for overflow either.
+    # These two changes are for speed. A kernel on a GPU isn't checked for overflow either.
     builder.options = replace(builder.options, sanitize_overflow=False)
     interpreter._get_np_dtype = _by_name(interpreter._get_np_dtype)
 
 
 def _by_name(convert: Callable[[tl.dtype], Any]) -> Callable[[tl.dtype], Any]:
+    """Cache a conversion of dtypes by the dtype's name."""
     known: dict[str, Any] = {}
     return lambda dtype: known.get(dtype.name) or known.setdefault(dtype.name, convert(dtype))
 
 
 @cache
 def _as_python(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Constants become plain values, or `CONSTANT - tensor` would be a constant too."""
+    """Rewrite a jitted function as plain Python. Constants are unwrapped, or `CONSTANT - tensor` would be one too."""
     names = function.__globals__
     names.update({name: _plain(value) for name, value in names.items()})
     return interpreter.FunctionRewriter(function).rewrite_ast()
@@ -93,14 +94,14 @@ def _plain(value: object) -> object:
 
 
 def _assigned(value: Any, check_type: bool = True) -> Any:
-    """The compiler makes a tensor of every number that is assigned. The interpreter misses those in `a, b = 0, 0`."""
+    """Make a tensor of every assigned number, as the compiler does. The interpreter misses those in `a, b = 0, 0`."""
     if type(value) is tuple:
         return tuple(_assigned(element, check_type) for element in value)
     return interpreter.TritonSemantic.to_tensor(interpreter.interpreter_semantic, value, check_type)
 
 
 def _cast(source: TensorHandle, dtype: tl.dtype) -> TensorHandle:
-    """Triton's casts truncate to bfloat16, where a GPU rounds to the nearest, and are slow in both directions."""
+    """Cast a tensor. Triton's own bfloat16 casts are slow, and truncate where a GPU rounds to the nearest."""
     if (source.dtype.scalar, dtype.scalar) == (tl.bfloat16, tl.float32):
         return TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
     if (source.dtype.scalar, dtype.scalar) == (tl.float32, tl.bfloat16):

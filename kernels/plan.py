@@ -1,8 +1,8 @@
-"""Which program works on what, and where the words that programs exchange are kept.
+"""Plans which CTA works on what, and where the words that CTAs exchange are kept.
 
-A plan is for one lane, and all lanes have the same. A tile is `tile_rows` rows by `tile_width` columns of a matrix.
-Bands of `tile_rows` rows are dealt to programs in turn, because memory is fastest when neighbouring programs read
-neighbouring addresses. The bands that a program is dealt are its *slots*.
+A plan covers one lane, and all lanes use the same plan. A row block is `tile_rows` rows of a matrix, and a tile is
+`tile_width` columns of a row block. Row blocks go to CTAs round-robin, because memory is fastest when neighbouring CTAs
+read neighbouring addresses.
 """
 
 from dataclasses import asdict, dataclass
@@ -17,22 +17,22 @@ from kogtune.kernels.dimensions import Dimensions, ceil_div, power_of_two_above,
 from kogtune.kernels.layer import Matrix, Op
 from kogtune.kernels.sharding import ShardingPlan
 
-GROUP_BLOCKS = tl.constexpr(32)  # slots whose results a program holds at once
-MMA_ROWS = tl.constexpr(16)  # the tensor cores take this many queries at once, and no fewer keys
+GROUP_BLOCKS = tl.constexpr(32)  # the row blocks in a tile group; a CTA holds their results at once
+MMA_ROWS = tl.constexpr(16)  # the tensor cores take this many queries at once, and at least this many keys
 GROUP_WORDS = 4  # words are polled 16 bytes at a time
-REDUCE_WORDS = tl.constexpr(16)  # from each program
+REDUCE_WORDS = tl.constexpr(16)  # what each CTA sends in a grid reduce
 BUFFER_ALIGNMENT_WORDS = 64  # no two buffers share a cache line
-SWIZZLE_COLUMNS = 64  # the copy engine lays keys out for the tensor cores in runs of 128 bytes
+SWIZZLE_COLUMNS = 64  # the TMA lays keys out for the tensor cores in runs of 128 bytes
 _MAX_HEAD_SPLITS = 16
-_MAX_STREAMED_SPLITS = 31  # with the split that takes the newest positions, a power of two
+_MAX_STREAMED_SPLITS = 31  # one more split takes the newest positions, which makes a power of two
 _FOLDS = 1, 2, 4
-_TILES_PER_WAIT = 2  # about what each further run of columns costs in polls
+_TILES_PER_WAIT = 2  # the polls for each further tile width of inputs cost about as much as this many tiles
 _NARROWEST_FOLDED = 256  # 16 bytes for each thread of a warp
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tiled(Matrix):
-    """A matrix as it is dealt."""
+    """A matrix with its tile shape, and the number of CTAs that share it."""
 
     tile_rows: int
     tile_width: int
@@ -41,11 +41,12 @@ class Tiled(Matrix):
 
     @property
     def output_blocks(self) -> int:
+        """The number of row blocks in each of the matrix's `parts`."""
         return ceil_div(self.outputs, self.tile_rows)
 
     @property
     def cost(self) -> int:
-        """The most tiles that one program takes, and the waits for their inputs."""
+        """The busiest CTA's time, in tiles: those that it multiplies, plus its waits for their inputs."""
         blocks = ceil_div(self.output_blocks, self.ctas) * self.parts
         return (blocks + _TILES_PER_WAIT) * ceil_div(self.width, self.tile_width)
 
@@ -64,12 +65,14 @@ class PlannedPhase:
 
 @dataclass(frozen=True)
 class Plan:
+    """How one lane's work is divided among its CTAs, for one config."""
+
     sharding: ShardingPlan
     ctas: int  # in each lane
     tile_rows: int
     tile_width: int
     fold: bool = False  # a matrix may have taller, narrower tiles of the same size, if that costs less
-    has_ring: bool = False  # through which keys and values can come as tiles
+    has_ring: bool = False  # whether keys and values can be streamed as tiles
 
     @property
     def dims(self) -> Dimensions:
@@ -126,22 +129,22 @@ class Plan:
 
     @property
     def busy_ctas(self) -> int:
-        """Programs from this index on are dealt no tile of any matrix."""
+        """The number of CTAs that get a tile of some matrix. Those with a higher index get none."""
         return min(self.ctas, max(matrix.output_blocks for matrix in self.matrices))
 
     @property
     def padded_hidden(self) -> int:
-        """Wide enough for a row of the residual, and for every thread to poll."""
+        """A width that holds the whole residual, and gives every thread words to poll."""
         return max(power_of_two_above(self.dims.hidden), self.tile_width)
 
     @property
     def head_splits(self) -> int:
-        """How many programs may share the context of one query head."""
+        """The most CTAs that may share one query head's context (split-KV) with plain loads."""
         return max(1, min(self.ctas // self.dims.heads, _MAX_HEAD_SPLITS))
 
     @property
     def key_width(self) -> int:
-        """Of a tile of keys or values, which is as large as one of weights."""
+        """The width of a tile of keys or values. Such a tile has as many elements as a tile of weights."""
         return max(self.padded_head_dim, SWIZZLE_COLUMNS)
 
     @property
@@ -150,9 +153,9 @@ class Plan:
 
     @property
     def streamed_splits(self) -> int:
-        """How many programs share the tiles of one KV head; 0 if none can.
+        """The number of CTAs that share one KV head's streamed tiles, or 0 if the KV cache can't be streamed.
 
-        Only those with weights do, as nothing else keeps a program's producer from running any number of steps ahead.
+        Only CTAs that have weights take part, because only weights stop a producer from running arbitrarily far ahead.
         """
         dims = self.dims
         fits = self.has_ring and dims.group <= MMA_ROWS.value <= self.tile_keys and dims.heads <= self.ctas
@@ -176,7 +179,7 @@ class Plan:
 
     @property
     def partial_words(self) -> int:
-        """A split's weighted values, then one group for its top score and total weight."""
+        """The size of a split's result: its weighted values, then four words for its top score and total weight."""
         return self.dims.head_dim + GROUP_WORDS
 
     @cached_property
@@ -209,16 +212,17 @@ class Plan:
 
 @triton.jit
 def row_block_count(matrix: tl.constexpr, cta: tl.tensor) -> tl.tensor:
+    """Count a CTA's row blocks of a matrix."""
     return (matrix.output_blocks + matrix.ctas - 1 - cta) // matrix.ctas * matrix.parts
 
 
 @triton.jit
 def row_block_output(matrix: tl.constexpr, cta: tl.tensor, block: tl.tensor) -> tl.tensor:
-    """The first output of a slot. Gate and up rows for the same outputs take neighbouring slots."""
+    """Return the first output of a CTA's row block. The gate and up rows of the same outputs are adjacent blocks."""
     return (block // matrix.parts * matrix.ctas + cta) * matrix.tile_rows
 
 
 @triton.jit
 def row_block_start(matrix: tl.constexpr, cta: tl.tensor, block: tl.tensor) -> tl.tensor:
-    """The first row of a slot within its lane's matrix of one layer."""
+    """Return the first row of a CTA's row block, within its lane's matrix of one layer."""
     return block % matrix.parts * matrix.outputs + row_block_output(matrix, cta, block)

@@ -1,13 +1,13 @@
-"""Sampling as an argmax: the best of `logit + temperature * Gumbel noise` is an exact draw from the softmax.
+"""Samples by argmax: the best `logit + temperature * Gumbel noise` is an exact draw from the softmax.
 
-So no program needs another's logits, only its best candidate. The torch twin is engine/sampling/sampler.py.
+So a CTA never needs another's logits, only its best candidate. engine/sampling/sampler.py does the same in torch.
 """
 
 import triton
 import triton.language as tl
 
 ID_BITS = tl.constexpr(24)
-MAX_VOCAB = (1 << 24) - 1  # a word's payload can count its tokens
+MAX_VOCAB = (1 << 24) - 1  # a count of tokens must fit a word's payload
 _ID_MASK = tl.constexpr(MAX_VOCAB)
 
 
@@ -21,7 +21,7 @@ def _splitmix64(state: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _gumbel_noise(seed: tl.tensor, position: tl.tensor, ids: tl.tensor) -> tl.tensor:
-    """A function of its arguments alone, so a reply doesn't depend on which program scored which id."""
+    """Return noise that depends only on the arguments, so a reply doesn't depend on which CTA scored which id."""
     counter = (position.to(tl.uint64) << ID_BITS) | ids.to(tl.uint64)
     bits = _splitmix64(_splitmix64(seed) ^ counter) >> 41
     uniform = (bits.to(tl.int32).to(tl.float32) + 0.5) * (1.0 / 8388608.0)  # 23 bits: never 0 or 1 in fp32
@@ -35,7 +35,7 @@ def noisy_scores(request: tl.tuple, step: tl.tensor, ids: tl.tensor, logits: tl.
 
 @triton.jit
 def ordered(values: tl.tensor) -> tl.tensor:
-    """Keys from 0 to 2**32 - 1, in the order of the fp32 values."""
+    """Map fp32 values to integer keys from 0 to 2**32 - 1 that sort in the same order."""
     bits = values.to(tl.int32, bitcast=True)
     return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64) + 0x80000000
 
@@ -48,7 +48,7 @@ def from_ordered(keys: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pack_score(scores: tl.tensor, ids: tl.tensor) -> tl.tensor:
-    """A 56-bit integer that orders candidates by score, and ties toward the lowest id as torch does."""
+    """Pack scores and ids into 56-bit integers that sort by score. The lowest id wins a tie, as in torch."""
     return (ordered(scores) << ID_BITS) | (_ID_MASK - ids).to(tl.int64)
 
 

@@ -1,7 +1,8 @@
-"""How a model is cut into lanes, and how the lanes are grouped into launches.
+"""Cuts a model into lanes, and groups the lanes into ranks.
 
-A *lane* owns a slice of each layer's heads and FFN, and of the vocabulary. A *shard* is the lanes of one device: they
-share a launch. An ordinary model has a lane for each shard. Laneformer was trained with a number of its own.
+A lane is a group of CTAs that owns a slice of each layer's heads and FFN, and of the vocabulary. It is not a warp's
+lane. A rank is the lanes of one device, which share a launch. An ordinary model has one lane for each rank, as in
+tensor parallelism. Laneformer has the number of lanes that it was trained with.
 """
 
 from dataclasses import dataclass, replace
@@ -9,15 +10,17 @@ from functools import cached_property
 
 from kogtune.kernels.dimensions import Dimensions, ceil_div
 
-MAX_LANES = 8  # a thread holds a word from each
+MAX_LANES = 8  # one thread holds a word from every lane
 
 
 @dataclass(frozen=True)
 class ShardingPlan:
+    """How the `whole` model is divided among ranks and lanes."""
+
     whole: Dimensions
     ranks: int = 1
-    crowded: bool = False  # several shards are on one GPU
-    rehearsed: bool = False  # only the first shard runs, and every other is taken to send what it does
+    crowded: bool = False  # whether several ranks share a GPU
+    rehearsed: bool = False  # whether only rank 0 runs, with every other rank taken to send the same words
 
     @property
     def lanes(self) -> int:
@@ -25,12 +28,12 @@ class ShardingPlan:
 
     @property
     def local_lanes(self) -> int:
-        """In each shard."""
+        """The number of lanes in each rank."""
         return self.lanes // self.ranks
 
     @cached_property
     def lane(self) -> Dimensions:
-        """One lane's share. Where the FFN or the vocabulary doesn't divide, the last lanes' rows end in zeros."""
+        """The dimensions of one lane's share. If the FFN or the vocabulary doesn't divide, it is padded with zeros."""
         whole, lanes = self.whole, self.lanes
         return replace(
             whole,
@@ -45,7 +48,7 @@ class ShardingPlan:
         return self.local_lanes * self.lane.vocab
 
     def problem(self) -> str | None:
-        """Why the model can't be cut this way, or None if it can."""
+        """Return why the model can't be cut this way, or None if it can."""
         count, parts = (self.lanes, "lanes") if self.whole.delay else (self.whole.kv_heads, "KV heads")
         if self.ranks > MAX_LANES:
             return f"at most {MAX_LANES} devices can share a model, not {self.ranks}"

@@ -1,8 +1,8 @@
-"""All that differs between NVIDIA GPUs, AMD GPUs and the interpreter.
+"""Holds everything that differs between NVIDIA GPUs, AMD GPUs and the interpreter.
 
-Polls and publishes are relaxed atomics, at device scope or the system's. Triton has no such load or store: its
-`volatile` is system scope on NVIDIA, and no scope at all on AMD, where each XCD has an L2 of its own. So NVIDIA gets
-PTX, and AMD the functions in amdgpu.ll.
+Polls and publishes are relaxed atomics, at device scope or system scope. Triton has no such load or store. Its
+`volatile` has system scope on NVIDIA, and no scope at all on AMD, where each XCD has its own L2. So NVIDIA uses inline
+PTX, and AMD uses the functions in amdgpu.ll.
 """
 
 import time
@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from kogtune.kernels.compiler import Constants, interpreter_only
 
 INTERPRETER = "interpreter"
-SITES = tl.constexpr(256)  # `site` is below this
+SITES = tl.constexpr(256)  # `site` returns less than this
 _FIRST_NVIDIA = 80  # bfloat16 came with Ampere
 _AMD = "gfx942", "gfx950"
 _AMD_LIBRARY = {"kogtune": str(Path(__file__).with_name("amdgpu.ll"))}
@@ -28,6 +28,8 @@ _INTERPRETER_PAUSE_S = 0.001
 
 @dataclass(frozen=True)
 class Machine(Constants):
+    """The architecture that a kernel is compiled for."""
+
     architecture: str  # "sm_89", "gfx942" or INTERPRETER
 
     @property
@@ -62,11 +64,11 @@ HOPPER = Machine("sm_90")
 
 @triton.jit
 def load_weights(machine: tl.constexpr, pointers: tl.tensor, mask: tl.tensor, evict_first: tl.constexpr) -> tl.tensor:
-    """With `evict_first`, the stream leaves the caches to the KV entries and the exchange."""
+    """Load weights. With `evict_first` they leave the caches first, which keeps the KV entries and exchange there."""
     if not evict_first:
         return tl.load(pointers, mask, other=0.0)
     elif machine.is_amd:
-        return tl.load(pointers, mask, other=0.0, cache_modifier=".cg")  # non-temporal; it drops eviction policies
+        return tl.load(pointers, mask, other=0.0, cache_modifier=".cg")  # non-temporal; AMD ignores eviction policies
     else:
         return tl.load(pointers, mask, other=0.0, eviction_policy="evict_first")
 
@@ -75,7 +77,7 @@ def load_weights(machine: tl.constexpr, pointers: tl.tensor, mask: tl.tensor, ev
 def poll(
     machine: tl.constexpr, pointers: tl.tensor, wanted: tl.tensor, fallback: tl.tensor, outside: tl.constexpr = False
 ) -> tl.tensor:
-    """With `outside`, the host or another GPU writes these words."""
+    """Load the `wanted` words once, and `fallback` elsewhere. Set `outside` if the host or another GPU writes them."""
     operands = pointers, wanted.to(tl.int32), fallback
     if machine.is_nvidia:
         return _ptx(_scoped("mov.b32 $0, $3; @p ld.relaxed.{}.global.b32 $0, [$1];", outside), "=&r,l,r,r", operands)
@@ -89,7 +91,7 @@ def poll(
 def publish(
     machine: tl.constexpr, pointers: tl.tensor, wanted: tl.tensor, words: tl.tensor, outside: tl.constexpr = False
 ) -> None:
-    """With `outside`, the host or another GPU polls these words."""
+    """Store the `wanted` words. Set `outside` if the host or another GPU polls them."""
     operands = pointers, wanted.to(tl.int32), words
     if machine.is_nvidia:
         _ptx(_scoped("mov.b32 $0, 0; @p st.relaxed.{}.global.b32 [$1], $3;", outside), "=&r,l,r,r", operands)
@@ -101,7 +103,7 @@ def publish(
 
 @triton.jit
 def read_outside(machine: tl.constexpr, pointer: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """One word that the host or another GPU writes."""
+    """Load one word that the host or another GPU writes."""
     if machine.is_amd:
         return poll(machine, pointer, wanted, 0, True)
     else:
@@ -110,12 +112,13 @@ def read_outside(machine: tl.constexpr, pointer: tl.tensor, wanted: tl.tensor) -
 
 @triton.jit
 def write_outside(machine: tl.constexpr, pointer: tl.tensor, word: tl.tensor) -> None:
+    """Store one word that the host or another GPU polls."""
     publish(machine, pointer, tl.cast(1, tl.int1), word, True)
 
 
 @triton.jit
 def read_constant(machine: tl.constexpr, pointers: tl.tensor) -> tl.tensor:
-    """From a table that stays in L1. Unlike a load, this has no say in the layout of the tensors around it."""
+    """Load from a table that stays in L1. Unlike `tl.load`, this doesn't affect the layouts that Triton picks."""
     if machine.is_nvidia:
         load: tl.constexpr = "ld.global.nc.L1::evict_last.b32 $0, [$1];"
         return tl.inline_asm_elementwise(load, "=r,l", (pointers,), tl.int32, is_pure=True, pack=1)
@@ -127,7 +130,7 @@ def read_constant(machine: tl.constexpr, pointers: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fence(machine: tl.constexpr) -> None:
-    """Acquire and release, at device scope. The interpreter's programs are ordered by its atomics."""
+    """Acquire and release at device scope. The interpreter needs no fence, because its atomics order its CTAs."""
     if machine.is_nvidia:
         _ptx("fence.acq_rel.gpu; mov.b32 $0, 0;", "=r", ())
     elif machine.is_amd:
@@ -146,6 +149,7 @@ def release_add(machine: tl.constexpr, counter: tl.tensor, increment: tl.tensor)
 
 @triton.jit
 def now_ns(machine: tl.constexpr) -> tl.tensor:
+    """Return the device's timer. Its resolution depends on the card; probes/gpu/clock.py measures it."""
     if machine.is_nvidia:
         return _ptx("mov.u64 $0, %globaltimer;", "=l", (), tl.int64)
     elif machine.is_amd:
@@ -156,7 +160,7 @@ def now_ns(machine: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def cycles(machine: tl.constexpr) -> tl.tensor:
-    """The SM's own clock, modulo 2**32."""
+    """Return the SM's cycle counter, modulo 2**32."""
     if machine.is_amd:
         return _amd("kogtune_cycles", (0,))
     else:
@@ -177,7 +181,7 @@ def pause(machine: tl.constexpr, backoff_ns: tl.constexpr) -> None:
 
 @triton.jit
 def chiplet(machine: tl.constexpr) -> tl.tensor:
-    """The XCD that runs this program, or 0. It can't be told from the program's id."""
+    """Return the XCD that runs this CTA on AMD, and 0 elsewhere. The CTA's id doesn't determine it."""
     if machine.is_amd:
         return _amd("kogtune_xcd", (0,))
     else:
@@ -186,7 +190,7 @@ def chiplet(machine: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def site(machine: tl.constexpr) -> tl.tensor:
-    """Where this program runs, finely enough to tell its chiplet: the SM, or AMD's XCD."""
+    """Return where this CTA runs, precisely enough to tell its chiplet: the SM, or the XCD on AMD."""
     if machine.is_nvidia:
         return _ptx("mov.u32 $0, %smid;", "=r", ()) & (SITES - 1)
     elif machine.is_amd:
@@ -202,12 +206,12 @@ def _host_now_ns() -> int:
 
 @interpreter_only
 def _host_pause() -> None:
-    time.sleep(_INTERPRETER_PAUSE_S)  # there may be more programs than cores
+    time.sleep(_INTERPRETER_PAUSE_S)  # there may be more CTAs than cores
 
 
 @triton.constexpr_function
 def _scoped(instructions: str, outside: bool) -> str:
-    """The scope goes in the braces, and operand 2 sets the predicate `p`."""
+    """Return `instructions` with the scope in place of `{}`, after PTX that sets the predicate `p` from operand 2."""
     return f"{{ .reg .pred p; setp.ne.u32 p, $2, 0; {instructions.format('sys' if outside else 'gpu')} }}"
 
 

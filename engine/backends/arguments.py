@@ -1,4 +1,4 @@
-"""What one shard's launches are given: its weights and cache as the kernel takes them, and each request."""
+"""Builds one rank's launch arguments: its weights and cache in the kernel's format, and each request."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,19 +13,21 @@ from kogtune.kernels.common.arguments import Cache, Model, Request
 
 
 class Records(NamedTuple):
-    """What a launch is asked to leave behind, besides its tokens."""
+    """The tensors that a launch should fill besides its tokens."""
 
     logits: Tensor | None = None
     trace: Tensor | None = None
 
 
 class RankArguments:
+    """One rank's model and cache, placed where its kernel can reach them."""
+
     def __init__(self, launcher: Launcher, rank: RankModel) -> None:
         self._launcher, self._sharding, cache = launcher, rank.weights.sharding, rank.cache
         self.device = cache.keys.device
         self.model = Model(*map(self._place_all, _model(rank)))
         self.cache = Cache(cache.keys, cache.values, self._place(cache.cos), self._place(cache.sin), len(cache.cos))
-        self._step_logits = self.empty_logits(1)  # for the filters
+        self._step_logits = self.empty_logits(1)  # the sampling filters read the logits from here
 
     def empty_logits(self, steps: int) -> Tensor:
         return self._launcher.empty((steps, self._sharding.rank_vocab), torch.float32, self.device)

@@ -1,4 +1,4 @@
-"""The `torch` backend's parameters and version. It imports no torch, so that `kogtune import` starts quickly."""
+"""Defines the `torch` backend's parameters and version. It imports no torch, so `kogtune import` starts quickly."""
 
 import os
 from dataclasses import dataclass
@@ -15,7 +15,8 @@ _MODEL_SOURCE = "transformer.py", "rank.py", "attention.py"
 @dataclass(frozen=True)
 class TorchConfig:
     threads: int
-    compute_dtype: DType  # the model's own, or float32: twice the bytes, but some CPUs have no fast 16-bit products
+    # The model's dtype, or float32, which doubles the bytes but suits CPUs with slow 16-bit matmuls.
+    compute_dtype: DType
 
 
 @cache
@@ -26,6 +27,6 @@ def source_digest() -> str:
 
 
 def thread_limit() -> int | None:
-    """OMP_NUM_THREADS, if it is set. It may list a count for each level of nesting, of which the first is ours."""
+    """Return OMP_NUM_THREADS, or None if it is unset. If it lists a count for each nesting level, return the first."""
     first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return int(first) or None if first.isdecimal() else None

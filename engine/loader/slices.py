@@ -1,4 +1,4 @@
-"""Which part of which checkpoint tensor fills each of a shard's weights."""
+"""Maps each of a rank's weights to the slice of a checkpoint tensor that fills it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,10 +14,12 @@ HEAD = "lm_head.weight"
 
 @dataclass(frozen=True)
 class WeightSlice:
+    """A slice of a checkpoint tensor, and the view of a rank's weights that it is copied into."""
+
     name: str
-    shape: tuple[int, ...]  # of the whole tensor, as it is stored
-    index: tuple[slice, ...]  # the shard's part of it, which may be empty
-    view: Tensor  # where that goes: the same elements in the same order
+    shape: tuple[int, ...]  # the shape of the whole stored tensor
+    index: tuple[slice, ...]  # this rank's part of it, which may be empty
+    view: Tensor  # the destination, which has the same elements in the same order
 
     def fill(self, part: Tensor) -> None:
         self.view.copy_(part.reshape(self.view.shape))
@@ -28,6 +30,7 @@ def embedding_name(dims: Dimensions) -> str:
 
 
 def weight_slices(weights: Weights) -> Iterator[WeightSlice]:
+    """Yield a slice for every checkpoint tensor that this rank needs."""
     dims, head = weights.sharding.whole, weights.head
     yield _share(embedding_name(dims), weights.embedding, weights.rank, 0, dims.vocab)
     if dims.delay and dims.delay.head == "own lane":
@@ -40,7 +43,7 @@ def weight_slices(weights: Weights) -> Iterator[WeightSlice]:
 
 
 def _ordinary_layer(weights: Weights, layer: int, prefix: str) -> Iterator[WeightSlice]:
-    """Matrices that read the residual are cut into rows, and those that add to it into columns."""
+    """Yield a layer's slices. Matrices that read the residual are cut by rows, and those that add to it by columns."""
     dims, rank = weights.sharding.whole, weights.rank
     q_rows, kv_rows = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
 
@@ -54,7 +57,7 @@ def _ordinary_layer(weights: Weights, layer: int, prefix: str) -> Iterator[Weigh
     def by_columns(projection: Projection, parts: dict[str, int]) -> Iterator[WeightSlice]:
         [(part, columns)] = parts.items()
         yield _share(f"{prefix}{part}.weight", projection.weight(layer)[0], rank, 1, columns)
-        if projection.bias is not None:  # it must be added once, so all of it falls to the first shard
+        if projection.bias is not None:  # the bias must be added once, so rank 0 gets all of it
             yield _share(f"{prefix}{part}.bias", projection.bias[layer], rank, 0, dims.hidden)
 
     # What a checkpoint calls each matrix: its parts with their lengths along the cut, and the norm before it.
@@ -78,12 +81,13 @@ def _ordinary_layer(weights: Weights, layer: int, prefix: str) -> Iterator[Weigh
 
 
 def _laneformer_layer(weights: Weights, layer: int, prefix: str) -> Iterator[WeightSlice]:
-    """Its matrices are stored as `[lanes, outputs, width]`."""
+    """Yield a Laneformer layer's slices. Its matrices are stored as `[lanes, outputs, width]`."""
     lane, projections = weights.sharding.lane, weights.projections
     rows = [heads * lane.head_dim for heads in (lane.heads, lane.kv_heads, lane.kv_heads)]
     q, k, v = torch.split(projections["qkv"].weight(layer), rows, 1)
     gate, up = projections["gate_up"].weight(layer).chunk(2, 1)
-    # Its RoPE turns adjacent pairs and ours turns halves. Scores don't change if queries and keys are reordered alike.
+    # Laneformer's RoPE rotates adjacent pairs and ours rotates halves, so reorder the query and key rows alike. That
+    # leaves the scores unchanged.
     for name, view in {"wq": q, "wk": k}.items():
         weight_slice = _by_lane(f"{prefix}attention.{name}.weight", view, weights)
         yield replace(weight_slice, view=torch.unflatten(view, 1, (-1, 2, lane.head_dim // 2)).swapaxes(2, 3))
@@ -100,7 +104,7 @@ def _laneformer_layer(weights: Weights, layer: int, prefix: str) -> Iterator[Wei
 
 
 def _share(name: str, view: Tensor, rank: int, axis: int, length: int) -> WeightSlice:
-    """The stored tensor has `length` along `axis`, and each shard in turn takes as much of that as `view` holds."""
+    """Return a rank's slice of a tensor that has `length` along `axis`. Each rank takes as much as `view` holds."""
     start, stop = (min(place * view.shape[axis], length) for place in (rank, rank + 1))
     shape = *view.shape[:axis], length, *view.shape[axis + 1 :]
     return WeightSlice(name, shape, (slice(None),) * axis + (slice(start, stop),), view.narrow(axis, 0, stop - start))

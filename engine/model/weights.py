@@ -1,4 +1,4 @@
-"""A shard's weights, held once, in the layout that prefill and every kernel share."""
+"""Holds a rank's weights, once, in the layout that prefill and both kernels share."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,12 +14,12 @@ from kogtune.kernels.sharding import ShardingPlan
 
 @dataclass(frozen=True)
 class Projection:
-    """One kind of matrix, stacked over the layers that have it and the shard's lanes."""
+    """One matrix of the layer's description, stacked over the layers and the rank's lanes."""
 
-    matrix: Matrix  # of one lane
+    matrix: Matrix  # the shape of one lane's share
     padded: Tensor  # [layers, lanes, rows, padded width], zero wherever the checkpoint has nothing
-    norm_weight: Tensor | None  # [layers, width], of the RMSNorm before it
-    bias: Tensor | None  # [layers, rows]; only a shard of one lane has any
+    norm_weight: Tensor | None  # [layers, width], for the RMSNorm before the matrix
+    bias: Tensor | None  # [layers, rows]; only a rank with one lane has biases
 
     @classmethod
     def allocate(cls, matrix: Matrix, layers: int, lanes: int, like: Tensor) -> Self:
@@ -31,11 +31,15 @@ class Projection:
         )
 
     def weight(self, layer: int) -> Tensor:
+        """Return one layer's `[lanes, rows, width]` weights, without the padding."""
         return self.padded[layer, :, :, : self.matrix.width]
 
     @cached_property
     def operands(self) -> list[tuple[Tensor, Tensor | None, Tensor | None]]:
-        """Each layer's weight, gain and bias, with no axis for a lone lane. Indexing is much of a short prefill."""
+        """Each layer's weight, norm weight and bias. The weight has no lane axis if there is only one lane.
+
+        These are cached because indexing takes much of a short prefill's time.
+        """
         layers = range(len(self.padded))
         norm_weights, biases = (
             [None if stack is None else stack[layer] for layer in layers] for stack in (self.norm_weight, self.bias)
@@ -49,10 +53,12 @@ class Projection:
 
 @dataclass(frozen=True)
 class Weights:
+    """All the weights of one tensor-parallel rank."""
+
     sharding: ShardingPlan
     rank: int
     projections: dict[str, Projection]  # by matrix name, in the order of `Dimensions.matrices`
-    untied_embedding: Tensor | None  # shaped as the head's `padded`
+    untied_embedding: Tensor | None  # the same shape as the head's `padded`
     qk_norm_weight: Tensor | None  # [layers, 2, head_dim]
 
     @classmethod
@@ -76,7 +82,7 @@ class Weights:
 
     @property
     def embedding(self) -> Tensor:
-        """The rows of this shard's part of the vocabulary."""
+        """The embedding rows of this rank's part of the vocabulary."""
         padded = self.head.padded if self.untied_embedding is None else self.untied_embedding
         return padded.flatten(0, 2)[:, : self.sharding.whole.hidden]
 

@@ -1,1 +1,1 @@
-"""The model in plain torch: every backend's prefill, and the measure of accuracy."""
+"""Holds the model in plain torch. It prefills for every backend, and is the reference for accuracy."""

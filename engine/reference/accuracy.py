@@ -1,4 +1,4 @@
-"""The accuracy rule, with the torch reference as its yardstick."""
+"""Applies the accuracy rule, which compares a backend's logits with the torch reference's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,12 +15,13 @@ ALLOWED_RATIO = 1.1
 
 
 def relative_error(logits: Tensor, exact: Tensor) -> float:
+    """Return the relative L2 error of `logits`."""
     return float((logits - exact).square().sum().sqrt() / exact.square().sum().sqrt())
 
 
 @dataclass(frozen=True)
 class Yardstick:
-    """Logits may be at most 1.1 times as far from fp32 as those of a plain bf16 run."""
+    """The reference's fp32 logits, and the error allowed: 1.1 times that of a plain bf16 run."""
 
     exact: Tensor
     allowed_error: float
@@ -36,6 +37,7 @@ class Yardstick:
         return cls(exact, ALLOWED_RATIO * relative_error(logits(torch.bfloat16), exact))
 
     def problem(self, logits: Tensor) -> str | None:
+        """Return a message if the logits break the accuracy rule, or None if they keep it."""
         error = relative_error(logits, self.exact)
         return (
             None

@@ -1,4 +1,4 @@
-"""Prefill as CUDA graphs. Launching its small kernels one by one takes the host longer than the GPU needs for them."""
+"""Replays prefill as CUDA graphs, because the host launches its small kernels more slowly than the GPU runs them."""
 
 import logging
 import threading
@@ -13,11 +13,11 @@ from kogtune.engine.reference.transformer import Transformer, chunks
 log = logging.getLogger("kogtune")
 
 _SIZES = 32, 64, 128, 256, 512, 768, 1024  # a chunk is padded to one of these
-_capturing = threading.Lock()  # torch allows a process one capture at a time
+_capturing = threading.Lock()  # torch allows one capture at a time in a process
 
 
 class GraphedPrefill:
-    """For a model that is one shard, in 16 bits on an NVIDIA GPU. The padding's entries land past the prompt."""
+    """Prefills a 16-bit model of one rank on an NVIDIA GPU. The padding's KV entries land past the prompt."""
 
     def __init__(self, model: Transformer) -> None:
         [rank] = model.ranks
@@ -29,12 +29,12 @@ class GraphedPrefill:
         self._uncapturable: set[int] = set()
 
     def warm_up(self) -> None:
-        """Capture every size. The largest goes first, so that the others fit in its memory."""
+        """Capture a graph for every size. The largest goes first, so that the others fit in its memory."""
         for size in reversed(_SIZES):
             if size <= self._capacity:
                 self.prefill([0] * size)
 
-    @torch.inference_mode(False)  # or what a capture allocates could be written only in that mode
+    @torch.inference_mode(False)  # otherwise a capture's tensors could be written only in inference mode
     def prefill(self, token_ids: Sequence[int], start: int = 0) -> None:
         for position, chunk in chunks(token_ids, start):
             size = next(size for size in _SIZES if size >= len(chunk))
@@ -50,7 +50,7 @@ class GraphedPrefill:
         self._model.run(self._inputs[1 : 1 + tokens], [FlashMetadata(self._cache, self._inputs[0], tokens)])
 
     def _run_and_capture(self, size: int) -> None:
-        """A capture runs nothing, and needs the libraries to have set themselves up on its stream."""
+        """Run the chunk, then capture it. A capture runs nothing, and needs the libraries set up on its stream."""
         usual = torch.cuda.current_stream(self._stream.device)
         self._stream.wait_stream(usual)
         with _capturing, torch.cuda.stream(self._stream):
@@ -58,12 +58,15 @@ class GraphedPrefill:
             usual.wait_stream(self._stream)
             try:
                 self._graphs[size] = self._capture(size)
-            except RuntimeError as error:  # no memory, or another thread's use of the GPU
+            except RuntimeError as error:  # out of memory, or another thread used the GPU
                 self._uncapturable.add(size)
                 log.warning("Prefill may be slower, as it couldn't be captured: %s.", first_line(error))
 
     def _capture(self, size: int) -> torch.cuda.CUDAGraph:
-        """`torch.cuda.graph` would wait for the whole device. The graphs run in turn, so they share their memory."""
+        """Capture one size, in the memory pool that the graphs share because they run one at a time.
+
+        This avoids `torch.cuda.graph`, which would synchronise the whole device.
+        """
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(next((other.pool() for other in self._graphs.values()), None), "relaxed")
         try:

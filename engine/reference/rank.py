@@ -1,4 +1,4 @@
-"""One shard's part of the model in plain torch. States are `[the shard's lanes, tokens, hidden]`."""
+"""Runs one rank's part of the model in plain torch. Hidden states are `[the rank's lanes, tokens, hidden]`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,14 +15,14 @@ from kogtune.kernels.layer import Phase
 
 @dataclass(frozen=True)
 class RankModel:
-    """Products run in the cache's dtype. Weights in another are converted a matrix at a time, as they are used."""
+    """A rank's weights and cache. Matmuls run in the cache's dtype, and convert each matrix to it as needed."""
 
     weights: Weights
     cache: KVCache
     norm_eps: float
 
     def embed(self, token_ids: Sequence[int] | Tensor) -> Tensor:
-        """`[1, tokens, hidden]`, with zeros for the tokens whose rows are another shard's."""
+        """Return `[1, tokens, hidden]` embeddings, with zeros for the tokens whose rows are on another rank."""
         table = self.weights.embedding
         rows = torch.as_tensor(token_ids, device=table.device)[None]
         if self.weights.sharding.ranks == 1:
@@ -45,7 +45,7 @@ class RankModel:
         return x
 
     def logits(self, x: Tensor) -> Tensor:
-        """`[tokens, the shard's vocabulary]`."""
+        """Return `[tokens, the rank's vocabulary]` logits in fp32."""
         return self._project(x, self.weights.head, 0).transpose(0, 1).flatten(1).float()
 
     def normalise(self, x: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ class RankModel:
         return functional.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
     def _attend(self, qkv: Tensor, layer: int, metadata: AttentionMetadata, dtype: torch.dtype) -> Tensor:
-        """The cache has the first lane's KV heads, then the second's, so lanes attend as one model would."""
+        """Apply QK norm and RoPE, then attend. The cache holds the lanes' KV heads in order, so one call serves all."""
         dims, (lanes, tokens, _) = self.weights.sharding.lane, qkv.shape
         heads = qkv.view(lanes, tokens, -1, dims.head_dim).transpose(1, 2)  # [lanes, heads, tokens, head_dim]
         q, k, v = torch.split(heads, [dims.heads, dims.kv_heads, dims.kv_heads], 1)

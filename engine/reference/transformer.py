@@ -1,6 +1,6 @@
-"""The model in plain torch: every backend's prefill, the torch backend's decode, and the yardstick of accuracy.
+"""Runs the whole model in plain torch: as every backend's prefill, the torch backend's decode, and the reference.
 
-This is the outline, and what passes between lanes. A list has a tensor for each shard, on that shard's device.
+This module has the layer loop and the sums between lanes. A `PerRank` list has one tensor on each rank's device.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ from kogtune.engine.reference.rank import RankModel
 from kogtune.kernels.sharding import ShardingPlan
 
 PREFILL_CHUNK = 1024  # tokens at a time, which bounds the working space
-# Not cuDNN's, which builds a plan for every new length.
+# cuDNN's kernel is left out, because it builds a plan for every new length.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 PerRank = list[Tensor]
@@ -29,6 +29,8 @@ PerRank = list[Tensor]
 
 @dataclass(frozen=True)
 class Transformer:
+    """The model across all of its ranks."""
+
     ranks: tuple[RankModel, ...]
     residual_dtype: torch.dtype = torch.float32
 
@@ -42,7 +44,7 @@ class Transformer:
         residual_dtype: torch.dtype = torch.float32,
         empty: Allocator | None = None,
     ) -> Self:
-        """`dtype` is that of the cache and the products."""
+        """Build the model with a new KV cache on each rank. `dtype` is that of the cache and the matmuls."""
         caches = (KVCache.allocate(spec, it.sharding, capacity, dtype, it.embedding.device, empty) for it in weights)
         return cls(tuple(RankModel(*pair, spec.norm_eps) for pair in zip(weights, caches, strict=True)), residual_dtype)
 
@@ -55,7 +57,7 @@ class Transformer:
             self.forward(chunk, position)
 
     def forward(self, token_ids: Sequence[int], start: int) -> PerRank:
-        """Cache the tokens from position `start` on, and return their final states."""
+        """Run the tokens from position `start`, filling the cache, and return their final hidden states."""
         return self.run(token_ids, [SdpaMetadata(rank.cache, start, len(token_ids)) for rank in self.ranks])
 
     @torch.no_grad()
@@ -72,7 +74,7 @@ class Transformer:
         return states
 
     def logits(self, states: PerRank) -> Tensor:
-        """`[tokens, vocab]` in fp32, on the first shard's device."""
+        """Return `[tokens, vocab]` logits in fp32, on the first rank's device."""
         if (dims := self.sharding.whole).head.prescaled:
             states = [rank.normalise(x) / self.sharding.lanes for rank, x in zip(self.ranks, states, strict=True)]
         if dims.merges_lanes:
@@ -80,7 +82,11 @@ class Transformer:
         return join_logits([rank.logits(x) for rank, x in zip(self.ranks, states, strict=True)], dims.vocab)
 
     def _update(self, outputs: PerRank, module: int, in_flight: dict[int, PerRank]) -> PerRank:
-        """What each lane adds to its residual. `in_flight` has what was sent, by the module that hears it."""
+        """Return what each lane adds to its residual after a module.
+
+        `module` counts mixers and FFNs from the start of the model. `in_flight` holds Laneformer's delayed sums, keyed
+        by the module that will receive them.
+        """
         if (delay := self.sharding.whole.delay) is None:
             return self._all_reduce(outputs)
         outputs, lag = [output.to(self.residual_dtype) for output in outputs], 2 * delay.layers
@@ -112,20 +118,20 @@ class Transformer:
 
 
 def chunks(token_ids: Sequence[int], start: int) -> Iterator[tuple[int, Sequence[int]]]:
-    """Each with its first position."""
+    """Yield the first position and the tokens of each prefill chunk."""
     return ((start + at, token_ids[at : at + PREFILL_CHUNK]) for at in range(0, len(token_ids), PREFILL_CHUNK))
 
 
 def join_logits(parts: PerRank, vocab: int) -> Tensor:
-    """Without the padding. A rehearsal has only the first shard's."""
+    """Concatenate the ranks' logits and drop the padding. A rehearsal has only the first rank's."""
     joined = parts[0] if len(parts) == 1 else torch.cat([part.to(parts[0].device) for part in parts], 1)
     return joined[:, :vocab]
 
 
 def working_bytes(sharding: ShardingPlan, context: int) -> int:
-    """An upper estimate of what a shard allocates for one chunk of prefill: activations, and the attention mask.
+    """Return an upper estimate of the activations and attention mask that a rank allocates for one prefill chunk.
 
-    Activations count twice, as CUDA graphs keep their own.
+    Activations count twice, because CUDA graphs keep their own.
     """
     dims, in_flight = sharding.lane, sharding.whole.delay.layers if sharding.whole.delay else 0
     widths = sum(phases[0].writes.width for phases in dims.layer.modules)  # a module's first output is its widest

@@ -1,1 +1,1 @@
-"""The model as both monokernels run it, in the subset of Triton that Gluon also takes. Start at steps.py."""
+"""Holds the model that both monokernels run, in the subset of Triton that Gluon also accepts. Start at steps.py."""

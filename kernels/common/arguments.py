@@ -1,4 +1,4 @@
-"""A launch's arguments. Their fields hold tensors and numbers on the host, and pointers and scalars on the device."""
+"""Defines a launch's arguments. Their fields hold tensors on the host, and pointers on the device."""
 
 from typing import Any, NamedTuple
 
@@ -6,11 +6,9 @@ from kogtune.kernels.sharding import ShardingPlan
 
 
 class Model(NamedTuple):
-    """The kernel never reads a tensor that the model's dimensions rule out."""
+    """A rank's weights. A tensor that the model doesn't have is None, and the kernel never reads it."""
 
-    weights: (
-        Any  # a tuple in the order of `Dimensions.matrices`; each is [layers, the rank's lanes, rows, padded width]
-    )
+    weights: Any  # a tuple in the order of `Dimensions.matrices`; each is [layers, local lanes, rows, padded width]
     embedding: Any  # [the rank's vocabulary, padded hidden]
     norm_weights: Any  # a tuple like `weights`; each is [layers, width]
     qk_norm_weight: Any  # [layers, 2, head_dim]
@@ -20,7 +18,9 @@ class Model(NamedTuple):
 
 
 class Cache(NamedTuple):
-    k: Any  # [layers, the shard's KV heads, capacity, head_dim]
+    """A rank's KV cache, and the RoPE tables."""
+
+    k: Any  # [layers, the rank's KV heads, capacity, head_dim]
     v: Any
     cos: Any  # [capacity, head_dim / 2]
     sin: Any
@@ -28,35 +28,37 @@ class Cache(NamedTuple):
 
 
 class Request(NamedTuple):
-    start: Any  # the position of the first step; the cache holds all before it
+    """What one launch is to decode, how it samples, and where it writes its results."""
+
+    start: Any  # the position of the first step; the cache holds every earlier position
     steps: Any
-    given: Any  # the inputs of the first steps; later steps take the token just chosen
+    given: Any  # the input tokens of the first steps; each later step takes the token just chosen
     given_count: Any
     is_end: Any  # [vocab]: 1 for a token that ends the reply
     temperature: Any
     seed: Any
-    filtered: Any  # whether the next three apply
-    top_k: Any  # at most the vocabulary
+    filtered: Any  # whether top_k, top_p and min_p_gap apply
+    top_k: Any  # at most the size of the vocabulary
     top_p: Any
     min_p_gap: Any  # how far a logit may lie below the highest
     chosen: Any  # [steps], in pinned host memory
     cancel: Any  # [1], in pinned host memory
-    logits: Any  # [steps, the shard's vocabulary], or one step's unless `keep_logits`
+    logits: Any  # [steps, the rank's vocabulary]; only one step's unless `keep_logits` is set
     keep_logits: Any
-    trace: Any  # [programs, steps, phases, 3], zeroed; only a traced build writes it
+    trace: Any  # [CTAs, steps, phases, 3], zeroed; only a traced build writes it
 
 
 class Peers(NamedTuple):
-    """Never read if there is one lane."""
+    """How a rank reaches the other lanes. The kernel never reads this if there is only one lane."""
 
-    buffers: Any  # a tuple, with each shard's
-    buffer: Any  # this shard's
+    buffers: Any  # a tuple of every rank's peer buffer
+    buffer: Any  # this rank's peer buffer
     first_lane: Any
-    link_ns: Any  # in a rehearsal, how long words take to arrive
+    link_ns: Any  # in a rehearsal, how long words take to cross a link
 
 
 def signature(dtype: str, sharding: ShardingPlan) -> dict[str, Any]:
-    """The types of the arguments that both kernels take, for weights of "bf16" or "fp16"."""
+    """Return the Triton types of the arguments that both kernels take. `dtype` is "bf16" or "fp16"."""
     stored = f"*{dtype}"
     per_matrix = (stored,) * len(sharding.whole.matrices)
     return {

@@ -1,4 +1,4 @@
-"""What the host knows of either kernel: how it is compiled, and which models it can run."""
+"""Defines the host's view of either kernel: how it is compiled, and which models it can run."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -18,18 +18,18 @@ from kogtune.kernels.sharding import MAX_LANES, ShardingPlan
 from kogtune.kernels.vendor import Machine
 
 MAX_HEAD_DIM = 256  # a warp holds one key, eight values to a thread
-MAX_LAYERS = 250  # a program with rows in the head alone waits out a whole step, in which no tag may repeat
+MAX_LAYERS = 250  # a CTA with rows only in the head waits for a whole step, in which no tag may repeat
 
 
 @dataclass(frozen=True)
 class Build(Constants, ABC):
-    """Everything that a kernel's code depends on."""
+    """Everything that a kernel's code depends on. The kernel takes it as a compile-time constant."""
 
     sharding: ShardingPlan
     dtype: str  # "bf16" or "fp16"
-    config: Any  # of the kernel's own type
+    config: Any  # a HopperConfig or a PortableConfig
     machine: Machine
-    traced: bool = field(default=False, kw_only=True)  # it times each phase and wait
+    traced: bool = field(default=False, kw_only=True)  # whether the kernel times each phase and each wait
 
     @property
     @abstractmethod
@@ -45,20 +45,27 @@ class Build(Constants, ABC):
 
     @property
     def compile_options(self) -> dict[str, Any]:
-        """The driver needn't run two cooperative launches side by side, and those on one GPU wait for each other."""
+        """Triton's options for this build.
+
+        The launch is cooperative unless ranks share a GPU. Those ranks wait for each other, and the driver need not run
+        two cooperative launches at the same time.
+        """
         return self.machine.compile_options | {"launch_cooperative_grid": not self.sharding.crowded}
 
     @abstractmethod
     def compile(self) -> CompiledKernel:
-        """Needs no GPU."""
+        """Compile the kernel, or load it from Triton's cache. This needs no GPU."""
 
     def bind(self, model: Model, cache: Cache) -> tuple[Any, ...]:
-        """The kernel's first arguments. The request, workspace, route table, timeout, peers and this build follow."""
+        """Return the kernel's first arguments, which are the same for every request.
+
+        The request, workspace, route table, timeout, peers and this build follow them.
+        """
         return model, cache
 
 
 def unsupported(dims: Dimensions) -> str | None:
-    """Why neither kernel can run a model with any config, or None if both can."""
+    """Return why neither kernel can run this model with any config, or None if both can."""
     if dims.head_dim % 8 or dims.head_dim > MAX_HEAD_DIM:
         return f"its heads are {dims.head_dim} wide, not a multiple of 8 up to {MAX_HEAD_DIM}"
     if dims.layers > MAX_LAYERS:

@@ -1,4 +1,4 @@
-"""What every phase is handed, and the three parts of it that each kernel writes in its own way."""
+"""Defines `CTA`, the context that every phase receives, and the three interfaces that each kernel implements."""
 
 from typing import Any, Protocol, runtime_checkable
 
@@ -13,13 +13,14 @@ from kogtune.kernels.compiler import record
 
 @runtime_checkable
 class Tiles(Protocol):
-    """How weights get from memory to the multipliers. `place` is the kernel's own account of where it has got to.
+    """Moves weights from memory and multiplies them.
 
-    If the plan has `streamed_splits`, there is also `attend_settled`, as in hopper/settled.py.
+    `state` is whatever the kernel carries from one call to the next, such as a cursor or prefetched tiles. If the plan
+    has `streamed_splits`, there is also an `attend_streamed` method, as in hopper/tiles.py.
     """
 
     def begin(self, group: Any, weights: tl.tensor) -> Any:
-        """The place at which a batch starts. This comes before the wait for its inputs."""
+        """Return the state in which a tile group starts. This is called before the wait for the group's inputs."""
 
     def accumulate(
         self,
@@ -31,86 +32,92 @@ class Tiles(Protocol):
         sums: tl.tensor,
         stopwatch: Stopwatch,
     ) -> tuple[tl.tensor, Any]:
-        """Add the product of `inputs` and one tile of each slot, from column `start`, to `sums`."""
+        """Multiply `inputs` by each row block's tile at column `start`, and return the new `sums` and state."""
 
 
 @runtime_checkable
 class Exchange(Protocol):
-    """How words travel between programs. Offsets are into the workspace, and are read in aligned groups of four."""
+    """Passes tagged words between CTAs. Offsets are into the workspace, and are read in aligned groups of four."""
 
     routes: Routes
     config: tl.constexpr  # has `protocol`
 
-    def publish(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> None: ...
+    def publish(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> None:
+        """Tag the words and write them where other CTAs will read them."""
 
     def end_phase(self) -> None:
-        """Every program calls this between publishing and reading."""
+        """Mark the end of a phase. Every CTA must call this between publishing and reading."""
 
     def start_read(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
-        """Start reading. Words outside `mask` read as a zero that has already arrived."""
+        """Issue the loads and return what they saw. Words outside `mask` read as zeros that have already arrived."""
 
     def finish_read(self, offsets: tl.tensor, seen: tl.tensor, tag: tl.tensor) -> tl.tensor:
-        """Finish reading. Once the launch is aborted this soon returns, with whatever was there."""
+        """Return the words once all have `tag`. After an abort this soon returns, with whatever was there."""
 
     def receive(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
-        """Peek, then settle."""
+        """Call `start_read` and then `finish_read`."""
 
     def receive_from_peers(
         self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor, outside: tl.constexpr
     ) -> tl.tensor:
-        """Wait for single words of an inbox, whatever the protocol. With `outside`, other GPUs may write them."""
+        """Poll single words of the peer buffer, under either protocol. `outside` means that other GPUs write them."""
 
     def fence(self) -> None:
-        """Order this program's plain loads and stores with its words. It follows a barrier or a reduction."""
+        """Order this CTA's plain loads and stores with its tagged words. Call it after a barrier or a reduction."""
 
     def aborted(self) -> tl.tensor:
-        """Whether a wait has timed out. Threads may disagree until a reduction over all of them."""
+        """Return whether any wait has timed out. Threads may disagree until a reduction over all of them."""
 
     def host_flag(self, flag: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-        """Whether a word of host memory is set, with the same proviso."""
+        """Return whether a word of host memory is set. Threads may disagree until a reduction over all of them."""
 
 
 @runtime_checkable
 class Layouts(Protocol):
-    """Makes tensors of indices. Gluon must be told which thread holds each element, and Triton can't be."""
+    """Makes index tensors. Gluon must be told which thread holds each element, whereas Triton can't be told."""
 
     threads: tl.constexpr
 
     def columns(self, width: tl.constexpr) -> tl.tensor:
-        """`[width]`, for a product's inputs."""
+        """Return the `[width]` indices of a GEMV's inputs."""
 
     def begin_sum(self, columns: tl.tensor) -> Any:
-        """Start adding up such a tensor."""
+        """Start summing a tensor that is laid out like `columns`."""
 
     def end_sum(self, begun: Any) -> tl.tensor:
-        """Its sum. Put a product between the two, so that warps can meet at its barriers."""
+        """Return the sum. Multiply a tile between the two calls, so that the sum needs no barrier of its own."""
 
     def results(self, rows: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-        """`[rows, 1]` and `[1, BATCH]`, for its outputs."""
+        """Return the `[rows, 1]` and `[1, GROUP_BLOCKS]` indices of a GEMV's results."""
 
     def from_neighbour(self, results: tl.tensor) -> tl.tensor:
-        """Each even slot gets the result of the odd slot after it."""
+        """Return results in which each even row block holds the value of the odd one after it."""
 
     def lanes(self, count: tl.constexpr) -> tl.tensor:
-        """`[count, 1, 1]`: an axis in front of the results."""
+        """Return `[count, 1, 1]` indices: a lane axis in front of the results' two axes."""
 
     def for_each_lane(self, results: tl.tensor) -> tl.tensor:
-        """The same values, ready to broadcast along that axis."""
+        """Return the results in a layout that broadcasts along the lane axis."""
 
     def sum_lanes(self, values: tl.tensor) -> tl.tensor:
-        """Back to results."""
+        """Sum over the lane axis, and return the sums in the results' layout."""
 
     def grid(
         self, rows: tl.constexpr, layers: tl.constexpr, width: tl.constexpr, run: tl.constexpr
     ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-        """Three axes, ready to broadcast. A thread holds every layer of `run` neighbours along the width."""
+        """Return the indices of three axes, ready to broadcast.
+
+        One thread holds `run` adjacent columns of the last axis, for every index of the middle axis.
+        """
 
     def regrid(self, values: tl.tensor, run: tl.constexpr) -> tl.tensor:
-        """The same values, held as a grid with another `run` is."""
+        """Return the same values in the layout that `grid` gives for this `run`."""
 
 
 @record
 class CTA:
+    """Everything that a phase needs: the launch's arguments, this CTA's index, and the kernel's three parts."""
+
     model: tl.tuple
     cache: tl.tuple
     request: tl.tuple
@@ -126,7 +133,7 @@ class CTA:
 
     @triton.jit
     def lane(self) -> tl.tensor:
-        """Among the lanes of all shards."""
+        """Return the number of this CTA's lane among the lanes of all ranks."""
         if self.plan.sharding.ranks > 1:
             return self.peers.first_lane + self.index.local_lane
         else:
@@ -134,5 +141,5 @@ class CTA:
 
     @triton.jit
     def is_leader(self) -> tl.tensor:
-        """One program of all the lanes' speaks with the host."""
+        """Return whether this is the one CTA, among all lanes, that talks to the host."""
         return (self.index.in_lane == 0) & (self.lane() == 0)

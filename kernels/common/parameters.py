@@ -1,4 +1,4 @@
-"""The parameters that both kernels have, and the checks and rules of thumb that they share."""
+"""Lists the parameters that both kernels have, with the checks and heuristics that they share."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -21,7 +21,7 @@ COMMON_CHOICES: dict[str, tuple[Any, ...]] = {
 
 
 def out_of_range(config: Any, choices: Mapping[str, tuple[Any, ...]], sm_count: int) -> str | None:
-    """Names a parameter that is out of its own range. That of `programs` comes from the card."""
+    """Return a message about the first parameter that is out of range, or None. `sm_count` bounds `programs`."""
     for name, value in asdict(config).items():
         legal = choices.get(name)
         if legal and (value not in legal or type(value) is not type(legal[0])):
@@ -32,12 +32,15 @@ def out_of_range(config: Any, choices: Mapping[str, tuple[Any, ...]], sm_count: 
 
 
 def allows_two_shot(sharding: ShardingPlan) -> bool:
-    """Delayed words must reach every lane as they are, and a rehearsal has nobody to relay them."""
+    """Return whether the all-reduce may be two-shot.
+
+    A delayed sum needs every lane's own words, and a rehearsal has no peer to send the result back.
+    """
     return sharding.ranks > 1 and sharding.whole.delay is None and not sharding.rehearsed
 
 
 def lane_problem(config: Any, sharding: ShardingPlan) -> str | None:
-    """Names a parameter that these lanes have no use for."""
+    """Return a message about a parameter that doesn't apply to these lanes, or None."""
     if config.collective == "two-shot" and not allows_two_shot(sharding):
         return "two-shot sums need an ordinary model on several devices"
     if config.grouped and 1 in (sharding.local_lanes, config.copies):
@@ -46,12 +49,12 @@ def lane_problem(config: Any, sharding: ShardingPlan) -> str | None:
 
 
 def unplaced(config: Any) -> Any:
-    """The same config, with nothing that needs a map of the chiplets."""
+    """Return the config without the features that need a map of the chiplets."""
     return replace(config, copies=1, grouped=False)
 
 
 def cta_count_choices(dims: Dimensions, sm_count: int) -> tuple[int, ...]:
-    """Counts worth trying: every SM, or a few less if that deals the rows more evenly."""
+    """Return the CTA counts worth trying: one for every SM, or a few less if that divides the rows more evenly."""
     even = power_of_two_above(sm_count + 1) // 2
     fewest_for_hidden = ceil_div(ceil_div(dims.hidden, 8), ceil_div(dims.hidden, 8 * sm_count))
     counts = {sm_count, even, fewest_for_hidden, sm_count // 8 * 8}
@@ -59,7 +62,7 @@ def cta_count_choices(dims: Dimensions, sm_count: int) -> tuple[int, ...]:
 
 
 def most_even_cta_count(dims: Dimensions, sm_count: int, tile_rows: int) -> int:
-    """The fewest programs with which the busiest reads least of a layer."""
+    """Return the smallest CTA count that minimises the bytes of a layer that the busiest CTA reads."""
 
     def longest_share(ctas: int) -> int:
         layer = dims.layer.matrices

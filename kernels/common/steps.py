@@ -1,4 +1,7 @@
-"""The outline of a reply: every step, layer and phase, as one program sees them. `tag` numbers the rounds."""
+"""Outlines a whole reply as one CTA runs it: every step, layer and phase.
+
+`tag` numbers the rounds of the exchange, and advances once for each layer and once for the head. See sync/words.py.
+"""
 
 import triton
 import triton.language as tl
@@ -17,10 +20,11 @@ from kogtune.kernels.sampling import noisy_scores, pack_score, unpack_id
 
 @triton.jit
 def run_steps(cta: CTA) -> None:
+    """Decode tokens until an end token, the last step, a cancellation or a timeout."""
     request = cta.request
     tag, argmax_tag, reductions, step, token = 1, 1, 0, 0, 0
     running = request.steps > 0
-    # Hoisting every phase's indices out of this loop, or the next, would make the kernels spill.
+    # Without `disable_licm` here and below, every phase's indices would be hoisted, and the kernels would spill.
     while tl.condition(running, disable_licm=True):
         position = request.start + step
         if step < request.given_count:
@@ -69,7 +73,7 @@ def project(cta: CTA, phase: tl.constexpr, layer: tl.tensor, tag: tl.tensor) -> 
         group = tile_group_at(cta, matrix, first)
         values = gemv(cta, group, phase.reads, layer, tag, None)
         if phase.op == "swiglu":
-            gate, up = values, cta.layouts.from_neighbour(values)  # even slots hold the gate; only they are published
+            gate, up = values, cta.layouts.from_neighbour(values)  # even row blocks hold the gate; only they publish
             values = gate / (1.0 + tl.exp(-gate)) * up
         group.publish(cta, phase.writes, values, tag)
     cta.exchange.end_phase()
@@ -77,7 +81,7 @@ def project(cta: CTA, phase: tl.constexpr, layer: tl.tensor, tag: tl.tensor) -> 
 
 @triton.jit
 def score_vocabulary(cta: CTA, step: tl.tensor, tag: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """This program's best candidates for the next token, ranked, and whether it saw the host cancel."""
+    """Run the LM head. Return this CTA's best packed candidates, and whether it saw the host cancel."""
     matrix: tl.constexpr = cta.plan.head
     sharding: tl.constexpr = cta.plan.sharding
     buffers: tl.constexpr = cta.plan.buffers
@@ -85,7 +89,7 @@ def score_vocabulary(cta: CTA, step: tl.tensor, tag: tl.tensor) -> tuple[tl.tens
     if cta.plan.dims.merges_lanes:
         merge_lanes(cta, inputs, tag)
     request = cta.request
-    # Programs that each read the flag could disagree, so one reads it and says so with its vote.
+    # CTAs that each read the flag could disagree, so only the leader reads it, and sends HALT as its candidate.
     cancelled = cta.exchange.host_flag(request.cancel, cta.is_leader())
     best = tile_group_at(cta, matrix, 0).zeros(tl.int64)
     for first in range(0, my_row_blocks(cta, matrix), GROUP_BLOCKS):

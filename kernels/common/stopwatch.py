@@ -1,4 +1,4 @@
-"""How a traced kernel notes the time. One thread of a program writes, and never waits for the write."""
+"""Records times for a traced kernel. One thread of each CTA writes them, and never waits for the write."""
 
 import triton
 import triton.language as tl
@@ -6,15 +6,15 @@ import triton.language as tl
 from kogtune.kernels import vendor
 from kogtune.kernels.compiler import record
 
-# A phase's entry in the trace, in nanoseconds: when it began, and how long it waited for tiles and for other programs.
+# A phase's entry in the trace, in nanoseconds: its start, its wait for tiles, and its wait for other CTAs.
 BEGAN, MEMORY, PEERS, ENTRY_FIELDS = (tl.constexpr(field) for field in range(4))
 
 
 @record
 class Stopwatch:
-    """Unless it is `on`, it compiles to nothing."""
+    """Times the waits of one phase. It compiles to nothing unless it is `on`."""
 
-    entry: tl.tensor  # of the phase under way
+    entry: tl.tensor  # the address of the current phase's entry
     on: tl.constexpr
     machine: tl.constexpr
 
@@ -27,5 +27,6 @@ class Stopwatch:
 
     @triton.jit
     def add(self, field: tl.constexpr, since: tl.tensor) -> None:
+        """Add the time since `since` to a field of the phase's entry."""
         if self.on:
             tl.atomic_add(self.entry + field, self.now() - since, sem="relaxed", scope="gpu")

@@ -1,4 +1,4 @@
-"""What a traced build adds to each phase: an entry in the trace, and an exchange whose waits are timed."""
+"""Adds two things to each phase of a traced build: an entry in the trace, and an exchange that times its waits."""
 
 import triton
 import triton.language as tl
@@ -24,7 +24,7 @@ def _entry_of(name: str | None, dims: Dimensions) -> int:
 
 @triton.jit
 def in_phase(cta: CTA, step: tl.tensor, name: tl.constexpr, layer: tl.tensor = 0) -> CTA:
-    """The program, as the phase that begins now should see it."""
+    """Record the start of a phase, and return a CTA that charges its waits to that phase. Untraced, return `cta`."""
     if cta.stopwatch.on:
         dims: tl.constexpr = cta.plan.dims
         entry = (tl.program_id(0) * cta.request.steps + step) * _entry_of(None, dims)

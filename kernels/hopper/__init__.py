@@ -1,1 +1,1 @@
-"""The monokernel for H100 and H200, in Gluon. Start reading at decode.py."""
+"""Holds the monokernel for H100 and H200, written in Gluon. Start at decode.py."""

@@ -1,4 +1,4 @@
-"""The host's side of the Hopper kernel."""
+"""Compiles the Hopper kernel, and makes the TMA descriptors for its launch."""
 
 from dataclasses import dataclass
 from functools import cached_property

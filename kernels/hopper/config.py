@@ -1,4 +1,4 @@
-"""The Hopper kernel's parameters and their legal range."""
+"""Lists the Hopper kernel's parameters, their legal values and their defaults."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,40 +17,42 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "warps": (4, 8, 16),
     **COMMON_CHOICES,
     "fold": (False, True),
-    "stream_positions": (128, 256, 512, 1024, 2048),  # all above the most stages that a ring can have
+    "stream_positions": (128, 256, 512, 1024, 2048),  # each exceeds the most stages that a ring can have
 }
 
 
 @dataclass(frozen=True)
 class HopperConfig:
+    """The parameters that the tuner searches. Their names and values are stored, so they must not change."""
+
     # Tile
     tile_width: int  # columns in a tile; it has one row for each warp
     ring_kib: int  # shared memory for tiles that wait to be multiplied
-    copy_kib: int  # a tile arrives in bulk copies of this size
-    in_flight_kib: int  # copies under way at once; more than memory needs only delays the polls
-    catch_up_kib: int  # the same, for a program that has run out of tiles
-    evict_first: bool  # what comes through the ring leaves L2 to the exchange and the other KV entries
+    copy_kib: int  # a tile arrives in TMA copies of this size
+    in_flight_kib: int  # copies in flight at once; more than memory needs only delays the polls
+    catch_up_kib: int  # the same limit, for a CTA that has run out of tiles
+    evict_first: bool  # tiles are evicted from L2 first, which keeps the exchange and the other KV entries there
     # Lane
-    programs: int  # in each lane
+    programs: int  # CTAs per lane
     warps: int
-    keys_per_thread: int  # attention's loads under way at once
-    split_positions: int  # until it is streamed, a head's context gets one more program for each this many positions
+    keys_per_thread: int  # the keys that each thread of attention has in flight
+    split_positions: int  # until it is streamed, a head's context gets another CTA for every this many positions
     # Barrier
     protocol: str
     backoff_ns: int  # sleep between polls
-    copies: int = 1  # of the polled buffers: one for all programs, or one near each chiplet
-    fold: bool = False  # a matrix that would leave tiles part empty gets taller, narrower ones
+    copies: int = 1  # copies of the polled buffers: one for all CTAs, or one near each chiplet
+    fold: bool = False  # a matrix that would leave tiles partly empty gets taller, narrower ones
     stream_positions: int = 256  # from this position on, keys and values come through the ring
     # Several lanes
-    collective: str = "one-shot"  # a blocking sum's words go to every lane, or ("two-shot") to one that sends it back
-    grouped: bool = False  # a lane's programs sit on one chiplet, as far as they fit
+    collective: str = "one-shot"  # an all-reduce sends to every lane, or ("two-shot") to one that sends back
+    grouped: bool = False  # each lane's CTAs are on one chiplet, as far as they fit
 
     @property
     def tile_kib(self) -> int:
         return self.warps * self.tile_width * WEIGHT_BYTES // 1024
 
     def problem(self, sm_count: int) -> str | None:
-        """Why this config can't run on a card, or None if it can."""
+        """Return why this config can't run on `sm_count` SMs, or None if it can."""
         if problem := out_of_range(self, CHOICES, sm_count):
             return problem
         if self.ring_kib % self.tile_kib or self.ring_kib < 2 * self.tile_kib:

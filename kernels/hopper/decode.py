@@ -1,6 +1,6 @@
-"""The Hopper monokernel: one launch decodes a whole reply.
+"""Defines the Hopper monokernel, which decodes a whole reply in one launch.
 
-Each program is a producer warp that streams tiles into its ring, and consumer warps that run the model.
+Each CTA has a producer warp that streams tiles into its ring, and consumer warps that run the model.
 """
 
 from triton.experimental import gluon
@@ -64,6 +64,7 @@ def decode(
 
 @gluon.jit
 def consume(cta: CTA, ring: Ring) -> None:
+    """Run the model on the consumer warps, then stop the producer if this CTA has one running."""
     run_steps(cta)
     if cta.index.in_lane < cta.plan.busy_ctas:
         ring.close()
@@ -73,7 +74,10 @@ def consume(cta: CTA, ring: Ring) -> None:
 def produce(
     ring: Ring, matrices: gl.tuple, cache_stream: streamed_kv.CacheStream, index: CTAIndex, position: gl.tensor
 ) -> None:
-    """Tiles don't depend on the token, so the stream runs on into the next step until the ring closes."""
+    """Stream tiles in the order in which the consumers use them.
+
+    Tiles don't depend on the token, so the stream runs on into the next step until the ring is closed.
+    """
     plan: gl.constexpr = index.plan
     cursor = 0
     live = index.in_lane < plan.busy_ctas

@@ -1,4 +1,4 @@
-"""The Hopper kernel's `Exchange`: each thread spins on its own words."""
+"""Implements `Exchange` for the Hopper kernel: each thread spins on its own words."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -15,7 +15,7 @@ class HopperExchange:
     routes: Routes
     abort: gl.tensor
     counter: gl.tensor
-    index: gl.tensor  # this program's, among those that meet at the counter
+    index: gl.tensor  # this CTA's index among those that share the counter
     timeout_ms: gl.tensor
     config: gl.constexpr  # has `programs`, `protocol` and `backoff_ns`
 
@@ -29,9 +29,9 @@ class HopperExchange:
     def end_phase(self) -> None:
         if self.config.protocol == "counter":
             increment = counter_increment(self.index, gl.constexpr(self.config.programs))
-            gl.thread_barrier()  # thread 0 releases the whole program's stores...
+            gl.thread_barrier()  # thread 0 releases the whole CTA's stores...
             ptx.arrive_and_await_flip(self.counter, increment, self.abort, self.timeout_ms, self.config.backoff_ns)
-            gl.thread_barrier()  # ...and acquires for the whole program
+            gl.thread_barrier()  # ...and acquires for the whole CTA
 
     @gluon.jit
     def start_read(self, offsets: gl.tensor, tag: gl.tensor, mask: gl.tensor) -> gl.tensor:

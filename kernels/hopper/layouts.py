@@ -1,4 +1,4 @@
-"""The Hopper kernel's `Layouts`."""
+"""Implements `Layouts` for the Hopper kernel, with explicit Gluon layouts."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -10,13 +10,13 @@ from kogtune.kernels.plan import GROUP_BLOCKS
 
 @gluon.constexpr_function
 def result_layout(warps: int) -> gl.BlockedLayout:
-    """A warp owns whole rows of each tile, and its thread `i` keeps the results for the batch's slot `i`."""
+    """Return the results' layout. A warp owns whole rows of a tile, and its thread `i` holds those of row block `i`."""
     return gl.BlockedLayout([1, 1], [1, 32], [warps, 1], [1, 0])
 
 
 @gluon.constexpr_function
 def _lanes_layout(warps: int) -> gl.BlockedLayout:
-    """The results' layout, with every lane's word for a row in one thread."""
+    """Return the results' layout with a lane axis added. One thread holds every lane's word for a row."""
     return gl.BlockedLayout([1, 1, 1], [1, 1, 32], [1, warps, 1], [2, 1, 0])
 
 
@@ -36,14 +36,14 @@ class HopperLayouts:
 
     @gluon.jit
     def begin_sum(self, columns: gl.tensor) -> gl.shared_memory_descriptor:
-        """Each thread leaves the sum of its own columns in shared memory."""
+        """Store each thread's sum of its own columns in shared memory."""
         threads: gl.constexpr = min(self.threads, columns.numel // 4)
         own = gl.sum(gl.sum(columns.reshape([columns.numel // 4 // threads, threads, 4]), 2), 0)
         return gl.allocate_shared_memory(gl.float32, [threads], gl.SwizzledSharedLayout(1, 1, 1, [0]), own)
 
     @gluon.jit
     def end_sum(self, begun: gl.shared_memory_descriptor) -> gl.tensor:
-        """Every warp adds them all up for itself."""
+        """Add up the threads' sums. Every warp does this for itself."""
         layout: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [gl.num_warps(), 1], [1, 0])
         return gl.sum(begun.load(gl.SliceLayout(0, layout)), 0)
 

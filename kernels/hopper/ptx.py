@@ -1,4 +1,4 @@
-"""What Gluon can't say: fences, scoped loads, and waits in which each thread spins on its own words.
+"""Provides the inline PTX for what Gluon can't express: fences, scoped loads, and per-thread spin waits.
 
 A poll written as a Gluon loop would need a reduction across warps on every try.
 """
@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 @gluon.constexpr_function
 def _give_up_or_retry(abort: str, timeout_ms: str, backoff_ns: int) -> str:
-    """Ends a failed try. Every 64th looks at the abort flag and the clock; a late wait sets the flag."""
+    """Return the PTX that follows a failed try. Every 64th checks the abort flag and the clock; a timeout aborts."""
     return f"""
         {f"nanosleep.u32 {backoff_ns};" if backoff_ns else ""}
         add.u32 tries, tries, 1; and.b32 bits, tries, 63; setp.ne.u32 p, bits, 0; @p bra retry;
@@ -23,6 +23,7 @@ def _give_up_or_retry(abort: str, timeout_ms: str, backoff_ns: int) -> str:
 
 @gluon.constexpr_function
 def _bounded(body: str) -> str:
+    """Wrap a wait in the registers and the `done` label that `_give_up_or_retry` uses."""
     return f"""{{
         .reg .pred p; .reg .b32 bits, tries; .reg .b64 now, deadline;
         mov.u32 tries, 0; mov.u64 deadline, 0;
@@ -33,7 +34,7 @@ def _bounded(body: str) -> str:
 
 @gluon.constexpr_function
 def _load_group(first: int, words: int, group: int = 4, scope: str = "gpu") -> str:
-    """Neighbouring words into operands `first` onward. Their address is the operand `words` further on."""
+    """Return a load of adjacent words into the operands from `first` on. The address is operand `words + first`."""
     vector, results = ".v4" if group == 4 else "", ", ".join(f"${first + word}" for word in range(group))
     return f"ld.relaxed.{scope}.global{vector}.b32 {{{results}}}, [${words + first}];"
 
@@ -45,7 +46,7 @@ def _constraints(kinds: str, words: int) -> str:
 
 @gluon.constexpr_function
 def _load_asm(words: int) -> str:
-    """Operands, `words` of each: result, address, wanted, fallback."""
+    """Return the PTX of `load_words`. It has `words` operands of each kind: result, address, wanted, fallback."""
     fall_back = "".join(f"mov.b32 ${i}, ${3 * words + i};" for i in range(words))
     loads = "".join(f"setp.ne.u32 p, ${2 * words + i}, 0; @p {_load_group(i, words)}" for i in range(0, words, 4))
     return f"{{ .reg .pred p; {fall_back} {loads} }}"
@@ -53,7 +54,7 @@ def _load_asm(words: int) -> str:
 
 @gluon.constexpr_function
 def _await_asm(words: int, group: int, outside: bool, backoff_ns: int) -> str:
-    """Operands, `words` of each: result, address, first reading, tag, abort flag, timeout."""
+    """Return `await_tag`'s PTX. It has `words` operands of each kind: result, address, seen, tag, abort, timeout."""
     tag, abort, timeout_ms = (f"${operand * words}" for operand in (3, 4, 5))
     groups, scope = range(0, words, group), "sys" if outside else "gpu"
     start = "".join(f"mov.b32 ${i}, ${2 * words + i};" for i in range(words))
@@ -74,7 +75,7 @@ def _await_asm(words: int, group: int, outside: bool, backoff_ns: int) -> str:
 
 @gluon.constexpr_function
 def _arrive_asm(backoff_ns: int) -> str:
-    """Operands: unused result, counter, increment, abort flag, timeout."""
+    """Return `arrive_and_await_flip`'s PTX. Its operands: an unused result, counter, increment, abort, timeout."""
     return _bounded(f"""
         .reg .b32 before; mov.u32 $0, 0;
         mov.u32 bits, %tid.x; setp.ne.u32 p, bits, 0; @p bra done;
@@ -96,7 +97,7 @@ def _words_per_thread(tensor_type: gl.distributed_type) -> int:
 
 @gluon.jit
 def load_words(addresses: gl.tensor, wanted: gl.tensor, fallback: gl.tensor) -> gl.tensor:
-    """Relaxed loads at GPU scope. A thread's addresses, and `wanted`, come in aligned groups of four."""
+    """Load words, relaxed at GPU scope. A thread's addresses and `wanted` must come in aligned groups of four."""
     words: gl.constexpr = _words_per_thread(addresses.type)
     operands = addresses, wanted.to(gl.int32), fallback
     return gl.inline_asm_elementwise(
@@ -132,21 +133,21 @@ def await_tag(
 def arrive_and_await_flip(
     counter: gl.tensor, increment: gl.tensor, abort: gl.tensor, timeout_ms: gl.tensor, backoff_ns: gl.constexpr
 ) -> None:
-    """Thread 0 adds to the counter (release), then waits for its top bit to change (acquire)."""
+    """Have thread 0 add to the counter (release), and then wait for its top bit to change (acquire)."""
     operands = counter.to(gl.int64), increment, abort.to(gl.int64), timeout_ms
     gl.inline_asm_elementwise(_arrive_asm(backoff_ns), "=&r,l,r,l,r", operands, gl.int32, False, 1)
 
 
 @gluon.jit
 def fence() -> None:
-    """The second half is for the copy engine, which reads KV entries that plain stores wrote."""
+    """Fence at GPU scope, and across proxies, because the TMA reads KV entries that plain stores wrote."""
     fences: gl.constexpr = "fence.acq_rel.gpu; fence.proxy.async.global; mov.u32 $0, 0;"
     gl.inline_asm_elementwise(fences, "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
 def from_neighbour(values: gl.tensor) -> gl.tensor:
-    """Each even thread swaps its fp32 value with the odd thread after it."""
+    """Swap each even thread's fp32 value with that of the odd thread after it."""
     return gl.inline_asm_elementwise(
         "shfl.sync.bfly.b32 $0, $1, 1, 31, 0xffffffff;", "=r,r", [values], gl.float32, False, 1
     )

@@ -1,11 +1,11 @@
-"""A ring of tiles in shared memory, filled by the copy engine.
+"""Implements a ring of tiles in shared memory, which the TMA fills.
 
-The producer warp never waits for activations, so memory stays busy through every exchange. Each side
-keeps a cursor that counts tiles modulo twice the ring's length, which gives both the stage and the
-parity of its barriers.
+The producer warp never waits for activations, so memory stays busy through every exchange. The producer and the
+consumers each keep a cursor that counts tiles modulo twice the ring's length. It gives both the stage and the parity of
+that stage's mbarriers.
 
-Copies in flight are rationed, because every poll queues behind them. But some SMs are further from memory
-than others, and all wait for the slowest, so a program whose consumer is short of tiles is allowed more.
+The copies in flight are limited, because every poll queues behind them. But some SMs are further from memory than
+others, and all CTAs wait for the slowest, so a CTA whose consumers are short of tiles is allowed more.
 """
 
 from dataclasses import dataclass
@@ -27,12 +27,14 @@ _COPY_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=16, r
 
 @dataclass(frozen=True)
 class RingShape(Constants):
+    """The ring's compile-time sizes. Each stage holds one tile, which arrives in one or more TMA copies."""
+
     stages: int
     copies_per_tile: int
     copy_bytes: int
-    segment: int  # a copy's box is at most 256 long on any side, so rows are described as runs of segments
-    in_flight: int  # copies
-    catch_up: int  # copies in flight while the consumer is short of tiles
+    segment: int  # a TMA box is at most 256 long on any side, so a row is described as a run of segments
+    in_flight: int  # the most copies in flight
+    catch_up: int  # the same limit while the consumers are short of tiles
 
     @property
     def copies(self) -> int:
@@ -40,7 +42,7 @@ class RingShape(Constants):
 
     @property
     def short_lead(self) -> int:
-        """A producer that is no more tiles ahead than this has none waiting: they are all still in flight."""
+        """The producer's lead, in tiles, up to which every tile may still be in flight, with none ready to use."""
         return ceil_div(self.catch_up, self.copies_per_tile)
 
     def box(self, matrix: Tiled) -> list[int]:
@@ -50,7 +52,7 @@ class RingShape(Constants):
         return descriptor_type(dtype, self.box(matrix), _COPY_LAYOUT)
 
     def describe(self, matrix: Tiled, weights: object, rows: int) -> TensorDescriptor:
-        """Address a contiguous `[rows, padded width]` tensor. What a tile overhangs arrives as zeros."""
+        """Return a TMA descriptor for a contiguous `[rows, padded width]` tensor. Any overhang arrives as zeros."""
         width, segment = matrix.padded_width, self.segment
         return TensorDescriptor(
             weights, [rows, width // segment, segment], [width, segment, 1], self.box(matrix), _COPY_LAYOUT
@@ -59,9 +61,9 @@ class RingShape(Constants):
 
 @record
 class Ring:
-    memory: gl.shared_memory_descriptor  # each side views it in the shape of the tile at hand
-    landed: gl.shared_memory_descriptor  # a barrier for each copy
-    freed: gl.shared_memory_descriptor  # a barrier for each stage
+    memory: gl.shared_memory_descriptor  # viewed in the shape of whichever tile is being copied or read
+    landed: gl.shared_memory_descriptor  # the "full" mbarriers, one for each copy
+    freed: gl.shared_memory_descriptor  # the "empty" mbarriers, one for each stage
     progress: gl.shared_memory_descriptor  # the consumer's cursor, or _CLOSED
     shape: gl.constexpr
 
@@ -69,7 +71,7 @@ class Ring:
     def fill(
         self, cursor: gl.tensor, live: gl.tensor, source: tma.tensor_descriptor, row: gl.tensor, column: gl.tensor
     ) -> tuple[gl.tensor, gl.tensor]:
-        """Producer: copy the tile of weights at `row`, `column`."""
+        """Copy the tile of weights at `row`, `column` into the ring. The producer calls this."""
         origins = ()
         for part in gl.static_range(gl.constexpr(self.shape.copies_per_tile)):
             origins += ((row + part * source.block_shape[0], column // self.shape.segment, 0),)  # type: ignore[assignment]
@@ -79,7 +81,10 @@ class Ring:
     def fill_from(
         self, cursor: gl.tensor, live: gl.tensor, source: tma.tensor_descriptor, origins: gl.tuple
     ) -> tuple[gl.tensor, gl.tensor]:
-        """Producer: make a tile of a copy from each origin. Does nothing, and stays not `live`, once closed."""
+        """Fill the next stage with one TMA copy from each origin, and return the new `cursor` and `live`.
+
+        The producer calls this. Once the ring is closed, it copies nothing and `live` stays false.
+        """
         shape: gl.constexpr = self.shape
         box: gl.constexpr = source.block_shape
         copies = self.memory._reinterpret(source.dtype, [shape.copies, box[0], box[1], box[2]], source.layout)
@@ -105,7 +110,7 @@ class Ring:
     def await_tile(
         self, cursor: gl.tensor, rows: gl.constexpr, width: gl.constexpr, layout: gl.constexpr, stopwatch: Stopwatch
     ) -> gl.shared_memory_descriptor:
-        """Consumer: the tile at the cursor, once it has landed."""
+        """Wait for the tile at the cursor to land, and return it. The consumers call this."""
         since = stopwatch.now()
         stage = self.await_stage(cursor)
         stopwatch.add(MEMORY, since)
@@ -120,10 +125,11 @@ class Ring:
 
     @gluon.jit
     def release(self, cursor: gl.tensor) -> gl.tensor:
-        """Consumer: hand the tile's stage back, and move on.
+        """Hand the tile's stage back to the producer, and return the next cursor. The consumers call this.
 
-        `progress` moves just before the stage is free, which saves a barrier: the producer only rations by this value.
-        Triton puts a barrier between this store and a slower warp's `consumer_cursor`.
+        `progress` advances just before the stage is free, which saves a barrier. That is safe because the producer uses
+        the value only to limit its copies in flight. Triton puts a barrier between this store and a slower warp's
+        `consumer_cursor`.
         """
         self.progress.store(_one_word(self._advance(cursor)))
         self._free(cursor)
@@ -131,13 +137,13 @@ class Ring:
 
     @gluon.jit
     def close(self) -> None:
-        """Consumer: stop a producer that would go on for ever, with no copy left under way."""
+        """Stop the otherwise endless producer, with no copy left in flight. The consumers call this."""
         cursor = self.consumer_cursor()
         ahead = cursor
         for _ in range(self.shape.stages):
             self.await_stage(ahead)
             ahead = self._advance(ahead)
-        # The ring is full, so the producer is waiting for the stage at the cursor. Wake it to see the news.
+        # The ring is full, so the producer is waiting for the stage at the cursor. Wake it, so that it sees _CLOSED.
         self.progress.store(_one_word(_CLOSED))
         self._free(cursor)
 
@@ -180,5 +186,5 @@ def allocate_ring(source: tma.tensor_descriptor, shape: gl.constexpr) -> Ring:
     for stage in range(shape.stages):
         mbarrier.init(freed.index(stage), count=1)
     progress = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]), _one_word(0))
-    fence_async_shared()  # the copy engine must see the barriers initialised
+    fence_async_shared()  # the TMA must see the mbarriers initialised
     return Ring(memory, landed, freed, progress, shape)

@@ -1,11 +1,12 @@
-"""Attention over a long context: keys and values come through the ring, and the tensor cores multiply them.
+"""Computes attention over a long context: keys and values come through the ring, and tensor cores multiply them.
 
-A KV head's tiles are dealt to programs in turn. Each serves all of that head's queries, so an entry is read once.
+A KV head's tiles go to CTAs round-robin. Each CTA serves all of that head's queries, so an entry is read only once.
 
-The producer may be a step ahead of its consumer for each stage of the ring, and the entries of those steps may not be
-written yet. So it takes only the older, *settled* positions, and leaves the rest to common/attention.py. Tiles are
-counted back from the newest of them. What the last overhangs gets a weight of 0, so it must be finite: it is zeros
-before position 0, and entries from before the window otherwise.
+The producer can be one step ahead of its consumers for each stage of the ring, and those steps' entries may not be
+written yet. So it streams only the older positions, and leaves the newest to common/ops/attention.py.
+
+Tiles are counted back from the newest streamed position. The last tile's overhang gets a weight of 0, so it must be
+finite. It is: the TMA gives zeros before position 0, and otherwise it holds entries from before the window.
 """
 
 from typing import Any
@@ -29,7 +30,7 @@ _TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=2 * SWIZZLE_
 
 
 def box(plan: Plan, ring: RingShape) -> list[int]:
-    """A swizzled tile holds all its keys' first 64 columns, then their next. Each copy is one run of that."""
+    """Return the shape of one TMA copy. A swizzled tile holds its keys' first 64 columns, then their next 64."""
     width = max(plan.key_width // ring.copies_per_tile, SWIZZLE_COLUMNS)
     return [1, plan.tile_keys * plan.key_width // ring.copies_per_tile // width, width]
 
@@ -39,23 +40,23 @@ def descriptor_type_for(plan: Plan, ring: RingShape, dtype: str) -> str:
 
 
 def describe(plan: Plan, ring: RingShape, entries: Any) -> TensorDescriptor:
-    """Address the cache's keys or values as `[layers x KV heads, capacity, head_dim]`."""
+    """Return a TMA descriptor that views the cache's keys or values as `[layers x KV heads, capacity, head_dim]`."""
     return TensorDescriptor.from_tensor(entries.flatten(0, 1), box(plan, ring), _COPY_LAYOUT)
 
 
 @gluon.jit
 def _streamed_end(ring: Ring, position: gl.tensor) -> gl.tensor:
-    """The end of the settled positions. The producer and the consumer must agree on it."""
+    """Return the position at which streaming ends. The producer and the consumers must agree on it."""
     return position - ring.shape.stages
 
 
 @record
 class Share:
-    """A program's tiles in one layer. The producer and the consumer each work it out."""
+    """The KV tiles that one CTA takes in one layer. The producer and the consumers each compute it."""
 
     kv_head: gl.tensor
-    split: gl.tensor  # those with tiles count from 1, as split 0 is for the newest positions
-    tiles: gl.tensor  # none if below 1
+    split: gl.tensor  # splits with tiles count from 1, because split 0 takes the newest positions
+    tiles: gl.tensor  # how many; zero or less means none
     newest: gl.tensor  # the first position of its first tile
     stride: gl.constexpr
 
@@ -66,7 +67,7 @@ class Share:
 
 @gluon.jit
 def _share(index: CTAIndex, oldest: gl.tensor, end: gl.tensor) -> Share:
-    """The lowest seats are dealt tiles last, as they also take the newest positions and merge the splits."""
+    """Return a CTA's share. The lowest CTAs get tiles last, as they also take the newest positions and merge splits."""
     splits: gl.constexpr = index.plan.streamed_splits
     keys: gl.constexpr = index.plan.tile_keys
     split = splits - index.in_lane // index.plan.dims.kv_heads
@@ -76,7 +77,7 @@ def _share(index: CTAIndex, oldest: gl.tensor, end: gl.tensor) -> Share:
 
 @record
 class CacheStream:
-    """The producer's view of the cache."""
+    """The producer's view of the KV cache."""
 
     keys: tma.tensor_descriptor
     values: tma.tensor_descriptor
@@ -87,6 +88,7 @@ class CacheStream:
     def stream(
         self, ring: Ring, index: CTAIndex, cursor: gl.tensor, live: gl.tensor, layer: gl.tensor, position: gl.tensor
     ) -> tuple[gl.tensor, gl.tensor]:
+        """Copy this CTA's tiles of one layer's keys and values into the ring, if the context is long enough."""
         if position >= self.stream_positions:
             plan: gl.constexpr = index.plan
             rows: gl.constexpr = self.keys.block_shape[1]
@@ -113,7 +115,10 @@ def attend(
     splits: gl.tensor,
     tag: gl.tensor,
 ) -> gl.tensor:
-    """Publish splits 1 to `splits`, which must have all the tiles. Gives the first position that is left."""
+    """Attend to the streamed positions, and return the first position that is left for plain loads.
+
+    This publishes splits 1 to `splits`, which must include every split that has tiles.
+    """
     plan: gl.constexpr = cta.plan
     width: gl.constexpr = plan.key_width
     layout: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [1, gl.num_warps()], [16, 8])
@@ -134,7 +139,7 @@ def attend(
 def _absorb_tiles(
     ring: Ring, cta: CTA, share: Share, queries: gl.tensor, oldest: gl.tensor, layout: gl.constexpr
 ) -> Softmax:
-    """Warps share out a tile's keys for the scores, and its columns for the values."""
+    """Return the softmax over this CTA's tiles. Warps split a tile by keys for scores, and by columns for values."""
     keys: gl.constexpr = cta.plan.tile_keys
     width: gl.constexpr = cta.plan.key_width
     dtype: gl.constexpr = ring.memory.dtype

@@ -1,4 +1,4 @@
-"""The Hopper kernel's `Tiles`: the producer's walk over a matrix, and the consumer's, which must match it."""
+"""Implements `Tiles` for the Hopper kernel. The producer and the consumers must walk a matrix in the same order."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -26,7 +26,7 @@ def stream_matrix(
     layer: gl.tensor,
     matrix: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """Producer: copy this program's tiles of one layer's matrix."""
+    """Copy this CTA's tiles of one layer's matrix into the ring. The producer calls this."""
     blocks = row_block_count(matrix, index.in_lane)
     for first in range(0, blocks, GROUP_BLOCKS):
         for column in range(0, matrix.width, matrix.tile_width):
@@ -38,7 +38,7 @@ def stream_matrix(
 
 @record
 class RingTiles:
-    """The consumer. Tiles come in the order of their use, so its place is only a cursor in the ring."""
+    """The consumers' side. Tiles arrive in the order of their use, so the state is only a cursor in the ring."""
 
     ring: Ring
 
@@ -60,12 +60,12 @@ class RingTiles:
         rows: gl.constexpr = group.matrix.tile_rows
         width: gl.constexpr = group.matrix.tile_width
         tile_layout: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [gl.num_warps(), 1], [1, 0])
-        inputs = gl.convert_layout(inputs, gl.SliceLayout(0, tile_layout))[None, :]  # every warp holds them all
+        inputs = gl.convert_layout(inputs, gl.SliceLayout(0, tile_layout))[None, :]  # every warp gets all inputs
         partial = _fold_row(gl.zeros([rows, width], gl.float32, tile_layout))
         for block in range(group.size):
             tile = self.ring.await_tile(cursor, rows, width, _ROW_MAJOR, stopwatch).load(tile_layout)
             cursor = self.ring.release(cursor)
-            sums = _add_to_block(sums, block - 1, partial)  # a tile's shuffles run among the next one's products
+            sums = _add_to_block(sums, block - 1, partial)  # this tile's shuffles overlap the next one's multiplies
             partial = _fold_row(tile.to(gl.float32) * inputs)
         return _add_to_block(sums, group.size - 1, partial), cursor
 
@@ -84,7 +84,7 @@ class RingTiles:
 
 @gluon.jit
 def _fold_row(products: gl.tensor) -> gl.tensor:
-    """Summing across a thread's loads first gives it eight independent chains of additions."""
+    """Sum each row down to 256 columns. Doing this first gives a thread eight independent chains of additions."""
     return gl.sum(products.reshape([products.shape[0], products.shape[1] // 256, 256]), 1)
 
 

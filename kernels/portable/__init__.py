@@ -1,1 +1,1 @@
-"""The monokernel for any GPU, in plain Triton. Start reading at decode.py."""
+"""Holds the monokernel for any supported GPU, written in plain Triton. Start at decode.py."""

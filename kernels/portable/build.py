@@ -1,4 +1,4 @@
-"""The host's side of the portable kernel."""
+"""Compiles the portable kernel, or runs it in the interpreter."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -31,7 +31,7 @@ class PortableBuild(Build):
 
     @property
     def segment(self) -> int:
-        """The weights that a warp takes in one load."""
+        """The number of weights that a warp reads in one load."""
         return min(8 * self.machine.warp_size, self.config.tile_width)
 
     def compile(self) -> CompiledKernel:
@@ -39,7 +39,7 @@ class PortableBuild(Build):
             return compile_for(self.machine.target, decode, self._signature, self.config.warps, **self.compile_options)
 
     def interpret(self, arguments: tuple[Any, ...], cta: int) -> None:
-        """Run one program to its end. It needs a process of its own, and the others running beside it."""
+        """Run one CTA to its end. It needs a process of its own, and the other CTAs must be running too."""
         run_cta(decode, self._signature, (*arguments, self), cta, self.plan.grid_size)
 
     @property
@@ -48,5 +48,5 @@ class PortableBuild(Build):
 
 
 def interpreter_entry() -> Callable[[PortableBuild, tuple[Any, ...], int], None]:
-    """What a program's process runs. Importing it takes no torch."""
+    """Return the function that each CTA's process runs. Importing this module doesn't import torch."""
     return PortableBuild.interpret

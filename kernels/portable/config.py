@@ -1,4 +1,4 @@
-"""The portable kernel's parameters, their legal range on a card, and a default for a card that nobody has tuned."""
+"""Lists the portable kernel's parameters, their legal values on a card, and a default for an untuned card."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,45 +21,47 @@ CHOICES: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class Card:
-    """What a device has room for. All but `sm_count` are for one SM, or one of AMD's CUs."""
+    """A device's resources. All except `sm_count` are for one SM, or one CU on AMD."""
 
     sm_count: int
     registers: int
-    shared_bytes: int  # the most that one program may have
+    shared_bytes: int  # the most that one CTA may have
     warp_size: int
     thread_registers: int = 255  # the most that one thread may have, on NVIDIA and AMD alike
 
 
-# Each program is a process, and nothing else about it is scarce.
+# In the interpreter each CTA is a process, so only their number is limited.
 INTERPRETER_CARD = Card(sm_count=16, registers=1 << 30, shared_bytes=1 << 30, warp_size=32, thread_registers=1 << 30)
 
 
 @dataclass(frozen=True)
 class PortableConfig:
+    """The parameters that the tuner searches. Their names and values are stored, so they must not change."""
+
     # Tile
     tile_width: int
     tile_rows: int
-    tiles_ahead: int  # tiles that a program holds in registers, or has on their way there
-    evict_first: bool  # the stream leaves the caches to the KV entries and the exchange
+    tiles_ahead: int  # tiles that a CTA holds in registers or is loading into them
+    evict_first: bool  # weights leave the caches first, which keeps the KV entries and the exchange there
     # Lane
-    programs: int  # in each lane
+    programs: int  # CTAs per lane
     warps: int
-    keys_per_thread: int  # attention's loads under way at once
-    split_positions: int  # a head's context is shared with one more program for each this many positions
+    keys_per_thread: int  # the keys that each thread of attention has in flight
+    split_positions: int  # a head's context gets another CTA for every this many positions
     # Barrier
     protocol: str
     backoff_ns: int  # sleep between polls
-    copies: int = 1  # of the polled buffers: one for all programs, or one near each chiplet
+    copies: int = 1  # copies of the polled buffers: one for all CTAs, or one near each chiplet
     # Several lanes
-    collective: str = "one-shot"  # a blocking sum's words go to every lane, or ("two-shot") to one that sends it back
-    grouped: bool = False  # a lane's programs sit on one chiplet, as far as they fit
+    collective: str = "one-shot"  # an all-reduce sends to every lane, or ("two-shot") to one that sends back
+    grouped: bool = False  # each lane's CTAs are on one chiplet, as far as they fit
 
     @property
     def in_flight_bytes(self) -> int:
         return self.tiles_ahead * self.tile_rows * self.tile_width * WEIGHT_BYTES
 
     def problem(self, card: Card) -> str | None:
-        """Why this config can't run on a card, or None if it can."""
+        """Return why this config can't run on a card, or None if it can."""
         if problem := out_of_range(self, CHOICES, card.sm_count):
             return problem
         threads = self.warps * card.warp_size
@@ -73,17 +75,17 @@ class PortableConfig:
         return None
 
     def shared_bytes(self, card: Card) -> int:
-        """About what Triton takes to move a tile's inputs or a block of keys between threads."""
+        """Estimate the shared memory that Triton uses to move a tile's inputs or a block of keys between threads."""
         return max(4 * self.tile_width, 16 * self.keys_per_thread * self.warps * card.warp_size)
 
     def _registers(self, card: Card) -> int:
-        """Every warp holds all of a tile's inputs, in fp32. Attention has the registers when the products don't."""
+        """Estimate a thread's registers. Each warp holds a tile's fp32 inputs, and attention reuses the space."""
         products = self.in_flight_bytes // 4 // (self.warps * card.warp_size) + self.tile_width // card.warp_size
         return max(products, 12 * self.keys_per_thread) + _OTHER_REGISTERS
 
 
 def default_config(dims: Dimensions, card: Card) -> PortableConfig:
-    """Tiles as wide as the model's rows, and as many of them in flight as the card has room for."""
+    """Return a config with tiles as wide as the model's rows, cut down until it fits the card."""
     ctas = most_even_cta_count(dims, card.sm_count, tile_rows=8)
     widest = min(max(power_of_two_above(dims.hidden), 8 * card.warp_size), 2048)
     wanted = PortableConfig(
@@ -110,7 +112,7 @@ def default_config(dims: Dimensions, card: Card) -> PortableConfig:
 
 
 def interpreter_config(dims: Dimensions, cores: int, lanes: int = 1) -> PortableConfig:
-    """Few, large tiles, as the interpreter pays more for an operation than for its elements. All programs get some."""
+    """Return a config that gives every CTA a few large tiles, as the interpreter's cost is mostly per operation."""
     ctas = max(min(max(cores, 3), 8) // lanes, 1)
     return replace(
         default_config(dims, INTERPRETER_CARD),

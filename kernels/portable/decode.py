@@ -1,4 +1,4 @@
-"""The portable monokernel: one launch decodes a whole reply."""
+"""Defines the portable monokernel, which decodes a whole reply in one launch."""
 
 import triton
 import triton.language as tl

@@ -1,7 +1,7 @@
-"""The portable kernel's `Exchange`: a program polls as one, in loops that every vendor and the interpreter share.
+"""Implements `Exchange` for the portable kernel: a whole CTA polls together, in loops that work on every machine.
 
-A tensor with fewer elements than there are threads is replicated, and a reduction looks at one copy only.
-The others could leave a wait with stale words, so no tensor that is polled may be that small.
+A tensor with fewer elements than threads is replicated, and a reduction looks at only one replica. Threads with the
+other replicas could leave a wait with stale words, so no polled tensor may be that small.
 """
 
 import triton
@@ -12,15 +12,15 @@ from kogtune.kernels.common.sync.routes import Routes
 from kogtune.kernels.common.sync.words import TAG_MASK, counter_increment
 from kogtune.kernels.compiler import record
 
-_TRIES_PER_CHECK = tl.constexpr(32)  # of the clock and the abort flag
+_TRIES_PER_CHECK = tl.constexpr(32)  # how often a wait checks the clock and the abort flag
 
 
 @record
 class PortableExchange:
     routes: Routes
-    abort: tl.tensor  # 0, or one more than the chiplet of a program that timed out
+    abort: tl.tensor  # 0, or 1 + the chiplet of a CTA that timed out
     counter: tl.tensor
-    index: tl.tensor  # this program's, among those that meet at the counter
+    index: tl.tensor  # this CTA's index among those that share the counter
     timeout_ms: tl.tensor
     config: tl.constexpr  # has `programs`, `protocol` and `backoff_ns`
     machine: tl.constexpr
@@ -60,7 +60,7 @@ class PortableExchange:
 
     @triton.jit
     def receive(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
-        """`offsets` is a grid of one layer. It gets more if that is too few for the threads."""
+        """Read a `grid` whose middle axis has length 1. That axis is widened until every thread has words to poll."""
         layers: tl.constexpr = max(self.threads // offsets.numel, 1)
         offsets += tl.zeros([1, layers, 1], tl.int32)
         return tl.max(self.finish_read(offsets, self.start_read(offsets, tag, mask), tag), 1, keep_dims=True)
@@ -74,7 +74,7 @@ class PortableExchange:
     @triton.jit
     def fence(self) -> None:
         vendor.fence(self.machine)
-        tl.debug_barrier()  # so that it doesn't matter which thread publishes
+        tl.debug_barrier()  # after this, any thread may publish
 
     @triton.jit
     def aborted(self) -> tl.tensor:
@@ -83,11 +83,11 @@ class PortableExchange:
     @triton.jit
     def host_flag(self, flag: tl.tensor, wanted: tl.tensor) -> tl.tensor:
         is_set = vendor.read_outside(self.machine, flag, wanted) != 0
-        return tl.max(tl.where(is_set, tl.arange(1, self.threads + 1), 0)) != 0  # leaves the threads of one mind
+        return tl.max(tl.where(is_set, tl.arange(1, self.threads + 1), 0)) != 0  # makes all threads agree
 
     @triton.jit
     def retry(self, tries: tl.tensor, deadline: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-        """Count a failed try, and say whether to make another. A wait that is late aborts the launch."""
+        """Count a failed try. Return the new `tries` and `deadline`, and whether to go on. A timeout aborts."""
         vendor.pause(self.machine, tl.constexpr(self.config.backoff_ns))
         tries += 1
         keep_waiting = True

@@ -1,4 +1,4 @@
-"""The portable kernel's `Layouts`. Triton deals elements to threads itself, so these are plain ranges."""
+"""Implements `Layouts` for the portable kernel. Triton assigns elements to threads, so these are plain ranges."""
 
 import triton
 import triton.language as tl

@@ -1,10 +1,10 @@
-"""The portable kernel's `Tiles`: weights wait in registers.
+"""Implements `Tiles` for the portable kernel, which prefetches weights into registers.
 
-A program holds `tiles_ahead` tiles. It loads the first of them before it waits for their inputs, and reloads
-each as soon as it has been multiplied, so the others are always on their way.
+A CTA holds `tiles_ahead` tiles. It loads the first ones before it waits for their inputs, and reloads each as soon as
+it has been multiplied, so the others are always in flight.
 
-A tile is `[rows, segments, segment]`, a segment being 16 bytes for each thread of a warp. Given that shape,
-Triton gives each warp whole rows, so a product ends in shuffles and no warp waits for another.
+A tile is `[rows, segments, segment]`, where a segment is 16 bytes for each thread of a warp. With that shape, Triton
+gives each warp whole rows, so a GEMV ends in shuffles and no warp waits for another.
 """
 
 import triton
@@ -19,7 +19,7 @@ from kogtune.kernels.plan import GROUP_BLOCKS, row_block_output, row_block_start
 
 @record
 class RegisterTiles:
-    cta: tl.tensor  # its index in its lane
+    cta: tl.tensor  # the CTA's index in its lane
     build: tl.constexpr
 
     @triton.jit
@@ -40,12 +40,12 @@ class RegisterTiles:
         sums: tl.tensor,
         stopwatch: Stopwatch,
     ) -> tuple[tl.tensor, tl.tuple]:
-        """A load stalls whichever instruction first uses it, so there is no wait for `watch` to time."""
+        """Multiply and reload the tiles. A load stalls its first use, so there is no wait for `stopwatch` to time."""
         ahead: tl.constexpr = self.build.config.tiles_ahead
         tile_width: tl.constexpr = self.build.config.tile_width
         inputs = inputs.reshape(1, tile_width // self.build.segment, self.build.segment)
         for block in range(0, group.size, ahead):
-            wraps = block + ahead >= group.size  # to the first slot of the next columns
+            wraps = block + ahead >= group.size  # if so, prefetch the first row block of the next columns
             next_block, next_start = tl.where(wraps, 0, block + ahead), tl.where(wraps, start + tile_width, start)
             reloaded = ()
             for index in tl.static_range(ahead):
@@ -58,7 +58,7 @@ class RegisterTiles:
 
     @triton.jit
     def _load(self, group: TileGroup, weights: tl.tensor, block: tl.tensor, start: tl.tensor) -> tl.tensor:
-        """What a tile overhangs, and a tile past the batch's end, are zeros."""
+        """Load one tile. Its overhang, and any tile past the end of the group, read as zeros."""
         matrix: tl.constexpr = group.matrix
         segment: tl.constexpr = self.build.segment
         row = tl.arange(0, matrix.tile_rows)[:, None, None]

@@ -1,4 +1,4 @@
-"""Where a token's time goes inside the kernel: as a breakdown by phase, and as a file for Perfetto."""
+"""Reports where a token's time goes inside the kernel, as a breakdown by phase and as a file for Perfetto."""
 
 import json
 from collections.abc import Iterator
@@ -24,16 +24,20 @@ _MOST_STEPS = 10
 
 @dataclass(frozen=True)
 class Trace:
-    """Each tensor is `[shards, programs, steps, phases]`, in nanoseconds."""
+    """The times of a traced launch. Each tensor is `[ranks, CTAs, steps, phases]`, in nanoseconds."""
 
     dims: Dimensions
     began: Tensor
     lasted: Tensor
-    parts: dict[str, Tensor]  # of `lasted`
+    parts: dict[str, Tensor]  # these add up to `lasted`
 
     @classmethod
     def of(cls, entries: Tensor, dims: Dimensions, sees_memory: bool) -> Self:
-        """A phase ends as the next begins, so the last step only ends the one before. The first starts cold."""
+        """Build a trace from the kernel's entries. `sees_memory` says whether the kernel timed its waits for tiles.
+
+        A phase ends when the next begins, so the last step serves only to end the one before it. The first step starts
+        cold, and is dropped too unless no other would be left.
+        """
         began, memory, peers = (entries[..., field.value] for field in (BEGAN, MEMORY, PEERS))
         lasted = began.flatten(2).diff(append=began[:, :, -1, -1:]).view_as(began)
         parts = {"weights": memory} if sees_memory else {}
@@ -47,21 +51,22 @@ class Trace:
         return tuple(phases(self.dims))
 
     def breakdown(self) -> dict[str, dict[str, float]]:
-        """Microseconds a token, for each kind of phase and then for all: the mean over programs and steps."""
+        """Return microseconds per token for each kind of phase and for "all", averaged over CTAs and steps."""
         means = {f"{part}_us": times.double().mean((0, 1, 2)) / 1e3 for part, times in self.parts.items()}
         masks = {kind: torch.tensor([name == kind for name in self.names]) for kind in dict.fromkeys(self.names)}
         masks["all"] = torch.ones(len(self.names), dtype=torch.bool)
         return {kind: {part: float(us[mask].sum()) for part, us in means.items()} for kind, mask in masks.items()}
 
     def events(self) -> Iterator[dict[str, Any]]:
-        """The last step in Chrome's trace format, with a track for each program. Each shard has its own clock."""
-        ranks, programs = self.began.shape[:2]
+        """Yield the last step in Chrome's trace format, with a track for each CTA. Each rank has its own clock."""
+        ranks, ctas = self.began.shape[:2]
         in_layer = [phase.name for phase in self.dims.layer.phases]
         for rank in range(ranks):
-            yield {"ph": "M", "name": "process_name", "pid": rank + 1, "args": {"name": f"shard {rank}"}}
-        for rank, cta in product(range(ranks), range(programs)):
-            track = {"pid": rank + 1, "tid": ranks + 1 + rank * programs + cta}  # no thread is also a process
-            yield {"ph": "M", "name": "thread_name", **track, "args": {"name": f"program {cta:03}"}}
+            yield {"ph": "M", "name": "process_name", "pid": rank + 1, "args": {"name": f"rank {rank}"}}
+        for rank, cta in product(range(ranks), range(ctas)):
+            # Thread ids differ from all process ids.
+            track = {"pid": rank + 1, "tid": ranks + 1 + rank * ctas + cta}
+            yield {"ph": "M", "name": "thread_name", **track, "args": {"name": f"CTA {cta:03}"}}
             began = (self.began[rank, cta, -1] - self.began[rank, :, -1].min()).tolist()
             lasted = self.lasted[rank, cta, -1].tolist()
             parts = {f"{part}_ns": times[rank, cta, -1].tolist() for part, times in self.parts.items()}
@@ -79,10 +84,13 @@ class Trace:
 
 
 def trace_decode(target: Target, config: Any, workload: Workload, path: Path) -> dict[str, Any]:
-    """Trace some steps from the middle of the reply, and write one of them to `path`. Or else give a "reason"."""
+    """Trace a few steps from the middle of the reply, write one to `path`, and return the breakdown.
+
+    If anything fails, the result has a "reason".
+    """
     if not issubclass(target.backend, MonokernelBackend):
         return {"reason": f"the {target.backend.name} backend has no kernel to trace"}
-    # No failure may lose the figures that took time to get.
+    # A failure here must not lose the benchmark's results, which took time to get.
     try:
         trace = _record(target, config, workload)
     except Exception as error:

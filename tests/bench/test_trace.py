@@ -1,4 +1,4 @@
-"""`kogtune bench --trace`."""
+"""Tests `kogtune bench --trace`: the breakdown by phase, and the file for Perfetto."""
 
 import json
 from collections import defaultdict
@@ -21,7 +21,7 @@ TWO_LAYERS = Dimensions(2, 64, 64, 1, 1, 64, 64, (0, 0))  # these tests depend o
 
 
 def check_tracks(path):
-    """Each program's phases follow one another with no gap, and their parts add up."""
+    """Check that each CTA's phases follow one another with no gap and that their parts add up. Return the tracks."""
     tracks = defaultdict(list)
     for event in json.loads(path.read_text())["traceEvents"]:
         if event["ph"] == "X":
@@ -36,11 +36,11 @@ def check_tracks(path):
     return tracks
 
 
-def test_the_breakdown_is_a_mean_over_programs_and_whole_warm_steps():
+def test_the_breakdown_is_a_mean_over_ctas_and_whole_warm_steps():
     count = len(phases(TWO_LAYERS))
     entries = torch.zeros(1, 2, 4, count, 3, dtype=torch.int64)
     entries[..., 0] = 1_800_000_000 * 10**9 + 1000 * torch.arange(4 * count).view(4, count)
-    entries[0, 0, :, [1, 6], 1] = 400  # the first program waits for both layers' qkv
+    entries[0, 0, :, [1, 6], 1] = 400  # the first CTA waits for both layers' qkv
     entries[0, :, :, -1, 2] = 250
     entries[0, :, [0, 3], :, 1:] = 499
     found = Trace.of(entries, TWO_LAYERS, sees_memory=True).breakdown()
@@ -49,7 +49,7 @@ def test_the_breakdown_is_a_mean_over_programs_and_whole_warm_steps():
     assert sum(found["all"].values()) == pytest.approx(count)
 
 
-def test_bench_prints_the_breakdown_and_writes_a_track_for_each_program(model, kogtune, tmp_path, monkeypatch):
+def test_bench_prints_the_breakdown_and_writes_a_track_for_each_cta(model, kogtune, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "kogtune-trace.json").symlink_to("linked.json")
     printed = kogtune("bench", model("mini-qwen3"), "--device", "cpu", "--backend", "portable", *BRIEFLY, "--trace")
@@ -79,7 +79,7 @@ def test_the_speed_outlives_a_trace_that_fails(model, kogtune_json, tmp_path, mo
     assert "out of memory" in found["trace"]["reason"]
 
 
-def test_the_others_are_seen_to_wait_for_a_slow_program(model, loaded, monkeypatch):
+def test_the_others_are_seen_to_wait_for_a_slow_cta(model, loaded, monkeypatch):
     monkeypatch.setattr(interpreter, "interpreter_entry", sabotage.one_slow_cta)
     kernel = loaded(model("mini-qwen3"), "portable", "cpu", programs=3, tile_rows=16)
     waits = Trace.of(kernel.trace([1, 2], 2), TWO_LAYERS, sees_memory=False).parts["peers"].sum((0, 2, 3))

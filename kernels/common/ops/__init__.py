@@ -1,1 +1,1 @@
-"""The maths of each phase, shared by both monokernels."""
+"""Holds the maths of each phase, which both monokernels share."""

@@ -1,9 +1,9 @@
-"""Attention for one new token. A program takes one query head, or one split of that head's context.
+"""Computes attention for one new token. A CTA takes one query head, or one split-KV part of that head's context.
 
-Tensors are `[groups of threads, keys a thread holds, head_dim]`. Each group runs a softmax of its own
-over the keys that it loads, so warps meet only once, at the end.
+Tensors are `[groups of threads, keys a thread holds, head_dim]`. Each group of threads keeps its own softmax over the
+keys that it loads, so warps synchronise only once, at the end.
 
-A kernel with a ring streams all but the last few positions of a long context instead, as further splits.
+For a long context, the Hopper kernel streams all but the last few positions through its ring, as further splits.
 """
 
 import triton
@@ -26,9 +26,11 @@ _KEY_RUN = tl.constexpr(8)  # a thread loads 16 bytes of a key
 
 @triton.jit
 def attend(cta: CTA, layer: tl.tensor, position: tl.tensor, tag: tl.tensor) -> None:
-    """A split that goes out of use must never return, as an old tag in its words could have come round.
+    """Run the attention phase: attend to this CTA's splits, then merge each head's splits.
 
-    So their number takes no account of a layer's window, and streaming begins with all that were in use before it.
+    The number of splits must never fall during a launch. If a split went unused and came back, its words could hold an
+    old tag that has wrapped around. So the number ignores the layer's window, and streaming starts with at least as
+    many splits as were in use before it.
     """
     plan: tl.constexpr = cta.plan
     heads: tl.constexpr = plan.dims.heads
@@ -57,6 +59,7 @@ def attend(cta: CTA, layer: tl.tensor, position: tl.tensor, tag: tl.tensor) -> N
 
 @triton.jit
 def oldest_position(plan: tl.constexpr, windows: tl.tensor, layer: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """Return the first position that the layer's sliding window includes."""
     oldest = 0
     if plan.dims.windowed:
         window = tl.load(windows + layer)
@@ -74,7 +77,10 @@ def receive_heads(
     dim: tl.tensor,
     tag: tl.tensor,
 ) -> tl.tensor:
-    """A row for each `source`, normed and rotated. Sources count the queries, then the keys, then the values."""
+    """Wait for this token's heads, and return a row for each `source`, after QK norm and RoPE.
+
+    `source` numbers the query heads first, then the keys, then the values. Values are returned unchanged.
+    """
     dims: tl.constexpr = cta.plan.dims
     half: tl.constexpr = dims.head_dim // 2
     real, is_value = dim < dims.head_dim, source >= dims.heads + dims.kv_heads
@@ -108,7 +114,7 @@ def _attend_span(
     end: tl.tensor,
     tag: tl.tensor,
 ) -> Softmax:
-    """Attend to the cached positions from `begin` to `end`. Split 0 also takes the new token."""
+    """Attend to the cached positions in [begin, end). Split 0 also attends to the new token."""
     dims: tl.constexpr = cta.plan.dims
     width: tl.constexpr = cta.plan.padded_head_dim
     groups: tl.constexpr = cta.layouts.threads * _KEY_RUN // width
@@ -118,7 +124,7 @@ def _attend_span(
     slab = (cta.index.stack_index(layer) * dims.kv_heads + kv_head).to(tl.int64) * cta.cache.capacity * dims.head_dim
     offsets = held * groups + group
 
-    # These loads travel while the program waits for its query.
+    # These loads are in flight while the CTA waits for its query.
     keys, values = _load_cached(cta, slab, begin + offsets, end, dim)
     row, _, word = head_grid(cta, 4, WORD_RUN)  # the query, the key and the value
     source = tl.where(row == 0, head, dims.heads + (row - 1) * dims.kv_heads + kv_head)
@@ -144,7 +150,7 @@ def _attend_span(
 def _load_cached(
     cta: CTA, slab: tl.tensor, positions: tl.tensor, end: tl.tensor, dim: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Entries written earlier in this launch are ordered before these loads by the fences in `elect`."""
+    """Load keys and values. The fences in `grid_argmax` order this launch's earlier writes before these loads."""
     offsets = positions * cta.plan.dims.head_dim + dim
     mask = (positions < end) & (dim < cta.plan.dims.head_dim)
     keys = tl.load(cta.cache.k + slab + offsets, mask=mask, other=0.0, cache_modifier=".cg")

@@ -1,7 +1,7 @@
-"""Sums and gathers among lanes. A lane writes straight into every shard's inbox, and polls only its own.
+"""Implements all-reduce and all-gather among lanes. A lane writes to every rank's peer buffer, and polls its own.
 
-Every lane has the same plan, so a program trades rows only with the programs in the same seat of the other lanes.
-The lanes' words lie along an axis that one thread holds, so they are summed in the same order every time.
+Every lane has the same plan, so a CTA exchanges rows only with the CTA that has the same index in each other lane. One
+thread holds every lane's word for a row, so the words are always summed in the same order.
 """
 
 import triton
@@ -18,7 +18,7 @@ _EVERY_RANK = tl.constexpr(-1)
 
 @triton.jit
 def all_reduce(cta: CTA, slot: tl.tensor, group: TileGroup, values: tl.tensor, tag: tl.tensor) -> tl.tensor:
-    """The sum over all lanes, to the same bit in each."""
+    """Return the sum of `values` over all lanes. Every lane gets the same bits."""
     if cta.config.collective == "two-shot":
         return _two_shot_sum(cta, slot, group, values, tag)
     else:
@@ -28,7 +28,7 @@ def all_reduce(cta: CTA, slot: tl.tensor, group: TileGroup, values: tl.tensor, t
 
 @triton.jit
 def send(cta: CTA, slot: tl.tensor, group: TileGroup, values: tl.tensor, tag: tl.tensor) -> None:
-    """The first half of a delayed sum."""
+    """Start a delayed all-reduce by sending this lane's values. `sum_of_others` finishes it."""
     _write_to_peers(
         cta, slot, cta.lane(), _section_offsets(cta, group), to_words(values) | tag, group.real, _EVERY_RANK
     )
@@ -36,14 +36,14 @@ def send(cta: CTA, slot: tl.tensor, group: TileGroup, values: tl.tensor, tag: tl
 
 @triton.jit
 def sum_of_others(cta: CTA, slot: tl.tensor, group: TileGroup, tag: tl.tensor) -> tl.tensor:
-    """The second half."""
+    """Finish a delayed all-reduce: return the sum of what the other lanes sent."""
     _, received = _receive_others(cta, slot, group, tag)
     return cta.layouts.sum_lanes(to_values(received))
 
 
 @triton.jit
 def gather(cta: CTA, slot: tl.tensor, lane: tl.tensor, word: tl.tensor, words: tl.tensor, tag: tl.tensor) -> tl.tensor:
-    """Every lane's few `words`, which all of its programs hold. `lane` and `word` are axes of the result."""
+    """Return every lane's `words`. All CTAs of a lane must pass the same; `lane` and `word` index the result."""
     _write_to_peers(cta, slot, cta.lane(), word, words | tag, (word >= 0) & (cta.index.in_lane == 0), _EVERY_RANK)
     return _receive(cta, slot, lane * cta.peer_buffer.section_words + word, tag, lane < cta.plan.sharding.lanes)
 
@@ -51,13 +51,13 @@ def gather(cta: CTA, slot: tl.tensor, lane: tl.tensor, word: tl.tensor, words: t
 @triton.jit
 def _sum_with_own(cta: CTA, slot: tl.tensor, group: TileGroup, values: tl.tensor, tag: tl.tensor) -> tl.tensor:
     lane, received = _receive_others(cta, slot, group, tag)
-    own = cta.layouts.for_each_lane(to_words(values))  # rounded as the others hear it
+    own = cta.layouts.for_each_lane(to_words(values))  # rounded as the other lanes receive it
     return cta.layouts.sum_lanes(to_values(tl.where(lane == cta.lane(), own, received)))
 
 
 @triton.jit
 def _two_shot_sum(cta: CTA, slot: tl.tensor, group: TileGroup, values: tl.tensor, tag: tl.tensor) -> tl.tensor:
-    """One lane sums each program's rows and sends the result back: twice the latency, but fewer bytes on the links."""
+    """Have one lane sum each CTA's rows and send the result back. This doubles the latency, but sends fewer bytes."""
     lanes: tl.constexpr = cta.plan.sharding.lanes
     in_section, reducer = _section_offsets(cta, group), cta.index.in_lane % lanes
     if reducer == cta.lane():
@@ -66,7 +66,7 @@ def _two_shot_sum(cta: CTA, slot: tl.tensor, group: TileGroup, values: tl.tensor
         total = to_values(words)
     else:
         _write_to_peers(cta, slot, cta.lane(), in_section, to_words(values) | tag, group.real, reducer)
-        twice = cta.layouts.lanes(2)  # a batch alone may have fewer words than there are threads to poll
+        twice = cta.layouts.lanes(2)  # a tile group alone may have fewer words than there are threads to poll
         wanted = cta.layouts.for_each_lane(group.real) & (twice == 0)
         offsets = lanes * cta.peer_buffer.section_words + cta.layouts.for_each_lane(in_section) + twice
         total = cta.layouts.sum_lanes(to_values(_receive(cta, slot, offsets, tag, wanted)))
@@ -75,7 +75,7 @@ def _two_shot_sum(cta: CTA, slot: tl.tensor, group: TileGroup, values: tl.tensor
 
 @triton.jit
 def _receive_others(cta: CTA, slot: tl.tensor, group: TileGroup, tag: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each lane's number, and its words for the batch: `[lanes, tile rows, 32]`, with zeros for this lane's."""
+    """Return the lane indices, and each lane's words as `[lanes, tile rows, 32]`. This lane's words are zeros."""
     lanes: tl.constexpr = cta.plan.sharding.lanes
     lane = cta.layouts.lanes(tl.constexpr(cta.plan.padded_lanes))
     offsets = lane * cta.peer_buffer.section_words + cta.layouts.for_each_lane(_section_offsets(cta, group))
@@ -85,7 +85,7 @@ def _receive_others(cta: CTA, slot: tl.tensor, group: TileGroup, tag: tl.tensor)
 
 @triton.jit
 def _section_offsets(cta: CTA, group: TileGroup) -> tl.tensor:
-    """Where a batch's rows lie in a box. A warp's are side by side, so that they cross a link together."""
+    """Return where a tile group's rows lie in a section. A warp's are adjacent, so they cross a link together."""
     rows: tl.constexpr = group.matrix.tile_rows
     row, block = cta.layouts.results(rows)
     return (cta.index.in_lane * rows + row) * cta.peer_buffer.row_blocks_per_cta + group.first + block
@@ -122,7 +122,7 @@ def _receive(cta: CTA, slot: tl.tensor, offsets: tl.tensor, tag: tl.tensor, mask
 
 @triton.jit
 def _await_link(cta: CTA, slot: tl.tensor) -> None:
-    """The rehearsal's peers sent when we did, and their words can't be seen until they have crossed the link."""
+    """In a rehearsal, wait until `link_ns` after this CTA's own send, when the peers' words would have arrived."""
     machine: tl.constexpr = cta.exchange.routes.shape.machine
     since = cta.stopwatch.now()
     tl.debug_barrier()  # one thread stored the time
@@ -134,4 +134,5 @@ def _await_link(cta: CTA, slot: tl.tensor) -> None:
 
 @triton.jit
 def _send_time(cta: CTA, slot: tl.tensor) -> tl.tensor:
+    """Return the address at which a rehearsal keeps the time of this CTA's last send to a slot."""
     return cta.peers.buffer + cta.peer_buffer.send_times + slot * cta.plan.grid_size + tl.program_id(0)

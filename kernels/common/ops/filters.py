@@ -1,7 +1,8 @@
-"""Top-k, top-p and min-p, with no sort.
+"""Applies top-k, top-p and min-p without sorting.
 
-Each keeps the tokens whose logits reach some floor, so the sample is the best noisy score at or above the highest of
-the floors. Programs keep their own logits, and settle it in a few tallies. Logits are compared as `ordered` keys.
+Each filter keeps the tokens whose logits reach some floor, so the sample is the best noisy score at or above the
+highest floor. Each CTA keeps its own logits, and the CTAs find the floors in a few grid reduces. Logits are compared as
+`ordered` integer keys.
 """
 
 import triton
@@ -13,29 +14,30 @@ from kogtune.kernels.common.ops.grid_reduce import ABORTED, COLUMNS, columns, gr
 from kogtune.kernels.plan import row_block_output
 from kogtune.kernels.sampling import from_ordered, noisy_scores, ordered, pack_score
 
-_DIGIT_BITS = tl.constexpr(5)  # a mass is tallied as a digit in each column
+_DIGIT_BITS = tl.constexpr(5)  # a probability mass is summed as one digit in each column of a grid reduce
 _KEY_MASK = tl.constexpr(2**32 - 1)
-_UNIT_MASS = tl.constexpr(2.0**36)  # of the likeliest token, so that the largest vocabulary's fits those digits
+_UNIT_MASS = tl.constexpr(2.0**36)  # the likeliest token's mass; the largest vocabulary's total fits those digits
 
 
 @triton.jit
 def logits_row(cta: CTA, step: tl.tensor) -> tl.tensor:
-    """Where this lane's logits go. Unless the host wants them all, each step takes the first row."""
+    """Return the address of this lane's logits. Every step reuses the first row, unless the host wants them all."""
     row = tl.where(cta.request.keep_logits != 0, step, 0).to(tl.int64)
     return cta.request.logits + cta.index.stack_index(row) * cta.plan.head.outputs
 
 
 @triton.jit
 def best_filtered(cta: CTA, step: tl.tensor, reductions: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """This program's ranked candidate, such that the best of all programs' is kept. Also the count of tallies so far.
+    """Return this CTA's packed candidate, and the launch's new count of grid reduces.
 
-    Top-p is by rejection. A draw is in the nucleus if the tokens above it have less than `top_p` of the mass. If it
-    isn't, neither is any below it, and the same noise draws again from those above. One tally weighs them and draws.
+    The best candidate of all CTAs passes the filters. Top-p works by rejection: a draw is in the nucleus if the tokens
+    above it have less than `top_p` of the mass. If it isn't, no token below it is either, so the same noise draws again
+    from the tokens above. One grid reduce both sums their mass and makes that next draw.
     """
     request = cta.request
     tl.debug_barrier()  # other threads stored the logits
     top, floor, reductions = _kth_highest(cta, step, reductions)
-    least = tl.minimum(ordered(from_ordered(top) - request.min_p_gap), top)  # the best stays, even if it is NaN
+    least = tl.minimum(ordered(from_ordered(top) - request.min_p_gap), top)  # keeps the best logit, even a NaN
     best, nucleus, drawing = tl.cast(0, tl.int64), tl.cast(0, tl.int64), True
     while drawing:
         packed, draw, mass = _draw_and_weigh(cta, step, from_ordered(top), floor, least)
@@ -52,9 +54,9 @@ def best_filtered(cta: CTA, step: tl.tensor, reductions: tl.tensor) -> tuple[tl.
 
 @triton.jit
 def _kth_highest(cta: CTA, step: tl.tensor, reductions: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The highest key, and a floor that keeps `top_k` tokens and their ties.
+    """Return the highest key, a floor that keeps `top_k` tokens and their ties, and the new count of grid reduces.
 
-    Each tally counts the keys that reach twelve marks, and so narrows the search thirteenfold.
+    Each grid reduce counts the keys that reach twelve thresholds, which narrows the search thirteenfold.
     """
     column, index = columns(cta), _scan_index(cta)
     top, floor, stride = tl.cast(0, tl.int64), tl.cast(0, tl.int64), tl.cast(2**32, tl.int64)
@@ -69,7 +71,7 @@ def _kth_highest(cta: CTA, step: tl.tensor, reductions: tl.tensor) -> tuple[tl.t
                 reaching = tl.sum((keys >= floor + stride * (threshold + 1)).to(tl.int32), 0)
                 counts += tl.where(column == threshold, reaching, 0)
         highest, counts = grid_reduce(cta, highest, counts, reductions)
-        # Of the marks that enough keys reach, the highest. Its lowest bit says whether it is reached by no more.
+        # Find the highest threshold that top_k keys reach. The lowest bit of `found` is set if exactly top_k do.
         enough = (column >= 0) & (counts >= cta.request.top_k)
         found = tl.where(enough, 2 * (column + 1) + (counts == cta.request.top_k), 0)
         found = tl.max(tl.max(tl.max(found, 2), 1), 0)
@@ -82,10 +84,10 @@ def _kth_highest(cta: CTA, step: tl.tensor, reductions: tl.tensor) -> tuple[tl.t
 def _draw_and_weigh(
     cta: CTA, step: tl.tensor, top: tl.tensor, floor: tl.tensor, least: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Of this program's tokens from `floor` up: the best that min-p allows, and their mass.
+    """Scan this CTA's tokens from `floor` up. Return the best one that min-p allows, in two forms, and their mass.
 
-    The best comes twice: ranked, and as its score over its key. There, ties go to the lowest key, as that is the
-    one to be checked.
+    The first form packs the score with the token id. The second packs the score with the logit's key, and breaks ties
+    toward the lowest key, because that is the one that top-p must check.
     """
     index = _scan_index(cta)
     packed, draw, mass = (index * 0).to(tl.int64), (index * 0).to(tl.uint64), (index * 0).to(tl.int64)
@@ -101,6 +103,7 @@ def _draw_and_weigh(
 
 @triton.jit
 def _reduce_mass(cta: CTA, candidate: tl.tensor, mass: tl.tensor, reductions: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return the highest `candidate` and the total `mass` over all CTAs."""
     column = columns(cta)
     shift = (_DIGIT_BITS * tl.maximum(column, 0)).to(tl.int64)
     digits = ((mass >> shift) & ((1 << _DIGIT_BITS) - 1)).to(tl.int32)
@@ -110,7 +113,7 @@ def _reduce_mass(cta: CTA, candidate: tl.tensor, mass: tl.tensor, reductions: tl
 
 @triton.jit
 def _load(cta: CTA, step: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The ids, logits and keys at an `index` among this program's outputs. Past the last, a key is -1."""
+    """Return the ids, logits and keys at `index` among this CTA's outputs. Past the last output, the key is -1."""
     head: tl.constexpr = cta.plan.head
     outputs = row_block_output(head, cta.index.in_lane, index // head.tile_rows) + index % head.tile_rows
     ids = cta.lane() * head.outputs + outputs

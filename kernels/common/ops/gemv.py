@@ -1,7 +1,7 @@
-"""Matrix-vector products.
+"""Computes matrix-vector products (GEMVs).
 
-A program takes its slots of a matrix in batches of 32, and each batch one tile width at a time. So
-results are `[tile rows, 32]` tensors, a few registers to a thread, whatever the model's size.
+A CTA takes its row blocks of a matrix in tile groups of 32, and goes through each group one tile width at a time.
+Results are therefore `[tile rows, 32]` tensors, which take a few registers per thread whatever the model's size.
 """
 
 import triton
@@ -15,14 +15,14 @@ from kogtune.kernels.plan import GROUP_BLOCKS, row_block_count, row_block_output
 
 @record
 class TileGroup:
-    """Up to 32 slots of one matrix, from slot `first`. Its tensors are `[tile rows, 32]`."""
+    """Up to 32 of a CTA's row blocks of one matrix, starting at block `first`. Its tensors are `[tile rows, 32]`."""
 
     first: tl.tensor
     size: tl.tensor
     outputs: tl.tensor
     rows: tl.tensor
-    real: tl.tensor  # false past the batch's last slot or the matrix's last output
-    published: tl.tensor  # readers take whole groups of four, so a ragged last group is filled with zeros
+    real: tl.tensor  # false past the group's last row block or the matrix's last output
+    published: tl.tensor  # readers load four words at a time, so the outputs are zero-padded to a multiple of four
     matrix: tl.constexpr
 
     @triton.jit
@@ -60,7 +60,10 @@ def tile_group_at(cta: CTA, matrix: tl.constexpr, first: tl.tensor) -> TileGroup
 def gemv(
     cta: CTA, group: TileGroup, reads: tl.constexpr, layer: tl.tensor, tag: tl.tensor, addend: tl.tensor | None
 ) -> tl.tensor:
-    """`weights @ rmsnorm(inputs) + bias` for a batch, plus the vector that `addend` points to."""
+    """Return `weights @ rmsnorm(inputs) + bias` for a tile group, plus the vector that `addend` points to.
+
+    `reads` is the workspace offset of the inputs. The norm and the bias apply only if the matrix has them.
+    """
     matrix: tl.constexpr = group.matrix
     tile_width: tl.constexpr = matrix.tile_width
     rescaled: tl.constexpr = matrix.normed and not matrix.prescaled
@@ -70,7 +73,7 @@ def gemv(
     sums, squares = group.zeros(tl.float32), 0.0
     state = cta.tiles.begin(group, weights)
     words = cta.exchange.start_read(reads + columns, tag, columns < matrix.width)
-    # These loads come last, because Triton may wait for them here to move them between threads.
+    # These loads are issued last, because Triton may wait for them here in order to move them between threads.
     if matrix.biased:
         bias = tl.load(cta.model.biases[matrix.index] + layer * matrix.rows + group.rows, mask=group.real, other=0.0)
     if addend is not None:
@@ -81,7 +84,7 @@ def gemv(
             norm_weights = cta.model.norm_weights[matrix.index] + layer * matrix.width
             norm_weight = tl.load(norm_weights + chunk, mask=chunk < matrix.width, other=0.0)
         inputs = to_values(cta.exchange.finish_read(reads + chunk, words, tag))
-        if matrix.width > tile_width:  # the next chunk travels while this one is multiplied
+        if matrix.width > tile_width:  # the next chunk is in flight while this one is multiplied
             ahead = chunk + tile_width
             words = cta.exchange.start_read(reads + ahead, tag, ahead < matrix.width)
         if rescaled:

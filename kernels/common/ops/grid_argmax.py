@@ -1,4 +1,4 @@
-"""The end of a step: all programs of all lanes agree on the next token, and on whether to go on."""
+"""Ends a step: all CTAs of all lanes agree on the next token, and on whether to continue."""
 
 import triton
 import triton.language as tl
@@ -8,29 +8,32 @@ from kogtune.kernels.common.ops.collectives import gather
 from kogtune.kernels.common.sync.peer_buffer import CANDIDATES
 from kogtune.kernels.common.sync.words import TAG_BITS
 
-HALT = tl.constexpr(1 << 56)  # outranks every candidate
+HALT = tl.constexpr(1 << 56)  # compares higher than every candidate
 
 
 @triton.constexpr_function
 def padded_senders(ctas: int, least: int) -> int:
-    """`least` gives each thread words of its own: a reduction would ignore threads that hold only a replica."""
+    """Return the length of the axis that has an entry for each CTA: a power of two, and at least `least`.
+
+    `least` gives each thread words of its own. A reduction would ignore a thread that held only a replica.
+    """
     return max(least, 1 << (ctas - 1).bit_length())
 
 
 @triton.jit
 def grid_argmax(cta: CTA, candidates: tl.tensor, step: tl.tensor, tag: tl.tensor) -> tl.tensor:
-    """The highest of all programs' ranked `candidates`, with HALT set if any launch was aborted.
+    """Return the highest of all CTAs' packed `candidates`, with HALT set if any launch was aborted.
 
-    A vote is 64 bits in four words. Its fences also order this step's KV entries before the next
-    step's loads and bulk copies, and any abort before the token that it spoiled.
+    A candidate is 64 bits, sent as four words. The fences here also order this step's KV cache writes before the next
+    step's loads and TMA copies, and order any abort before the token that it made invalid.
     """
     ctas: tl.constexpr = cta.plan.ctas
     exchange = cta.exchange
     sender, _, word = cta.layouts.grid(padded_senders(ctas, cta.layouts.threads), 1, 4, 4)
-    # Steps alternate between two ballots, as a program with no rows can be a whole vote ahead of another.
+    # Steps alternate between two buffers, because a CTA with no rows can be a whole argmax ahead of another.
     buffer = cta.plan.buffers.candidates + step % 2 * (4 * ctas)
 
-    mine = tl.max(tl.max(candidates, 1), 0)  # its barrier puts every thread's stores before the fence
+    mine = tl.max(tl.max(candidates, 1), 0)  # this barrier orders every thread's stores before the fence
     exchange.fence()
     words = candidate_to_words(mine, word)
     exchange.publish(buffer + 4 * cta.index.in_lane + word, words, tag, word < 4)
@@ -38,7 +41,7 @@ def grid_argmax(cta: CTA, candidates: tl.tensor, step: tl.tensor, tag: tl.tensor
     received = exchange.receive(buffer + 4 * sender + word, tag, sender < ctas)
     exchange.fence()
     winner = _best_received(cta, received, word)
-    if cta.plan.sharding.lanes > 1:  # each lane's winner is its vote in a second round
+    if cta.plan.sharding.lanes > 1:  # each lane's winner is its candidate in a second round
         winner = _best_received(
             cta, gather(cta, CANDIDATES + step % 2, sender, word, candidate_to_words(winner, word), tag), word
         )
@@ -47,11 +50,13 @@ def grid_argmax(cta: CTA, candidates: tl.tensor, step: tl.tensor, tag: tl.tensor
 
 @triton.jit
 def candidate_to_words(candidate: tl.tensor, word: tl.tensor) -> tl.tensor:
+    """Split a 64-bit candidate into four untagged words of 16 bits each."""
     return ((candidate.to(tl.int64) >> (16 * word).to(tl.int64)) & 0xFFFF).to(tl.int32) << TAG_BITS
 
 
 @triton.jit
 def words_to_candidates(received: tl.tensor, word: tl.tensor) -> tl.tensor:
+    """Join each sender's four words into its candidate."""
     return tl.sum(((received >> TAG_BITS) & 0xFFFF).to(tl.int64) << (16 * word).to(tl.int64), 2)
 
 

@@ -1,4 +1,4 @@
-"""One round in which all programs of all lanes find a maximum and twelve sums. Integers keep them of one mind."""
+"""Computes a grid-wide maximum and twelve sums, in integers so that every CTA of every lane gets the same bits."""
 
 import triton
 import triton.language as tl
@@ -11,13 +11,13 @@ from kogtune.kernels.common.sync.words import TAG_BITS, TAG_MASK
 from kogtune.kernels.plan import REDUCE_WORDS
 
 COLUMNS = tl.constexpr(12)
-ABORTED = tl.constexpr(2**64 - 1)  # the highest vote, if a wait has timed out
-_CANDIDATE_WORDS = tl.constexpr(4)  # the columns follow these
+ABORTED = tl.constexpr(2**64 - 1)  # returned as the maximum if a wait has timed out
+_CANDIDATE_WORDS = tl.constexpr(4)  # the columns' words follow the candidate's
 
 
 @triton.jit
 def columns(cta: CTA) -> tl.tensor:
-    """The columns' numbers. They start below 0, where the vote goes."""
+    """Return the column number of each word that a CTA sends. The candidate's words have negative numbers."""
     _, _, word = cta.layouts.grid(1, 1, REDUCE_WORDS, 4)
     return word - _CANDIDATE_WORDS
 
@@ -26,9 +26,9 @@ def columns(cta: CTA) -> tl.tensor:
 def grid_reduce(
     cta: CTA, candidate: tl.tensor, counts: tl.tensor, reductions: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The highest 64-bit `vote`, and the sum of each column of `counts`. A lane's sums must fit 24 bits.
+    """Return the highest 64-bit `candidate`, and the sum of each column of `counts`. A lane's sums must fit 24 bits.
 
-    `turn` counts the launch's tallies. They alternate between two sheets, as the election's votes do.
+    `reductions` counts the launch's grid reduces so far. They alternate between two buffers, as grid argmaxes do.
     """
     ctas: tl.constexpr = cta.plan.ctas
     exchange = cta.exchange

@@ -1,6 +1,6 @@
-"""The residual: how it starts, what each module adds to it, and how the lanes' residuals meet before the head.
+"""Maintains the residual: starts it from the embedding, adds each module's output, and merges lanes for the head.
 
-Each program owns some rows of its lane's residual. It keeps them at full precision, and publishes them as words.
+Each CTA owns some rows of its lane's residual. It keeps them in full fp32, and publishes them as tagged words.
 """
 
 import triton
@@ -18,7 +18,7 @@ _FFN = tl.constexpr(1)  # a value of `PlannedPhase.module`
 
 @triton.jit
 def embed(cta: CTA, token: tl.tensor, tag: tl.tensor) -> None:
-    """With several shards, the lane that has the token's row sends it, and the others send zeros."""
+    """Start the residual from the token's embedding. With several ranks, the lanes without its row send zeros."""
     matrix: tl.constexpr = cta.plan.residual
     ranks: tl.constexpr = cta.plan.sharding.ranks
     vocab: tl.constexpr = cta.plan.dims.vocab
@@ -73,19 +73,19 @@ def merge_lanes(cta: CTA, result: tl.constexpr, tag: tl.tensor) -> None:
 
 @triton.jit
 def _delayed_update(cta: CTA, phase: tl.constexpr, group: TileGroup, layer: tl.tensor, tag: tl.tensor) -> tl.tensor:
-    """Laneformer's rule: this lane's output, and the other lanes' from `delay.layers` ago."""
+    """Return what a Laneformer lane adds to its residual: its output, and the others' from `delay.layers` ago."""
     delay: tl.constexpr = cta.plan.dims.delay
     sends: tl.constexpr = delay.ffn if phase.module == _FFN else delay.attention
     slot = MODULES + 2 * layer + phase.module
-    # A lane that hears nothing stands in for the others, as if their outputs were independent of its own.
+    # A lane that receives nothing scales its own output by sqrt(lanes), as if all outputs were independent.
     late, weight = group.zeros(tl.float32), cta.plan.sharding.lanes**0.5
-    if sends and layer >= delay.layers:  # these words came long ago, and are read while the inputs are on their way
+    if sends and layer >= delay.layers:  # these words are old, so read them while the inputs are on their way
         late = collectives.sum_of_others(cta, slot - 2 * delay.layers, group, earlier_tag(tag, delay.layers))
         weight = 1.0
     output = gemv(cta, group, phase.reads, layer, tag, None)
     update = weight * output + late
     if delay.early and layer < delay.layers:
-        update = collectives.all_reduce(cta, slot, group, output, tag)  # the words stay, to be heard again
+        update = collectives.all_reduce(cta, slot, group, output, tag)  # the words stay, for the delayed sum
     elif sends and layer + delay.layers < cta.plan.dims.layers:
         collectives.send(cta, slot, group, output, tag)
     return update
@@ -93,7 +93,7 @@ def _delayed_update(cta: CTA, phase: tl.constexpr, group: TileGroup, layer: tl.t
 
 @triton.jit
 def _inverse_rms(cta: CTA, tag: tl.tensor) -> tl.tensor:
-    """Of this lane's whole residual, after the last layer."""
+    """Return 1 / RMS of this lane's whole residual, after the last layer."""
     hidden: tl.constexpr = cta.plan.dims.hidden
     columns = cta.layouts.columns(tl.constexpr(cta.plan.padded_hidden))
     offsets = cta.plan.buffers.layer_input + columns
@@ -103,4 +103,5 @@ def _inverse_rms(cta: CTA, tag: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _residual(cta: CTA) -> tl.tensor:
+    """Return the address of the lane's full-precision residual."""
     return cta.exchange.routes.unrouted(cta.plan.buffers.residual).to(tl.pointer_type(tl.float32))

@@ -1,4 +1,4 @@
-"""A head's softmax when several threads, or several programs, each hold a part of it."""
+"""Computes a head's online softmax when several threads, or several CTAs, each hold a part of it."""
 
 import triton
 import triton.language as tl
@@ -8,13 +8,13 @@ from kogtune.kernels.common.sync.words import to_values, to_words
 from kogtune.kernels.compiler import record
 from kogtune.kernels.plan import GROUP_WORDS
 
-NO_SCORE = tl.constexpr(-(2.0**100))  # finite, and exact in a word: an empty softmax rescales by 1
-WORD_RUN = tl.constexpr(GROUP_WORDS)  # a thread loads one group of the workspace; a summary fills one too
+NO_SCORE = tl.constexpr(-(2.0**100))  # finite and exact in a word, so an empty softmax rescales by 1
+WORD_RUN = tl.constexpr(GROUP_WORDS)  # a thread loads this many words at once; a split's summary takes as many
 
 
 @record
 class Softmax:
-    """A softmax-weighted sum in progress, with weights relative to `exp(top)`."""
+    """A running softmax-weighted sum of values. `top` is the highest score, and weights are `exp(score - top)`."""
 
     top: tl.tensor
     total: tl.tensor
@@ -22,6 +22,7 @@ class Softmax:
 
     @triton.jit
     def absorb(self, query: tl.tensor, keys: tl.tensor, values: tl.tensor, real: tl.tensor) -> "Softmax":
+        """Return this softmax extended by the keys and values that `real` selects."""
         scores = tl.where(real, tl.sum(keys.to(tl.float32) * query, 2, keep_dims=True), float("-inf"))
         top = tl.maximum(self.top, tl.max(scores, 1, keep_dims=True))
         weights, rescale = tl.exp(scores - top), tl.exp(self.top - top)
@@ -33,13 +34,14 @@ class Softmax:
 
     @triton.jit
     def relative_to(self, top: tl.tensor) -> "Softmax":
-        """`top` is rounded to what a word can carry, so that publishing it loses nothing."""
+        """Return this softmax rescaled to a new `top`, which is first rounded so that a word carries it exactly."""
         top = to_values(to_words(top))
         rescale = tl.exp(self.top - top)
         return Softmax(top, self.total * rescale, self.weighted * rescale)
 
     @triton.jit
     def merge_rows(self) -> "Softmax":
+        """Combine the softmaxes along axis 0 into one."""
         rows = self.relative_to(tl.max(self.top, 0, keep_dims=True))
         return Softmax(rows.top, tl.sum(rows.total, 0, keep_dims=True), tl.sum(rows.weighted, 0, keep_dims=True))
 
@@ -51,6 +53,7 @@ def head_grid(cta: CTA, rows: tl.constexpr, run: tl.constexpr) -> tuple[tl.tenso
 
 @triton.jit
 def publish_head(cta: CTA, head: tl.tensor, softmax: Softmax, run: tl.constexpr, tag: tl.tensor) -> None:
+    """Normalise a head's finished softmax, and publish it as the attention phase's output."""
     head_dim: tl.constexpr = cta.plan.dims.head_dim
     _, _, dim = head_grid(cta, 1, run)
     words = to_words(softmax.weighted / softmax.total)
@@ -67,7 +70,7 @@ def publish_split(
     softmax: Softmax,
     tag: tl.tensor,
 ) -> None:
-    """For one head, or for a column of heads of which some are `real`."""
+    """Publish a split-KV partial result. `head` is one head, or a column of heads of which `real` selects some."""
     head_dim: tl.constexpr = cta.plan.dims.head_dim
     offsets = _partial_at(cta, head, split) + dim
     cta.exchange.publish(offsets, to_words(softmax.weighted), tag, real & (dim < head_dim))
@@ -77,10 +80,11 @@ def publish_split(
 
 @triton.jit
 def merge_splits(cta: CTA, head: tl.tensor, splits: tl.tensor, tag: tl.tensor) -> None:
+    """Wait for a head's split-KV partial results, combine them, and publish the head's output."""
     head_dim: tl.constexpr = cta.plan.dims.head_dim
     split, _, dim = head_grid(cta, tl.constexpr(cta.plan.padded_splits), WORD_RUN)
     partial, used = _partial_at(cta, head, split), split < splits
-    if cta.plan.has_ring:  # one wait serves both; plain Triton would spread the extra axis over warps
+    if cta.plan.has_ring:  # read both parts in one wait; plain Triton would spread the extra axis over warps
         _, part, _ = cta.layouts.grid(split.shape[0], 2, dim.shape[2], WORD_RUN)
         wanted = used & (dim < tl.where(part == 0, head_dim, WORD_RUN))
         received = to_values(cta.exchange.receive(partial + part * head_dim + dim, tag, wanted))
@@ -91,7 +95,7 @@ def merge_splits(cta: CTA, head: tl.tensor, splits: tl.tensor, tag: tl.tensor) -
         summary = to_values(cta.exchange.receive(partial + head_dim + dim, tag, used & (dim < WORD_RUN)))
     top = tl.where(used, tl.sum(tl.where(dim == 0, summary, 0.0), 2, keep_dims=True), NO_SCORE)
     total = tl.sum(tl.where(dim == 1, summary, 0.0), 2, keep_dims=True)
-    tl.debug_barrier()  # publishing lets the partials be rewritten, so every warp must have read them
+    tl.debug_barrier()  # publishing allows the partials to be overwritten, so every warp must have read them
     publish_head(cta, head, Softmax(top, total, weighted).merge_rows(), WORD_RUN, tag)
 
 

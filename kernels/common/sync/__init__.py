@@ -1,1 +1,1 @@
-"""The formats in which CTAs and ranks exchange data."""
+"""Defines the formats in which CTAs and ranks exchange data."""

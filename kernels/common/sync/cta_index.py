@@ -1,4 +1,4 @@
-"""Which lane a program belongs to, and its place there. The work follows from the seat, whichever SM has it."""
+"""Finds which lane a CTA belongs to, and its index there. That index decides its work, whichever SM it runs on."""
 
 import triton
 import triton.language as tl
@@ -9,19 +9,19 @@ from kogtune.kernels.compiler import record
 
 @record
 class CTAIndex:
-    in_lane: tl.tensor  # among the programs of its lane
-    local_lane: tl.tensor  # among the lanes of its launch
+    in_lane: tl.tensor  # the CTA's index among the CTAs of its lane
+    local_lane: tl.tensor  # its lane's index among the lanes of this launch
     plan: tl.constexpr
 
     @triton.jit
     def stack_index(self, layer: tl.tensor) -> tl.tensor:
-        """Weights and the cache are stacked by layer, and then by lane."""
+        """Return where this lane's part of a layer is in the weights or the cache, which are `[layers, lanes, ...]`."""
         return layer * self.plan.sharding.local_lanes + self.local_lane
 
 
 @triton.jit
 def find_cta_index(routes: Routes, counters: tl.tensor, build: tl.constexpr) -> tuple[CTAIndex, Routes]:
-    """Also the routes to that lane's buffers. `tickets` points to a zero for each chiplet."""
+    """Return this CTA's index, and the routes to its lane's buffers. `counters` points to a zero for each chiplet."""
     plan: tl.constexpr = build.plan
     in_lane, local_lane = tl.program_id(0), tl.cast(0, tl.int32)
     if plan.sharding.local_lanes > 1:
@@ -33,7 +33,7 @@ def find_cta_index(routes: Routes, counters: tl.tensor, build: tl.constexpr) -> 
 
 @triton.jit
 def _claim_near(routes: Routes, counters: tl.tensor, ctas: tl.constexpr) -> tl.tensor:
-    """Each chiplet has an equal run of the seats. A program that finds its own run full tries the next."""
+    """Claim an index from this chiplet's equal share of the indices, or from the next chiplet's if none is left."""
     chiplets: tl.constexpr = routes.shape.copies
     chiplet, claimed = routes.polled, -1
     while claimed < 0:

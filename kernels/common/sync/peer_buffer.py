@@ -1,9 +1,10 @@
-"""The inbox: the memory into which other lanes write. Each shard has one, and its lanes poll no other.
+"""Lays out the peer buffer: the memory into which other lanes write. Each rank has one, and polls only its own.
 
-An inbox is a row of slots, and a slot has a box for each lane's words. They are tagged words whatever the protocol.
-A slot may be rewritten once its writer has heard something that each reader sent after reading it. Blocking sums
-take two slots in turn, each of which shows that the other has been read. A delayed sum shows nothing, so each of
-Laneformer's modules has its own, and the election frees them all.
+The buffer is a row of slots, and each slot has a section for each lane. It holds tagged words under either protocol.
+
+A slot may be rewritten once its writer has received something that every reader sent after reading it. Blocking
+all-reduces alternate between two slots, so finishing one proves that the other has been read. A delayed all-reduce
+proves nothing, so each of Laneformer's modules has its own slot, and the grid argmax frees them all.
 """
 
 from dataclasses import dataclass
@@ -20,13 +21,13 @@ EMBEDDING, MERGE, CANDIDATES, REDUCTIONS, MODULES = (tl.constexpr(slot) for slot
 
 @dataclass(frozen=True)
 class PeerBuffer(Constants):
-    """Offsets and sizes, in words. The inbox opens with the counters from which programs draw their seats."""
+    """The peer buffer's offsets and sizes, in words. It starts with the counters from which CTAs claim indices."""
 
     plan: Plan
 
     @cached_property
     def row_blocks_per_cta(self) -> int:
-        """The most bands of the residual that one program owns."""
+        """The most row blocks of the residual that one CTA owns."""
         return ceil_div(self.plan.residual.output_blocks, self.plan.ctas)
 
     @cached_property
@@ -36,7 +37,7 @@ class PeerBuffer(Constants):
 
     @cached_property
     def slot_words(self) -> int:
-        """After the lanes' boxes comes one for a finished sum."""
+        """The size of a slot: a section for each lane, and one for the result of a two-shot sum."""
         return (self.plan.sharding.lanes + 1) * self.section_words
 
     @cached_property
@@ -50,7 +51,7 @@ class PeerBuffer(Constants):
 
     @cached_property
     def send_times(self) -> int:
-        """In a rehearsal, when each program last sent to each slot."""
+        """The offset at which a rehearsal records when each CTA last sent to each slot."""
         return self.first_slot + self.slots * self.slot_words
 
     @property

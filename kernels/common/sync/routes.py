@@ -1,8 +1,8 @@
-"""Copies of the exchange's buffers, one near each chiplet. Writers write them all, and a reader polls its own.
+"""Addresses the copies of the polled buffers, one near each chiplet. Writers write all; a reader polls the nearest.
 
-Each 4 KiB page of memory has a home chiplet, which the host finds by timing. A copy is pieced together from pages
-with one home, so a table says where its pages lie. Every copy holds the same words, so a wrong table of sites
-costs only time.
+Each 4 KiB page of memory has a home chiplet, which the host finds by timing. A copy is made of pages with the same
+home, and the route table says where they are. A site is an SM, or an XCD on AMD. Every copy holds the same words, so
+assigning a site to the wrong copy costs only time.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,18 +18,19 @@ from kogtune.kernels.vendor import Machine
 
 PAGE_WORDS = 1024
 _PAGE_BITS = tl.constexpr(10)
-_LEAST_SPARE_PAGES = 128  # fewer don't show the chiplets clearly
+_LEAST_SPARE_PAGES = 128  # with fewer pages, timing doesn't separate the chiplets clearly
 
 
 @dataclass(frozen=True)
 class RouteShape(Constants):
-    """The workspace opens with the buffers as planned, and the pages that copies may take follow them.
+    """The sizes of the workspace and of the route table.
 
-    The table holds the copy that each site polls. Then, for each copy, it holds how many words each page has moved.
+    The workspace starts with the buffers as planned, followed by spare pages for the copies. The table first holds the
+    copy that each site polls. Then, for each copy, it holds how many words each page lies from its planned place.
     """
 
     copies: int
-    pages: int  # in one copy; a power of two, so that an offset outside a mask can't lead outside the table
+    pages: int  # in one copy; a power of two, so that a masked-off offset can't index past the table
     machine: Machine
 
     @classmethod
@@ -38,12 +39,15 @@ class RouteShape(Constants):
 
     @property
     def workspace_words(self) -> int:
-        """Homes aren't dealt evenly, so there are twice the pages that the copies need."""
+        """The workspace's size. Homes are spread unevenly, so it has twice the spare pages that the copies need."""
         spare = max(2 * self.copies * self.pages, _LEAST_SPARE_PAGES) if self.copies > 1 else 0
         return (self.pages + spare) * PAGE_WORDS
 
     def table(self, site_groups: Mapping[int, int], homes: Sequence[int], far: bool = False) -> list[int] | None:
-        """`homes` has the group of each page of the workspace. None if a group is home to too few."""
+        """Return the route table, or None if some chiplet is home to too few pages.
+
+        `homes` gives the chiplet of each page of the workspace. With `far`, each site polls another chiplet's copy.
+        """
         table = [(site_groups.get(site, 0) + far) % self.copies for site in range(vendor.SITES.value)]
         for copy in range(self.copies):
             taken = [page for page in range(self.pages, len(homes)) if homes[page] == copy][: self.pages]
@@ -55,10 +59,12 @@ class RouteShape(Constants):
 
 @record
 class Routes:
+    """Turns a lane's planned offsets into addresses, for one CTA."""
+
     workspace: tl.tensor
     table: tl.tensor  # never read if there is one copy
-    polled: tl.tensor  # this program's copy
-    start: tl.tensor  # of its lane's buffers
+    polled: tl.tensor  # the copy that this CTA polls
+    start: tl.tensor  # the offset of its lane's buffers
     shape: tl.constexpr
 
     @triton.jit
@@ -67,12 +73,12 @@ class Routes:
 
     @triton.jit
     def unrouted(self, offset: tl.constexpr) -> tl.tensor:
-        """The address of a buffer that has no copies."""
+        """Return the address of a buffer that has no copies."""
         return self.workspace + (self.start + offset)
 
     @triton.jit
     def in_copy(self, copy: tl.tensor, offsets: tl.tensor) -> tl.tensor:
-        """The addresses of planned offsets. An aligned group of four words stays together."""
+        """Return the addresses of planned offsets in one copy. An aligned group of four words stays contiguous."""
         offsets += self.start
         if self.shape.copies > 1:
             moves = self.table + (vendor.SITES + copy * self.shape.pages)
@@ -88,7 +94,7 @@ class Routes:
 
 @triton.jit
 def find_routes(workspace: tl.tensor, table: tl.tensor, build: tl.constexpr) -> Routes:
-    """`build.routes` is a `RouteShape`."""
+    """Return the routes for this CTA's site. `build.routes` must be a `RouteShape`."""
     shape: tl.constexpr = build.routes
     polled = tl.cast(0, tl.int32)
     if shape.copies > 1:

@@ -1,13 +1,14 @@
-"""The format in which programs hand each other activations.
+"""Defines the tagged word, the format in which CTAs pass activations to each other.
 
-A word is 24 bits of payload (the top of an fp32) over an 8-bit tag that numbers the round. Under the
-`tagged` protocol a reader polls the words themselves. Under `counter`, all programs meet at a grid
-barrier between phases, and then read once.
+A word is 24 bits of payload (the top of an fp32) above an 8-bit tag that numbers the round. Under the `tagged`
+protocol, a reader polls the words until they have the round's tag. Under `counter`, all CTAs meet at a grid barrier
+between phases, and then read once.
 
-A buffer may be rewritten only once each of its readers has published something that the writer has
-since heard. The order of a layer's phases gives that, as long as a program with no rows in a phase
-skips the read. Tag 0 is the cleared workspace, and a buffer written once in a launch must be written
-in every layer after, or never be read again, as an old tag could come round.
+A buffer may be rewritten only after each of its readers has published something that the writer has since received. The
+order of a layer's phases ensures that, provided that a CTA with no rows in a phase skips the read.
+
+Tag 0 marks the cleared workspace, and tags wrap from 255 to 1. So once a launch has written a buffer, it must write
+that buffer in every later layer or never read it again. Otherwise an old tag could pass for a new one.
 """
 
 import triton
@@ -39,5 +40,5 @@ def to_values(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def counter_increment(cta: tl.tensor, ctas: tl.constexpr) -> tl.tensor:
-    """The increments sum to 2**31, so the counter's top bit flips when the last program arrives."""
+    """Return what a CTA adds at the grid barrier. The increments sum to 2**31, so the last one flips the top bit."""
     return tl.where(cta == 0, 2**31 - ctas, 0) + 1
