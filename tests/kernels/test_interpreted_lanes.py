@@ -41,7 +41,8 @@ def test_the_laneformer_sample_matches(model, interpreted):
         ("lanes-mini-early", 2, {}),
         ("lanes-mini-own-head", 1, {"programs": 2, "tile_rows": 16, "protocol": "counter"}),
         ("lanes-mini-quiet-ffn", 2, {}),
-        ("mini-split", 4, {}),
+        ("mini-split", 4, {"collective": "two-shot"}),
+        slow_case("mini-split", 4, {}),
         slow_case("mini-split", 8, {}),
     ],
 )
@@ -51,7 +52,7 @@ def test_every_kind_of_lane_meets_the_accuracy_rule(model, interpreted, name, ra
 
 @pytest.mark.parametrize(
     ("name", "changes"),
-    [("mini-split", {"collective": "two-shot", "programs": 2, "tile_rows": 32}), ("lanes-mini-own-head", {})],
+    [slow_case("mini-split", {"collective": "two-shot", "programs": 2, "tile_rows": 32}), ("lanes-mini-own-head", {})],
 )
 def test_a_slow_lane_changes_no_bit(model, interpreted, monkeypatch, name, changes):
     expected = check_logits(interpreted(name, 2, **changes), model(name), 2)
@@ -91,7 +92,7 @@ def test_lanes_sample_the_same_token_and_all_time_out_if_one_stops(model, interp
     assert next(kernel.decode(prompt, sampling)) == reply[0]
 
 
-@pytest.mark.parametrize(("name", "gpus"), [("lanes-mini-early", 2), ("mini-split", 8)])
+@pytest.mark.parametrize(("name", "gpus"), [slow_case("lanes-mini-early", 2), ("mini-split", 8)])
 def test_a_rehearsal_does_the_first_ranks_real_work(model, name, gpus):
     target, ids = resolve(Options(model(name), "cpu", "portable", rehearsal=Rehearsal(gpus, 2.0))), [1, 4, 2]
     kernel, weights = target.load()

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -37,25 +38,12 @@ def process_id(kernel, cta):
     return kernel._launcher._workers[cta]._child._process.pid
 
 
-# `make test` runs each family with the protocol given here. `make test-full` runs it with the other one too.
-FAMILIES = {
-    "llama2": "tagged",
-    "llama3": "tagged",
-    "mistral": "counter",
-    "qwen2": "tagged",
-    "qwen3": "counter",
-    "ragged": "tagged",
-}
+# `make test` runs these. The tests below cover llama2 and ragged, with fewer tokens.
+QUICK = [("llama3", "tagged"), ("mistral", "counter"), ("qwen2", "tagged"), ("qwen3", "counter")]
+EVERY = product(["llama2", "llama3", "mistral", "qwen2", "qwen3", "ragged"], PROTOCOLS)
 
 
-@pytest.mark.parametrize(
-    ("family", "protocol"),
-    [
-        pytest.param(family, protocol, marks=() if protocol == usual else pytest.mark.slow)
-        for family, usual in FAMILIES.items()
-        for protocol in PROTOCOLS
-    ],
-)
+@pytest.mark.parametrize(("family", "protocol"), [case if case in QUICK else slow_case(*case) for case in EVERY])
 def test_every_family_meets_the_accuracy_rule(model, interpreted, family, protocol):
     check_logits(interpreted(f"mini-{family}", protocol=protocol), model(f"mini-{family}"), 6)
 
@@ -106,23 +94,33 @@ def test_a_noisy_map_turns_placement_off_with_one_warning(model, interpreted, mo
     assert "noise" in warning
 
 
+@every_protocol
+def test_tags_wrap_round(model, interpreted, monkeypatch, protocol):
+    monkeypatch.setattr(interpreter, "interpreter_entry", sabotage.few_tags)
+    kernel = interpreted("mini-shallow", programs=2, protocol=protocol)
+    check_logits(kernel, model("mini-shallow"), len(sabotage.FEW_TAGS) + 2)
+    [workspace] = kernel._in_use
+    assert workspace.words[kernel._build.plan.buffers.qkv] & 255 in sabotage.FEW_TAGS
+
+
 # Tags wrap at 255. A step of this model takes two exchange tags and one tag of the grid argmax, and only the tagged
 # protocol waits on the latter.
-@pytest.mark.parametrize(("protocol", "steps"), [("tagged", 130), slow_case("tagged", 258), slow_case("counter", 130)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("protocol", "steps"), [("tagged", 258), ("counter", 130)])
 def test_tags_wrap_round_and_the_context_is_split(model, interpreted, protocol, steps):
     kernel = interpreted("mini-shallow", programs=2, protocol=protocol, split_positions=128, tile_rows=32)
     logits = check_logits(kernel, model("mini-shallow"), steps)
     Rule(model("mini-shallow"), random_ids(steps, 32)).check_logits(logits, start=steps - 6)
 
 
-@every_protocol
+@pytest.mark.parametrize("protocol", ["tagged", slow_case("counter")])
 def test_a_slow_cta_changes_no_bit(model, interpreted, monkeypatch, protocol):
     expected = check_logits(interpreted("mini-llama2", protocol=protocol), model("mini-llama2"), 2)
     monkeypatch.setattr(interpreter, "interpreter_entry", sabotage.one_slow_cta)
     assert torch.equal(check_logits(interpreted("mini-llama2", protocol=protocol), model("mini-llama2"), 2), expected)
 
 
-@every_protocol
+@pytest.mark.parametrize("protocol", ["tagged", slow_case("counter")])
 def test_a_slow_cta_breaks_the_logits_if_the_others_do_not_wait(model, interpreted, monkeypatch, protocol):
     monkeypatch.setattr(interpreter, "interpreter_entry", sabotage.one_slow_cta_and_no_wait)
     with pytest.raises(AssertionError):

@@ -1,15 +1,21 @@
-"""Replacements for `interpreter_entry` that delay a CTA or a lane, or remove the kernel's waits.
+"""Replacements for `interpreter_entry` that delay a CTA or a lane, remove the kernel's waits, or make tags wrap sooner.
 
 Each CTA's process imports this module. It doesn't import torch, so those processes start quickly.
 """
 
 import random
+import sys
 import time
 
+import triton.language as tl
+
 from kogtune.kernels import vendor
+from kogtune.kernels.common.sync.words import next_tag
+from kogtune.kernels.portable.build import interpreter_entry
 from kogtune.kernels.portable.exchange import PortableExchange
 
 SLOW_CTA = SLOW_LANE = 1
+FEW_TAGS = 1, 2, 3, 252, 253, 254, 255
 
 
 def delayed(function):
@@ -58,3 +64,11 @@ def one_slow_lane_and_no_wait():
 
     PortableExchange.receive_from_peers = poll_once
     return one_slow_lane()
+
+
+def few_tags():
+    """Skip the tags from 4 to 251, so that the real wrap from 255 to 1 comes within a few steps."""
+    for name, module in sys.modules.items():
+        if name.startswith("kogtune.kernels.") and hasattr(module, "next_tag"):
+            module.next_tag = lambda tag: next_tag(tl.where(tag == 3, 251, tag))
+    return interpreter_entry()
