@@ -6,6 +6,7 @@ feature, add it to a build that is already here if the tests of that build allow
 
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -95,7 +96,7 @@ def inlined_ir(build):
         backend.add_stages(stages, options, source.language)
         codegen = backend.get_codegen_implementation(options)
         module = source.make_ir(target, options, codegen, backend.get_module_map(), context)
-        return stages[source.ext](module, {}).str_nodebug()
+        return SimpleNamespace(src=source, ir=stages[source.ext](module, {}).str_nodebug())
 
     with patch.object(triton, "compile", first_stage):
-        return build.compile()
+        return build.compile().ir

@@ -50,7 +50,7 @@ def test_every_listed_build_fits_in_shared_memory(compiled, name):
 )
 def test_lanes_use_system_scope_between_ranks_only_and_bound_every_wait(compiled, build):
     ptx = compiled(build).asm["ptx"]
-    assert ("ld.relaxed.sys" in ptx) == ("st.relaxed.sys" in ptx) == (build.sharding.ranks > 1)
+    assert ("ld.relaxed.sys" in ptx) == (ptx.count("st.relaxed.sys") > 1) == (build.sharding.ranks > 1)  # 1: the token
     assert ptx.count("retry:") == ptx.count("%globaltimer") > 0
 
 
@@ -59,6 +59,32 @@ def test_polls_are_scoped_and_bounded(compiled):
     assert "ld.relaxed.gpu.global.v4.b32" in ptx
     assert ptx.count("fence.acq_rel.gpu") == ptx.count("fence.proxy.async.global") == 2
     assert ptx.count("retry:") == ptx.count("%globaltimer") > 0
+
+
+def test_words_and_the_hosts_token_are_published_with_relaxed_stores(compiled):
+    ptx = compiled(BUILDS["hopper"]).asm["ptx"]
+    assert not re.search(r"st\.global\.(cg|wt)", ptx)
+    assert len(re.findall(r"st\.relaxed\.gpu\S* \[ %", ptx)) >= 8  # the waits' stores to the abort flag have no space
+    assert ptx.count("st.relaxed.sys") == 1
+
+
+def test_a_proxy_fence_separates_a_stages_reads_from_its_refill(compiled):
+    """Either every consumer fences before it frees a stage, or the producer fences before it fills one."""
+    ptx = compiled(BUILDS["hopper"]).asm["ptx"]
+    letters = {
+        "ld.shared.v4": "r",
+        "fence.proxy.async.shared": "f",
+        "mbarrier.arrive.shared": "a",
+        "cp.async.bulk": "c",
+    }
+    order = "".join(letters[it] for it in re.findall("|".join(map(re.escape, letters)), ptx))
+    assert order.count("fa") == order.count("a") > 0 or 2 * order.count("fc") == order.count("c") > 0  # 2 to a tile
+
+
+def test_the_launcher_is_given_each_matrixs_descriptor_as_its_own_argument(compiled):
+    kernel = compiled(build := BUILDS["hopper"])
+    descriptors = [it for it in kernel.src.signature.values() if isinstance(it, str) and it.startswith("tensordesc")]
+    assert len(descriptors) == len(kernel.metadata.tensordesc_meta) == len(build.plan.matrices) + 2  # keys and values
 
 
 @pytest.mark.parametrize(("name", "evict_first"), [("hopper", True), ("hopper-traced", False)])

@@ -68,8 +68,9 @@ def test_on_nvidia_words_have_device_scope_and_weights_come_16_bytes_at_a_time(c
     ptx = instructions(compiled(build))
     assert f".target {build.machine.architecture}" in ptx
     scoped = set(re.findall(r"\b(?:ld|st)\.(?:relaxed|volatile)\S*", ptx))
-    assert scoped == {"ld.relaxed.gpu.global.b32", "st.relaxed.gpu.global.b32", "ld.volatile.global.b32"}
-    assert ptx.count("ld.volatile") == 1  # the host's cancel flag
+    with_the_host = {"ld.volatile.global.b32", "st.relaxed.sys.global.b32"}  # the cancel flag and the token
+    assert scoped == {"ld.relaxed.gpu.global.b32", "st.relaxed.gpu.global.b32", *with_the_host}
+    assert ptx.count("ld.volatile") == ptx.count("st.relaxed.sys") == 1
     assert ptx.count("fence.acq_rel.gpu") == 2
     weights = re.findall(r"ld\.global\S*evict_first\S*", ptx)
     assert len(weights) >= least_weight_loads(build)
@@ -100,6 +101,8 @@ def test_on_amd_words_have_device_scope_and_weights_come_16_bytes_at_a_time(comp
 def test_on_amd_the_counter_protocol_releases_and_acquires_in_every_phase(compiled):
     gcn = instructions(compiled(BUILDS["gfx942-counter"]))
     assert min(gcn.count("buffer_wbl2 sc1"), gcn.count("buffer_inv sc1")) > 2  # the tagged protocol has two of each
+    waited = re.findall(r"buffer_wbl2 sc1\s+(?:;;#ASMSTART\s+)?s_waitcnt vmcnt\(0\)", gcn)
+    assert len(waited) == gcn.count("buffer_wbl2")  # LLVM alone drops some of these waits
 
 
 def test_copies_of_the_buffers_fit_and_leave_each_thread_its_own_words(compiled):
@@ -116,7 +119,7 @@ def test_copies_of_the_buffers_fit_and_leave_each_thread_its_own_words(compiled)
 def test_words_between_ranks_have_system_scope(compiled, name, scoped):
     kernel = compiled(BUILDS[name])
     check_fit(BUILDS[name], kernel)
-    assert len(re.findall(scoped, instructions(kernel))) >= 16  # four all-reduces, each to and from two ranks
+    assert len(re.findall(scoped, instructions(kernel))) >= 17  # four all-reduces with two ranks, and the token
 
 
 each_change = pytest.mark.parametrize(

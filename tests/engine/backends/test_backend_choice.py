@@ -1,6 +1,6 @@
 """Which backend a device gets, and how tunings change that. The cards are stand-ins, so nothing is loaded."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -44,6 +44,20 @@ def test_a_card_that_neither_kernel_runs_on_falls_back_aloud(plug_in, warnings, 
     [warning] = warnings()
     assert f"A card is {architecture}" in warning
     assert f"A card is {architecture}" in kogtune("lookup", MODEL, "--backend", "portable").stderr
+
+
+def test_a_monokernel_is_refused_across_several_amd_gpus(plug_in, warnings, refused, monkeypatch):
+    def gpus(*numbers):
+        found = tuple(replace(CARDS["gfx942"], address=f"cuda:{number}", uuid=str(number)) for number in numbers)
+        monkeypatch.setattr(target, "find_devices", lambda wanted: found)
+        return Options(MODEL, devices=numbers)
+
+    plug_in(CARDS["gfx942"])
+    assert resolve(gpus(0, 0)).backend.name == "portable"
+    assert resolve(gpus(0, 1)).backend.name == "torch"
+    [warning] = warnings()
+    assert "several AMD GPUs" in warning
+    assert "several AMD GPUs" in refused("lookup", MODEL, "--devices", "0,1", "--backend", "portable")
 
 
 @pytest.mark.parametrize("command", [("lookup", MODEL), ("lookup", MODEL, "--devices", "auto"), ("probe",)])
