@@ -46,6 +46,14 @@ def db(tmp_path, monkeypatch):
     return path
 
 
+@pytest.fixture(scope="session", autouse=True)
+def small_cpu_probe():
+    """Shrink the CPU probe's 1 GiB buffer, which dozens of tests would each fill. Subprocesses keep the real size."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("kogtune.probes.cpu._BUFFER_BYTES", 32 << 20)
+        yield
+
+
 @pytest.fixture
 def nothing_shipped(monkeypatch):
     """Hide the tunings that ship with kogtune."""

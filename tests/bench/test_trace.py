@@ -62,7 +62,7 @@ def test_figures_outlive_a_file_that_cannot_be_written(model, kogtune_json, tmp_
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(outputs, "write_atomically", full)
-    placed = model("mini-qwen3"), "--device", "cpu", "--backend", "portable"
+    placed = model("mini-shallow"), "--device", "cpu", "--backend", "portable"
     found = kogtune_json("bench", *placed, *BRIEFLY, "--trace", "-o", tmp_path / "trace.json")["trace"]
     assert "No space" in found["reason"]
     assert found["phases"]["all"]["computing_us"] > 0
@@ -73,7 +73,7 @@ def test_the_speed_outlives_a_trace_that_fails(model, kogtune_json, tmp_path, mo
         raise RuntimeError("out of memory")
 
     monkeypatch.setattr(MonokernelBackend, "trace", fail)
-    placed = model("mini-qwen3"), "--device", "cpu", "--backend", "portable"
+    placed = model("mini-shallow"), "--device", "cpu", "--backend", "portable"
     found = kogtune_json("bench", *placed, *BRIEFLY, "--trace", "-o", tmp_path / "trace.json")
     assert found["tokens_per_s"] > 0
     assert "out of memory" in found["trace"]["reason"]

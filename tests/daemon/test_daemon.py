@@ -114,6 +114,7 @@ def test_an_untuned_engine_preempts_the_job_and_later_switches_to_its_winner(mod
         print(running.log())
 
 
+@pytest.mark.slow
 def test_kill_9_at_random_moments_keeps_the_store_intact_leaves_no_worker_and_resumes(model, config, probed):
     """Each model, context range and dtype is a separate search. More kills use more, so that work remains."""
     dtypes, contexts = ("bfloat16", "float16")[: 1 + (KILLS > 9)], [48, 1030][: 1 + (KILLS > 9)]
@@ -183,6 +184,7 @@ def test_status_metrics_reload_and_shutdown_of_a_running_daemon(model, config, d
     assert kogtune_json("status")["running"] is False
 
 
+@pytest.mark.slow
 def test_a_full_disk_in_a_job_is_a_clear_failure_that_backs_off_and_loses_nothing(model, db, probed):
     request = DeviceLocks(Store().folder, "cpu")
     request.show(LockKind.BUSY)

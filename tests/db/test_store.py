@@ -17,6 +17,7 @@ import pytest
 from kogtune.db import schema
 from kogtune.db.records import Key, StoreError, Trial, Tuning
 from kogtune.db.store import Store
+from tests.support.markers import slow_case
 
 KEY = Key("a", "h", "m", "d", "1k", "b", "k")
 TUNING = Tuning(KEY, {"warps": 8, "evict_first": True}, 160, 2.0, 1.0, "580")
@@ -142,8 +143,11 @@ def test_the_store_imports_neither_torch_nor_optuna():
     assert subprocess.check_output([sys.executable, "-P", "-c", script], text=True) == "set()\n"
 
 
-def test_killing_concurrent_readers_and_writers_loses_no_acknowledged_write(db, tmp_path):
-    roles, rng, logs = ["write"] * 2 + ["read"] * 8, random.Random(0), {"write": [], "read": []}
+@pytest.mark.parametrize(("readers", "kills", "least_writes", "least_reads"), [(2, 6, 2, 1), slow_case(8, 30, 10, 100)])
+def test_killing_concurrent_readers_and_writers_loses_no_acknowledged_write(
+    db, tmp_path, readers, kills, least_writes, least_reads
+):
+    roles, rng, logs = ["write"] * 2 + ["read"] * readers, random.Random(0), {"write": [], "read": []}
 
     def start(role):
         logs[role].append(log := tmp_path / f"{role}{len(logs[role])}")
@@ -153,8 +157,8 @@ def test_killing_concurrent_readers_and_writers_loses_no_acknowledged_write(db, 
 
     clients = [start(role) for role in roles]
     try:
-        for _ in range(30):
-            victim = rng.choice([0, 1, rng.randrange(2, 10)])
+        for _ in range(kills):
+            victim = rng.choice([0, 1, rng.randrange(2, len(roles))])
             process, log = clients[victim]
             while not log.stat().st_size:  # wait until the client is working, so the kill doesn't hit its startup
                 time.sleep(0.02)
@@ -169,8 +173,8 @@ def test_killing_concurrent_readers_and_writers_loses_no_acknowledged_write(db, 
             process.wait()
 
     acknowledged = {line for log in logs["write"] for line in log.read_text().splitlines()}
-    assert len(acknowledged) >= 10
+    assert len(acknowledged) >= least_writes
     assert acknowledged <= {tuning.key.hardware for tuning in Store().current_tunings("m")}
     seen = [list(map(int, log.read_text().splitlines())) for log in logs["read"]]  # int() fails on a traceback
-    assert sum(map(len, seen)) >= 100
+    assert sum(map(len, seen)) >= least_reads
     assert all(counts == sorted(counts) for counts in seen)

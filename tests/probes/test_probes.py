@@ -17,6 +17,7 @@ from kogtune.probes.results import NOT_RECORDED, Skipped
 from kogtune.probing import Probe
 from tests.support import recorded
 from tests.support.builds import CARDS, instructions, spilled_bytes
+from tests.support.markers import slow_case
 
 
 def test_probe_measures_prints_and_stores(kogtune, kogtune_json):
@@ -104,7 +105,7 @@ def compiled(gpu, kernel):
     return kernel.compile(gpu.machine.target)
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "gfx942"])
+@pytest.mark.parametrize("architecture", [slow_case("sm_80"), "sm_90", "gfx942"])
 def test_every_probe_compiles_and_its_accesses_have_the_right_scope(architecture):
     gpu = Gpu(CARDS[architecture], quick=True)
     kernels = *measure.kernels(gpu), *exchange.kernels(gpu, copies=2), transfers.kernel(), flags.kernel(gpu)

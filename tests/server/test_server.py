@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from kogtune.server import access, running
 from kogtune.server.errors import ApiError
 from kogtune.server.openai.requests import ChatBody, CompletionBody
+from tests.support.markers import slow_case
 from tests.support.servers import Crowd, Script, chunks_of, in_a_process, in_a_thread, until
 
 CHAT = "/v1/chat/completions"
@@ -307,12 +308,13 @@ def test_another_cache_key_shares_nothing(served):
     assert [cached(key) for key in ("a", "a", "b", None, None)] == [0, 3, 0, 0, 3]
 
 
-def test_in_a_crowd_each_good_request_gets_the_answer_that_it_would_alone(served):
+@pytest.mark.parametrize("requests", [40, slow_case(160)])
+def test_in_a_crowd_each_good_request_gets_the_answer_that_it_would_alone(served, requests):
     prompts = [f"The same opening. {'and more ' * (number % 4)}{number}" for number in range(12)]
     bodies = [
         {"prompt": it, "max_tokens": 5, "temperature": at % 2, "top_k": 9, "seed": at} for at, it in enumerate(prompts)
     ]
-    assert len(Crowd(served, bodies).run(range(160))) == 6
+    assert len(Crowd(served, bodies).run(range(requests))) == 6
     served.until_admitted(0)
     assert served.ask(None, "/health")[0] == 200
 

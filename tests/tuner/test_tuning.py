@@ -16,14 +16,13 @@ from kogtune.bench.workload import Workload
 from kogtune.cli.options import seconds
 from kogtune.db.store import Store
 from kogtune.engine.loader.target import Options, resolve
-from kogtune.kernels.hopper.build import HopperBuild
-from kogtune.kernels.hopper.config import default_config
-from kogtune.kernels.sharding import ShardingPlan
 from kogtune.tuner.executor import LocalExecutor
 from kogtune.tuner.search import config_key
 from kogtune.tuner.trial import TrialRunner
+from tests.kernels.builds import BUILDS
 from tests.support import failing_trials, trial_runners
 from tests.support.daemons import ended
+from tests.support.markers import slow_case
 
 
 def test_tune_then_lookup_generate_and_bench(model, device, kogtune, kogtune_json):
@@ -86,10 +85,13 @@ def test_the_budget_ends_the_search_and_the_confirmation_is_announced(model, kog
     assert "outside --budget" in result.stderr
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_search_keeps_its_trials_leaves_no_worker_and_resumes(model, kogtune_json, stop):
-    arguments = "tune", model("llama3"), "--device", "cpu"
-    key = resolve(Options(model("llama3"), "cpu")).key(48)
+@pytest.mark.parametrize(
+    ("name", "stop"),
+    [("llama2", signal.SIGINT), slow_case("llama3", signal.SIGINT), slow_case("llama3", signal.SIGKILL)],
+)
+def test_an_interrupted_search_keeps_its_trials_leaves_no_worker_and_resumes(model, kogtune_json, name, stop):
+    arguments = "tune", model(name), "--device", "cpu"
+    key = resolve(Options(model(name), "cpu")).key(48)
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "kogtune", *arguments], stderr=subprocess.PIPE, text=True
     ) as tuner:
@@ -133,16 +135,14 @@ def test_corruption_by_one_trial_does_not_affect_the_next(model, where, harm, ou
         assert [trial.outcome for trial in executor.try_batch([config | {"does": harm}, config])] == [outcome, "ok"]
 
 
-def test_a_config_that_does_not_compile_is_never_run(model):
-    spec = resolve(Options(model("tiny"), "cpu")).placement.spec
+def test_a_config_that_does_not_compile_is_never_run():
+    listed = BUILDS["hopper"]  # its tile_width is 2048, so the second config costs no extra build
 
     def build(config):
-        return HopperBuild(
-            ShardingPlan(spec.dims), "bf16", replace(default_config(spec.dims, 132), tile_width=config["tile_width"])
-        )
+        return replace(listed, config=replace(listed.config, tile_width=config["tile_width"]))
 
     with LocalExecutor(failing_trials.misbehaving, build, 8, 60, batch_size=2) as executor:
-        trials = list(executor.try_batch([{"does": "hang", "tile_width": 3000}, {"does": "work", "tile_width": 1024}]))
+        trials = list(executor.try_batch([{"does": "hang", "tile_width": 3000}, {"does": "work", "tile_width": 2048}]))
     assert [trial.outcome for trial in trials] == ["uncompilable", "ok"]
     assert "power of 2" in trials[0].detail
 

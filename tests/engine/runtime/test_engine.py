@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from kogtune import Engine, KogtuneError
+from kogtune.engine.loader.shapes import SHAPES
 from kogtune.engine.sampling.sampler import Sampler
 
 PROMPT = [7, 8, 9]
@@ -155,7 +156,8 @@ def test_bad_prompts(model, prompt, cause):
         Engine(model("llama2"), "cpu").generate(prompt)
 
 
-def test_a_shape_streams_text_and_says_that_it_is_random(kogtune, kogtune_json):
+def test_a_shape_streams_text_and_says_that_it_is_random(kogtune, kogtune_json, monkeypatch):
+    monkeypatch.setitem(SHAPES, "smollm2-135m", SHAPES["smollm2-135m"] | {"num_hidden_layers": 2})
     arguments = "generate", "shape:smollm2-135m", "héllo", "--max-tokens", 6, "--max-context", 64
     reply, printed = kogtune_json(*arguments), kogtune(*arguments)
     assert reply["random_weights"]

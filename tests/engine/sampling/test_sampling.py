@@ -18,6 +18,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from kogtune import Engine, KogtuneError
 from kogtune.engine.sampling.sampler import Sampler
 from tests.support import checkpoints
+from tests.support.markers import slow_case
 
 FILTERS = [
     {},
@@ -127,11 +128,12 @@ def test_the_kernels_choose_as_the_sampler_does(fixed_logits, loaded, backend, s
 @pytest.mark.parametrize(
     ("spread", "ranks", "changes", "cases"),
     [
-        ("flat", 1, {"programs": 3}, FILTERS[1:] + EDGES),
+        ("flat", 1, {"programs": 2}, [FILTERS[1], FILTERS[2], FILTERS[4]]),
+        slow_case("flat", 1, {"programs": 3}, FILTERS[1:] + EDGES),
         ("peaked", 2, {"programs": 1}, FILTERS[-1:]),
         ("level", 1, {"programs": 2, "protocol": "counter"}, FILTERS[-1:]),
     ],
-    ids=["ctas", "lanes", "ties"],
+    ids=["each-filter", "edges", "lanes", "ties"],
 )
 def test_the_interpreted_kernel_chooses_as_the_sampler_does(fixed_logits, loaded, spread, ranks, changes, cases):
     kernel = loaded(fixed_logits(spread, 601), "portable", ["cpu"] * ranks, tile_rows=128, **changes)
