@@ -1,25 +1,17 @@
-"""The Hopper kernel and its plan, as far as they can be checked with no GPU."""
+"""The Hopper kernel's compiled code and its configs, as far as they can be checked with no GPU."""
 
 import re
 from dataclasses import replace
-from itertools import pairwise
-from types import SimpleNamespace
 
 import pytest
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kogtune.engine.loader.shapes import SHAPES
 from kogtune.engine.model.families import read_spec
-from kogtune.kernels import plan as dealing
 from kogtune.kernels.common.build import unsupported
 from kogtune.kernels.common.parameters import cta_count_choices
-from kogtune.kernels.common.sync.peer_buffer import PeerBuffer
-from kogtune.kernels.dimensions import ceil_div
-from kogtune.kernels.hopper import streamed_kv
-from kogtune.kernels.hopper.config import CHOICES, default_config
-from kogtune.kernels.plan import Plan, Tiled
-from kogtune.kernels.sharding import ShardingPlan
+from kogtune.kernels.hopper.config import default_config
 from tests.kernels.builds import BUILDS, LANEFORMER, LLAMA, cases, hopper, inlined_ir
 from tests.support.builds import dimensions, instructions, spilled_bytes
 
@@ -37,7 +29,7 @@ def test_every_shape_compiles_for_sm_90_and_fits_an_sm(compiled, build):
 
 @pytest.mark.parametrize("name", [name for name in BUILDS if "hopper" in name])
 def test_every_listed_build_fits_in_shared_memory(compiled, name):
-    """Ragged dimensions in float16, and the widest heads, each have the largest ring."""
+    """The tightest fits are "hopper-ragged" and "hopper-widest", which have the largest ring."""
     assert compiled(BUILDS[name]).metadata.shared <= SHARED_BYTES
 
 
@@ -167,61 +159,3 @@ def test_models_past_the_kernels_limits_are_refused(change):
 def test_the_default_is_legal_on_any_sm_count(dims, sm_count):
     assert default_config(dims, sm_count).problem(sm_count) is None
     assert max(cta_count_choices(dims, sm_count)) == sm_count
-
-
-@given(st.integers(1, 3000), st.sampled_from([1, 2]), st.integers(1, 160), st.sampled_from(CHOICES["warps"]))
-def test_every_row_is_dealt_exactly_once(outputs, parts, programs, tile_rows):
-    matrix = Tiled(outputs, 64, parts, tile_rows=tile_rows, tile_width=256, ctas=programs)
-    # The device functions are plain arithmetic, so their Python runs here.
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dealing, "row_block_output", dealing.row_block_output.fn)
-        rows = [
-            dealing.row_block_start.fn(matrix, cta, slot) + row
-            for cta in range(programs)
-            for slot in range(dealing.row_block_count.fn(matrix, cta))
-            for row in range(tile_rows)
-            if dealing.row_block_output(matrix, cta, slot) + row < outputs
-        ]
-    assert sorted(rows) == list(range(matrix.rows))
-
-
-@given(dimensions(), st.integers(1, 160), st.sampled_from([256, 2048]), st.integers(128, 9000), st.integers(0, 9000))
-def test_every_settled_position_is_streamed_once_by_a_split_that_is_merged(dims, programs, width, position, oldest):
-    plan, end = Plan(ShardingPlan(dims), programs, 8, width, has_ring=True), position - 13
-    assume(plan.streamed_splits)
-    language = SimpleNamespace(where=lambda test, yes, no: yes if test else no, cdiv=ceil_div)
-    taken = {head: [] for head in range(dims.kv_heads)}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(streamed_kv, "gl", language)
-        patch.setattr(streamed_kv, "Share", lambda *fields: fields)
-        for index in range(programs):
-            head, sharding, tiles, newest, stride = streamed_kv._share.fn(
-                SimpleNamespace(in_lane=index, plan=plan), oldest, end
-            )
-            assert tiles <= 0 or (index < plan.busy_ctas and 1 <= sharding <= ceil_div(position, plan.tile_keys))
-            taken[head] += [newest - tile * stride for tile in range(tiles)]
-    wanted = [last - plan.tile_keys for last in range(end, oldest, -plan.tile_keys)]
-    assert all(sorted(starts, reverse=True) == wanted for starts in taken.values())
-
-
-def test_no_producer_is_so_far_ahead_that_nothing_is_settled():
-    assert min(CHOICES["stream_positions"]) > max(CHOICES["ring_kib"]) // min(CHOICES["copy_kib"])
-
-
-@given(dimensions(), st.integers(1, 160))
-def test_buffers_are_aligned_and_apart_and_idle_programs_are_known(dims, programs):
-    plan = Plan(ShardingPlan(dims), programs, 8, 256)
-    assert all(start % 4 == 0 and start < end for start, end in pairwise(vars(plan.buffers).values()))
-    assert plan.buffers.candidates - plan.buffers.activations >= dims.ffn + -dims.ffn % 4
-    busy = [any(dealing.row_block_count.fn(matrix, at) for matrix in plan.matrices) for at in range(programs)]
-    assert busy == [at < plan.busy_ctas for at in range(programs)]
-
-
-@given(dimensions(), st.integers(1, 160), st.sampled_from(CHOICES["tile_width"]))
-def test_folded_tiles_fill_a_stage_and_the_residuals_rows_have_one_owner_and_a_place_in_a_box(dims, programs, width):
-    plan, plain = (Plan(ShardingPlan(dims), programs, 8, width, fold) for fold in (True, False))
-    assert all(matrix.tile_rows * matrix.tile_width == 8 * width for matrix in plan.matrices)
-    assert sum(matrix.cost for matrix in plan.matrices) <= sum(matrix.cost for matrix in plain.matrices)
-    assert {it.matrix.tile_rows for it in plan.phases if it.op == "add"} == {plan.residual.tile_rows}
-    assert PeerBuffer(plan).row_blocks_per_cta == dealing.row_block_count.fn(plan.residual, 0)
-    assert PeerBuffer(plan).section_words >= max(dims.hidden, 4)

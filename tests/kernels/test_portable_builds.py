@@ -34,10 +34,10 @@ def check_fit(build, kernel):
 
 
 def check_no_poll_is_replicated(kernel):
-    """In the tensors that Triton polls, each thread must have words of its own."""
+    """Check that in every polled tensor, no two threads hold the same word."""
     ir = kernel.asm["ttgir"]
     polls = re.findall(r"(?:ld\.relaxed|kogtune_poll).*-> tensor<([\dx]+)xi32, (\S+?)>", ir)
-    assert len(polls) >= 14  # a first reading and a loop, for five matrices, attention and the election
+    assert len(polls) >= 14  # a first read and a retry loop for each of five GEMVs, attention and the grid argmax
     for shape, name in set(polls):
         layout = re.search(rf"^{name} = #ttg.blocked<(.*)>", ir, re.MULTILINE)[1]
         *spans, _order = ([int(size) for size in sizes.split(",")] for sizes in re.findall(r"\[(.*?)\]", layout))
