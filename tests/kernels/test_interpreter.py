@@ -113,14 +113,14 @@ def test_tags_wrap_round_and_the_context_is_split(model, interpreted, protocol, 
     Rule(model("mini-shallow"), random_ids(steps, 32)).check_logits(logits, start=steps - 6)
 
 
-@pytest.mark.parametrize("protocol", ["tagged", slow_case("counter")])
+@every_protocol
 def test_a_slow_cta_changes_no_bit(model, interpreted, monkeypatch, protocol):
     expected = check_logits(interpreted("mini-llama2", protocol=protocol), model("mini-llama2"), 2)
     monkeypatch.setattr(interpreter, "interpreter_entry", sabotage.one_slow_cta)
     assert torch.equal(check_logits(interpreted("mini-llama2", protocol=protocol), model("mini-llama2"), 2), expected)
 
 
-@pytest.mark.parametrize("protocol", ["tagged", slow_case("counter")])
+@every_protocol
 def test_a_slow_cta_breaks_the_logits_if_the_others_do_not_wait(model, interpreted, monkeypatch, protocol):
     monkeypatch.setattr(interpreter, "interpreter_entry", sabotage.one_slow_cta_and_no_wait)
     with pytest.raises(AssertionError):
