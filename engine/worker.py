@@ -13,7 +13,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from kogtune.engine.errors import KogtuneError, first_line
 
-_SET_UP_TIMEOUT_S = 1800  # a large model from a slow disk
+_SET_UP_TIMEOUT_S = 1800  # enough to load a large model from a slow disk
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -99,7 +99,7 @@ class _Child:
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
                 process_group=0,
-                env=os.environ | {"TRITON_INTERPRET": "0"},  # we start Triton's interpreter in our own way
+                env=os.environ | {"TRITON_INTERPRET": "0"},  # kernels/interpreter.py sets up the interpreter
             )
         self.connection.send(sys.path)
         self.connection.send(set_up)

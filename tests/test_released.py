@@ -60,7 +60,7 @@ def parsed(rows, column, *left_out):
 
 
 @pytest.mark.parametrize("is_written_to", [False, True])
-def test_the_store_reads_whole(release, db, is_written_to):
+def test_every_row_of_the_store_is_read(release, db, is_written_to):
     rows, store = plain(released.table_rows(db)), Store()
     if is_written_to:  # a write migrates the store
         store.check_writable()
@@ -97,7 +97,7 @@ def test_the_export_is_imported_whole_and_exported_again(release, db, kogtune_js
     assert lost(before, rows(tmp_path / "again.parquet")) == []
 
 
-def test_the_daemons_settings_notes_and_status_read_the_same(release):
+def test_the_daemons_settings_usage_reports_and_status_read_the_same(release):
     found = settings.load(str(release / "settings.toml"), [], {})
     assert lost(read(release / "meaning.json")["settings"], plain(found.model_dump())) == []
     folder = Store().folder

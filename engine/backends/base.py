@@ -20,7 +20,7 @@ class Backend(ABC, Generic[Config]):
     """Holds the weights and the KV cache, and runs one request at a time. The static methods need no loaded model."""
 
     name: ClassVar[str]
-    runs_ahead: ClassVar[bool] = False  # it keeps decoding whether or not the host has read the tokens
+    runs_ahead: ClassVar[bool] = False  # whether it keeps decoding before the host has read the tokens
     config_type: type[Config]
     config: Config  # the config in use, without buffer placement if that had to be turned off
     cache_epoch = 0  # goes up whenever a new config replaces the KV cache with an empty one

@@ -95,7 +95,7 @@ class MonokernelBackend(Backend[KernelConfig]):
             self._warn_of_coarse_clock("the rehearsal's link delay", placement.rehearsal.link_us * 1e3)
 
     def configure(self, config: KernelConfig, far: bool = False) -> None:
-        """With `far`, each CTA polls another chiplet's copy of the buffers, to measure what placement gains."""
+        """Use this config. With `far`, each CTA polls another chiplet's copy of the buffers, for benchmarks."""
         if problem := self.problem(config, self._placement):
             raise KogtuneError(problem)
         if (build := self.build(config, self._placement)) not in self._bound:

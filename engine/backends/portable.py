@@ -70,7 +70,7 @@ class PortableBackend(MonokernelBackend[PortableConfig]):
 
     @staticmethod
     def copied_bytes(spec: ModelSpec, device: Device) -> int:
-        """The interpreter needs a copy of the weights in shared memory, with the embedding and the head untied."""
+        """Count the interpreter's copy of the weights in shared host memory, with the embedding and head untied."""
         return 0 if device.is_gpu else replace(spec, tied=False).weight_bytes
 
     @staticmethod

@@ -31,7 +31,7 @@ class KVCache:
         device: torch.device,
         empty: Allocator | None,
     ) -> Self:
-        """`empty` allocates the keys and values, for a backend that needs a special kind of memory."""
+        """Allocate a cache. A backend that needs special memory for the keys and values passes its own `empty`."""
         shape = spec.dims.layers, spec.dims.kv_heads // sharding.ranks, capacity, spec.dims.head_dim
         keys, values = ((empty or _empty)(shape, dtype, device) for _ in "kv")
         angles = torch.arange(capacity, dtype=torch.float32, device=device)[:, None] * _frequencies(spec).to(device)

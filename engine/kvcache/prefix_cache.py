@@ -13,7 +13,7 @@ class PrefixCache:
     def match(self, prompt: Sequence[int], key: Hashable) -> int:
         """Count the prompt's cached tokens, and forget the cached tokens after them.
 
-        The prompt's last token never counts, as it is run again for its logits. Nothing is shared between keys.
+        The prompt's last token never counts, as it is run again for its logits. A new cache key matches nothing.
         """
         most = min(len(self._tokens), len(prompt) - 1) if key == self._key else 0
         first_difference = next(compress(count(), map(ne, self._tokens, prompt)), most)

@@ -74,7 +74,7 @@ SHAPES: dict[str, Config] = {
     "llama-3.2-1b": _llama3(32.0) | _sized(16, 2048, 8192, 32, 8, tied=True),
     "qwen3-1.7b": _QWEN3 | _sized(28, 2048, 6144, 16, 8, tied=True),
     "laneformer-2b": _LANEFORMER | _LANEFORMER_SIZES,
-    "laneformer-2b-blocking": _BLOCKING | _LANEFORMER_SIZES,  # an ordinary model, to show what the delay buys
+    "laneformer-2b-blocking": _BLOCKING | _LANEFORMER_SIZES,  # the same sizes with no delay, for comparison
     "llama-3.1-8b": _llama3(8.0) | _sized(32, 4096, 14336, 32, 8, tied=False),
     "qwen3-8b": _QWEN3 | _sized(36, 4096, 12288, 32, 8, tied=False),
     "qwen3-32b": _QWEN3 | _sized(64, 5120, 25600, 64, 8, tied=False),

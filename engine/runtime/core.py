@@ -65,7 +65,7 @@ def _finish_loading(target: Target) -> None:
 
 def _switch(scheduler: Scheduler, config: LiveConfig, folder: Path, tunings: Tunings) -> None:
     """Give the scheduler new tunings, and wait until they apply."""
-    # Loading a config may map the chiplets by timing, which a job of the daemon's would disturb.
+    # Loading a config may map the chiplets by timing, which a running daemon job would disturb.
     with loading(folder) if config.would_change(tunings) else nullcontext():
         scheduler.update_tunings(tunings).result()
     log.info("The store's tunings have changed, and apply from the next request.")

@@ -22,7 +22,7 @@ class Reply:
     token_ids: list[int]  # an end token is included, and has no text
     finish_reason: FinishReason
     config_source: Source
-    random_weights: bool  # the model is a shape, so the reply means nothing
+    random_weights: bool  # the model is a `shape:`, so the reply means nothing
     first_token_ms: float | None  # from the start of prefill, so without the time spent in the queue
     tokens_per_s: float | None  # from the first token to the last; None for fewer than two
     cached_tokens: int = 0  # prompt tokens that needed no prefill

@@ -30,7 +30,7 @@ class Request:
     prompt: list[int]
     sampler: Sampler
     is_chat: bool
-    context: int  # the length that it is expected to reach, which selects the config
+    context: int  # the expected length of the prompt and reply together, which selects the config
     cache_key: str | None = None  # only requests with the same key share cached tokens
 
 

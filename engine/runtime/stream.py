@@ -14,7 +14,7 @@ from kogtune.engine.runtime.scheduler import Token
 class Stream(Iterator[str]):
     """A reply's text, one piece for each token. A piece is empty while a character is incomplete.
 
-    The reply is generated in the background, and waits here until it is read. Closing or dropping the stream
+    The reply is generated in the background, and is buffered until it is read. Closing or dropping the stream
     cancels the rest.
     """
 

@@ -20,7 +20,7 @@ from urllib.parse import quote
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 _FIRST_ENGINE, _ENGINES = 16, 1 << 60  # each process with an engine locks one byte in this range
-_SALT = secrets.randbelow(_ENGINES)  # added to the pid: pids repeat across containers, and the salt across forks
+_SALT = secrets.randbelow(_ENGINES)  # added to the pid, since pids repeat across containers; forks share the salt
 _JOB_EXIT_TIMEOUT_S = 5
 _JOB_EXIT_POLL_S = 0.01
 

@@ -12,11 +12,11 @@ log = logging.getLogger("kogtune")
 
 
 class LiveConfig:
-    """Only the scheduler's thread may call `apply` and `update`, as they reconfigure the backend."""
+    """Tracks the backend's config. Only the scheduler's thread may call `apply` and `update`, which change it."""
 
     def __init__(self, backend: Backend[Any], tunings: Tunings) -> None:
         self._backend, self._tunings = backend, tunings
-        self._context = 1  # of the latest request
+        self._context = 1  # the latest request's context length
         self._failed: set[object] = set()  # configs that didn't load
         self.in_use = tunings.choose(self._context)
         backend.configure(self.in_use.config)

@@ -27,7 +27,7 @@ def decode_speed(times: Sequence[float]) -> float:
 
 
 class TokenTimes:
-    """When each token of a reply arrived from the backend, and how long it was waited for."""
+    """Records when each token of a reply arrived from the backend, and how long the host waited for it."""
 
     def __init__(self) -> None:
         self.started = time.perf_counter()
@@ -60,7 +60,10 @@ class _Timing:
 
 
 class UsageReporter:
-    """`busy` and `record` are cheap, and run on the scheduler's thread. `report` writes a file, on the watcher's."""
+    """Holds an engine's device locks, and collects its speeds for usage reports.
+
+    `busy` and `record` are cheap, and run on the scheduler's thread. `report` writes a file, on the watcher's thread.
+    """
 
     def __init__(self, target: Target, folder: Path) -> None:
         self._target, self._folder = target, folder
@@ -127,7 +130,7 @@ class UsageReporter:
         return any(locks.shows(LockKind.BUSY) for locks in self._locks)
 
     def _outside_cause(self) -> str | None:
-        """Return a reason for slowness that retuning wouldn't cure, if the devices show one."""
+        """Return a reason for slowness that retuning wouldn't fix, if the devices show one."""
         others = max((locks.engine_count() for locks in self._locks), default=0)
         for reading in map(conditions, self._target.placement.distinct_devices):
             if reading.throttled:

@@ -51,7 +51,7 @@ class Tunings:
         return Choice(backend.default_config(self.target.placement), match.source, match.reason)
 
     def _fastest(self, target: Target) -> Target:
-        """Return the backend and devices of a pinned tuning, or else of the fastest.
+        """Return the target with the backend and devices of a pinned tuning, or else of the fastest tuning.
 
         Speeds are compared only if they were measured on this hardware, on the whole model and at one context length.
         The shortest length with two such tunings decides.
@@ -76,7 +76,7 @@ class Tunings:
     def _placed(self, target: Target) -> Iterator[Target]:
         """Yield the target on each set of devices that is worth comparing.
 
-        With `devices="auto"`, those are each tuning's own devices, or else the first like them that hold the model.
+        With `devices="auto"`, those are each tuning's own devices, or else the first equal-sized group that fits.
         """
         by_uuid = {device.uuid: device for device in target.pool}
         for uuids in self._tuned_on if target.pool else ():

@@ -54,7 +54,7 @@ def write(folder: Path, report: UsageReport) -> None:
 
 
 def write_for_tuning(folder: Path, model: str, tuning: Tuning) -> None:
-    """Make the daemon keep a manually tuned model fresh, as if an engine had run it."""
+    """Write a usage report for a model that `kogtune tune` tuned, so that the daemon manages it too."""
     folder.mkdir(exist_ok=True)
     report = UsageReport(
         model=findable_name(model),

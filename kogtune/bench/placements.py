@@ -1,4 +1,4 @@
-"""Measures what a copy of the polled buffers near each chiplet gains over one shared copy, and over a far one."""
+"""Compares decode speed when CTAs poll one shared copy of the buffers, their own chiplet's copy, or another's."""
 
 from dataclasses import replace
 from statistics import median

@@ -63,7 +63,7 @@ def bench(
     if output is not None and not trace:
         raise click.UsageError("--output goes with --trace")
     trace_path = _checked_path(_TRACE_FILE if output is None else output, store) if trace else None
-    # Keep the daemon away for the whole run, because the engine is freed before the ceiling and the rest are timed.
+    # Block daemon jobs for the whole run, because the bandwidth and the baseline are timed after the engine is freed.
     with loading(store.folder):
         result = run(options, store, Workload(prompt_tokens, new_tokens), runs, baseline, placement, trace_path)
     if as_json:

@@ -27,7 +27,7 @@ _PROMPT_END_TOKENS = 8  # a tool parser sees this much of the prompt, which may 
 
 
 class AsyncEngine:
-    """Once the server runs, only the event loop may call `submit` and `abort_all`."""
+    """Wraps an `EngineCore`. Once the server runs, only the event loop may call `submit` and `abort_all`."""
 
     def __init__(self, core: EngineCore, name: str | None, queue_limit: int) -> None:
         """Warm the engine up, and raise unless it can make a token."""

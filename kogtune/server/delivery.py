@@ -19,7 +19,7 @@ _EVENTS_PER_WRITE = 256  # so that a client that is far behind can't hog the eve
 
 
 class Delivery(Response):
-    """Unlike a `StreamingResponse`, it sends its status only at the first token, so an early failure isn't a 200."""
+    """A response that sends its status only at the first token, so that an early failure isn't a 200."""
 
     def __init__(
         self,

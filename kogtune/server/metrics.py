@@ -36,7 +36,7 @@ class Metrics:
         self._tokens = {
             kind: Counter(f"kogtune_{kind}_tokens", meaning, registry=registry) for kind, meaning in _TOKENS.items()
         }
-        # Released dashboards read this one. Its sum counts cached tokens twice, as they are prompt tokens too.
+        # Kept for existing dashboards. Its sum counts cached tokens twice, as they are prompt tokens too.
         self._tokens_by_kind = Counter(
             "kogtune_tokens", "Deprecated: use kogtune_KIND_tokens_total.", ["kind"], registry=registry
         )

@@ -79,7 +79,7 @@ def _full_bandwidth_seeds(config: dict[str, Any], choices: Choices, plateau_kib:
 
 
 def _long_context_choices(placement: Placement, choices: Choices, default: Parameters, context: int) -> Choices:
-    """Return the choices of `stream_positions` and `split_positions` that the timed reply can tell apart.
+    """Return the choices of `stream_positions` and `split_positions` that make a difference to the timed reply.
 
     All values of `stream_positions` on the same side of the context decode the end of the reply in the same way, so at
     most one value from the other side is tried besides the default.

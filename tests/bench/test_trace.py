@@ -57,7 +57,7 @@ def test_bench_prints_the_breakdown_and_writes_a_track_for_each_cta(model, kogtu
     assert f"programs={len(check_tracks(tmp_path / 'linked.json'))} " in printed.stdout
 
 
-def test_figures_outlive_a_file_that_cannot_be_written(model, kogtune_json, tmp_path, monkeypatch):
+def test_the_breakdown_is_kept_if_the_trace_file_cannot_be_written(model, kogtune_json, tmp_path, monkeypatch):
     def full(*_, **__):
         raise OSError(28, "No space left on device")
 
@@ -68,7 +68,7 @@ def test_figures_outlive_a_file_that_cannot_be_written(model, kogtune_json, tmp_
     assert found["phases"]["all"]["computing_us"] > 0
 
 
-def test_the_speed_outlives_a_trace_that_fails(model, kogtune_json, tmp_path, monkeypatch):
+def test_the_speed_is_kept_if_the_trace_fails(model, kogtune_json, tmp_path, monkeypatch):
     def fail(*_):
         raise RuntimeError("out of memory")
 
@@ -79,7 +79,7 @@ def test_the_speed_outlives_a_trace_that_fails(model, kogtune_json, tmp_path, mo
     assert "out of memory" in found["trace"]["reason"]
 
 
-def test_the_others_are_seen_to_wait_for_a_slow_cta(model, loaded, monkeypatch):
+def test_the_trace_shows_the_other_ctas_waiting_for_a_slow_one(model, loaded, monkeypatch):
     monkeypatch.setattr(interpreter, "interpreter_entry", sabotage.one_slow_cta)
     kernel = loaded(model("mini-qwen3"), "portable", "cpu", programs=3, tile_rows=16)
     waits = Trace.of(kernel.trace([1, 2], 2), TWO_LAYERS, sees_memory=False).parts["peers"].sum((0, 2, 3))
@@ -93,7 +93,7 @@ def test_torch_has_no_kernel_to_trace(model, kogtune_json, tmp_path):
     assert not path.exists()
 
 
-def test_a_place_that_cannot_take_the_trace_is_refused_first(kogtune, db, tmp_path):
+def test_an_unwritable_trace_path_is_refused_first(kogtune, db, tmp_path):
     for path, cause in [(db, "the store"), (tmp_path, "can't write"), (tmp_path / "absent/trace", "can't write")]:
         assert cause in kogtune("bench", "shape:qwen3-32b", "--trace", "-o", path).stderr
     assert "goes with --trace" in kogtune("bench", "shape:qwen3-32b", "-o", tmp_path / "trace.json").stderr

@@ -1,6 +1,6 @@
 """What the daemon costs a host. Each benchmark uses a store of its own, and prints JSON.
 
-python -m tests.benchmarks.daemon take-back MODEL   # on a GPU: requests that arrive during a job, against others
+python -m tests.benchmarks.daemon take-back MODEL   # on a GPU: requests during a job, against those with no job
 python -m tests.benchmarks.daemon idle MODEL        # processor and memory with nothing to do, and while it waits
 python -m tests.benchmarks.daemon cycles MODEL      # memory and open files over 100,000 cycles
 """

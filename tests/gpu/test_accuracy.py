@@ -20,7 +20,7 @@ def vocab(name):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_logits_keep_the_rule_and_repeat_exactly(model, backend, name):
+def test_logits_meet_the_accuracy_rule_and_repeat_exactly(model, backend, name):
     ids = random_ids(LONG, vocab(name))
     engine, rule = Engine(model(name), backend=backend), Rule(model(name), ids, "cuda")
     logits = engine.logits(ids)
@@ -54,7 +54,7 @@ def test_the_kernel_chooses_as_torch_does_among_ids_past_16_bits(model, backend,
 
 
 def test_the_last_positions_of_a_128k_context(edited, backend):
-    """Too long for transformers in fp32, so the yardstick is the torch reference."""
+    """Too long for transformers in fp32, so the logits are compared with the torch reference's."""
     target = resolve(Options(edited("llama3", max_position_embeddings=131072), backend=backend))
     ids, (kernel, weights) = random_ids(131072, 512), target.load()
     kernel.configure(kernel.default_config(target.placement))

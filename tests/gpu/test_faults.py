@@ -73,7 +73,7 @@ def test_a_grid_that_cannot_be_resident_is_refused(model, loaded, backend, monke
     assert len(list(kernel.decode([1], Sampler(5)))) == 5
 
 
-def test_float32_falls_back_aloud(model, warnings):
+def test_float32_falls_back_with_a_warning(model, warnings):
     assert Engine(model("tiny"), dtype="float32").backend == "torch"
     assert "slower torch backend" in warnings()[0]
 

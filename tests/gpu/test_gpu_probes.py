@@ -1,4 +1,4 @@
-"""The probes on a card. They check what is found and that it is whole, and leave speeds to the benchmarks."""
+"""The probes on a real GPU. These tests check that the results are complete and plausible, and assert no speed."""
 
 from dataclasses import replace
 

@@ -21,7 +21,7 @@ SOAK = 10_240
 
 @pytest.fixture(params=["one card", "a card each"])
 def spread(request):
-    """`spread(count)` names a device for each rank."""
+    """`spread(count)` returns a device for each rank."""
 
     def devices(count):
         if request.param == "one card":

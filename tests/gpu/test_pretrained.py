@@ -38,7 +38,7 @@ def test_it_answers_a_question_and_stops(engine):
 def test_all_30_layers_keep_the_accuracy_rule_through_a_long_reply(engine, folder):
     assert engine._core.target.placement.spec.dims.layers == 30
     prompt = engine._core.target.tokenizer.encode_chat(STORY)
-    reply = engine.generate(STORY, 600, ignore_end=True).token_ids  # past split-KV and streamed KV
+    reply = engine.generate(STORY, 600, ignore_end=True).token_ids  # reaches split-KV and streamed KV
     rule = Rule(folder, prompt + reply, "cuda")
     rule.check_greedy(prompt, reply)
     rule.check_logits(engine.logits(prompt + reply))

@@ -15,9 +15,9 @@ FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 SECRET = "a private matter"
 
 
-@pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client warns that completions are deprecated
 def test_smollm2_from_the_command_line_to_a_signal(monkeypatch):
-    """One test, as the server takes long to start."""
+    """This is one long test, because the server is slow to start."""
     monkeypatch.setenv("KOGTUNE_API_KEY", "sesame")
     arguments = smollm2_folder(), "--name", "smol", "--dtype", "float32", "--max-context", 256, "--device", "cpu"
     with in_a_process(*arguments, stderr=subprocess.PIPE) as served:
@@ -82,8 +82,8 @@ def check_errors(client):
 
 
 # The calls are models' output as their makers publish it: in Qwen2.5's guide to function calling, and in Meta's
-# description of Llama 3.1's prompt format. Mistral's are Qwen's in its own format.
-# The templates only have the marks of each family's.
+# description of Llama 3.1's prompt format. The Mistral calls are Qwen's, rewritten in Mistral's format.
+# The templates are stand-ins, with only the markers that identify each family's format.
 QWEN_OUTPUT = """<tool_call>
 {"name": "get_current_temperature", "arguments": {"location": "San Francisco, CA, USA"}}
 </tool_call>

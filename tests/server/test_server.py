@@ -93,7 +93,7 @@ def test_any_json_is_a_request_or_a_refusal(served, kind, usual, data):
         assert 0 < len(request.prompt) < request.context <= served.engine.core.target.placement.max_context
 
 
-def test_what_changes_nothing_is_accepted_however_it_is_saved(served):
+def test_neutral_fields_are_accepted_in_any_encoding(served):
     expected = served.text(SHORT)
     body = SHORT | {
         "prompt": ["Hello"],
@@ -108,7 +108,7 @@ def test_what_changes_nothing_is_accepted_however_it_is_saved(served):
         assert served.ask(json.dumps(body).encode(encoding))[1]["choices"][0]["text"] == expected
 
 
-def test_what_chat_clients_send_unasked_changes_nothing(served):
+def test_fields_that_chat_clients_send_by_default_change_nothing(served):
     neutral = {"reasoning_effort": "none", "verbosity": "medium", "function_call": "none", "logprobs": False}
     neutral |= {"response_format": {"type": "text"}, "store": False, "modalities": ["text"], "tools": []}
     assert served.ask(HELLO | neutral, CHAT)[1]["choices"] == served.ask(HELLO, CHAT)[1]["choices"]
@@ -133,7 +133,7 @@ def test_nesting_has_a_limit(served, depth, status):
     assert status == 200 or "nested more than 128 deep" in answer["error"]["message"]
 
 
-def test_with_usage_asked_for_every_chunk_has_the_key(served):
+def test_with_include_usage_every_chunk_has_a_usage_key(served):
     *earlier, last = served.ask(SHORT | {"stream": True, "stream_options": {"include_usage": True}})[1]
     assert ({chunk["usage"] for chunk in earlier}, last["usage"]["completion_tokens"]) == ({None}, 3)
 
@@ -154,15 +154,15 @@ def test_a_stop_string_may_be_a_special_token(served, monkeypatch):
     assert (served.text(ENDLESS), served.text(ENDLESS | {"stop": "<|im_start|>"})) == ("onetwo", "one")
 
 
-def test_wrong_routes_answer_in_the_same_shape(served):
+def test_unknown_routes_get_an_error_in_openais_format(served):
     assert [served.ask(None, path)[0] for path in ("/v1/embeddings", CHAT, "/v1/models/other")] == [404, 405, 404]
     assert "/docs" in served.ask(None, "/docs")[1]["error"]["message"]
 
 
 def test_a_body_that_is_too_large_or_too_late_is_refused(served, monkeypatch):
-    with served.sending(b"", headers={"Content-Length": 10**12}) as connection:  # without waiting for it
+    with served.sending(b"", headers={"Content-Length": 10**12}) as connection:  # the body never comes
         assert connection.getresponse().status == 413
-    assert served.ask(iter([b" " * 100_000] * 20))[0] == 413  # of no stated length
+    assert served.ask(iter([b" " * 100_000] * 20))[0] == 413  # with no Content-Length
     monkeypatch.setattr(access, "UPLOAD_TIMEOUT_S", 0.05)
     assert served.ask(b"{", headers={"Content-Length": 10})[0] == 408
 
@@ -201,7 +201,7 @@ def test_a_client_that_leaves_stops_the_kernel(served, monkeypatch, stream):
     assert served.metric("kogtune_requests_total", outcome="cancelled") == before + 1
 
 
-def test_a_client_that_never_reads_holds_nobody_up_and_loses_nothing(served, monkeypatch):
+def test_a_client_that_never_reads_blocks_no_other_and_loses_nothing(served, monkeypatch):
     monkeypatch.setattr(served.engine, "name", "x" * 8000)  # every chunk has it, so the sockets' buffers fill
     script = Script(served, monkeypatch, "word " * 1500)
     with served.sending(ENDLESS | {"stream": True}) as slow_reader:
@@ -210,7 +210,7 @@ def test_a_client_that_never_reads_holds_nobody_up_and_loses_nothing(served, mon
         assert "".join(chunk["choices"][0]["text"] for chunk in chunks_of(slow_reader.getresponse())) == script.text
 
 
-def test_the_queue_is_bounded_and_in_order_and_a_leaver_frees_its_place(model, db, monkeypatch):
+def test_the_queue_is_bounded_and_in_order_and_a_disconnect_frees_a_place(model, db, monkeypatch):
     with in_a_thread(model("talker"), db, queue=2) as served, ThreadPoolExecutor(3) as pool:
         script = Script(served, monkeypatch, "fine", free=0)
 
@@ -234,7 +234,7 @@ def test_the_queue_is_bounded_and_in_order_and_a_leaver_frees_its_place(model, d
         assert served.metric("kogtune_tokens_total", kind="reply") == 6
 
 
-def test_health_tells_of_a_fault_until_the_engine_works_again(served, monkeypatch):
+def test_health_reports_a_fault_until_the_engine_works_again(served, monkeypatch):
     def fail(prompt, sampler, cached):
         yield from [5000] * (sampler.max_tokens > 3)
         raise RuntimeError("CUDA error: an illegal memory access")
@@ -266,7 +266,7 @@ def test_a_fault_counts_even_if_its_client_has_left(model, db, monkeypatch):
         until(lambda: served.ask(None, "/health")[0] == 503)
 
 
-def test_shutting_down_tells_the_running_and_the_waiting_why(model, db, monkeypatch, capfd):
+def test_a_shutdown_sends_an_error_to_running_and_queued_requests(model, db, monkeypatch, capfd):
     monkeypatch.setattr(running, "_GRACE_S", 0.05)
     with ThreadPoolExecutor(2) as pool:
         with in_a_thread(model("talker"), db) as served:
@@ -290,7 +290,7 @@ Backend.prefill = lambda self, ids, start: usual(self, [10**9 if token == 13 els
 
 
 @pytest.mark.gpu
-def test_health_tells_of_a_real_fault_on_the_gpu(model, tmp_path, monkeypatch):
+def test_health_reports_a_real_fault_on_the_gpu(model, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(POISONS_ITS_GPU)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     with in_a_process(model("tiny")) as served:
@@ -309,7 +309,7 @@ def test_another_cache_key_shares_nothing(served):
 
 
 @pytest.mark.parametrize("requests", [40, slow_case(160)])
-def test_in_a_crowd_each_good_request_gets_the_answer_that_it_would_alone(served, requests):
+def test_among_many_clients_each_good_request_gets_the_answer_that_it_would_alone(served, requests):
     prompts = [f"The same opening. {'and more ' * (number % 4)}{number}" for number in range(12)]
     bodies = [
         {"prompt": it, "max_tokens": 5, "temperature": at % 2, "top_k": 9, "seed": at} for at, it in enumerate(prompts)

@@ -1,4 +1,4 @@
-"""Real servers on loopback, and plain clients of them, for tests and benchmarks. It imports no torch."""
+"""Real servers on loopback and plain HTTP clients, for tests and benchmarks. This module doesn't import torch."""
 
 import http.client
 import json
@@ -127,7 +127,7 @@ class Script:
 
 
 class Crowd:
-    """32 clients at once. Some leave, and some send what is malformed or too large."""
+    """32 clients at once. Some disconnect, and some send malformed or oversized requests."""
 
     def __init__(self, served, bodies):
         self._served, self._bodies = served, bodies

@@ -31,14 +31,14 @@ def store_tuning(backend, tokens_per_s, context=160):
 
 
 @pytest.mark.parametrize("architecture", CARDS)
-def test_the_device_decides(plug_in, warnings, architecture):
+def test_the_device_decides_the_default_backend(plug_in, warnings, architecture):
     plug_in(CARDS[architecture])
     assert resolve(Options(MODEL)).backend.name == ("hopper" if architecture == "sm_90" else "portable")
     assert warnings() == []
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_107", "sm_110", "gfx1100"])
-def test_a_card_that_neither_kernel_runs_on_falls_back_aloud(plug_in, warnings, kogtune, architecture):
+def test_a_card_that_neither_kernel_runs_on_falls_back_with_a_warning(plug_in, warnings, kogtune, architecture):
     plug_in(card("A card", architecture, 40, 64))
     assert resolve(Options(MODEL)).backend.name == "torch"
     [warning] = warnings()
@@ -61,7 +61,7 @@ def test_a_monokernel_is_refused_across_several_amd_gpus(plug_in, warnings, refu
 
 
 @pytest.mark.parametrize("command", [("lookup", MODEL), ("lookup", MODEL, "--devices", "auto"), ("probe",)])
-def test_a_driver_that_is_too_old_is_named_with_its_cure(refused, monkeypatch, command):
+def test_a_driver_that_is_too_old_is_named_with_its_fix(refused, monkeypatch, command):
     def fail(*_):
         raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040). Please update it")
 
@@ -105,13 +105,13 @@ def test_a_cpu_gets_the_interpreter_only_by_name(edited, warnings):
     [
         ([("hopper", 1200), ("portable", 1000)], "hopper", "tuned"),
         ([("hopper", 1200), ("portable", 1300)], "portable", "tuned"),
-        ([("portable", 1300)], "hopper", "default"),  # nothing says that it beats the other
-        ([("hopper", 1200, 1000), ("portable", 1300, 64)], "hopper", "tuned"),  # not the same request
+        ([("portable", 1300)], "hopper", "default"),  # hopper has no tuning to compare it with
+        ([("hopper", 1200, 1000), ("portable", 1300, 64)], "hopper", "tuned"),  # timed at different contexts
         ([("hopper", 600, 8000), ("portable", 700, 8000)], "portable", "nearest"),
         ([("hopper", 600, 8000), ("portable", 700, 8000), ("hopper", 1200), ("portable", 1000)], "hopper", "tuned"),
     ],
 )
-def test_the_faster_of_two_like_tunings_wins_unless_a_backend_is_named(plug_in, kogtune_json, tunings, backend, source):
+def test_the_faster_comparable_tuning_wins_unless_a_backend_is_named(plug_in, kogtune_json, tunings, backend, source):
     plug_in(CARDS["sm_90"])
     for tuning in tunings:
         store_tuning(*tuning)

@@ -11,7 +11,7 @@ from tests.support.rules import rule_for
 
 
 @pytest.mark.parametrize("name", ["llama3", "mistral", "lanes-mini-early"])
-def test_every_turn_of_a_conversation_keeps_the_rule(model, device, name):
+def test_every_turn_of_a_conversation_meets_the_accuracy_rule(model, device, name):
     engine, said = Engine(model(name), device), []
     for turn, (new, kept) in enumerate([(70, 0), (1, 76), (40, 83), (5, 50), (0, 20)]):
         prompt = said[:kept] + random_ids(new, 32, turn)

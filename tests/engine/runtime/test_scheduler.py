@@ -20,7 +20,7 @@ FAILS = 13  # a launch whose prompt ends in this token raises
 
 
 def next_token(context):
-    """Depend on every token and its position, so that a wrong cache changes the reply."""
+    """Return a token that depends on every cached token and its position, so that a wrong cache changes the reply."""
     return hash(tuple(context)) % 3
 
 
@@ -32,7 +32,7 @@ def reply_alone(prompt, count):
 
 
 class FakeBackend:
-    """Its KV cache holds the tokens themselves. Like a real one, it spoils whatever follows the last write."""
+    """A backend whose KV cache holds the tokens themselves. As in a real one, a write invalidates later positions."""
 
     def __init__(self):
         self.cache, self.cache_epoch, self.prefilled, self.launches, self.is_launched = [], 0, 0, [], False
@@ -153,7 +153,7 @@ PLANS = st.fixed_dictionaries(
 
 
 @given(st.lists(st.tuples(PLANS, st.booleans()), max_size=10))
-def test_whatever_is_aborted_or_fails_the_rest_run_in_order_and_get_the_reply_they_would_alone(plans):
+def test_aborts_and_failures_change_neither_the_order_nor_the_replies_of_other_requests(plans):
     harness = Harness()
     with harness.held():
         jobs = [(harness.submit(**plan), plan, leaves) for plan, leaves in plans]
@@ -201,7 +201,7 @@ def test_a_reply_is_one_launch_and_is_reported(harness):
     ],
     ids=["logits", "warm-up", "failure", "another key", "a new cache"],
 )
-def test_nothing_is_reused_after_the_cache_is_spoiled(harness, spoil):
+def test_nothing_is_reused_after_the_cache_is_invalidated(harness, spoil):
     assert [harness.cached_tokens([1, 2, 3, 4]) for _ in range(2)] == [0, 3]
     spoil(harness)
     assert harness.cached_tokens([1, 2, 3, 4]) == 0

@@ -70,7 +70,7 @@ def test_omp_num_threads_caps_the_default_and_a_tuning(stored, lookup, monkeypat
     assert lookup()["config"]["threads"] == 2
 
 
-def test_this_hardware_is_nearer_than_this_kernel(stored, lookup):
+def test_lookup_prefers_the_same_hardware_to_the_same_kernel_version(stored, lookup):
     stored(kernel="older")
     stored(CONFIG | {"compute_dtype": "bfloat16"}, hardware="other")
     assert lookup()["config"] == CONFIG

@@ -50,7 +50,7 @@ def samples(count):
     return found if len(found) >= count else None
 
 
-def test_a_quiet_engine_takes_up_a_new_config_by_itself(model, device):
+def test_an_idle_engine_switches_to_a_new_config_by_itself(model, device):
     engine, target = Engine(model("llama2"), device), resolve(Options(model("llama2"), device))
     config = CONFIG if device == "cpu" else asdict(replace(engine._core.backend.config, backoff_ns=128, copies=2))
     Store().add_tuning(Tuning(target.key(48), config, 48, 2.0, 1.0, None))
@@ -161,7 +161,7 @@ def test_an_engine_serves_where_it_can_write_no_report(model, promote):
     eventually(lambda: engine.generate([1], 8).config_source == "tuned")
 
 
-def test_usage_reports_are_bounded_and_damaged_or_old_ones_count_as_none(model):
+def test_usage_reports_are_bounded_and_damaged_or_old_ones_are_ignored(model):
     engine, folder = Engine(model("tiny"), "cpu"), Store().folder
     for _ in range(40):
         engine.generate([1], 8, ignore_end=True)
