@@ -111,4 +111,9 @@ class Engine:
 
     def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
         """Return `[len(token_ids), vocab]` logits in fp32 on the CPU, each position computed by the decode path."""
-        return self._core.scheduler.logits(checked_ids(self._core.target, token_ids)).result()
+        pending = self._core.scheduler.logits(checked_ids(self._core.target, token_ids))
+        try:
+            return pending.result()
+        finally:
+            if not pending.done():  # the wait was interrupted, as by Ctrl-C
+                self._core.scheduler.abort(pending)

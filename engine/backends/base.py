@@ -7,6 +7,7 @@ from typing import ClassVar, Generic, TypeVar
 from torch import Tensor
 
 from kogtune.db.records import Parameters
+from kogtune.engine.errors import KogtuneError
 from kogtune.engine.model.spec import DType, ModelSpec
 from kogtune.engine.model.weights import Weights
 from kogtune.engine.parallel.placement import Placement
@@ -23,6 +24,7 @@ class Backend(ABC, Generic[Config]):
     runs_ahead: ClassVar[bool] = False  # whether it keeps decoding before the host has read the tokens
     config_type: type[Config]
     config: Config  # the config in use, without buffer placement if that had to be turned off
+    is_abandoned = False  # set by `abandon`; all work raises until the owner resets it
     cache_epoch = 0  # goes up whenever a new config replaces the KV cache with an empty one
     mapping_ms = 0.0  # time spent so far on mapping memory pages to chiplets
 
@@ -99,7 +101,12 @@ class Backend(ABC, Generic[Config]):
         """Do the one-time work of the first prefill of each length. This overwrites the KV cache."""
 
     def abandon(self) -> None:
-        """Stop the work under way as soon as possible, and make it raise. Another thread calls this at shutdown."""
+        """Make the work under way stop at its next step, and raise. Any thread may call this."""
+        self.is_abandoned = True
+
+    def _raise_if_abandoned(self) -> None:
+        if self.is_abandoned:
+            raise KogtuneError("the work was abandoned")
 
     @abstractmethod
     def logits(self, token_ids: Sequence[int], prefilled: int = 0) -> Tensor:

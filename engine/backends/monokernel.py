@@ -123,6 +123,7 @@ class MonokernelBackend(Backend[KernelConfig]):
                 return
 
     def abandon(self) -> None:
+        super().abandon()
         self._cancel.numpy()[0] = 1
 
     def logits(self, token_ids: Sequence[int], prefilled: int = 0) -> Tensor:
@@ -175,6 +176,7 @@ class MonokernelBackend(Backend[KernelConfig]):
         """Launch, yield each token as it appears in host memory, and return the last once every launch has ended."""
         launcher, chosen, cancel = self._launcher, self._chosen.numpy(), self._cancel.numpy()
         chosen[: sampler.max_tokens], cancel[0] = _PENDING, 0
+        self._raise_if_abandoned()  # after `cancel` is cleared, so that no call to `abandon` is missed
         arguments = []
         each_rank = zip(self._ranks, self._bound[self._build], self._in_use, records, self._peers(), strict=True)
         for rank, bound, workspace, kept, peers in each_rank:
@@ -185,10 +187,11 @@ class MonokernelBackend(Backend[KernelConfig]):
             launcher.start(build, arguments, self._timeout_ms)
             for step in range(sampler.max_tokens):
                 while chosen[step] == _PENDING and not launcher.has_ended():
-                    if cancel[0]:  # `abandon` was called
+                    if self.is_abandoned:
                         launcher.interrupt()
                     time.sleep(_POLL_S)
                 if (token := int(chosen[step])) == _PENDING:
+                    self._raise_if_abandoned()
                     raise self._gave_up()
                 yield token
                 if token in sampler.end_tokens:

@@ -62,7 +62,7 @@ class TorchBackend(Backend[TorchConfig]):
         return config.compute_dtype
 
     def __init__(self, placement: Placement, weights: Sequence[Weights]) -> None:
-        self._placement, self._is_abandoned = placement, False
+        self._placement = placement
         self.config = self.default_config(placement)
         self._model = self._in_dtype(weights, weights[0].embedding.dtype)
 
@@ -88,16 +88,12 @@ class TorchBackend(Backend[TorchConfig]):
             if token in sampler.end_tokens:
                 return
 
-    def abandon(self) -> None:
-        self._is_abandoned = True
-
     def logits(self, token_ids: Sequence[int], prefilled: int = 0) -> Tensor:
         self.prefill(token_ids[:prefilled])
         return torch.stack([self._step(token_ids[at], at).cpu() for at in range(prefilled, len(token_ids))])
 
     def _step(self, token: int, position: int) -> Tensor:
-        if self._is_abandoned:
-            raise KogtuneError("the engine has shut down")
+        self._raise_if_abandoned()
         with using_threads(self.config.threads):
             return self._model.logits(self._model.forward([token], position))[0]
 

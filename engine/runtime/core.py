@@ -16,6 +16,7 @@ from kogtune.engine.tuning.live_config import LiveConfig
 from kogtune.engine.tuning.reporter import UsageReporter
 from kogtune.engine.tuning.selection import Tunings
 from kogtune.engine.tuning.watcher import TuningWatcher
+from kogtune.probes.cpu import using_threads
 
 log = logging.getLogger("kogtune")
 
@@ -31,8 +32,10 @@ class EngineCore:
         tunings = Tunings(target, store)
         _log_fallbacks(tunings, store)
         self.target = tunings.target
-        self.backend, _ = self.target.load()
-        self.config = LiveConfig(self.backend, tunings)
+        # On a CPU, start no OpenMP pool on this thread. A second pool slows the scheduler's decoding.
+        with nullcontext() if self.target.placement.device.is_gpu else using_threads(1):
+            self.backend, _ = self.target.load()
+            self.config = LiveConfig(self.backend, tunings)
         _finish_loading(self.target)
         reporter = UsageReporter(self.target, store.folder)
         self.scheduler = Scheduler(self.backend, self.config, reporter)
@@ -72,5 +75,5 @@ def _switch(scheduler: Scheduler, config: LiveConfig, folder: Path, tunings: Tun
 
 
 def _stop(scheduler: Scheduler, watcher: TuningWatcher) -> None:
-    scheduler.close()
+    scheduler.close(wait=not watcher.is_current_thread)  # the watcher may be holding the scheduler's lock
     watcher.stop()  # second, so that its last usage report includes the last request

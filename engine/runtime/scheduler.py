@@ -3,8 +3,10 @@
 Requests run one at a time, first come, first served. Any thread may call the public methods.
 """
 
+import os
 import threading
 import time
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent import futures
@@ -12,6 +14,7 @@ from concurrent.futures import Future
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -45,17 +48,25 @@ class _Job:
     request: Request | None = None
     future: Future[Any] = field(default_factory=Future)
 
+    @property
+    def key(self) -> object:
+        """What `abort` knows the job by."""
+        return self.request or self.future
+
 
 class Scheduler:
     def __init__(self, backend: Backend[Any], config: LiveConfig, reporter: UsageReporter) -> None:
         self._backend, self._config, self._reporter = backend, config, reporter
         self._prefix_cache = PrefixCache()
-        self._thread: threading.Thread | None = None
-        self._changed = threading.Condition()  # guards changes to the four fields below
+        self._thread: threading.Thread | None = None  # started by the first job
+        # Garbage collection can call `abort` or `close` on any thread at any point, so these two are reentrant.
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        self._lock = threading.RLock()  # guards changes to the four fields below
         self._waiting: OrderedDict[object, _Job] = OrderedDict()
         self._running: _Job | None = None
         self._is_aborted = False  # whether the running job should stop
         self._is_closed = False
+        _schedulers.add(self)
 
     def submit(self, request: Request, on_token: Callable[[Token], object]) -> Future[RunInfo]:
         """Queue a request. The future completes after its last token, once its kernel has ended.
@@ -64,16 +75,17 @@ class Scheduler:
         """
         return self._enqueue(_Job(partial(self._generate, request, on_token), request))
 
-    def abort(self, request: Request, wait: bool = False) -> None:
-        """Cancel a queued request's future, or stop a running request at its next token or chunk of prefill.
+    def abort(self, key: Request | Future[Any], wait: bool = False) -> None:
+        """Stop a request, or the job of a future that `logits` returned. With `wait`, block until its kernel has ended.
 
-        With `wait`, return only once the request's kernel has ended.
+        If it is still queued, its future is cancelled. A running request stops at its next token or chunk of prefill.
         """
-        with self._changed:
-            queued = self._waiting.pop(request, None)
-            running = self._running if self._running and self._running.request is request else None
-            if running:
+        with self._lock:
+            queued = self._waiting.pop(key, None)
+            if running := self._running if self._running and self._running.key is key else None:
                 self._is_aborted = True
+                if not running.request:  # it doesn't return to the scheduler between steps
+                    self._backend.abandon()
         if queued:
             queued.future.cancel()
         elif running and wait and self._other_thread():
@@ -91,36 +103,44 @@ class Scheduler:
         """Switch to new tunings as soon as the running request ends, ahead of the queue."""
         return self._enqueue(_Job(partial(self._update_tunings, tunings)), is_urgent=True)
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
         """Cancel the queue, stop the running job, and end the thread."""
-        with self._changed:
+        with self._lock:
             self._is_closed = self._is_aborted = True
             queued, self._waiting = self._waiting, OrderedDict()
-            if self._running:
-                self._backend.abandon()
-            self._changed.notify_all()
+            self._backend.abandon()
+        self._wakeups.put(None)
         for job in queued.values():
             job.future.cancel()
-        if thread := self._other_thread():
+        if wait and (thread := self._other_thread()):
             thread.join()
 
     def _enqueue(self, job: _Job, is_urgent: bool = False) -> Future[Any]:
-        with self._changed:
+        with self._lock:
             if self._is_closed:
                 raise KogtuneError("the engine has shut down")
-            key = job.request or job.future
-            self._waiting[key] = job
-            self._waiting.move_to_end(key, last=not is_urgent)
-            if not (self._thread and self._thread.is_alive()):  # this is the first job, or the process has forked
+            self._waiting[job.key] = job
+            self._waiting.move_to_end(job.key, last=not is_urgent)
+            if not self._thread:
                 self._thread = threading.Thread(target=self._loop, name="kogtune-scheduler", daemon=True)
                 self._thread.start()
-            self._changed.notify_all()
+        self._wakeups.put(None)
         return job.future
+
+    def _reset_after_fork(self) -> None:
+        """Fail the parent's jobs in a forked child, which has no scheduler thread until it submits its own."""
+        jobs = [*filter(None, [self._running]), *self._waiting.values()]
+        self._thread, self._running, self._waiting = None, None, OrderedDict()
+        self._lock, self._wakeups = threading.RLock(), SimpleQueue()
+        self._prefix_cache.clear()
+        for job in jobs:
+            if not job.future.done():
+                job.future.set_exception(KogtuneError("this reply began before a fork; read it in the parent process"))
 
     def _other_thread(self) -> threading.Thread | None:
         """Return the scheduler's thread if the caller can wait for it. A finalizer may run on any thread."""
         thread = self._thread
-        return thread if thread and thread.is_alive() and thread is not threading.current_thread() else None
+        return thread if thread is not threading.current_thread() else None
 
     # Everything below runs on the scheduler's thread.
 
@@ -135,15 +155,15 @@ class Scheduler:
 
     def _next_job(self) -> _Job | None:
         """Wait for a job and mark it as running. Return None once the scheduler is closed."""
-        with self._changed:
-            self._running = None
-            while not self._is_closed:
-                self._is_aborted = False
-                with suppress(KeyError):
-                    _, self._running = self._waiting.popitem(last=False)
-                    return self._running
-                self._changed.wait()
-            return None
+        self._running = None
+        while True:
+            self._wakeups.get()
+            with self._lock, suppress(KeyError):  # the queue is empty if the job that woke us was aborted
+                if self._is_closed:
+                    return None
+                self._is_aborted = self._backend.is_abandoned = False
+                _, self._running = self._waiting.popitem(last=False)
+                return self._running
 
     def _generate(self, request: Request, on_token: Callable[[Token], object]) -> RunInfo:
         with self._reporter.busy():
@@ -188,3 +208,12 @@ class Scheduler:
     def _update_tunings(self, tunings: Tunings) -> None:
         with self._reporter.busy() if self._config.would_change(tunings) else nullcontext():
             self._config.update(tunings)
+
+
+def _reset_all_after_fork() -> None:
+    for scheduler in _schedulers:
+        scheduler._reset_after_fork()
+
+
+_schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_reset_all_after_fork)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Self
 
@@ -41,8 +42,8 @@ class Stream(Iterator[str]):
             if token is not None:
                 return self._builder.push(token)
             self._is_closed = True
-            if not self._run.cancelled():
-                self._run.result()  # raises if the request failed
+            if not self._run.cancelled() and self._run.exception():
+                raise self._take_error()
             raise StopIteration
 
     def reply(self) -> Reply:
@@ -63,6 +64,13 @@ class Stream(Iterator[str]):
 
     def __del__(self) -> None:
         self.close()
+
+    def _take_error(self) -> BaseException:
+        """Remove the request's error. Kept here, its traceback would form a cycle that holds the GPU's memory."""
+        error, self._run = self._run.exception(), Future()
+        self._run.cancel()
+        assert error
+        return error
 
     def _abort(self, wait: bool) -> None:
         if not self._is_closed:

@@ -43,7 +43,7 @@ class TokenTimes:
             asked = time.perf_counter()
 
     def backend_speed(self, runs_ahead: bool) -> float | None:
-        """Return tokens/s without the host's work between tokens, or None if the backend's own speed can't be told."""
+        """Return tokens/s without the scheduler's work between tokens, or None if that can't be separated."""
         if len(self.arrivals) < _LEAST_TOKENS:
             return None
         if not runs_ahead:

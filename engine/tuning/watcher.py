@@ -38,11 +38,15 @@ class TuningWatcher:
         self._thread = threading.Thread(target=self._run, name="kogtune-watcher", daemon=True)
         self._thread.start()
 
+    @property
+    def is_current_thread(self) -> bool:
+        return self._thread is threading.current_thread()
+
     def stop(self) -> None:
         self._stopping.set()
         if compilers := self._compilers:
             compilers.close()
-        if self._thread is not threading.current_thread():
+        if not self.is_current_thread:
             self._thread.join(_EXIT_TIMEOUT_S)
 
     def _run(self) -> None:

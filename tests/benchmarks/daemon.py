@@ -96,14 +96,14 @@ def idle(folder, model):
     holds = (
         "import torch; torch.zeros(1, device='cuda') if torch.cuda.is_available() else 0; print(flush=True); input()"
     )
-    with subprocess.Popen([sys.executable, "-c", holds], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as stranger:
-        stranger.stdout.readline()
+    with subprocess.Popen([sys.executable, "-c", holds], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
         host = DeviceLocks(Store().folder)
         if not gpu_processes():
             host.show(LockKind.BUSY)
         with daemon("--config", always_due(folder, model)) as running:
             found["waiting"] = cost(running, "waiting")
-        stranger.kill()
+        other.kill()
     return found
 
 

@@ -219,11 +219,11 @@ def test_a_mig_slice_has_its_boards_attachment_and_links(visible, nvml):
 def test_readings_that_a_virtual_machine_hides_are_unknown(visible, nvml):
     nvml.nvlinks = {board: [SWITCH] * 18 for board in (1, 2)}
     nvml.unsupported = {"nvmlDeviceGetNvLinkState", "nvmlDeviceGetNumaNodeId"}
-    one, two, stranger = visible(1, 2, "unknown")
+    one, two, other_process = visible(1, 2, "unknown")
     assert (identity.wiring(one, two), identity.attachment(one)) == (
         Wiring("NVLink", None, True),
         Attachment(None, "gen 5 x16"),
     )
-    assert (identity.wiring(one, stranger), identity.attachment(stranger)) == (Wiring(), Attachment())
+    assert (identity.wiring(one, other_process), identity.attachment(other_process)) == (Wiring(), Attachment())
     nvml.unsupported = {f"nvml{name}" for name in vars(Nvml)} - {"nvmlDeviceGetHandleByUUID"}
     assert (identity.wiring(one, two), identity.attachment(one)) == (Wiring(), Attachment())

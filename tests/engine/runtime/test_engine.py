@@ -1,10 +1,13 @@
 """What callers can rely on, on every backend."""
 
+import gc
 import json
 import multiprocessing
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -12,6 +15,8 @@ import torch
 
 from kogtune import Engine, KogtuneError
 from kogtune.engine.loader.shapes import SHAPES
+from kogtune.engine.runtime.request import make_request
+from kogtune.engine.sampling.params import SamplingParams
 from kogtune.engine.sampling.sampler import Sampler
 
 PROMPT = [7, 8, 9]
@@ -91,7 +96,10 @@ def test_a_stream_outlives_its_engine(model):
     assert len(list(Engine(model("tiny"), "cpu").stream(PROMPT, 20, ignore_end=True))) == 20
 
 
-def test_ctrl_c_cancels_a_reply_without_waiting_for_its_step(model, monkeypatch):
+@pytest.mark.parametrize(
+    "call", [lambda it: it.generate(PROMPT, 50), lambda it: it.logits([1] * 50)], ids=["reply", "logits"]
+)
+def test_ctrl_c_cancels_the_work_without_waiting_for_its_step(model, monkeypatch, call):
     engine, is_handled = Engine(model("tiny"), "cpu"), threading.Event()
     expected, step, steps = engine.generate(PROMPT, 5).token_ids, engine._core.backend._step, []
 
@@ -108,20 +116,42 @@ def test_ctrl_c_cancels_a_reply_without_waiting_for_its_step(model, monkeypatch)
     signal.signal(signal.SIGUSR1, interrupt)
     monkeypatch.setattr(engine._core.backend, "_step", slow_step)
     with pytest.raises(KeyboardInterrupt):
-        engine.generate(PROMPT, 50)
+        call(engine)
     is_handled.set()
     assert (engine.generate(PROMPT, 5).token_ids, len(steps)) == (expected, 1 + 5)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_an_engine_on_a_cpu_works_in_a_forked_child(model):
-    engine, fork = Engine(model("tiny"), "cpu"), multiprocessing.get_context("fork")
+def test_a_forked_child_can_use_a_cpu_engine_but_not_its_open_streams(model):
+    engine, fork, has_forked = Engine(model("tiny"), "cpu"), multiprocessing.get_context("fork"), threading.Event()
     expected, (ours, theirs) = engine.generate(PROMPT, 5).token_ids, fork.Pipe()
-    child = fork.Process(target=lambda: theirs.send(engine.generate(PROMPT, 5).token_ids), daemon=True)
-    child.start()
+    blocker, is_blocked = make_request(engine._core.target, [1], 1, SamplingParams()), threading.Event()
+    engine._core.scheduler.submit(blocker, lambda _: (is_blocked.set(), has_forked.wait(60)))
+    assert is_blocked.wait(60)
+    stream = engine.stream(PROMPT, 5)
+
+    def in_child():
+        with pytest.raises(KogtuneError, match="before a fork"):
+            stream.reply()
+        theirs.send(engine.generate(PROMPT, 5).token_ids)
+
+    (child := fork.Process(target=in_child, daemon=True)).start()
+    has_forked.set()
     assert ours.poll(60)
-    assert ours.recv() == expected
+    assert ours.recv() == stream.reply().token_ids == expected
     child.join()
+
+
+def test_an_engine_is_freed_without_a_collection_even_after_a_failed_request(model, request):
+    engine = Engine(model("tiny"), "cpu")
+    backend = weakref.ref(engine._core.backend)
+    backend()._step = lambda *_: 1 / 0
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    with suppress(ZeroDivisionError):
+        pytest.fail(engine.generate(PROMPT).text)
+    del engine
+    assert backend() is None
 
 
 def test_an_engine_made_in_inference_mode_works_outside_it(engine, model, device):

@@ -36,11 +36,11 @@ class FakeBackend:
 
     def __init__(self):
         self.cache, self.cache_epoch, self.prefilled, self.launches, self.is_launched = [], 0, 0, [], False
-        self.before_prefill = lambda: None
+        self.before_work = lambda: None
         self.abandoned = threading.Event()
 
     def prefill(self, token_ids, start):
-        self.before_prefill()
+        self.before_work()
         assert start <= len(self.cache)
         self.cache[start:] = token_ids
         self.prefilled += len(token_ids)
@@ -62,12 +62,16 @@ class FakeBackend:
 
     def logits(self, token_ids):
         self.cache = list(token_ids)
+        self.before_work()
+        if self.is_abandoned:
+            raise KogtuneError("the work was abandoned")
         return len(token_ids)
 
     def warm_up(self):
         self.cache = []
 
     def abandon(self):
+        self.is_abandoned = True
         self.abandoned.set()
 
 
@@ -211,7 +215,7 @@ def test_an_aborted_prefill_ends_after_its_chunk_and_keeps_it(harness, monkeypat
     monkeypatch.setattr(transformer, "PREFILL_CHUNK", 8)
     with harness.held():
         job = harness.submit(prompt := [5] * 40)
-        harness.backend.before_prefill = lambda: harness.scheduler.abort(job.request)
+        harness.backend.before_work = lambda: harness.scheduler.abort(job.request)
     job.run.result(TIMEOUT_S)
     assert (job.tokens, harness.cached_tokens(prompt)) == ([], 8)
 
@@ -230,6 +234,14 @@ def test_aborting_a_finished_request_leaves_the_running_one_alone(harness):
         harness.scheduler.abort(finished.request, wait=True)
     running.run.result(TIMEOUT_S)
     assert len(running.tokens) == 50
+
+
+def test_aborting_logits_abandons_the_backend_for_that_job_only(harness):
+    with harness.held():
+        pending = harness.scheduler.logits([1, 2])
+        harness.backend.before_work = lambda: harness.scheduler.abort(pending)
+    assert "abandoned" in str(pending.exception(TIMEOUT_S))
+    assert harness.scheduler.logits([1, 2, 3]).result(TIMEOUT_S) == 3
 
 
 def test_a_callback_that_raises_fails_only_its_own_request(harness):
