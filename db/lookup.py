@@ -44,6 +44,9 @@ def find(
         kernel = "" if pinned.key == key else ", and tuned for another version of the kernel"
         return Match("nearest" if kernel else "tuned", f"pinned by an operator{kernel}", pinned)
     best = min(usable, key=lambda tuning: _distance(tuning.key, key))
+    if best.origin == "shipped":  # an upgrade must not replace a host's own tuning with a shipped one
+        own = (it for it in usable if it.origin != "shipped" and it.key.without_kernel() == best.key.without_kernel())
+        best = next(own, best)
     if best.key != key:
         differences = (text for field, text in _DIFFERENCES.items() if getattr(best.key, field) != getattr(key, field))
         return Match("nearest", f"tuned for {' and '.join(differences)}", best)

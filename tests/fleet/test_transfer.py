@@ -243,6 +243,16 @@ def test_a_shipped_tuning_is_used_until_there_is_a_local_one(plug_in, kogtune_js
     assert kogtune_json("rollback", tuning.model_name, "--context", tuning.context)["config"] == tuning.config
 
 
+@pytest.mark.parametrize(("change", "is_kept"), [({"backoff_ns": 128}, True), ({"retired": 1}, False)])
+def test_a_local_tuning_of_an_older_kernel_beats_the_shipped_one_if_it_can_run(plug_in, kogtune_json, change, is_kept):
+    plug_in(device := recorded.probe("h100").device)
+    shipped = next(it for it in bundle.shipped_tunings() if it.key.hardware == device.hardware.key)
+    local = Tuning(replace(shipped.key, kernel="older"), shipped.config | change, shipped.context, 2.0, 1.0, None)
+    Store().add_tuning(local)
+    found = kogtune_json("lookup", shipped.model_name, "--context", shipped.context)
+    assert found["config"] == (local if is_kept else shipped).config
+
+
 @pytest.mark.slow  # a kernel change fails it until the tunings are timed again on a GPU, which CI doesn't have
 @pytest.mark.parametrize("card", ["h100", "h200"])
 def test_the_shipped_tunings_are_for_todays_kernels(plug_in, kogtune_json, card):

@@ -35,7 +35,8 @@ def test_the_engine_matches_the_sample_logits(model, device, ranks):
 def test_every_variant_is_exact_after_a_chunked_prefill_past_its_window(model, monkeypatch, variant, ranks):
     monkeypatch.setattr(transformer, "PREFILL_CHUNK", 32)
     folder, ids = model(f"lanes-eight-{variant}"), random_ids(75, 37)
-    logits = Engine(folder, dtype="float32", devices=["cpu"] * ranks)._core.backend.logits(ids, prefilled=70)
+    engine = Engine(folder, dtype="float32", devices=["cpu"] * ranks)
+    logits = engine._core.backend.logits(ids, prefilled=70)
     assert relative_error(logits, defined_logits(folder, ids, torch.float32)[70:]) < 2e-5
 
 
