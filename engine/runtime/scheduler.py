@@ -50,7 +50,7 @@ class _Job:
 
     @property
     def key(self) -> object:
-        """What `abort` knows the job by."""
+        """The argument to `abort` that stops this job."""
         return self.request or self.future
 
 
@@ -59,7 +59,7 @@ class Scheduler:
         self._backend, self._config, self._reporter = backend, config, reporter
         self._prefix_cache = PrefixCache()
         self._thread: threading.Thread | None = None  # started by the first job
-        # Garbage collection can call `abort` or `close` on any thread at any point, so these two are reentrant.
+        # Garbage collection can call `abort` or `close` on any thread at any point, so the next two must be reentrant.
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._lock = threading.RLock()  # guards changes to the four fields below
         self._waiting: OrderedDict[object, _Job] = OrderedDict()
@@ -84,7 +84,7 @@ class Scheduler:
             queued = self._waiting.pop(key, None)
             if running := self._running if self._running and self._running.key is key else None:
                 self._is_aborted = True
-                if not running.request:  # it doesn't return to the scheduler between steps
+                if not running.request:  # such a job is one call to the backend, which must stop it itself
                     self._backend.abandon()
         if queued:
             queued.future.cancel()
@@ -158,7 +158,7 @@ class Scheduler:
         self._running = None
         while True:
             self._wakeups.get()
-            with self._lock, suppress(KeyError):  # the queue is empty if the job that woke us was aborted
+            with self._lock, suppress(KeyError):  # the queue is empty if the job that sent this wakeup was aborted
                 if self._is_closed:
                     return None
                 self._is_aborted = self._backend.is_abandoned = False
