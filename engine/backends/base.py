@@ -2,29 +2,37 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
+from contextlib import closing
 from typing import ClassVar, Generic, TypeVar
 
 from torch import Tensor
 
 from kogtune.db.records import Parameters
+from kogtune.engine.backends.batch import BatchEntry, PageTables, StepOutput
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.model.spec import DType, ModelSpec
 from kogtune.engine.model.weights import Weights
 from kogtune.engine.parallel.placement import Placement
 from kogtune.engine.sampling.sampler import Sampler
+from kogtune.kernels.paging import pages_for
 from kogtune.probes.identity import Device
 
 Config = TypeVar("Config")
 
 
 class Backend(ABC, Generic[Config]):
-    """Holds the weights and the KV cache, and runs one request at a time. The static methods need no loaded model."""
+    """Holds the weights and the KV pool, and decodes batches. The static methods need no loaded model.
+
+    The caller owns the pool's pages. A method that is given no `pages` takes the first ones, whatever they hold.
+    """
 
     name: ClassVar[str]
     runs_ahead: ClassVar[bool] = False  # whether it keeps decoding before the host has read the tokens
     config_type: type[Config]
+    placement: Placement
     config: Config  # the config in use, without buffer placement if that had to be turned off
     is_abandoned = False  # set by `abandon`; all work raises until the owner resets it
+    is_paused = False  # set by `pause`; `run` takes only one step until the owner resets it
     cache_epoch = 0  # goes up whenever a new config replaces the KV cache with an empty one
     mapping_ms = 0.0  # time spent so far on mapping memory pages to chiplets
 
@@ -84,18 +92,46 @@ class Backend(ABC, Generic[Config]):
         """Use this config from the next request on, compiling it if need be."""
 
     @abstractmethod
-    def prefill(self, token_ids: Sequence[int], start: int = 0) -> None:
-        """Write these tokens' keys and values to the cache, from position `start`.
+    def prefill(self, token_ids: Sequence[int], start: int = 0, pages: PageTables | None = None) -> None:
+        """Write these tokens' keys and values to the pages, from position `start`.
 
-        The cache must hold every earlier position. Its entries after these tokens may be overwritten.
+        The pages must hold every earlier position. No other position of theirs is written.
         """
 
     @abstractmethod
-    def decode(self, prompt: Sequence[int], sampler: Sampler, cached: int = 0) -> Generator[int, None, None]:
-        """Yield the reply's tokens as they are made, including an end token. Closing the generator cancels the rest.
+    def replay(self, token_ids: Sequence[int], start: int, pages: PageTables) -> None:
+        """Like `prefill`, but write the same bits that decoding these tokens wrote. This is much slower."""
 
-        The cache must already hold the first `cached` tokens of the prompt, which are fewer than all of them.
+    @abstractmethod
+    def copy_page(self, source: int, target: int) -> None:
+        """Copy one page of the pool to another."""
+
+    @abstractmethod
+    def run(self, batch: Sequence[BatchEntry]) -> Generator[list[StepOutput], None, None]:
+        """Decode up to `max_batch` sequences together, and yield each step's tokens as they are made.
+
+        A sequence leaves after an end token or its `max_tokens`. The call ends when all have left, or earlier after
+        `pause`, but it takes at least one step. Closing the generator cancels the rest.
         """
+
+    def pause(self) -> None:
+        """Make `run` end within a step or two, without losing a token. Any thread may call this."""
+        self.is_paused = True
+
+    def decode(self, prompt: Sequence[int], sampler: Sampler, cached: int = 0) -> Generator[int, None, None]:
+        """Prefill one prompt in the first pages, of which `cached` tokens are there already, and yield its reply."""
+        pages = self.own_pages(len(prompt) - 1 + sampler.max_tokens)
+        self.prefill(prompt[cached:-1], cached, pages)
+        with closing(self.run([BatchEntry(pages, len(prompt) - 1, prompt[-1], sampler)])) as steps:
+            yield from (output.token for [output] in steps)
+
+    def own_pages(self, positions: int, sequence: int = 0) -> PageTables:
+        """Return pages for a caller that has the pool to itself, and decodes sequences of `positions` positions."""
+        tables, count = self.placement.cache_layout.tables, pages_for(positions)
+        first = 1 + sequence * tables * count
+        if first + tables * count > self.placement.pool_pages:
+            raise KogtuneError(f"the KV pool has no room for {sequence + 1} sequences of {positions:,} tokens")
+        return [range(first + table, first + tables * count, tables) for table in range(tables)]
 
     def warm_up(self) -> None:
         """Do the one-time work of the first prefill of each length. This overwrites the KV cache."""
@@ -109,5 +145,5 @@ class Backend(ABC, Generic[Config]):
             raise KogtuneError("the work was abandoned")
 
     @abstractmethod
-    def logits(self, token_ids: Sequence[int], prefilled: int = 0) -> Tensor:
+    def logits(self, token_ids: Sequence[int], prefilled: int = 0, pages: PageTables | None = None) -> Tensor:
         """Return fp32 logits on the CPU for each position from `prefilled` on, computed by the decode path."""

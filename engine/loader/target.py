@@ -42,6 +42,7 @@ from kogtune.engine.parallel.devices import (
 )
 from kogtune.engine.parallel.placement import Placement, Rehearsal
 from kogtune.engine.text.tokenizer import Tokenizer
+from kogtune.kernels.paging import MAX_BATCH
 from kogtune.probes.identity import Device, free_bytes
 
 log = logging.getLogger("kogtune")
@@ -60,6 +61,7 @@ class Options:
     rehearsal: Rehearsal | None = None
     layers: int | None = None  # if set, run a stand-in with this many layers and random weights
     prefer_cache: bool = False  # use a cached revision, without asking the Hub for a newer one
+    max_batch: int = 1
 
     @property
     def devices_are_open(self) -> bool:
@@ -137,6 +139,8 @@ def resolve(options: Options, check_memory: bool = True) -> Target:
     `devices="auto"`, the model goes on the fewest devices that can hold it.
     """
     name = os.fspath(options.model)
+    if type(options.max_batch) is not int or not 1 <= options.max_batch <= MAX_BATCH:
+        raise KogtuneError(f"max_batch must be a whole number from 1 to {MAX_BATCH}, not {options.max_batch!r}")
     if options.devices is None:
         devices: tuple[Device, ...] = (find_device(options.device),)
     elif options.device is not None or options.rehearsal:
@@ -190,7 +194,8 @@ def _place(
             free = min(free_bytes(device) // ranks for device, ranks in Counter(devices).items())
     except RuntimeError as error:  # a GPU that is full, or in another process's exclusive use
         raise KogtuneError(f"can't open {', '.join(it.address for it in devices)} ({first_line(error)})") from None
-    placement = Placement(spec, tuple(devices), _wanted_context(options.max_context, spec), free, options.rehearsal)
+    context = _wanted_context(options.max_context, spec)
+    placement = Placement(spec, tuple(devices), context, free, options.rehearsal, options.max_batch)
     if problem := placement.sharding.problem():
         raise KogtuneError(f"{source.name} can't be sharded this way: {problem}")
     backends = _backends(options.backend, placement)

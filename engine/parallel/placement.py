@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kogtune.engine.model.spec import ModelSpec
+from kogtune.kernels.paging import CacheLayout, pages_for
 from kogtune.kernels.sharding import ShardingPlan
 from kogtune.probes.identity import Device
 
@@ -26,6 +27,24 @@ class Placement:
     max_context: int
     free_bytes: int  # the memory available to each rank
     rehearsal: Rehearsal | None = None
+    max_batch: int = 1  # the most sequences that are decoded together
+
+    @cached_property
+    def cache_layout(self) -> CacheLayout:
+        return CacheLayout(self.spec.dims.windows)
+
+    @property
+    def pool_pages(self) -> int:
+        """Return the number of pages in the KV pool, including the null page."""
+        return 1 + self.max_batch * self.cache_layout.tables * (pages_for(self.max_context) + 1)
+
+    @property
+    def prefill_chunk(self) -> int:
+        """Return the most tokens that are prefilled at once. Running requests wait for a chunk, so a batch halves it.
+
+        It is fixed for an engine, because the chunks' edges change the last bits of the cache.
+        """
+        return 1024 if self.max_batch == 1 else 512
 
     @property
     def device(self) -> Device:

@@ -1,0 +1,28 @@
+"""The records that pass between the scheduler and a backend."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kogtune.engine.sampling.sampler import Sampler
+
+# A sequence's pages: for each table of the `CacheLayout`, the page that holds each run of PAGE_SIZE positions, counted
+# from position 0. An entry before a table's sliding window may be NULL_PAGE. All tables have the same length.
+PageTables = Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class BatchEntry:
+    """One sequence of a batch. Its pages hold every earlier position, and have room for `sampler.max_tokens` more."""
+
+    pages: PageTables
+    position: int
+    token: int  # the input of the first step, at `position`
+    sampler: Sampler  # its `max_tokens` limits this call, which may be only a part of the reply
+
+
+class StepOutput(NamedTuple):
+    """A token that one sequence chose."""
+
+    entry: int  # an index into the batch
+    token: int
