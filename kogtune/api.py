@@ -22,7 +22,7 @@ __all__ = ["Engine", "KogtuneError", "Reply", "Stream"]
 class Engine:
     """A model, loaded with the best config that the store has for this device. It picks up new tunings as it runs.
 
-    Any thread may call it. Requests run one at a time, in the order of their arrival.
+    Any thread may call it. Requests start in the order of their arrival, and up to `max_batch` run at once.
 
     Args:
         model: a Hugging Face id, a checkpoint folder, or `shape:NAME`.
@@ -34,6 +34,7 @@ class Engine:
         devices: in place of `device`, one device for each tensor-parallel rank, such as `[0, 1]`. A device that is
             named twice holds two ranks. "auto" takes the GPUs of the fastest stored tuning, or else the fewest that
             hold the model.
+        max_batch: the most requests that are decoded together, from 1 to 8.
     """
 
     def __init__(
@@ -45,10 +46,11 @@ class Engine:
         max_context: int | None = None,
         db: str | os.PathLike[str] | None = None,
         devices: str | Sequence[str | int | torch.device] | None = None,
+        max_batch: int = 1,
     ) -> None:
-        store = Store(db)
+        store, options = Store(db), Options(model, device, backend, dtype, max_context, devices, max_batch=max_batch)
         with loading(store.folder):
-            self._core = EngineCore(resolve(Options(model, device, backend, dtype, max_context, devices)), store)
+            self._core = EngineCore(resolve(options), store)
 
     @property
     def backend(self) -> str:

@@ -26,6 +26,7 @@ class Reply:
     first_token_ms: float | None  # from the start of prefill, so without the time spent in the queue
     tokens_per_s: float | None  # from the first token to the last; None for fewer than two
     cached_tokens: int = 0  # prompt tokens that needed no prefill
+    queue_ms: float = 0.0  # the wait for a place in the batch, before prefill began
 
 
 class ReplyBuilder:
@@ -63,4 +64,5 @@ class ReplyBuilder:
             first_token_ms=times[0] * 1e3 if times else None,
             tokens_per_s=decode_speed(times) if len(times) > 1 else None,
             cached_tokens=info.cached_tokens,
+            queue_ms=info.queue_ms,
         )

@@ -40,6 +40,19 @@ class RunInfo(NamedTuple):
 
     config_source: Source
     cached_tokens: int
+    queue_ms: float = 0.0  # from `submit` to the start of prefill
+
+
+@dataclass(frozen=True)
+class SchedulerStats:
+    """The scheduler's load at one moment."""
+
+    running: int
+    waiting: int
+    pool_pages: int
+    used_pages: int  # held by running requests
+    cached_pages: int  # held only by the prefix cache
+    preemptions: int  # a total since the engine started
 
 
 @dataclass
@@ -73,7 +86,11 @@ class Scheduler:
 
         `on_token` runs on the scheduler's thread, so it must not block. It may call `abort`.
         """
-        return self._enqueue(_Job(partial(self._generate, request, on_token), request))
+        return self._enqueue(_Job(partial(self._generate, request, on_token, time.perf_counter()), request))
+
+    def stats(self) -> SchedulerStats:
+        """Return the current load."""
+        return SchedulerStats(int(bool(self._running)), len(self._waiting), self._backend.placement.pool_pages, 0, 0, 0)
 
     def abort(self, key: Request | Future[Any], wait: bool = False) -> None:
         """Stop a request, or the job of a future that `logits` returned. With `wait`, block until its kernel has ended.
@@ -165,7 +182,7 @@ class Scheduler:
                 _, self._running = self._waiting.popitem(last=False)
                 return self._running
 
-    def _generate(self, request: Request, on_token: Callable[[Token], object]) -> RunInfo:
+    def _generate(self, request: Request, on_token: Callable[[Token], object], submitted: float) -> RunInfo:
         with self._reporter.busy():
             choice = self._config.apply(request.context)
             cached = self._prefix_cache.match(request.prompt, (request.cache_key, self._backend.cache_epoch))
@@ -174,7 +191,7 @@ class Scheduler:
             if not self._is_aborted:
                 self._decode(request, on_token, times)
             self._reporter.record(choice, request.context, len(request.prompt), times)
-        return RunInfo(choice.source, cached)
+        return RunInfo(choice.source, cached, (times.started - submitted) * 1e3)
 
     def _prefill(self, token_ids: Sequence[int], start: int) -> None:
         for position, chunk in chunks(token_ids, start):
