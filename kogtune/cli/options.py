@@ -66,6 +66,32 @@ def with_placement(command: Command) -> Command:
     return run
 
 
+def with_max_batch(default: int = 1) -> Callable[[Command], Command]:
+    """Return a decorator that adds --max-batch, which sets `options.max_batch`. Put it below `with_model`."""
+
+    def decorate(command: Command) -> Command:
+        @max_batch_option(default)
+        @wraps(command)
+        def run(options: "Options", max_batch: int, **rest: Any) -> None:
+            command(options=replace(options, max_batch=max_batch), **rest)
+
+        return run
+
+    return decorate
+
+
+def max_batch_option(default: int | None) -> Callable[[Command], Command]:
+    """Return the bare --max-batch option. The command receives `max_batch`."""
+    return click.option(
+        "--max-batch",
+        type=click.IntRange(min=1),
+        default=default,
+        show_default=True,
+        metavar="N",
+        help="The most requests that are decoded together.",
+    )
+
+
 def with_rehearsal(command: Command) -> Command:
     """Add --rehearse-lanes and --link-us, which set `options.rehearsal`. Put this below `with_model`."""
 
