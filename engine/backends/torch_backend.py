@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from kogtune.engine.backends.base import Backend
+from kogtune.engine.backends.batch import BatchEntry, PageTables, StepOutput
 from kogtune.engine.backends.torch_config import TorchConfig, source_digest, thread_limit
 from kogtune.engine.errors import KogtuneError
-from kogtune.engine.kvcache.cache import bytes_per_position
 from kogtune.engine.model.spec import DTYPE_BYTES, DType, ModelSpec
 from kogtune.engine.model.weights import Weights
 from kogtune.engine.parallel.placement import Placement
 from kogtune.engine.reference.transformer import Transformer
-from kogtune.engine.sampling.sampler import Sampler
 from kogtune.probes.cpu import using_threads
 
 _DEFAULT_MAX_THREADS = 16  # one token's GEMVs are too small to gain from more threads
@@ -50,8 +49,7 @@ class TorchBackend(Backend[TorchConfig]):
             return f"{config.threads!r} threads don't fit on {cores} cores"
         if config.compute_dtype not in (spec.dtype, "float32"):
             return f"a {spec.dtype} model can't be computed in {config.compute_dtype}"
-        wide = DTYPE_BYTES["float32"]
-        widened_bytes = spec.parameters * wide + placement.max_context * bytes_per_position(spec, wide)
+        widened_bytes = spec.parameters * DTYPE_BYTES["float32"] + placement.cache_bytes("float32")
         free_bytes = placement.free_bytes * placement.sharding.ranks
         if config.compute_dtype != spec.dtype and spec.weight_bytes + widened_bytes > free_bytes:
             return "there is no memory for a float32 copy unless --max-context is lower"
@@ -62,12 +60,12 @@ class TorchBackend(Backend[TorchConfig]):
         return config.compute_dtype
 
     def __init__(self, placement: Placement, weights: Sequence[Weights]) -> None:
-        self._placement = placement
+        self.placement = placement
         self.config = self.default_config(placement)
         self._model = self._in_dtype(weights, weights[0].embedding.dtype)
 
     def configure(self, config: TorchConfig) -> None:
-        if problem := self.problem(config, self._placement):
+        if problem := self.problem(config, self.placement):
             raise KogtuneError(problem)
         self.config = config
         if (dtype := getattr(torch, config.compute_dtype)) != self._model.ranks[0].cache.keys.dtype:
@@ -75,29 +73,55 @@ class TorchBackend(Backend[TorchConfig]):
             self._model = self._in_dtype([part.weights for part in self._model.ranks], dtype)
             self.cache_epoch += 1
 
-    def prefill(self, token_ids: Sequence[int], start: int = 0) -> None:
+    def prefill(self, token_ids: Sequence[int], start: int = 0, pages: PageTables | None = None) -> None:
         with using_threads(self.config.threads):
-            self._model.prefill(token_ids, start)
+            self._model.prefill(token_ids, start, pages)
 
-    def decode(self, prompt: Sequence[int], sampler: Sampler, cached: int = 0) -> Generator[int, None, None]:
-        *history, token = prompt
-        self.prefill(history[cached:], cached)
-        for position in range(len(history), len(history) + sampler.max_tokens):
-            token = sampler.choose(self._step(token, position), position)
-            yield token
-            if token in sampler.end_tokens:
+    def replay(self, token_ids: Sequence[int], start: int, pages: PageTables) -> None:
+        with using_threads(self.config.threads):
+            for position, token in enumerate(token_ids, start):
+                self._raise_if_abandoned()
+                self._model.forward([token], position, pages)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._model.copy_page(source, target)
+
+    def run(self, batch: Sequence[BatchEntry]) -> Generator[list[StepOutput], None, None]:
+        """Step each sequence in turn. One matmul for all would make a reply's bits depend on its neighbours."""
+        inputs, step = {index: entry.token for index, entry in enumerate(batch)}, 0
+        while inputs:
+            outputs = [StepOutput(index, self._choose(batch[index], token, step)) for index, token in inputs.items()]
+            step += 1
+            inputs = {
+                index: token
+                for index, token in outputs
+                if step < batch[index].sampler.max_tokens and token not in batch[index].sampler.end_tokens
+            }
+            yield outputs
+            if self.is_paused:
                 return
 
-    def logits(self, token_ids: Sequence[int], prefilled: int = 0) -> Tensor:
-        self.prefill(token_ids[:prefilled])
-        return torch.stack([self._step(token_ids[at], at).cpu() for at in range(prefilled, len(token_ids))])
+    def logits(self, token_ids: Sequence[int], prefilled: int = 0, pages: PageTables | None = None) -> Tensor:
+        self.prefill(token_ids[:prefilled], 0, pages)
+        return torch.stack([self._step(token_ids[at], at, pages).cpu() for at in range(prefilled, len(token_ids))])
 
-    def _step(self, token: int, position: int) -> Tensor:
+    def _choose(self, entry: BatchEntry, token: int, step: int) -> int:
+        position = entry.position + step
+        return entry.sampler.choose(self._step(token, position, entry.pages), position)
+
+    def _step(self, token: int, position: int, pages: PageTables | None) -> Tensor:
         self._raise_if_abandoned()
         with using_threads(self.config.threads):
-            return self._model.logits(self._model.forward([token], position))[0]
+            return self._model.logits(self._model.forward([token], position, pages))[0]
 
     @torch.inference_mode(False)  # or the cache could be written only in that mode
     def _in_dtype(self, weights: Sequence[Weights], dtype: torch.dtype) -> Transformer:
-        converted = [part.to(dtype) for part in weights]
-        return Transformer.with_cache(self._placement.spec, converted, self._placement.max_context, dtype)
+        placement, converted = self.placement, [part.to(dtype) for part in weights]
+        return Transformer.with_cache(
+            placement.spec,
+            converted,
+            placement.max_context,
+            dtype,
+            pool_pages=placement.pool_pages,
+            prefill_chunk=placement.prefill_chunk,
+        )

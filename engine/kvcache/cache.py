@@ -1,7 +1,7 @@
-"""One rank's KV cache, with the RoPE tables for its positions."""
+"""One rank's KV pool, with the RoPE tables for a sequence's positions."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,17 +9,22 @@ import torch
 from torch import Tensor
 
 from kogtune.engine.model.spec import ModelSpec, YarnBand
+from kogtune.kernels.paging import PAGE_SIZE, CacheLayout, pages_for
 from kogtune.kernels.sharding import ShardingPlan
 
 Allocator = Callable[[tuple[int, ...], torch.dtype, torch.device], Tensor]
+PageTables = Sequence[Sequence[int]]  # for each table of the `CacheLayout`, a sequence's pages from position 0
 
 
 @dataclass(frozen=True)
 class KVCache:
-    keys: Tensor  # [layers, kv_heads, capacity, head_dim]; garbage past the last position written
+    """The pool is never cleared. An entry that a sequence hasn't written may hold anything, including NaN."""
+
+    keys: Tensor  # [layers per table, kv_heads, pool_pages * PAGE_SIZE, head_dim]
     values: Tensor
     cos: Tensor  # [capacity, head_dim / 2], fp32
     sin: Tensor
+    layout: CacheLayout
 
     @classmethod
     def allocate(
@@ -29,14 +34,35 @@ class KVCache:
         capacity: int,
         dtype: torch.dtype,
         device: torch.device,
-        empty: Allocator | None,
+        empty: Allocator | None = None,
+        pool_pages: int | None = None,
     ) -> Self:
-        """Allocate a cache. A backend that needs special memory for the keys and values passes its own `empty`."""
-        shape = spec.dims.layers, spec.dims.kv_heads // sharding.ranks, capacity, spec.dims.head_dim
+        """Allocate a pool for sequences of up to `capacity` positions. Without `pool_pages`, it holds one.
+
+        A backend that needs special memory for the keys and values passes its own `empty`.
+        """
+        dims, layout = spec.dims, CacheLayout(spec.dims.windows)
+        slots = (pool_pages or 1 + layout.tables * pages_for(capacity)) * PAGE_SIZE
+        shape = layout.layers_per_table, dims.kv_heads // sharding.ranks, slots, dims.head_dim
         keys, values = ((empty or _empty)(shape, dtype, device) for _ in "kv")
         angles = torch.arange(capacity, dtype=torch.float32, device=device)[:, None] * _frequencies(spec).to(device)
         scale = spec.rope.attention_factor
-        return cls(keys, values, angles.cos().mul_(scale), angles.sin_().mul_(scale))
+        return cls(keys, values, angles.cos().mul_(scale), angles.sin_().mul_(scale), layout)
+
+    @property
+    def capacity(self) -> int:
+        """Return the most positions that one sequence may have."""
+        return len(self.cos)
+
+    @property
+    def first_pages(self) -> PageTables:
+        """Return the pages of a sequence that has the pool to itself."""
+        tables = self.layout.tables
+        return [range(1 + table, 1 + tables * pages_for(self.capacity), tables) for table in range(tables)]
+
+    def copy_page(self, source: int, target: int) -> None:
+        for pool in (self.keys, self.values):
+            pool.narrow(2, target * PAGE_SIZE, PAGE_SIZE).copy_(pool.narrow(2, source * PAGE_SIZE, PAGE_SIZE))
 
 
 def bytes_per_position(spec: ModelSpec, value_bytes: int) -> int:

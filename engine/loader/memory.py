@@ -1,26 +1,27 @@
-"""Estimates a model's memory use, and fits its context to the free memory."""
+"""Estimates a model's memory use, and fits its context and its KV pool to the free memory."""
 
 from bisect import bisect_right
 from dataclasses import replace
 from functools import partial
 
 from kogtune.engine.errors import KogtuneError
-from kogtune.engine.kvcache.cache import bytes_per_position
-from kogtune.engine.model.spec import DTYPE_BYTES
 from kogtune.engine.parallel.placement import Placement
 from kogtune.engine.reference.transformer import working_bytes
 
 _MIN_CONTEXT = 256  # a model that leaves room for fewer tokens is refused as too big
 _HEADROOM_BYTES = 512 << 20  # for libraries' own workspaces
+# A batch's KV pool grows by at most this share of the memory that one context leaves free. The daemon tunes in the rest
+# of a GPU's memory, and every other program needs the host's.
+_GPU_POOL_SHARE, _CPU_POOL_SHARE = 0.5, 0.125
 
 
 def needed_bytes(placement: Placement, copied_bytes: int, context: int) -> int:
-    """Return the memory that each rank needs for its weights, KV cache and working space.
+    """Return the memory that each rank needs for its weights, KV pool and working space.
 
     `copied_bytes` counts the weights that the backend holds a second time.
     """
     spec = placement.spec
-    whole = spec.weight_bytes + copied_bytes + context * bytes_per_position(spec, DTYPE_BYTES[spec.dtype])
+    whole = spec.weight_bytes + copied_bytes + replace(placement, max_context=context).cache_bytes(spec.dtype)
     return whole // placement.sharding.ranks + spare_bytes(placement, context)
 
 
@@ -30,12 +31,13 @@ def spare_bytes(placement: Placement, context: int) -> int:
 
 
 def fit_context(name: str, placement: Placement, copied_bytes: int, may_cut: bool) -> Placement:
-    """Return the placement with its context cut to what fits in memory.
+    """Return the placement with its context and its KV pool cut to what fits in memory. The context comes first.
 
     Raise if the model is too big, or if the context needs cutting and `may_cut` is false.
     """
     sharding, free, wanted = placement.sharding, placement.free_bytes, placement.max_context
-    needed = partial(needed_bytes, placement, copied_bytes)
+    alone = replace(placement, max_batch=1)
+    needed = partial(needed_bytes, alone, copied_bytes)
     fits, device = bisect_right(range(1, wanted + 1), free, key=needed), placement.device.name
     if fits < (least := min(wanted, _MIN_CONTEXT)):
         each = f" for each of {sharding.ranks} ranks" * (sharding.ranks > 1)
@@ -45,4 +47,6 @@ def fit_context(name: str, placement: Placement, copied_bytes: int, may_cut: boo
         )
     if fits < wanted and not may_cut:
         raise KogtuneError(f"{device} has memory for a context of {fits:,}, not {wanted:,}; lower --max-context")
-    return replace(placement, max_context=fits)
+    share = _GPU_POOL_SHARE if placement.device.is_gpu else _CPU_POOL_SHARE
+    more_pages = int(share * (free - needed(fits))) * sharding.ranks // placement.page_bytes(placement.spec.dtype)
+    return replace(placement, max_context=fits, max_pool_pages=replace(alone, max_context=fits).pool_pages + more_pages)

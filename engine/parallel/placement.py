@@ -4,10 +4,12 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from kogtune.engine.model.spec import ModelSpec
-from kogtune.kernels.paging import CacheLayout, pages_for
+from kogtune.engine.model.spec import DTYPE_BYTES, DType, ModelSpec
+from kogtune.kernels.paging import PAGE_SIZE, CacheLayout, pages_for
 from kogtune.kernels.sharding import ShardingPlan
 from kogtune.probes.identity import Device
+
+PREFILL_CHUNK = 1024  # the most tokens that are ever prefilled at once, which bounds the working space
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Placement:
     free_bytes: int  # the memory available to each rank
     rehearsal: Rehearsal | None = None
     max_batch: int = 1  # the most sequences that are decoded together
+    max_pool_pages: int | None = None  # what the memory allows, if it has been counted
 
     @cached_property
     def cache_layout(self) -> CacheLayout:
@@ -35,8 +38,28 @@ class Placement:
 
     @property
     def pool_pages(self) -> int:
-        """Return the number of pages in the KV pool, including the null page."""
-        return 1 + self.max_batch * self.cache_layout.tables * (pages_for(self.max_context) + 1)
+        """Return the number of pages in the KV pool, including the null page.
+
+        The pool holds `max_batch` whole contexts if the memory allows, and always one. Each has a spare page per table,
+        for copy-on-write.
+        """
+        per_context = self.cache_layout.tables * (pages_for(self.max_context) + 1)
+        wanted = 1 + self.max_batch * per_context
+        return max(1 + per_context, min(wanted, self.max_pool_pages or wanted))
+
+    @property
+    def pool_tokens(self) -> int:
+        """Return how many tokens the KV pool holds if every layer keeps them all."""
+        return (self.pool_pages - 1) // self.cache_layout.tables * PAGE_SIZE
+
+    def page_bytes(self, dtype: DType) -> int:
+        """Return the bytes of one page's keys and values, on all ranks together."""
+        dims = self.spec.dims
+        return 2 * self.cache_layout.layers_per_table * dims.kv_heads * PAGE_SIZE * dims.head_dim * DTYPE_BYTES[dtype]
+
+    def cache_bytes(self, dtype: DType) -> int:
+        """Return the bytes of the KV pool on all ranks together, and of one copy of the RoPE tables."""
+        return self.pool_pages * self.page_bytes(dtype) + 4 * self.max_context * self.spec.dims.head_dim
 
     @property
     def prefill_chunk(self) -> int:
@@ -44,7 +67,7 @@ class Placement:
 
         It is fixed for an engine, because the chunks' edges change the last bits of the cache.
         """
-        return 1024 if self.max_batch == 1 else 512
+        return PREFILL_CHUNK if self.max_batch == 1 else PREFILL_CHUNK // 2
 
     @property
     def device(self) -> Device:

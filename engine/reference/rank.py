@@ -69,7 +69,7 @@ class RankModel:
             q, k = self.normalise(q) * norm_weight[layer, 0], self.normalise(k) * norm_weight[layer, 1]
         rotated = _rotate(torch.cat((q, k), 1), metadata.cos, metadata.sin).to(v.dtype)
         q, k = rotated[:, : dims.heads], rotated[:, dims.heads :]
-        attended = metadata.attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), layer, dims.windows[layer])
+        attended = metadata.attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), layer)
         return torch.unflatten(attended, 0, (lanes, -1)).transpose(1, 2).flatten(2)
 
 

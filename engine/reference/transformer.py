@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.cuda import comm
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kogtune.engine.kvcache.cache import Allocator, KVCache
+from kogtune.engine.kvcache.cache import Allocator, KVCache, PageTables
 from kogtune.engine.model.spec import ModelSpec
 from kogtune.engine.model.weights import Weights
+from kogtune.engine.parallel.placement import PREFILL_CHUNK
 from kogtune.engine.reference.attention import AttentionMetadata, SdpaMetadata
 from kogtune.engine.reference.rank import RankModel
 from kogtune.kernels.sharding import ShardingPlan
 
-PREFILL_CHUNK = 1024  # tokens at a time, which bounds the working space
 # cuDNN's kernel is left out, because it builds a plan for every new length.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -33,6 +33,7 @@ class Transformer:
 
     ranks: tuple[RankModel, ...]
     residual_dtype: torch.dtype = torch.float32
+    prefill_chunk: int = PREFILL_CHUNK
 
     @classmethod
     def with_cache(
@@ -43,22 +44,38 @@ class Transformer:
         dtype: torch.dtype,
         residual_dtype: torch.dtype = torch.float32,
         empty: Allocator | None = None,
+        pool_pages: int | None = None,
+        prefill_chunk: int = PREFILL_CHUNK,
     ) -> Self:
-        """Build the model with a new KV cache on each rank. `dtype` is that of the cache and the matmuls."""
-        caches = (KVCache.allocate(spec, it.sharding, capacity, dtype, it.embedding.device, empty) for it in weights)
-        return cls(tuple(RankModel(*pair, spec.norm_eps) for pair in zip(weights, caches, strict=True)), residual_dtype)
+        """Build the model with a new KV pool on each rank. `dtype` is that of the pool and the matmuls.
+
+        A sequence has at most `capacity` positions. Without `pool_pages`, the pool holds one such sequence.
+        """
+        ranks = []
+        for part in weights:
+            cache = KVCache.allocate(spec, part.sharding, capacity, dtype, part.embedding.device, empty, pool_pages)
+            ranks.append(RankModel(part, cache, spec.norm_eps))
+        return cls(tuple(ranks), residual_dtype, prefill_chunk)
 
     @property
     def sharding(self) -> ShardingPlan:
         return self.ranks[0].weights.sharding
 
-    def prefill(self, token_ids: Sequence[int], start: int = 0) -> None:
-        for position, chunk in chunks(token_ids, start):
-            self.forward(chunk, position)
+    def prefill(self, token_ids: Sequence[int], start: int = 0, pages: PageTables | None = None) -> None:
+        for position, chunk in chunks(token_ids, start, self.prefill_chunk):
+            self.forward(chunk, position, pages)
 
-    def forward(self, token_ids: Sequence[int], start: int) -> PerRank:
-        """Run the tokens from position `start`, filling the cache, and return their final hidden states."""
-        return self.run(token_ids, [SdpaMetadata(rank.cache, start, len(token_ids)) for rank in self.ranks])
+    def forward(self, token_ids: Sequence[int], start: int, pages: PageTables | None = None) -> PerRank:
+        """Run the tokens from position `start`, and return their final hidden states.
+
+        Their keys and values go to `pages`, which by default are the first ones of the pool.
+        """
+        pages = pages or self.ranks[0].cache.first_pages
+        return self.run(token_ids, [SdpaMetadata(rank.cache, start, len(token_ids), pages) for rank in self.ranks])
+
+    def copy_page(self, source: int, target: int) -> None:
+        for rank in self.ranks:
+            rank.cache.copy_page(source, target)
 
     @torch.no_grad()
     def run(self, token_ids: Sequence[int] | Tensor, metadata: Sequence[AttentionMetadata]) -> PerRank:
@@ -117,9 +134,9 @@ class Transformer:
         return list(comm.broadcast(total, [part.device for part in parts]))  # type: ignore[no-untyped-call]
 
 
-def chunks(token_ids: Sequence[int], start: int) -> Iterator[tuple[int, Sequence[int]]]:
+def chunks(token_ids: Sequence[int], start: int, size: int = PREFILL_CHUNK) -> Iterator[tuple[int, Sequence[int]]]:
     """Yield the first position and the tokens of each prefill chunk."""
-    return ((start + at, token_ids[at : at + PREFILL_CHUNK]) for at in range(0, len(token_ids), PREFILL_CHUNK))
+    return ((start + at, token_ids[at : at + size]) for at in range(0, len(token_ids), size))
 
 
 def join_logits(parts: PerRank, vocab: int) -> Tensor:
@@ -129,14 +146,17 @@ def join_logits(parts: PerRank, vocab: int) -> Tensor:
 
 
 def working_bytes(sharding: ShardingPlan, context: int) -> int:
-    """Return an upper estimate of the activations and attention mask that a rank allocates for one prefill chunk.
+    """Return an upper estimate of what a rank allocates for one prefill chunk.
 
-    Activations count twice, because CUDA graphs keep their own.
+    That is the activations, the attention mask, and one layer's keys and values gathered from their pages. Activations
+    count twice, because CUDA graphs keep their own.
     """
     dims, in_flight = sharding.lane, sharding.whole.delay.layers if sharding.whole.delay else 0
+    lanes = sharding.local_lanes
     widths = sum(phases[0].writes.width for phases in dims.layer.modules)  # a module's first output is its widest
     lane_bytes = 2 * 16 * (widths + (1 + in_flight) * dims.hidden)
-    return min(PREFILL_CHUNK, context) * (sharding.local_lanes * lane_bytes + 16 * context)
+    gathered_bytes = 2 * 4 * dims.kv_heads * dims.head_dim * context  # in fp32 at most
+    return min(PREFILL_CHUNK, context) * (lanes * lane_bytes + 16 * context) + lanes * gathered_bytes
 
 
 def _add(left: PerRank, right: PerRank) -> PerRank:

@@ -9,7 +9,7 @@ from kogtune import Engine, KogtuneError
 from kogtune.engine.loader.shapes import SHAPES
 from kogtune.engine.model.families import read_spec
 from kogtune.engine.model.spec import Llama3Band, Rope
-from kogtune.engine.reference import transformer
+from kogtune.engine.parallel.placement import Placement
 from tests.support import laneformers
 from tests.support.checkpoints import random_ids, relative_error
 from tests.support.laneformers import SAMPLE_LOGITS, SAMPLE_TOKENS, defined_logits
@@ -33,7 +33,7 @@ def test_the_engine_matches_the_sample_logits(model, device, ranks):
 @pytest.mark.parametrize("ranks", [1, 8])
 @pytest.mark.parametrize("variant", laneformers.VARIANTS)
 def test_every_variant_is_exact_after_a_chunked_prefill_past_its_window(model, monkeypatch, variant, ranks):
-    monkeypatch.setattr(transformer, "PREFILL_CHUNK", 32)
+    monkeypatch.setattr(Placement, "prefill_chunk", 32)
     folder, ids = model(f"lanes-eight-{variant}"), random_ids(75, 37)
     engine = Engine(folder, dtype="float32", devices=["cpu"] * ranks)
     logits = engine._core.backend.logits(ids, prefilled=70)

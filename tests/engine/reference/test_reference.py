@@ -6,7 +6,7 @@ import transformers
 
 from kogtune import Engine
 from kogtune.engine.loader.target import Options, resolve
-from kogtune.engine.reference import transformer
+from kogtune.engine.parallel.placement import Placement
 from kogtune.engine.reference.accuracy import Yardstick
 from tests.support.checkpoints import MODELS, Rule, random_ids, relative_error, smollm2_folder, transformers_logits
 
@@ -29,7 +29,7 @@ def test_16_bit_logits_meet_the_accuracy_rule(model, name, dtype):
 
 @pytest.mark.parametrize("name", SMALL)
 def test_greedy_tokens_match_after_a_chunked_prefill(model, name, monkeypatch):
-    monkeypatch.setattr(transformer, "PREFILL_CHUNK", 32)
+    monkeypatch.setattr(Placement, "prefill_chunk", 32)
     prompt = random_ids(98, MODELS[name]["vocab_size"])
     reply = Engine(model(name), "cpu", dtype="float32").generate(prompt, 12).token_ids
     assert reply == transformers_logits(model(name), prompt + reply, torch.float32)[97:-1].argmax(1).tolist()
