@@ -81,7 +81,7 @@ class TorchBackend(Backend[TorchConfig]):
         with using_threads(self.config.threads):
             for position, token in enumerate(token_ids, start):
                 self._raise_if_abandoned()
-                self._model.forward([token], position, pages)
+                self._model.prefill([token], position, pages)
 
     def copy_page(self, source: int, target: int) -> None:
         self._model.copy_page(source, target)

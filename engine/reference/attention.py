@@ -1,40 +1,44 @@
-"""Writes a run of new tokens to a sequence's pages in a rank's KV pool, and computes their attention.
+"""Computes attention over a sequence's pages in plain torch, on any device and in any dtype."""
 
-Queries, keys, values and the result are `[heads, tokens, head_dim]`. A window of 0 means no sliding window.
-"""
-
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kogtune.engine.kvcache.cache import KVCache, PageTables
+from kogtune.engine.kvcache.cache import PageTables
+from kogtune.engine.reference.rank import AttentionMetadata, RankModel
 from kogtune.kernels.paging import PAGE_SIZE, pages_for
 
 
-class AttentionMetadata(ABC):
-    """Where a run of new tokens and their history are in the pool, and the new tokens' RoPE angles."""
-
-    def __init__(self, cache: KVCache, positions: slice | Tensor) -> None:
-        self._cache = cache
-        self.cos, self.sin = cache.cos[positions], cache.sin[positions]
-
-    @abstractmethod
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
-        """Write `k` and `v` to the pool, and return the attention output for `q`."""
+def oldest_visible(position: int, window: int) -> int:
+    """Return the first position that the token at `position` attends to. A window of 0 means no sliding window."""
+    return max(position + 1 - window, 0) if window else 0
 
 
 class SdpaMetadata(AttentionMetadata):
-    """Attends through `scaled_dot_product_attention`, which works on any device and dtype."""
+    """Attends through `scaled_dot_product_attention`. QK norm and RoPE are computed in `dtype`."""
 
-    def __init__(self, cache: KVCache, start: int, tokens: int, pages: PageTables) -> None:
-        super().__init__(cache, slice(start, start + tokens))
-        each_table = zip(pages, cache.layout.table_windows, strict=True)
-        self._tables = [_VisibleKV(table, window, start, tokens, cache.keys.device) for table, window in each_table]
+    def __init__(self, rank: RankModel, start: int, tokens: int, pages: PageTables, dtype: torch.dtype) -> None:
+        self._rank, self._cache, self._dtype = rank, rank.cache, dtype
+        self._cos, self._sin = (table[start : start + tokens].to(dtype) for table in (rank.cache.cos, rank.cache.sin))
+        each_table = zip(pages, rank.cache.layout.table_windows, strict=True)
+        self._tables = [_VisibleKV(table, window, start, tokens, self._cos.device) for table, window in each_table]
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
+    def attend(self, qkv: Tensor, layer: int) -> Tensor:
+        rank, dims, (lanes, tokens, _) = self._rank, self._rank.weights.sharding.lane, qkv.shape
+        heads = qkv.view(lanes, tokens, -1, dims.head_dim).transpose(1, 2)  # [lanes, heads, tokens, head_dim]
+        q, k, v = torch.split(heads, [dims.heads, dims.kv_heads, dims.kv_heads], 1)
+        q, k = q.to(self._dtype), k.to(self._dtype)
+        if (norm_weight := rank.qk_norm_weight(layer)) is not None:
+            q, k = rank.normalise(q) * norm_weight[0], rank.normalise(k) * norm_weight[1]
+        rotated = _rotate(torch.cat((q, k), 1), self._cos, self._sin).to(v.dtype)
+        q, k = rotated[:, : dims.heads], rotated[:, dims.heads :]
+        attended = self._sdpa(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), layer)
+        return torch.unflatten(attended, 0, (lanes, -1)).transpose(1, 2).flatten(2)
+
+    def _sdpa(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
+        """Write `k` and `v` to the pool, and attend. The arguments and the result are `[heads, tokens, head_dim]`."""
         table, index = self._cache.layout.places[layer]
         visible = self._tables[table]
         k, v = visible.append(self._cache.keys[index], k), visible.append(self._cache.values[index], v)
@@ -52,7 +56,7 @@ class _VisibleKV:
         end = start + tokens
         self._window, self._device = window or end, device
         self.is_plainly_causal = start == 0 and self._window >= end
-        oldest = max(start + 1 - self._window, 0)
+        oldest = oldest_visible(start, window)
         pages = [table[page] for page in range(oldest // PAGE_SIZE, pages_for(end))]
         is_consecutive = pages == list(range(pages[0], pages[0] + len(pages)))
         self._pages = None if is_consecutive else torch.tensor(pages, device=device)
@@ -83,32 +87,6 @@ class _VisibleKV:
         return (age >= 0) & (age < self._window)
 
 
-class FlashMetadata(AttentionMetadata):
-    """Attends through FlashAttention, for 16-bit models on NVIDIA GPUs.
-
-    `start` is a tensor on the device, so one CUDA graph serves every position.
-    """
-
-    def __init__(self, cache: KVCache, start: Tensor, tokens: int) -> None:
-        self._positions = start + torch.arange(tokens, device=start.device)
-        ends = torch.arange(2, dtype=torch.int32, device=start.device)
-        self._bounds = ends * tokens, ends * (start + tokens).int()  # cu_seqlens of the queries and the keys
-        super().__init__(cache, self._positions)
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: int, window: int) -> Tensor:
-        keys = self._cache.keys[layer].index_copy_(1, self._positions, k)
-        values = self._cache.values[layer].index_copy_(1, self._positions, v)
-        # This is what torch's `varlen_attn` calls, without its seconds of imports. It aligns the last query with the
-        # last key.
-        attended: Tensor = torch.ops.aten._flash_attention_forward(
-            *(heads.transpose(0, 1) for heads in (q, keys, values)),
-            *self._bounds,
-            max_q=q.shape[1],
-            max_k=keys.shape[1],
-            dropout_p=0.0,
-            is_causal=not window,
-            return_debug_mask=False,
-            window_size_left=window - 1,
-            window_size_right=0,
-        )[0]
-        return attended.transpose(0, 1)
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = heads.chunk(2, -1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)

@@ -2,59 +2,69 @@
 
 import logging
 import threading
+from collections import deque
 from collections.abc import Sequence
 
 import torch
 
 from kogtune.engine.errors import first_line
-from kogtune.engine.reference.attention import FlashMetadata
+from kogtune.engine.kvcache.cache import PageTables
+from kogtune.engine.reference.padded import PaddedPrefill
 from kogtune.engine.reference.transformer import Transformer, chunks
 
 log = logging.getLogger("kogtune")
 
 _SIZES = 32, 64, 128, 256, 512, 768, 1024  # a chunk is padded to one of these
+_QUEUED_CHUNKS = 2  # enough to keep the GPU busy, while the caller can still stop or interleave between chunks
 _capturing = threading.Lock()  # torch allows one capture at a time in a process
 
 
 class GraphedPrefill:
-    """Prefills a 16-bit model of one rank on an NVIDIA GPU. The padding's KV entries land past the prompt."""
+    """Prefills a 16-bit model of one rank on an NVIDIA GPU, `chunk` tokens at a time.
 
-    def __init__(self, model: Transformer) -> None:
-        [rank] = model.ranks
-        self._model, self._cache, self._capacity = model, rank.cache, len(rank.cache.cos)
-        device = rank.cache.keys.device
-        self._inputs = torch.zeros(1 + _SIZES[-1], dtype=torch.int64, device=device)  # the start, then the tokens
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    A chunk is padded in the same way whether it runs eagerly or as a graph, so both give the same bits.
+    """
+
+    def __init__(self, model: Transformer, chunk: int) -> None:
+        self._cache, self._chunk = model.ranks[0].cache, chunk
+        self._max_size = _padded_size(min(chunk, self._cache.capacity))
+        self._padded = PaddedPrefill(model, self._max_size)
+        self._stream = torch.cuda.Stream(self._cache.keys.device)  # type: ignore[no-untyped-call]
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         self._uncapturable: set[int] = set()
+        self._queued: deque[torch.cuda.Event] = deque()
 
     def warm_up(self) -> None:
         """Capture a graph for every size. The largest goes first, so that the others fit in its memory."""
         for size in reversed(_SIZES):
-            if size <= self._capacity:
-                self.prefill([0] * size)
+            if size <= self._max_size:
+                self._queue([], 0, self._cache.first_pages, size)  # all padding, so only the null page is written
+
+    def prefill(self, token_ids: Sequence[int], start: int = 0, pages: PageTables | None = None) -> None:
+        """Queue the work on the device's current stream. It may still be running when this returns."""
+        for position, chunk in chunks(token_ids, start, self._chunk):
+            self._queue(chunk, position, pages or self._cache.first_pages, _padded_size(len(chunk)))
 
     @torch.inference_mode(False)  # otherwise a capture's tensors could be written only in inference mode
-    def prefill(self, token_ids: Sequence[int], start: int = 0) -> None:
-        for position, chunk in chunks(token_ids, start):
-            size = next(size for size in _SIZES if size >= len(chunk))
-            self._inputs[: 1 + size].copy_(torch.tensor([position, *chunk, *[0] * (size - len(chunk))]))
-            if position + size > self._capacity or size in self._uncapturable:
-                self._run(len(chunk))
-            elif size in self._graphs:
+    def _queue(self, chunk: Sequence[int], start: int, pages: PageTables, size: int) -> None:
+        if len(self._queued) == _QUEUED_CHUNKS:
+            self._queued.popleft().synchronize()
+        with torch.cuda.device(self._stream.device):  # Triton launches on the current device
+            self._padded.inputs.load(chunk, start, pages, size)
+            if size in self._graphs:
                 self._graphs[size].replay()
+            elif size in self._uncapturable:
+                self._padded.run(size)
             else:
                 self._run_and_capture(size)
-
-    def _run(self, tokens: int) -> None:
-        self._model.run(self._inputs[1 : 1 + tokens], [FlashMetadata(self._cache, self._inputs[0], tokens)])
+            self._queued.append(torch.cuda.current_stream().record_event())
 
     def _run_and_capture(self, size: int) -> None:
         """Run the chunk, then capture it. A capture runs nothing, and needs the libraries set up on its stream."""
         usual = torch.cuda.current_stream(self._stream.device)
         self._stream.wait_stream(usual)
         with _capturing, torch.cuda.stream(self._stream):
-            self._run(size)
+            self._padded.run(size)
             usual.wait_stream(self._stream)
             try:
                 self._graphs[size] = self._capture(size)
@@ -70,7 +80,11 @@ class GraphedPrefill:
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(next((other.pool() for other in self._graphs.values()), None), "relaxed")
         try:
-            self._run(size)
+            self._padded.run(size)
         finally:
             graph.capture_end()
         return graph
+
+
+def _padded_size(tokens: int) -> int:
+    return next(size for size in _SIZES if size >= tokens)

@@ -1,5 +1,6 @@
 """Runs one rank's part of the model in plain torch. Hidden states are `[the rank's lanes, tokens, hidden]`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,8 +10,18 @@ from torch.nn import functional
 
 from kogtune.engine.kvcache.cache import KVCache
 from kogtune.engine.model.weights import Projection, Weights
-from kogtune.engine.reference.attention import AttentionMetadata
 from kogtune.kernels.layer import Phase
+
+
+class AttentionMetadata(ABC):
+    """Knows where a run of new tokens and their history are in a rank's KV pool, and computes their attention."""
+
+    @abstractmethod
+    def attend(self, qkv: Tensor, layer: int) -> Tensor:
+        """Apply QK norm and RoPE, write the keys and values to the pool, and return the attention output.
+
+        The pool holds the lanes' KV heads in order, so one call serves all of the rank's lanes.
+        """
 
 
 @dataclass(frozen=True)
@@ -33,15 +44,13 @@ class RankModel:
 
     def run_module(self, phases: Sequence[Phase], x: Tensor, layer: int, metadata: AttentionMetadata) -> Tensor:
         """Return this rank's output of a layer's mixer or FFN. The caller adds it to the residual `x`."""
-        residual_dtype = x.dtype
         for phase in phases:
             if phase.matrix:
                 x = self._project(x, self.weights.projections[phase.matrix.name], layer)
             if phase.op == "attend":
-                x = self._attend(x, layer, metadata, residual_dtype)
+                x = metadata.attend(x, layer)
             elif phase.op == "swiglu":
-                gate, up = x.chunk(2, -1)
-                x = functional.silu(gate) * up
+                x = self._swiglu(x)
         return x
 
     def logits(self, x: Tensor) -> Tensor:
@@ -51,29 +60,21 @@ class RankModel:
     def normalise(self, x: Tensor) -> Tensor:
         return functional.rms_norm(x, x.shape[-1:], eps=self.norm_eps)
 
+    def qk_norm_weight(self, layer: int) -> Tensor | None:
+        """Return the `[2, head_dim]` norm weights of a layer's queries and keys, if it has any."""
+        return None if self.weights.qk_norm_weight is None else self.weights.qk_norm_weight[layer]
+
     def _project(self, x: Tensor, projection: Projection, layer: int) -> Tensor:
         dtype, (weight, norm_weight, bias) = self.cache.keys.dtype, projection.operands[layer]
         if norm_weight is not None:
-            x = (x if projection.matrix.prescaled else self.normalise(x)) * norm_weight
+            x = x * norm_weight if projection.matrix.prescaled else self._rms_norm(x, norm_weight)
         if weight.dim() == 3:
             return x.to(dtype) @ weight.to(dtype).mT
         return functional.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
-    def _attend(self, qkv: Tensor, layer: int, metadata: AttentionMetadata, dtype: torch.dtype) -> Tensor:
-        """Apply QK norm and RoPE, then attend. The cache holds the lanes' KV heads in order, so one call serves all."""
-        dims, (lanes, tokens, _) = self.weights.sharding.lane, qkv.shape
-        heads = qkv.view(lanes, tokens, -1, dims.head_dim).transpose(1, 2)  # [lanes, heads, tokens, head_dim]
-        q, k, v = torch.split(heads, [dims.heads, dims.kv_heads, dims.kv_heads], 1)
-        q, k = q.to(dtype), k.to(dtype)
-        if (norm_weight := self.weights.qk_norm_weight) is not None:
-            q, k = self.normalise(q) * norm_weight[layer, 0], self.normalise(k) * norm_weight[layer, 1]
-        rotated = _rotate(torch.cat((q, k), 1), metadata.cos, metadata.sin).to(v.dtype)
-        q, k = rotated[:, : dims.heads], rotated[:, dims.heads :]
-        attended = metadata.attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), layer)
-        return torch.unflatten(attended, 0, (lanes, -1)).transpose(1, 2).flatten(2)
+    def _rms_norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self.normalise(x) * weight
 
-
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = heads.chunk(2, -1)
-    cos, sin = cos.to(heads.dtype), sin.to(heads.dtype)
-    return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
+    def _swiglu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, -1)
+        return functional.silu(gate) * up

@@ -17,8 +17,8 @@ from kogtune.engine.kvcache.cache import Allocator, KVCache, PageTables
 from kogtune.engine.model.spec import ModelSpec
 from kogtune.engine.model.weights import Weights
 from kogtune.engine.parallel.placement import PREFILL_CHUNK
-from kogtune.engine.reference.attention import AttentionMetadata, SdpaMetadata
-from kogtune.engine.reference.rank import RankModel
+from kogtune.engine.reference.attention import SdpaMetadata
+from kogtune.engine.reference.rank import AttentionMetadata, RankModel
 from kogtune.kernels.sharding import ShardingPlan
 
 # cuDNN's kernel is left out, because it builds a plan for every new length.
@@ -63,28 +63,31 @@ class Transformer:
 
     def prefill(self, token_ids: Sequence[int], start: int = 0, pages: PageTables | None = None) -> None:
         for position, chunk in chunks(token_ids, start, self.prefill_chunk):
-            self.forward(chunk, position, pages)
+            self.run(chunk, self._metadata(position, len(chunk), pages), cache_only=True)
 
     def forward(self, token_ids: Sequence[int], start: int, pages: PageTables | None = None) -> PerRank:
         """Run the tokens from position `start`, and return their final hidden states.
 
         Their keys and values go to `pages`, which by default are the first ones of the pool.
         """
-        pages = pages or self.ranks[0].cache.first_pages
-        return self.run(token_ids, [SdpaMetadata(rank.cache, start, len(token_ids), pages) for rank in self.ranks])
+        return self.run(token_ids, self._metadata(start, len(token_ids), pages))
 
     def copy_page(self, source: int, target: int) -> None:
         for rank in self.ranks:
             rank.cache.copy_page(source, target)
 
     @torch.no_grad()
-    def run(self, token_ids: Sequence[int] | Tensor, metadata: Sequence[AttentionMetadata]) -> PerRank:
+    def run(
+        self, token_ids: Sequence[int] | Tensor, metadata: Sequence[AttentionMetadata], cache_only: bool = False
+    ) -> PerRank:
+        """Run the layers. `cache_only` leaves out the last FFN, on which no key or value depends."""
         embedded = self._all_reduce([rank.embed(token_ids) for rank in self.ranks])
         states = [x.to(self.residual_dtype).expand(self.sharding.local_lanes, -1, -1) for x in embedded]
         dims = self.sharding.whole
+        modules = list(product(range(dims.layers), dims.layer.modules))
         in_flight: dict[int, PerRank] = {}
         with sdpa_kernel(_ATTENTION_KERNELS):
-            for module, (layer, phases) in enumerate(product(range(dims.layers), dims.layer.modules)):
+            for module, (layer, phases) in enumerate(modules[:-1] if cache_only else modules):
                 each_rank = zip(self.ranks, states, metadata, strict=True)
                 outputs = [rank.run_module(phases, x, layer, positions) for rank, x, positions in each_rank]
                 states = _add(states, self._update(outputs, module, in_flight))
@@ -97,6 +100,10 @@ class Transformer:
         if dims.merges_lanes:
             states = self._sum_lanes(states)
         return join_logits([rank.logits(x) for rank, x in zip(self.ranks, states, strict=True)], dims.vocab)
+
+    def _metadata(self, start: int, tokens: int, pages: PageTables | None) -> list[SdpaMetadata]:
+        pages = pages or self.ranks[0].cache.first_pages
+        return [SdpaMetadata(rank, start, tokens, pages, self.residual_dtype) for rank in self.ranks]
 
     def _update(self, outputs: PerRank, module: int, in_flight: dict[int, PerRank]) -> PerRank:
         """Return what each lane adds to its residual after a module.

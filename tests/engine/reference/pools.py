@@ -5,6 +5,8 @@ import random
 import torch
 
 from kogtune.engine.loader.target import Options, resolve
+from kogtune.engine.reference.accuracy import relative_error
+from kogtune.engine.reference.attention import oldest_visible
 from kogtune.kernels.paging import NULL_PAGE, PAGE_SIZE, pages_for
 
 
@@ -31,14 +33,49 @@ def shuffled_pages(cache, positions, sequences=1, seed=0):
 
 def trimmed(cache, pages, position):
     """Return the tables without the pages that no token from `position` on attends to."""
-    gone = (max(position + 1 - window, 0) // PAGE_SIZE if window else 0 for window in cache.layout.table_windows)
+    gone = (oldest_visible(position, window) // PAGE_SIZE for window in cache.layout.table_windows)
     return [[NULL_PAGE] * count + list(table[count:]) for count, table in zip(gone, pages, strict=True)]
 
 
 def stored(cache, pages, positions):
     """Return a sequence's `[2, layers, kv_heads, positions, head_dim]` keys and values."""
-    slots = [[table[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in range(positions)] for table in pages]
+    slots = [_slots(table, 0, positions) for table in pages]
     layers = (
         [pool[index][:, slots[table]] for table, index in cache.layout.places] for pool in (cache.keys, cache.values)
     )
     return torch.stack([torch.stack(each) for each in layers])
+
+
+def check_paged_prefill(model, prefill, spans, tolerance):
+    """Check `prefill(token_ids, start, pages)` against the model's own, for each `(start, end)` of `spans`.
+
+    It runs twice: on shuffled pages in a pool of NaN, then on the first pages in a pool of numbers.
+    """
+    cache = model.ranks[0].cache
+    ids = torch.randint(model.sharding.whole.vocab, [cache.capacity], generator=torch.Generator().manual_seed(0))
+    for start, end in spans:
+        results, [shuffled] = [], shuffled_pages(cache, end, seed=start)
+        for garbage, pages in ((torch.nan, shuffled), (3.0, cache.first_pages)):
+            fill(model, garbage)
+            model.prefill(ids[:start].tolist(), 0, pages)
+            _spoil_outside_windows(cache, pages, start, garbage)
+            before = torch.stack((cache.keys, cache.values))
+            prefill(ids[start:end].tolist(), start, trimmed(cache, pages, start))
+            results.append(stored(cache, pages, end)[..., start:, :])
+            changed = torch.stack((cache.keys, cache.values)).view(torch.uint8) != before.view(torch.uint8)
+            written = set(changed.any(-1).flatten(0, 2).any(0).nonzero().flatten().tolist())
+            assert written - set(range(PAGE_SIZE)) == {at for table in pages for at in _slots(table, start, end)}
+        assert torch.equal(*results), (start, end)
+        model.prefill(ids[start:end].tolist(), start, pages)
+        expected = stored(cache, pages, end)[..., start:, :]
+        assert (error := relative_error(results[0].float(), expected.float())) < tolerance, (start, end, error)
+
+
+def _spoil_outside_windows(cache, pages, position, garbage):
+    for table, window in zip(pages, cache.layout.table_windows, strict=True):
+        slots = _slots(table, 0, oldest_visible(position, window))
+        cache.keys[:, :, slots] = cache.values[:, :, slots] = garbage
+
+
+def _slots(table, start, end):
+    return [table[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in range(start, end)]

@@ -1,0 +1,204 @@
+"""Triton kernels for prefill on a GPU. Each replaces several of torch's, and computes in fp32.
+
+Positions, lengths and page tables are read on the device, so a CUDA graph of these kernels serves any chunk.
+"""
+
+# Triton's decorators hide the kernels' signatures.
+# mypy: allow-untyped-decorators
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kogtune.engine.kvcache.cache import KVCache
+from kogtune.kernels import paging
+from kogtune.kernels.dimensions import Dimensions, ceil_div, power_of_two_above
+
+_PAGE_SIZE = tl.constexpr(paging.PAGE_SIZE)
+_NULL_PAGE = tl.constexpr(paging.NULL_PAGE)
+_SWIGLU_BLOCK = 1024
+_GATHER_BLOCK = paging.PAGE_SIZE // 2  # positions; a block lies within one page
+_GATHER_CTAS = 1024  # enough to fill the memory bus, and few enough to cost a short prompt little
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Return `rms_norm(x) * weight`, in the weight's dtype."""
+    width, normed = len(weight), torch.empty(x.shape, dtype=weight.dtype, device=x.device)
+    _rms_norm[(x.numel() // width,)](x.contiguous(), weight, normed, eps, width, power_of_two_above(width), num_warps=8)
+    return normed
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    """Return `silu(gate) * up`, where `gate` and `up` are the halves of the last axis."""
+    width = gate_up.shape[-1] // 2
+    result = gate_up.new_empty(*gate_up.shape[:-1], width)
+    _swiglu[result.numel() // width, ceil_div(width, _SWIGLU_BLOCK)](gate_up.contiguous(), result, width, _SWIGLU_BLOCK)
+    return result
+
+
+def rope_and_cache(
+    qkv: Tensor,
+    dims: Dimensions,
+    norm_weight: Tensor | None,
+    eps: float,
+    cache: KVCache,
+    index: int,
+    table: Tensor,
+    span: Tensor,
+) -> Tensor:
+    """Apply QK norm and RoPE, write the keys and values to the pool, and return `[tokens, heads, head_dim]` queries.
+
+    `qkv` is `[lanes, tokens, width]`, and `dims` are one lane's. `index` is the layer's on the pool's first axis.
+    `span` holds the first position and the end of the real tokens. Later rows are padding, and go to the null page.
+    """
+    lanes, tokens, _ = qkv.shape
+    queries = qkv.new_empty(tokens, lanes * dims.heads, dims.head_dim)
+    _rope_and_cache[tokens, lanes](
+        *(qkv.contiguous(), queries, norm_weight, eps, cache.cos, cache.sin),
+        *(cache.keys[index], cache.values[index], cache.keys.shape[2], table, table.stride(0), span),
+        *(dims.heads, dims.kv_heads, dims.head_dim),
+        *map(power_of_two_above, (dims.heads, dims.kv_heads, dims.head_dim // 2)),
+    )
+    return queries
+
+
+def gather_pages(cache: KVCache, index: int, table: Tensor, span: Tensor, bounds: Tensor, gathered: Tensor) -> None:
+    """Copy a layer's keys and values from their pages into `gathered`, which is `[2, kv_heads, rows, head_dim]`.
+
+    `bounds` holds the first position to copy, which goes to row 0, and the end of the padding, which gets zeros.
+    """
+    _, heads, rows, head_dim = gathered.shape
+    _gather_pages[min(ceil_div(rows, _GATHER_BLOCK), ceil_div(_GATHER_CTAS, heads)), heads](
+        *(cache.keys[index], cache.values[index], cache.keys.shape[2], table, table.stride(0), span),
+        *(bounds, gathered[0], gathered[1], rows),
+        *(head_dim, power_of_two_above(head_dim), _GATHER_BLOCK),
+    )
+
+
+@triton.jit
+def _rms_norm(
+    x: tl.tensor, weight: tl.tensor, normed: tl.tensor, eps: tl.tensor, width: tl.constexpr, block: tl.constexpr
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, block)
+    real = column < width
+    values = tl.load(x + row * width + column, mask=real, other=0.0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, 0) / width + eps)
+    values *= tl.load(weight + column, mask=real, other=0.0).to(tl.float32)
+    tl.store(normed + row * width + column, values.to(normed.dtype.element_ty), mask=real)
+
+
+@triton.jit
+def _swiglu(gate_up: tl.tensor, result: tl.tensor, width: tl.tensor, block: tl.constexpr) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
+    real = column < width
+    gate = tl.load(gate_up + 2 * row * width + column, mask=real, other=0.0).to(tl.float32)
+    up = tl.load(gate_up + (2 * row + 1) * width + column, mask=real, other=0.0).to(tl.float32)
+    tl.store(result + row * width + column, (gate / (1 + tl.exp(-gate)) * up).to(result.dtype.element_ty), mask=real)
+
+
+@triton.jit
+def _rope_and_cache(
+    qkv: tl.tensor,
+    queries: tl.tensor,
+    norm_weight: tl.tensor | None,
+    eps: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slots: tl.tensor,
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    span: tl.tensor,
+    heads: tl.constexpr,
+    kv_heads: tl.constexpr,
+    head_dim: tl.constexpr,
+    head_block: tl.constexpr,
+    kv_block: tl.constexpr,
+    half_block: tl.constexpr,
+) -> None:
+    """Each CTA takes one token of one lane."""
+    token, lane = tl.program_id(0), tl.program_id(1)
+    position = tl.load(span) + token
+    is_real = position < tl.load(span + 1)
+    page = tl.load(table + position // _PAGE_SIZE * table_stride, mask=is_real, other=_NULL_PAGE)
+    slot = page * _PAGE_SIZE + position % _PAGE_SIZE
+    angles = tl.where(is_real, position, 0) * (head_dim // 2)  # padding may lie past the end of the RoPE tables
+    cos, sin = cos + angles, sin + angles
+    qkv += (lane * tl.num_programs(0) + token).to(tl.int64) * ((heads + 2 * kv_heads) * head_dim)
+
+    head = tl.arange(0, head_block)[:, None]
+    targets = queries + ((token * tl.num_programs(1) + lane) * heads + head) * head_dim
+    _rope(qkv + head * head_dim, targets, head < heads, norm_weight, 0, eps, cos, sin, head_dim, half_block)
+
+    kv_head = tl.arange(0, kv_block)[:, None]
+    sources = qkv + (heads + kv_head) * head_dim
+    entries = ((lane * kv_heads + kv_head).to(tl.int64) * slots + slot) * head_dim
+    _rope(sources, keys + entries, kv_head < kv_heads, norm_weight, 1, eps, cos, sin, head_dim, half_block)
+
+    dim = tl.arange(0, 2 * half_block)[None, :]
+    real = (kv_head < kv_heads) & (dim < head_dim)
+    tl.store(values + entries + dim, tl.load(sources + kv_heads * head_dim + dim, mask=real), mask=real)
+
+
+@triton.jit
+def _rope(
+    sources: tl.tensor,
+    targets: tl.tensor,
+    real_heads: tl.tensor,
+    norm_weight: tl.tensor | None,
+    norm_row: tl.constexpr,
+    eps: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    head_dim: tl.constexpr,
+    half_block: tl.constexpr,
+) -> None:
+    """Normalise and rotate some heads. `sources` and `targets` are `[heads, 1]` pointers to their first elements."""
+    half: tl.constexpr = head_dim // 2
+    dim = tl.arange(0, half_block)[None, :]
+    real = real_heads & (dim < half)
+    first = tl.load(sources + dim, mask=real, other=0.0).to(tl.float32)
+    second = tl.load(sources + half + dim, mask=real, other=0.0).to(tl.float32)
+    if norm_weight is not None:
+        scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / head_dim + eps)[:, None]
+        weights = norm_weight + norm_row * head_dim + dim
+        first = first * scale * tl.load(weights, mask=dim < half, other=0.0).to(tl.float32)
+        second = second * scale * tl.load(weights + half, mask=dim < half, other=0.0).to(tl.float32)
+    cosine, sine = tl.load(cos + dim, mask=dim < half, other=0.0), tl.load(sin + dim, mask=dim < half, other=0.0)
+    tl.store(targets + dim, (first * cosine - second * sine).to(targets.dtype.element_ty), mask=real)
+    tl.store(targets + half + dim, (second * cosine + first * sine).to(targets.dtype.element_ty), mask=real)
+
+
+@triton.jit
+def _gather_pages(
+    keys: tl.tensor,
+    values: tl.tensor,
+    slots: tl.tensor,
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    span: tl.tensor,
+    bounds: tl.tensor,
+    gathered_keys: tl.tensor,
+    gathered_values: tl.tensor,
+    rows: tl.tensor,
+    head_dim: tl.constexpr,
+    dim_block: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    """The CTAs of one KV head take its blocks of positions in turn, because a graph fixes the grid's size."""
+    head, dim = tl.program_id(1).to(tl.int64), tl.arange(0, dim_block)[None, :]
+    oldest, padded_end, end = tl.load(bounds), tl.load(bounds + 1), tl.load(span + 1)
+    first = (oldest // block + tl.program_id(0)) * block
+    while first < padded_end:
+        page = tl.load(table + first // _PAGE_SIZE * table_stride, mask=first < end, other=_NULL_PAGE)
+        position = first + tl.arange(0, block)[:, None]
+        is_wanted = (position >= oldest) & (position < padded_end) & (dim < head_dim)
+        sources = (head * slots + page * _PAGE_SIZE + position % _PAGE_SIZE) * head_dim + dim
+        k = tl.load(keys + sources, mask=is_wanted & (position < end), other=0.0)
+        v = tl.load(values + sources, mask=is_wanted & (position < end), other=0.0)
+        targets = (head * rows + position - oldest) * head_dim + dim
+        tl.store(gathered_keys + targets, k, mask=is_wanted)
+        tl.store(gathered_values + targets, v, mask=is_wanted)
+        first += tl.num_programs(0) * block

@@ -1,0 +1,111 @@
+"""Prefills a chunk that is padded to a fixed size, with FlashAttention and the fused kernels.
+
+Whatever differs between two chunks of one size is read from a single tensor on the device, so the work can be captured
+as a CUDA graph.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kogtune.engine.errors import KogtuneError
+from kogtune.engine.kvcache.cache import KVCache, PageTables
+from kogtune.engine.reference import fused_ops
+from kogtune.engine.reference.attention import oldest_visible
+from kogtune.engine.reference.rank import AttentionMetadata, RankModel
+from kogtune.engine.reference.transformer import Transformer
+from kogtune.kernels.paging import pages_for
+
+
+class PaddedPrefill:
+    """Prefills a 16-bit model of one rank, in chunks that are padded to at most `max_size` tokens."""
+
+    def __init__(self, model: Transformer, max_size: int) -> None:
+        [rank] = model.ranks
+        self._model = replace(model, ranks=(_FusedRankModel(rank.weights, rank.cache, rank.norm_eps),))
+        self.inputs = ChunkInputs(rank.cache, max_size)
+        self._metadata = FlashMetadata(rank, self.inputs)
+
+    def run(self, size: int) -> None:
+        """Run the chunk that was last loaded into `inputs`."""
+        self._model.run(self.inputs.token_ids[:size], [self._metadata], cache_only=True)
+
+
+class ChunkInputs:
+    """Describes one chunk to the device. The attributes are views of one tensor, which a single copy fills."""
+
+    def __init__(self, cache: KVCache, max_size: int) -> None:
+        self._cache, tables = cache, cache.layout.tables
+        sizes = [2, 2, 2 * tables, 2 * tables, max_size, pages_for(cache.capacity) * tables]
+        self._packed = torch.zeros(sum(sizes), dtype=torch.int32, device=cache.keys.device)
+        span, cu_seqlens_q, cu_seqlens_k, gather_bounds, token_ids, pages = torch.split(self._packed, sizes)
+        self.span, self.cu_seqlens_q, self.token_ids = span, cu_seqlens_q, token_ids
+        # These have a row for each table. The pages are stored position by position, so the copy can stop at the last.
+        self.cu_seqlens_k, self.gather_bounds = cu_seqlens_k.view(tables, 2), gather_bounds.view(tables, 2)
+        self.pages = pages.view(-1, tables).T
+
+    def load(self, token_ids: Sequence[int], start: int, pages: PageTables, size: int) -> None:
+        """Queue the copy of a chunk that will be padded to `size` tokens."""
+        end = start + len(token_ids)
+        count = pages_for(end)
+        if end > self._cache.capacity or any(len(table) < count for table in pages):
+            raise KogtuneError(f"the sequence's pages have no room for {end:,} tokens")
+        oldest = [oldest_visible(start, window) for window in self._cache.layout.table_windows]
+        parts = (
+            [start, end],
+            [0, size],
+            [(0, start + size - first) for first in oldest],
+            [(first, start + size) for first in oldest],
+            token_ids,
+            np.zeros(len(self.token_ids) - len(token_ids), int),
+            np.transpose([table[:count] for table in pages]),
+        )
+        packed = torch.from_numpy(np.concatenate([np.ravel(part) for part in parts]).astype(np.int32))
+        # CUDA has read pageable memory by the time that the call returns, so `packed` may be freed.
+        self._packed[: len(packed)].copy_(packed, non_blocking=True)
+
+
+class FlashMetadata(AttentionMetadata):
+    """Attends through FlashAttention. torch's build of it takes no page table, so each layer's pages are gathered.
+
+    Only positions that the chunk attends to are gathered, followed by zeros for the padding. So the result doesn't
+    depend on what else the pool holds.
+    """
+
+    def __init__(self, rank: RankModel, inputs: ChunkInputs) -> None:
+        self._rank, self._inputs = rank, inputs
+        _, heads, _, head_dim = rank.cache.keys.shape
+        self._gathered = rank.cache.keys.new_empty(2, heads, rank.cache.capacity + len(inputs.token_ids), head_dim)
+
+    def attend(self, qkv: Tensor, layer: int) -> Tensor:
+        rank, inputs, (lanes, tokens, _) = self._rank, self._inputs, qkv.shape
+        cache, dims = rank.cache, rank.weights.sharding.lane
+        table, index = cache.layout.places[layer]
+        place = cache, index, inputs.pages[table], inputs.span
+        queries = fused_ops.rope_and_cache(qkv, dims, rank.qk_norm_weight(layer), rank.norm_eps, *place)
+        fused_ops.gather_pages(*place, inputs.gather_bounds[table], self._gathered)
+        keys, values = self._gathered.transpose(1, 2)
+        # This is what torch's `varlen_attn` calls, without its seconds of imports. It aligns the last query with the
+        # last key.
+        attended: Tensor = torch.ops.aten._flash_attention_forward(
+            *(queries, keys, values, inputs.cu_seqlens_q, inputs.cu_seqlens_k[table]),
+            max_q=tokens,
+            max_k=len(keys),
+            dropout_p=0.0,
+            is_causal=not dims.windows[layer],
+            return_debug_mask=False,
+            window_size_left=dims.windows[layer] - 1,
+            window_size_right=0,
+        )[0]
+        return attended.reshape(tokens, lanes, -1).transpose(0, 1)
+
+
+class _FusedRankModel(RankModel):
+    def _rms_norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return fused_ops.rms_norm(x, weight, self.norm_eps)
+
+    def _swiglu(self, gate_up: Tensor) -> Tensor:
+        return fused_ops.swiglu(gate_up)

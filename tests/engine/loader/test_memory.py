@@ -1,0 +1,65 @@
+"""Tests of fitting the context and the KV pool to the free memory."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kogtune.engine.errors import KogtuneError
+from kogtune.engine.loader.memory import fit_context, needed_bytes
+from kogtune.engine.loader.shapes import SHAPES
+from kogtune.engine.model.families import read_spec
+from kogtune.engine.parallel.devices import find_device
+from kogtune.engine.parallel.placement import Placement
+from kogtune.kernels.paging import pages_for
+from tests.engine.reference.pools import load
+from tests.kernels.builds import CARDS
+
+GIB = 1 << 30
+H100 = CARDS["sm_90"]
+
+
+def fitted(shape, free_bytes, max_batch, device=H100):
+    spec = read_spec(SHAPES[shape])
+    return fit_context(shape, Placement(spec, (device,), spec.context, free_bytes, max_batch=max_batch), 0, True)
+
+
+def taken_bytes(placement):
+    return needed_bytes(placement, 0, placement.max_context)
+
+
+@given(
+    st.sampled_from(["llama-3.2-1b", "laneformer-2b", "qwen3-0.6b"]), st.integers(6 * GIB, 80 * GIB), st.integers(2, 8)
+)
+def test_a_batch_keeps_the_context_and_leaves_half_of_the_remaining_memory(shape, free, max_batch):
+    alone, batched = fitted(shape, free, 1), fitted(shape, free, max_batch)
+    assert batched.max_context == alone.max_context
+    assert alone.pool_pages == 1 + alone.cache_layout.tables * (pages_for(alone.max_context) + 1)
+    assert alone.pool_pages <= batched.pool_pages <= 1 + max_batch * (alone.pool_pages - 1)
+    assert 0 <= taken_bytes(batched) - taken_bytes(alone) <= (free - taken_bytes(alone)) / 2
+
+
+def test_an_8b_on_an_80_gb_card_holds_eight_agents_and_a_long_prompt():
+    assert fitted("qwen3-8b", 78 * GIB, 8).pool_pages > 8 * pages_for(8_500) + pages_for(16_500)
+
+
+def test_a_cpu_gives_the_pool_less_of_its_memory_than_a_gpu():
+    on_cpu, on_gpu = (fitted("llama-3.2-1b", 32 * GIB, 8, device) for device in (find_device("cpu"), H100))
+    assert fitted("llama-3.2-1b", 32 * GIB, 1).pool_pages < on_cpu.pool_pages < on_gpu.pool_pages
+
+
+def test_an_explicit_context_needs_room_for_only_one_sequence():
+    cut = fitted("llama-3.2-1b", 6 * GIB, 1)
+    assert fit_context("m", replace(cut, max_batch=8), 0, False).pool_pages == cut.pool_pages
+    with pytest.raises(KogtuneError, match=f"has memory for a context of {cut.max_context:,}"):
+        fit_context("m", replace(cut, max_context=cut.max_context + 1), 0, False)
+
+
+def test_the_estimate_is_what_the_pool_allocates(model):
+    backend, reference = load(model("mini-qwen2"), max_context=100, max_batch=3)
+    cache, placement = reference.ranks[0].cache, backend.placement
+    assert sum(it.nbytes for it in (cache.keys, cache.values, cache.cos, cache.sin)) == placement.cache_bytes(
+        "bfloat16"
+    )
+    assert placement.pool_tokens == 3 * (128 + 64)

@@ -1,0 +1,40 @@
+"""Runs the padded prefill on a CPU, with its kernels in Triton's interpreter. It needs TRITON_INTERPRET=1 at import."""
+
+import sys
+
+import torch
+from torch.nn import functional
+
+from kogtune.engine.reference import fused_ops
+from kogtune.engine.reference.padded import PaddedPrefill
+from tests.engine.reference.pools import check_paged_prefill, load
+
+
+def flash_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, max_q, max_k, dropout_p, is_causal, _debug, **window):
+    """Stands in for FlashAttention on one sequence, whose last query is aligned with its last key."""
+    assert cu_seqlens_q.tolist() == [0, len(q)] == [0, max_q]
+    first, keys = cu_seqlens_k.tolist()
+    assert first == 0 and keys <= max_k <= len(k)
+    age = torch.arange(keys - len(q), keys)[:, None] - torch.arange(keys)
+    mask = (age >= 0) & (age <= (keys if is_causal else window["window_size_left"]))
+    heads = (it.transpose(0, 1) for it in (q, k[:keys], v[:keys]))
+    return (functional.scaled_dot_product_attention(*heads, mask, enable_gqa=True).transpose(0, 1),) * 5
+
+
+def check(folder):
+    _, model = load(folder, dtype="float32", max_context=70, max_batch=2)
+    padded = PaddedPrefill(model, 3)
+
+    def prefill(token_ids, start, pages):
+        padded.inputs.load(token_ids, start, pages, 3)
+        padded.run(3)
+
+    check_paged_prefill(model, prefill, [(62, 65), (68, 70)], tolerance=1e-5)
+
+
+if __name__ == "__main__":
+    torch.library.impl("aten::_flash_attention_forward", "cpu", flash_attention)
+    fused_ops._GATHER_CTAS = 2  # so that a CTA takes several blocks
+    for folder in sys.argv[1:]:
+        check(folder)
+    print(f"checked {len(sys.argv) - 1} models")

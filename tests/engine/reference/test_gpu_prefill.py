@@ -1,0 +1,86 @@
+"""Tests of the GPU's prefill: its fused kernels, its padding and its CUDA graphs."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from kogtune.engine.errors import KogtuneError
+from kogtune.engine.reference.graphs import GraphedPrefill
+from kogtune.engine.reference.padded import ChunkInputs, PaddedPrefill
+from kogtune.kernels.paging import PAGE_SIZE
+from tests.engine.reference.pools import check_paged_prefill, load
+from tests.support.markers import slow_case
+
+
+def test_the_padded_prefill_matches_the_reference_in_the_interpreter(model):
+    folders = [model(name) for name in ("mini-qwen2", "mini-qwen3", "lanes-mini-early")]
+    command = sys.executable, "-m", "tests.engine.reference.interpreted", *folders
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    result = subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True)
+    assert result.stdout == "checked 3 models\n", result.stderr
+
+
+@pytest.mark.parametrize("name", ["mini-qwen3", slow_case("mini-ragged")])
+def test_the_fused_kernels_compile_for_an_h100(model, monkeypatch, name):
+    """Triton specialises each kernel for its real arguments, and stops short of the launch."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: "an H100",
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    compiled, run = [], triton.JITFunction.run
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(
+        triton.JITFunction, "run", lambda *values, **named: compiled.append(run(*values, **named | {"warmup": True}))
+    )
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", lambda queries, *_, **__: [queries])
+    PaddedPrefill(load(model(name), max_context=100)[1], 32).run(32)
+    assert {it.name for it in compiled if it.asm["cubin"]} == {
+        "_rms_norm",
+        "_swiglu",
+        "_rope_and_cache",
+        "_gather_pages",
+    }
+
+
+@pytest.mark.parametrize(("start", "pages"), [(63, [1]), (99, [1, 2])])
+def test_a_chunk_that_overruns_its_pages_or_the_context_is_refused(model, start, pages):
+    _, reference = load(model("mini-qwen3"), max_context=100)
+    with pytest.raises(KogtuneError, match=f"no room for {start + 2} tokens"):
+        ChunkInputs(reference.ranks[0].cache, 32).load([1, 2], start, [pages], 32)
+
+
+@pytest.fixture
+def on_gpu(model):
+    """`on_gpu(name)` returns a model with room for two sequences of 1,500 tokens."""
+    if torch.version.hip:
+        pytest.skip("graphs prefill only on NVIDIA GPUs")
+    return lambda name: load(model(name), "cuda", max_context=1500, max_batch=2)[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen2", "qwen3", "mistral", "ragged", "one-kv-head", "lanes-eight-early"])
+def test_graphs_match_sdpa_wherever_the_pages_are_and_whatever_the_pool_holds(on_gpu, name):
+    """The first span of each size also compares an eager run with a replay, bit for bit."""
+    reference = on_gpu(name)
+    graphs, last = GraphedPrefill(reference, 512), reference.ranks[0].cache.capacity
+    spans = [(0, 1), (0, 33), (63, 130), (70, last - 200), (last - 130, last), (last - 1, last)]
+    check_paged_prefill(reference, graphs.prefill, spans, tolerance=0.02)
+    assert graphs._graphs and not graphs._uncapturable
+
+
+@pytest.mark.gpu
+def test_warming_up_captures_every_size_and_writes_only_the_null_page(on_gpu):
+    reference = on_gpu("qwen2")
+    graphs, cache = GraphedPrefill(reference, 512), reference.ranks[0].cache
+    graphs.warm_up()
+    assert sorted(graphs._graphs) == [32, 64, 128, 256, 512]
+    assert cache.keys[:, :, PAGE_SIZE:].isnan().all() and cache.values[:, :, PAGE_SIZE:].isnan().all()
+    check_paged_prefill(reference, graphs.prefill, [(100, 700)], tolerance=0.02)
