@@ -15,13 +15,12 @@ import duckdb
 from kogtune.db.file import in_memory, insert_rows
 from kogtune.db.records import StoredProbe, StoreError, Tuning
 
-FORMAT = 1
 MAX_ROWS, MAX_BYTES = 5000, 32 << 20  # MAX_BYTES limits both the file and its decompressed values
 SHIPPED = Path(__file__).with_name("shipped.parquet")
 
 # The columns that a file of format 1 must have. They are listed by hand, so that a new field in a record can't make
 # older exports, and the shipped one, unreadable.
-_COLUMNS = {
+_FORMAT_1 = {
     "format": "INTEGER",
     "kind": "VARCHAR",  # "probe" or "tuning"; the columns of the other kind are NULL
     "measured_at": "TIMESTAMP",
@@ -43,6 +42,7 @@ _COLUMNS = {
     "layers": "INTEGER",
     "result": "VARCHAR",
 }
+_COLUMNS = {1: _FORMAT_1, 2: _FORMAT_1 | {"max_batch": "INTEGER"}}  # for each format
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,18 @@ class Bundle:
 
 
 def pack(bundle: Bundle) -> bytes:
-    """Return the bytes of an export. The file is read back first, so one past an import's limits is refused here."""
+    """Return the bytes of an export. The file is read back first, so one past an import's limits is refused here.
+
+    It has the oldest format that can hold the rows, so that hosts with an older kogtune can read it if possible.
+    """
+    version = 2 if any(tuning.key.is_batched for tuning in bundle.tunings) else 1
     rows = [
         vars(probe) | {"kind": "probe", "measured_at": probe.recorded_at, "result": json.dumps(probe.result)}
         for probe in bundle.probes
     ] + [tuning.to_row() | {"kind": "tuning"} for tuning in bundle.tunings]
     with _as_store_error("make the export"), in_memory() as connection, TemporaryDirectory() as scratch:
-        connection.execute(f"CREATE TABLE bundle ({', '.join(map(' '.join, _COLUMNS.items()))})")
-        insert_rows(connection, "bundle", [row | {"format": FORMAT} for row in rows])
+        connection.execute(f"CREATE TABLE bundle ({', '.join(map(' '.join, _COLUMNS[version].items()))})")
+        insert_rows(connection, "bundle", [row | {"format": version} for row in rows])
         draft = Path(scratch, "bundle.parquet")
         connection.execute("COPY bundle TO ? (FORMAT parquet, COMPRESSION zstd)", [str(draft)])
         _read_rows(draft)
@@ -100,15 +104,22 @@ def _read_rows(path: Path) -> list[dict[str, Any]]:
         except duckdb.InvalidInputException:
             raise ValueError("it is not Parquet, or it is cut short") from None
         found = dict(zip(table.columns, map(str, table.types), strict=True))
-        if found.get("format") == "INTEGER" and table.filter(f"format IS DISTINCT FROM {FORMAT}").limit(1).fetchall():
-            raise ValueError(f"its format is not version {FORMAT}, so it may need a newer kogtune")
-        if wrong := next((name for name, kind in _COLUMNS.items() if found.get(name) != kind), None):
-            raise ValueError(f"it has no {_COLUMNS[wrong]} column {wrong}, so `kogtune export` didn't write it")
-        table = table.select(*_COLUMNS).limit(MAX_ROWS + 1)
+        columns = _COLUMNS[_format(table) if found.get("format") == "INTEGER" else 1]
+        if wrong := next((name for name, kind in columns.items() if found.get(name) != kind), None):
+            raise ValueError(f"it has no {columns[wrong]} column {wrong}, so `kogtune export` didn't write it")
+        table = table.select(*columns).limit(MAX_ROWS + 1)
         [(count, *sizes)] = table.aggregate("count(*), coalesce(sum(strlen(COLUMNS(*)::VARCHAR)), 0)").fetchall()
         if count > MAX_ROWS or sum(sizes) > MAX_BYTES:
             raise ValueError(f"it holds more than {MAX_ROWS:,} rows or {MAX_BYTES >> 20} MiB")
-        return [dict(zip(_COLUMNS, row, strict=True)) for row in table.fetchall()]
+        return [dict(zip(columns, row, strict=True)) for row in table.fetchall()]
+
+
+def _format(table: duckdb.DuckDBPyRelation) -> int:
+    """Return the format that every row names, or raise if there is no such format."""
+    [(version,)] = table.select("format").limit(1).fetchall() or [(1,)]
+    if version not in _COLUMNS or table.filter(f"format IS DISTINCT FROM {version}").limit(1).fetchall():
+        raise ValueError(f"its format is not version {' or '.join(map(str, _COLUMNS))}, so it may need a newer kogtune")
+    return int(version)
 
 
 def _json(row: dict[str, Any], column: str) -> Any:

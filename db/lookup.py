@@ -8,11 +8,13 @@ from kogtune.db.records import CONTEXT_RANGES, Key, Parameters, Tuning
 
 Source = Literal["tuned", "nearest", "default"]
 
-_MUST_MATCH = "model", "backend", "architecture", "lanes"
+# One sequence and a batch run different builds of a kernel, so a config of one says nothing about the other.
+_MUST_MATCH = "model", "backend", "architecture", "lanes", "is_batched"
 # The fields in which a "nearest" match may differ from the key, most important first.
 _DIFFERENCES = {
     "hardware": "other hardware of this architecture",
     "kernel": "another version of the kernel",
+    "max_batch": "another batch size",
     "context_range": "another context range",
     "dtype": "another dtype",
 }
@@ -36,7 +38,8 @@ def find(
     """
     related = [tuning for tuning in tunings if all(getattr(tuning.key, it) == getattr(key, it) for it in _MUST_MATCH)]
     if not related:
-        return Match("default", "this model has no tuning for this device; `kogtune tune` makes one")
+        scope = f"{key.scope} on " if key.is_batched else ""
+        return Match("default", f"this model has no tuning for {scope}this device; `{tune_command(key)}` makes one")
     usable = [tuning for tuning in related if objection(tuning.config) is None]
     if not usable:
         return Match("default", f"no stored tuning can run here, as {objection(related[0].config)}")
@@ -51,6 +54,8 @@ def find(
         differences = (text for field, text in _DIFFERENCES.items() if getattr(best.key, field) != getattr(key, field))
         return Match("nearest", f"tuned for {' and '.join(differences)}", best)
     reason = f"tuned for this device, model and kernel at a context of {best.context}"
+    if key.is_batched:
+        reason += f", in {key.scope}"
     if best.layers:
         reason += f", on {best.layers} of its layers"
     if best.origin == "shipped":
@@ -65,13 +70,19 @@ def pins(current: Iterable[Tuning], key: Key) -> list[Tuning]:
     return [tuning for tuning in current if tuning.pinned and tuning.key.without_kernel() == key.without_kernel()]
 
 
+def tune_command(key: Key) -> str:
+    """Return the command that makes a tuning for this key's batch size, for use in advice."""
+    return f"kogtune tune --max-batch {key.max_batch}" if key.is_batched else "kogtune tune"
+
+
 def _distance(stored: Key, wanted: Key) -> tuple[int, ...]:
     """Return a sort key that is lowest for the stored key nearest to the wanted one."""
     order = {name: index for index, name in enumerate(CONTEXT_RANGES)}
-    ranges_apart = abs(order.get(stored.context_range, -len(order)) - order[wanted.context_range])
+    stored_range, wanted_range = (order.get(key.context_range, -len(order)) for key in (stored, wanted))
     return (
         stored.hardware != wanted.hardware,
         stored.kernel != wanted.kernel,
-        ranges_apart,
+        abs(stored.max_batch - wanted.max_batch),
+        abs(stored_range - wanted_range),
         stored.dtype != wanted.dtype,
     )

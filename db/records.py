@@ -13,6 +13,7 @@ Origin = Literal["tuned", "import", "shipped", "rollback", "pin", "release"]
 
 # The longest context in each range. A model is tuned separately for each range.
 CONTEXT_RANGES = {"1k": 1024, "8k": 8192, "long": float("inf")}
+ANY_CONTEXT = "any"  # the context range of a key with `max_batch` above 1, as a batch mixes all lengths
 
 
 class StoreError(Exception):
@@ -29,7 +30,7 @@ def context_range(context: int) -> str:
 
 @dataclass(frozen=True)
 class Key:
-    """Identifies a tuning by everything that decides a config's speed. The store only compares these strings."""
+    """Identifies a tuning by everything that decides a config's speed. The store only compares these values."""
 
     architecture: str
     hardware: str
@@ -39,6 +40,16 @@ class Key:
     backend: str
     kernel: str  # the kernel version
     lanes: str = ""  # how the tensor-parallel ranks are spread over devices; empty for one rank
+    max_batch: int = 1  # the sequences that share a step of the kernel
+
+    @property
+    def is_batched(self) -> bool:
+        return self.max_batch > 1
+
+    @property
+    def scope(self) -> str:
+        """Return the requests that the key is for, in words."""
+        return f"a batch of {self.max_batch}" if self.is_batched else f"the context range {self.context_range}"
 
     def without_kernel(self) -> "Key":
         """Return the key without its kernel version, so pins survive upgrades."""
@@ -62,8 +73,8 @@ class Tuning:
 
     key: Key
     config: Parameters
-    context: int
-    tokens_per_s: float
+    context: int  # of each sequence
+    tokens_per_s: float  # of all `key.max_batch` sequences together
     default_tokens_per_s: float | None  # None if the default config failed
     driver: str | None
     model_name: str | None = None  # as given to the tuner; for display only, and not part of the key
@@ -81,6 +92,11 @@ class Tuning:
     def whole_tokens_per_s(self) -> float | None:
         """Return the speed that an engine should reach, or None if only some of the layers were timed."""
         return None if self.layers else self.tokens_per_s
+
+    @property
+    def reply_tokens_per_s(self) -> float:
+        """Return the speed of each sequence in the timed batch."""
+        return self.tokens_per_s / self.key.max_batch
 
     def is_timed_like(self, other: "Tuning") -> bool:
         """Return whether the two speeds are comparable: timed at the same context and number of layers."""

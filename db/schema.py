@@ -38,6 +38,10 @@ MIGRATIONS = (
     ALTER TABLE tunings ADD pinned BOOLEAN;
     ALTER TABLE tunings ADD measured_at TIMESTAMP;
     """,
+    """
+    ALTER TABLE trials ADD max_batch INTEGER;
+    ALTER TABLE tunings ADD max_batch INTEGER;
+    """,
 )
 VERSION = len(MIGRATIONS)
 TABLES = {"probes": 1, "trials": 1, "tunings": 1, "links": 2}  # the schema version that added each table
@@ -56,11 +60,12 @@ def _with_defaults(table: str, **defaults: str) -> str:
 # Subqueries that give each table its current columns, whatever the file's schema version.
 CURRENT = {
     "probes": _with_defaults("probes", imported="false"),
-    "trials": _with_defaults("trials", lanes="''"),
+    "trials": _with_defaults("trials", lanes="''", max_batch="1"),
     "tunings": _with_defaults(
         "tunings",
         model_name="NULL",
         lanes="''",
+        max_batch="1",
         devices="[]::TEXT[]",
         layers="NULL",
         origin="'tuned'",

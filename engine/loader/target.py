@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import triton
 
-from kogtune.db.records import Key, context_range
+from kogtune.db.records import ANY_CONTEXT, Key, context_range
 from kogtune.engine.backends.base import Backend
 from kogtune.engine.backends.registry import BACKENDS, MONOKERNELS
 from kogtune.engine.backends.torch_backend import TorchBackend
@@ -84,19 +84,35 @@ class Target:
     def tokenizer(self) -> Tokenizer:
         return self.source.tokenizer
 
+    @property
+    def tuned_batch(self) -> int:
+        """Return the batch size in this target's keys. The torch backend steps sequences in turn, so its is 1."""
+        return self.placement.max_batch if self.backend in MONOKERNELS else 1
+
     def key(self, context: int) -> Key:
-        """Return the store's key for this target's tunings at a context length."""
+        """Return the store's key for this target's tunings at a context length.
+
+        An engine that batches has one key for every length, so that a reply never depends on its neighbours. On the
+        torch backend, that is the key of the shortest range.
+        """
         spec, hardware = self.placement.spec, self.placement.device.hardware
+        context = context if self.placement.max_batch == 1 else 1
         return Key(
             architecture=hardware.architecture,
             hardware=self._hardware_key,
             model=spec.key,
             dtype=spec.dtype,
-            context_range=context_range(context),
+            context_range=context_range(context) if self.tuned_batch == 1 else ANY_CONTEXT,
             backend=self.backend.name,
             kernel=self.backend.version(),
             lanes=self.placement.lanes_key,
+            max_batch=self.tuned_batch,
         )
+
+    def with_max_batch(self, max_batch: int) -> "Target":
+        """Return the same model, devices and backend for another batch size. The memory isn't fitted again."""
+        placement, options = replace(self.placement, max_batch=max_batch), replace(self.options, max_batch=max_batch)
+        return replace(self, placement=placement, options=options)
 
     def moved_to(self, devices: Sequence[Device]) -> "Target | None":
         """Return the same model placed on other devices of the pool, or None if it can't run there."""
@@ -204,6 +220,8 @@ def _place(
     if check_memory:
         copied = backends[0].copied_bytes(spec, placement.device)
         placement = fit_context(source.name, placement, copied, may_cut=options.max_context is None)
+    else:  # an engine's pool shrinks to fit, so assume the smallest, or a config could be rejected for its memory
+        placement = replace(placement, max_pool_pages=replace(placement, max_batch=1).pool_pages)
     return Target(source, placement, backends[0], backends, options)
 
 

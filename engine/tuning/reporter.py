@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from kogtune.db.records import context_range
 from kogtune.engine.loader.memory import spare_bytes
 from kogtune.engine.loader.target import Target
 from kogtune.engine.tuning import usage_reports
@@ -72,23 +71,33 @@ class UsageReporter:
         for locks in self._locks:
             locks.register_engine()
         self._model = usage_reports.findable_name(target.source.name)
-        self._ranges, self._reported_ranges = {context_range(1)}, set[str]()
+        self._ranges, self._reported_ranges = {target.key(1).context_range}, set[str]()
         self._timings: deque[_Timing] = deque(maxlen=_BACKLOG)
+        self._replies = 0  # those recorded since the engine became busy
+        self._held: _Timing | None = None  # the latest one's, until it is known to have run alone
         self._reported_at = time.monotonic()
         self._was_shared = False
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        """Hold the devices' busy locks, which makes the daemon stop its job."""
+        """Hold the devices' busy locks, which makes the daemon stop its job.
+
+        An engine that batches stays in this block until no request is left. It reports a speed only if the block had
+        one reply, because neighbours slow a reply by an amount that depends on their number and their contexts.
+        """
         with ExitStack() as held:
             for locks in self._locks:
                 held.enter_context(locks.busy())
-            self._was_shared = self._is_shared()
+            self._was_shared, self._replies, self._held = self._is_shared(), 0, None
             yield
+            if self._held and self._replies == 1:
+                self._timings.append(self._held)
 
     def record(self, choice: Choice, context: int, prompt_tokens: int, times: TokenTimes) -> None:
         """Keep a reply's speed for the next usage report. Call it inside `busy`."""
-        self._ranges |= {context_range(context)}
+        context_range = self._target.key(context).context_range
+        self._ranges |= {context_range}
+        self._replies += 1
         if speed := times.backend_speed(self._target.backend.runs_ahead):
             sample = Sample(
                 at=time.time(),
@@ -97,8 +106,12 @@ class UsageReporter:
                 tokens_per_s=speed,
                 cause="another engine's request" if self._was_shared or self._is_shared() else None,
             )
-            stored = (choice.tuning and choice.tuning.whole_tokens_per_s) or 0
-            self._timings.append(_Timing(context_range(context), sample, is_slow=speed < usage_reports.SLOW * stored))
+            stored = choice.tuning.reply_tokens_per_s if choice.tuning and not choice.tuning.layers else 0
+            timing = _Timing(context_range, sample, is_slow=speed < usage_reports.SLOW * stored)
+            if self._target.placement.max_batch == 1:
+                self._timings.append(timing)
+            else:
+                self._held = timing
 
     def report(self) -> None:
         """Write a usage report if there is anything new, or if the last one needs renewing."""
@@ -120,6 +133,7 @@ class UsageReporter:
             backend=self._target.backend.name,
             dtype=placement.spec.dtype,
             max_context=placement.max_context,
+            max_batch=self._target.tuned_batch,
             spare_bytes=spare_bytes(placement, placement.max_context) * placement.crowding,
             samples=samples,
         )

@@ -39,6 +39,7 @@ class UsageReport(_Record):
     backend: str
     dtype: str
     max_context: PositiveInt
+    max_batch: PositiveInt = 1  # as in the engine's tuning keys
     spare_bytes: NonNegativeInt  # what a request may still allocate on each device
     samples: dict[str, tuple[Sample, ...]]  # oldest first, for each context range that requests have used
 
@@ -62,6 +63,7 @@ def write_for_tuning(folder: Path, model: str, tuning: Tuning) -> None:
         backend=tuning.key.backend,
         dtype=tuning.key.dtype,
         max_context=tuning.context,
+        max_batch=tuning.key.max_batch,
         spare_bytes=0,
         samples={tuning.key.context_range: ()},
     )

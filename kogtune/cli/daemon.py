@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from kogtune.cli.options import seconds, with_placement, with_store
+from kogtune.cli.options import max_batch_option, seconds, with_placement, with_store
 from kogtune.cli.output import print_fields, print_json
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ _with_config = click.option("--config", metavar="FILE", help="A TOML file of mod
 @click.command()
 @click.option("--model", "models", multiple=True, metavar="MODEL", help="Keep this model tuned. May be repeated.")
 @with_placement
+@max_batch_option(default=None)
 @_with_config
 @click.option("--once", is_flag=True, help="Run the due jobs that can run now, then exit.")
 @click.option("--trials", type=click.IntRange(min=1), metavar="N", help="New configs to try per tuning.  [default: 60]")
@@ -32,6 +33,7 @@ _with_config = click.option("--config", metavar="FILE", help="A TOML file of mod
 def daemon(
     models: tuple[str, ...],
     placed: dict[str, Any],
+    max_batch: int | None,
     config: str | None,
     once: bool,
     store: "Store",
@@ -46,6 +48,7 @@ def daemon(
     from kogtune.daemon import settings
     from kogtune.daemon.loop import Daemon
 
+    placed |= {"max_batch": max_batch}
     if not models and (stray := next((name for name, value in placed.items() if value is not None), None)):
         raise click.UsageError(f"--{stray.replace('_', '-')} applies to each --model, and there is none")
     logging.getLogger("kogtune").handlers = [_ServiceLog()]

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from kogtune.cli.options import with_model, with_store
+from kogtune.cli.options import with_max_batch, with_model, with_store
 from kogtune.cli.output import print_fields, print_json, print_tables, settings
 
 if TYPE_CHECKING:
@@ -23,17 +23,19 @@ _with_context = click.option(
 
 @click.command()
 @with_model
+@with_max_batch()
 @with_store
 def history(options: "Options", store: "Store", as_json: bool) -> None:
     """List MODEL's past and present tunings on this hardware.
 
-    The oldest comes first, and those in use are marked.
+    The oldest comes first, and those in use are marked. Each --max-batch has a history of its own.
     """
+    from kogtune.db.lookup import tune_command
     from kogtune.fleet.history import history as read
     from kogtune.report.table import Table, date
     from kogtune.report.tunings import difference, speed
 
-    entries = read(_target(options), store)
+    entries = read(target := _target(options), store)
     if as_json:
         listed = [
             {"number": it.number, "recorded_at": f"{it.recorded_at.isoformat()}Z", "in_use": it.in_use}
@@ -52,7 +54,9 @@ def history(options: "Options", store: "Store", as_json: bool) -> None:
         described = str(entry.number), state, date(entry.recorded_at), tuning.origin, tuning.key.backend, config
         rows.append((*described, f"{tuning.context:,}", speed(tuning)))
     columns = "Entry", "", "Stored", "By", "Backend", "Config, or what changed", "Context", "Tokens/s"
-    notes = [] if rows else ["There is no tuning for this hardware; `kogtune tune` makes one."]
+    notes = [] if rows else [f"There is no tuning for this hardware; `{tune_command(target.key(1))}` makes one."]
+    if rows and target.tuned_batch > 1:
+        notes.append(f"These are for a batch of {target.tuned_batch}, and tokens/s counts all of its sequences.")
     if entries and entries[-1].number > len(entries):
         notes.append("The missing numbers are entries of other backends.")
     print_tables(str(options.model), [Table("Winners", columns, rows, notes, labels=6)])
@@ -60,6 +64,7 @@ def history(options: "Options", store: "Store", as_json: bool) -> None:
 
 @click.command()
 @with_model
+@with_max_batch()
 @_with_context
 @click.option("--to", type=click.IntRange(min=1), metavar="N", help="Go to entry N of `kogtune history`.")
 @with_store
@@ -72,6 +77,7 @@ def rollback(options: "Options", context: int, to: int | None, store: "Store", a
 
 @click.command()
 @with_model
+@with_max_batch()
 @_with_context
 @click.option("--release", is_flag=True, help="Release the pin.")
 @with_store
@@ -99,10 +105,11 @@ def _show(tuning: "Tuning", options: "Options", store: "Store", as_json: bool) -
         return
     pinned = f"yes, until `{release_command(options, store, tuning.context)}`" if tuning.pinned else "no"
     config = f"{tuning.key.backend}: {settings(tuning.config)}"
-    print_fields({"Config": config, "Context range": tuning.key.context_range, "Pinned": pinned})
+    batch = tuning.key.max_batch if tuning.key.is_batched else None
+    print_fields({"Config": config, "Context range": tuning.key.context_range, "Max batch": batch, "Pinned": pinned})
 
 
 def _to_json(tuning: "Tuning") -> dict[str, object]:
     own = "config", "context", "tokens_per_s", "default_tokens_per_s", "layers", "driver", "origin", "pinned"
-    keyed = "backend", "context_range", "kernel"
+    keyed = "backend", "context_range", "max_batch", "kernel"
     return {name: getattr(tuning, name) for name in own} | {name: getattr(tuning.key, name) for name in keyed}

@@ -5,14 +5,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from kogtune.cli.options import with_model, with_store
-from kogtune.cli.output import lanes_line, print_fields, print_json, settings
+from kogtune.cli.options import with_max_batch, with_model, with_store
+from kogtune.cli.output import lanes_line, print_fields, print_json, settings, speed_at
 
 if TYPE_CHECKING:
     from kogtune.db.records import Tuning
     from kogtune.db.store import Store
-    from kogtune.engine.loader.target import Options
-    from kogtune.probes.identity import Device
+    from kogtune.engine.loader.target import Options, Target
     from kogtune.probes.results import Skipped
     from kogtune.tuner.prediction import Prediction
 
@@ -21,6 +20,7 @@ _LIMITS = {"stream": "memory bandwidth", "sync": "synchronisation"}
 
 @click.command()
 @with_model
+@with_max_batch()
 @click.option(
     "--context", type=click.IntRange(min=1), default=1, metavar="N", help="Tokens of prompt and reply together."
 )
@@ -41,7 +41,8 @@ def lookup(options: "Options", context: int, store: "Store", as_json: bool) -> N
     prediction = predict(target, choice.config, stored(target.placement.device, store), context)
     if as_json:
         found = {"source": choice.source, "reason": choice.reason, "backend": backend, "config": config}
-        print_json(found | {"devices": target.placement.addresses, "prediction": asdict(prediction)})
+        placed = {"devices": target.placement.addresses, "max_batch": target.placement.max_batch}
+        print_json(found | placed | {"prediction": asdict(prediction)})
         return
     print_fields(
         {
@@ -50,24 +51,30 @@ def lookup(options: "Options", context: int, store: "Store", as_json: bool) -> N
             "Lanes": lanes_line(target.placement.lanes_key, target.placement.addresses),
             "Config": f"{backend}: {settings(config)}",
             "Measured": choice.tuning and _measured(choice.tuning, is_here=choice.source == "tuned"),
-            "Predicted": _describe(prediction, min(context, target.placement.max_context), target.placement.device),
+            "Predicted": _describe(prediction, min(context, target.placement.max_context), target),
         }
     )
 
 
-def _describe(prediction: "Prediction | Skipped", context: int, device: "Device") -> str:
+def _describe(prediction: "Prediction | Skipped", context: int, target: "Target") -> str:
     from kogtune.probes.results import Skipped
 
     if isinstance(prediction, Skipped):
         return f"no prediction: {prediction.reason}"
+    if target.tuned_batch > 1:
+        unit, caveat = "step", "; a projection, not fitted to the batched kernel"
+    else:
+        unit, caveat = "token", "" if target.placement.device.is_hopper else "; a projection, checked only on Hopper"
     return (
-        f"{prediction.tokens_per_s:,.1f} tokens/s at context {context:,}, limited by {_LIMITS[prediction.limit]} "
-        f"(microseconds per token: weights {prediction.stream_us:,.0f}, KV cache {prediction.attention_us:,.0f}, "
-        f"sync {prediction.sync_us:,.0f}){'' if device.is_hopper else '; a projection, checked only on Hopper'}"
+        f"{speed_at(prediction.tokens_per_s, context, target.tuned_batch)}, limited by {_LIMITS[prediction.limit]} "
+        f"(microseconds per {unit}: weights {prediction.stream_us:,.0f}, KV cache {prediction.attention_us:,.0f}, "
+        f"sync {prediction.sync_us:,.0f}){caveat}"
     )
 
 
 def _measured(tuning: "Tuning", is_here: bool) -> str:
     layers = f" on {tuning.layers} of its layers" if tuning.layers else ""
     elsewhere = "" if is_here else " under other conditions (see Reason)"
-    return f"{tuning.tokens_per_s:,.1f} tokens/s at context {tuning.context:,}{layers}, when it was tuned{elsewhere}"
+    return (
+        f"{speed_at(tuning.tokens_per_s, tuning.context, tuning.key.max_batch)}{layers}, when it was tuned{elsewhere}"
+    )

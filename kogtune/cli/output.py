@@ -57,5 +57,11 @@ def lanes_line(spread: str, devices: Iterable[str]) -> str | None:
     return f"{spread} (on {','.join(devices)})" if spread else None
 
 
+def speed_at(tokens_per_s: float, context: int, sequences: int) -> str:
+    """Describe the speed of all `sequences` together, each of which is at `context`."""
+    together = f" for {sequences} sequences together" if sequences > 1 else ""
+    return f"{tokens_per_s:,.1f} tokens/s{together} at context {context:,}"
+
+
 def speed_label(projected: bool) -> str:
     return "Projected" if projected else "Speed"

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from kogtune.cli.options import seconds, with_model, with_rehearsal, with_store
-from kogtune.cli.output import lanes_line, print_fields, print_json, settings, speed_label
+from kogtune.cli.options import seconds, with_max_batch, with_model, with_rehearsal, with_store
+from kogtune.cli.output import lanes_line, print_fields, print_json, settings, speed_at, speed_label
 
 if TYPE_CHECKING:
     from kogtune.db.store import Store
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @with_model
+@with_max_batch()
 @with_rehearsal
 @click.option(
     "--trials", type=click.IntRange(min=1), default=60, show_default=True, metavar="N", help="New configs to try."
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
     "--context",
     type=click.IntRange(min=1),
     metavar="N",
-    help="Tune for N tokens of prompt and reply together.  [default: 160; 48 on a CPU]",
+    help="Tune for N tokens of prompt and reply together.  [default: 160; 1024 for a batch; 48 on a CPU]",
 )
 @click.option("--compare", is_flag=True, help="Tune every monokernel that can run, each with all trials and budget.")
 @with_store
@@ -78,6 +79,7 @@ def tune(
                 "devices": outcome.devices,
                 "projection": projected,
                 "context": tuning.context,
+                "max_batch": tuning.key.max_batch,
                 "config": tuning.config,
                 "tokens_per_s": tuning.tokens_per_s,
                 "default_tokens_per_s": tuning.default_tokens_per_s,
@@ -98,7 +100,7 @@ def tune(
     print_fields(
         {
             speed_label(projected): (
-                f"{tuning.tokens_per_s:,.1f} tokens/s at context {tuning.context:,} (default: {default})"
+                f"{speed_at(tuning.tokens_per_s, tuning.context, tuning.key.max_batch)} (default: {default})"
             ),
             "Lanes": lanes_line(tuning.key.lanes, outcome.devices),
             "Config": f"{tuning.key.backend}: {settings(tuning.config)}",

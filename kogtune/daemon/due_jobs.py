@@ -8,12 +8,13 @@ from typing import Literal
 
 from kogtune.daemon.settings import Settings
 from kogtune.db.lookup import pins
-from kogtune.db.records import CONTEXT_RANGES, Key, Tuning
+from kogtune.db.records import ANY_CONTEXT, CONTEXT_RANGES, Key, Tuning
 from kogtune.durations import roughly
 from kogtune.engine.tuning.usage_reports import SLOW, Sample, UsageReport
 from kogtune.probes.readings import Locator
 
-_TYPICAL_CONTEXTS = {"1k": None, "8k": 4096, "long": 16384}  # None means the default of `kogtune tune`
+# The context to tune each range at. None means the default of `kogtune tune`, which is within the shortest range.
+_TYPICAL_CONTEXTS = {"1k": None, "8k": 4096, "long": 16384, ANY_CONTEXT: None}
 _DROP_REPLIES = 8  # this many slow replies in a row count as a drop in speed
 _DROP_COOLDOWN_S = 6 * 3600  # without this, a drop that a retune can't fix would cause endless retunes
 
@@ -32,6 +33,7 @@ class Deployment:
     max_context: int | None = None
     context: int | None = None
     uuids: tuple[str, ...] = ()  # set for an engine's model, as the engine may number the devices differently
+    max_batch: int = 1
 
 
 @dataclass(frozen=True)
@@ -77,10 +79,12 @@ def deployments(settings: Settings, reports: Iterable[UsageReport]) -> dict[Depl
         for context in (*model.contexts,) or (None,)
     }
     for report in reports:
-        base = Deployment(report.model, backend=report.backend, dtype=report.dtype, uuids=report.uuids)
-        for context_range in (name for name in CONTEXT_RANGES if name in report.samples):
+        base = Deployment(
+            report.model, backend=report.backend, dtype=report.dtype, uuids=report.uuids, max_batch=report.max_batch
+        )
+        for context_range in (name for name in _TYPICAL_CONTEXTS if name in report.samples):
             typical = _TYPICAL_CONTEXTS[context_range]
-            max_context = min(typical or int(CONTEXT_RANGES[context_range]), report.max_context)
+            max_context = min(typical or int(CONTEXT_RANGES["1k"]), report.max_context)
             deployment = replace(base, max_context=max_context, context=typical and max_context)
             found[deployment] = (*found.get(deployment, ()), *report.samples[context_range])
     return found
@@ -99,7 +103,8 @@ def plan_jobs(survey: Survey, speeds: dict[Deployment, Sequence[Sample]], settin
         state = survey.states[first]
         samples = [sample for deployment in (first, *others) for sample in speeds.get(deployment, ())]
         key, place = state.key, state.deployment.devices
-        subject = f"tune {first.model} ({key.backend}, {key.dtype}, {key.context_range}) on {place}"
+        scope = f"batch of {key.max_batch}" if key.is_batched else key.context_range
+        subject = f"tune {first.model} ({key.backend}, {key.dtype}, {scope}) on {place}"
         jobs.append(Job(subject, state.devices, state, *_retune_trigger(state, samples, settings, now)))
     return jobs
 
@@ -121,6 +126,8 @@ def _retune_trigger(
         return "hardware", "its tuning is from other hardware"
     if (tuning.key.context_range, tuning.key.dtype) != (key.context_range, key.dtype):
         return "untuned", "its tuning is for another context range or dtype"
+    if tuning.key.max_batch != key.max_batch:
+        return "untuned", "its tuning is for another batch size"
     if tuning.key != key:
         return "key", "the kernel, Triton or torch has changed"
     if tuning.driver != state.driver:
@@ -129,11 +136,13 @@ def _retune_trigger(
     if now - measured_at > settings.max_age:
         return "age", f"its tuning is older than {roughly(settings.max_age)}"
     recent = sorted(_comparable(samples, tuning, measured_at), key=lambda sample: sample.at)[-_DROP_REPLIES:]
-    slow = [sample for sample in recent if sample.tokens_per_s < SLOW * tuning.tokens_per_s]
+    # Engines report only replies that ran alone, and those are at least as fast as one in a full batch.
+    slow = [sample for sample in recent if sample.tokens_per_s < SLOW * tuning.reply_tokens_per_s]
     if len(slow) < _DROP_REPLIES:
         return None, "up to date"
     seen = median(sample.tokens_per_s for sample in slow)
-    drop = f"engines see {seen:,.1f} tokens/s against the stored {tuning.tokens_per_s:,.1f}"
+    drop = f"engines see {seen:,.1f} tokens/s against the stored {tuning.reply_tokens_per_s:,.1f}"
+    drop += " for each sequence" * key.is_batched
     if causes := sorted({sample.cause for sample in slow if sample.cause}):
         return None, f"{drop}, which {' and '.join(causes)} explains"
     if now - measured_at < _DROP_COOLDOWN_S:

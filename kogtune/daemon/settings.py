@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from kogtune.durations import seconds
 from kogtune.engine.errors import KogtuneError
+from kogtune.kernels.paging import MAX_BATCH
 
 _MAX_BYTES = 1 << 20
 
@@ -45,6 +46,7 @@ class Model(_Table):
     backend: Literal["hopper", "portable", "torch"] | None = None
     dtype: Literal["bfloat16", "float16", "float32", "bf16", "fp16", "fp32"] | None = None
     max_context: _Context | None = None
+    max_batch: Annotated[int, Field(ge=1, le=MAX_BATCH)] = 1
     contexts: list[_Context] = Field(default_factory=list)  # empty for the default of `kogtune tune`
     _config_folder: Path | None = None  # where the settings file is, if this entry came from one
 
@@ -70,6 +72,12 @@ class Model(_Table):
     def _is_in_one_place(self) -> "Model":
         if self.device and self.devices:
             raise ValueError("devices can't go with device; leave one out")
+        return self
+
+    @model_validator(mode="after")
+    def _has_one_context_for_a_batch(self) -> "Model":
+        if self.max_batch > 1 and len(self.contexts) > 1:
+            raise ValueError("a max_batch above 1 has one config for all contexts; list only one")
         return self
 
 

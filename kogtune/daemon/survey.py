@@ -45,6 +45,7 @@ def options_for(deployment: Deployment) -> Options:
         deployment.max_context,
         deployment.devices,
         prefer_cache=True,
+        max_batch=deployment.max_batch,
     )
 
 
@@ -54,19 +55,30 @@ def _target(deployment: Deployment, by_uuid: dict[str, Device], store: Store) ->
         if hidden := next((uuid for uuid in deployment.uuids if uuid not in by_uuid), None):
             raise KogtuneError(f"an engine runs it on GPU {hidden}, which the daemon can't see")
         options = replace(options, devices=[by_uuid[uuid].address for uuid in deployment.uuids])
-    return Tunings(resolve(options, check_memory=False), store).target
+    target = Tunings(resolve(options, check_memory=False), store).target
+    return replace(target.with_max_batch(target.tuned_batch), candidates=(target.backend,))
+
+
+def _context(deployment: Deployment, target: Target, store: Store) -> int:
+    """Return the context to tune at.
+
+    A batch has one key for all contexts, so unless the settings name one, a retune keeps the context of the last.
+    """
+    if deployment.context is None and target.tuned_batch > 1 and (last := Tunings(target, store).choose(1).tuning):
+        return min(last.context, target.placement.spec.context)
+    return workload_for(target, deployment.context).context
 
 
 def _deployment_state(deployment: Deployment, target: Target, store: Store) -> DeploymentState:
-    context = workload_for(target, deployment.context).context
+    context = _context(deployment, target, store)
     # Size the KV cache as a job does. Otherwise a winner that doesn't fit beside the full context's cache would be
     # rejected here, and the job would stay due for ever.
-    placement = replace(target.placement, max_context=context)
-    target = replace(target, placement=placement, candidates=(target.backend,))
-    devices = ",".join(placement.addresses)
+    placement = replace(target.placement, max_context=context, max_pool_pages=None)
+    target = replace(target, placement=placement)
+    devices, backend, dtype = ",".join(placement.addresses), target.backend.name, placement.spec.dtype
     return DeploymentState(
         deployment=Deployment(
-            deployment.model, None, devices, target.backend.name, placement.spec.dtype, context, context
+            deployment.model, None, devices, backend, dtype, context, context, max_batch=placement.max_batch
         ),
         key=target.key(context),
         devices=tuple(map(locator, placement.distinct_devices)),

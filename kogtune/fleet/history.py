@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 
 from kogtune.db.bundle import shipped_tunings
-from kogtune.db.lookup import pins
+from kogtune.db.lookup import pins, tune_command
 from kogtune.db.records import Dated, Key, Parameters, Tuning
 from kogtune.db.store import Store
 from kogtune.engine.backends.registry import BACKENDS
@@ -25,7 +25,7 @@ class Entry:
 
 
 def history(target: Target, store: Store) -> list[Entry]:
-    """Return the entries, oldest first, for every context range and every backend that the target may use."""
+    """Return the entries, oldest first, for the target's batch size, every context range and every allowed backend."""
     tunings = Tunings(target, store)
     target, key = tunings.target, tunings.target.key(1)
     shipped = [Dated(tuning.measured_at, tuning) for tuning in shipped_tunings()]
@@ -84,7 +84,8 @@ def _in_use(entries: list[Entry], target: Target, context: int) -> Tuning:
     for entry in entries:
         if entry.in_use and entry.tuning.key.context_range == wanted:
             return entry.tuning
-    raise KogtuneError(f"no tuning is in use for {_subject(target, context)}; `kogtune tune` makes one")
+    command = tune_command(target.key(context))
+    raise KogtuneError(f"no tuning is in use for {_subject(target, context)}; `{command}` makes one")
 
 
 def _previous(entries: list[Entry], current: Tuning, target: Target) -> Tuning:
@@ -113,10 +114,10 @@ def _whole_config(tuning: Tuning) -> Parameters:
     return tuning.config
 
 
-def _scope(key: Key) -> tuple[str, ...]:
+def _scope(key: Key) -> tuple[object, ...]:
     """Return the parts of a key that all the entries of one history share."""
-    return key.model, key.hardware, key.lanes, key.dtype
+    return key.model, key.hardware, key.lanes, key.dtype, key.max_batch
 
 
 def _subject(target: Target, context: int) -> str:
-    return f"{target.source.name} on this hardware in the context range {target.key(context).context_range}"
+    return f"{target.source.name} on this hardware in {target.key(context).scope}"

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 
 from kogtune.db.bundle import Bundle
-from kogtune.db.records import Parameters, StoredProbe, Tuning, context_range, utc_now
+from kogtune.db.records import ANY_CONTEXT, Parameters, StoredProbe, Tuning, context_range, utc_now
 from kogtune.engine.backends.torch_config import TorchConfig, source_digest
 from kogtune.engine.model.spec import DTYPE_BYTES
 from kogtune.kernels.hopper import config as hopper
+from kogtune.kernels.paging import MAX_BATCH
 from kogtune.kernels.portable import config as portable
 from kogtune.kernels.version import kernel_digest
 
@@ -47,13 +48,19 @@ def tuning_faults(tuning: Tuning) -> Iterator[str]:
     """Yield what is wrong with a tuning, as a phrase that follows "has". Take only the first."""
     key, config = tuning.key, tuning.config
     texts = vars(key) | {"driver": tuning.driver or "", "model_name": tuning.model_name or ""}
+    del texts["max_batch"]
     for name, text in (*texts.items(), *(("devices", uuid) for uuid in tuning.devices)):
         if text is None or len(text) > _MAX_TEXT or CONTROL_CHARACTER.search(text):
             yield f"a {name} that is missing, has control characters or is over {_MAX_TEXT:,} characters"
     for name, known in {"backend": tuple(_CONFIGS), "dtype": tuple(DTYPE_BYTES)}.items():
         if texts[name] not in known:
             yield f"the {name} {texts[name]!r:.40}, not one of {', '.join(known)}"
-    if (tuning.context or 0) < 1 or context_range(tuning.context) != key.context_range:
+    if key.max_batch not in range(1, 2 if key.backend == "torch" else MAX_BATCH + 1):
+        yield f"a max_batch of {key.max_batch}, which the {key.backend} backend is never tuned for"
+    expected_range = ANY_CONTEXT if key.is_batched else context_range(tuning.context or 0)
+    if key.is_batched and key.context_range != expected_range:
+        yield f"the context range {key.context_range!r:.40}, but that of a batch is {expected_range!r}"
+    if (tuning.context or 0) < 1 or key.context_range != expected_range:
         yield f"a context of {tuning.context}, which is not in the range {key.context_range!r:.40}"
     if tuning.layers is not None and tuning.layers < 1:
         yield f"{tuning.layers} layers"

@@ -14,7 +14,7 @@ def refuse_if_pinned(store: Store, target: Target, context: int) -> None:
     key = target.key(context)
     if pins(store.current_tunings(key.model), key):
         command = release_command(target.options, store, context)
-        raise KogtuneError(f"the model's config for the context range {key.context_range} is pinned; run `{command}`")
+        raise KogtuneError(f"the model's config for {key.scope} is pinned; run `{command}`")
 
 
 def release_command(options: Options, store: Store, context: int) -> str:
@@ -25,7 +25,8 @@ def release_command(options: Options, store: Store, context: int) -> str:
         "--devices": devices,
         "--backend": options.backend,
         "--dtype": options.dtype,
-        "--context": None if context_range(context) == context_range(1) else context,
+        "--max-batch": options.max_batch if options.max_batch > 1 else None,
+        "--context": None if options.max_batch > 1 or context_range(context) == context_range(1) else context,
         "--db": None if store.path == Store().path else store.path,
     }
     given = (str(word) for flag, value in flags.items() if value is not None for word in (flag, value))

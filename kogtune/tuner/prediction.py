@@ -3,7 +3,7 @@
 *Stream* is the time to read the weights and the KV cache from memory. *Sync* is the time for each layer's chain of
 phases, where every phase waits for the previous one and then consumes its tiles of weights or KV. The probes give the
 bandwidth, the clock rate and the cost of an exchange between CTAs. The cycle counts of the kernels' own code were
-fitted to benchmarks on Hopper; docs/probes.md has the method.
+fitted to benchmarks on Hopper; docs/probes.md has the method. They were not fitted to the batched builds.
 """
 
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ _KERNEL_COSTS = {"hopper": _KernelCosts(400, 14, 20), "portable": _KernelCosts(2
 
 @dataclass(frozen=True)
 class Prediction:
-    """A predicted speed and the parts of one token's time. `kogtune lookup --json` prints these fields."""
+    """All sequences' predicted speed, and the parts of a step. `kogtune lookup --json` prints these fields."""
 
     tokens_per_s: float
     limit: Literal["stream", "sync"]
@@ -42,7 +42,7 @@ class Prediction:
 
 
 def predict(target: Target, config: Any, probes: Measurements | Skipped, context: int) -> Prediction | Skipped:
-    """Predict the speed of `config` at `context`, or return the reason why it can't be predicted."""
+    """Predict the speed of `config` at `context` with a full batch, or return why it can't be predicted."""
     if issubclass(target.backend, MonokernelBackend) != target.placement.device.is_gpu:
         return Skipped("only a monokernel on a GPU, and torch on a CPU, are predicted")
     if target.placement.sharding.lanes > 1:
@@ -52,7 +52,7 @@ def predict(target: Target, config: Any, probes: Measurements | Skipped, context
     context = min(context, target.placement.max_context)
     if issubclass(target.backend, MonokernelBackend):
         plan = target.backend.build(config, target.placement).plan
-        prediction = _on_gpu(target.backend.name, plan, config, probes, context)
+        prediction = _on_gpu(target.backend.name, plan, config, probes, context, target.tuned_batch)
     else:
         prediction = _on_cpu(target.placement.spec.dims, config, probes, context)
     return prediction or Skipped("the latest probe lacks a measurement that the prediction needs; run `kogtune probe`")
@@ -76,7 +76,9 @@ def cpu_token_times_us(streamed_bytes: int, dims: Dimensions, probes: Measuremen
     }
 
 
-def _on_gpu(kernel: str, plan: Plan, config: Any, probes: Measurements, context: int) -> Prediction | None:
+def _on_gpu(
+    kernel: str, plan: Plan, config: Any, probes: Measurements, context: int, sequences: int
+) -> Prediction | None:
     exchanges = exchange_costs_us(probes, kernel, 1) | exchange_costs_us(probes, kernel, config.copies)
     if not (isinstance(probes.bandwidth, Bandwidth) and isinstance(probes.latency, Latency) and exchanges):
         return None
@@ -88,14 +90,19 @@ def _on_gpu(kernel: str, plan: Plan, config: Any, probes: Measurements, context:
     phase_us = exchanges[config.protocol] + costs.phase_cycles / cycles_per_us
     sync_us = (len(dims.layer.phases) * dims.layers + 2) * phase_us  # 2 for the LM head and the grid argmax
     stream_us = (layers_bytes + head_bytes) / bytes_per_us
-    cache_bytes = dims.cached_values(context) * WEIGHT_BYTES
-    splits = min(context // config.split_positions + 1, plan.head_splits)
-    key_bytes = cache_bytes / dims.kv_heads / splits * ceil_div(dims.heads * splits, plan.ctas)
-    attention_us = key_bytes / costs.key_bytes_per_cycle / cycles_per_us
-    streams_cache = plan.streamed_splits > 0 and context >= config.stream_positions
+    cache_bytes = sequences * dims.cached_values(context) * WEIGHT_BYTES
+    streams_cache = costs.ring_bytes_per_cycle is not None and (sequences > 1 or context >= config.stream_positions)
+    # Streamed KV and a batch read each KV head once. Otherwise every query head reads its own.
+    by_kv_head = streams_cache or sequences > 1
+    heads, most_splits = (dims.kv_heads, plan.group_splits) if by_kv_head else (dims.heads, plan.head_splits)
+    splits = min(ceil_div(context, config.split_positions), most_splits)
+    split_bytes = cache_bytes / (sequences * dims.kv_heads * splits)
+    busiest_cta_bytes = split_bytes * ceil_div(sequences * heads * splits, plan.ctas)
+    attention_us = busiest_cta_bytes / costs.key_bytes_per_cycle / cycles_per_us
     sync_us += (streams_cache or splits > 1) * dims.layers * phase_us  # the split-KV merge
     if costs.ring_bytes_per_cycle is None:
-        return _prediction(stream_us + sync_us + attention_us, stream_us, sync_us, attention_us)
+        attention_us = max(attention_us, cache_bytes / bytes_per_us)
+        return _prediction(stream_us + sync_us + attention_us, stream_us, sync_us, attention_us, sequences)
     # The ring keeps loading while CTAs wait, so a token takes the longer of stream and sync. The LM head has no waits
     # to overlap its reads with, so they count in both.
     ring_bytes_per_us = costs.ring_bytes_per_cycle * cycles_per_us
@@ -103,9 +110,8 @@ def _on_gpu(kernel: str, plan: Plan, config: Any, probes: Measurements, context:
     if not streams_cache:
         return _prediction(max(stream_us, sync_us) + attention_us, stream_us, sync_us, attention_us)
     attention_us = cache_bytes / bytes_per_us
-    splits_with_tiles = min(ceil_div(context, plan.tile_keys), plan.streamed_splits)
-    sync_us += cache_bytes / (dims.kv_heads * splits_with_tiles) / ring_bytes_per_us
-    return _prediction(max(stream_us + attention_us, sync_us), stream_us, sync_us, attention_us)
+    sync_us += busiest_cta_bytes / ring_bytes_per_us
+    return _prediction(max(stream_us + attention_us, sync_us), stream_us, sync_us, attention_us, sequences)
 
 
 def _on_cpu(dims: Dimensions, config: Any, probes: Measurements, context: int) -> Prediction | None:
@@ -117,6 +123,8 @@ def _on_cpu(dims: Dimensions, config: Any, probes: Measurements, context: int) -
     return _prediction(stream_us + sync_us + attention_us, stream_us, sync_us, attention_us)
 
 
-def _prediction(token_us: float, stream_us: float, sync_us: float, attention_us: float) -> Prediction:
+def _prediction(
+    step_us: float, stream_us: float, sync_us: float, attention_us: float, sequences: int = 1
+) -> Prediction:
     limit: Literal["stream", "sync"] = "stream" if stream_us + attention_us >= sync_us else "sync"
-    return Prediction(1e6 / token_us, limit, stream_us, sync_us, attention_us)
+    return Prediction(sequences * 1e6 / step_us, limit, stream_us, sync_us, attention_us)

@@ -23,6 +23,7 @@ from kogtune.tuner.multi_gpu import LinkCost
 from kogtune.tuner.prediction import cpu_token_times_us, exchange_costs_us
 
 _PRUNE_RATIO = 2.0  # a setting that a probe finds this much worse than the best isn't tried
+_BATCHED_TILE_ROWS = 16  # the rows of weights in one tensor-core instruction
 
 Choices = Mapping[str, tuple[Any, ...]]
 
@@ -41,7 +42,10 @@ def hopper_space(placement: Placement, probes: Measurements, context: int, link:
     default = asdict(HopperBackend.default_config(placement))
     choices, guess = _monokernel_start(HopperBackend.name, hopper.CHOICES, default, placement, probes, context, link)
     choices["fold"] = choices["fold"] if default["fold"] else (False,)  # if folding can help, the default folds
-    choices |= _long_context_choices(placement, choices, default, context)
+    if placement.max_batch == 1:
+        choices["stream_positions"] = _stream_starts(choices["stream_positions"], default["stream_positions"], context)
+    else:
+        choices |= _batched_hopper_choices(choices, default)
     default_tiles = dict(guess)  # the default config, with the exchange settings that the probes favour
     large_model_seeds: list[dict[str, Any]] = []
     if isinstance(probes.bandwidth, Bandwidth) and probes.bandwidth.curve:
@@ -78,21 +82,25 @@ def _full_bandwidth_seeds(config: dict[str, Any], choices: Choices, plateau_kib:
         yield deep | {"ring_kib": max(kib for kib in choices["ring_kib"] if kib % tile_kib == 0)}
 
 
-def _long_context_choices(placement: Placement, choices: Choices, default: Parameters, context: int) -> Choices:
-    """Return the choices of `stream_positions` and `split_positions` that make a difference to the timed reply.
+def _stream_starts(starts: tuple[int, ...], usual: int, context: int) -> tuple[int, ...]:
+    """Return the choices of `stream_positions` that make a difference to the timed reply.
 
-    All values of `stream_positions` on the same side of the context decode the end of the reply in the same way, so at
-    most one value from the other side is tried besides the default.
+    All values on the same side of the context decode the end of the reply in the same way, so at most one value from
+    the other side is tried besides the default.
     """
-    usual, starts = default["stream_positions"], choices["stream_positions"]
     last = context - 2  # the position whose step chooses the last token
     before, after = [at for at in starts if at <= last], [at for at in starts if at > last]
-    if not HopperBackend.build(HopperBackend.default_config(placement), placement).plan.streamed_splits:
-        return {"stream_positions": (usual,)}
-    if not after:  # the KV is streamed at every value
-        return {"stream_positions": (usual,), "split_positions": (default["split_positions"],)}
     others = after[:1] if usual in before else before[-1:]
-    return {"stream_positions": tuple(at for at in starts if at == usual or at in others)}
+    return tuple(at for at in starts if at == usual or at in others)
+
+
+def _batched_hopper_choices(choices: Choices, default: Parameters) -> Choices:
+    """Return the choices that differ in the batched build, whose tiles have 16 rows and whose KV is always streamed."""
+    return {
+        "warps": tuple(warps for warps in choices["warps"] if warps <= 8),
+        "tile_width": tuple(width for width in choices["tile_width"] if width >= 512),
+        **{unused: (default[unused],) for unused in ("fold", "keys_per_thread", "stream_positions")},
+    }
 
 
 def portable_space(placement: Placement, probes: Measurements, context: int, link: LinkCost | None = None) -> Space:
@@ -101,6 +109,8 @@ def portable_space(placement: Placement, probes: Measurements, context: int, lin
     choices, guess = _monokernel_start(
         PortableBackend.name, portable.CHOICES, asdict(default), placement, probes, context, link
     )
+    if placement.max_batch > 1:
+        choices["tile_rows"] = tuple(rows for rows in choices["tile_rows"] if rows >= _BATCHED_TILE_ROWS)
     min_in_flight = 0.0
     if isinstance(probes.bandwidth, Bandwidth) and isinstance(probes.latency, Latency):
         # By Little's law, each SM needs this many bytes in flight. The idle latency gives a low, and so safe, bound.
@@ -140,7 +150,9 @@ def _monokernel_start(
     narrowest = min(dims.hidden // 2, 1024, default["tile_width"])
     widest = max(power_of_two_above(max(matrix.width for matrix in dims.matrices)), default["tile_width"])
     widths = (width for width in legal["tile_width"] if narrowest <= width <= widest)
-    reached = context if max(ctas) >= 2 * dims.heads else 0  # split-KV needs two CTAs for a head
+    # Streamed KV and a batch split a KV head's context. Plain loads split a query head's, which needs two CTAs for it.
+    can_split = kernel == HopperBackend.name or placement.max_batch > 1 or max(ctas) >= 2 * dims.heads
+    reached = context if can_split else 0
     choices, guess = {**legal, "programs": ctas}, dict(default)
     choices["tile_width"] = tuple(widths)
     choices["split_positions"] = tuple(

@@ -30,8 +30,9 @@ from kogtune.tuner.trial import TrialRunner
 log = logging.getLogger("kogtune")
 
 _GPU_WORKLOAD, _CPU_WORKLOAD = Workload(32, 128), Workload(32, 16)
+_BATCHED_WORKLOAD = Workload(896, 128)  # a batch has one config for all contexts, so attention must weigh in its trials
 _MIN_CONTEXT = 4
-_MAX_BATCH = 12  # kept small, because a whole batch is proposed before any of its results are known
+_MAX_COMPILES = 12  # kept small, because all these configs are proposed before any of their results are known
 _FINALISTS = 3
 _INTERPRETER_GB_PER_S = 0.005
 
@@ -67,6 +68,7 @@ def tune(
     smaller model and are stored under its key, but the winner is stored for the whole model. With `resume`, the trials
     stored since the last winner count towards `trials`.
     """
+    options = _with_tuned_batch(options)
     whole = Tunings(_resolve(replace(options, layers=None), context, check_memory=not options.layers), store).target
     whole, options = replace(whole, candidates=(whole.backend,)), replace(options, backend=whole.backend.name)
     target = _resolve(options, context) if options.layers else whole
@@ -94,7 +96,7 @@ def tune(
         # If the GPU has slowed down, older trials look unfairly fast. So the best recent trial is a finalist too.
         fastest = *search.best_trials(_FINALISTS), *search.best_trials(1, among=recent)
         challengers = [default, *(trial.config for trial in fastest)]
-        _announce_confirmation([incumbent, *challengers], fastest, workload)
+        _announce_confirmation([incumbent, *challengers], fastest, workload.new_tokens * target.tuned_batch)
         winner, timed = _confirm(incumbent, challengers, executor, record, progress)
     if options.layers and (build_for := gpu_builder(whole.backend, whole.placement)):
         build_for(winner.config).compile()
@@ -143,8 +145,16 @@ def engine_choice(options: Options, store: Store) -> tuple[str, list[str]]:
     return target.backend.name, target.placement.addresses
 
 
+def _with_tuned_batch(options: Options) -> Options:
+    """Return the options with the batch size that their backend is tuned at."""
+    if options.max_batch == 1:
+        return options
+    return replace(options, max_batch=resolve(options, check_memory=False).tuned_batch)
+
+
 def _resolve(options: Options, context: int | None, check_memory: bool = True) -> Target:
-    return resolve(replace(options, max_context=options.max_context or context or _GPU_WORKLOAD.context), check_memory)
+    usual = _GPU_WORKLOAD if options.max_batch == 1 else _BATCHED_WORKLOAD
+    return resolve(replace(options, max_context=options.max_context or context or usual.context), check_memory)
 
 
 def _resumed_search(target: Target, workload: Workload, store: Store) -> tuple[Search, Measurements]:
@@ -175,11 +185,11 @@ def _run_search(
                 return
 
 
-def _announce_confirmation(finalists: list[Parameters], trials: Sequence[Trial], workload: Workload) -> None:
+def _announce_confirmation(finalists: list[Parameters], trials: Sequence[Trial], run_tokens: int) -> None:
     """Log how long the confirmation will take, or on a slow device a short --budget would seem to be ignored."""
     runs = confirm.ROUNDS * len(set(map(config_key, finalists)))
     fastest = max((trial.tokens_per_s or 0 for trial in trials), default=0)
-    at_least = f", which will take at least {roughly(max(runs * workload.new_tokens / fastest, 1))}" if fastest else ""
+    at_least = f", which will take at least {roughly(max(runs * run_tokens / fastest, 1))}" if fastest else ""
     log.info("The search is done. Confirming the winner in %d runs%s. That time is outside --budget.", runs, at_least)
 
 
@@ -209,7 +219,8 @@ def _confirm(
 
 def workload_for(target: Target, context: int | None) -> Workload:
     """Return the request that trials time, which ends at `context`, or at the default context if that is None."""
-    usual = _GPU_WORKLOAD if target.placement.device.is_gpu else _CPU_WORKLOAD
+    on_gpu = _GPU_WORKLOAD if target.tuned_batch == 1 else _BATCHED_WORKLOAD
+    usual = on_gpu if target.placement.device.is_gpu else _CPU_WORKLOAD
     context = context or min(usual.context, target.placement.max_context)
     if context < _MIN_CONTEXT:
         raise KogtuneError(f"a context of {context} is too short to time; use at least {_MIN_CONTEXT}")
@@ -227,7 +238,7 @@ def _executor(
         build_for=build_for,
         context=workload.context,
         timeout_s=_trial_timeout_s(target, workload, probes),
-        batch_size=min(identify("cpu").hardware.units, _MAX_BATCH) if build_for else 1,
+        batch_size=min(identify("cpu").hardware.units, _MAX_COMPILES) if build_for else 1,
     )
 
 
@@ -238,5 +249,5 @@ def _trial_timeout_s(target: Target, workload: Workload, probes: Measurements) -
     gb_per_s = probes.bandwidth.read_gb_per_s if isinstance(probes.bandwidth, Bandwidth) else 1.0
     if issubclass(target.backend, MonokernelBackend) and not target.placement.device.is_gpu:
         gb_per_s = _INTERPRETER_GB_PER_S
-    cache_bytes = workload.context * bytes_per_position(target.placement.spec, 4)
+    cache_bytes = target.tuned_batch * workload.context * bytes_per_position(target.placement.spec, 4)
     return 60 + 10 * passes * (target.placement.spec.weight_bytes + cache_bytes) / (gb_per_s * 1e9)

@@ -20,10 +20,11 @@ TUNED_AT = THEN.replace(tzinfo=UTC).timestamp()
 GPU, DEPLOYMENT = Locator("cuda:0", "u"), Deployment("m", devices="cuda:0")
 KEY = Key("sm_90", "h", "m", "bfloat16", "1k", "hopper", "k")
 TUNING = Tuning(KEY, {"warps": 4}, 160, 1000.0, 900.0, "580", measured_at=THEN)
+BATCHED = replace(TUNING, key=replace(KEY, context_range="any", max_batch=8), tokens_per_s=8000.0)
 
 
-def trigger_for(tuning=TUNING, samples=(), age_s=DAY):
-    survey = Survey((), {DEPLOYMENT: DeploymentState(DEPLOYMENT, KEY, (GPU,), "580", tuning, {None: 1})}, {})
+def trigger_for(tuning=TUNING, samples=(), age_s=DAY, key=KEY):
+    survey = Survey((), {DEPLOYMENT: DeploymentState(DEPLOYMENT, key, (GPU,), "580", tuning, {None: 1})}, {})
     [job] = plan_jobs(survey, {DEPLOYMENT: samples}, Settings(), TUNED_AT + age_s)
     return job.trigger, job.reason
 
@@ -55,6 +56,9 @@ def replies(count=8, tokens_per_s=850.0, start=1, **changes):
         ({"samples": replies(), "age_s": HOUR}, None, "tuned less than 6h ago"),
         ({"tuning": replace(keyed(kernel="older"), pinned=True, driver="575"), "age_s": 99 * DAY}, None, "pinned"),
         ({"tuning": replace(keyed(context_range="8k"), pinned=True)}, "untuned", "another context range"),
+        ({"tuning": BATCHED, "key": replace(BATCHED.key, max_batch=4)}, "untuned", "another batch size"),
+        ({"tuning": BATCHED, "key": BATCHED.key, "samples": replies(tokens_per_s=1000.0)}, None, "up to date"),
+        ({"tuning": BATCHED, "key": BATCHED.key, "samples": replies()}, "drop", "1,000.0 for each sequence"),
     ],
 )
 def test_each_condition_gives_its_trigger_and_reason(case, trigger, reason):

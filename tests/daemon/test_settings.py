@@ -69,6 +69,8 @@ def test_encoding_and_line_endings_do_not_change_the_settings(read, saved):
         ("budget = 'soon'", "bad budget: 'soon' is not a duration"),
         ("quiet = nan", "bad quiet, nan"),
         ("metrics_port = 70000", "bad metrics_port, 70000"),
+        ("models = [{model = 'm', max_batch = 9}]", "bad models[0].max_batch, 9"),
+        ("models = [{model = 'm', max_batch = 8, contexts = [160, 8000]}]", "list only one"),
         ("models = 'm'", "bad models, 'm'"),
         ("models = ['m', 3]", "bad models[1], 3: input should be a name or a table"),
         ("models = [{model = 'm', backend = 'vllm'}]", "bad models[0].backend, 'vllm'"),

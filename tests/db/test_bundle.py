@@ -20,4 +20,4 @@ def test_an_old_export_is_still_read_after_the_key_gains_a_field(monkeypatch):
 
 def test_an_export_has_a_column_for_every_field_of_the_key():
     """A field with no column would be dropped silently, and different keys would be imported as one."""
-    assert {field.name for field in fields(Key)} <= set(bundle._COLUMNS)
+    assert {field.name for field in fields(Key)} <= set(bundle._COLUMNS[max(bundle._COLUMNS)])

@@ -98,7 +98,7 @@ def test_an_older_schema_is_migrated_on_the_next_write(db, monkeypatch):
         ]
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_an_older_store_is_fully_readable_before_and_after_its_migration(db, version):
     trial, key = Trial(TUNING.config, 160, "ok", 5.0), astuple(TUNING.key)[:7]
     with duckdb.connect(db) as connection:
@@ -121,6 +121,10 @@ def test_an_older_store_is_fully_readable_before_and_after_its_migration(db, ver
     store.add_tuning(spread := replace(TUNING, key=replace(TUNING.key, lanes="2 GPUs"), devices=("u", "v")))
     assert contents() == [[spread, named, TUNING], [{"uuid": "u"}]]
     assert (store.latest_links().record, store.current_tunings("m")) == ({"gpus": []}, [spread, named])
+    store.add_tuning(batched := replace(TUNING, key=replace(TUNING.key, max_batch=8)))
+    store.add_trial(batched.key, failed := Trial(TUNING.config, 160, "hung"))
+    assert store.current_tunings("m") == [batched, spread, named]
+    assert store.all_trials() == {TUNING.key: [trial], batched.key: [failed]}
 
 
 def test_a_transaction_sees_its_own_writes_and_an_error_discards_them():

@@ -25,9 +25,9 @@ def run(kogtune_json):
     return lambda command, *arguments: kogtune_json(command, *MODEL, *arguments)
 
 
-def add_tuning(backoff_ns, speed=2.0, backend="hopper", context=160, changes=None, without=None, **key):
+def add_tuning(backoff_ns, speed=2.0, backend="hopper", context=160, changes=None, without=None, max_batch=1, **key):
     """Store the default config with this `backoff_ns`, which the tests use to tell tunings apart."""
-    placed = resolve(Options(MODEL[0], backend=backend))
+    placed = resolve(Options(MODEL[0], backend=backend, max_batch=max_batch))
     config = asdict(placed.backend.default_config(placed.placement)) | {"backoff_ns": backoff_ns} | (changes or {})
     config.pop(without, None)
     Store().add_tuning(Tuning(replace(placed.key(context), **key), config, context, speed, 1.0, None))
@@ -106,3 +106,17 @@ def test_history_explains_the_numbers_that_it_skips(kogtune):
     add_tuning(32), add_tuning(32, backend="portable")
     assert "other backends" in kogtune("history", *MODEL, "--backend", "portable").stdout
     assert "other backends" not in kogtune("history", *MODEL).stdout
+
+
+def test_each_batch_size_has_its_own_history_and_pins(kogtune, run):
+    add_tuning(128), add_tuning(32, max_batch=8), add_tuning(128, context=2000, max_batch=8)
+    assert [(it["max_batch"], it["in_use"]) for it in run("history")["entries"]] == [(1, True)]
+    batched = run("history", "--max-batch", 8)["entries"]
+    assert [(it["max_batch"], it["in_use"]) for it in batched] == [(8, False), (8, True)]
+    printed = kogtune("rollback", *MODEL, "--max-batch", 8).stdout
+    assert [run("lookup", "--max-batch", size)["config"]["backoff_ns"] for size in (1, 8)] == [128, 32]
+    assert "nothing is pinned" in kogtune("pin", *MODEL, "--release").stderr
+    assert "a batch of 8 is pinned" in kogtune("tune", *MODEL, "--max-batch", 8).stderr
+    assert "`kogtune tune --max-batch 4` makes one" in kogtune("pin", *MODEL, "--max-batch", 4).stderr
+    assert kogtune(*shlex.split(printed.split("`")[1])[1:]).exit_code == 0
+    assert run("history", "--max-batch", 8)["entries"][-1]["origin"] == "release"

@@ -70,6 +70,26 @@ def test_one_host_tunes_for_another_and_importing_twice_changes_nothing(exported
     assert bundle.read(tmp_path / "again") == bundle.read(exported)
 
 
+def test_only_an_export_with_a_batch_has_the_new_format_and_a_pin_blocks_only_its_batch_size(tuning, tmp_path):
+    def exported_format():
+        export_to(path, source)
+        return duckdb.read_parquet(str(path)).select("format").distinct().fetchall()
+
+    source, path = Store(tmp_path / "source.duckdb"), tmp_path / "export.parquet"
+    source.add_tuning(tuning)
+    assert exported_format() == [(1,)]
+    batched = [replace(tuning, key=replace(tuning.key, context_range="any", max_batch=size)) for size in (4, 8)]
+    source.import_rows([], batched)
+    assert exported_format() == [(2,)]
+    Store().add_tuning(replace(batched[0], pinned=True, measured_at=datetime(2025, 1, 1)))
+    assert import_from(path, Store()).left_out == {"a config is pinned": 1}
+    assert {it.key: it.origin for it in Store().current_tunings()} == {
+        tuning.key: "import",
+        batched[0].key: "tuned",
+        batched[1].key: "import",
+    }
+
+
 @pytest.mark.parametrize(
     ("local", "is_replaced"),
     [
@@ -110,7 +130,14 @@ def test_a_newer_import_of_the_same_config_or_gpu_replaces_a_faster_older_one(
 @pytest.mark.parametrize(
     ("select", "error"),
     [
-        ("* REPLACE (2 AS format)", "newer kogtune"),
+        ("* REPLACE (3 AS format)", "newer kogtune"),
+        ("* REPLACE (if(kind = 'probe', 1, 2) AS format)", "newer kogtune"),
+        ("* REPLACE (2 AS format)", "no INTEGER column max_batch"),
+        ("* REPLACE (2 AS format), 9 AS max_batch", "a max_batch of 9"),
+        ("* REPLACE (2 AS format), NULL::INTEGER AS max_batch", "a max_batch of None"),
+        ("* REPLACE (2 AS format, 'torch' AS backend), 8 AS max_batch", "the torch backend is never tuned for"),
+        ("* REPLACE (2 AS format), 8 AS max_batch", "that of a batch is 'any'"),
+        ("* REPLACE ('any' AS context_range)", "not in the range 'any'"),
         ("* EXCLUDE (kernel)", "no VARCHAR column kernel"),
         ("* REPLACE (context::VARCHAR AS context)", "no INTEGER column context"),
         ("* REPLACE ('trial' AS kind)", "kind is 'trial'"),
@@ -149,7 +176,7 @@ def test_a_bad_value_is_named_and_nothing_is_imported(exported, kogtune, db, sel
     assert error in line
 
 
-@pytest.mark.parametrize("column", list(bundle._COLUMNS))
+@pytest.mark.parametrize("column", list(bundle._COLUMNS[1]))
 def test_a_null_is_refused_unless_the_column_is_optional(exported, kogtune, column):
     edit(exported, f"* REPLACE (if(kind = 'tuning', NULL, {column}) AS {column})")
     may_be_null = column in ("driver", "default_tokens_per_s", "model_name", "devices", "layers", "result")

@@ -91,6 +91,15 @@ def test_in_a_browser_the_summary_comes_first_and_every_cell_can_be_seen(page, b
     assert browser.each("td", "it.getBoundingClientRect().right <= innerWidth").count(False) == 0
 
 
+def test_a_batch_has_a_row_and_a_section_of_its_own(page):
+    fill_store()
+    [winner] = Store().current_tunings()
+    Store().add_tuning(replace(winner, key=replace(winner.key, context_range="any", max_batch=8)))
+    text = page().text
+    assert (text.count("a batch of 8"), text.count("1k context")) == (2, 1)
+    assert [len(summary.trials) for summary in tunings.summaries(Store())] == [0, 4]
+
+
 def test_a_pin_and_its_release_are_listed_as_events_without_figures():
     fill_store()
     [winner] = Store().current_tunings()

@@ -11,8 +11,8 @@ from kogtune.tuner.prediction import predict
 from tests.benchmarks.replay import PROBES, placement_of
 
 
-def predicted(shape, backend="hopper", context=160, copies=1, **probes):
-    placement = replace(placement_of(shape), max_context=32768)
+def predicted(shape, backend="hopper", context=160, copies=1, max_batch=1, **probes):
+    placement = replace(placement_of(shape), max_context=32768, max_batch=max_batch)
     target = Target(None, placement, BACKENDS[backend], (), None)
     config = target.backend.default_config(placement)
     return predict(target, replace(config, copies=copies) if copies > 1 else config, replace(PROBES, **probes), context)
@@ -54,9 +54,20 @@ def test_streamed_kv_is_read_at_the_same_bandwidth_as_weights():
     assert added_bytes / added_s / 1e9 == pytest.approx(PROBES.bandwidth.read_gb_per_s)
 
 
-def test_streamed_kv_adds_no_sync_time_until_a_cta_has_a_second_tile():
-    few, each_has_one, more = (predicted("smollm2-135m", context=context).sync_us for context in (256, 2048, 8192))
-    assert few == pytest.approx(each_has_one)
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+def test_a_batch_shares_the_weights_and_reads_every_sequences_kv(backend):
+    one, short, long = (
+        predicted("llama-3.1-8b", backend, context, max_batch=size) for context, size in [(32, 1), (32, 8), (8192, 8)]
+    )
+    assert short.stream_us == one.stream_us
+    assert 7 * one.tokens_per_s < short.tokens_per_s < 8 * 1e6 / one.stream_us
+    cache_bytes = 8 * 8192 * 32 * 8 * 128 * 2 * 2
+    assert long.tokens_per_s <= 8 * 1e6 / (one.stream_us + cache_bytes / PROBES.bandwidth.read_gb_per_s / 1e3) * 1.001
+
+
+def test_streamed_kv_adds_no_sync_time_until_the_splits_run_out():
+    few, many, more = (predicted("smollm2-135m", context=context).sync_us for context in (256, 2048, 32000))
+    assert few == pytest.approx(many)
     assert more > few
 
 

@@ -157,6 +157,18 @@ def test_every_proposal_is_legal(shape, sms):
     assert all(HopperBackend.is_legal(config, placement) for config in proposals)
 
 
+def test_a_batchs_space_leaves_out_what_its_build_ignores_or_cannot_run():
+    placement = replace(placement_of("smollm2-135m"), max_batch=8)
+    hopper, portable = (space_of(placement, PROBES, 1024) for space_of in (hopper_space, portable_space))
+    default = asdict(HopperBackend.default_config(placement))
+    assert all(hopper.choices[name] == (default[name],) for name in ("fold", "keys_per_thread", "stream_positions"))
+    assert (hopper.choices["warps"], min(hopper.choices["tile_width"])) == ((4, 8), 512)
+    assert min(portable.choices["tile_rows"]) == 16
+    for space in (hopper, portable):
+        assert space.choices["split_positions"] == (64, 128, 256, 512)
+        assert len(proposed(space, 12)) == 12
+
+
 @pytest.mark.parametrize("backend", [HopperBackend, PortableBackend])
 def test_a_stored_config_without_copies_is_still_legal(backend):
     stored = asdict(backend.default_config(PLACEMENT))

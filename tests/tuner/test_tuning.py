@@ -80,9 +80,12 @@ def test_each_baseline_is_compiled_for_its_own_fixed_shapes(model, kogtune_json,
 
 
 def test_the_budget_ends_the_search_and_the_confirmation_is_announced(model, kogtune):
-    result = kogtune("tune", model("tiny"), "--device", "cpu", "--budget", "0.01s", "--json")
+    placed = model("tiny"), "--device", "cpu", "--max-batch", 8, "--context", 1025
+    result = kogtune("tune", *placed, "--budget", "0.01s", "--json")
     assert json.loads(result.stdout)["trials"] == 1
     assert "outside --budget" in result.stderr
+    [tuning] = Store().current_tunings()  # the torch backend is tuned for one sequence, whatever --max-batch says
+    assert (tuning.key.max_batch, tuning.key.context_range) == (1, "8k")
 
 
 @pytest.mark.parametrize(
