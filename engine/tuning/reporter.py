@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from kogtune.engine.loader.memory import spare_bytes
 from kogtune.engine.loader.target import Target
@@ -19,6 +20,8 @@ _LEAST_TOKENS = 8  # a shorter reply's speed is mostly noise
 _BACKLOG = 256
 _RENEWAL_S = usage_reports.LIFETIME_S / 7
 
+Step = TypeVar("Step")
+
 
 def decode_speed(times: Sequence[float]) -> float:
     """Return tokens/s from the first token to the last, given the arrival times of two or more."""
@@ -26,19 +29,21 @@ def decode_speed(times: Sequence[float]) -> float:
 
 
 class TokenTimes:
-    """Records when each token of a reply arrived from the backend, and how long the host waited for it."""
+    """Records when each step's tokens arrived from the backend, and how long the host waited for them."""
 
     def __init__(self) -> None:
         self.started = time.perf_counter()
         self.arrivals: list[float] = []
         self.waits: list[float] = []
+        self.is_alone = True  # whether every step had only one sequence
 
-    def timed(self, tokens: Iterable[int]) -> Iterator[int]:
+    def timed(self, steps: Iterable[Step]) -> Iterator[Step]:
         asked = time.perf_counter()
-        for token in tokens:
+        for outputs in steps:
             self.arrivals.append(time.perf_counter())
             self.waits.append(self.arrivals[-1] - asked)
-            yield token
+            self.is_alone &= not isinstance(outputs, list) or len(outputs) == 1
+            yield outputs
             asked = time.perf_counter()
 
     def backend_speed(self, runs_ahead: bool) -> float | None:
@@ -73,32 +78,26 @@ class UsageReporter:
         self._model = usage_reports.findable_name(target.source.name)
         self._ranges, self._reported_ranges = {target.key(1).context_range}, set[str]()
         self._timings: deque[_Timing] = deque(maxlen=_BACKLOG)
-        self._replies = 0  # those recorded since the engine became busy
-        self._held: _Timing | None = None  # the latest one's, until it is known to have run alone
         self._reported_at = time.monotonic()
         self._was_shared = False
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        """Hold the devices' busy locks, which makes the daemon stop its job.
-
-        An engine that batches stays in this block until no request is left. It reports a speed only if the block had
-        one reply, because neighbours slow a reply by an amount that depends on their number and their contexts.
-        """
+        """Hold the devices' busy locks, which makes the daemon stop its job."""
         with ExitStack() as held:
             for locks in self._locks:
                 held.enter_context(locks.busy())
-            self._was_shared, self._replies, self._held = self._is_shared(), 0, None
+            self._was_shared = self._is_shared()
             yield
-            if self._held and self._replies == 1:
-                self._timings.append(self._held)
 
     def record(self, choice: Choice, context: int, prompt_tokens: int, times: TokenTimes) -> None:
-        """Keep a reply's speed for the next usage report. Call it inside `busy`."""
+        """Keep a reply's speed for the next usage report, if it decoded alone. Call it inside `busy`.
+
+        Neighbours slow a reply by an amount that depends on their number and contexts, which would look like a drop.
+        """
         context_range = self._target.key(context).context_range
         self._ranges |= {context_range}
-        self._replies += 1
-        if speed := times.backend_speed(self._target.backend.runs_ahead):
+        if times.is_alone and (speed := times.backend_speed(self._target.backend.runs_ahead)):
             sample = Sample(
                 at=time.time(),
                 position=prompt_tokens + len(times.arrivals) // 2,
@@ -107,11 +106,7 @@ class UsageReporter:
                 cause="another engine's request" if self._was_shared or self._is_shared() else None,
             )
             stored = choice.tuning.reply_tokens_per_s if choice.tuning and not choice.tuning.layers else 0
-            timing = _Timing(context_range, sample, is_slow=speed < usage_reports.SLOW * stored)
-            if self._target.placement.max_batch == 1:
-                self._timings.append(timing)
-            else:
-                self._held = timing
+            self._timings.append(_Timing(context_range, sample, is_slow=speed < usage_reports.SLOW * stored))
 
     def report(self) -> None:
         """Write a usage report if there is anything new, or if the last one needs renewing."""

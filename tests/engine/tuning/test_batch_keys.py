@@ -9,6 +9,7 @@ from kogtune.daemon.settings import Settings
 from kogtune.daemon.survey import options_for, survey
 from kogtune.db.records import Tuning
 from kogtune.db.store import Store
+from kogtune.engine.backends.batch import StepOutput
 from kogtune.engine.loader import target
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.parallel import devices
@@ -102,14 +103,15 @@ def test_auto_gives_a_batch_the_gpus_of_one_sequence_until_this_host_has_tuned_a
     assert gpus() == ["23", "1"]
 
 
-def report_replies(engine, *busy_periods):
-    """Record the given number of replies in each period of work, and return the usage report."""
-    reporter, times = UsageReporter(engine.target, Store().folder), TokenTimes()
-    times.arrivals, times.waits = [step / 100 for step in range(11)], [0.01] * 11
-    for replies in busy_periods:
+def report_replies(engine, *neighbours):
+    """Record replies that shared their first step with this many others, and return the usage report."""
+    reporter = UsageReporter(engine.target, Store().folder)
+    for count in neighbours:
+        times = TokenTimes()
+        list(times.timed([StepOutput(entry, 0) for entry in range(rows)] for rows in (1 + count, *[1] * 10)))
+        times.arrivals, times.waits = [step / 100 for step in range(11)], [0.01] * 11
         with reporter.busy():
-            for _ in range(replies):
-                reporter.record(engine.choose(9000), 9000, 20, times)
+            reporter.record(engine.choose(9000), 9000, 20, times)
     reporter.report()
     [report] = UsageReportReader(Store().folder).read()
     return report
@@ -117,7 +119,7 @@ def report_replies(engine, *busy_periods):
 
 @pytest.mark.parametrize(("device", "max_batch", "context_range"), [(0, 8, "any"), ("cpu", 1, "1k")])
 def test_an_engine_that_batches_reports_its_one_key_and_only_replies_that_ran_alone(device, max_batch, context_range):
-    report = report_replies(tunings(8, device=device), 1, 3, 0, 1, 2)
+    report = report_replies(tunings(8, device=device), 0, 7, 0, 1)
     assert report.max_batch == max_batch
     assert {name: len(samples) for name, samples in report.samples.items()} == {context_range: 2}
 
