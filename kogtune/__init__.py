@@ -1,4 +1,4 @@
-"""A self-tuning monokernel engine for single-request decoding."""
+"""A self-tuning monokernel engine that decodes up to eight requests at once."""
 
 from importlib import import_module
 from pathlib import Path

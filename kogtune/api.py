@@ -1,7 +1,7 @@
 """The public Python interface: a thin, blocking client of the scheduler."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -10,8 +10,9 @@ from kogtune.db.store import Store
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.runtime.core import EngineCore
+from kogtune.engine.runtime.gather import gather_replies
 from kogtune.engine.runtime.reply import Reply
-from kogtune.engine.runtime.request import Prompt, checked_ids, make_request, warn_of_unused_filters
+from kogtune.engine.runtime.request import Prompt, checked_ids, make_request, make_requests, warn_of_unused_filters
 from kogtune.engine.runtime.stream import Stream
 from kogtune.engine.sampling.params import SamplingParams
 from kogtune.engine.tuning.device_locks import loading
@@ -93,6 +94,26 @@ class Engine:
             prompt, max_tokens, temperature, seed, top_k=top_k, top_p=top_p, min_p=min_p, ignore_end=ignore_end
         ) as stream:
             return stream.reply()
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        max_tokens: int = 64,
+        temperature: float | None = 0.0,
+        seed: int | None = None,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        ignore_end: bool = False,
+    ) -> list[Reply]:
+        """Like `generate` for each prompt, with up to `max_batch` decoded together. Replies are in the prompts' order.
+
+        Every prompt is checked before any starts. If one fails, or on Ctrl-C, the rest are cancelled.
+        """
+        params = SamplingParams(temperature, seed, top_k, top_p, min_p)
+        warn_of_unused_filters(params)
+        return gather_replies(self._core, make_requests(self._core.target, prompts, max_tokens, params, ignore_end))
 
     def stream(
         self,

@@ -1,1 +1,1 @@
-"""The KV cache, and the record of which tokens it holds."""
+"""The KV pool, its pages, and the prefix cache. manager.py is the scheduler's view of them."""

@@ -1,29 +1,154 @@
-"""Remembers which tokens the KV cache holds, so that a prompt is prefilled only from where it differs."""
+"""Remembers which tokens each page holds, so that a prompt is prefilled only from where it differs.
 
-from collections.abc import Hashable, Iterable, Sequence
+As in vLLM, a page is found by a hash of the cache key and of every token before it. So there is no tree to keep, and
+any page can be evicted alone. The pages under one hash are sorted by their tokens, which finds a partial match too.
+"""
+
+import hashlib
+from array import array
+from bisect import bisect_left
+from collections.abc import Sequence
 from itertools import compress, count
-from operator import ne
+from operator import attrgetter, ne
+from typing import NamedTuple
+
+from kogtune.engine.kvcache.eviction import EvictionQueue
+from kogtune.engine.kvcache.page_pool import PagePool
+from kogtune.kernels.paging import NULL_PAGE, PAGE_SIZE, pages_for
+
+_TOKEN_BYTES = array("i").itemsize
+_CONTENT = attrgetter("content")
+_chain_ids = count()
+
+
+def first_page(window: int, position: int) -> int:
+    """Return the index of the first page that a query at `position` attends to. A window of 0 means none."""
+    return max(position + 1 - window, 0) // PAGE_SIZE if window else 0
+
+
+class TokenChain:
+    """One sequence's tokens, as the prefix cache names them. The list may grow, but not otherwise change."""
+
+    def __init__(self, tokens: Sequence[int], key: str | None) -> None:
+        self.tokens, self.key, self.id = tokens, key, next(_chain_ids)
+        self._hashes = [hashlib.sha256(ascii(key).encode()).digest()]
+
+    def content(self, index: int, end: int) -> bytes:
+        """Return the tokens of page `index`, without those from position `end` on."""
+        return array("i", self.tokens[index * PAGE_SIZE : min((index + 1) * PAGE_SIZE, end)]).tobytes()
+
+    def hash_before(self, index: int) -> bytes:
+        """Return the hash of the cache key and of the tokens before page `index`."""
+        for known in range(len(self._hashes), index + 1):
+            self._hashes.append(hashlib.sha256(self._hashes[-1] + self.content(known - 1, known * PAGE_SIZE)).digest())
+        return self._hashes[index]
+
+
+class Hit(NamedTuple):
+    """A cached prefix. Its last page may match only in part, and pages before a table's window are NULL_PAGE."""
+
+    length: int
+    tables: list[list[int]]
+
+
+class _Entry(NamedTuple):
+    page: int
+    content: bytes  # the page's valid tokens; its writer may still be adding more
+    place: tuple[int, bytes]  # its table, and the hash of what comes before it
+    key: str | None
+    writer: int  # the id of a `TokenChain`
 
 
 class PrefixCache:
-    def __init__(self) -> None:
-        self._tokens: list[int] = []  # those whose keys and values are in every layer
-        self._key: Hashable = None
+    """Holds a reference to each page that it knows. Sequences take and drop theirs through `retain` and `release`."""
 
-    def match(self, prompt: Sequence[int], key: Hashable) -> int:
-        """Count the prompt's cached tokens, and forget the cached tokens after them.
+    def __init__(self, pool: PagePool, windows: Sequence[int]) -> None:
+        """`windows` has each table's sliding window."""
+        self._pool, self._windows = pool, windows
+        self._entries: dict[int, _Entry] = {}
+        self._places: dict[tuple[int, bytes], list[_Entry]] = {}  # sorted, and no content is a prefix of another
+        self.evictable = EvictionQueue()
 
-        The prompt's last token never counts, as it is run again for its logits. A new cache key matches nothing.
+    def match(self, chain: TokenChain, limit: int, foreign_limit: int) -> Hit:
+        """Return the longest cached prefix of at most `limit` tokens, for which each table has its window's pages.
+
+        From `foreign_limit` on, only pages that this chain wrote count. Another's may differ in the last bits.
         """
-        most = min(len(self._tokens), len(prompt) - 1) if key == self._key else 0
-        first_difference = next(compress(count(), map(ne, self._tokens, prompt)), most)
-        del self._tokens[min(first_difference, most) :]
-        self._key = key
-        return len(self._tokens)
+        tables: list[list[int]] = [[] for _ in self._windows]
+        whole_from = [0] * len(tables)  # in each table, where the latest run of wholly matching pages starts
+        length = 0
+        for index in range(pages_for(limit)):
+            start, before, content = index * PAGE_SIZE, chain.hash_before(index), chain.content(index, limit)
+            found = [self._find((at, before), content, chain.id, foreign_limit - start) for at in range(len(tables))]
+            end = start + min(matched for matched, _ in found)
+            if end > start and all(first_page(w, end) >= at for w, at in zip(self._windows, whole_from, strict=True)):
+                length = end
+            for table, (matched, page) in enumerate(found):
+                tables[table].append(page)
+                if matched < PAGE_SIZE:
+                    whole_from[table] = index + 1
+            if any(at and not window for window, at in zip(self._windows, whole_from, strict=True)):
+                break
+        for pages, window in zip(tables, self._windows, strict=True):
+            first = first_page(window, length)
+            pages[:] = [NULL_PAGE] * first + pages[first : pages_for(length)]
+        return Hit(length, tables)
 
-    def extend(self, token_ids: Iterable[int]) -> None:
-        """Record that the KV cache now holds these tokens too."""
-        self._tokens += token_ids
+    def insert(self, chain: TokenChain, table: int, index: int, end: int, page: int) -> None:
+        """Record that `page` is the chain's page `index` in this table, and is valid before position `end`."""
+        content, place = chain.content(index, end), (table, chain.hash_before(index))
+        entries = self._places.get(place, [])
+        at = bisect_left(entries, content, key=_CONTENT)
+        if at < len(entries) and entries[at].content.startswith(content):
+            if entries[at].page in self.evictable:  # this one stands in for the chain's page, so it counts as used
+                self.evictable.push(entries[at].page, chain.key)
+            return
+        if at and content.startswith(entries[at - 1].content):
+            at -= 1
+            self._remove(entries[at].page)
+        self._pool.retain(page)
+        self._entries[page] = _Entry(page, content, place, chain.key, chain.id)
+        self._places.setdefault(place, []).insert(at, self._entries[page])
+
+    def retain(self, page: int) -> None:
+        self._pool.retain(page)
+        self.evictable.discard(page)
+
+    def release(self, page: int, is_out_of_window: bool = False) -> None:
+        """Drop a sequence's reference to any page. A cached one can be evicted once no sequence holds it."""
+        self._pool.release(page)
+        if (entry := self._entries.get(page)) and self._pool.references(page) == 1:
+            self.evictable.push(page, entry.key, is_out_of_window)
+
+    def evict(self) -> None:
+        """Free one page."""
+        self._remove(self.evictable.first())
 
     def clear(self) -> None:
-        self._tokens = []
+        for page in list(self._entries):
+            self._remove(page)
+
+    def _find(self, place: tuple[int, bytes], content: bytes, writer: int, foreign_limit: int) -> tuple[int, int]:
+        """Return the most tokens that a page at this place shares with `content`, and that page."""
+        entries, best = self._places.get(place, ()), (0, NULL_PAGE)
+        at = bisect_left(entries, content, key=_CONTENT)
+        for entry in entries[max(at - 1, 0) : at + 1]:  # in sorted order, the longest match is a neighbour
+            matched = _common_bytes(entry.content, content) // _TOKEN_BYTES
+            if (matched := matched if entry.writer == writer else min(matched, foreign_limit)) > best[0]:
+                best = matched, entry.page
+        return best
+
+    def _remove(self, page: int) -> None:
+        entry = self._entries.pop(page)
+        entries = self._places[entry.place]
+        del entries[bisect_left(entries, entry.content, key=_CONTENT)]
+        if not entries:
+            del self._places[entry.place]
+        self.evictable.discard(page)
+        self._pool.release(page)
+
+
+def _common_bytes(one: bytes, other: bytes) -> int:
+    if one.startswith(other):
+        return len(other)
+    return next(compress(count(), map(ne, one, other)), len(one))

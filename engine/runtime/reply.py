@@ -7,7 +7,7 @@ from typing import Literal
 from kogtune.db.lookup import Source
 from kogtune.engine.runtime.core import EngineCore
 from kogtune.engine.runtime.request import Request
-from kogtune.engine.runtime.scheduler import RunInfo, Token
+from kogtune.engine.runtime.sequence import RunInfo, Token
 from kogtune.engine.text.detokenizer import Detokenizer
 from kogtune.engine.tuning.reporter import decode_speed
 

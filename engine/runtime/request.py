@@ -3,7 +3,7 @@
 import json
 import logging
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from numbers import Integral
@@ -23,6 +23,7 @@ TOO_LONG = "the prompt is too long"  # LangChain and LiteLLM recognise a context
 _MAX_CHARACTERS_PER_TOKEN = 64  # text with more than this per position is refused without tokenizing it
 _USUAL_BYTES_PER_TOKEN, _SLICE = 6, 1 << 16
 _USUAL_REPLY = 512  # the reply's assumed length, for choosing a config when there is no `max_tokens`
+_ONE_PROMPT = "for one prompt, pass [prompt] or call generate"
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +45,7 @@ def make_request(
     cache_key: str | None = None,
 ) -> Request:
     """Tokenize the prompt, and cut `max_tokens` to the room in the context. `variables` go to the chat template."""
-    if max_tokens is not None and (not isinstance(max_tokens, Integral) or max_tokens < 1):
-        raise KogtuneError(f"max_tokens must be a whole number of at least 1, not {max_tokens!r}")
+    _check_max_tokens(max_tokens)
     token_ids, is_chat = _encode(target, prompt, variables or {})
     target.require_context(
         len(token_ids) + 1, f"{TOO_LONG}: a prompt of {len(token_ids):,} tokens, with one more for the reply,"
@@ -55,6 +55,25 @@ def make_request(
     sampler = params.sampler(target.source.sampling_defaults, min(int(max_tokens or room), room), end_tokens)
     context = len(token_ids) + min(int(max_tokens or _USUAL_REPLY), room)
     return Request(token_ids, sampler, is_chat, context, cache_key)
+
+
+def make_requests(
+    target: Target, prompts: Iterable[Prompt], max_tokens: int | None, params: SamplingParams, ignore_end: bool
+) -> list[Request]:
+    """Like `make_request`, for each prompt. An error says which prompt is at fault."""
+    _check_max_tokens(max_tokens)
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        raise KogtuneError(f"prompts must be a list of prompts, not {type(prompts).__name__}; {_ONE_PROMPT}")
+    requests = []
+    for index, prompt in enumerate(prompts):
+        if isinstance(prompt, Mapping | Integral):
+            kind = "message" if isinstance(prompt, Mapping) else "token id"
+            raise KogtuneError(f"prompts[{index}] is a single {kind}, not a prompt; {_ONE_PROMPT}")
+        try:
+            requests.append(make_request(target, prompt, max_tokens, params, ignore_end))
+        except KogtuneError as error:
+            raise type(error)(f"prompts[{index}]: {error}") from None
+    return requests
 
 
 def warn_of_unused_filters(params: SamplingParams) -> None:
@@ -77,6 +96,11 @@ def checked_ids(target: Target, token_ids: Any) -> list[int]:
     if (stray := next((token for token in ids if not 0 <= token < vocab), None)) is not None:
         raise KogtuneError(f"token id {stray} is outside the vocabulary of {vocab:,}")
     return ids
+
+
+def _check_max_tokens(max_tokens: int | None) -> None:
+    if max_tokens is not None and (not isinstance(max_tokens, Integral) or max_tokens < 1):
+        raise KogtuneError(f"max_tokens must be a whole number of at least 1, not {max_tokens!r}")
 
 
 def _encode(target: Target, prompt: Any, variables: Mapping[str, Any]) -> tuple[list[int], bool]:

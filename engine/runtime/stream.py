@@ -53,7 +53,7 @@ class Stream(Iterator[str]):
         return self._builder.build(self._run)
 
     def close(self) -> None:
-        """Cancel the rest of the reply, and wait until its kernel has ended."""
+        """Cancel the rest of the reply, and wait until it has stopped."""
         self._abort(wait=True)
 
     def __enter__(self) -> Self:

@@ -1,4 +1,4 @@
-"""Reuse of the KV cache between requests, on real backends. test_scheduler.py covers the bookkeeping."""
+"""Reuse of the KV cache between requests, on real backends. tests/engine/runtime covers the bookkeeping."""
 
 from itertools import pairwise
 
@@ -37,13 +37,13 @@ def test_graphs_prefill_any_length_at_any_position_up_to_the_caches_end(model, n
     rule.check_logits(kernel.logits(ids, prefilled=2900))
 
 
-def test_logits_and_failures_empty_the_cache(model, monkeypatch):
+def test_logits_leave_the_cache_alone_and_a_failed_launch_empties_it(model, monkeypatch):
     engine, prompt = Engine(model("tiny"), "cpu"), [1, 2, 3, 4]
     expected = engine.generate(prompt, 5).token_ids
     assert engine.generate(prompt, 5).cached_tokens == 3
     engine.logits([9, 9, 9])
     reply = engine.generate(prompt, 5)
-    assert (reply.cached_tokens, reply.token_ids) == (0, expected)
+    assert (reply.cached_tokens, reply.token_ids) == (3, expected)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(engine._core.backend, "_step", lambda *_: 1 / 0)
         engine.generate(prompt, 5)

@@ -15,9 +15,12 @@ import torch
 
 from kogtune import Engine, KogtuneError
 from kogtune.engine.loader.shapes import SHAPES
+from kogtune.engine.parallel.placement import Placement
 from kogtune.engine.runtime.request import make_request
 from kogtune.engine.sampling.params import SamplingParams
 from kogtune.engine.sampling.sampler import Sampler
+from tests.support.checkpoints import random_ids
+from tests.support.markers import slow_case
 
 PROMPT = [7, 8, 9]
 
@@ -92,22 +95,75 @@ def test_each_thread_gets_its_own_reply(engine):
         assert list(pool.map(answer, range(8))) == list(map(answer, range(8)))
 
 
+@pytest.mark.parametrize(("name", "preemptions"), [("llama2", 1), slow_case("mistral", 0)])  # a window needs less
+def test_replies_made_together_are_those_alone_even_after_preemption(model, device, monkeypatch, name, preemptions):
+    monkeypatch.setattr(Placement, "pool_pages", 1 + 4)
+    engine, options = Engine(model(name), device, max_context=160, max_batch=3), {"seed": 1, "ignore_end": True}
+    prompts = [random_ids(length, 500, length) for length in (60, 58, 3)]
+    together = engine.generate_many(prompts, 75, 1.0, **options)
+    assert together[-1].queue_ms > together[0].first_token_ms
+    assert engine._core.scheduler.stats().preemptions == preemptions
+    engine._core.scheduler.warm_up().result()  # which empties the prefix cache
+    assert [it.token_ids for it in together] == [engine.generate(it, 75, 1.0, **options).token_ids for it in prompts]
+
+
+def test_generate_many_takes_each_kind_of_prompt_and_keeps_their_order(model):
+    engine = Engine(model("talker"), "cpu", max_batch=2)
+    prompts = ["Once upon", [{"role": "user", "content": "Hi"}], PROMPT]
+    assert [it.text for it in engine.generate_many(iter(prompts), 4)] == [engine.generate(it, 4).text for it in prompts]
+    assert engine.generate_many([]) == []
+
+
+@pytest.mark.parametrize(
+    ("prompts", "cause"),
+    [
+        ("Hi", "a list of prompts, not str"),
+        (None, "a list of prompts, not NoneType"),
+        ([{"role": "user", "content": "Hi"}], "is a single message"),
+        (PROMPT, "is a single token id"),
+        ([PROMPT, []], r"prompts\[1\]: the prompt is empty"),
+    ],
+    ids=str,
+)
+def test_generate_many_refuses_bad_prompts_before_it_starts_any(model, monkeypatch, prompts, cause):
+    engine = Engine(model("tiny"), "cpu")
+    monkeypatch.setattr(engine._core.scheduler, "submit_all", lambda _: pytest.fail("submitted"))
+    with pytest.raises(KogtuneError, match=cause):
+        engine.generate_many(prompts)
+
+
+def test_one_failure_in_generate_many_cancels_the_rest(model, monkeypatch):
+    engine, has_raised, steps = Engine(model("tiny"), "cpu", max_batch=2), threading.Event(), []
+    step = engine._core.backend._step
+    monkeypatch.setattr(engine._core.backend, "prefill", lambda *_: 1 / 0)
+    monkeypatch.setattr(
+        engine._core.backend, "_step", lambda *it: (steps.append(it), has_raised.wait(60), step(*it))[2]
+    )
+    with pytest.raises(ZeroDivisionError):
+        engine.generate_many([[1], PROMPT, [2], [3]], 50, ignore_end=True)
+    has_raised.set()
+    engine.generate([4], 1)
+    assert len(steps) <= 2 + 1
+
+
 def test_a_stream_outlives_its_engine(model):
     assert len(list(Engine(model("tiny"), "cpu").stream(PROMPT, 20, ignore_end=True))) == 20
 
 
 @pytest.mark.parametrize(
-    "call", [lambda it: it.generate(PROMPT, 50), lambda it: it.logits([1] * 50)], ids=["reply", "logits"]
+    "call",
+    [lambda it: it.generate(PROMPT, 50), lambda it: it.generate_many([PROMPT] * 3, 50), lambda it: it.logits([1] * 50)],
+    ids=["reply", "many", "logits"],
 )
 def test_ctrl_c_cancels_the_work_without_waiting_for_its_step(model, monkeypatch, call):
     engine, is_handled = Engine(model("tiny"), "cpu"), threading.Event()
     expected, step, steps = engine.generate(PROMPT, 5).token_ids, engine._core.backend._step, []
 
-    def slow_step(token, position):
+    def slow_step(token, position, pages):
         steps.append(position)
         while not is_handled.wait(0.1):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
-        return step(token, position)
+        return step(token, position, pages)
 
     def interrupt(*_):
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
@@ -142,14 +198,17 @@ def test_a_forked_child_can_use_a_cpu_engine_but_not_its_open_streams(model):
     child.join()
 
 
-def test_an_engine_is_freed_without_a_collection_even_after_a_failed_request(model, request):
+@pytest.mark.parametrize(
+    "call", [Engine.generate, lambda it, prompt: it.generate_many([prompt] * 3)], ids=["one", "many"]
+)
+def test_an_engine_is_freed_without_a_collection_even_after_a_failed_request(model, request, call):
     engine = Engine(model("tiny"), "cpu")
     backend = weakref.ref(engine._core.backend)
     backend()._step = lambda *_: 1 / 0
     gc.disable()
     request.addfinalizer(gc.enable)
     with suppress(ZeroDivisionError):
-        pytest.fail(engine.generate(PROMPT).text)
+        pytest.fail(str(call(engine, PROMPT)))
     del engine
     assert backend() is None
 

@@ -1,0 +1,121 @@
+"""Gives each sequence its pages, from the pool or from the prefix cache, and takes them back."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from kogtune.engine.kvcache.page_pool import PagePool
+from kogtune.engine.kvcache.prefix_cache import Hit, PrefixCache, TokenChain, first_page
+from kogtune.kernels.paging import NULL_PAGE, PAGE_SIZE, pages_for
+
+
+@dataclass(eq=False)
+class Allocation:
+    """One sequence's pages. Only the `KVCacheManager` changes it."""
+
+    chain: TokenChain
+    tables: list[list[int]] = field(default_factory=list)  # as `PageTables`; empty while it holds nothing
+    computed: int = 0  # how many tokens have their keys and values written
+
+    @property
+    def width(self) -> int:
+        """The length of each table."""
+        return len(self.tables[0]) if self.tables else 0
+
+
+class KVCacheManager:
+    def __init__(self, pool_pages: int, windows: tuple[int, ...], chunk: int) -> None:
+        """`windows` has each table's sliding window, and `chunk` is the most tokens that are prefilled at once."""
+        self._windows, self._chunk = windows, chunk
+        self.pool = PagePool(pool_pages)
+        self.cache = PrefixCache(self.pool, windows)
+
+    @property
+    def cached_pages(self) -> int:
+        """The pages that only the prefix cache holds."""
+        return len(self.cache.evictable)
+
+    @property
+    def available_pages(self) -> int:
+        """The pages that are free or can be evicted."""
+        return self.pool.free_pages + self.cached_pages
+
+    @property
+    def used_pages(self) -> int:
+        """The pages that sequences hold."""
+        return max(self.pool.size - 1 - self.available_pages, 0)  # another thread may count a page that is moving twice
+
+    def pages_to_grow(self, allocation: Allocation, end: int) -> int:
+        """Return how many pages `grow` would take."""
+        return max(pages_for(end) - allocation.width, 0) * len(self._windows)
+
+    def pages_to_reach(self, allocation: Allocation, end: int) -> int:
+        """Return how many more pages it holds at its peak on the way to `end`. A surplus makes this negative."""
+        held = sum(allocation.width - first_page(window, allocation.computed) for window in self._windows)
+        return self._peak_pages(allocation.computed, end) - held
+
+    def pages_to_start(self, hit: Hit, end: int) -> int:
+        """Return how many of the available pages a new sequence takes at its peak on the way from `hit` to `end`."""
+        whole = hit.length // PAGE_SIZE
+        in_use = sum(it != NULL_PAGE and it not in self.cache.evictable for row in hit.tables for it in row[:whole])
+        copied = len(self._windows) if hit.length % PAGE_SIZE else 0
+        return self._peak_pages(hit.length, end) - in_use + copied
+
+    def attach(self, allocation: Allocation, hit: Hit, copy_page: Callable[[int, int], None]) -> None:
+        """Start a sequence from a hit. It shares the whole pages, and gets a copy of the one that it will write to."""
+        allocation.tables, allocation.computed = hit.tables, hit.length
+        for _, index, pages in self._held(allocation):
+            self.cache.retain(pages[index])
+        for pages in allocation.tables if hit.length % PAGE_SIZE else ():
+            source, pages[-1] = pages[-1], self._allocate()
+            try:
+                copy_page(source, pages[-1])
+            finally:
+                self.cache.release(source)
+
+    def grow(self, allocation: Allocation, end: int) -> None:
+        """Add pages for the positions before `end`, evicting if need be. The caller checks that there are enough."""
+        allocation.tables = allocation.tables or [[] for _ in self._windows]
+        for _ in range(allocation.width, pages_for(end)):
+            for pages in allocation.tables:
+                pages.append(self._allocate())
+
+    def advance(self, allocation: Allocation, computed: int) -> None:
+        """Cache the newly written tokens, and give back the pages after them and those that have left a window."""
+        before, allocation.computed = allocation.computed, computed
+        for table, (pages, window) in enumerate(zip(allocation.tables, self._windows, strict=True)):
+            for index in range(before // PAGE_SIZE, pages_for(computed)):
+                self.cache.insert(allocation.chain, table, index, computed, pages[index])
+            for index in range(first_page(window, before), first_page(window, computed)):
+                self.cache.release(pages[index], is_out_of_window=True)
+                pages[index] = NULL_PAGE
+            while len(pages) > pages_for(computed):
+                self.cache.release(pages.pop())
+
+    def free(self, allocation: Allocation, is_sound: bool = True) -> None:
+        """Give back every page, the last first, so that a conversation is evicted from its end.
+
+        Unless `is_sound`, nothing is added to the cache.
+        """
+        for table, index, pages in self._held(allocation):
+            if is_sound and index < pages_for(allocation.computed):  # a page that stood in for it may be gone
+                self.cache.insert(allocation.chain, table, index, allocation.computed, pages[index])
+            self.cache.release(pages[index])
+        allocation.tables, allocation.computed = [], 0
+
+    def _allocate(self) -> int:
+        if not self.pool.free_pages:
+            self.cache.evict()
+        return self.pool.allocate()
+
+    def _peak_pages(self, computed: int, end: int) -> int:
+        """Return the most pages that a sequence holds while it goes from `computed` to `end`, a chunk at a time."""
+        spans = ((window, pages_for(end) - first_page(window, computed)) for window in self._windows)
+        return sum(min(span, pages_for(window + self._chunk) + 1) if window else span for window, span in spans)
+
+    @staticmethod
+    def _held(allocation: Allocation) -> Iterator[tuple[int, int, list[int]]]:
+        """Yield the table, the index and the table's list for each page that it holds, the last first."""
+        for index in reversed(range(allocation.width)):
+            for table, pages in enumerate(allocation.tables):
+                if pages[index] != NULL_PAGE:
+                    yield table, index, pages

@@ -1,0 +1,221 @@
+"""Runs the policy's decisions on the backend. Everything here is on the scheduler's thread."""
+
+import time
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from kogtune.engine.backends.base import Backend
+from kogtune.engine.backends.batch import BatchEntry, StepOutput
+from kogtune.engine.kvcache.manager import Allocation
+from kogtune.engine.kvcache.prefix_cache import TokenChain
+from kogtune.engine.runtime.jobs import JobQueue, Logits, NewTunings, Task, WarmUp
+from kogtune.engine.runtime.policy import Policy
+from kogtune.engine.runtime.sequence import RunInfo, Sequence, Stretch, Token
+from kogtune.engine.tuning.live_config import LiveConfig
+from kogtune.engine.tuning.reporter import TokenTimes, UsageReporter
+
+
+class Runner:
+    def __init__(self, backend: Backend[Any], config: LiveConfig, reporter: UsageReporter, queue: JobQueue) -> None:
+        self._backend, self._config, self._reporter, self._queue = backend, config, reporter, queue
+        self.policy = Policy(backend.placement)
+        self.admissible_tokens = 0  # a new prompt up to this long should pause the launch; any thread may read this
+        self._cache_epoch = backend.cache_epoch
+        self._busy = ExitStack()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.policy.admitted and not len(self._queue)
+
+    def step(self) -> None:
+        """Start the jobs that fit, prefill at most a chunk's worth, and decode until something changes."""
+        self._queue.clear_news()
+        self._drop_aborted(self.policy.admitted)
+        self._deliver()
+        self._start_jobs(may_run_task=True)
+        spent = 0
+        while chunk := self.policy.next_chunk(spent):
+            spent += self.policy.cost(chunk[0])
+            self._prefill(*chunk)
+            self._drop_aborted(self.policy.admitted)
+            self._deliver()
+            self._start_jobs(may_run_task=False)
+        batch, horizon = self.policy.next_batch(self._is_job_ready())
+        if batch:
+            self._decode(batch, horizon)
+        self._deliver()
+
+    def release_device(self) -> None:
+        self._busy.close()
+
+    def _hold_device(self) -> None:
+        """Take the busy lock anew, which also notes whether another engine is on the device."""
+        self._busy.close()
+        self._busy.enter_context(self._reporter.busy())
+
+    def _deliver(self) -> None:
+        if not self.policy.admitted:
+            self.release_device()  # first, so that a client whose reply has ended finds the device idle
+        self._queue.deliver()
+
+    def _is_job_ready(self) -> bool:
+        return self.policy.next_job(self._queue.waiting()) is not None
+
+    def _start_jobs(self, may_run_task: bool) -> None:
+        """Admit sequences while they fit. A task ends the round, so that tasks can't starve the running sequences."""
+        while job := self.policy.next_job(self._queue.waiting()):
+            if isinstance(job, Task):
+                if may_run_task and self._queue.start(job):
+                    self._run_task(job)
+                    self._deliver()
+                return
+            if job in self.policy.preempted or self._queue.start(job):
+                self._admit(job)
+
+    def _admit(self, sequence: Sequence) -> None:
+        try:
+            if sequence.cached_tokens is None:
+                self._hold_device()
+                self._apply_config(sequence.request.context)
+                sequence.stretch = Stretch(self._config.in_use, len(sequence.tokens), TokenTimes())
+            self.policy.admit(sequence, self._backend.copy_page)
+        except BaseException as error:
+            self._fail(sequence, error)
+
+    def _apply_config(self, context: int) -> None:
+        self._config.apply(context)
+        self._follow_cache_epoch()
+
+    def _follow_cache_epoch(self) -> None:
+        if self._cache_epoch != self._backend.cache_epoch:
+            self._cache_epoch = self._backend.cache_epoch
+            self.policy.reset_cache()
+
+    def _prefill(self, sequence: Sequence, end: int) -> None:
+        start, write = sequence.pages.computed, self._backend.replay if sequence.needs_replay else self._backend.prefill
+        sequence.start_clock()
+        try:
+            write(sequence.tokens[start:end], start, sequence.pages.tables)
+        except BaseException as error:
+            self._fail(sequence, error)
+        else:
+            self.policy.kv.advance(sequence.pages, end)
+
+    def _decode(self, batch: list[Sequence], horizon: int) -> None:
+        """Run one launch. No page is allocated until it has ended, so a sequence that leaves may give its own back."""
+        entries = [_batch_entry(sequence, horizon) for sequence in batch]
+        live, times = dict(enumerate(batch)), TokenTimes()
+        self._backend.is_paused = False  # an arrival whose pause this undoes is still in the queue's news
+        self._publish_room()
+        try:
+            with closing(self._backend.run(entries)) as steps:
+                for outputs in times.timed(steps):
+                    if self._emit(outputs, live, times) or self._queue.has_news():
+                        self._react(live, times)
+                        if not live:
+                            break
+        except BaseException as error:
+            for sequence in live.values():
+                self._fail(sequence, error)
+            self.policy.reset_cache()  # a kernel that failed may have written anywhere
+        else:
+            for sequence in live.values():
+                self._leave_launch(sequence, times)
+        self.admissible_tokens = 0
+
+    def _emit(self, outputs: list[StepOutput], live: dict[int, Sequence], times: TokenTimes) -> bool:
+        """Pass one step's tokens to their clients, and return whether a sequence has ended. This is the hot path."""
+        now, count = times.arrivals[-1], len(live)
+        for entry, token in outputs:
+            if (sequence := live.get(entry)) is None:
+                continue
+            sequence.tokens.append(token)
+            try:
+                sequence.on_token(Token(token, now - sequence.started_at))
+            except BaseException as error:
+                self._fail(live.pop(entry), error)
+                self._backend.pause()  # to take its row out of the launch
+                continue
+            if token in sequence.request.sampler.end_tokens or len(sequence.tokens) == sequence.max_length:
+                self._leave_launch(sequence, times)
+                self._finish(live.pop(entry))
+        return len(live) < count
+
+    def _react(self, live: dict[int, Sequence], times: TokenTimes) -> None:
+        """Handle arrivals, aborts and ended sequences during a launch, and pause it if another would be better."""
+        self._queue.clear_news()
+        aborted = [entry for entry, sequence in live.items() if sequence.is_aborted]
+        for entry in aborted:
+            self._leave_launch(live[entry], times)
+            self._finish(live.pop(entry))
+        if live:  # otherwise the launch ends now, and the futures complete after it
+            self._drop_aborted(self.policy.preempted)
+            if aborted or self._is_job_ready():
+                self._backend.pause()
+            self._publish_room()
+            self._deliver()
+
+    def _publish_room(self) -> None:
+        self.admissible_tokens = 0 if len(self._queue) else self.policy.longest_admissible_prompt()
+
+    def _leave_launch(self, sequence: Sequence, times: TokenTimes) -> None:
+        """Cache what the launch wrote for a sequence. A step writes its input, so the last token isn't cached."""
+        if len(times.arrivals) > len(sequence.stretch.times.arrivals):
+            sequence.stretch = Stretch(self._config.in_use, sequence.pages.computed + 1, times)
+        self.policy.kv.advance(sequence.pages, sequence.position)
+
+    def _drop_aborted(self, sequences: list[Sequence]) -> None:
+        for sequence in [it for it in sequences if it.is_aborted]:
+            self._finish(sequence)
+
+    def _finish(self, sequence: Sequence) -> None:
+        self.policy.remove(sequence)
+        choice, tokens_before, times = sequence.stretch
+        queue_s = (sequence.started_at or time.perf_counter()) - sequence.submitted_at
+        self._queue.finish(sequence, RunInfo(choice.source, sequence.cached_tokens or 0, queue_s * 1e3))
+        self._reporter.record(choice, sequence.request.context, tokens_before, times)
+
+    def _fail(self, sequence: Sequence, error: BaseException) -> None:
+        self.policy.remove(sequence, is_sound=False)
+        self._queue.finish(sequence, error)
+
+    def _run_task(self, task: Task) -> None:
+        try:
+            self._queue.finish(task, self._call(task))
+        except BaseException as error:
+            self._queue.finish(task, error)
+            if not task.is_aborted:
+                self.policy.reset_cache()
+
+    def _call(self, task: Task) -> Tensor | None:
+        if not isinstance(task, NewTunings) or self._config.would_change(task.tunings):
+            self._hold_device()
+        match task:
+            case Logits(token_ids):
+                return self._logits(token_ids)
+            case NewTunings(tunings):
+                self._config.update(tunings)
+                self._follow_cache_epoch()
+            case WarmUp():
+                self.policy.reset_cache()
+                self._backend.warm_up()
+        return None
+
+    def _logits(self, token_ids: list[int]) -> Tensor:
+        self._apply_config(len(token_ids))
+        scratch = Allocation(TokenChain(token_ids, None))
+        self.policy.kv.grow(scratch, len(token_ids))
+        try:
+            return self._backend.logits(token_ids, pages=scratch.tables)
+        finally:
+            self.policy.kv.free(scratch)
+
+
+def _batch_entry(sequence: Sequence, horizon: int) -> BatchEntry:
+    sequence.start_clock()
+    sampler = replace(sequence.request.sampler, max_tokens=sequence.steps_within(horizon))
+    tables = [pages.copy() for pages in sequence.pages.tables]  # the originals change if it leaves the launch early
+    return BatchEntry(tables, sequence.position, sequence.tokens[-1], sampler)

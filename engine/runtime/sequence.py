@@ -1,0 +1,99 @@
+"""A request's state inside the scheduler, and the records that it gives its client."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kogtune.db.lookup import Source
+from kogtune.engine.kvcache.manager import Allocation
+from kogtune.engine.kvcache.prefix_cache import Hit, PrefixCache, TokenChain
+from kogtune.engine.runtime.request import Request
+from kogtune.engine.tuning.reporter import TokenTimes
+from kogtune.engine.tuning.selection import Choice
+from kogtune.kernels.paging import PAGE_SIZE
+
+REPLAY_CHUNK = 8  # a replayed token may cost a whole decode step, and the running requests wait for it
+
+
+class Token(NamedTuple):
+    id: int
+    elapsed_s: float  # since the request's prefill began
+
+
+class RunInfo(NamedTuple):
+    """How a request was run."""
+
+    config_source: Source
+    cached_tokens: int
+    queue_ms: float = 0.0  # from `submit` to the start of prefill
+
+
+class Stretch(NamedTuple):
+    """The part of a reply that one launch decoded."""
+
+    choice: Choice
+    tokens_before: int
+    times: TokenTimes
+
+
+class Sequence:
+    """A request, its tokens so far, and its pages. Other threads only ever set `is_aborted`."""
+
+    stretch: Stretch  # the longest so far; set on admission
+
+    def __init__(self, request: Request, on_token: Callable[[Token], object]) -> None:
+        self.request, self.on_token = request, on_token
+        self.tokens = list(request.prompt)  # the prompt, then the reply
+        self.max_length = len(request.prompt) + request.sampler.max_tokens
+        self.pages = Allocation(TokenChain(self.tokens, request.cache_key))
+        self.cached_tokens: int | None = None  # the length of its first hit; None until it is admitted
+        self.submitted_at = time.perf_counter()
+        self.started_at = 0.0  # when the backend first worked on it
+        self.is_aborted = False
+
+    @property
+    def position(self) -> int:
+        """The position of its next decode step, whose input is the last token."""
+        return len(self.tokens) - 1
+
+    @property
+    def uncomputed(self) -> int:
+        """How many tokens must be prefilled or replayed before it can decode."""
+        return self.position - self.pages.computed
+
+    @property
+    def needs_replay(self) -> bool:
+        """Whether its next uncomputed token first went through decode, as the prompt's last and the reply do."""
+        return self.pages.computed >= len(self.request.prompt) - 1
+
+    def steps_within(self, horizon: int) -> int:
+        return min(horizon, self.max_length - len(self.tokens))
+
+    def start_clock(self) -> None:
+        self.started_at = self.started_at or time.perf_counter()
+
+    def find_prefix(self, cache: PrefixCache, chunk: int) -> Hit:
+        """Return the cached prefix to start from. The last token never counts, as it is run for its logits.
+
+        A preempted sequence must get the same bits again. So after its first hit it takes only its own pages, and
+        within the prompt it resumes only at the edge of a chunk.
+        """
+        if (first_hit := self.cached_tokens) is None:
+            return cache.match(self.pages.chain, self.position, foreign_limit=self.position)
+        hit = cache.match(self.pages.chain, self.position, first_hit)
+        while first_hit < hit.length < len(self.request.prompt) - 1 and (excess := (hit.length - first_hit) % chunk):
+            hit = cache.match(self.pages.chain, hit.length - excess, first_hit)
+        return hit
+
+    def chunk_end(self, chunk: int) -> int:
+        """Return where its next prefill or replay ends. Chunks count from its first hit, whatever else runs."""
+        start, first_hit = self.pages.computed, self.cached_tokens or 0
+        if self.needs_replay:
+            return min(start + REPLAY_CHUNK, self.position)
+        return min(start + chunk, first_hit if start < first_hit else len(self.request.prompt) - 1)
+
+    def is_prefilling_for(self, other: "Sequence") -> bool:
+        """Return whether `other` could share the next page's worth of tokens that this one will prefill."""
+        end = self.pages.computed + PAGE_SIZE
+        is_shareable = self.request.cache_key == other.request.cache_key and end <= min(self.position, other.position)
+        return is_shareable and self.tokens[:end] == other.tokens[:end]
