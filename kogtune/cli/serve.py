@@ -2,11 +2,12 @@
 
 import gc
 import logging
+import sys
 from typing import TYPE_CHECKING
 
 import click
 
-from kogtune.cli.options import with_model, with_store
+from kogtune.cli.options import with_max_batch, with_model, with_store
 from kogtune.cli.output import print_json
 
 if TYPE_CHECKING:
@@ -15,9 +16,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("kogtune")
 
+# The event loop and the scheduler give up the GIL at every write and poll. While a tokenizer thread runs Python, each
+# waits this long to get it back, and the default of 5 ms adds up to a visible pause in the streams.
+_GIL_SWITCH_S = 0.0005
+
 
 @click.command()
 @with_model
+@with_max_batch(8)
 @click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Where to listen.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, metavar="N", help="0 takes a free one."
@@ -32,7 +38,7 @@ log = logging.getLogger("kogtune")
     default=64,
     show_default=True,
     metavar="N",
-    help="How many requests may wait.",
+    help="How many requests may wait behind a full batch.",
 )
 @with_store
 def serve(
@@ -68,4 +74,5 @@ def serve(
 
         server = Server(engine, api_key)
         gc.freeze()  # a full collection over torch's and transformers' objects would stall a reply
+        sys.setswitchinterval(_GIL_SWITCH_S)
         server.run_on(bound, announce)

@@ -11,10 +11,11 @@ from typing import Any
 from kogtune.engine.errors import ContextError, KogtuneError, first_line
 from kogtune.engine.runtime.core import EngineCore
 from kogtune.engine.runtime.request import Prompt, Request, make_request
-from kogtune.engine.runtime.scheduler import RunInfo
+from kogtune.engine.runtime.scheduler import RunInfo, Token
 from kogtune.server.calls import ToolParser
 from kogtune.server.errors import ApiError, unsupported
 from kogtune.server.events import Accepted, Chat, Event, ParsedRequest
+from kogtune.server.handoff import Handoff, Post
 from kogtune.server.health import Health
 from kogtune.server.metrics import Metrics
 from kogtune.server.output_processor import OutputProcessor
@@ -30,14 +31,14 @@ class AsyncEngine:
     """Wraps an `EngineCore`. Once the server runs, only the event loop may call `submit` and `abort_all`."""
 
     def __init__(self, core: EngineCore, name: str | None, queue_limit: int) -> None:
-        """Warm the engine up, and raise unless it can make a token."""
+        """Warm the engine up, and raise unless it can make a token. `queue_limit` requests may wait behind a batch."""
         self.core, self.name, self._queue_limit = core, name or core.target.source.name, queue_limit
         self._parser_type = parser_for(core.target.tokenizer.tool_template)
         self._tokenizing = ThreadPoolExecutor(_TOKENIZING_THREADS, "kogtune-tokenizer")
         self._admitted: set[asyncio.Task[None]] = set()
-        self._is_closed = False
+        self._handoff, self._is_closed = Handoff(), False
         self.health = Health(core)
-        self.metrics = Metrics(lambda: len(self._admitted), lambda: self.health.fault is None)
+        self.metrics = Metrics(lambda: len(self._admitted), lambda: self.health.fault is None, core.scheduler.stats)
         core.scheduler.warm_up().result()
         self.health.check().result()
 
@@ -48,6 +49,7 @@ class AsyncEngine:
             "backend": self.core.backend.name,
             "config_source": self.core.config.in_use.source,
             "config": asdict(self.core.backend.config),
+            "max_batch": self.core.target.placement.max_batch,
             "random_weights": self.core.target.source.random_weights,
         }
 
@@ -56,10 +58,10 @@ class AsyncEngine:
             raise ApiError(404, f"this server has {self.name!r}, not {name[:100]!r}", "model", "model_not_found")
 
     def require_room(self) -> None:
-        if len(self._admitted) > (limit := self._queue_limit):
+        if len(self._admitted) >= self.core.target.placement.max_batch + (limit := self._queue_limit):
             raise ApiError(429, f"the queue of {limit} requests is full; try again shortly", code="queue_full")
 
-    def submit(self, parse: Callable[[], ParsedRequest], post: Callable[[Event], None]) -> asyncio.Task[None]:
+    def submit(self, parse: Callable[[], ParsedRequest], post: Post) -> asyncio.Task[None]:
         """Admit a request, and pass its events to `post` on the event loop. Cancelling the task aborts the request.
 
         `parse` runs on a worker thread, as a large body would stall the other streams.
@@ -104,7 +106,7 @@ class AsyncEngine:
         except KogtuneError as error:
             raise ApiError(400, str(error)) from None
 
-    async def _serve(self, parse: Callable[[], ParsedRequest], post: Callable[[Event], None]) -> None:
+    async def _serve(self, parse: Callable[[], ParsedRequest], post: Post) -> None:
         loop = asyncio.get_running_loop()
         try:
             parsed, request, tools = await loop.run_in_executor(self._tokenizing, self._prepare, parse)
@@ -122,22 +124,23 @@ class AsyncEngine:
     def _prepare(self, parse: Callable[[], ParsedRequest]) -> tuple[ParsedRequest, Request, ToolParser]:
         return (parsed := parse()), *self.tokenize(parsed)
 
-    async def _run(
-        self, parsed: ParsedRequest, request: Request, tools: ToolParser, post: Callable[[Event], None]
-    ) -> None:
+    async def _run(self, parsed: ParsedRequest, request: Request, tools: ToolParser, post: Post) -> None:
         """Submit the request, and post its events until the last. The scheduler never waits for the client."""
         last: asyncio.Queue[Event] = asyncio.Queue()
-        processor = OutputProcessor(self.core, parsed, request, tools, _threadsafe(post))
-        run = self.core.scheduler.submit(request, processor.push)
-        run.add_done_callback(partial(self._finish, request, processor, _threadsafe(last.put_nowait)))
+        processor = OutputProcessor(self.core, parsed, request, tools, self._handoff.wrap(post))
+
+        def on_token(token: Token) -> None:
+            self.health.record_success()
+            processor.push(token)
+
+        run = self.core.scheduler.submit(request, on_token)
+        run.add_done_callback(partial(self._finish, request, processor, self._handoff.wrap(last.put_nowait)))
         try:
             post(await last.get())
         finally:
             self.core.scheduler.abort(request)
 
-    def _finish(
-        self, request: Request, processor: OutputProcessor, emit: Callable[[Event], object], run: Future[RunInfo]
-    ) -> None:
+    def _finish(self, request: Request, processor: OutputProcessor, emit: Post, run: Future[RunInfo]) -> None:
         """Emit a request's last event. This runs even if the client has left, so that no fault goes unseen."""
         if run.cancelled() or self._is_closed:
             return
@@ -148,13 +151,5 @@ class AsyncEngine:
             self.health.record_failure(error)
             emit(ApiError(500, f"the engine failed: {first_line(error)}", code="engine_fault"))
             return
-        if output.reply.token_ids:
-            self.health.record_success()
         self.metrics.count_reply(len(request.prompt), output.reply)
         emit(output)
-
-
-def _threadsafe(post: Callable[[Event], None]) -> Callable[[Event], object]:
-    """Wrap `post`, so that calling it from any thread runs it on this event loop."""
-    loop = asyncio.get_running_loop()
-    return lambda event: loop.call_soon_threadsafe(post, event)

@@ -66,7 +66,8 @@ class Delivery(Response):
             if self._events.empty() or len(texts) >= _EVENTS_PER_WRITE:
                 await send({"type": "http.response.body", "body": "".join(texts).encode(), "more_body": True})
                 texts = []
-                await asyncio.sleep(0)
+                if not self._events.empty():  # `send` needn't yield, and neither would `_next`
+                    await asyncio.sleep(0)
             texts.append(renderer.stream(event := await self._next()))
         await send({"type": "http.response.body", "body": "".join(texts).encode()})
 

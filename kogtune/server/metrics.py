@@ -1,11 +1,14 @@
 """The server's Prometheus metrics."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from kogtune.engine.runtime.reply import Reply
+from kogtune.engine.runtime.scheduler import SchedulerStats
 from kogtune.server.errors import ApiError
 
 Outcome = Literal["completed", "cancelled", "refused", "queue_full", "failed"]
@@ -16,6 +19,7 @@ _TOKENS = {
     "reply": "Tokens in replies.",
 }
 _FIRST_TOKEN_S = 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 20
+_QUEUE_S = 0.001, *_FIRST_TOKEN_S, 60, 300
 _TOKENS_PER_S = 10, 20, 50, 100, 200, 500, 1000, 1500, 2000, 3000, 5000
 
 
@@ -23,10 +27,31 @@ def outcome_of(error: ApiError) -> Outcome:
     return "failed" if error.status >= 500 else "queue_full" if error.status == 429 else "refused"
 
 
+class _SchedulerCollector(Collector):
+    """Reports the scheduler's load. A scrape reads it once, so that its figures agree."""
+
+    def __init__(self, stats: Callable[[], SchedulerStats]) -> None:
+        self._stats = stats
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._stats()
+        yield GaugeMetricFamily("kogtune_requests_running", "Requests that are in the batch.", stats.running)
+        yield GaugeMetricFamily("kogtune_requests_waiting", "Requests that wait for a place or pages.", stats.waiting)
+        yield CounterMetricFamily("kogtune_preemptions", "Times that a request gave its pages up.", stats.preemptions)
+        pages = GaugeMetricFamily("kogtune_kv_pages", "Pages of the KV pool, by state.", labels=["state"])
+        pages.add_metric(["used"], stats.used_pages)
+        pages.add_metric(["cached"], stats.cached_pages)
+        pages.add_metric(["free"], stats.pool_pages - stats.used_pages - stats.cached_pages)
+        yield pages
+
+
 class Metrics:
-    def __init__(self, admitted: Callable[[], int], is_healthy: Callable[[], bool]) -> None:
+    def __init__(
+        self, admitted: Callable[[], int], is_healthy: Callable[[], bool], stats: Callable[[], SchedulerStats]
+    ) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        registry.register(_SchedulerCollector(stats))
         Gauge("kogtune_requests_admitted", "Requests that are running or queued.", registry=registry).set_function(
             admitted
         )
@@ -39,6 +64,10 @@ class Metrics:
         # Kept for existing dashboards. Its sum counts cached tokens twice, as they are prompt tokens too.
         self._tokens_by_kind = Counter(
             "kogtune_tokens", "Deprecated: use kogtune_KIND_tokens_total.", ["kind"], registry=registry
+        )
+        self._cache_hits = Counter("kogtune_cache_hits", "Requests that reused cached tokens.", registry=registry)
+        self._queue = Histogram(
+            "kogtune_queue_seconds", "Time in the queue, before prefill.", buckets=_QUEUE_S, registry=registry
         )
         self._first_token = Histogram(
             "kogtune_first_token_seconds",
@@ -58,6 +87,8 @@ class Metrics:
         for kind, count in counts.items():
             self._tokens[kind].inc(count)
             self._tokens_by_kind.labels(kind).inc(count)
+        self._cache_hits.inc(bool(reply.cached_tokens))
+        self._queue.observe(reply.queue_ms / 1e3)
         if reply.first_token_ms:
             self._first_token.observe(reply.first_token_ms / 1e3)
         if reply.tokens_per_s:

@@ -31,9 +31,14 @@ class OutputProcessor:
         self._special_tokens = self._tokenizer.special_tokens | request.sampler.end_tokens
         self._takes_one_call = isinstance(parsed.prompt, Chat) and not parsed.prompt.parallel_tool_calls
         self._has_called = False
+        self._is_plain = not parsed.stop and not tools.markers  # the parsers would pass all text through
 
     def push(self, token: Token) -> None:
         text = self._builder.push(token)
+        if self._is_plain:
+            if text:
+                self._emit(Delta(text, len(self._builder.tokens)))
+            return
         spelled = self._tokenizer.spell([token.id]) if token.id in self._special_tokens else ""
         self._emit_all(self._parser.push([Fragment(text), Fragment(spelled, is_special=True)]))
         if self._has_stopped:

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kogtune.engine.backends.batch import StepOutput
 from kogtune.server import access, running
 from kogtune.server.errors import ApiError
 from kogtune.server.openai.requests import ChatBody, CompletionBody
@@ -211,7 +212,7 @@ def test_a_client_that_never_reads_blocks_no_other_and_loses_nothing(served, mon
 
 
 def test_the_queue_is_bounded_and_in_order_and_a_disconnect_frees_a_place(model, db, monkeypatch):
-    with in_a_thread(model("talker"), db, queue=2) as served, ThreadPoolExecutor(3) as pool:
+    with in_a_thread(model("talker"), db, queue=2, max_batch=1) as served, ThreadPoolExecutor(3) as pool:
         script = Script(served, monkeypatch, "fine", free=0)
 
         def join(prompt, admitted):
@@ -235,13 +236,13 @@ def test_the_queue_is_bounded_and_in_order_and_a_disconnect_frees_a_place(model,
 
 
 def test_health_reports_a_fault_until_the_engine_works_again(served, monkeypatch):
-    def fail(prompt, sampler, cached):
-        yield from [5000] * (sampler.max_tokens > 3)
+    def fail(batch):
+        yield from [[StepOutput(0, 5000)]] * (batch[0].sampler.max_tokens > 3)
         raise RuntimeError("CUDA error: an illegal memory access")
 
     assert served.ask(None, "/health") == (200, {"status": "ok"})
     with monkeypatch.context() as patch:
-        patch.setattr(served.engine.core.backend, "decode", fail)
+        patch.setattr(served.engine.core.backend, "run", fail)
         status, answer = served.ask(SHORT | {"stream": True})
         assert (status, answer["error"]["code"]) == (500, "engine_fault")
         _, (first, last) = served.ask(ENDLESS | {"stream": True})
@@ -285,7 +286,7 @@ POISONS_ITS_GPU = """
 import torch
 from kogtune.engine.backends.monokernel import MonokernelBackend as Backend
 usual = Backend.prefill
-Backend.prefill = lambda self, ids, start: usual(self, [10**9 if token == 13 else token for token in ids], start)
+Backend.prefill = lambda self, ids, *rest: usual(self, [10**9 if token == 13 else token for token in ids], *rest)
 """
 
 

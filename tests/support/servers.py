@@ -14,6 +14,8 @@ from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
+OVERSIZED = b'{"prompt": "%s"}' % (b"x" * (5 << 20))
+
 
 class Served:
     def __init__(self, url, engine=None, process=None, server=None):
@@ -90,7 +92,7 @@ def in_a_thread(folder, db, queue=64, api_key=None, name="it", port=0, **options
     from kogtune.server.async_engine import AsyncEngine
     from kogtune.server.running import Server, bind, url_of
 
-    core = EngineCore(resolve(Options(folder, **{"device": "cpu"} | options)), Store(db))
+    core = EngineCore(resolve(Options(folder, **{"device": "cpu", "max_batch": 8} | options)), Store(db))
     engine = AsyncEngine(core, name, queue)
     server = Server(engine, api_key)
     with bind("127.0.0.1", port) as bound:
@@ -105,43 +107,74 @@ def in_a_thread(folder, db, queue=64, api_key=None, name="it", port=0, **options
 
 
 class Script:
-    """Replaces the backend's decode with the tokens of `text`. After `free` tokens, it waits for `let_go`."""
+    """Makes the backend answer every request with the tokens of `text`. After `free` steps, it waits for `let_go`."""
 
     def __init__(self, served, monkeypatch, text, free=None):
-        self.text, self.prompts, self.made = text, [], 0
+        self.text, self.prompts, self.made = text, [], 0  # `prompts` has those that got a token, in that order
         self.let_go, self.ended = threading.Event(), threading.Event()
-        self._tokenizer, self._free = served.engine.core.target.tokenizer._tokenizer, free
-        monkeypatch.setattr(served.engine.core.backend, "decode", self._decode)
+        core = served.engine.core
+        self._tokenizer, self._backend, self._free = core.target.tokenizer._tokenizer, core.backend, free
+        self._usual_submit, self._steps, self._resumable = core.scheduler.submit, 0, {}
+        monkeypatch.setattr(core.backend, "run", self._run)
+        monkeypatch.setattr(core.scheduler, "submit", self._submit)
 
-    def _decode(self, prompt, sampler, cached):
-        self.prompts.append(self._tokenizer.decode(prompt))
+    def _submit(self, request, on_token):
+        unseen = [self._tokenizer.decode(request.prompt)]
+
+        def record(token):
+            self.prompts += unseen
+            unseen.clear()
+            on_token(token)
+
+        run = self._usual_submit(request, record)
+        run.add_done_callback(lambda _run: self.ended.set())
+        return run
+
+    def _run(self, batch):
+        from kogtune.engine.backends.batch import StepOutput
+
+        tokens = [*self._tokenizer.encode(self.text), self._tokenizer.eos_token_id]
+        starts = [self._resumable.pop((it.pages[0][0], it.position, it.token), 0) for it in batch]
+        rests = [tokens[start:][: it.sampler.max_tokens] for it, start in zip(batch, starts, strict=True)]
+        steps = 0
         try:
-            tokens = [*self._tokenizer.encode(self.text), self._tokenizer.eos_token_id]
-            for step, token in enumerate(tokens[: sampler.max_tokens]):
-                if self._free is not None and step >= self._free:
+            while outputs := [StepOutput(index, rest[steps]) for index, rest in enumerate(rests) if steps < len(rest)]:
+                if self._free is not None and self._steps >= self._free:
                     assert self.let_go.wait(60)
-                self.made += 1
-                yield token
+                self.made += len(outputs)
+                self._steps, steps = self._steps + 1, steps + 1
+                yield outputs
+                if self._backend.is_paused:
+                    return
         finally:
-            self.ended.set()
+            for entry, start, rest in zip(batch, starts, rests, strict=True):
+                if steps and (said := rest[:steps]) and not self._backend.is_abandoned:
+                    # The prefix cache keeps these positions, and a later request may read them.
+                    self._backend.prefill([entry.token, *said[:-1]], entry.position, entry.pages)
+                    self._resumable[entry.pages[0][0], entry.position + len(said), said[-1]] = start + len(said)
 
 
 class Crowd:
-    """32 clients at once. Some disconnect, and some send malformed or oversized requests."""
+    """32 clients at once. Some disconnect, and some send malformed or oversized requests.
+
+    A reply is the same to the bit only after the same cached prefix. So each request has a `prompt_cache_key` of its
+    own, and finds nothing cached. The finished requests' pages then fill the pool, which also exercises eviction.
+    """
 
     def __init__(self, served, bodies):
         self._served, self._bodies = served, bodies
-        self._alone = [served.text(body) for body in bodies]
+        self._alone = [served.text(body | {"prompt_cache_key": f"alone {at}"}) for at, body in enumerate(bodies)]
         assert len(set(self._alone)) == len(bodies)
 
     def run(self, seeds):
-        """Send a request for each seed, and count them by kind. A wrong answer raises."""
+        """Send a request for each new seed, and count them by kind. A wrong answer raises."""
         with ThreadPoolExecutor(32) as pool:
             return Counter(pool.map(self._one, seeds))
 
     def _one(self, seed):
         chance, served = random.Random(seed), self._served
         body, alone = chance.choice(list(zip(self._bodies, self._alone, strict=True)))
+        body = body | {"prompt_cache_key": f"request {seed}"}
         [kind] = chance.choices(
             ["whole", "streamed", "left early", "left late", "malformed", "oversized"], [3, 3, *[1] * 4]
         )
@@ -151,7 +184,7 @@ class Crowd:
             spoiled = [json.dumps(body).encode()[: chance.randrange(20)], body | {"n": 2}, body | {"prompt": [-1]}]
             assert served.ask(chance.choice(spoiled))[0] == 400
         elif kind == "oversized":
-            assert served.ask(body | {"prompt": "x" * (5 << 20)})[0] == 413
+            assert served.ask(OVERSIZED)[0] == 413
         else:
             with served.sending(body | {"stream": True, "max_tokens": 10**6, "ignore_eos": True}) as connection:
                 if kind == "left late":

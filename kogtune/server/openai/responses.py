@@ -25,6 +25,7 @@ class OpenAIRenderer(Renderer):
             "created": int(time.time()),
             "model": accepted.model_name,
         }
+        self._open_header = json.dumps(self._header).removesuffix("}")
         if self._request.final_usage:  # the protocol has this key in every chunk, and null in all but the last
             self._header["usage"] = None
 
@@ -37,14 +38,29 @@ class OpenAIRenderer(Renderer):
         return body | {"usage": self._final_usage(output), "kogtune": _extension(output)}
 
     def stream(self, event: Event) -> str:
+        if isinstance(event, Delta) and isinstance(event.content, str):
+            return self._text_chunk(event.content, event.reply_tokens)
         text = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in self._chunks(event))
         return text + "data: [DONE]\n\n" * isinstance(event, RequestOutput | ApiError)
 
+    def _text_chunk(self, text: str, tokens: int) -> str:
+        """Return a chunk of text. Every token makes one, so only the parts that change are encoded."""
+        choice = f'"delta": {{"content": {json.dumps(text)}}}' if self._is_chat else f'"text": {json.dumps(text)}'
+        usage = ', "usage": null' if self._request.final_usage else ""
+        if self._request.running_usage:
+            prompt = self._prompt_tokens
+            counts = f'"prompt_tokens": {prompt}, "completion_tokens": {tokens}, "total_tokens": {prompt + tokens}'
+            usage = f', "usage": {{{counts}}}'
+        choices = f'[{{"index": 0, {choice}, "logprobs": null, "finish_reason": null}}]'
+        return f'data: {self._open_header}, "choices": {choices}{usage}}}\n\n'
+
     def _chunks(self, event: Event) -> Iterator[Json]:
         match event:
-            case Delta():
+            case Delta(content=ToolCall() as call):
                 usage = {"usage": self._usage(event.reply_tokens)} if self._request.running_usage else {}
-                yield self._body(self._choice(event)) | usage
+                calls = [{"index": self._calls, **_call(call, event.call_id)}]
+                yield self._body({"delta": {"tool_calls": calls}}) | usage
+                self._calls += 1
             case Accepted() if self._is_chat:
                 yield self._body({"delta": {"role": "assistant", "content": ""}})
             case RequestOutput():
@@ -54,12 +70,6 @@ class OpenAIRenderer(Renderer):
                     yield self._header | {"choices": [], "usage": self._final_usage(event)}
             case ApiError():
                 yield event.to_json()
-
-    def _choice(self, delta: Delta) -> Json:
-        if isinstance(delta.content, str):
-            return {"delta": {"content": delta.content}} if self._is_chat else {"text": delta.content}
-        self._calls += 1
-        return {"delta": {"tool_calls": [{"index": self._calls - 1, **_call(delta.content, delta.call_id)}]}}
 
     def _body(self, choice: Json, finish_reason: str | None = None) -> Json:
         return self._header | {"choices": [{"index": 0, **choice, "logprobs": None, "finish_reason": finish_reason}]}
@@ -79,4 +89,4 @@ def _call(call: ToolCall, call_id: str | None) -> Json:
 
 def _extension(output: RequestOutput) -> Json:
     """Return the `kogtune` object that is added to OpenAI's format."""
-    return output.setup | {"first_token_ms": output.reply.first_token_ms, "tokens_per_s": output.reply.tokens_per_s}
+    return output.setup | {name: getattr(output.reply, name) for name in ("queue_ms", "first_token_ms", "tokens_per_s")}
