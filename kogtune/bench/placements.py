@@ -13,10 +13,13 @@ from kogtune.probes.results import Locality
 from kogtune.probing import stored_or_probed
 
 
-def compare_placements(target: Target, config: Any, store: Store, workload: Workload, runs: int) -> dict[str, Any]:
+def compare_placements(
+    target: Target, config: Any, store: Store, workload: Workload, runs: int, sequences: int = 1
+) -> dict[str, Any]:
     """Return the median tokens/s for "none", "near" and "far", or a "reason" why they can't be compared.
 
-    The three are timed in turn, so that drift cancels.
+    The speed is that of `sequences` sequences together, without prefill. The three are timed in turn, so that drift
+    cancels.
     """
     if not issubclass(target.backend, MonokernelBackend):
         return {"reason": f"the {target.backend.name} backend has no buffers to place"}
@@ -35,7 +38,7 @@ def compare_placements(target: Target, config: Any, store: Store, workload: Work
 
     def tokens_per_s(name: str) -> float:
         backend.configure(configs[name], far=name == "far")
-        return workload.decode(backend, prompt)[1]
+        return workload.decode_batch(backend, prompt, sequences)[1]
 
     _cold, *warm = ({name: tokens_per_s(name) for name in configs} for _ in range(runs + 1))
     return {name: median(speeds[name] for speeds in warm) for name in configs}

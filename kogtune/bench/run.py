@@ -2,21 +2,21 @@
 
 import logging
 import time
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from kogtune.bench.ceiling import bytes_per_token, measure_gb_per_s, on_devices
 from kogtune.bench.placements import compare_placements
 from kogtune.bench.trace import trace_decode
 from kogtune.bench.workload import Workload
 from kogtune.db.store import Store
 from kogtune.engine.errors import first_line
-from kogtune.engine.kvcache.cache import bytes_per_position
 from kogtune.engine.loader.target import Options, Target, resolve
-from kogtune.engine.model.spec import DTYPE_BYTES
 from kogtune.engine.runtime.core import EngineCore
 from kogtune.engine.runtime.request import make_request
 from kogtune.engine.runtime.stream import Stream
@@ -24,16 +24,27 @@ from kogtune.engine.sampling.params import SamplingParams
 from kogtune.engine.tuning.reporter import decode_speed
 from kogtune.engine.tuning.selection import Tunings
 from kogtune.probes.identity import conditions
-from kogtune.probes.measure import measure_bandwidth
-from kogtune.probes.results import Bandwidth
 
 log = logging.getLogger("kogtune")
 
 
+class _Run(NamedTuple):
+    tokens_per_s: float  # one request's from its first token, or several requests' together from their submission
+    request_tokens_per_s: float  # the median request's, from its first token
+    first_token_ms: float  # the median request's, from its submission
+
+
 def bench(
-    options: Options, store: Store, workload: Workload, runs: int, baseline: bool, placement: bool, trace: Path | None
+    options: Options,
+    store: Store,
+    workload: Workload,
+    runs: int,
+    baseline: bool,
+    placement: bool,
+    trace: Path | None,
+    batch: int = 1,
 ) -> dict[str, Any]:
-    """Return the figures that `kogtune bench --json` prints."""
+    """Return the figures that `kogtune bench --json` prints, for `batch` requests at once."""
     started = time.perf_counter()
     target = resolve(replace(options, max_context=options.max_context or workload.context))
     target.require_context(workload.context, f"{workload.prompt_tokens:,} tokens in and {workload.new_tokens:,} out")
@@ -42,14 +53,12 @@ def bench(
     tunings = Tunings(target, store)
     target, choice = tunings.target, tunings.choose(workload.context)
     lookup_ms = (time.perf_counter() - resolved) * 1e3
-    figures = _time_engine(target, store, workload, runs, started)
+    figures = _time_engine(target, store, workload, batch, runs, started)
 
     # The engine has been freed, so there is memory for the bandwidth probe.
-    bandwidths = [measure_bandwidth(each) for each in target.placement.distinct_devices]
-    rates = [bandwidth.read_gb_per_s for bandwidth in bandwidths if isinstance(bandwidth, Bandwidth)]
-    ceiling = sum(rates) if len(rates) == len(bandwidths) else None
-    values = spec.dims.streamed_parameters + spec.dims.cached_values(workload.prompt_tokens + workload.new_tokens // 2)
-    bytes_per_token = _here(values * DTYPE_BYTES[target.backend.compute_dtype(choice.config, spec)], target)
+    ceiling = measure_gb_per_s(target.placement)
+    read = bytes_per_token(target.placement, target.backend.compute_dtype(choice.config, spec), workload, batch)
+    rows = min(batch, options.max_batch)
     if options.rehearsal:  # a rehearsal's prefill leaves out the links, so its time means nothing
         figures |= dict.fromkeys(("first_token_ms", "cold_first_token_ms"))
     return {
@@ -65,52 +74,64 @@ def bench(
         "version": target.backend.version(),
         "config_source": choice.source,
         **asdict(workload),
+        "batch": batch,
+        "max_batch": options.max_batch,
         **figures,
         "lookup_ms": lookup_ms,
-        "bytes_per_token": bytes_per_token,
+        "bytes_per_token": read,
         "ceiling_gb_per_s": ceiling,
-        "ceiling_fraction": ceiling and figures["tokens_per_s"] * bytes_per_token / (ceiling * 1e9),
-        "trace": trace_decode(target, choice.config, workload, trace) if trace else None,
+        "ceiling_fraction": ceiling and figures["tokens_per_s"] * read / (ceiling * 1e9),
+        "trace": trace_decode(target, choice.config, workload, trace, rows) if trace else None,
         "baseline": _baseline(target, workload, runs) if baseline else None,
-        "placement": compare_placements(target, choice.config, store, workload, runs) if placement else None,
+        "placement": compare_placements(target, choice.config, store, workload, runs, rows) if placement else None,
     }
 
 
-def _time_engine(target: Target, store: Store, workload: Workload, runs: int, started: float) -> dict[str, Any]:
-    spec, device = target.placement.spec, target.placement.device
+def _time_engine(
+    target: Target, store: Store, workload: Workload, batch: int, runs: int, started: float
+) -> dict[str, Any]:
+    placement = target.placement
     core = EngineCore(target, store)
     ready_s = time.perf_counter() - started
-    prompt = workload.prompt(spec.dims.vocab)
-
-    def run(number: int) -> tuple[float, float]:
-        """Return the milliseconds to the first token, and the tokens/s from there, as the stream's reader sees them."""
-        greedy, key = SamplingParams(temperature=0.0), str(number)  # a new cache key makes every run prefill
-        request = make_request(target, prompt, workload.new_tokens, greedy, ignore_end=True, cache_key=key)
-        submitted = time.perf_counter()
-        times = [time.perf_counter() for _ in Stream(core, request)]
-        return (times[0] - submitted) * 1e3, decode_speed(times) if len(times) > 1 else 0.0
-
-    (cold_first_token_ms, _), *warm = map(run, range(runs + 1))
-    speeds = [speed for _, speed in warm]
-    peaks = map(torch.cuda.max_memory_reserved, set(target.placement.addresses))
+    cold, *warm = (_time_requests(core, workload, batch, number) for number in range(runs + 1))
+    speeds = [run.tokens_per_s for run in warm]
+    peaks = map(torch.cuda.max_memory_reserved, set(placement.addresses))
     return {
         "config": asdict(core.backend.config),
         "tokens_per_s": median(speeds),
         "runs": speeds,
-        "first_token_ms": median(first_token_ms for first_token_ms, _ in warm),
-        "cold_first_token_ms": cold_first_token_ms,
+        "request_tokens_per_s": median(run.request_tokens_per_s for run in warm),
+        "first_token_ms": median(run.first_token_ms for run in warm),
+        "cold_first_token_ms": cold.first_token_ms,
         "ready_s": ready_s,
         "mapping_ms": core.backend.mapping_ms,
-        "conditions": asdict(conditions(device)),
-        "weight_bytes": _here(spec.weight_bytes, target),
-        "cache_bytes": _here(target.placement.max_context * bytes_per_position(spec, DTYPE_BYTES[spec.dtype]), target),
-        "peak_gpu_bytes": sum(peaks) if device.is_gpu else None,
+        "conditions": asdict(conditions(placement.device)),
+        "weight_bytes": on_devices(placement.spec.weight_bytes, placement),
+        "cache_bytes": on_devices(placement.cache_bytes(placement.spec.dtype), placement),
+        "peak_gpu_bytes": sum(peaks) if placement.device.is_gpu else None,
     }
 
 
-def _here(whole_bytes: int, target: Target) -> int:
-    """Return the part of `whole_bytes` that is on the devices. A rehearsal holds only its first rank."""
-    return whole_bytes * len(target.placement.devices) // target.placement.sharding.ranks
+def _time_requests(core: EngineCore, workload: Workload, batch: int, number: int) -> _Run:
+    """Submit `batch` requests at once, and time them as the streams' reader sees them."""
+    target, greedy = core.target, SamplingParams(temperature=0.0)
+    prompt = workload.prompt(target.placement.spec.dims.vocab)
+    keys = [f"{number}.{index}" for index in range(batch)]  # a cache key of its own makes every request prefill
+    requests = [make_request(target, prompt, workload.new_tokens, greedy, True, cache_key=key) for key in keys]
+    submitted = time.perf_counter()
+    with ExitStack() as stack:
+        streams = [stack.enter_context(Stream(core, request)) for request in requests]
+        times: list[float] = []
+        for first in range(0, batch, max_batch := target.placement.max_batch):
+            # Reading a step's tokens in turn keeps up with every stream of the batch.
+            times += (time.perf_counter() for _ in zip(*streams[first : first + max_batch], strict=True))
+        replies = [stream.reply() for stream in streams]
+    if batch == 1:
+        speed = decode_speed(times) if len(times) > 1 else 0.0
+        return _Run(speed, speed, (times[0] - submitted) * 1e3)
+    together = sum(len(reply.token_ids) for reply in replies) / (times[-1] - submitted)
+    first_token_ms = median(reply.queue_ms + (reply.first_token_ms or 0.0) for reply in replies)
+    return _Run(together, median(reply.tokens_per_s or 0.0 for reply in replies), first_token_ms)
 
 
 def _baseline(target: Target, workload: Workload, runs: int) -> dict[str, Any]:

@@ -51,7 +51,7 @@ class Trace:
         return tuple(phases(self.dims))
 
     def breakdown(self) -> dict[str, dict[str, float]]:
-        """Return microseconds per token for each kind of phase and for "all", averaged over CTAs and steps."""
+        """Return microseconds per step for each kind of phase and for "all", averaged over CTAs and steps."""
         means = {f"{part}_us": times.double().mean((0, 1, 2)) / 1e3 for part, times in self.parts.items()}
         masks = {kind: torch.tensor([name == kind for name in self.names]) for kind in dict.fromkeys(self.names)}
         masks["all"] = torch.ones(len(self.names), dtype=torch.bool)
@@ -83,8 +83,8 @@ class Trace:
                 }
 
 
-def trace_decode(target: Target, config: Any, workload: Workload, path: Path) -> dict[str, Any]:
-    """Trace a few steps from the middle of the reply, write one to `path`, and return the breakdown.
+def trace_decode(target: Target, config: Any, workload: Workload, path: Path, sequences: int = 1) -> dict[str, Any]:
+    """Trace a few steps from the middle of `sequences` replies, write one to `path`, and return the breakdown.
 
     If anything fails, the result has a "reason".
     """
@@ -92,7 +92,7 @@ def trace_decode(target: Target, config: Any, workload: Workload, path: Path) ->
         return {"reason": f"the {target.backend.name} backend has no kernel to trace"}
     # A failure here must not lose the benchmark's results, which took time to get.
     try:
-        trace = _record(target, config, workload)
+        trace = _record(target, config, workload, sequences)
     except Exception as error:
         return {"reason": f"failed: {first_line(error)}"}
     result = {"steps": trace.began.shape[2], "phases": trace.breakdown()}
@@ -103,11 +103,11 @@ def trace_decode(target: Target, config: Any, workload: Workload, path: Path) ->
     return result | {"path": str(path)}
 
 
-def _record(target: Target, config: Any, workload: Workload) -> Trace:
+def _record(target: Target, config: Any, workload: Workload, sequences: int) -> Trace:
     backend, dims = target.load()[0], target.placement.spec.dims
     assert isinstance(backend, MonokernelBackend)
     backend.configure(config)
     steps = min(workload.new_tokens, _MOST_STEPS)
     prompt = workload.token_ids(dims.vocab)[: workload.prompt_tokens + (workload.new_tokens - steps) // 2]
     has_ring = backend.build(config, target.placement).plan.has_ring
-    return Trace.of(backend.trace(prompt, steps), dims, sees_memory=has_ring)
+    return Trace.of(backend.trace(prompt, steps, sequences=sequences), dims, sees_memory=has_ring)

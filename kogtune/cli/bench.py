@@ -1,11 +1,12 @@
 """`kogtune bench`: times decoding and prints the figures."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from kogtune.cli.options import with_model, with_rehearsal, with_store
+from kogtune.cli.options import max_batch_option, with_model, with_rehearsal, with_store
 from kogtune.cli.output import lanes_line, print_fields, print_json, print_tables, settings, speed_label
 
 if TYPE_CHECKING:
@@ -29,6 +30,15 @@ _PARTS = {"weights_us": "Waiting for weights", "peers_us": "Waiting for peers", 
 @click.option(
     "--runs", type=click.IntRange(min=1), default=5, show_default=True, metavar="N", help="Warm runs to time."
 )
+@click.option(
+    "--batch",
+    type=click.IntRange(min=1),
+    default=1,
+    show_default=True,
+    metavar="N",
+    help="Requests to submit at once. --max-batch defaults to this, as far as its limit.",
+)
+@max_batch_option(default=None)
 @click.option("--baseline", is_flag=True, help="Also time transformers, under torch.compile and a CUDA graph.")
 @click.option(
     "--placement",
@@ -43,6 +53,8 @@ def bench(
     prompt_tokens: int,
     new_tokens: int,
     runs: int,
+    batch: int,
+    max_batch: int | None,
     baseline: bool,
     placement: bool,
     trace: bool,
@@ -57,22 +69,26 @@ def bench(
     from kogtune.bench.run import bench as run
     from kogtune.bench.workload import Workload
     from kogtune.engine.tuning.device_locks import loading
+    from kogtune.kernels.paging import MAX_BATCH
 
     if baseline and options.rehearsal:
         raise click.UsageError("--baseline is measured on one GPU, so it can't be compared with a projection")
+    if baseline and batch > 1:
+        raise click.UsageError("--baseline times one request, so it can't go with --batch")
     if output is not None and not trace:
         raise click.UsageError("--output goes with --trace")
     trace_path = _checked_path(_TRACE_FILE if output is None else output, store) if trace else None
+    options = replace(options, max_batch=max_batch or min(batch, MAX_BATCH))
     # Block daemon jobs for the whole run, because the bandwidth and the baseline are timed after the engine is freed.
     with loading(store.folder):
-        result = run(options, store, Workload(prompt_tokens, new_tokens), runs, baseline, placement, trace_path)
+        result = run(options, store, Workload(prompt_tokens, new_tokens), runs, baseline, placement, trace_path, batch)
     if as_json:
         print_json(result)
     else:
         print_fields(_describe(result))
         if trace and "phases" in result["trace"]:
             click.echo()
-            print_tables("Inside the kernel", [_breakdown(result["trace"], result["tokens_per_s"])])
+            print_tables("Inside the kernel", [_breakdown(result["trace"], result["request_tokens_per_s"])])
 
 
 def _checked_path(output: str, store: "Store") -> Path:
@@ -119,6 +135,7 @@ def _describe(result: dict[str, Any]) -> dict[str, object]:
 
     gigabytes = {name.replace("bytes", "gb"): (value or 0) / 1e9 for name, value in result.items() if "bytes" in name}
     speed, runs, baseline = result["tokens_per_s"], result["runs"], result["baseline"]
+    limit = " (max_batch {max_batch})" * (result["max_batch"] != result["batch"])
     if baseline and "tokens_per_s" in baseline:
         ratio = speed / baseline["tokens_per_s"]
         baseline = f"{baseline['tokens_per_s']:,.1f} tokens/s ({baseline['method']}); kogtune is {ratio:.2f} times that"
@@ -128,7 +145,7 @@ def _describe(result: dict[str, Any]) -> dict[str, object]:
         placement = placement.get("reason") or ", ".join(f"{name} {rate:,.1f}" for name, rate in placement.items())
     return {
         "Model": f"{result['model']}, {result['dtype']}{', random weights' * result['random_weights']}",
-        "Request": line("{prompt_tokens:,} tokens in, {new_tokens:,} out, batch 1, greedy"),
+        "Request": line("{prompt_tokens:,} tokens in, {new_tokens:,} out, batch {batch}" + limit + ", greedy"),
         "Device": result["device"] + (line(", driver {driver}", "driver") or ""),
         "Lanes": lanes_line(result["lanes"], result["devices"]),
         "Conditions": settings(result["conditions"]) or None,
@@ -136,6 +153,7 @@ def _describe(result: dict[str, Any]) -> dict[str, object]:
         speed_label(result["projection"]): (
             f"{speed:,.1f} tokens/s (median of {len(runs)}: {min(runs):,.1f} to {max(runs):,.1f})"
         ),
+        "Each request": line("{request_tokens_per_s:,.1f} tokens/s") if result["batch"] > 1 else None,
         "Read": line("{gb_per_token:.3f} GB a token" + " by this GPU" * result["projection"]),
         "Ceiling": line("{ceiling_fraction:.1%} of {ceiling_gb_per_s:,.1f} GB/s", "ceiling_fraction") or "not measured",
         "First token": line(
