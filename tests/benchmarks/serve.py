@@ -12,7 +12,7 @@ from statistics import median
 
 import psutil
 
-from tests.support.servers import Crowd, chunks_of, in_a_process
+from tests.support.servers import Crowd, chunks_of, in_a_process, until
 
 RUNS, CONTEXT, NEW_TOKENS = 9, 8192, 128
 FILTERS = {
@@ -53,7 +53,7 @@ def streamed(served, prompt, max_tokens, **sampling):
 def speed(model):
     from kogtune import Engine
 
-    engine = Engine(model, max_context=CONTEXT)
+    engine = Engine(model, max_context=CONTEXT, max_batch=8)  # the server's default
     with in_a_process(model, "--max-context", CONTEXT) as served:
 
         def one_round():
@@ -75,7 +75,6 @@ def speed(model):
 
 def crowd(model):
     with in_a_process(model, "--max-context", 2048) as served:
-        # No two prompts start alike, so that an answer is the same to the bit whatever came before it.
         prompts = ([number, *fresh(chance.randrange(1, 300))] for number in range(1, 25))
         sampling = ({"temperature": number % 2, "top_p": 0.9, "seed": number} for number in range(24))
         clients = Crowd(served, [{"prompt": it, "max_tokens": 12} | next(sampling) for it in prompts])
@@ -83,6 +82,7 @@ def crowd(model):
         for start in range(0, 2000, 250):
             kinds = clients.run(range(start, start + 250))
             served.until_admitted(0)
+            until(lambda: served.metric("kogtune_kv_pages", state="used") == 0)  # or pages have leaked
             figures = {"resident_mb": round(process.memory_info().rss / 1e6, 1), "open_files": process.num_fds()}
             found.append({"requests": start + 250, **figures, "gpu_mb": gpu_megabytes(), "kinds": kinds})
         return found
