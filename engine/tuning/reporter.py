@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TypeVar
 
+from kogtune.engine.backends.batch import StepOutput
 from kogtune.engine.loader.memory import spare_bytes
 from kogtune.engine.loader.target import Target
 from kogtune.engine.tuning import usage_reports
@@ -19,8 +19,6 @@ from kogtune.probes.identity import conditions
 _LEAST_TOKENS = 8  # a shorter reply's speed is mostly noise
 _BACKLOG = 256
 _RENEWAL_S = usage_reports.LIFETIME_S / 7
-
-Step = TypeVar("Step")
 
 
 def decode_speed(times: Sequence[float]) -> float:
@@ -37,12 +35,12 @@ class TokenTimes:
         self.waits: list[float] = []
         self.is_alone = True  # whether every step had only one sequence
 
-    def timed(self, steps: Iterable[Step]) -> Iterator[Step]:
+    def timed(self, steps: Iterable[list[StepOutput]]) -> Iterator[list[StepOutput]]:
         asked = time.perf_counter()
         for outputs in steps:
             self.arrivals.append(time.perf_counter())
             self.waits.append(self.arrivals[-1] - asked)
-            self.is_alone &= not isinstance(outputs, list) or len(outputs) == 1
+            self.is_alone &= len(outputs) == 1
             yield outputs
             asked = time.perf_counter()
 

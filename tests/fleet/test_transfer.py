@@ -285,7 +285,8 @@ def test_a_local_tuning_of_an_older_kernel_beats_the_shipped_one_if_it_can_run(p
 def test_the_shipped_tunings_are_for_todays_kernels(plug_in, kogtune_json, card):
     plug_in(device := recorded.probe(card).device)
     shipped = [it for it in bundle.shipped_tunings() if json.loads(it.key.hardware) == json.loads(device.hardware.key)]
-    assert {kogtune_json("lookup", it.model_name, "--context", it.context)["source"] for it in shipped} == {"tuned"}
+    flags = ((it.model_name, "--context", it.context, "--max-batch", it.key.max_batch) for it in shipped)
+    assert {kogtune_json("lookup", *it)["source"] for it in flags} == {"tuned"}
 
 
 def test_the_shipped_tunings_pass_the_import_checks():

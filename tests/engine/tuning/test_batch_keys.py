@@ -1,13 +1,16 @@
 """Which config, backend and devices an engine that batches gets. The GPUs are stand-ins, so nothing is loaded."""
 
+from contextlib import nullcontext
 from dataclasses import asdict, replace
+from types import SimpleNamespace
 
 import pytest
 
+from kogtune import Engine
 from kogtune.daemon.due_jobs import Deployment, deployments, plan_jobs
 from kogtune.daemon.settings import Settings
 from kogtune.daemon.survey import options_for, survey
-from kogtune.db.records import Tuning
+from kogtune.db.records import Trial, Tuning
 from kogtune.db.store import Store
 from kogtune.engine.backends.batch import StepOutput
 from kogtune.engine.loader import target
@@ -103,6 +106,22 @@ def test_auto_gives_a_batch_the_gpus_of_one_sequence_until_this_host_has_tuned_a
     assert gpus() == ["23", "1"]
 
 
+def test_tune_stores_a_batchs_winner_where_lookup_and_the_daemon_find_it(kogtune, kogtune_json, monkeypatch):
+    def executor(context, **_):
+        def run(config):
+            return Trial(config, context, "ok", 8000.0)
+
+        return nullcontext(SimpleNamespace(batch_size=1, run=run, try_batch=lambda configs: map(run, configs)))
+
+    monkeypatch.setattr("kogtune.tuner.tune.LocalExecutor", executor)
+    printed = kogtune("tune", MODEL, "--max-batch", 8, "--trials", 1).stdout
+    assert "8,000.0 tokens/s for 8 sequences together at context 1,024" in printed
+    sources = [kogtune_json("lookup", MODEL, "--max-batch", size)["source"] for size in (1, 4, 8)]
+    assert sources == ["default", "nearest", "tuned"]
+    [deployment] = deployments(Settings(), UsageReportReader(Store().folder).read())
+    assert deployment.max_batch == 8
+
+
 def report_replies(engine, *neighbours):
     """Record replies that shared their first step with this many others, and return the usage report."""
     reporter = UsageReporter(engine.target, Store().folder)
@@ -122,6 +141,18 @@ def test_an_engine_that_batches_reports_its_one_key_and_only_replies_that_ran_al
     report = report_replies(tunings(8, device=device), 0, 7, 0, 1)
     assert report.max_batch == max_batch
     assert {name: len(samples) for name, samples in report.samples.items()} == {context_range: 2}
+
+
+def test_a_real_engine_reports_no_speed_for_requests_that_it_decoded_together(model):
+    engine = Engine(model("tiny"), "cpu", max_batch=2)
+    engine.generate([1] * 40, 12, ignore_end=True)
+    with engine.stream([1] * 100, 10**6, ignore_end=True) as neighbour:
+        next(neighbour)
+        engine.generate([2] * 20, 12, ignore_end=True)
+    del engine, neighbour
+    [report] = UsageReportReader(Store().folder).read()
+    positions = {sample.position for sample in report.samples["1k"]}
+    assert (40 + 6 in positions, 20 + 6 in positions) == (True, False)
 
 
 def test_the_daemon_tunes_a_reported_batch_with_memory_for_all_of_it_and_keeps_its_context():
