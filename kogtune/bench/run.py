@@ -2,8 +2,8 @@
 
 import logging
 import time
-from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -18,7 +18,8 @@ from kogtune.db.store import Store
 from kogtune.engine.errors import first_line
 from kogtune.engine.loader.target import Options, Target, resolve
 from kogtune.engine.runtime.core import EngineCore
-from kogtune.engine.runtime.request import make_request
+from kogtune.engine.runtime.request import Request, make_request
+from kogtune.engine.runtime.scheduler import Token
 from kogtune.engine.runtime.stream import Stream
 from kogtune.engine.sampling.params import SamplingParams
 from kogtune.engine.tuning.reporter import decode_speed
@@ -113,25 +114,37 @@ def _time_engine(
 
 
 def _time_requests(core: EngineCore, workload: Workload, batch: int, number: int) -> _Run:
-    """Submit `batch` requests at once, and time them as the streams' reader sees them."""
+    """Submit `batch` requests at once, and time them."""
     target, greedy = core.target, SamplingParams(temperature=0.0)
     prompt = workload.prompt(target.placement.spec.dims.vocab)
     keys = [f"{number}.{index}" for index in range(batch)]  # a cache key of its own makes every request prefill
     requests = [make_request(target, prompt, workload.new_tokens, greedy, True, cache_key=key) for key in keys]
+    return _time_stream(core, *requests) if batch == 1 else _time_together(core, requests)
+
+
+def _time_stream(core: EngineCore, request: Request) -> _Run:
+    """Time one request as its stream's reader sees it."""
     submitted = time.perf_counter()
-    with ExitStack() as stack:
-        streams = [stack.enter_context(Stream(core, request)) for request in requests]
-        times: list[float] = []
-        for first in range(0, batch, max_batch := target.placement.max_batch):
-            # Reading a step's tokens in turn keeps up with every stream of the batch.
-            times += (time.perf_counter() for _ in zip(*streams[first : first + max_batch], strict=True))
-        replies = [stream.reply() for stream in streams]
-    if batch == 1:
-        speed = decode_speed(times) if len(times) > 1 else 0.0
-        return _Run(speed, speed, (times[0] - submitted) * 1e3)
-    together = sum(len(reply.token_ids) for reply in replies) / (times[-1] - submitted)
-    first_token_ms = median(reply.queue_ms + (reply.first_token_ms or 0.0) for reply in replies)
-    return _Run(together, median(reply.tokens_per_s or 0.0 for reply in replies), first_token_ms)
+    times = [time.perf_counter() for _ in Stream(core, request)]
+    speed = decode_speed(times) if len(times) > 1 else 0.0
+    return _Run(speed, speed, (times[0] - submitted) * 1e3)
+
+
+def _time_together(core: EngineCore, requests: list[Request]) -> _Run:
+    """Time several requests from their submission to the last token that the scheduler hands over."""
+    arrivals: list[list[float]] = [[] for _ in requests]
+
+    def record(times: list[float], _token: Token) -> None:
+        times.append(time.perf_counter())
+
+    submitted = time.perf_counter()
+    for run in core.scheduler.submit_all(zip(requests, (partial(record, times) for times in arrivals), strict=True)):
+        run.result()
+    return _Run(
+        tokens_per_s=sum(map(len, arrivals)) / (max(times[-1] for times in arrivals) - submitted),
+        request_tokens_per_s=median(map(decode_speed, arrivals)),
+        first_token_ms=median(times[0] - submitted for times in arrivals) * 1e3,
+    )
 
 
 def _baseline(target: Target, workload: Workload, runs: int) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def outcome_of(error: ApiError) -> Outcome:
 
 
 class _SchedulerCollector(Collector):
-    """Reports the scheduler's load. A scrape reads it once, so that its figures agree."""
+    """Reports the scheduler's load. A scrape reads it once, so that the pages add up."""
 
     def __init__(self, stats: Callable[[], SchedulerStats]) -> None:
         self._stats = stats
@@ -41,7 +41,7 @@ class _SchedulerCollector(Collector):
         pages = GaugeMetricFamily("kogtune_kv_pages", "Pages of the KV pool, by state.", labels=["state"])
         pages.add_metric(["used"], stats.used_pages)
         pages.add_metric(["cached"], stats.cached_pages)
-        pages.add_metric(["free"], stats.pool_pages - stats.used_pages - stats.cached_pages)
+        pages.add_metric(["free"], stats.pool_pages - 1 - stats.used_pages - stats.cached_pages)  # less the null page
         yield pages
 
 

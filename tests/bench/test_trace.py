@@ -69,7 +69,7 @@ def test_the_breakdown_is_kept_if_the_trace_file_cannot_be_written(model, kogtun
 
 
 def test_the_speed_is_kept_if_the_trace_fails(model, kogtune_json, tmp_path, monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise RuntimeError("out of memory")
 
     monkeypatch.setattr(MonokernelBackend, "trace", fail)

@@ -306,7 +306,7 @@ def test_another_cache_key_shares_nothing(served):
         answer = served.ask({"prompt": [1, 2, 3, 4], "max_tokens": 1, "prompt_cache_key": key})[1]
         return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
 
-    assert [cached(key) for key in ("a", "a", "b", None, None)] == [0, 3, 0, 0, 3]
+    assert [cached(key) for key in ("a", "a", "b", None, None, "a")] == [0, 3, 0, 0, 3, 3]
 
 
 @pytest.mark.parametrize("requests", [40, slow_case(160)])
