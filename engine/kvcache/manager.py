@@ -97,7 +97,8 @@ class KVCacheManager:
         Unless `is_sound`, nothing is added to the cache.
         """
         for table, index, pages in self._held(allocation):
-            if is_sound and index < pages_for(allocation.computed):  # a page that stood in for it may be gone
+            # A written page is uncached if another had the same tokens. That one is refreshed, or else replaced.
+            if is_sound and pages[index] not in self.cache and index < pages_for(allocation.computed):
                 self.cache.insert(allocation.chain, table, index, allocation.computed, pages[index])
             self.cache.release(pages[index])
         allocation.tables, allocation.computed = [], 0

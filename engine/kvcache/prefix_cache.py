@@ -69,6 +69,9 @@ class PrefixCache:
         self._places: dict[tuple[int, bytes], list[_Entry]] = {}  # sorted, and no content is a prefix of another
         self.evictable = EvictionQueue()
 
+    def __contains__(self, page: int) -> bool:
+        return page in self._entries
+
     def match(self, chain: TokenChain, limit: int, foreign_limit: int) -> Hit:
         """Return the longest cached prefix of at most `limit` tokens, for which each table has its window's pages.
 

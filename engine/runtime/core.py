@@ -71,7 +71,7 @@ def _switch(scheduler: Scheduler, config: LiveConfig, folder: Path, tunings: Tun
     # Loading a config may map the chiplets by timing, which a running daemon job would disturb.
     with loading(folder) if config.would_change(tunings) else nullcontext():
         scheduler.update_tunings(tunings).result()
-    log.info("The store's tunings have changed, and apply from the next request.")
+    log.info("The store's tunings have changed, and the engine now uses them.")
 
 
 def _stop(scheduler: Scheduler, watcher: TuningWatcher) -> None:

@@ -148,8 +148,9 @@ class JobQueue:
                 self._forget(job)  # last, so that `abort` has a future to wait for until now
 
     def _forget(self, job: Job) -> Future[Any] | None:
-        if future := self._futures.pop(job, None):
-            self._by_key.pop(_key(job, future), None)
+        future = self._futures.pop(job, None)
+        if future and self._by_key.get(key := _key(job, future)) is job:  # its request may have been submitted again
+            del self._by_key[key]
         return future
 
 

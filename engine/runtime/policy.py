@@ -16,6 +16,7 @@ from kogtune.kernels.paging import MAX_BATCH, PAGE_SIZE, pages_for
 
 MAX_HORIZON = 512  # the most steps in one launch
 EVICTING_HORIZON = 128  # a longer launch saves too little to be worth evicting cached pages early
+_REPLAY_STEPS = 4  # the running requests wait for a replay, which takes a decode step for `max_batch` tokens
 
 _ARRIVAL = attrgetter("submitted_at")
 
@@ -48,15 +49,13 @@ class Policy:
             if not rows:
                 return None
             if not any(other.is_prefilling_for(job) for other in self.running):
-                hit = job.find_prefix(self.kv.cache, self._chunk)
-                return job if self.kv.pages_to_start(hit, _admitted_length(job)) <= self._spare_pages() else None
+                return job if self._has_pages_for(job) else None
             rows -= 1  # it keeps its place, and waits to share that prefix
         return None
 
     def longest_admissible_prompt(self) -> int:
         """Return a prompt length that is sure to be admitted if nothing waits before it."""
-        has_row = len(self.running) < self._max_batch and not self.preempted
-        return (self._spare_pages() // self._tables - 2) * PAGE_SIZE if has_row else 0
+        return self._spare_tokens() if len(self.running) < self._max_batch and not self.preempted else 0
 
     def admit(self, sequence: Sequence, copy_page: Callable[[int, int], None]) -> None:
         """Give a new or preempted sequence a row, and the pages of its cached prefix."""
@@ -79,7 +78,7 @@ class Policy:
             sequence = pending[0] if is_oldests_turn else min(pending, key=attrgetter("uncomputed"))
             if spent + self.cost(sequence) > self._chunk:
                 return None
-            end = sequence.chunk_end(self._chunk)
+            end = sequence.chunk_end(_REPLAY_STEPS * self._max_batch if sequence.needs_replay else self._chunk)
             if self.kv.pages_to_grow(sequence.pages, end) <= self.kv.available_pages:
                 self.kv.grow(sequence.pages, end)
                 if not spent:
@@ -132,6 +131,16 @@ class Policy:
         if self._max_batch == 1 or isinstance(task, WarmUp):  # it may change the config, or overwrite the pool
             return False
         return not isinstance(task, Logits) or self._tables * pages_for(len(task.token_ids)) <= self.kv.available_pages
+
+    def _has_pages_for(self, sequence: Sequence) -> bool:
+        if len(sequence.tokens) <= self._spare_tokens():  # the usual case, which saves a lookup
+            return True
+        hit = sequence.find_prefix(self.kv.cache, self._chunk)
+        return self.kv.pages_to_start(hit, _admitted_length(sequence)) <= self._spare_pages()
+
+    def _spare_tokens(self) -> int:
+        """Return a length that fits whatever is cached. It leaves each table a page to copy from and one to grow."""
+        return (self._spare_pages() // self._tables - 2) * PAGE_SIZE
 
     def _spare_pages(self) -> int:
         """Return the available pages that no running sequence is about to need."""

@@ -12,8 +12,6 @@ from kogtune.engine.tuning.reporter import TokenTimes
 from kogtune.engine.tuning.selection import Choice
 from kogtune.kernels.paging import PAGE_SIZE
 
-REPLAY_CHUNK = 8  # a replayed token may cost a whole decode step, and the running requests wait for it
-
 
 class Token(NamedTuple):
     id: int
@@ -44,6 +42,7 @@ class Sequence:
     def __init__(self, request: Request, on_token: Callable[[Token], object]) -> None:
         self.request, self.on_token = request, on_token
         self.tokens = list(request.prompt)  # the prompt, then the reply
+        self.prefill_end = len(request.prompt) - 1  # the prompt's last token goes through decode, for its logits
         self.max_length = len(request.prompt) + request.sampler.max_tokens
         self.pages = Allocation(TokenChain(self.tokens, request.cache_key))
         self.cached_tokens: int | None = None  # the length of its first hit; None until it is admitted
@@ -63,8 +62,8 @@ class Sequence:
 
     @property
     def needs_replay(self) -> bool:
-        """Whether its next uncomputed token first went through decode, as the prompt's last and the reply do."""
-        return self.pages.computed >= len(self.request.prompt) - 1
+        """Whether its next uncomputed token first went through decode, so that prefill would give other bits."""
+        return self.pages.computed >= self.prefill_end
 
     def steps_within(self, horizon: int) -> int:
         return min(horizon, self.max_length - len(self.tokens))
@@ -73,7 +72,7 @@ class Sequence:
         self.started_at = self.started_at or time.perf_counter()
 
     def find_prefix(self, cache: PrefixCache, chunk: int) -> Hit:
-        """Return the cached prefix to start from. The last token never counts, as it is run for its logits.
+        """Return the cached prefix to start from, which never includes the last token.
 
         A preempted sequence must get the same bits again. So after its first hit it takes only its own pages, and
         within the prompt it resumes only at the edge of a chunk.
@@ -81,7 +80,7 @@ class Sequence:
         if (first_hit := self.cached_tokens) is None:
             return cache.match(self.pages.chain, self.position, foreign_limit=self.position)
         hit = cache.match(self.pages.chain, self.position, first_hit)
-        while first_hit < hit.length < len(self.request.prompt) - 1 and (excess := (hit.length - first_hit) % chunk):
+        while first_hit < hit.length < self.prefill_end and (excess := (hit.length - first_hit) % chunk):
             hit = cache.match(self.pages.chain, hit.length - excess, first_hit)
         return hit
 
@@ -89,11 +88,13 @@ class Sequence:
         """Return where its next prefill or replay ends. Chunks count from its first hit, whatever else runs."""
         start, first_hit = self.pages.computed, self.cached_tokens or 0
         if self.needs_replay:
-            return min(start + REPLAY_CHUNK, self.position)
-        return min(start + chunk, first_hit if start < first_hit else len(self.request.prompt) - 1)
+            return min(start + chunk, self.position)
+        return min(start + chunk, first_hit if start < first_hit else self.prefill_end)
 
     def is_prefilling_for(self, other: "Sequence") -> bool:
         """Return whether `other` could share the next page's worth of tokens that this one will prefill."""
         end = self.pages.computed + PAGE_SIZE
-        is_shareable = self.request.cache_key == other.request.cache_key and end <= min(self.position, other.position)
+        is_shareable = self.request.cache_key == other.request.cache_key and end <= min(
+            self.prefill_end, other.position
+        )
         return is_shareable and self.tokens[:end] == other.tokens[:end]

@@ -212,6 +212,19 @@ def test_a_full_pool_preempts_the_youngest_and_replays_what_it_had_decoded(harne
     assert harness.backend.calls_of("replay")[0][0] == 99
 
 
+def test_a_preempted_prompt_resumes_at_the_edge_of_a_chunk(harness_with):
+    harness = harness_with(max_batch=2, pool_pages=1 + 8, chunk=150)
+    harness.finish(*harness.submit_all([harness.job([1], 300), harness.job(text(250), 200)]))
+    assert harness.backend.calls_of("prefill") == [(0, 150), (150, 249), (150, 249)]  # though 192 were still cached
+
+
+def test_a_preempted_request_does_not_take_its_reply_from_anothers_prefill(harness):
+    longer = harness.job(text(70) + reply_alone(text(70), 60), 50)
+    shorter = harness.job(text(70), 50, on_token=lambda made: made == 9 and harness.scheduler.update_tunings("nearest"))
+    harness.finish(*harness.submit_all([longer, shorter]))
+    assert harness.backend.calls_of("replay") == [(129, 138), (69, 78)]
+
+
 @pytest.mark.parametrize(("tunings", "preemptions"), [("tuned", 0), ("nearest", 2)], ids=["same cache", "new cache"])
 def test_new_tunings_apply_between_launches(harness, tunings, preemptions):
     first = harness.job(text(70), 50, on_token=lambda made: made == 5 and harness.scheduler.update_tunings(tunings))
