@@ -65,7 +65,8 @@ def _take_over_triton() -> None:
     tl.condition = lambda condition, **_hints: condition  # otherwise a loop with hints would never end
     interpreter.interpreter_semantic.to_tensor = _assigned
     builder = interpreter.interpreter_builder
-    builder.cast_impl = _cast
+    builder.cast_impl, builder.create_dot = _cast, _dot
+    builder.create_fmul = _multiply
     # These two changes are for speed. A kernel on a GPU isn't checked for overflow either.
     builder.options = replace(builder.options, sanitize_overflow=False)
     interpreter._get_np_dtype = _by_name(interpreter._get_np_dtype)
@@ -98,6 +99,23 @@ def _assigned(value: Any, check_type: bool = True) -> Any:
     if type(value) is tuple:
         return tuple(_assigned(element, check_type) for element in value)
     return interpreter.TritonSemantic.to_tensor(interpreter.interpreter_semantic, value, check_type)
+
+
+def _widened(values: TensorHandle) -> TensorHandle:
+    return values if values.dtype.scalar == tl.float32 else _cast(values, tl.float32)
+
+
+def _multiply(left: TensorHandle, right: TensorHandle) -> TensorHandle:
+    """Multiply floats. Triton's own would take a bfloat16's bits for an integer."""
+    if left.dtype.scalar == tl.bfloat16:
+        return _cast(TensorHandle(_widened(left).data * _widened(right).data, tl.float32), tl.bfloat16)
+    return TensorHandle(left.data * right.data, left.dtype.scalar)
+
+
+def _dot(left: TensorHandle, right: TensorHandle, sums: TensorHandle, *_options: object) -> TensorHandle:
+    """Multiply 16-bit matrices. Summing in float64 hides BLAS's order of addition, which may differ among columns."""
+    product = _widened(left).data.astype(np.float64) @ _widened(right).data.astype(np.float64)
+    return TensorHandle(product.astype(np.float32) + sums.data, tl.float32)
 
 
 def _cast(source: TensorHandle, dtype: tl.dtype) -> TensorHandle:

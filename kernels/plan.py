@@ -3,6 +3,9 @@
 A plan covers one lane, and all lanes use the same plan. A row block is `tile_rows` rows of a matrix, and a tile is
 `tile_width` columns of a row block. Row blocks go to CTAs round-robin, because memory is fastest when neighbouring CTAs
 read neighbouring addresses.
+
+A step has `batch_rows` rows, each of which is one token of some sequence. With one, the products are GEMVs in fp32.
+With eight, they are GEMMs on the tensor cores, however many of the rows are live.
 """
 
 from dataclasses import asdict, dataclass
@@ -15,16 +18,18 @@ import triton.language as tl
 
 from kogtune.kernels.dimensions import Dimensions, ceil_div, power_of_two_above, round_up
 from kogtune.kernels.layer import Matrix, Op
+from kogtune.kernels.paging import CacheLayout
 from kogtune.kernels.sharding import ShardingPlan
 
-GROUP_BLOCKS = tl.constexpr(32)  # the row blocks in a tile group; a CTA holds their results at once
-MMA_ROWS = tl.constexpr(16)  # the tensor cores take this many queries at once, and at least this many keys
+RESULT_COLUMNS = tl.constexpr(32)  # a tile group's results have a column for each row block and batch row
+MMA_ROWS = 16  # one tensor-core instruction multiplies this many weight rows or keys...
+MMA_COLUMNS = 8  # ...by this many batch rows or query heads
 GROUP_WORDS = 4  # words are polled 16 bytes at a time
 REDUCE_WORDS = tl.constexpr(16)  # what each CTA sends in a grid reduce
 BUFFER_ALIGNMENT_WORDS = 64  # no two buffers share a cache line
 SWIZZLE_COLUMNS = 64  # the TMA lays keys out for the tensor cores in runs of 128 bytes
 _MAX_HEAD_SPLITS = 16
-_MAX_STREAMED_SPLITS = 31  # one more split takes the newest positions, which makes a power of two
+_MAX_GROUP_SPLITS = 32
 _FOLDS = 1, 2, 4
 _TILES_PER_WAIT = 2  # the polls for each further tile width of inputs cost about as much as this many tiles
 _NARROWEST_FOLDED = 256  # 16 bytes for each thread of a warp
@@ -38,6 +43,18 @@ class Tiled(Matrix):
     tile_width: int
     ctas: int
     index: int = 0  # in `Dimensions.matrices`, and so in the launch's tuples of weights
+    batch_rows: int = 1
+    chunk_tiles: int = 1  # a CTA waits for the inputs of this many tile widths at once
+
+    @property
+    def group_blocks(self) -> int:
+        """The number of row blocks in a tile group. A CTA holds their results at once."""
+        return int(RESULT_COLUMNS) // self.batch_rows
+
+    @property
+    def most_blocks(self) -> int:
+        """The number of row blocks that the busiest CTA has."""
+        return ceil_div(self.output_blocks, self.ctas) * self.parts
 
     @property
     def output_blocks(self) -> int:
@@ -47,8 +64,7 @@ class Tiled(Matrix):
     @property
     def cost(self) -> int:
         """The busiest CTA's time, in tiles: those that it multiplies, plus its waits for their inputs."""
-        blocks = ceil_div(self.output_blocks, self.ctas) * self.parts
-        return (blocks + _TILES_PER_WAIT) * ceil_div(self.width, self.tile_width)
+        return (self.most_blocks + _TILES_PER_WAIT) * ceil_div(self.width, self.tile_width)
 
 
 @dataclass(frozen=True)
@@ -61,6 +77,7 @@ class PlannedPhase:
     reads: int
     writes: int
     matrix: Tiled | None
+    feeds_matrix: bool  # whether a matrix multiplies what it writes; otherwise attention reads it
 
 
 @dataclass(frozen=True)
@@ -73,6 +90,8 @@ class Plan:
     tile_width: int
     fold: bool = False  # a matrix may have taller, narrower tiles of the same size, if that costs less
     has_ring: bool = False  # whether keys and values can be streamed as tiles
+    batch_rows: int = 1
+    key_tile_values: int | None = None  # the size of a tile of keys or values, if not that of a tile of weights
 
     @property
     def dims(self) -> Dimensions:
@@ -97,6 +116,7 @@ class Plan:
     @cached_property
     def phases(self) -> tuple[PlannedPhase, ...]:
         at, tiled = vars(self.buffers), {matrix.name: matrix for matrix in self.matrices}
+        attended = [phase.reads for phase in self.dims.layer.phases if phase.op == "attend"]
         return tuple(
             PlannedPhase(
                 phase.name,
@@ -105,6 +125,7 @@ class Plan:
                 reads=at[phase.reads.name],
                 writes=at[phase.writes.name],
                 matrix=tiled[phase.matrix.name] if phase.matrix else None,
+                feeds_matrix=phase.writes not in attended,
             )
             for module, phases in enumerate(self.dims.layer.modules)
             for phase in phases
@@ -127,10 +148,9 @@ class Plan:
     def is_folded(self) -> bool:
         return any(matrix.tile_rows != self.tile_rows for matrix in self.matrices)
 
-    @property
-    def busy_ctas(self) -> int:
-        """The number of CTAs that get a tile of some matrix. Those with a higher index get none."""
-        return min(self.ctas, max(matrix.output_blocks for matrix in self.matrices))
+    @cached_property
+    def cache_layout(self) -> CacheLayout:
+        return CacheLayout(self.dims.windows)
 
     @property
     def padded_hidden(self) -> int:
@@ -139,31 +159,37 @@ class Plan:
 
     @property
     def head_splits(self) -> int:
-        """The most CTAs that may share one query head's context (split-KV) with plain loads."""
+        """The most CTAs that may share one query head's context (split-KV), in attention by head."""
         return max(1, min(self.ctas // self.dims.heads, _MAX_HEAD_SPLITS))
 
     @property
     def key_width(self) -> int:
-        """The width of a tile of keys or values. Such a tile has as many elements as a tile of weights."""
+        """The width of a tile of keys or values."""
         return max(self.padded_head_dim, SWIZZLE_COLUMNS)
 
     @property
     def tile_keys(self) -> int:
+        if self.key_tile_values:
+            return max(self.key_tile_values // self.key_width, MMA_ROWS)
         return self.tile_rows * self.tile_width // self.key_width
 
     @property
-    def streamed_splits(self) -> int:
-        """The number of CTAs that share one KV head's streamed tiles, or 0 if the KV cache can't be streamed.
+    def attends_by_group(self) -> bool:
+        """Whether the kernel has attention by group. A batch always uses it, and one row only to stream long KV."""
+        return (self.batch_rows > 1 or self.has_ring) and self.tile_keys >= MMA_ROWS
 
-        Only CTAs that have weights take part, because only weights stop a producer from running arbitrarily far ahead.
-        """
-        dims = self.dims
-        fits = self.has_ring and dims.group <= MMA_ROWS.value <= self.tile_keys and dims.heads <= self.ctas
-        return min(self.busy_ctas // dims.kv_heads, _MAX_STREAMED_SPLITS) if fits else 0
+    @property
+    def group_splits(self) -> int:
+        """The most CTAs that may share one KV head's context, in attention by group. It is at least `head_splits`."""
+        return max(1, min(self.ctas // self.dims.kv_heads, _MAX_GROUP_SPLITS))
 
     @property
     def most_splits(self) -> int:
-        return max(self.head_splits, 1 + self.streamed_splits)
+        return self.group_splits if self.attends_by_group else self.head_splits
+
+    @property
+    def padded_group(self) -> int:
+        return max(power_of_two_above(self.dims.group), MMA_COLUMNS)
 
     @property
     def padded_lanes(self) -> int:
@@ -185,18 +211,21 @@ class Plan:
     @cached_property
     def buffers(self) -> SimpleNamespace:
         """The offset of each buffer in a lane's part of the workspace, in 32-bit words. `end` is the part's size."""
+        dims, rows = self.dims, self.batch_rows
         sizes = {
             "abort": 1,  # set by any wait that times out; all lanes of a launch use the first lane's
             "counter": 1,  # the grid barrier of the `counter` protocol
         }
-        for phase in self.dims.layer.phases:
-            sizes[phase.reads.name] = phase.reads.width
-            if phase.op == "attend":  # the split-KV results, before they are merged
-                sizes["partials"] = self.dims.heads * self.most_splits * self.partial_words
+        for phase in dims.layer.phases:
+            width = phase.reads.width
+            sizes[phase.reads.name] = rows * (input_words(width, rows) if phase.matrix else width)
         sizes |= {
-            "candidates": 2 * self.ctas * GROUP_WORDS,  # for the grid argmax
-            "residual": self.dims.hidden,  # in full fp32; each word is private to the CTA that owns its row
-            "reductions": 2 * self.ctas * REDUCE_WORDS.value,  # for the grid reduce
+            "head_input": rows * input_words(dims.hidden, rows),  # the residual after the last layer
+            "merged": rows * input_words(dims.hidden, rows) * dims.merges_lanes,
+            "candidates": 2 * self.ctas * rows * GROUP_WORDS,  # for the grid argmax
+            "residual": rows * dims.hidden,  # in full fp32; each word is private to the CTA that owns it
+            "reductions": 2 * self.ctas * int(REDUCE_WORDS),  # for the grid reduce
+            "partials": rows * dims.heads * self.most_splits * self.partial_words,  # split-KV results, to be merged
         }
         offsets = accumulate((round_up(size, BUFFER_ALIGNMENT_WORDS) for size in sizes.values()), initial=0)
         return SimpleNamespace(**dict(zip([*sizes, "end"], offsets, strict=True)))
@@ -207,7 +236,24 @@ class Plan:
 
     def _tiled(self, matrix: Matrix, fold: int) -> Tiled:
         rows, width, index = self.tile_rows * fold, self.tile_width // fold, self.dims.matrices.index(matrix)
-        return Tiled(**asdict(matrix), tile_rows=rows, tile_width=width, ctas=self.ctas, index=index)
+        # A ring has its tiles ready, so it would drain at the pace of the polls if each tile took one.
+        chunk_tiles = 2 if self.has_ring and self.batch_rows > 1 and matrix.width > width else 1
+        return Tiled(
+            **asdict(matrix),
+            tile_rows=rows,
+            tile_width=width,
+            ctas=self.ctas,
+            index=index,
+            batch_rows=self.batch_rows,
+            chunk_tiles=chunk_tiles,
+        )
+
+
+@triton.constexpr_function
+def input_words(width: int, batch_rows: int) -> int:
+    """Return the words that one batch row's inputs to a matrix take. A batch packs two values in each."""
+    words = width if batch_rows == 1 else (width + 1) // 2
+    return words + -words % BUFFER_ALIGNMENT_WORDS
 
 
 @triton.jit

@@ -29,8 +29,10 @@ def _gumbel_noise(seed: tl.tensor, position: tl.tensor, ids: tl.tensor) -> tl.te
 
 
 @triton.jit
-def noisy_scores(request: tl.tuple, step: tl.tensor, ids: tl.tensor, logits: tl.tensor) -> tl.tensor:
-    return logits + request.temperature * _gumbel_noise(request.seed, request.start + step, ids)
+def noisy_scores(
+    logits: tl.tensor, ids: tl.tensor, position: tl.tensor, temperature: tl.tensor, seed: tl.tensor
+) -> tl.tensor:
+    return logits + temperature * _gumbel_noise(seed, position, ids)
 
 
 @triton.jit

@@ -79,9 +79,9 @@ def loaded():
     A list of devices shards the model, with one rank for each entry.
     """
 
-    def load(folder, name, device=None, rehearsal=None, **changes):
+    def load(folder, name, device=None, rehearsal=None, max_batch=1, **changes):
         where = {"devices" if isinstance(device, list) else "device": device}
-        target = resolve(Options(folder, backend=name, rehearsal=rehearsal, **where))
+        target = resolve(Options(folder, backend=name, rehearsal=rehearsal, max_batch=max_batch, **where))
         backend, _ = target.load()
         backend.configure(replace(backend.default_config(target.placement), **changes))
         return backend

@@ -1,15 +1,44 @@
-"""Builds one rank's launch arguments: its weights and cache in the kernel's format, and each request."""
+"""Builds one rank's launch arguments: its weights and cache in the kernel's format, and each batch."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from kogtune.engine.backends.batch import PageTables
 from kogtune.engine.backends.launcher import Launcher
 from kogtune.engine.reference.rank import RankModel
 from kogtune.engine.sampling.sampler import Sampler
-from kogtune.kernels.common.arguments import Cache, Model, Request
+from kogtune.kernels.common.arguments import Batch, Cache, Model, Rows
+from kogtune.kernels.dimensions import round_up
+from kogtune.kernels.paging import pages_for
+
+_ALIGNMENT_WORDS = 4  # kernels are compiled for pointers to 16-byte boundaries
+
+
+@dataclass(frozen=True)
+class Row:
+    """One batch row of a launch. It takes `sampler.max_tokens` steps, unless it chooses an end token first."""
+
+    pages: PageTables
+    start: int
+    given: Sequence[int]  # the inputs of its first steps; each later step takes the token just chosen
+    sampler: Sampler
+    stride: int = 1  # the number of adjacent rows that its sequence has
+    behind: int = 0  # how many of them come before this one
+
+    @property
+    def pages_used(self) -> int:
+        return pages_for(self.start + (self.sampler.max_tokens - 1) * self.stride + 1)
+
+
+def spread_over_rows(token_ids: Sequence[int], start: int, pages: PageTables, rows: int) -> list[Row]:
+    """Return up to `rows` rows that take turns with one sequence's known tokens."""
+    turns = (token_ids[row::rows] for row in range(min(rows, len(token_ids))))
+    return [Row(pages, start + row, given, Sampler(len(given)), rows, row) for row, given in enumerate(turns)]
 
 
 class Records(NamedTuple):
@@ -22,46 +51,73 @@ class Records(NamedTuple):
 class RankArguments:
     """One rank's model and cache, placed where its kernel can reach them."""
 
-    def __init__(self, launcher: Launcher, rank: RankModel) -> None:
-        self._launcher, self._sharding, cache = launcher, rank.weights.sharding, rank.cache
-        self.device = cache.keys.device
+    def __init__(self, launcher: Launcher, rank: RankModel, batch_rows: int) -> None:
+        self._launcher, self._sharding, self._batch_rows = launcher, rank.weights.sharding, batch_rows
+        cache, self.device = rank.cache, rank.cache.keys.device
         self.model = Model(*map(self._place_all, _model(rank)))
-        self.cache = Cache(cache.keys, cache.values, self._place(cache.cos), self._place(cache.sin), len(cache.cos))
+        cos, sin, places = map(self._place, (cache.cos, cache.sin, torch.tensor(cache.layout.places).int()))
+        self.cache = Cache(cache.keys, cache.values, cos, sin, cache.keys.shape[2], places)
         self._step_logits = self.empty_logits(1)  # the sampling filters read the logits from here
+        self._ends: tuple[list[frozenset[int]], Tensor] | None = None
 
     def empty_logits(self, steps: int) -> Tensor:
-        return self._launcher.empty((steps, self._sharding.rank_vocab), torch.float32, self.device)
+        return self._launcher.empty((steps * self._batch_rows, self._sharding.rank_vocab), torch.float32, self.device)
 
-    def request(
-        self,
-        given: Sequence[int],
-        start: int,
-        sampler: Sampler,
-        chosen: Tensor,
-        cancel: Tensor,
-        records: Records,
-    ) -> Request:
-        vocab = self._sharding.whole.vocab
-        is_end = torch.zeros(vocab, dtype=torch.int8)
-        is_end[list(sampler.end_tokens)] = 1
-        return Request(
-            start=start,
-            steps=sampler.max_tokens,
-            given=self._place(torch.tensor(given, dtype=torch.int32)),
-            given_count=len(given),
-            is_end=self._place(is_end),
-            temperature=sampler.temperature,
-            seed=sampler.seed,
-            filtered=int(sampler.is_filtered),
-            top_k=min(sampler.top_k or vocab, vocab),
-            top_p=sampler.top_p,
-            min_p_gap=sampler.min_p_gap,
+    def batch(self, rows: Sequence[Row], chosen: Tensor, pause: Tensor, records: Records) -> Batch:
+        vocab, samplers = self._sharding.whole.vocab, [row.sampler for row in rows]
+        settings = [
+            Rows(
+                row.start,
+                row.stride,
+                row.behind,
+                steps=sampler.max_tokens,
+                temperature=sampler.temperature,
+                seed=sampler.seed,
+                top_k=min(sampler.top_k or vocab, vocab),
+                top_p=sampler.top_p,
+                min_p_gap=sampler.min_p_gap,
+            )
+            for row, sampler in zip(rows, samplers, strict=True)
+        ]
+        settings += settings[:1] * (self._batch_rows - len(rows))  # an idle row's settings are never used
+        given_steps, table_length = max(len(row.given) for row in rows), max(row.pages_used for row in rows)
+        given, page_tables = self._tables(rows, given_steps, table_length)
+        return Batch(
+            Rows(*zip(*settings, strict=True)),
+            live=(1 << len(rows)) - 1,
+            noisy=_mask([sampler.temperature > 0 and not sampler.is_filtered for sampler in samplers]),
+            filtered=_mask([sampler.is_filtered for sampler in samplers]),
+            ends=self._end_masks([sampler.end_tokens for sampler in samplers]),
+            given=given,
+            given_steps=given_steps,
+            page_tables=page_tables,
+            table_length=table_length,
             chosen=chosen,
-            cancel=cancel,
+            pause=pause,
             logits=self._step_logits if records.logits is None else records.logits,
             keep_logits=int(records.logits is not None),
             trace=records.trace,
+            steps=max(sampler.max_tokens for sampler in samplers),
         )
+
+    def _tables(self, rows: Sequence[Row], given_steps: int, table_length: int) -> tuple[Tensor, Tensor]:
+        """Return the given tokens and the page tables, which reach the device in one copy."""
+        given = np.full((round_up(given_steps, _ALIGNMENT_WORDS), self._batch_rows), -1, np.int32)
+        tables = np.zeros((len(rows), len(rows[0].pages), table_length), np.int32)
+        for index, row in enumerate(rows):
+            given[: len(row.given), index] = row.given
+            tables[index, :, : row.pages_used] = [table[: row.pages_used] for table in row.pages]
+        both = self._place(torch.from_numpy(np.concatenate((given, tables), axis=None)))
+        return both, both[given.size :]
+
+    def _end_masks(self, end_tokens: list[frozenset[int]]) -> Tensor:
+        """Return `Batch.ends`. The last table is kept, as the next launch mostly has the same."""
+        if not self._ends or self._ends[0] != end_tokens:
+            masks = np.zeros(self._sharding.whole.vocab, np.uint8)
+            for row, tokens in enumerate(end_tokens):
+                masks[list(tokens)] |= 1 << row
+            self._ends = end_tokens, self._place(torch.from_numpy(masks.view(np.int8)))
+        return self._ends[1]
 
     def _place_all(self, field: Any) -> Any:
         """Place every tensor in a field of `Model`, which may also be a tuple, a number or None."""
@@ -71,6 +127,10 @@ class RankArguments:
 
     def _place(self, tensor: Tensor) -> Tensor:
         return self._launcher.place(tensor, self.device)
+
+
+def _mask(flags: Sequence[bool]) -> int:
+    return sum(flag << row for row, flag in enumerate(flags))
 
 
 def _model(rank: RankModel) -> Model:

@@ -134,7 +134,7 @@ class Backend(ABC, Generic[Config]):
         return [range(first + table, first + tables * count, tables) for table in range(tables)]
 
     def warm_up(self) -> None:
-        """Do the one-time work of the first prefill of each length. This overwrites the KV cache."""
+        """Do the one-time work of the first prefill of each length."""
 
     def abandon(self) -> None:
         """Make the work under way stop at its next step, and raise. Any thread may call this."""

@@ -1,14 +1,12 @@
 """The records that pass between the scheduler and a backend."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kogtune.engine.kvcache.cache import PageTables
 from kogtune.engine.sampling.sampler import Sampler
 
-# A sequence's pages: for each table of the `CacheLayout`, the page that holds each run of PAGE_SIZE positions, counted
-# from position 0. An entry before a table's sliding window may be NULL_PAGE. All tables have the same length.
-PageTables = Sequence[Sequence[int]]
+__all__ = ["BatchEntry", "PageTables", "StepOutput"]
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
-from kogtune.engine.backends.monokernel import KERNEL_DTYPES, MonokernelBackend
+from kogtune.engine.backends.monokernel import KERNEL_DTYPES, MonokernelBackend, batch_rows
 from kogtune.engine.parallel.placement import Placement
 from kogtune.kernels.common.parameters import lane_problem
 from kogtune.kernels.hopper.build import HopperBuild
 from kogtune.kernels.hopper.config import HopperConfig, default_config
+from kogtune.kernels.paging import MAX_BATCH
+from kogtune.kernels.plan import MMA_ROWS
 from kogtune.probes.identity import Device
 
 
@@ -20,13 +22,21 @@ class HopperBackend(MonokernelBackend[HopperConfig]):
 
     @staticmethod
     def default_config(placement: Placement) -> HopperConfig:
+        if placement.max_batch > 1:
+            return default_config(placement.sharding.lane, placement.lane_units, batched=True)
         folding = replace(default_config(placement.sharding.lane, placement.lane_units), fold=True)
         return replace(folding, fold=HopperBuild(placement.sharding, "bf16", folding).plan.is_folded)
 
     @staticmethod
     def problem(config: HopperConfig, placement: Placement) -> str | None:
-        return config.problem(placement.lane_units) or lane_problem(config, placement.sharding)
+        batched = placement.max_batch > 1
+        if problem := config.problem(placement.lane_units, batched) or lane_problem(config, placement.sharding):
+            return problem
+        if batched and not HopperBuild(placement.sharding, "bf16", config, batch_rows=MAX_BATCH).plan.attends_by_group:
+            return f"a batch needs tiles that hold at least {MMA_ROWS} keys"
+        return None
 
     @staticmethod
     def build(config: HopperConfig, placement: Placement) -> HopperBuild:
-        return HopperBuild(placement.sharding, KERNEL_DTYPES[placement.spec.dtype], config)
+        dtype = KERNEL_DTYPES[placement.spec.dtype]
+        return HopperBuild(placement.sharding, dtype, config, batch_rows=batch_rows(placement))

@@ -1,6 +1,6 @@
-"""The host side of both monokernels: prefill in torch, then one launch on each device for the whole reply.
+"""The host side of both monokernels: prefill in torch, and one launch on each device for many steps of a batch.
 
-On a GPU with a watchdog, the reply is split into short launches, which give the same tokens.
+On a GPU with a watchdog, a long run is split into short launches, which give the same tokens.
 """
 
 import logging
@@ -8,17 +8,20 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import triton
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kogtune.db.records import Parameters
-from kogtune.engine.backends.arguments import RankArguments, Records
+from kogtune.engine.backends.arguments import RankArguments, Records, Row, spread_over_rows
 from kogtune.engine.backends.base import Backend
+from kogtune.engine.backends.batch import BatchEntry, PageTables, StepOutput
 from kogtune.engine.backends.launcher import GpuLauncher, Launcher
 from kogtune.engine.backends.workspace import Workspace
 from kogtune.engine.errors import KogtuneError, first_line
@@ -34,6 +37,7 @@ from kogtune.kernels.common.stopwatch import ENTRY_FIELDS
 from kogtune.kernels.common.sync.routes import RouteShape
 from kogtune.kernels.common.tracing import phases
 from kogtune.kernels.hopper.config import HopperConfig
+from kogtune.kernels.paging import MAX_BATCH
 from kogtune.kernels.portable.config import PortableConfig
 from kogtune.kernels.version import kernel_digest
 from kogtune.probes.identity import Device
@@ -81,14 +85,19 @@ class MonokernelBackend(Backend[KernelConfig]):
         return GpuLauncher(devices)
 
     def __init__(self, placement: Placement, weights: Sequence[Weights]) -> None:
-        self._placement, self._launcher = placement, self.launcher(placement.devices)
+        self.placement, self._launcher = placement, self.launcher(placement.devices)
         self._timeout_ms = _timeout_ms(self._launcher.default_timeout_ms)
+        self._rows, chunk = batch_rows(placement), placement.prefill_chunk
         capacity, dtype, empty = placement.max_context, weights[0].embedding.dtype, self._launcher.empty
-        self._model = Transformer.with_cache(placement.spec, weights, capacity, dtype, empty=empty)
+        self._model = Transformer.with_cache(
+            placement.spec, weights, capacity, dtype, empty=empty, pool_pages=placement.pool_pages, prefill_chunk=chunk
+        )
         can_graph = placement.device.is_gpu and not placement.device.is_amd and len(weights) == 1
-        self._graphs = GraphedPrefill(self._model) if can_graph else None
-        self._ranks = [RankArguments(self._launcher, rank) for rank in self._model.ranks]
-        self._chosen, self._cancel = empty((capacity,), torch.int32, None), empty((1,), torch.int32, None)
+        self._graphs = GraphedPrefill(self._model, chunk) if can_graph else None
+        self._ranks = [RankArguments(self._launcher, rank, self._rows) for rank in self._model.ranks]
+        self._chosen = empty((capacity, self._rows), torch.int32, None)
+        # A launch ends when its flag is set. Only `run` uses the first, so that `pause` cuts nothing else short.
+        self._pause, self._cancel = empty((1,), torch.int32, None), empty((1,), torch.int32, None)
         self._bound: dict[Build, list[tuple[Any, ...]]] = {}
         self._workspaces: dict[RouteShape, list[Workspace] | Skipped] = {}
         if placement.rehearsal and placement.rehearsal.link_us:
@@ -96,9 +105,9 @@ class MonokernelBackend(Backend[KernelConfig]):
 
     def configure(self, config: KernelConfig, far: bool = False) -> None:
         """Use this config. With `far`, each CTA polls another chiplet's copy of the buffers, for benchmarks."""
-        if problem := self.problem(config, self._placement):
+        if problem := self.problem(config, self.placement):
             raise KogtuneError(problem)
-        if (build := self.build(config, self._placement)) not in self._bound:
+        if (build := self.build(config, self.placement)) not in self._bound:
             self._launcher.prepare(build)
             self._bound[build] = [build.bind(rank.model, rank.cache) for rank in self._ranks]
         if isinstance(workspaces := self._workspaces_for(build.routes), Skipped):
@@ -110,45 +119,61 @@ class MonokernelBackend(Backend[KernelConfig]):
         if self._graphs:
             self._graphs.warm_up()
 
-    def prefill(self, token_ids: Sequence[int], start: int = 0) -> None:
-        (self._graphs or self._model).prefill(token_ids, start)
+    def prefill(self, token_ids: Sequence[int], start: int = 0, pages: PageTables | None = None) -> None:
+        (self._graphs or self._model).prefill(token_ids, start, pages or self.own_pages(start + len(token_ids)))
 
-    def decode(self, prompt: Sequence[int], sampler: Sampler, cached: int = 0) -> Generator[int, None, None]:
-        self.prefill(prompt[cached:-1], cached)
-        token, records, most = prompt[-1], [Records()] * len(self._ranks), self._launcher.max_steps
-        for done in range(0, sampler.max_tokens, most):
-            part = replace(sampler, max_tokens=min(sampler.max_tokens - done, most))
-            token = yield from self._run(self._build, [token], len(prompt) - 1 + done, part, records)
-            if token in sampler.end_tokens:
-                return
+    def replay(self, token_ids: Sequence[int], start: int, pages: PageTables) -> None:
+        stride = self._launcher.max_steps * self._rows
+        for done in range(0, len(token_ids), stride):
+            self._finish(self._build, spread_over_rows(token_ids[done:][:stride], start + done, pages, self._rows))
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._model.copy_page(source, target)
+
+    def run(self, batch: Sequence[BatchEntry]) -> Generator[list[StepOutput], None, None]:
+        inputs, done = {entry: batch[entry].token for entry in range(len(batch))}, 0
+        while inputs and not (done and self.is_paused):
+            entries, rows = list(inputs), [self._row(batch[entry], token, done) for entry, token in inputs.items()]
+            with closing(self._launch(self._build, rows, may_pause=True)) as steps:
+                for tokens in steps:
+                    outputs, done = [StepOutput(entries[row], token) for row, token in tokens.items()], done + 1
+                    inputs = {entry: token for entry, token in outputs if _goes_on(batch[entry].sampler, done, token)}
+                    yield outputs
+
+    def pause(self) -> None:
+        super().pause()
+        self._pause.numpy()[0] = 1
 
     def abandon(self) -> None:
         super().abandon()
-        self._cancel.numpy()[0] = 1
+        self._pause.numpy()[0] = self._cancel.numpy()[0] = 1
 
-    def logits(self, token_ids: Sequence[int], prefilled: int = 0) -> Tensor:
-        self.prefill(token_ids[:prefilled])
-        vocab = min(self._placement.spec.dims.vocab, len(self._ranks) * self._placement.sharding.rank_vocab)
+    def logits(self, token_ids: Sequence[int], prefilled: int = 0, pages: PageTables | None = None) -> Tensor:
+        pages = pages or self.own_pages(len(token_ids))
+        self.prefill(token_ids[:prefilled], 0, pages)
+        vocab = min(self.placement.spec.dims.vocab, len(self._ranks) * self.placement.sharding.rank_vocab)
         result = torch.empty(len(token_ids) - prefilled, vocab, dtype=torch.float32)
-        stride = min(max(_LOGITS_PER_LAUNCH // vocab, 1), self._launcher.max_steps)
+        stride = min(max(_LOGITS_PER_LAUNCH // vocab // self._rows, 1), self._launcher.max_steps) * self._rows
         for start in range(prefilled, len(token_ids), stride):
             given = token_ids[start : start + stride]
-            logits = [rank.empty_logits(len(given)) for rank in self._ranks]
-            for _ in self._run(self._build, given, start, Sampler(len(given)), [Records(it) for it in logits]):
-                pass
-            result[start - prefilled :][: len(given)] = join_logits(logits, vocab)
+            rows = spread_over_rows(given, start, pages, self._rows)
+            logits = [rank.empty_logits(rows[0].sampler.max_tokens) for rank in self._ranks]
+            self._finish(self._build, rows, [Records(it) for it in logits])
+            result[start - prefilled :][: len(given)] = join_logits(logits, vocab)[: len(given)]
         return result
 
-    def trace(self, prompt: Sequence[int], steps: int) -> Tensor:
-        """Decode with a build that times itself. Return `[ranks, CTAs, steps, phases, fields]`."""
+    def trace(self, prompt: Sequence[int], steps: int, sequences: int = 1) -> Tensor:
+        """Decode copies of a prompt with a build that times itself. Return `[ranks, CTAs, steps, phases, fields]`."""
         self._warn_of_coarse_clock("the trace's short phases", _SHORT_PHASE_NS)
         build = replace(self._build, traced=True)
         self._launcher.prepare(build)
         shape = build.plan.grid_size, steps, len(phases(build.plan.dims)), ENTRY_FIELDS.value
         traces = [self._launcher.empty(shape, torch.int64, rank.device).zero_() for rank in self._ranks]
-        self.prefill(prompt[:-1])
-        for _ in self._run(build, prompt[-1:], len(prompt) - 1, Sampler(steps), [Records(trace=it) for it in traces]):
-            pass
+        each_pages = [self.own_pages(len(prompt) - 1 + steps, sequence) for sequence in range(sequences)]
+        for pages in each_pages:
+            self.prefill(prompt[:-1], 0, pages)
+        rows = [Row(pages, len(prompt) - 1, prompt[-1:], Sampler(steps)) for pages in each_pages]
+        self._finish(build, rows, [Records(trace=it) for it in traces])
         return torch.stack([trace.cpu() for trace in traces])
 
     def _warn_of_coarse_clock(self, timed: str, duration_ns: float) -> None:
@@ -170,46 +195,72 @@ class MonokernelBackend(Backend[KernelConfig]):
             self._workspaces[shape] = unclear or [it for it in found if isinstance(it, Workspace)]
         return self._workspaces[shape]
 
-    def _run(
-        self, build: Build, given: Sequence[int], start: int, sampler: Sampler, records: Sequence[Records]
-    ) -> Generator[int, None, int]:
-        """Launch, yield each token as it appears in host memory, and return the last once every launch has ended."""
-        launcher, chosen, cancel = self._launcher, self._chosen.numpy(), self._cancel.numpy()
-        chosen[: sampler.max_tokens], cancel[0] = _PENDING, 0
-        self._raise_if_abandoned()  # after `cancel` is cleared, so that no call to `abandon` is missed
-        arguments = []
-        each_rank = zip(self._ranks, self._bound[self._build], self._in_use, records, self._peers(), strict=True)
-        for rank, bound, workspace, kept, peers in each_rank:
-            request = rank.request(given, start, sampler, self._chosen, self._cancel, kept)
-            table = workspace.far if self._far else workspace.near
-            arguments.append((*bound, request, workspace.words.zero_(), table, self._timeout_ms, peers))
+    def _row(self, entry: BatchEntry, token: int, done: int) -> Row:
+        """Return the row that continues an entry after `done` steps, for as many more as one launch may take."""
+        steps = min(entry.sampler.max_tokens - done, self._launcher.max_steps)
+        return Row(entry.pages, entry.position + done, [token], replace(entry.sampler, max_tokens=steps))
+
+    def _finish(self, build: Build, rows: Sequence[Row], records: Sequence[Records] = ()) -> None:
+        """Run a launch to its end, for what it writes besides tokens."""
+        for _ in self._launch(build, rows, records):
+            pass
+
+    def _launch(
+        self, build: Build, rows: Sequence[Row], records: Sequence[Records] = (), may_pause: bool = False
+    ) -> Generator[dict[int, int], None, None]:
+        """Launch, and yield each step's tokens by row as they appear in host memory. Return once the launch ends."""
+        flag = self._pause if may_pause else self._cancel
+        launcher, chosen, pause = self._launcher, self._chosen.numpy(), flag.numpy()
+        chosen[: max(row.sampler.max_tokens for row in rows)] = _PENDING
+        pause[0] = 0  # before the two checks, so that no call from another thread is missed
+        self._raise_if_abandoned()
+        if may_pause and self.is_paused:
+            pause[0] = 1
+        arguments = self._arguments(rows, flag, records or [Records()] * len(self._ranks))
         try:
             launcher.start(build, arguments, self._timeout_ms)
-            for step in range(sampler.max_tokens):
-                while chosen[step] == _PENDING and not launcher.has_ended():
-                    if self.is_abandoned:
-                        launcher.interrupt()
-                    time.sleep(_POLL_S)
-                if (token := int(chosen[step])) == _PENDING:
-                    self._raise_if_abandoned()
-                    raise self._gave_up()
-                yield token
-                if token in sampler.end_tokens:
-                    break
-            return token
+            step, live = 0, list(range(len(rows)))
+            while live and (tokens := self._await_step(chosen[step], live)):
+                yield tokens
+                step += 1
+                live = [row for row, token in tokens.items() if _goes_on(rows[row].sampler, step, token)]
         except RuntimeError as error:  # a grid that can't be resident, or a fault on the GPU
             raise KogtuneError(f"the kernel failed: {first_line(error)}") from error
         except KeyboardInterrupt:
             launcher.interrupt()
             raise
         finally:
-            cancel[0] = 1
+            pause[0] = 1
             with suppress(RuntimeError):  # a fault is raised again by every later call
                 launcher.wait()
 
+    def _await_step(self, chosen: NDArray[np.int32], live: Sequence[int]) -> dict[int, int] | None:
+        """Wait for the tokens of a step's live rows. Return None if the launch paused before that step."""
+        has_ended = False
+        while _PENDING in (tokens := {row: int(chosen[row]) for row in live}).values():
+            if has_ended:
+                self._raise_if_abandoned()
+                self._raise_if_timed_out()
+                return None
+            if not (has_ended := self._launcher.has_ended()):
+                if self.is_abandoned:
+                    self._launcher.interrupt()
+                time.sleep(_POLL_S)
+        return tokens
+
+    def _arguments(self, rows: Sequence[Row], flag: Tensor, records: Sequence[Records]) -> list[tuple[Any, ...]]:
+        """Return each rank's arguments for a launch, and clear its workspace."""
+        arguments = []
+        each_rank = zip(self._ranks, self._bound[self._build], self._in_use, records, self._peers(), strict=True)
+        for rank, bound, workspace, kept, peers in each_rank:
+            batch = rank.batch(rows, self._chosen, flag, kept)
+            table = workspace.far if self._far else workspace.near
+            arguments.append((*bound, batch, workspace.words.zero_(), table, self._timeout_ms, peers))
+        return arguments
+
     def _peers(self) -> list[Peers]:
         """Return each rank's `Peers` argument, with new, zeroed peer buffers."""
-        sharding, rehearsal = self._placement.sharding, self._placement.rehearsal
+        sharding, rehearsal = self.placement.sharding, self.placement.rehearsal
         if sharding.lanes == 1:
             return [Peers((None,), None, first_lane=0, link_ns=0)]
         size = (self._build.peer_buffer.words,)
@@ -220,16 +271,27 @@ class MonokernelBackend(Backend[KernelConfig]):
             return [Peers(mirrors, buffers[0], first_lane=0, link_ns=round(rehearsal.link_us * 1e3))]
         return [Peers(buffers, buffer, rank * sharding.local_lanes, link_ns=0) for rank, buffer in enumerate(buffers)]
 
-    def _gave_up(self) -> KogtuneError:
-        """Return the error for a launch in which a wait timed out."""
+    def _raise_if_timed_out(self) -> None:
         flags = [int(workspace.words[self._build.plan.buffers.abort]) for workspace in self._in_use]
-        where = f" on XCD {max(flags) - 1}" if self._placement.device.is_amd else ""
+        if not any(flags):
+            return
+        where = f" on XCD {max(flags) - 1}" if self.placement.device.is_amd else ""
         if len(flags) > 1:
             where += f" in rank {', '.join(str(rank) for rank, flag in enumerate(flags) if flag)} of {len(flags)}"
-        return KogtuneError(
+        raise KogtuneError(
             f"the kernel gave up{where} after waiting {self._timeout_ms} ms for one of its CTAs; "
             "try again, or raise KOGTUNE_WAIT_TIMEOUT_MS if the device is shared or under a debugger"
         )
+
+
+def batch_rows(placement: Placement) -> int:
+    """Return the batch rows of the kernel to build. One build serves every batch of more than one sequence."""
+    return 1 if placement.max_batch == 1 else MAX_BATCH
+
+
+def _goes_on(sampler: Sampler, steps: int, token: int) -> bool:
+    """Return whether a sequence takes another step, after `steps` of them and this last token."""
+    return steps < sampler.max_tokens and token not in sampler.end_tokens
 
 
 def gpu_builder(backend: type[Backend[Any]], placement: Placement) -> Callable[[Parameters], Build] | None:

@@ -10,7 +10,7 @@ from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
 
 from kogtune.engine.backends.interpreter import InterpreterLauncher
 from kogtune.engine.backends.launcher import GpuLauncher, Launcher
-from kogtune.engine.backends.monokernel import KERNEL_DTYPES, MonokernelBackend
+from kogtune.engine.backends.monokernel import KERNEL_DTYPES, MonokernelBackend, batch_rows
 from kogtune.engine.model.spec import ModelSpec
 from kogtune.engine.parallel.placement import Placement
 from kogtune.kernels.common.parameters import lane_problem
@@ -53,20 +53,20 @@ class PortableBackend(MonokernelBackend[PortableConfig]):
 
     @staticmethod
     def default_config(placement: Placement) -> PortableConfig:
-        sharding, device = placement.sharding, placement.device
+        sharding, device, batched = placement.sharding, placement.device, placement.max_batch > 1
         if device.is_gpu:
-            return default_config(sharding.lane, card_of(placement))
-        return interpreter_config(sharding.lane, device.hardware.units, sharding.local_lanes * len(placement.devices))
+            return default_config(sharding.lane, card_of(placement), batched)
+        lanes = sharding.local_lanes * len(placement.devices)
+        return interpreter_config(sharding.lane, device.hardware.units, lanes, batched)
 
     @staticmethod
     def problem(config: PortableConfig, placement: Placement) -> str | None:
-        return config.problem(card_of(placement)) or lane_problem(config, placement.sharding)
+        return config.problem(card_of(placement), placement.max_batch > 1) or lane_problem(config, placement.sharding)
 
     @staticmethod
     def build(config: PortableConfig, placement: Placement) -> PortableBuild:
-        return PortableBuild(
-            placement.sharding, KERNEL_DTYPES[placement.spec.dtype], config, machine_of(placement.device)
-        )
+        dtype, machine = KERNEL_DTYPES[placement.spec.dtype], machine_of(placement.device)
+        return PortableBuild(placement.sharding, dtype, config, machine, batch_rows=batch_rows(placement))
 
     @staticmethod
     def copied_bytes(spec: ModelSpec, device: Device) -> int:

@@ -13,7 +13,9 @@ from kogtune.kernels.paging import PAGE_SIZE, CacheLayout, pages_for
 from kogtune.kernels.sharding import ShardingPlan
 
 Allocator = Callable[[tuple[int, ...], torch.dtype, torch.device], Tensor]
-PageTables = Sequence[Sequence[int]]  # for each table of the `CacheLayout`, a sequence's pages from position 0
+# A sequence's pages: for each table of the `CacheLayout`, the page that holds each run of PAGE_SIZE positions, counted
+# from position 0. An entry before a table's sliding window may be NULL_PAGE. All tables have the same length.
+PageTables = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)

@@ -18,34 +18,51 @@ class Model(NamedTuple):
 
 
 class Cache(NamedTuple):
-    """A rank's KV cache, and the RoPE tables."""
+    """A rank's KV pool, and the RoPE tables. See kernels/paging.py."""
 
-    k: Any  # [layers, the rank's KV heads, capacity, head_dim]
+    k: Any  # [layers per table, the rank's KV heads, slots, head_dim]
     v: Any
-    cos: Any  # [capacity, head_dim / 2]
+    cos: Any  # [positions, head_dim / 2]
     sin: Any
-    capacity: Any
+    slots: Any
+    places: Any  # [layers, 2]: `CacheLayout.places`
 
 
-class Request(NamedTuple):
-    """What one launch is to decode, how it samples, and where it writes its results."""
+class Rows(NamedTuple):
+    """The settings of each batch row. On the device, each field is a tuple with an entry for each row.
 
-    start: Any  # the position of the first step; the cache holds every earlier position
+    A sequence may take several adjacent rows, if its tokens are given. They hold consecutive positions.
+    """
+
+    start: Any  # the row's position in the first step
+    stride: Any  # how far its position moves in a step: the number of rows that its sequence has
+    behind: Any  # how many of the rows before it belong to its sequence
     steps: Any
-    given: Any  # the input tokens of the first steps; each later step takes the token just chosen
-    given_count: Any
-    is_end: Any  # [vocab]: 1 for a token that ends the reply
     temperature: Any
     seed: Any
-    filtered: Any  # whether top_k, top_p and min_p_gap apply
     top_k: Any  # at most the size of the vocabulary
     top_p: Any
     min_p_gap: Any  # how far a logit may lie below the highest
-    chosen: Any  # [steps], in pinned host memory
-    cancel: Any  # [1], in pinned host memory
-    logits: Any  # [steps, the rank's vocabulary]; only one step's unless `keep_logits` is set
+
+
+class Batch(NamedTuple):
+    """What one launch is to decode, how it samples, and where it writes its results. A mask has a bit for each row."""
+
+    rows: Rows
+    live: Any  # a mask of the rows in use
+    noisy: Any  # a mask of the rows that sample from the whole vocabulary
+    filtered: Any  # a mask of the rows that sample with top_k, top_p and min_p_gap
+    ends: Any  # [vocab]: for each token, a mask of the rows that it ends
+    given: Any  # [given_steps, rows]: input tokens; where there is none, or -1, a row takes the token that it chose
+    given_steps: Any
+    page_tables: Any  # [rows, tables, table_length]
+    table_length: Any
+    chosen: Any  # [steps, rows], in pinned host memory
+    pause: Any  # [1], in pinned host memory; once it is set, the launch ends after a step
+    logits: Any  # [steps, rows, the rank's vocabulary]; only one step's unless `keep_logits` is set
     keep_logits: Any
     trace: Any  # [CTAs, steps, phases, 3], zeroed; only a traced build writes it
+    steps: Any  # the most that any row takes
 
 
 class Peers(NamedTuple):
@@ -57,10 +74,11 @@ class Peers(NamedTuple):
     link_ns: Any  # in a rehearsal, how long words take to cross a link
 
 
-def signature(dtype: str, sharding: ShardingPlan) -> dict[str, Any]:
+def signature(dtype: str, sharding: ShardingPlan, batch_rows: int) -> dict[str, Any]:
     """Return the Triton types of the arguments that both kernels take. `dtype` is "bf16" or "fp16"."""
     stored = f"*{dtype}"
     per_matrix = (stored,) * len(sharding.whole.matrices)
+    row = Rows("i32", "i32", "i32", "i32", temperature="fp32", seed="u64", top_k="i32", top_p="fp32", min_p_gap="fp32")
     return {
         "model": Model(
             weights=per_matrix,
@@ -71,24 +89,23 @@ def signature(dtype: str, sharding: ShardingPlan) -> dict[str, Any]:
             windows="*i32",
             norm_eps="fp32",
         ),
-        "cache": Cache(k=stored, v=stored, cos="*fp32", sin="*fp32", capacity="i32"),
-        "request": Request(
-            start="i32",
-            steps="i32",
-            given="*i32",
-            given_count="i32",
-            is_end="*i8",
-            temperature="fp32",
-            seed="u64",
+        "cache": Cache(k=stored, v=stored, cos="*fp32", sin="*fp32", slots="i32", places="*i32"),
+        "batch": Batch(
+            rows=Rows(*((kind,) * batch_rows for kind in row)),
+            live="i32",
+            noisy="i32",
             filtered="i32",
-            top_k="i32",
-            top_p="fp32",
-            min_p_gap="fp32",
+            ends="*i8",
+            given="*i32",
+            given_steps="i32",
+            page_tables="*i32",
+            table_length="i32",
             chosen="*i32",
-            cancel="*i32",
+            pause="*i32",
             logits="*fp32",
             keep_logits="i32",
             trace="*i64",
+            steps="i32",
         ),
         "workspace": "*i32",
         "route_table": "*i32",

@@ -18,7 +18,7 @@ from kogtune.kernels.sharding import MAX_LANES, ShardingPlan
 from kogtune.kernels.vendor import Machine
 
 MAX_HEAD_DIM = 256  # a warp holds one key, eight values to a thread
-MAX_LAYERS = 250  # a CTA with rows only in the head waits for a whole step, in which no tag may repeat
+MAX_LAYERS = 250  # a step writes Laneformer's slots once, and their tag must differ from the last step's
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Build(Constants, ABC):
     dtype: str  # "bf16" or "fp16"
     config: Any  # a HopperConfig or a PortableConfig
     machine: Machine
+    batch_rows: int = field(default=1, kw_only=True)  # 1 or MAX_BATCH
     traced: bool = field(default=False, kw_only=True)  # whether the kernel times each phase and each wait
 
     @property
@@ -57,9 +58,9 @@ class Build(Constants, ABC):
         """Compile the kernel, or load it from Triton's cache. This needs no GPU."""
 
     def bind(self, model: Model, cache: Cache) -> tuple[Any, ...]:
-        """Return the kernel's first arguments, which are the same for every request.
+        """Return the kernel's first arguments, which are the same for every launch.
 
-        The request, workspace, route table, timeout, peers and this build follow them.
+        The batch, workspace, route table, timeout, peers and this build follow them.
         """
         return model, cache
 

@@ -15,9 +15,11 @@ from kogtune.kernels.compiler import record
 class Tiles(Protocol):
     """Moves weights from memory and multiplies them.
 
-    `state` is whatever the kernel carries from one call to the next, such as a cursor or prefetched tiles. If the plan
-    has `streamed_splits`, there is also an `attend_streamed` method, as in hopper/tiles.py.
+    `state` is whatever the kernel carries from one call to the next, such as a cursor or prefetched tiles.
     """
+
+    def start_step(self, cta: Any) -> None:
+        """Take note of the rows and positions of the step that is about to run."""
 
     def begin(self, group: Any, weights: tl.tensor) -> Any:
         """Return the state in which a tile group starts. This is called before the wait for the group's inputs."""
@@ -33,6 +35,24 @@ class Tiles(Protocol):
         stopwatch: Stopwatch,
     ) -> tuple[tl.tensor, Any]:
         """Multiply `inputs` by each row block's tile at column `start`, and return the new `sums` and state."""
+
+    def zero_products(self, group: Any) -> tl.tensor:
+        """Return `[warps, tile rows, batch rows]` zeros, to hold each warp's part of one row block's GEMM."""
+
+    def multiply(
+        self,
+        state: Any,
+        group: Any,
+        weights: tl.tensor,
+        start: tl.tensor,
+        inputs: tl.tensor,
+        sums: tl.tuple,
+        stopwatch: Stopwatch,
+    ) -> tuple[tl.tuple, Any]:
+        """Like `accumulate`, for a chunk of a batch's inputs. `sums` has a `zero_products` for each row block."""
+
+    def attend(self, cta: Any, share: Any, queries: tl.tensor) -> Any:
+        """Return the `Softmax` of `[query heads, 1, key width]` queries over a share's tiles, laid out as they are."""
 
 
 @runtime_checkable
@@ -51,7 +71,7 @@ class Exchange(Protocol):
     def start_read(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
         """Issue the loads and return what they saw. Words outside `mask` read as zeros that have already arrived."""
 
-    def finish_read(self, offsets: tl.tensor, seen: tl.tensor, tag: tl.tensor) -> tl.tensor:
+    def finish_read(self, offsets: tl.tensor, seen: tl.tensor, tag: tl.tensor, tag_mask: tl.constexpr) -> tl.tensor:
         """Return the words once all have `tag`. After an abort this soon returns, with whatever was there."""
 
     def receive(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
@@ -87,8 +107,20 @@ class Layouts(Protocol):
     def end_sum(self, begun: Any) -> tl.tensor:
         """Return the sum. Multiply a tile between the two calls, so that the sum needs no barrier of its own."""
 
+    def batch_columns(self, width: tl.constexpr, run: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+        """Return the `[batch rows, 1]` and `[1, width]` indices of a GEMM's inputs. A thread holds runs of `run`."""
+
+    def as_inputs(self, values: tl.tensor) -> tl.tensor:
+        """Return the same values in the layout that `batch_columns` gives for runs of eight."""
+
     def results(self, rows: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-        """Return the `[rows, 1]` and `[1, GROUP_BLOCKS]` indices of a GEMV's results."""
+        """Return the `[rows, 1]` and `[1, RESULT_COLUMNS]` indices of a tile group's results."""
+
+    def as_results(self, values: tl.tensor) -> tl.tensor:
+        """Return the same values in the results' layout."""
+
+    def sum_warps(self, products: tl.tensor) -> tl.tensor:
+        """Add up the warps' `[warps, rows, RESULT_COLUMNS]` products, and return them in the results' layout."""
 
     def from_neighbour(self, results: tl.tensor) -> tl.tensor:
         """Return results in which each even row block holds the value of the odd one after it."""
@@ -110,8 +142,28 @@ class Layouts(Protocol):
         One thread holds `run` adjacent columns of the last axis, for every index of the middle axis.
         """
 
-    def regrid(self, values: tl.tensor, run: tl.constexpr) -> tl.tensor:
-        """Return the same values in the layout that `grid` gives for this `run`."""
+    def regrid(self, values: tl.tensor, width: tl.constexpr, run: tl.constexpr) -> tl.tensor:
+        """Return the same values in the layout that `grid` gives for this `width` and `run`."""
+
+
+@triton.jit
+def of_row(values: tl.tuple, row: tl.tensor) -> tl.tensor:
+    """Return the entry of a tuple for a batch row, or for each of a tensor of rows."""
+    value = values[0]
+    for index in tl.static_range(1, len(values)):
+        value = tl.where(row == index, values[index], value)
+    return value
+
+
+@triton.jit
+def has_row(mask: tl.tensor, row: tl.tensor) -> tl.tensor:
+    return (mask >> row) & 1 != 0
+
+
+@record
+class Step:
+    number: tl.tensor  # counted from the launch's start
+    live: tl.tensor  # a mask of the batch rows that take this step
 
 
 @record
@@ -120,16 +172,48 @@ class CTA:
 
     model: tl.tuple
     cache: tl.tuple
-    request: tl.tuple
+    batch: tl.tuple
     peers: tl.tuple
     index: CTAIndex
     tiles: Tiles
     exchange: Exchange
     layouts: Layouts
     stopwatch: Stopwatch
+    step: Step
     plan: tl.constexpr
     peer_buffer: tl.constexpr
     config: tl.constexpr  # has `keys_per_thread`, `split_positions` and `collective`; with a ring, `stream_positions`
+
+    @triton.jit
+    def replacing(self, exchange: "Exchange", stopwatch: Stopwatch, step: Step) -> "CTA":
+        return CTA(
+            self.model,
+            self.cache,
+            self.batch,
+            self.peers,
+            self.index,
+            self.tiles,
+            exchange,
+            self.layouts,
+            stopwatch,
+            step,
+            self.plan,
+            self.peer_buffer,
+            self.config,
+        )
+
+    @triton.jit
+    def is_live(self, row: tl.tensor) -> tl.tensor:
+        if self.plan.batch_rows > 1:
+            return has_row(self.step.live, row)
+        else:
+            return tl.cast(True, tl.int1)
+
+    @triton.jit
+    def position(self, row: tl.tensor) -> tl.tensor:
+        """Return a batch row's position in this step, or -1 if it is idle."""
+        rows = self.batch.rows
+        return tl.where(self.is_live(row), of_row(rows.start, row) + self.step.number * of_row(rows.stride, row), -1)
 
     @triton.jit
     def lane(self) -> tl.tensor:

@@ -23,28 +23,16 @@ def _entry_of(name: str | None, dims: Dimensions) -> int:
 
 
 @triton.jit
-def in_phase(cta: CTA, step: tl.tensor, name: tl.constexpr, layer: tl.tensor = 0) -> CTA:
+def in_phase(cta: CTA, name: tl.constexpr, layer: tl.tensor = 0) -> CTA:
     """Record the start of a phase, and return a CTA that charges its waits to that phase. Untraced, return `cta`."""
     if cta.stopwatch.on:
         dims: tl.constexpr = cta.plan.dims
-        entry = (tl.program_id(0) * cta.request.steps + step) * _entry_of(None, dims)
+        entry = (tl.program_id(0) * cta.batch.steps + cta.step.number) * _entry_of(None, dims)
         entry += _entry_of(name, dims) + layer * len(cta.plan.phases)
-        stopwatch = Stopwatch(cta.request.trace + entry * ENTRY_FIELDS, True, cta.stopwatch.machine)
+        stopwatch = Stopwatch(cta.batch.trace + entry * ENTRY_FIELDS, True, cta.stopwatch.machine)
         tl.store(stopwatch.entry + BEGAN, stopwatch.now())
-        return CTA(
-            cta.model,
-            cta.cache,
-            cta.request,
-            cta.peers,
-            cta.index,
-            cta.tiles,
-            _TimedExchange(cta.exchange, cta.exchange.routes, cta.config, stopwatch),
-            cta.layouts,
-            stopwatch,
-            cta.plan,
-            cta.peer_buffer,
-            cta.config,
-        )
+        exchange = _TimedExchange(cta.exchange, cta.exchange.routes, cta.config, stopwatch)
+        return cta.replacing(exchange, stopwatch, cta.step)
     else:
         return cta
 
@@ -74,9 +62,9 @@ class _TimedExchange:
         return self.untimed.start_read(offsets, tag, mask)
 
     @triton.jit
-    def finish_read(self, offsets: tl.tensor, seen: tl.tensor, tag: tl.tensor) -> tl.tensor:
+    def finish_read(self, offsets: tl.tensor, seen: tl.tensor, tag: tl.tensor, tag_mask: tl.constexpr) -> tl.tensor:
         since = self.stopwatch.now()
-        words = self.untimed.finish_read(offsets, seen, tag)
+        words = self.untimed.finish_read(offsets, seen, tag, tag_mask)
         self._waited(since)
         return words
 

@@ -14,7 +14,7 @@ from kogtune.kernels.hopper import streamed_kv
 from kogtune.kernels.hopper.config import HopperConfig
 from kogtune.kernels.hopper.decode import decode
 from kogtune.kernels.hopper.ring import RingShape
-from kogtune.kernels.plan import Plan
+from kogtune.kernels.plan import MMA_ROWS, Plan
 from kogtune.kernels.vendor import HOPPER, Machine
 
 
@@ -26,7 +26,9 @@ class HopperBuild(Build):
     @cached_property
     def plan(self) -> Plan:
         config = self.config
-        return Plan(self.sharding, config.programs, config.warps, config.tile_width, config.fold, has_ring=True)
+        rows = config.warps if self.batch_rows == 1 else MMA_ROWS
+        width = config.warps * config.tile_width // rows
+        return Plan(self.sharding, config.programs, rows, width, config.fold, True, self.batch_rows)
 
     @property
     def ring(self) -> RingShape:
@@ -44,7 +46,7 @@ class HopperBuild(Build):
         matrices = tuple(self.ring.descriptor_type(matrix, self.dtype) for matrix in self.plan.matrices)
         cached = streamed_kv.descriptor_type_for(self.plan, self.ring, self.dtype)
         types = {"matrices": matrices, "keys": cached, "values": cached, "build": self}
-        types |= signature(self.dtype, self.sharding)
+        types |= signature(self.dtype, self.sharding, self.batch_rows)
         return compile_for_hopper(decode, types, self.config.warps, self.config.evict_first, **self.compile_options)
 
     def bind(self, model: Model, cache: Cache) -> tuple[Any, ...]:

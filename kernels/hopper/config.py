@@ -5,6 +5,7 @@ from typing import Any
 
 from kogtune.kernels.common.parameters import COMMON_CHOICES, WEIGHT_BYTES, most_even_cta_count, out_of_range
 from kogtune.kernels.dimensions import Dimensions
+from kogtune.kernels.plan import MMA_ROWS
 
 # Every parameter but `programs`, whose range comes from the card.
 CHOICES: dict[str, tuple[Any, ...]] = {
@@ -17,7 +18,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "warps": (4, 8, 16),
     **COMMON_CHOICES,
     "fold": (False, True),
-    "stream_positions": (128, 256, 512, 1024, 2048),  # each exceeds the most stages that a ring can have
+    "stream_positions": (128, 256, 512, 1024, 2048),
 }
 
 
@@ -26,7 +27,7 @@ class HopperConfig:
     """The parameters that the tuner searches. Their names and values are stored, so they must not change."""
 
     # Tile
-    tile_width: int  # columns in a tile; it has one row for each warp
+    tile_width: int  # columns in a tile, which has a row for each warp; a batch's tile has as many values in 16 rows
     ring_kib: int  # shared memory for tiles that wait to be multiplied
     copy_kib: int  # a tile arrives in TMA copies of this size
     in_flight_kib: int  # copies in flight at once; more than memory needs only delays the polls
@@ -36,7 +37,7 @@ class HopperConfig:
     programs: int  # CTAs per lane
     warps: int
     keys_per_thread: int  # the keys that each thread of attention has in flight
-    split_positions: int  # until it is streamed, a head's context gets another CTA for every this many positions
+    split_positions: int  # a head's context gets another CTA for every this many positions
     # Barrier
     protocol: str
     backoff_ns: int  # sleep between polls
@@ -51,7 +52,7 @@ class HopperConfig:
     def tile_kib(self) -> int:
         return self.warps * self.tile_width * WEIGHT_BYTES // 1024
 
-    def problem(self, sm_count: int) -> str | None:
+    def problem(self, sm_count: int, batched: bool = False) -> str | None:
         """Return why this config can't run on `sm_count` SMs, or None if it can."""
         if problem := out_of_range(self, CHOICES, sm_count):
             return problem
@@ -67,11 +68,13 @@ class HopperConfig:
             return "catch_up_kib must equal in_flight_kib, or leave two tiles of the ring free"
         if self.warps == 16 and (self.tile_width > 1024 or self.keys_per_thread > 4):
             return "16 warps leave too few registers for this tile width or these keys per thread"
+        if batched and (self.warps == 16 or self.tile_width < 512 or self.fold):
+            return "a batch needs 4 or 8 warps, a tile_width of at least 512, and no folding"
         return None
 
 
-def default_config(dims: Dimensions, sm_count: int) -> HopperConfig:
-    tile_width = 1024 if dims.hidden <= 1024 else 2048
+def default_config(dims: Dimensions, sm_count: int, batched: bool = False) -> HopperConfig:
+    tile_width = 1024 if dims.hidden <= (512 if batched else 1024) else 2048
     return HopperConfig(
         tile_width=tile_width,
         ring_kib=192,
@@ -79,7 +82,7 @@ def default_config(dims: Dimensions, sm_count: int) -> HopperConfig:
         in_flight_kib=32,
         catch_up_kib=48,
         evict_first=True,
-        programs=most_even_cta_count(dims, sm_count, tile_rows=8),
+        programs=most_even_cta_count(dims, sm_count, tile_rows=MMA_ROWS if batched else 8),
         warps=8,
         keys_per_thread=8,
         split_positions=256,

@@ -1,4 +1,4 @@
-"""Defines the Hopper monokernel, which decodes a whole reply in one launch.
+"""Defines the Hopper monokernel, which decodes many steps in one launch.
 
 Each CTA has a producer warp that streams tiles into its ring, and consumer warps that run the model.
 """
@@ -7,7 +7,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.attention.pages import page_tables
+from kogtune.kernels.common.cta import CTA, Step
 from kogtune.kernels.common.steps import run_steps
 from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.common.sync.cta_index import CTAIndex, find_cta_index
@@ -15,8 +16,10 @@ from kogtune.kernels.common.sync.routes import find_routes
 from kogtune.kernels.hopper import streamed_kv
 from kogtune.kernels.hopper.exchange import HopperExchange
 from kogtune.kernels.hopper.layouts import HopperLayouts
+from kogtune.kernels.hopper.positions import PositionChannel, allocate_channel
 from kogtune.kernels.hopper.ring import PRODUCER_REGISTERS, Ring, allocate_ring
 from kogtune.kernels.hopper.tiles import RingTiles, stream_matrix
+from kogtune.kernels.plan import row_block_count
 
 
 @gluon.jit
@@ -26,7 +29,7 @@ def decode(
     values: tma.tensor_descriptor,
     model: gl.tuple,
     cache: gl.tuple,
-    request: gl.tuple,
+    batch: gl.tuple,
     workspace: gl.tensor,
     route_table: gl.tensor,
     timeout_ms: gl.tensor,
@@ -38,57 +41,59 @@ def decode(
     index, routes = find_cta_index(find_routes(workspace, route_table, build), peers.buffer, build)
     abort, counter = workspace + buffers.abort, routes.unrouted(buffers.counter)
     exchange = HopperExchange(routes, abort, counter, index.in_lane, timeout_ms, build.config)
-    tiles, layouts = RingTiles(ring), HopperLayouts(32 * gl.num_warps())
-    stopwatch = Stopwatch(request.trace, build.traced, build.machine)
+    channel = allocate_channel(gl.constexpr(build.batch_rows))
+    tiles, layouts = RingTiles(ring, channel), HopperLayouts(32 * gl.num_warps(), build.batch_rows)
+    stopwatch = Stopwatch(batch.trace, build.traced, build.machine)
     cta = CTA(
         model,
         cache,
-        request,
+        batch,
         peers,
         index,
         tiles,
         exchange,
         layouts,
         stopwatch,
+        Step(gl.to_tensor(0), batch.live),
         build.plan,
         build.peer_buffer,
         build.config,
     )
-    cache_stream = streamed_kv.CacheStream(keys, values, model.windows, build.config.stream_positions)
+    cache_stream = streamed_kv.CacheStream(keys, values, page_tables(cta), build.config)
     gl.warp_specialize(
-        [(consume, (cta, ring)), (produce, (ring, matrices, cache_stream, index, request.start))],
-        [1],
-        [PRODUCER_REGISTERS],
+        [(consume, (cta, ring)), (produce, (ring, channel, matrices, cache_stream, index))], [1], [PRODUCER_REGISTERS]
     )
 
 
 @gluon.jit
 def consume(cta: CTA, ring: Ring) -> None:
-    """Run the model on the consumer warps, then stop the producer if this CTA has one running."""
-    run_steps(cta)
-    if cta.index.in_lane < cta.plan.busy_ctas:
-        ring.close()
+    """Run the model on the consumer warps. Then stop the producer, and take the tiles that it has streamed ahead."""
+    cta.tiles.start_step(cta.replacing(cta.exchange, cta.stopwatch, run_steps(cta)))
+    first: gl.constexpr = cta.plan.phases[0].matrix
+    ring.discard(row_block_count(first, cta.index.in_lane) * gl.cdiv(first.width, first.tile_width))
 
 
 @gluon.jit
 def produce(
-    ring: Ring, matrices: gl.tuple, cache_stream: streamed_kv.CacheStream, index: CTAIndex, position: gl.tensor
+    ring: Ring, channel: PositionChannel, matrices: gl.tuple, cache_stream: streamed_kv.CacheStream, index: CTAIndex
 ) -> None:
     """Stream tiles in the order in which the consumers use them.
 
-    Tiles don't depend on the token, so the stream runs on into the next step until the ring is closed.
+    A step's first matrix is streamed while the step before it ends. The keys and values after it depend on which rows
+    go on, so there the producer waits to hear from the consumers.
     """
     plan: gl.constexpr = index.plan
-    cursor = 0
-    live = index.in_lane < plan.busy_ctas
-    while live:
+    first: gl.constexpr = plan.phases[0].matrix
+    step, cursor = 0, 0
+    cursor = stream_matrix(ring, index, cursor, matrices, 0, first)
+    positions = channel.receive(step)
+    while gl.max(positions, 0) >= 0:
         for layer in range(plan.dims.layers):
             for at in gl.static_range(len(plan.phases)):
-                if plan.phases[at].op != "attend":
-                    cursor, live = stream_matrix(
-                        ring, index, cursor, live, matrices, layer, gl.constexpr(plan.phases[at].matrix)
-                    )
-                elif plan.streamed_splits > 0:
-                    cursor, live = cache_stream.stream(ring, index, cursor, live, layer, position)
-        cursor, live = stream_matrix(ring, index, cursor, live, matrices, 0, gl.constexpr(plan.head))
-        position += 1
+                if plan.phases[at].op == "attend":
+                    cursor = cache_stream.stream(ring, cursor, layer, positions)
+                elif at > 0 or layer > 0:
+                    cursor = stream_matrix(ring, index, cursor, matrices, layer, gl.constexpr(plan.phases[at].matrix))
+        cursor = stream_matrix(ring, index, cursor, matrices, 0, gl.constexpr(plan.head))
+        step, cursor = step + 1, stream_matrix(ring, index, cursor, matrices, 0, first)
+        positions = channel.receive(step)

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from kogtune.kernels import vendor
 from kogtune.kernels.common.sync.routes import Routes
-from kogtune.kernels.common.sync.words import counter_increment
+from kogtune.kernels.common.sync.words import TAG_MASK, counter_increment
 from kogtune.kernels.compiler import record
 from kogtune.kernels.hopper import ptx
 
@@ -38,15 +38,15 @@ class HopperExchange:
         return ptx.load_words(self.routes.to_poll(offsets), mask, tag)
 
     @gluon.jit
-    def finish_read(self, offsets: gl.tensor, seen: gl.tensor, tag: gl.tensor) -> gl.tensor:
+    def finish_read(self, offsets: gl.tensor, seen: gl.tensor, tag: gl.tensor, tag_mask: gl.constexpr) -> gl.tensor:
         if self.config.protocol == "tagged":
             addresses = self.routes.to_poll(offsets)
-            seen = ptx.await_tag(addresses, seen, tag, self.abort, self.timeout_ms, self.config.backoff_ns)
+            seen = ptx.await_tag(addresses, seen, tag, self.abort, self.timeout_ms, self.config.backoff_ns, tag_mask)
         return seen
 
     @gluon.jit
     def receive(self, offsets: gl.tensor, tag: gl.tensor, mask: gl.tensor) -> gl.tensor:
-        return self.finish_read(offsets, self.start_read(offsets, tag, mask), tag)
+        return self.finish_read(offsets, self.start_read(offsets, tag, mask), tag, TAG_MASK)
 
     @gluon.jit
     def receive_from_peers(
@@ -54,7 +54,8 @@ class HopperExchange:
     ) -> gl.tensor:
         machine: gl.constexpr = self.routes.shape.machine
         seen = vendor.poll(machine, addresses, mask, tag, outside)
-        return ptx.await_tag(addresses, seen, tag, self.abort, self.timeout_ms, self.config.backoff_ns, 1, outside)
+        backoff_ns: gl.constexpr = self.config.backoff_ns
+        return ptx.await_tag(addresses, seen, tag, self.abort, self.timeout_ms, backoff_ns, TAG_MASK, 1, outside)
 
     @gluon.jit
     def fence(self) -> None:

@@ -5,19 +5,33 @@ from triton.experimental.gluon import language as gl
 
 from kogtune.kernels.compiler import record
 from kogtune.kernels.hopper import ptx
-from kogtune.kernels.plan import GROUP_BLOCKS
+from kogtune.kernels.plan import RESULT_COLUMNS
 
 
 @gluon.constexpr_function
-def result_layout(warps: int) -> gl.BlockedLayout:
-    """Return the results' layout. A warp owns whole rows of a tile, and its thread `i` holds those of row block `i`."""
-    return gl.BlockedLayout([1, 1], [1, 32], [warps, 1], [1, 0])
+def result_layout(warps: int, batch_rows: int) -> gl.BlockedLayout:
+    """Return the results' layout.
+
+    For one batch row, a warp owns whole rows of a tile, and its thread `i` holds those of row block `i`. For a batch, a
+    warp owns whole batch rows, and a thread holds a pair of outputs, so that eight threads store one 32-byte sector.
+    """
+    if batch_rows == 1:
+        return gl.BlockedLayout([1, 1], [1, 32], [warps, 1], [1, 0])
+    return gl.BlockedLayout([2, 1], [8, 4], [1, warps], [0, 1])
 
 
 @gluon.constexpr_function
-def _lanes_layout(warps: int) -> gl.BlockedLayout:
-    """Return the results' layout with a lane axis added. One thread holds every lane's word for a row."""
-    return gl.BlockedLayout([1, 1, 1], [1, 1, 32], [1, warps, 1], [2, 1, 0])
+def _stacked_layout(warps: int, batch_rows: int) -> gl.BlockedLayout:
+    """Return the results' layout with an axis in front, for lanes or warps. One thread holds all of that axis."""
+    flat = result_layout(warps, batch_rows)
+    order = [*(axis + 1 for axis in flat.order), 0]
+    return gl.BlockedLayout([1, *flat.size_per_thread], [1, *flat.threads_per_warp], [1, *flat.warps_per_cta], order)
+
+
+@gluon.constexpr_function
+def operand_layout(run: int, warps: int) -> gl.BlockedLayout:
+    """Return the layout of a GEMM's weights or inputs. Threads lie as in an MMA, and warps take turns along a row."""
+    return gl.BlockedLayout([1, run], [8, 4], [1, warps], [1, 0])
 
 
 @gluon.constexpr_function
@@ -29,6 +43,7 @@ def _grid_layout(run: int, width: int, warps: int) -> gl.BlockedLayout:
 @record
 class HopperLayouts:
     threads: gl.constexpr
+    batch_rows: gl.constexpr
 
     @gluon.jit
     def columns(self, width: gl.constexpr) -> gl.tensor:
@@ -48,30 +63,46 @@ class HopperLayouts:
         return gl.sum(begun.load(gl.SliceLayout(0, layout)), 0)
 
     @gluon.jit
+    def batch_columns(self, width: gl.constexpr, run: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+        layout: gl.constexpr = operand_layout(run, gl.num_warps())
+        row = gl.arange(0, self.batch_rows, gl.SliceLayout(1, layout))
+        return row[:, None], gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
+
+    @gluon.jit
+    def as_inputs(self, values: gl.tensor) -> gl.tensor:
+        return gl.convert_layout(values, operand_layout(8, gl.num_warps()), assert_trivial=True)
+
+    @gluon.jit
     def results(self, rows: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-        layout: gl.constexpr = result_layout(gl.num_warps())
-        row, block = (
-            gl.arange(0, rows, gl.SliceLayout(1, layout)),
-            gl.arange(0, GROUP_BLOCKS, gl.SliceLayout(0, layout)),
-        )
-        return row[:, None], block[None, :]
+        layout: gl.constexpr = result_layout(gl.num_warps(), self.batch_rows)
+        row = gl.arange(0, rows, gl.SliceLayout(1, layout))
+        return row[:, None], gl.arange(0, RESULT_COLUMNS, gl.SliceLayout(0, layout))[None, :]
+
+    @gluon.jit
+    def as_results(self, values: gl.tensor) -> gl.tensor:
+        return gl.convert_layout(values, result_layout(gl.num_warps(), self.batch_rows))
+
+    @gluon.jit
+    def sum_warps(self, products: gl.tensor) -> gl.tensor:
+        return self.sum_lanes(gl.convert_layout(products, _stacked_layout(gl.num_warps(), self.batch_rows)))
 
     @gluon.jit
     def from_neighbour(self, results: gl.tensor) -> gl.tensor:
-        return ptx.from_neighbour(results)
+        return ptx.swap_threads(results, 1 if self.batch_rows == 1 else 8)
 
     @gluon.jit
     def lanes(self, count: gl.constexpr) -> gl.tensor:
-        return gl.arange(0, count, gl.SliceLayout(1, gl.SliceLayout(2, _lanes_layout(gl.num_warps()))))[:, None, None]
+        layout: gl.constexpr = _stacked_layout(gl.num_warps(), self.batch_rows)
+        return gl.arange(0, count, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None, None]
 
     @gluon.jit
     def for_each_lane(self, results: gl.tensor) -> gl.tensor:
-        layout: gl.constexpr = gl.SliceLayout(0, _lanes_layout(gl.num_warps()))
+        layout: gl.constexpr = gl.SliceLayout(0, _stacked_layout(gl.num_warps(), self.batch_rows))
         return gl.convert_layout(results, layout, assert_trivial=True)[None, :, :]
 
     @gluon.jit
     def sum_lanes(self, values: gl.tensor) -> gl.tensor:
-        return gl.convert_layout(gl.sum(values, 0), result_layout(gl.num_warps()), assert_trivial=True)
+        return gl.convert_layout(gl.sum(values, 0), result_layout(gl.num_warps(), self.batch_rows), assert_trivial=True)
 
     @gluon.jit
     def grid(
@@ -85,5 +116,5 @@ class HopperLayouts:
         )
 
     @gluon.jit
-    def regrid(self, values: gl.tensor, run: gl.constexpr) -> gl.tensor:
-        return gl.convert_layout(values, _grid_layout(run, values.shape[2], gl.num_warps()))
+    def regrid(self, values: gl.tensor, width: gl.constexpr, run: gl.constexpr) -> gl.tensor:
+        return gl.convert_layout(values, _grid_layout(run, width, gl.num_warps()))

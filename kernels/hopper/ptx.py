@@ -53,7 +53,7 @@ def _load_asm(words: int) -> str:
 
 
 @gluon.constexpr_function
-def _await_asm(words: int, group: int, outside: bool, backoff_ns: int) -> str:
+def _await_asm(words: int, group: int, outside: bool, backoff_ns: int, tag_mask: int) -> str:
     """Return `await_tag`'s PTX. It has `words` operands of each kind: result, address, seen, tag, abort, timeout."""
     tag, abort, timeout_ms = (f"${operand * words}" for operand in (3, 4, 5))
     groups, scope = range(0, words, group), "sys" if outside else "gpu"
@@ -61,7 +61,7 @@ def _await_asm(words: int, group: int, outside: bool, backoff_ns: int) -> str:
     check = "".join(
         "mov.b32 wrong, 0;"
         + "".join(f"xor.b32 bits, ${i}, {tag}; or.b32 wrong, wrong, bits;" for i in range(first, first + group))
-        + f"and.b32 wrong, wrong, 255; setp.ne.u32 stale{first}, wrong, 0; or.pred p, p, stale{first};"
+        + f"and.b32 wrong, wrong, {tag_mask}; setp.ne.u32 stale{first}, wrong, 0; or.pred p, p, stale{first};"
         for first in groups
     )
     reload = "".join(f"@stale{first} {_load_group(first, words, group, scope)}" for first in groups)
@@ -113,14 +113,15 @@ def await_tag(
     abort: gl.tensor,
     timeout_ms: gl.tensor,
     backoff_ns: gl.constexpr,
+    tag_mask: gl.constexpr,
     group: gl.constexpr = 4,
     outside: gl.constexpr = False,
 ) -> gl.tensor:
-    """Reload each group of `seen` until its low bytes equal `tag`, or the launch is aborted."""
+    """Reload each group of `seen` until its bits in `tag_mask` equal `tag`, or the launch is aborted."""
     words: gl.constexpr = _words_per_thread(addresses.type)
     operands = addresses, seen, tag, abort.to(gl.int64), timeout_ms
     return gl.inline_asm_elementwise(
-        _await_asm(words, group, outside, backoff_ns),
+        _await_asm(words, group, outside, backoff_ns, tag_mask),
         _constraints("=&r l r r l r", words),
         operands,
         gl.int32,
@@ -146,8 +147,7 @@ def fence() -> None:
 
 
 @gluon.jit
-def from_neighbour(values: gl.tensor) -> gl.tensor:
-    """Swap each even thread's fp32 value with that of the odd thread after it."""
-    return gl.inline_asm_elementwise(
-        "shfl.sync.bfly.b32 $0, $1, 1, 31, 0xffffffff;", "=r,r", [values], gl.float32, False, 1
-    )
+def swap_threads(values: gl.tensor, distance: gl.constexpr) -> gl.tensor:
+    """Swap fp32 values between the threads of a warp whose indices differ in the one bit of `distance`."""
+    shuffle: gl.constexpr = "shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;"
+    return gl.inline_asm_elementwise(shuffle, "=r,r,r", [values, distance], gl.float32, False, 1)

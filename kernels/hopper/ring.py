@@ -20,8 +20,7 @@ from kogtune.kernels.compiler import Constants, descriptor_type, record
 from kogtune.kernels.dimensions import ceil_div
 from kogtune.kernels.plan import Tiled
 
-PRODUCER_REGISTERS = gl.constexpr(40)
-_CLOSED = gl.constexpr(-1)
+PRODUCER_REGISTERS = gl.constexpr(56)
 _COPY_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=16, rank=3)
 
 
@@ -64,43 +63,41 @@ class Ring:
     memory: gl.shared_memory_descriptor  # viewed in the shape of whichever tile is being copied or read
     landed: gl.shared_memory_descriptor  # the "full" mbarriers, one for each copy
     freed: gl.shared_memory_descriptor  # the "empty" mbarriers, one for each stage
-    progress: gl.shared_memory_descriptor  # the consumer's cursor, or _CLOSED
+    progress: gl.shared_memory_descriptor  # the consumer's cursor
     shape: gl.constexpr
 
     @gluon.jit
-    def fill(
-        self, cursor: gl.tensor, live: gl.tensor, source: tma.tensor_descriptor, row: gl.tensor, column: gl.tensor
-    ) -> tuple[gl.tensor, gl.tensor]:
+    def fill(self, cursor: gl.tensor, source: tma.tensor_descriptor, row: gl.tensor, column: gl.tensor) -> gl.tensor:
         """Copy the tile of weights at `row`, `column` into the ring. The producer calls this."""
         origins = ()
         for part in gl.static_range(gl.constexpr(self.shape.copies_per_tile)):
             origins += ((row + part * source.block_shape[0], column // self.shape.segment, 0),)  # type: ignore[assignment]
-        return self.fill_from(cursor, live, source, origins)
+        return self.fill_from(cursor, source, origins)
 
     @gluon.jit
-    def fill_from(
-        self, cursor: gl.tensor, live: gl.tensor, source: tma.tensor_descriptor, origins: gl.tuple
-    ) -> tuple[gl.tensor, gl.tensor]:
-        """Fill the next stage with one TMA copy from each origin, and return the new `cursor` and `live`.
+    def fill_from(self, cursor: gl.tensor, source: tma.tensor_descriptor, origins: gl.tuple) -> gl.tensor:
+        """Fill the next stage with a TMA box from each origin, and return the next cursor. The producer calls this.
 
-        The producer calls this. Once the ring is closed, it copies nothing and `live` stays false.
+        A copy is one box of weights, or several boxes of the KV pool, whose pages may lie anywhere.
         """
         shape: gl.constexpr = self.shape
         box: gl.constexpr = source.block_shape
-        copies = self.memory._reinterpret(source.dtype, [shape.copies, box[0], box[1], box[2]], source.layout)
+        count: gl.constexpr = len(origins)
+        per_copy: gl.constexpr = count // shape.copies_per_tile
+        boxes = self.memory._reinterpret(source.dtype, [shape.stages * count, box[0], box[1], box[2]], source.layout)
         stage, parity = self._locate(cursor)
         # A new barrier counts its previous phase as complete, so no wait blocks on the first lap.
-        mbarrier.wait(self.freed.index(stage), parity ^ 1, pred=live)
+        mbarrier.wait(self.freed.index(stage), parity ^ 1)
         consumer = self.consumer_cursor()
-        live &= consumer != _CLOSED
         lead = gl.where(cursor >= consumer, cursor, cursor + 2 * shape.stages) - consumer
         in_flight = gl.where(lead <= shape.short_lead, shape.catch_up, shape.in_flight)
         for part in gl.static_range(gl.constexpr(shape.copies_per_tile)):
-            self._await_copy(cursor * shape.copies_per_tile + part + 2 * shape.copies - in_flight, live)
-            copy = stage * shape.copies_per_tile + part
-            mbarrier.expect(self.landed.index(copy), shape.copy_bytes, pred=live)
-            tma.async_copy_global_to_shared(source, origins[part], self.landed.index(copy), copies.index(copy), live)
-        return self._advance(cursor), live
+            self._await_copy(cursor * shape.copies_per_tile + part + 2 * shape.copies - in_flight)
+            landed = self.landed.index(stage * shape.copies_per_tile + part)
+            mbarrier.expect(landed, shape.copy_bytes)
+            for at in gl.static_range(part * per_copy, (part + 1) * per_copy):
+                tma.async_copy_global_to_shared(source, origins[at], landed, boxes.index(stage * count + at))
+        return self._advance(cursor)
 
     @gluon.jit
     def consumer_cursor(self) -> gl.tensor:
@@ -132,33 +129,25 @@ class Ring:
         `consumer_cursor`.
         """
         self.progress.store(_one_word(self._advance(cursor)))
-        self._free(cursor)
-        return self._advance(cursor)
-
-    @gluon.jit
-    def close(self) -> None:
-        """Stop the otherwise endless producer, with no copy left in flight. The consumers call this."""
-        cursor = self.consumer_cursor()
-        ahead = cursor
-        for _ in range(self.shape.stages):
-            self.await_stage(ahead)
-            ahead = self._advance(ahead)
-        # The ring is full, so the producer is waiting for the stage at the cursor. Wake it, so that it sees _CLOSED.
-        self.progress.store(_one_word(_CLOSED))
-        self._free(cursor)
-
-    @gluon.jit
-    def _free(self, cursor: gl.tensor) -> None:
         stage, _ = self._locate(cursor)
         fence_async_shared()  # a barrier alone doesn't order these threads' reads before the TMA's next write
         gl.thread_barrier()  # one thread arrives, once every warp has read the tile
         mbarrier.arrive(self.freed.index(stage))
+        return self._advance(cursor)
 
     @gluon.jit
-    def _await_copy(self, copy: gl.tensor, wanted: gl.tensor) -> None:
+    def discard(self, tiles: gl.tensor) -> None:
+        """Wait for the next tiles, and release them unread. The consumers call this."""
+        cursor = self.consumer_cursor()
+        for _ in range(tiles):
+            self.await_stage(cursor)
+            cursor = self.release(cursor)
+
+    @gluon.jit
+    def _await_copy(self, copy: gl.tensor) -> None:
         copy = copy.to(gl.uint32) % (2 * self.shape.copies)
         index, parity = (copy % self.shape.copies).to(gl.int32), (copy // self.shape.copies).to(gl.int32)
-        mbarrier.wait(self.landed.index(index), parity, pred=wanted)
+        mbarrier.wait(self.landed.index(index), parity)
 
     @gluon.jit
     def _locate(self, cursor: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
@@ -178,7 +167,8 @@ def _one_word(value: gl.tensor) -> gl.tensor:
 @gluon.jit
 def allocate_ring(source: tma.tensor_descriptor, shape: gl.constexpr) -> Ring:
     box: gl.constexpr = source.block_shape
-    memory = gl.allocate_shared_memory(source.dtype, [shape.copies, box[0], box[1], box[2]], source.layout)
+    boxes: gl.constexpr = shape.copies * shape.copy_bytes // source.block_type.nbytes
+    memory = gl.allocate_shared_memory(source.dtype, [boxes, box[0], box[1], box[2]], source.layout)
     landed = gl.allocate_shared_memory(gl.int64, [shape.copies, 1], mbarrier.MBarrierLayout())
     freed = gl.allocate_shared_memory(gl.int64, [shape.stages, 1], mbarrier.MBarrierLayout())
     for copy in range(shape.copies):

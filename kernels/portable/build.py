@@ -23,7 +23,9 @@ class PortableBuild(Build):
 
     @cached_property
     def plan(self) -> Plan:
-        return Plan(self.sharding, self.config.programs, self.config.tile_rows, self.config.tile_width)
+        config, keys = self.config, 8 * self.config.keys_per_thread * self.threads  # a load takes 8 values of a key
+        tile = config.tile_rows, config.tile_width
+        return Plan(self.sharding, config.programs, *tile, batch_rows=self.batch_rows, key_tile_values=keys)
 
     @property
     def threads(self) -> int:
@@ -44,7 +46,7 @@ class PortableBuild(Build):
 
     @property
     def _signature(self) -> dict[str, Any]:
-        return signature(self.dtype, self.sharding) | {"build": self}
+        return signature(self.dtype, self.sharding, self.batch_rows) | {"build": self}
 
 
 def interpreter_entry() -> Callable[[PortableBuild, tuple[Any, ...], int], None]:

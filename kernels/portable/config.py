@@ -5,6 +5,7 @@ from typing import Any
 
 from kogtune.kernels.common.parameters import COMMON_CHOICES, WEIGHT_BYTES, most_even_cta_count, out_of_range
 from kogtune.kernels.dimensions import Dimensions, power_of_two_above
+from kogtune.kernels.plan import MMA_COLUMNS, MMA_ROWS
 
 _OTHER_REGISTERS = 56  # indices, addresses and results; with fewer the kernel spills heavily
 
@@ -60,37 +61,47 @@ class PortableConfig:
     def in_flight_bytes(self) -> int:
         return self.tiles_ahead * self.tile_rows * self.tile_width * WEIGHT_BYTES
 
-    def problem(self, card: Card) -> str | None:
+    def problem(self, card: Card, batched: bool = False) -> str | None:
         """Return why this config can't run on a card, or None if it can."""
         if problem := out_of_range(self, CHOICES, card.sm_count):
             return problem
         threads = self.warps * card.warp_size
         if threads > self.tile_width or self.warps > self.tile_rows:
             return "a tile must have a row for each warp, and a column for each thread"
-        needed, available = self._registers(card), min(card.registers // threads, card.thread_registers)
+        if batched and self.tile_rows < MMA_ROWS:
+            return f"a batch needs tiles of at least {MMA_ROWS} rows"
+        needed, available = self._registers(card, batched), min(card.registers // threads, card.thread_registers)
         if needed > available:
             return f"a thread would need about {needed} registers, and has {available}"
-        if (shared := self.shared_bytes(card)) > card.shared_bytes:
+        if (shared := self.shared_bytes(card, batched)) > card.shared_bytes:
             return f"a CTA may need {shared:,} bytes of shared memory, and has {card.shared_bytes:,}"
         return None
 
-    def shared_bytes(self, card: Card) -> int:
-        """Estimate the shared memory that Triton uses to move a tile's inputs or a block of keys between threads."""
-        return max(4 * self.tile_width, 16 * self.keys_per_thread * self.warps * card.warp_size)
+    def shared_bytes(self, card: Card, batched: bool = False) -> int:
+        """Estimate the shared memory that Triton uses to move a tile's inputs or a block of keys between threads.
 
-    def _registers(self, card: Card) -> int:
-        """Estimate a thread's registers. Each warp holds a tile's fp32 inputs, and attention reuses the space."""
-        products = self.in_flight_bytes // 4 // (self.warps * card.warp_size) + self.tile_width // card.warp_size
-        return max(products, 12 * self.keys_per_thread) + _OTHER_REGISTERS
+        In a batch, the tiles and the values pass through it too, on their way to the tensor cores.
+        """
+        keys = 16 * self.keys_per_thread * self.warps * card.warp_size
+        if batched:
+            return max((self.tile_rows + 2 * MMA_COLUMNS) * self.tile_width * WEIGHT_BYTES, 2 * keys + 16384)
+        return max(4 * self.tile_width, keys)
+
+    def _registers(self, card: Card, batched: bool) -> int:
+        """Estimate a thread's registers. Each warp holds a GEMV's fp32 inputs, and attention reuses the space."""
+        threads = self.warps * card.warp_size
+        inputs = 3 * MMA_COLUMNS * self.tile_width // threads if batched else self.tile_width // card.warp_size
+        return max(self.in_flight_bytes // 4 // threads + inputs, 12 * self.keys_per_thread) + _OTHER_REGISTERS
 
 
-def default_config(dims: Dimensions, card: Card) -> PortableConfig:
+def default_config(dims: Dimensions, card: Card, batched: bool = False) -> PortableConfig:
     """Return a config with tiles as wide as the model's rows, cut down until it fits the card."""
-    ctas = most_even_cta_count(dims, card.sm_count, tile_rows=8)
-    widest = min(max(power_of_two_above(dims.hidden), 8 * card.warp_size), 2048)
+    rows = MMA_ROWS if batched else 8
+    ctas = most_even_cta_count(dims, card.sm_count, rows)
+    widest = min(max(power_of_two_above(dims.hidden), 8 * card.warp_size), 16384 // rows)
     wanted = PortableConfig(
         tile_width=widest,
-        tile_rows=8,
+        tile_rows=rows,
         tiles_ahead=2,
         evict_first=True,
         programs=ctas,
@@ -108,16 +119,16 @@ def default_config(dims: Dimensions, card: Card) -> PortableConfig:
         for keys in (4, 2)
         if width <= widest
     ]
-    return next((config for config in smaller if config.problem(card) is None), smaller[-1])
+    return next((config for config in smaller if config.problem(card, batched) is None), smaller[-1])
 
 
-def interpreter_config(dims: Dimensions, cores: int, lanes: int = 1) -> PortableConfig:
+def interpreter_config(dims: Dimensions, cores: int, lanes: int = 1, batched: bool = False) -> PortableConfig:
     """Return a config that gives every CTA a few large tiles, as the interpreter's cost is mostly per operation."""
     ctas = max(min(max(cores, 3), 8) // lanes, 1)
     return replace(
         default_config(dims, INTERPRETER_CARD),
         tile_width=min(max(power_of_two_above(dims.hidden), 128), 1024),
-        tile_rows=min(max(power_of_two_above(dims.hidden // ctas + 1) // 2, 4), 128),
+        tile_rows=min(max(power_of_two_above(dims.hidden // ctas + 1) // 2, MMA_ROWS if batched else 4), 128),
         tiles_ahead=1,
         programs=ctas,
         warps=2,

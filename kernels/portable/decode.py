@@ -1,9 +1,9 @@
-"""Defines the portable monokernel, which decodes a whole reply in one launch."""
+"""Defines the portable monokernel, which decodes many steps in one launch."""
 
 import triton
 import triton.language as tl
 
-from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.cta import CTA, Step
 from kogtune.kernels.common.steps import run_steps
 from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.common.sync.cta_index import find_cta_index
@@ -17,7 +17,7 @@ from kogtune.kernels.portable.tiles import RegisterTiles
 def decode(
     model: tl.tuple,
     cache: tl.tuple,
-    request: tl.tuple,
+    batch: tl.tuple,
     workspace: tl.tensor,
     route_table: tl.tensor,
     timeout_ms: tl.tensor,
@@ -30,18 +30,19 @@ def decode(
     abort, counter = workspace + buffers.abort, routes.unrouted(buffers.counter)
     exchange = PortableExchange(routes, abort, counter, index.in_lane, timeout_ms, config, build.machine, build.threads)
     tiles, layouts = RegisterTiles(index.in_lane, build), PortableLayouts(build.threads)
-    stopwatch = Stopwatch(request.trace, build.traced, build.machine)
+    stopwatch = Stopwatch(batch.trace, build.traced, build.machine)
     run_steps(
         CTA(
             model,
             cache,
-            request,
+            batch,
             peers,
             index,
             tiles,
             exchange,
             layouts,
             stopwatch,
+            Step(tl.cast(0, tl.int32), batch.live),
             build.plan,
             build.peer_buffer,
             config,

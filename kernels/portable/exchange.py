@@ -53,23 +53,28 @@ class PortableExchange:
             return tl.load(self.routes.to_poll(offsets), mask, tag, cache_modifier=".cg")
 
     @triton.jit
-    def finish_read(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor) -> tl.tensor:
+    def finish_read(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor, tag_mask: tl.constexpr) -> tl.tensor:
         if self.config.protocol == "tagged":
-            words = self._await_tag(self.routes.to_poll(offsets), words, tag, False)
+            words = self._await_tag(self.routes.to_poll(offsets), words, tag, tag_mask, False)
         return words
 
     @triton.jit
     def receive(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
-        """Read a `grid` whose middle axis has length 1. That axis is widened until every thread has words to poll."""
-        layers: tl.constexpr = max(self.threads // offsets.numel, 1)
-        offsets += tl.zeros([1, layers, 1], tl.int32)
-        return tl.max(self.finish_read(offsets, self.start_read(offsets, tag, mask), tag), 1, keep_dims=True)
+        """Read a `grid`. A small one is read several times over, so that every thread has words to poll."""
+        repeats: tl.constexpr = self.threads // offsets.numel
+        if repeats > 1:
+            offsets = offsets[:, :, None, :] + tl.zeros([1, 1, repeats, 1], tl.int32)
+            words = self.start_read(offsets, tag, mask[:, :, None, :])
+            return tl.max(self.finish_read(offsets, words, tag, TAG_MASK), 2)
+        else:
+            return self.finish_read(offsets, self.start_read(offsets, tag, mask), tag, TAG_MASK)
 
     @triton.jit
     def receive_from_peers(
         self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor, outside: tl.constexpr
     ) -> tl.tensor:
-        return self._await_tag(addresses, vendor.poll(self.machine, addresses, mask, tag, outside), tag, outside)
+        words = vendor.poll(self.machine, addresses, mask, tag, outside)
+        return self._await_tag(addresses, words, tag, TAG_MASK, outside)
 
     @triton.jit
     def fence(self) -> None:
@@ -99,10 +104,12 @@ class PortableExchange:
         return tries, deadline, keep_waiting
 
     @triton.jit
-    def _await_tag(self, addresses: tl.tensor, words: tl.tensor, tag: tl.tensor, outside: tl.constexpr) -> tl.tensor:
+    def _await_tag(
+        self, addresses: tl.tensor, words: tl.tensor, tag: tl.tensor, tag_mask: tl.constexpr, outside: tl.constexpr
+    ) -> tl.tensor:
         tl.static_assert(words.numel >= self.threads)
         tries, deadline, keep_waiting = 0, tl.cast(0, tl.int64), True
-        while keep_waiting & (tl.max((words ^ tag) & TAG_MASK) != 0):
+        while keep_waiting & (tl.max((words ^ tag) & tag_mask) != 0):
             tries, deadline, keep_waiting = self.retry(tries, deadline)
-            words = vendor.poll(self.machine, addresses, (words & TAG_MASK) != tag, words, outside)
+            words = vendor.poll(self.machine, addresses, (words & tag_mask) != tag, words, outside)
         return words

@@ -4,7 +4,10 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.compiler import record
-from kogtune.kernels.plan import GROUP_BLOCKS
+from kogtune.kernels.paging import MAX_BATCH
+from kogtune.kernels.plan import RESULT_COLUMNS
+
+_BATCH_ROWS = tl.constexpr(MAX_BATCH)
 
 
 @record
@@ -24,12 +27,28 @@ class PortableLayouts:
         return begun
 
     @triton.jit
+    def batch_columns(self, width: tl.constexpr, run: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+        return tl.arange(0, _BATCH_ROWS)[:, None], tl.arange(0, width)[None, :]
+
+    @triton.jit
+    def as_inputs(self, values: tl.tensor) -> tl.tensor:
+        return values
+
+    @triton.jit
     def results(self, rows: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-        return tl.arange(0, rows)[:, None], tl.arange(0, GROUP_BLOCKS)[None, :]
+        return tl.arange(0, rows)[:, None], tl.arange(0, RESULT_COLUMNS)[None, :]
+
+    @triton.jit
+    def as_results(self, values: tl.tensor) -> tl.tensor:
+        return values
+
+    @triton.jit
+    def sum_warps(self, products: tl.tensor) -> tl.tensor:
+        return tl.sum(products, 0)
 
     @triton.jit
     def from_neighbour(self, results: tl.tensor) -> tl.tensor:
-        _, odd = results.reshape(results.shape[0], GROUP_BLOCKS // 2, 2).split()
+        _, odd = results.reshape(results.shape[0], RESULT_COLUMNS // 2, 2).split()
         return tl.interleave(odd, odd)
 
     @triton.jit
@@ -55,5 +74,5 @@ class PortableLayouts:
         )
 
     @triton.jit
-    def regrid(self, values: tl.tensor, run: tl.constexpr) -> tl.tensor:
+    def regrid(self, values: tl.tensor, width: tl.constexpr, run: tl.constexpr) -> tl.tensor:
         return values

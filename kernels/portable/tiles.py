@@ -11,16 +11,24 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels import vendor
-from kogtune.kernels.common.ops.gemv import TileGroup
+from kogtune.kernels.common.attention.shares import Share
+from kogtune.kernels.common.attention.softmax import NO_SCORE, Softmax
+from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.ops.gemm import add_to_block
+from kogtune.kernels.common.ops.tile_group import TileGroup
 from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.compiler import record
-from kogtune.kernels.plan import GROUP_BLOCKS, row_block_output, row_block_start
+from kogtune.kernels.plan import RESULT_COLUMNS, row_block_output, row_block_start
 
 
 @record
 class RegisterTiles:
     cta: tl.tensor  # the CTA's index in its lane
     build: tl.constexpr
+
+    @triton.jit
+    def start_step(self, cta: CTA) -> None:
+        """Do nothing, as no load runs ahead of its phase."""
 
     @triton.jit
     def begin(self, group: TileGroup, weights: tl.tensor) -> tl.tuple:
@@ -45,16 +53,73 @@ class RegisterTiles:
         tile_width: tl.constexpr = self.build.config.tile_width
         inputs = inputs.reshape(1, tile_width // self.build.segment, self.build.segment)
         for block in range(0, group.size, ahead):
-            wraps = block + ahead >= group.size  # if so, prefetch the first row block of the next columns
-            next_block, next_start = tl.where(wraps, 0, block + ahead), tl.where(wraps, start + tile_width, start)
+            next_block, next_start = self._after(group, block, start)
             reloaded = ()
             for index in tl.static_range(ahead):
                 partial = tl.sum(tiles[index].to(tl.float32) * inputs, 1)
                 reloaded += (self._load(group, weights, next_block + index, next_start),)  # type: ignore[assignment]
-                is_block = tl.arange(0, GROUP_BLOCKS)[None, :] == block + index
+                is_block = tl.arange(0, RESULT_COLUMNS)[None, :] == block + index
                 sums = tl.where(is_block, sums + tl.sum(partial, 1)[:, None], sums)
             tiles = reloaded
         return sums, tiles
+
+    @triton.jit
+    def zero_products(self, group: TileGroup) -> tl.tensor:
+        return tl.full([self.build.config.warps, group.matrix.tile_rows, group.matrix.batch_rows], 0, tl.float32)
+
+    @triton.jit
+    def multiply(
+        self,
+        tiles: tl.tuple,
+        group: TileGroup,
+        weights: tl.tensor,
+        start: tl.tensor,
+        inputs: tl.tensor,
+        sums: tl.tuple,
+        stopwatch: Stopwatch,
+    ) -> tuple[tl.tuple, tl.tuple]:
+        """Multiply and reload the tiles. Triton gives each warp one product of a batched `dot`."""
+        ahead: tl.constexpr = self.build.config.tiles_ahead
+        warps: tl.constexpr = self.build.config.warps
+        matrix: tl.constexpr = group.matrix
+        inputs = inputs.reshape(matrix.batch_rows, warps, matrix.tile_width // warps).permute(1, 2, 0)
+        for block in range(0, group.size, ahead):
+            next_block, next_start = self._after(group, block, start)
+            reloaded = ()
+            for index in tl.static_range(ahead):
+                tile = tiles[index].reshape(matrix.tile_rows, warps, matrix.tile_width // warps).permute(1, 0, 2)
+                reloaded += (self._load(group, weights, next_block + index, next_start),)  # type: ignore[assignment]
+                sums = add_to_block(sums, block + index, tl.dot(tile, inputs))
+            tiles = reloaded
+        return sums, tiles
+
+    @triton.jit
+    def attend(self, cta: CTA, share: Share, queries: tl.tensor) -> Softmax:
+        """Attend with plain loads. Scores are `[query heads, keys]`."""
+        heads: tl.constexpr = queries.shape[0]
+        width: tl.constexpr = queries.shape[2]
+        dtype: tl.constexpr = cta.cache.k.dtype.element_ty
+        queries = queries.reshape(heads, width).to(dtype)
+        key, dim = tl.arange(0, cta.plan.tile_keys), tl.arange(0, width)[None, :]
+        top, total = tl.full([heads, 1], NO_SCORE, tl.float32), tl.zeros([heads, 1], tl.float32)
+        weighted = tl.zeros([heads, width], tl.float32)
+        for tile in range(share.tiles):
+            positions = share.start(tile) + key
+            keys, values = share.cached.load(cta, positions[:, None], share.covers(positions[:, None]), dim)
+            scores = tl.dot(queries, keys.trans(1, 0)) * cta.plan.dims.head_dim**-0.5
+            scores = tl.where(share.covers(positions[None, :]), scores, float("-inf"))
+            before, top = top, tl.maximum(top, tl.max(scores, 1, keep_dims=True))
+            weights, rescale = tl.exp(scores - top).to(dtype), tl.exp(before - top)
+            total = total * rescale + tl.sum(weights.to(tl.float32), 1, keep_dims=True)
+            weighted = tl.dot(weights, values, weighted * rescale)
+        return Softmax(top[:, None, :], total[:, None, :], weighted[:, None, :])
+
+    @triton.jit
+    def _after(self, group: TileGroup, block: tl.tensor, start: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+        """Return the row block and column of the next tiles to load. After the last block come the next columns."""
+        ahead: tl.constexpr = self.build.config.tiles_ahead
+        wraps = block + ahead >= group.size
+        return tl.where(wraps, 0, block + ahead), tl.where(wraps, start + group.matrix.tile_width, start)
 
     @triton.jit
     def _load(self, group: TileGroup, weights: tl.tensor, block: tl.tensor, start: tl.tensor) -> tl.tensor:

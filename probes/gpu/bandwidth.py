@@ -83,14 +83,11 @@ def _stream(source: tma.tensor_descriptor, tiles: gl.tensor, shape: gl.constexpr
 
 @gluon.jit
 def _fill(ring: Ring, source: tma.tensor_descriptor, tiles: gl.tensor) -> None:
-    cursor, live = 0, True
+    cursor = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        cursor, live = ring.fill(cursor, live, source, tile * source.block_shape[0] * ring.shape.copies_per_tile, 0)
+        cursor = ring.fill(cursor, source, tile * source.block_shape[0] * ring.shape.copies_per_tile, 0)
 
 
 @gluon.jit
 def _discard(ring: Ring, tiles: gl.tensor) -> None:
-    cursor = 0
-    for _ in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        ring.await_stage(cursor)
-        cursor = ring.release(cursor)
+    ring.discard(gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0)))

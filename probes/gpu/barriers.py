@@ -13,7 +13,7 @@ import triton.language as tl
 
 from kogtune.kernels import vendor
 from kogtune.kernels.common.sync.routes import PAGE_WORDS, RouteShape, find_routes
-from kogtune.kernels.common.sync.words import TAG_BITS, next_tag
+from kogtune.kernels.common.sync.words import TAG_BITS, TAG_MASK, next_tag
 from kogtune.kernels.compiler import Constants
 from kogtune.kernels.portable.exchange import PortableExchange
 from kogtune.probes.chiplets import Chiplets
@@ -142,9 +142,8 @@ def _exchange_rounds(
             else:
                 if build.protocol != "tagged":
                     _arrive_and_wait(exchange, cta, participants, turn + 1)
-                seen = exchange.finish_read(
-                    buffer + everyone, exchange.start_read(buffer + everyone, tag, everyone >= 0), tag
-                )
+                seen = exchange.start_read(buffer + everyone, tag, everyone >= 0)
+                seen = exchange.finish_read(buffer + everyone, seen, tag, TAG_MASK)
             wrong |= tl.max((seen >> TAG_BITS != turn).to(tl.int32))
             tag = next_tag(tag)
         tl.atomic_max(control, wrong)

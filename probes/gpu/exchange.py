@@ -108,9 +108,8 @@ def _run_rounds(exchange: "Exchange", layouts: "Layouts", rounds: tl.tensor, bui
         buffer = _HEADER_WORDS + turn % 2 * _WORDS
         exchange.publish(buffer + mine, seen & ~TAG_MASK, tag, index < share)
         exchange.end_phase()
-        seen = tl.max(
-            exchange.finish_read(buffer + everyone, exchange.start_read(buffer + everyone, tag, everyone >= 0), tag), 0
-        )
+        words = exchange.start_read(buffer + everyone, tag, everyone >= 0)
+        seen = tl.max(exchange.finish_read(buffer + everyone, words, tag, TAG_MASK), 0)
         tag = next_tag(tag)
 
 
@@ -120,7 +119,7 @@ def _hopper_rounds(
 ) -> None:
     routes = find_routes(workspace, table, build)
     exchange = HopperExchange(routes, workspace, workspace + _HEADER_WORDS // 2, gl.program_id(0), timeout_ms, build)
-    _run_rounds(exchange, HopperLayouts(32 * _WARPS), rounds, build)
+    _run_rounds(exchange, HopperLayouts(32 * _WARPS, 1), rounds, build)
 
 
 @triton.jit

@@ -126,13 +126,13 @@ def test_every_kind_of_config(model, loaded, name, backend, changes):
         ("one-kv-head", {"tile_width": 2048}),
         ("one-kv-head", {"copy_kib": 4, "programs": 16}),
         ("ragged", {"programs": 5}),
-        ("tiny", {"tile_width": 256, "copy_kib": 4, "ring_kib": 208}),  # its producer is several steps ahead
+        ("tiny", {"tile_width": 256, "copy_kib": 4, "ring_kib": 208}),  # most CTAs have no weights
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(map(str, value.values())),
 )
 def test_streamed_kv_is_never_read_before_it_is_written(model, loaded, name, changes):
     kernel, ids = loaded(model(name), "hopper", stream_positions=256, **changes), random_ids(1500, vocab(name))
-    assert kernel._build.plan.streamed_splits
+    assert kernel._build.plan.attends_by_group
     [rank], results = kernel._ranks, []
     for garbage in (torch.nan, 1000):
         rank.cache.k.fill_(garbage)

@@ -44,7 +44,7 @@ def test_the_kernel_itself_stops_at_an_end_token(model, loaded, backend):
     next(tokens)
     torch.cuda.synchronize()
     last = free.index(free[9])
-    assert kernel._chosen[:50].tolist() == free[: last + 1] + [-1] * (49 - last)
+    assert kernel._chosen[:50, 0].tolist() == free[: last + 1] + [-1] * (49 - last)
 
 
 @pytest.mark.parametrize("protocol", ["tagged", "counter"])

@@ -34,21 +34,22 @@ SMALL = replace(LLAMA, dims=replace(LLAMA.dims, hidden=256, ffn=512))
 DELAYED = replace(SMALL, dims=replace(SMALL.dims, delay=Delay(4, 2, True, True, early=True, head="mean of norms")))
 
 
-def hopper(spec=LLAMA, ranks=1, dtype="bf16", traced=False, **changes):
+def hopper(spec=LLAMA, ranks=1, dtype="bf16", traced=False, batched=False, **changes):
     """Return the Hopper build for an H100's default config, with `changes` to that config."""
     sharding = ShardingPlan(spec.dims, ranks)
-    config = replace(default_config(sharding.lane, 132 // sharding.local_lanes), **changes)
-    assert config.problem(132) is None
-    return HopperBuild(sharding, dtype, config, traced=traced)
+    config = replace(default_config(sharding.lane, 132 // sharding.local_lanes, batched), **changes)
+    assert config.problem(132, batched) is None
+    return HopperBuild(sharding, dtype, config, traced=traced, batch_rows=8 if batched else 1)
 
 
-def on_card(architecture, spec=LLAMA, ranks=1):
-    return Placement(spec, tuple(replace(CARDS[architecture], uuid=str(rank)) for rank in range(ranks)), 160, 0)
+def on_card(architecture, spec=LLAMA, ranks=1, batched=False):
+    devices = tuple(replace(CARDS[architecture], uuid=str(rank)) for rank in range(ranks))
+    return Placement(spec, devices, 160, 0, max_batch=8 if batched else 1)
 
 
-def portable(architecture, spec=LLAMA, ranks=1, **changes):
+def portable(architecture, spec=LLAMA, ranks=1, batched=False, **changes):
     """Return the portable build for a card's default config, with `changes` to that config."""
-    placement = on_card(architecture, spec, ranks)
+    placement = on_card(architecture, spec, ranks, batched)
     config = replace(PortableBackend.default_config(placement), **changes)
     assert PortableBackend.problem(config, placement) is None
     return PortableBackend.build(config, placement)

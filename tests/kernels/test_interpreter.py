@@ -103,8 +103,7 @@ def test_tags_wrap_round(model, interpreted, monkeypatch, protocol):
     assert workspace.words[kernel._build.plan.buffers.qkv] & 255 in sabotage.FEW_TAGS
 
 
-# Tags wrap at 255. A step of this model takes two exchange tags and one tag of the grid argmax, and only the tagged
-# protocol waits on the latter.
+# Tags wrap at 254, and a step of this model takes one.
 @pytest.mark.slow
 @pytest.mark.parametrize(("protocol", "steps"), [("tagged", 258), ("counter", 130)])
 def test_tags_wrap_round_and_the_context_is_split(model, interpreted, protocol, steps):
@@ -168,7 +167,7 @@ def test_a_gpu_with_a_watchdog_gets_short_launches_and_the_same_reply(model, loa
     for is_limited in (False, True):
         monkeypatch.setattr(launcher, "has_watchdog", lambda device, is_limited=is_limited: is_limited)
         kernel = loaded(model("qwen3"), backend)
-        monkeypatch.setattr(kernel, "_run", run := Mock(wraps=kernel._run))
+        monkeypatch.setattr(kernel, "_launch", run := Mock(wraps=kernel._launch))
         replies.append(list(kernel.decode([1, 2], sampling)))
         launches.append(run.call_count)
     assert (replies[1], launches) == (replies[0], [1, 4])

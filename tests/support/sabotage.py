@@ -15,7 +15,7 @@ from kogtune.kernels.portable.build import interpreter_entry
 from kogtune.kernels.portable.exchange import PortableExchange
 
 SLOW_CTA = SLOW_LANE = 1
-FEW_TAGS = 1, 2, 3, 252, 253, 254, 255
+FEW_TAGS = 1, 2, 3, 252, 253, 254
 
 
 def delayed(function):
@@ -41,7 +41,7 @@ def one_slow_cta():
 
 
 def one_slow_cta_and_no_wait():
-    PortableExchange.finish_read = lambda self, offsets, words, tag: words
+    PortableExchange.finish_read = lambda self, offsets, words, tag, tag_mask: words
     PortableExchange.end_phase = lambda self: None
     return one_slow_cta()
 
@@ -67,7 +67,7 @@ def one_slow_lane_and_no_wait():
 
 
 def few_tags():
-    """Skip the tags from 4 to 251, so that the real wrap from 255 to 1 comes within a few steps."""
+    """Skip the tags from 4 to 251, so that the real wrap from 254 to 1 comes within a few steps."""
     for name, module in sys.modules.items():
         if name.startswith("kogtune.kernels.") and hasattr(module, "next_tag"):
             module.next_tag = lambda tag: next_tag(tl.where(tag == 3, 251, tag))

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from kogtune.kernels import vendor
 from kogtune.kernels.common.cta import CTA
-from kogtune.kernels.common.ops.gemv import TileGroup
+from kogtune.kernels.common.ops.tile_group import TileGroup
 from kogtune.kernels.common.stopwatch import PEERS
 from kogtune.kernels.common.sync.words import to_values, to_words
 
@@ -75,7 +75,7 @@ def _two_shot_sum(cta: CTA, slot: tl.tensor, group: TileGroup, values: tl.tensor
 
 @triton.jit
 def _receive_others(cta: CTA, slot: tl.tensor, group: TileGroup, tag: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Return the lane indices, and each lane's words as `[lanes, tile rows, 32]`. This lane's words are zeros."""
+    """Return the lane indices, and each lane's words as `[lanes, tile rows, columns]`. This lane's words are zeros."""
     lanes: tl.constexpr = cta.plan.sharding.lanes
     lane = cta.layouts.lanes(tl.constexpr(cta.plan.padded_lanes))
     offsets = lane * cta.peer_buffer.section_words + cta.layouts.for_each_lane(_section_offsets(cta, group))
@@ -87,8 +87,13 @@ def _receive_others(cta: CTA, slot: tl.tensor, group: TileGroup, tag: tl.tensor)
 def _section_offsets(cta: CTA, group: TileGroup) -> tl.tensor:
     """Return where a tile group's rows lie in a section. A warp's are adjacent, so they cross a link together."""
     rows: tl.constexpr = group.matrix.tile_rows
-    row, block = cta.layouts.results(rows)
-    return (cta.index.in_lane * rows + row) * cta.peer_buffer.row_blocks_per_cta + group.first + block
+    blocks: tl.constexpr = cta.peer_buffer.row_blocks_per_cta
+    row, column = cta.layouts.results(rows)
+    block = group.first + column % group.matrix.group_blocks
+    if cta.plan.batch_rows > 1:
+        return ((cta.index.in_lane * cta.plan.batch_rows + group.batch_row) * blocks + block) * rows + row
+    else:
+        return (cta.index.in_lane * rows + row) * blocks + block
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Ends a step: all CTAs of all lanes agree on the next token, and on whether to continue."""
+"""Ends a step: all CTAs of all lanes agree on each batch row's next token, and on whether to continue."""
 
 import triton
 import triton.language as tl
@@ -7,8 +7,12 @@ from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.collectives import gather
 from kogtune.kernels.common.sync.peer_buffer import CANDIDATES
 from kogtune.kernels.common.sync.words import TAG_BITS
+from kogtune.kernels.plan import RESULT_COLUMNS
+from kogtune.kernels.sampling import unpack_id
 
-HALT = tl.constexpr(1 << 56)  # compares higher than every candidate
+# A step's verdict. After PAUSE its tokens count, but no step follows. After ABORT they are invalid.
+CONTINUE, PAUSE, ABORT = (tl.constexpr(verdict) for verdict in range(3))
+_VERDICT_SHIFT = tl.constexpr(24)  # above the tag and 16 bits of a candidate
 
 
 @triton.constexpr_function
@@ -21,31 +25,35 @@ def padded_senders(ctas: int, least: int) -> int:
 
 
 @triton.jit
-def grid_argmax(cta: CTA, candidates: tl.tensor, step: tl.tensor, tag: tl.tensor) -> tl.tensor:
-    """Return the highest of all CTAs' packed `candidates`, with HALT set if any launch was aborted.
+def grid_argmax(cta: CTA, candidates: tl.tensor, verdict: tl.tensor, tag: tl.tensor) -> tuple[tl.tuple, tl.tensor]:
+    """Return each batch row's best token among all CTAs' packed `candidates`, and the gravest of their verdicts.
 
-    A candidate is 64 bits, sent as four words. The fences here also order this step's KV cache writes before the next
-    step's loads and TMA copies, and order any abort before the token that it made invalid.
+    A candidate is sent as four words. The fences here also order this step's KV cache writes before the next step's
+    loads and TMA copies, and order any abort before the token that it made invalid.
     """
     ctas: tl.constexpr = cta.plan.ctas
+    rows: tl.constexpr = cta.plan.batch_rows
     exchange = cta.exchange
-    sender, _, word = cta.layouts.grid(padded_senders(ctas, cta.layouts.threads), 1, 4, 4)
+    sender, row, word = cta.layouts.grid(padded_senders(ctas, cta.layouts.threads), rows, 4, 4)
     # Steps alternate between two buffers, because a CTA with no rows can be a whole argmax ahead of another.
-    buffer = cta.plan.buffers.candidates + step % 2 * (4 * ctas)
+    turn, at, live = cta.step.number % 2, 4 * row + word, cta.is_live(row)
+    buffer = cta.plan.buffers.candidates + turn * (4 * rows * ctas)
 
-    mine = tl.max(tl.max(candidates, 1), 0)  # this barrier orders every thread's stores before the fence
+    mine = _best_of_each_row(cta, candidates)
+    tl.debug_barrier()  # every thread's stores come before the fence
     exchange.fence()
-    words = candidate_to_words(mine, word)
-    exchange.publish(buffer + 4 * cta.index.in_lane + word, words, tag, word < 4)
+    exchange.publish(buffer + 4 * rows * cta.index.in_lane + at, _to_words(mine, verdict, word), tag, live & (at >= 0))
     exchange.end_phase()
-    received = exchange.receive(buffer + 4 * sender + word, tag, sender < ctas)
+    received = exchange.receive(buffer + 4 * rows * sender + at, tag, live & (sender < ctas))
     exchange.fence()
-    winner = _best_received(cta, received, word)
-    if cta.plan.sharding.lanes > 1:  # each lane's winner is its candidate in a second round
-        winner = _best_received(
-            cta, gather(cta, CANDIDATES + step % 2, sender, word, candidate_to_words(winner, word), tag), word
-        )
-    return winner
+    winners, verdict = _best_received(cta, received, word)
+    if cta.plan.sharding.lanes > 1:  # each lane's winners are its candidates in a second round
+        received = gather(cta, CANDIDATES + turn, sender, at, _to_words(winners, verdict, word), tag)
+        winners, verdict = _best_received(cta, received, word)
+    tokens = ()
+    for index in tl.static_range(rows):
+        tokens += (largest(tl.where(row == index, unpack_id(winners), 0)),)  # type: ignore[assignment]
+    return tokens, verdict
 
 
 @triton.jit
@@ -57,10 +65,31 @@ def candidate_to_words(candidate: tl.tensor, word: tl.tensor) -> tl.tensor:
 @triton.jit
 def words_to_candidates(received: tl.tensor, word: tl.tensor) -> tl.tensor:
     """Join each sender's four words into its candidate."""
-    return tl.sum(((received >> TAG_BITS) & 0xFFFF).to(tl.int64) << (16 * word).to(tl.int64), 2)
+    return tl.sum(((received >> TAG_BITS) & 0xFFFF).to(tl.int64) << (16 * word).to(tl.int64), 2, keep_dims=True)
 
 
 @triton.jit
-def _best_received(cta: CTA, received: tl.tensor, word: tl.tensor) -> tl.tensor:
-    candidates = words_to_candidates(received, word)
-    return tl.max(tl.max(tl.where(cta.exchange.aborted(), HALT, candidates), 1), 0)
+def largest(values: tl.tensor) -> tl.tensor:
+    """Return the maximum of a tensor with three axes."""
+    return tl.max(tl.max(tl.max(values, 2), 1), 0)
+
+
+@triton.jit
+def _best_of_each_row(cta: CTA, candidates: tl.tensor) -> tl.tensor:
+    rows: tl.constexpr = cta.plan.batch_rows
+    if rows > 1:
+        best = tl.max(tl.max(candidates, 0).reshape(rows, RESULT_COLUMNS // rows), 1)
+        return cta.layouts.regrid(best.reshape(1, rows, 1), 4, 4)
+    else:
+        return tl.max(tl.max(candidates, 1), 0)
+
+
+@triton.jit
+def _to_words(candidates: tl.tensor, verdict: tl.tensor, word: tl.tensor) -> tl.tensor:
+    return candidate_to_words(candidates, word) | (verdict << _VERDICT_SHIFT)
+
+
+@triton.jit
+def _best_received(cta: CTA, received: tl.tensor, word: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    verdict = largest(tl.where(cta.exchange.aborted(), ABORT, received >> _VERDICT_SHIFT))
+    return tl.max(words_to_candidates(received, word), 0, keep_dims=True), verdict

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.collectives import gather
-from kogtune.kernels.common.ops.grid_argmax import candidate_to_words, padded_senders, words_to_candidates
+from kogtune.kernels.common.ops.grid_argmax import candidate_to_words, largest, padded_senders, words_to_candidates
 from kogtune.kernels.common.sync.peer_buffer import REDUCTIONS
 from kogtune.kernels.common.sync.words import TAG_BITS, TAG_MASK
 from kogtune.kernels.plan import REDUCE_WORDS
@@ -53,8 +53,6 @@ def _as_words(candidate: tl.tensor, counts: tl.tensor, word: tl.tensor) -> tl.te
 
 @triton.jit
 def _add_up(cta: CTA, received: tl.tensor, word: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    candidates = words_to_candidates(tl.where(word < _CANDIDATE_WORDS, received, 0), word % _CANDIDATE_WORDS).to(
-        tl.uint64
-    )
-    candidate = tl.max(tl.max(tl.where(cta.exchange.aborted(), ABORTED, candidates), 1), 0)
+    candidates = words_to_candidates(tl.where(word < _CANDIDATE_WORDS, received, 0), word % _CANDIDATE_WORDS)
+    candidate = largest(tl.where(cta.exchange.aborted(), ABORTED, candidates.to(tl.uint64)))
     return candidate, tl.sum((received >> TAG_BITS) & 0xFFFFFF, 0, keep_dims=True)

@@ -33,7 +33,7 @@ class PeerBuffer(Constants):
     @cached_property
     def section_words(self) -> int:
         rows = self.plan.ctas * self.plan.residual.tile_rows * self.row_blocks_per_cta
-        return round_up(rows, BUFFER_ALIGNMENT_WORDS)
+        return round_up(rows * self.plan.batch_rows, BUFFER_ALIGNMENT_WORDS)
 
     @cached_property
     def slot_words(self) -> int:

@@ -4,11 +4,16 @@ A word is 24 bits of payload (the top of an fp32) above an 8-bit tag that number
 protocol, a reader polls the words until they have the round's tag. Under `counter`, all CTAs meet at a grid barrier
 between phases, and then read once.
 
+Every CTA reads all the inputs of a matrix, so a batch packs those as pairs: a word holds two 16-bit values, and the
+first gives up one bit for the lowest bit of the tag. A float16 gives the last bit of its mantissa. A bfloat16 has none
+to spare there, so it gives the first bit of its exponent, and keeps a range of 2**-62 to 2**65.
+
 A buffer may be rewritten only after each of its readers has published something that the writer has since received. The
 order of a layer's phases ensures that, provided that a CTA with no rows in a phase skips the read.
 
-Tag 0 marks the cleared workspace, and tags wrap from 255 to 1. So once a launch has written a buffer, it must write
-that buffer in every later layer or never read it again. Otherwise an old tag could pass for a new one.
+Tag 0 marks the cleared workspace, and tags wrap from 254 to 1, so their lowest bit always alternates. A layer's buffers
+count layers, and those that a step writes once count steps. An old tag could pass for a new one if a word missed a
+round. So a batch row that goes idle stays idle until the launch ends, and a row's number of splits never falls.
 """
 
 import triton
@@ -16,16 +21,18 @@ import triton.language as tl
 
 TAG_BITS = tl.constexpr(8)
 TAG_MASK = tl.constexpr(255)
+_LAST_TAG = tl.constexpr(254)
+_EXPONENT_SHIFT = tl.constexpr(64)  # lowering a bfloat16's exponent by this much clears its top bit
 
 
 @triton.jit
 def next_tag(tag: tl.tensor) -> tl.tensor:
-    return tl.where(tag == TAG_MASK, 1, tag + 1)
+    return tl.where(tag == _LAST_TAG, 1, tag + 1)
 
 
 @triton.jit
 def earlier_tag(tag: tl.tensor, rounds: tl.constexpr) -> tl.tensor:
-    return tl.where(tag > rounds, tag - rounds, tag - rounds + TAG_MASK)
+    return tl.where(tag > rounds, tag - rounds, tag - rounds + _LAST_TAG)
 
 
 @triton.jit
@@ -36,6 +43,35 @@ def to_words(values: tl.tensor) -> tl.tensor:
 @triton.jit
 def to_values(words: tl.tensor) -> tl.tensor:
     return (words & ~TAG_MASK).to(tl.float32, bitcast=True)
+
+
+@triton.constexpr_function
+def pair_tag_mask(dtype: tl.dtype) -> int:
+    return 1 << 14 if dtype == tl.bfloat16 else 1
+
+
+@triton.jit
+def pair_tag(tag: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return (tag & 1) * pair_tag_mask(dtype)
+
+
+@triton.jit
+def to_pairs(first: tl.tensor, second: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round two fp32 tensors to `dtype`, and pack them in untagged words."""
+    if dtype == tl.bfloat16:
+        first *= 1.0 / (1 << _EXPONENT_SHIFT)
+    low = first.to(dtype).to(tl.uint16, bitcast=True).to(tl.int32) & ~pair_tag_mask(dtype)
+    return low | (second.to(dtype).to(tl.uint16, bitcast=True).to(tl.int32) << 16)
+
+
+@triton.jit
+def from_pairs(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Unpack `[rows, n]` words into `[rows, 2 * n]` values."""
+    words &= ~pair_tag_mask(dtype)
+    if dtype == tl.bfloat16:
+        words += _EXPONENT_SHIFT << 7
+    halves = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16))
+    return halves.reshape(words.shape[0], 2 * words.shape[1]).to(dtype, bitcast=True)
 
 
 @triton.jit

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.ops.tile_group import publish_inputs
 from kogtune.kernels.common.sync.words import to_values, to_words
 from kogtune.kernels.compiler import record
 from kogtune.kernels.plan import GROUP_WORDS
@@ -33,6 +34,13 @@ class Softmax:
         )
 
     @triton.jit
+    def merge(self, other: "Softmax") -> "Softmax":
+        """Combine two softmaxes over different keys."""
+        top = tl.maximum(self.top, other.top)
+        one, two = self.relative_to(top), other.relative_to(top)
+        return Softmax(one.top, one.total + two.total, one.weighted + two.weighted)
+
+    @triton.jit
     def relative_to(self, top: tl.tensor) -> "Softmax":
         """Return this softmax rescaled to a new `top`, which is first rounded so that a word carries it exactly."""
         top = to_values(to_words(top))
@@ -52,17 +60,23 @@ def head_grid(cta: CTA, rows: tl.constexpr, run: tl.constexpr) -> tuple[tl.tenso
 
 
 @triton.jit
-def publish_head(cta: CTA, head: tl.tensor, softmax: Softmax, run: tl.constexpr, tag: tl.tensor) -> None:
-    """Normalise a head's finished softmax, and publish it as the attention phase's output."""
+def publish_heads(
+    cta: CTA, row: tl.tensor, head: tl.tensor, dim: tl.tensor, real: tl.tensor, softmax: Softmax, tag: tl.tensor
+) -> None:
+    """Normalise a finished softmax, and publish it as the attention phase's output for a batch row.
+
+    `head` is one head, or a column of heads of which `real` selects some.
+    """
     head_dim: tl.constexpr = cta.plan.dims.head_dim
-    _, _, dim = head_grid(cta, 1, run)
-    words = to_words(softmax.weighted / softmax.total)
-    cta.exchange.publish(cta.plan.attention.writes + head * head_dim + dim, words, tag, dim < head_dim)
+    width: tl.constexpr = cta.plan.dims.heads * head_dim
+    values, wanted = softmax.weighted / softmax.total, real & (dim < head_dim)
+    publish_inputs(cta, cta.plan.attention.writes, width, row, head * head_dim + dim, values, wanted, tag)
 
 
 @triton.jit
 def publish_split(
     cta: CTA,
+    row: tl.tensor,
     head: tl.tensor,
     split: tl.tensor,
     dim: tl.tensor,
@@ -70,20 +84,20 @@ def publish_split(
     softmax: Softmax,
     tag: tl.tensor,
 ) -> None:
-    """Publish a split-KV partial result. `head` is one head, or a column of heads of which `real` selects some."""
+    """Publish a split-KV partial result, for heads given as in `publish_heads`."""
     head_dim: tl.constexpr = cta.plan.dims.head_dim
-    offsets = _partial_at(cta, head, split) + dim
+    offsets = _partial_at(cta, row, head, split) + dim
     cta.exchange.publish(offsets, to_words(softmax.weighted), tag, real & (dim < head_dim))
     summary = tl.where(dim == 0, softmax.top, softmax.total)
     cta.exchange.publish(offsets + head_dim, to_words(summary), tag, real & (dim < WORD_RUN))
 
 
 @triton.jit
-def merge_splits(cta: CTA, head: tl.tensor, splits: tl.tensor, tag: tl.tensor) -> None:
+def merge_splits(cta: CTA, row: tl.tensor, head: tl.tensor, splits: tl.tensor, tag: tl.tensor) -> None:
     """Wait for a head's split-KV partial results, combine them, and publish the head's output."""
     head_dim: tl.constexpr = cta.plan.dims.head_dim
     split, _, dim = head_grid(cta, tl.constexpr(cta.plan.padded_splits), WORD_RUN)
-    partial, used = _partial_at(cta, head, split), split < splits
+    partial, used = _partial_at(cta, row, head, split), split < splits
     if cta.plan.has_ring:  # read both parts in one wait; plain Triton would spread the extra axis over warps
         _, part, _ = cta.layouts.grid(split.shape[0], 2, dim.shape[2], WORD_RUN)
         wanted = used & (dim < tl.where(part == 0, head_dim, WORD_RUN))
@@ -96,9 +110,11 @@ def merge_splits(cta: CTA, head: tl.tensor, splits: tl.tensor, tag: tl.tensor) -
     top = tl.where(used, tl.sum(tl.where(dim == 0, summary, 0.0), 2, keep_dims=True), NO_SCORE)
     total = tl.sum(tl.where(dim == 1, summary, 0.0), 2, keep_dims=True)
     tl.debug_barrier()  # publishing allows the partials to be overwritten, so every warp must have read them
-    publish_head(cta, head, Softmax(top, total, weighted).merge_rows(), WORD_RUN, tag)
+    publish_heads(cta, row, head, dim, True, Softmax(top, total, weighted).merge_rows(), tag)
 
 
 @triton.jit
-def _partial_at(cta: CTA, head: tl.tensor, split: tl.tensor) -> tl.tensor:
-    return cta.plan.buffers.partials + (head * cta.plan.most_splits + split) * cta.plan.partial_words
+def _partial_at(cta: CTA, row: tl.tensor, head: tl.tensor, split: tl.tensor) -> tl.tensor:
+    """Return the offset of a partial result. Those of the first splits lie together, as short contexts use no others."""
+    plan: tl.constexpr = cta.plan
+    return plan.buffers.partials + ((split * plan.batch_rows + row) * plan.dims.heads + head) * plan.partial_words

@@ -1,0 +1,104 @@
+"""Attends in fp32 with plain loads, for a kernel of one batch row. A CTA takes one split of one query head.
+
+Tensors are `[groups of threads, keys a thread holds, head_dim]`. Each group of threads keeps its own softmax over the
+keys that it loads, so warps synchronise only once, at the end.
+"""
+
+import triton
+import triton.language as tl
+
+from kogtune.kernels.common.attention.pages import CachedHead, page_tables
+from kogtune.kernels.common.attention.rope import receive_heads
+from kogtune.kernels.common.attention.shares import split_count
+from kogtune.kernels.common.attention.softmax import (
+    NO_SCORE,
+    WORD_RUN,
+    Softmax,
+    head_grid,
+    publish_heads,
+    publish_split,
+)
+from kogtune.kernels.common.cta import CTA
+
+_KEY_RUN = tl.constexpr(8)  # a thread loads 16 bytes of a key
+
+
+@triton.jit
+def attend_by_head(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
+    plan: tl.constexpr = cta.plan
+    position = cta.position(0)
+    splits = split_count(cta.config, position, plan.head_splits)
+    for task in range(cta.index.in_lane, plan.dims.heads * splits, plan.ctas):
+        head, split = task % plan.dims.heads, task // plan.dims.heads
+        cached = page_tables(cta).head(layer, 0, head // plan.dims.group, position)
+        share = tl.cdiv(position - cached.oldest, splits)
+        begin = cached.oldest + split * share
+        softmax = _attend_span(cta, layer, cached, head, split, begin, tl.minimum(begin + share, position), tag)
+        _, _, dim = head_grid(cta, 1, _KEY_RUN)
+        if splits == 1:
+            publish_heads(cta, 0, head, dim, True, softmax, tag)
+        else:
+            publish_split(cta, 0, head, split, dim, True, softmax, tag)
+
+
+@triton.jit
+def _attend_span(
+    cta: CTA,
+    layer: tl.tensor,
+    cached: CachedHead,
+    head: tl.tensor,
+    split: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    tag: tl.tensor,
+) -> Softmax:
+    """Attend to the cached positions in [begin, end). Split 0 also attends to the new token."""
+    dims: tl.constexpr = cta.plan.dims
+    width: tl.constexpr = cta.plan.padded_head_dim
+    groups: tl.constexpr = cta.layouts.threads * _KEY_RUN // width
+    block: tl.constexpr = cta.config.keys_per_thread * groups
+    group, held, dim = cta.layouts.grid(groups, tl.constexpr(cta.config.keys_per_thread), width, _KEY_RUN)
+    offsets = held * groups + group
+
+    # These loads are in flight while the CTA waits for its query.
+    keys, values = cached.load(cta, begin + offsets, begin + offsets < end, dim)
+    entry = cached.offsets(cta, cached.position)
+    row, _, word = head_grid(cta, 4, WORD_RUN)  # the query, the key and the value
+    source = tl.where(row == 0, head, dims.heads + (row - 1) * dims.kv_heads + head // dims.group)
+    fresh = receive_heads(cta, layer, 0, cached.position, source, row < 3, word, tag)
+    if (split == 0) & (head % dims.group == 0):
+        _append_to_cache(cta, entry, fresh)
+    query, key, value = _spread(cta, fresh)
+    query *= dims.head_dim**-0.5
+
+    takes_new = (group == 0) & (split == 0)
+    softmax = Softmax(
+        tl.where(takes_new, tl.sum(query * key, 2, keep_dims=True), NO_SCORE),
+        takes_new.to(tl.float32),
+        tl.where(takes_new, value, 0.0),
+    )
+    for start in range(begin, end, block):
+        softmax = softmax.absorb(query, keys, values, start + offsets < end)
+        keys, values = cached.load(cta, start + block + offsets, start + block + offsets < end, dim)
+    return softmax.merge_rows()
+
+
+@triton.jit
+def _append_to_cache(cta: CTA, entry: tl.tensor, fresh: tl.tensor) -> None:
+    row, _, dim = head_grid(cta, 4, WORD_RUN)
+    row, dim = tl.broadcast(row, dim)
+    real = dim < cta.plan.dims.head_dim
+    tl.store(cta.cache.k + entry + dim, fresh, mask=real & (row == 1))
+    tl.store(cta.cache.v + entry + dim, fresh, mask=real & (row == 2))
+
+
+@triton.jit
+def _spread(cta: CTA, fresh: tl.tensor) -> tl.tuple:
+    """Give every group of threads its own copy of the query, the key and the value."""
+    rows = cta.layouts.regrid(fresh.permute(1, 0, 2), fresh.shape[2], _KEY_RUN)
+    _, row, _ = cta.layouts.grid(1, 4, tl.constexpr(cta.plan.padded_head_dim), _KEY_RUN)
+    return (
+        tl.sum(tl.where(row == 0, rows, 0.0), 1, keep_dims=True),
+        tl.sum(tl.where(row == 1, rows, 0.0), 1, keep_dims=True),
+        tl.sum(tl.where(row == 2, rows, 0.0), 1, keep_dims=True),
+    )

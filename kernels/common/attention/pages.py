@@ -1,0 +1,75 @@
+"""Finds a sequence's cache entries in the KV pool. See kernels/paging.py for the pool's layout."""
+
+import triton
+import triton.language as tl
+
+from kogtune.kernels import paging, vendor
+from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.sync.cta_index import CTAIndex
+from kogtune.kernels.compiler import record
+
+PAGE_SIZE = tl.constexpr(paging.PAGE_SIZE)
+
+
+@record
+class CachedHead:
+    """One KV head of one batch row's sequence, in one layer."""
+
+    table: tl.tensor  # the address of its page table
+    slab: tl.tensor  # its index in the pool, seen as `[layers per table x KV heads, slots, head_dim]`
+    oldest: tl.tensor  # the first position in the layer's sliding window
+    position: tl.tensor  # the row's own
+    machine: tl.constexpr
+
+    @triton.jit
+    def slots(self, positions: tl.tensor) -> tl.tensor:
+        """Return where these positions lie in the slab. Any that are out of range get some slot of the pool."""
+        positions = tl.minimum(positions.to(tl.uint32), self.position.to(tl.uint32))
+        machine: tl.constexpr = self.machine
+        pages = vendor.read_constant(machine, self.table + positions // PAGE_SIZE)
+        return pages * PAGE_SIZE + (positions % PAGE_SIZE).to(tl.int32)
+
+    @triton.jit
+    def offsets(self, cta: CTA, positions: tl.tensor) -> tl.tensor:
+        """Return the offsets of these positions' entries from the start of the pool."""
+        return (self.slab.to(tl.int64) * cta.cache.slots + self.slots(positions)) * cta.plan.dims.head_dim
+
+    @triton.jit
+    def load(self, cta: CTA, positions: tl.tensor, real: tl.tensor, dim: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+        """Load keys and values. The fences in `grid_argmax` order this launch's earlier writes before these loads."""
+        offsets, mask = self.offsets(cta, positions) + dim, real & (dim < cta.plan.dims.head_dim)
+        keys = tl.load(cta.cache.k + offsets, mask=mask, other=0.0, cache_modifier=".cg")
+        return keys, tl.load(cta.cache.v + offsets, mask=mask, other=0.0, cache_modifier=".cg")
+
+
+@record
+class PageTables:
+    """The part of a launch's arguments that leads from a layer and a batch row to its pages."""
+
+    tables: tl.tensor
+    length: tl.tensor
+    places: tl.tensor
+    windows: tl.tensor
+    index: CTAIndex
+    machine: tl.constexpr
+
+    @triton.jit
+    def head(self, layer: tl.tensor, row: tl.tensor, kv_head: tl.tensor, position: tl.tensor) -> CachedHead:
+        plan: tl.constexpr = self.index.plan
+        machine: tl.constexpr = self.machine
+        table, place, oldest = row * plan.cache_layout.tables, layer, 0
+        if plan.cache_layout.tables > 1:
+            table += vendor.read_constant(machine, self.places + 2 * layer)
+            place = vendor.read_constant(machine, self.places + 2 * layer + 1)
+        if plan.dims.windowed:
+            window = vendor.read_constant(machine, self.windows + layer)
+            oldest = tl.where(window > 0, tl.maximum(position + 1 - window, 0), 0)
+        slab = self.index.stack_index(place) * plan.dims.kv_heads + kv_head
+        return CachedHead(self.tables + table * self.length, slab, oldest, position, machine)
+
+
+@triton.jit
+def page_tables(cta: CTA) -> PageTables:
+    machine: tl.constexpr = cta.exchange.routes.shape.machine
+    batch = cta.batch
+    return PageTables(batch.page_tables, batch.table_length, cta.cache.places, cta.model.windows, cta.index, machine)

@@ -1,0 +1,137 @@
+"""Multiplies a matrix by a batch's inputs on the tensor cores (a GEMM).
+
+A row block's weights are the left operand, and the batch rows are the columns of the right one. Each warp takes a share
+of the inputs, so a thread polls just the words that it multiplies, and the warps' products are summed once for each
+tile group. No column affects another, so a batch row gets the same bits whichever others are live.
+"""
+
+import triton
+import triton.language as tl
+
+from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.ops.tile_group import TileGroup
+from kogtune.kernels.common.sync.words import from_pairs, pair_tag, pair_tag_mask
+from kogtune.kernels.plan import RESULT_COLUMNS, input_words
+
+# RMSNorm's division comes after the product. Until then, scaling by this keeps float16's inputs in range.
+_FLOAT16_HEADROOM = tl.constexpr(16.0)
+
+
+@triton.jit
+def gemm(
+    cta: CTA, group: TileGroup, reads: tl.constexpr, layer: tl.tensor, tag: tl.tensor, addend: tl.tensor | None
+) -> tl.tensor:
+    """Compute `linear` for a batch."""
+    matrix: tl.constexpr = group.matrix
+    width: tl.constexpr = matrix.width
+    chunk: tl.constexpr = matrix.chunk_tiles * matrix.tile_width
+    rescaled: tl.constexpr = matrix.normed and not matrix.prescaled
+    weights = group.weights(cta, layer)
+    blocks: tl.constexpr = min(matrix.most_blocks, matrix.group_blocks)
+    sums = (cta.tiles.zero_products(group),) * blocks
+    state = cta.tiles.begin(group, weights)
+    words = _start_read(cta, reads, width, 0, chunk, tag)
+    if matrix.biased:
+        bias = group.bias(cta, layer)
+    if addend is not None:
+        added = tl.load(addend, mask=group.real, other=0.0)
+    row, column = cta.layouts.batch_columns(chunk, 8)
+    squares = (row * 0).to(tl.float32)
+    for start in range(0, width, chunk):
+        if matrix.normed:
+            norm_weights = cta.model.norm_weights[matrix.index] + layer * width + start
+            norm_weight = tl.load(norm_weights + column, mask=start + column < width, other=0.0)
+        inputs = _finish_read(cta, reads, width, start, words, tag)
+        if width > chunk:  # the next chunk is in flight while this one is multiplied
+            words = _start_read(cta, reads, width, start + chunk, chunk, tag)
+        if rescaled:
+            squares += _sum_squares(inputs)
+        if matrix.normed:
+            inputs = _weigh(inputs, norm_weight)
+        sums, state = cta.tiles.multiply(state, group, weights, start, inputs, sums, cta.stopwatch)
+    results = cta.layouts.sum_warps(_join_blocks(sums))
+    if matrix.normed and weights.dtype.element_ty == tl.float16:
+        results *= _FLOAT16_HEADROOM
+    if rescaled:
+        results *= _as_inverse_rms(cta, squares)
+    if matrix.biased:
+        results += bias.to(tl.float32)
+    if addend is not None:
+        results += added
+    return results
+
+
+@triton.jit
+def batch_inverse_rms(cta: CTA, reads: tl.constexpr, tag: tl.tensor) -> tl.tensor:
+    """Compute `inverse_rms` for a batch."""
+    hidden: tl.constexpr = cta.plan.dims.hidden
+    chunk: tl.constexpr = cta.plan.tile_width
+    row, _ = cta.layouts.batch_columns(chunk, 8)
+    squares = (row * 0).to(tl.float32)
+    for start in range(0, hidden, chunk):
+        words = _start_read(cta, reads, hidden, start, chunk, tag)
+        squares += _sum_squares(_finish_read(cta, reads, hidden, start, words, tag))
+    return _as_inverse_rms(cta, squares)
+
+
+@triton.jit
+def add_to_block(sums: tl.tuple, block: tl.tensor, products: tl.tensor) -> tl.tuple:
+    """Add a tile's products to its row block's sums. Registers can't be indexed, so this selects."""
+    added = ()
+    for index in tl.static_range(len(sums)):
+        added += (tl.where(block == index, sums[index] + products, sums[index]),)  # type: ignore[assignment]
+    return added
+
+
+@triton.jit
+def _start_read(
+    cta: CTA, reads: tl.constexpr, width: tl.constexpr, start: tl.tensor, chunk: tl.constexpr, tag: tl.tensor
+) -> tl.tensor:
+    """Issue the loads of a chunk of every live row's inputs."""
+    row, word = cta.layouts.batch_columns(chunk // 2, 4)
+    word += start // 2
+    offsets = reads + row * input_words(width, cta.plan.batch_rows) + word
+    dtype: tl.constexpr = cta.model.embedding.dtype.element_ty
+    return cta.exchange.start_read(offsets, pair_tag(tag, dtype), cta.is_live(row) & (2 * word < width))
+
+
+@triton.jit
+def _finish_read(
+    cta: CTA, reads: tl.constexpr, width: tl.constexpr, start: tl.tensor, words: tl.tensor, tag: tl.tensor
+) -> tl.tensor:
+    """Wait for the chunk, and return its `[batch rows, chunk]` values. An idle row's are about zero."""
+    row, word = cta.layouts.batch_columns(words.shape[1], 4)
+    offsets = reads + row * input_words(width, cta.plan.batch_rows) + (word + start // 2)
+    dtype: tl.constexpr = cta.model.embedding.dtype.element_ty
+    words = cta.exchange.finish_read(offsets, words, pair_tag(tag, dtype), pair_tag_mask(dtype))
+    return cta.layouts.as_inputs(from_pairs(words, dtype))
+
+
+@triton.jit
+def _sum_squares(inputs: tl.tensor) -> tl.tensor:
+    wide = inputs.to(tl.float32)
+    return tl.sum(wide * wide, 1, keep_dims=True)
+
+
+@triton.jit
+def _weigh(inputs: tl.tensor, norm_weight: tl.tensor) -> tl.tensor:
+    if inputs.dtype == tl.float16:
+        return (inputs.to(tl.float32) * (norm_weight.to(tl.float32) / _FLOAT16_HEADROOM)).to(tl.float16)
+    else:
+        return inputs * norm_weight
+
+
+@triton.jit
+def _as_inverse_rms(cta: CTA, squares: tl.tensor) -> tl.tensor:
+    """Turn `[batch rows, 1]` sums of the residual's squares into 1 / RMS, for each column of the results."""
+    scale = tl.rsqrt(squares / cta.plan.dims.hidden + cta.model.norm_eps)
+    scale = scale.broadcast_to(scale.shape[0], RESULT_COLUMNS // scale.shape[0])
+    return cta.layouts.as_results(scale.reshape(1, RESULT_COLUMNS))
+
+
+@triton.jit
+def _join_blocks(sums: tl.tuple) -> tl.tensor:
+    """Lay up to four row blocks' `[warps, rows, batch rows]` sums side by side, in the results' order of columns."""
+    sums += (sums[0],) * (4 - len(sums))  # these columns are never real
+    joined = tl.join(tl.join(sums[0], sums[2]), tl.join(sums[1], sums[3]))
+    return joined.reshape(joined.shape[0], joined.shape[1], RESULT_COLUMNS)

@@ -1,0 +1,114 @@
+"""Defines the tile group, the part of a matrix whose results a CTA holds at once, and publishes those results.
+
+A CTA takes its row blocks a group at a time, and goes through each group one chunk of inputs at a time. The results are
+`[tile rows, 32]` tensors, which take a few registers per thread whatever the model's size. Their columns are 32 row
+blocks for one batch row, or 4 row blocks for each of 8.
+"""
+
+import triton
+import triton.language as tl
+
+from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.sync.words import pair_tag, to_pairs, to_words
+from kogtune.kernels.compiler import record
+from kogtune.kernels.plan import GROUP_WORDS, input_words, row_block_count, row_block_output, row_block_start
+
+_GROUP_WORDS = tl.constexpr(GROUP_WORDS)
+
+
+@record
+class TileGroup:
+    """`size` of a CTA's row blocks of one matrix, starting at block `first`. The tensors broadcast to the results."""
+
+    first: tl.tensor
+    size: tl.tensor
+    batch_row: tl.tensor
+    outputs: tl.tensor
+    rows: tl.tensor
+    real: tl.tensor  # false past the matrix's last output, and for an idle batch row
+    published: tl.tensor  # readers load four words at a time, so the outputs are zero-padded to fill them
+    matrix: tl.constexpr
+
+    @triton.jit
+    def zeros(self, dtype: tl.constexpr) -> tl.tensor:
+        return (self.outputs * 0).to(dtype)  # takes its layout from `outputs`
+
+    @triton.jit
+    def weights(self, cta: CTA, layer: tl.tensor) -> tl.tensor:
+        """Return the address of this lane's matrix in a layer."""
+        matrix: tl.constexpr = self.matrix
+        size: tl.constexpr = matrix.rows * matrix.padded_width
+        return cta.model.weights[matrix.index] + cta.index.stack_index(layer).to(tl.int64) * size
+
+    @triton.jit
+    def bias(self, cta: CTA, layer: tl.tensor) -> tl.tensor:
+        biases = cta.model.biases[self.matrix.index] + layer * self.matrix.rows
+        return tl.load(biases + self.rows, mask=self.real, other=0.0)
+
+    @triton.jit
+    def publish(self, cta: CTA, buffer: tl.tensor, values: tl.tensor, tag: tl.tensor) -> None:
+        """Publish the results as the inputs of another matrix."""
+        row, outputs, values, wanted = self.batch_row, self.outputs, tl.where(self.real, values, 0.0), self.published
+        if cta.plan.batch_rows > 1:  # a pair is two adjacent outputs
+            row, outputs, values, wanted = row.trans(1, 0), outputs.trans(1, 0), values.trans(1, 0), wanted.trans(1, 0)
+        publish_inputs(cta, buffer, tl.constexpr(self.matrix.outputs), row, outputs, values, wanted, tag)
+
+    @triton.jit
+    def publish_words(self, cta: CTA, buffer: tl.constexpr, values: tl.tensor, tag: tl.tensor) -> None:
+        """Publish the results with a word for each, as attention reads them."""
+        offsets = buffer + self.batch_row * self.matrix.outputs + self.outputs
+        cta.exchange.publish(offsets, to_words(values), tag, self.real)
+
+
+@triton.jit
+def my_row_blocks(cta: CTA, matrix: tl.constexpr) -> tl.tensor:
+    return row_block_count(matrix, cta.index.in_lane)
+
+
+@triton.jit
+def tile_group_at(cta: CTA, matrix: tl.constexpr, first: tl.tensor) -> TileGroup:
+    row, column = cta.layouts.results(tl.constexpr(matrix.tile_rows))
+    if matrix.batch_rows > 1:
+        batch_row, block = column // matrix.group_blocks, first + column % matrix.group_blocks
+    else:
+        batch_row, block = tl.cast(0, tl.int32), first + column
+    outputs, live = row_block_output(matrix, cta.index.in_lane, block) + row, cta.is_live(batch_row)
+    padding: tl.constexpr = -matrix.outputs % (_GROUP_WORDS * min(matrix.batch_rows, 2))
+    return TileGroup(
+        first=tl.cast(first, tl.int32),
+        size=tl.minimum(my_row_blocks(cta, matrix) - first, matrix.group_blocks),
+        batch_row=batch_row,
+        outputs=outputs,
+        rows=row_block_start(matrix, cta.index.in_lane, block) + row,
+        real=live & (outputs < matrix.outputs),
+        published=live & (outputs < matrix.outputs + padding) & (block % matrix.parts == 0),
+        matrix=matrix,
+    )
+
+
+@triton.jit
+def publish_inputs(
+    cta: CTA,
+    buffer: tl.tensor,
+    width: tl.constexpr,
+    row: tl.tensor,
+    column: tl.tensor,
+    values: tl.tensor,
+    wanted: tl.tensor,
+    tag: tl.tensor,
+) -> None:
+    """Publish some of the `width` inputs that a matrix takes for a batch row. `column` runs along the last axis."""
+    if cta.plan.batch_rows > 1:
+        offsets = buffer + row * input_words(width, cta.plan.batch_rows) + column // 2
+        offsets, _ = _split_pairs(tl.where(wanted, offsets, -1))
+        first, second = _split_pairs(values)
+        dtype: tl.constexpr = cta.model.embedding.dtype.element_ty
+        cta.exchange.publish(offsets, to_pairs(first, second, dtype), pair_tag(tag, dtype), offsets >= 0)
+    else:
+        cta.exchange.publish(buffer + column, to_words(values), tag, wanted)
+
+
+@triton.jit
+def _split_pairs(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    first, second = values.reshape(values.numel // 2, 2).split()
+    return first, second

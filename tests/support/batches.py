@@ -1,0 +1,49 @@
+"""Runs batches on a backend directly, in shuffled pages of a pool that is full of NaNs."""
+
+import math
+import random
+from dataclasses import replace
+
+from kogtune.engine.backends.batch import BatchEntry
+from kogtune.kernels.paging import PAGE_SIZE, pages_for
+
+
+def prefilled(kernel, requests, seed=0):
+    """Prefill each `(prompt, sampler)`, and return the batch entries that decode them."""
+    for rank in kernel._model.ranks:
+        rank.cache.keys.fill_(math.nan)
+        rank.cache.values.fill_(math.nan)
+    free = random.Random(seed).sample(range(1, kernel.placement.pool_pages), kernel.placement.pool_pages - 1)
+    entries = []
+    for prompt, sampler in requests:
+        count = pages_for(len(prompt) - 1 + sampler.max_tokens)
+        pages = [[free.pop() for _ in range(count)] for _ in range(kernel.placement.cache_layout.tables)]
+        kernel.prefill(prompt[:-1], 0, pages)
+        entries.append(BatchEntry(pages, len(prompt) - 1, prompt[-1], sampler))
+    return entries
+
+
+def run(kernel, entries):
+    """Return each entry's tokens."""
+    replies = [[] for _ in entries]
+    for outputs in kernel.run(entries):
+        for entry, token in outputs:
+            replies[entry].append(token)
+    return replies
+
+
+def after(entry, tokens):
+    """Return the entry that continues one which has made these tokens."""
+    sampler = replace(entry.sampler, max_tokens=entry.sampler.max_tokens - len(tokens))
+    return BatchEntry(entry.pages, entry.position + len(tokens), [entry.token, *tokens][-1], sampler)
+
+
+def written(kernel, entry, count):
+    """Return the keys and values that an entry's first `count` steps wrote, in every layer."""
+    slots = [
+        table[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+        for table in entry.pages
+        for position in range(entry.position, entry.position + count)
+    ]
+    pools = (pool for rank in kernel._model.ranks for pool in (rank.cache.keys, rank.cache.values))
+    return [pool[:, :, slots].tolist() for pool in pools]
