@@ -13,8 +13,8 @@ def load_json(content: str | bytes) -> Any:
         level = [value := json.loads(content)]
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
-    brackets = ("[", "{") if isinstance(content, str) else (b"[", b"{")
-    if sum(map(content.count, brackets)) <= MAX_DEPTH:  # spares a walk over a long list of token ids
+    data = content.encode(errors="ignore") if isinstance(content, str) else content
+    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:  # spares a walk over a long list of token ids
         return value
     for _ in range(MAX_DEPTH + 1):
         if not (containers := [each for each in level if isinstance(each, (dict, list))]):

@@ -19,6 +19,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
@@ -123,7 +124,7 @@ def main(rows, runs, lock):
                 pipe.recv()
                 ready.append(pipe)
         print(f"{len(ready)} of {len(rows)} rows are ready to time.", file=sys.stderr, flush=True)
-        with open(lock, "a") if lock else tempfile.TemporaryFile() as file:
+        with lock.open("a") if lock else tempfile.TemporaryFile() as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             for pipe in ready:
                 with suppress(EOFError):
@@ -141,6 +142,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", type=Row.parse, metavar="SHAPE:IN/OUT")
     parser.add_argument("--runs", type=int, default=3, help="how many times to time each figure")
-    parser.add_argument("--lock", metavar="FILE", help="time only while holding this file's lock, as flock(1) takes it")
+    parser.add_argument("--lock", type=Path, metavar="FILE", help="time only while holding flock(1)'s lock on FILE")
     arguments = parser.parse_args()
     main(arguments.rows or [Row.parse(row) for row in ROWS], arguments.runs, arguments.lock)
