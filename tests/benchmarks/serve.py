@@ -1,7 +1,7 @@
 """What serving costs. Each benchmark prints JSON.
 
 python -m tests.benchmarks.serve speed MODEL   # tokens/s over HTTP against the engine's, filters, and first tokens
-python -m tests.benchmarks.serve crowd MODEL   # 32 clients, and the server's memory over 2,000 requests
+python -m tests.benchmarks.serve crowd MODEL   # 32 clients until 2,000 replies are checked, and the server's memory
 """
 
 import json
@@ -77,14 +77,15 @@ def crowd(model):
     with in_a_process(model, "--max-context", 2048) as served:
         prompts = ([number, *fresh(chance.randrange(1, 300))] for number in range(1, 25))
         sampling = ({"temperature": number % 2, "top_p": 0.9, "seed": number} for number in range(24))
-        clients = Crowd(served, [{"prompt": it, "max_tokens": 12} | next(sampling) for it in prompts])
-        process, found = psutil.Process(served.process.pid), []
-        for start in range(0, 2000, 250):
-            kinds = clients.run(range(start, start + 250))
+        clients = Crowd(served, [{"prompt": it, "max_tokens": 12} | next(sampling) for it in prompts], good_share=0.85)
+        process, found, sent, checked = psutil.Process(served.process.pid), [], 0, 0
+        while checked < 2000:
+            kinds = clients.run(range(sent, sent := sent + 300))
+            checked += kinds["whole"] + kinds["streamed"]
             served.until_admitted(0)
             until(lambda: served.metric("kogtune_kv_pages", state="used") == 0)  # or pages have leaked
             figures = {"resident_mb": round(process.memory_info().rss / 1e6, 1), "open_files": process.num_fds()}
-            found.append({"requests": start + 250, **figures, "gpu_mb": gpu_megabytes(), "kinds": kinds})
+            found.append({"requests": sent, "checked": checked, **figures, "gpu_mb": gpu_megabytes(), "kinds": kinds})
         return found
 
 

@@ -58,7 +58,7 @@ def test_a_request_that_waits_for_the_engine_keeps_its_connection(model, db, mon
     with in_a_thread(model("talker"), db) as served, ExitStack() as clients:
         script = Script(served, monkeypatch, "fine", free=0)
         waiting = clients.enter_context(served.sending({"prompt": "Hello"}))
-        until(lambda: served.metric("kogtune_requests_running"))
+        until(script.began.is_set)
         oldest, *_ = [clients.enter_context(connect(served)) for _ in range(8)]
         with suppress(ConnectionResetError):
             assert oldest.recv(1) == b""

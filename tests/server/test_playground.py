@@ -163,7 +163,7 @@ def test_a_refused_message_returns_to_the_input_box_and_a_blank_one_is_not_sent(
 def test_a_message_stopped_before_its_reply_is_not_merged_with_the_next(page, served, script):
     talk = script("Fine", free=0)
     page.start("First")
-    until(lambda: talk.prompts)
+    until(talk.began.is_set)
     page["prompt"].send_keys("Second")
     page["stop"].click()
     page.wait()

@@ -111,7 +111,7 @@ class Script:
 
     def __init__(self, served, monkeypatch, text, free=None):
         self.text, self.prompts, self.made = text, [], 0  # `prompts` has those that got a token, in that order
-        self.let_go, self.ended = threading.Event(), threading.Event()
+        self.began, self.let_go, self.ended = threading.Event(), threading.Event(), threading.Event()
         core = served.engine.core
         self._tokenizer, self._backend, self._free = core.target.tokenizer._tokenizer, core.backend, free
         self._usual_submit, self._steps, self._resumable = core.scheduler.submit, 0, {}
@@ -137,6 +137,7 @@ class Script:
         starts = [self._resumable.pop((it.pages[0][0], it.position, it.token), 0) for it in batch]
         rests = [tokens[start:][: it.sampler.max_tokens] for it, start in zip(batch, starts, strict=True)]
         steps = 0
+        self.began.set()
         try:
             while outputs := [StepOutput(index, rest[steps]) for index, rest in enumerate(rests) if steps < len(rest)]:
                 if self._free is not None and self._steps >= self._free:
@@ -161,8 +162,9 @@ class Crowd:
     own, and finds nothing cached. The finished requests' pages then fill the pool, which also exercises eviction.
     """
 
-    def __init__(self, served, bodies):
+    def __init__(self, served, bodies, good_share=0.6):
         self._served, self._bodies = served, bodies
+        self._weights = 2 * [good_share / 2] + 4 * [(1 - good_share) / 4]
         self._alone = [served.text(body | {"prompt_cache_key": f"alone {at}"}) for at, body in enumerate(bodies)]
         assert len(set(self._alone)) == len(bodies)
 
@@ -176,7 +178,7 @@ class Crowd:
         body, alone = chance.choice(list(zip(self._bodies, self._alone, strict=True)))
         body = body | {"prompt_cache_key": f"request {seed}"}
         [kind] = chance.choices(
-            ["whole", "streamed", "left early", "left late", "malformed", "oversized"], [3, 3, *[1] * 4]
+            ["whole", "streamed", "left early", "left late", "malformed", "oversized"], self._weights
         )
         if kind in ("whole", "streamed"):
             assert served.text(body | {"stream": kind == "streamed"}) == alone
