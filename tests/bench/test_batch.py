@@ -2,6 +2,7 @@
 
 import pytest
 
+from kogtune.engine.backends.monokernel import MonokernelBackend
 from kogtune.engine.backends.torch_backend import TorchBackend
 from kogtune.engine.loader.target import Options, resolve
 
@@ -39,3 +40,18 @@ def test_more_requests_than_the_largest_batch_wait_their_turn(model, kogtune):
 def test_what_a_batch_cannot_do_is_refused_by_name(model, kogtune, refused):
     assert "can't go with --batch" in kogtune("bench", model("tiny"), "--batch", 2, "--baseline").stderr
     assert "max_batch must be" in refused("bench", model("tiny"), "--max-batch", 9)
+
+
+@pytest.mark.slow
+def test_a_trace_runs_the_whole_batch(model, kogtune_json, tmp_path, monkeypatch):
+    traced, usual = [], MonokernelBackend.trace
+
+    def trace(self, prompt, steps, sequences):
+        traced.append(sequences)
+        return usual(self, prompt, steps, sequences)
+
+    monkeypatch.setattr(MonokernelBackend, "trace", trace)
+    flags = "--backend", "portable", "--new-tokens", 2, "--batch", 2, "--trace", "-o", tmp_path / "trace.json"
+    found = kogtune_json("bench", model("mini-shallow"), *BRIEFLY, *flags)["trace"]
+    assert (traced, found.get("reason")) == ([2], None)
+    assert found["phases"]["all"]["computing_us"] > 0
