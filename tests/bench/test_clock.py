@@ -18,7 +18,7 @@ from tests.support.builds import instructions
 def timer(monkeypatch):
     """`timer(step_ns)` sets the resolution of the interpreter's timer. No kernel is launched."""
     monkeypatch.setattr(InterpreterLauncher, "prepare", lambda *_: None)
-    monkeypatch.setattr(MonokernelBackend, "_run", lambda *_: ())
+    monkeypatch.setattr(MonokernelBackend, "_launch", lambda *_: ())
     return lambda step_ns: monkeypatch.setattr(InterpreterLauncher, "clock_step_ns", lambda _: step_ns)
 
 
