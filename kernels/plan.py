@@ -27,9 +27,10 @@ MMA_COLUMNS = 8  # ...by this many batch rows or query heads
 GROUP_WORDS = 4  # words are polled 16 bytes at a time
 REDUCE_WORDS = tl.constexpr(16)  # what each CTA sends in a grid reduce
 BUFFER_ALIGNMENT_WORDS = 64  # no two buffers share a cache line
+PAGE_WORDS = 1024  # the workspace is placed near a chiplet in pages of this size
 SWIZZLE_COLUMNS = 64  # the TMA lays keys out for the tensor cores in runs of 128 bytes
 _MAX_HEAD_SPLITS = 16
-_MAX_GROUP_SPLITS = 32
+_MAX_GROUP_SPLITS = 31  # a batch's total must fit a byte
 _FOLDS = 1, 2, 4
 _TILES_PER_WAIT = 2  # the polls for each further tile width of inputs cost about as much as this many tiles
 _NARROWEST_FOLDED = 256  # 16 bytes for each thread of a warp
@@ -227,7 +228,8 @@ class Plan:
             "reductions": 2 * self.ctas * int(REDUCE_WORDS),  # for the grid reduce
             "partials": rows * dims.heads * self.most_splits * self.partial_words,  # split-KV results, to be merged
         }
-        offsets = accumulate((round_up(size, BUFFER_ALIGNMENT_WORDS) for size in sizes.values()), initial=0)
+        alignment = BUFFER_ALIGNMENT_WORDS if rows == 1 else PAGE_WORDS
+        offsets = accumulate((round_up(size, alignment) for size in sizes.values()), initial=0)
         return SimpleNamespace(**dict(zip([*sizes, "end"], offsets, strict=True)))
 
     def _cheapest_fold(self, matrices: list[Matrix]) -> int:
@@ -251,9 +253,11 @@ class Plan:
 
 @triton.constexpr_function
 def input_words(width: int, batch_rows: int) -> int:
-    """Return the words that one batch row's inputs to a matrix take. A batch packs two values in each."""
-    words = width if batch_rows == 1 else (width + 1) // 2
-    return words + -words % BUFFER_ALIGNMENT_WORDS
+    """Return the words that one batch row's inputs to a matrix take.
+
+    A batch packs two values in each, and starts each row on a page, so that a thread's polls need only one route.
+    """
+    return width if batch_rows == 1 else (width + 2 * PAGE_WORDS - 1) // (2 * PAGE_WORDS) * PAGE_WORDS
 
 
 @triton.jit

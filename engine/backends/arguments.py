@@ -14,7 +14,7 @@ from kogtune.engine.reference.rank import RankModel
 from kogtune.engine.sampling.sampler import Sampler
 from kogtune.kernels.common.arguments import Batch, Cache, Model, Rows
 from kogtune.kernels.dimensions import round_up
-from kogtune.kernels.paging import pages_for
+from kogtune.kernels.paging import PAGE_SIZE, pages_for
 
 _ALIGNMENT_WORDS = 4  # kernels are compiled for pointers to 16-byte boundaries
 
@@ -56,7 +56,7 @@ class RankArguments:
         cache, self.device = rank.cache, rank.cache.keys.device
         self.model = Model(*map(self._place_all, _model(rank)))
         cos, sin, places = map(self._place, (cache.cos, cache.sin, torch.tensor(cache.layout.places).int()))
-        self.cache = Cache(cache.keys, cache.values, cos, sin, cache.keys.shape[2], places)
+        self.cache = Cache(cache.keys, cache.values, cos, sin, cache.keys.shape[2] // PAGE_SIZE, places)
         self._step_logits = self.empty_logits(1)  # the sampling filters read the logits from here
         self._ends: tuple[list[frozenset[int]], Tensor] | None = None
 

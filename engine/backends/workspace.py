@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from kogtune.engine.backends.launcher import Launcher
-from kogtune.kernels.common.sync.routes import PAGE_WORDS, RouteShape
+from kogtune.kernels.common.sync.routes import RouteShape
+from kogtune.kernels.plan import PAGE_WORDS
 from kogtune.probes.gpu.locality import aligned
 from kogtune.probes.results import Skipped
 

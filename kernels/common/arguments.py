@@ -20,11 +20,11 @@ class Model(NamedTuple):
 class Cache(NamedTuple):
     """A rank's KV pool, and the RoPE tables. See kernels/paging.py."""
 
-    k: Any  # [layers per table, the rank's KV heads, slots, head_dim]
+    k: Any  # [layers per table, the rank's KV heads, pages * PAGE_SIZE, head_dim]
     v: Any
     cos: Any  # [positions, head_dim / 2]
     sin: Any
-    slots: Any
+    pages: Any
     places: Any  # [layers, 2]: `CacheLayout.places`
 
 
@@ -89,7 +89,7 @@ def signature(dtype: str, sharding: ShardingPlan, batch_rows: int) -> dict[str, 
             windows="*i32",
             norm_eps="fp32",
         ),
-        "cache": Cache(k=stored, v=stored, cos="*fp32", sin="*fp32", slots="i32", places="*i32"),
+        "cache": Cache(k=stored, v=stored, cos="*fp32", sin="*fp32", pages="i32", places="*i32"),
         "batch": Batch(
             rows=Rows(*((kind,) * batch_rows for kind in row)),
             live="i32",

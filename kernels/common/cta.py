@@ -68,14 +68,17 @@ class Exchange(Protocol):
     def end_phase(self) -> None:
         """Mark the end of a phase. Every CTA must call this between publishing and reading."""
 
-    def start_read(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
-        """Issue the loads and return what they saw. Words outside `mask` read as zeros that have already arrived."""
+    def start_read(self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
+        """Issue the loads from addresses that `routes.to_poll` gave, and return what they saw.
 
-    def finish_read(self, offsets: tl.tensor, seen: tl.tensor, tag: tl.tensor, tag_mask: tl.constexpr) -> tl.tensor:
+        Words outside `mask` read as zeros that have already arrived.
+        """
+
+    def finish_read(self, addresses: tl.tensor, seen: tl.tensor, tag: tl.tensor, tag_mask: tl.constexpr) -> tl.tensor:
         """Return the words once all have `tag`. After an abort this soon returns, with whatever was there."""
 
     def receive(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
-        """Call `start_read` and then `finish_read`."""
+        """Call `start_read` and then `finish_read`, for words with a whole tag."""
 
     def receive_from_peers(
         self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor, outside: tl.constexpr
@@ -110,8 +113,8 @@ class Layouts(Protocol):
     def batch_columns(self, width: tl.constexpr, run: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
         """Return the `[batch rows, 1]` and `[1, width]` indices of a GEMM's inputs. A thread holds runs of `run`."""
 
-    def as_inputs(self, values: tl.tensor) -> tl.tensor:
-        """Return the same values in the layout that `batch_columns` gives for runs of eight."""
+    def as_inputs(self, words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+        """View `batch_columns` of words, in runs of four, as twice as many 16-bit values in runs of eight."""
 
     def results(self, rows: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
         """Return the `[rows, 1]` and `[1, RESULT_COLUMNS]` indices of a tile group's results."""

@@ -58,13 +58,13 @@ class _TimedExchange:
             self.untimed.end_phase()
 
     @triton.jit
-    def start_read(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
-        return self.untimed.start_read(offsets, tag, mask)
+    def start_read(self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
+        return self.untimed.start_read(addresses, tag, mask)
 
     @triton.jit
-    def finish_read(self, offsets: tl.tensor, seen: tl.tensor, tag: tl.tensor, tag_mask: tl.constexpr) -> tl.tensor:
+    def finish_read(self, addresses: tl.tensor, seen: tl.tensor, tag: tl.tensor, tag_mask: tl.constexpr) -> tl.tensor:
         since = self.stopwatch.now()
-        words = self.untimed.finish_read(offsets, seen, tag, tag_mask)
+        words = self.untimed.finish_read(addresses, seen, tag, tag_mask)
         self._waited(since)
         return words
 

@@ -34,19 +34,19 @@ class HopperExchange:
             gl.thread_barrier()  # ...and acquires for the whole CTA
 
     @gluon.jit
-    def start_read(self, offsets: gl.tensor, tag: gl.tensor, mask: gl.tensor) -> gl.tensor:
-        return ptx.load_words(self.routes.to_poll(offsets), mask, tag)
+    def start_read(self, addresses: gl.tensor, tag: gl.tensor, mask: gl.tensor) -> gl.tensor:
+        return ptx.load_words(addresses, mask, tag)
 
     @gluon.jit
-    def finish_read(self, offsets: gl.tensor, seen: gl.tensor, tag: gl.tensor, tag_mask: gl.constexpr) -> gl.tensor:
+    def finish_read(self, addresses: gl.tensor, seen: gl.tensor, tag: gl.tensor, tag_mask: gl.constexpr) -> gl.tensor:
         if self.config.protocol == "tagged":
-            addresses = self.routes.to_poll(offsets)
             seen = ptx.await_tag(addresses, seen, tag, self.abort, self.timeout_ms, self.config.backoff_ns, tag_mask)
         return seen
 
     @gluon.jit
     def receive(self, offsets: gl.tensor, tag: gl.tensor, mask: gl.tensor) -> gl.tensor:
-        return self.finish_read(offsets, self.start_read(offsets, tag, mask), tag, TAG_MASK)
+        addresses = self.routes.to_poll(offsets)
+        return self.finish_read(addresses, self.start_read(addresses, tag, mask), tag, TAG_MASK)
 
     @gluon.jit
     def receive_from_peers(

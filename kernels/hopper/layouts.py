@@ -69,8 +69,9 @@ class HopperLayouts:
         return row[:, None], gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
 
     @gluon.jit
-    def as_inputs(self, values: gl.tensor) -> gl.tensor:
-        return gl.convert_layout(values, operand_layout(8, gl.num_warps()), assert_trivial=True)
+    def as_inputs(self, words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+        twice = gl.join(words, words).reshape(words.shape[0], 2 * words.shape[1])
+        return ptx.as_halves(gl.convert_layout(twice, operand_layout(8, gl.num_warps()), assert_trivial=True), dtype)
 
     @gluon.jit
     def results(self, rows: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:

@@ -147,6 +147,12 @@ def fence() -> None:
 
 
 @gluon.jit
+def as_halves(twice: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Replace each pair of equal words with the word's two halves. Shifts would take the register apart for nothing."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [twice], dtype.value, True, 2)
+
+
+@gluon.jit
 def swap_threads(values: gl.tensor, distance: gl.constexpr) -> gl.tensor:
     """Swap fp32 values between the threads of a warp whose indices differ in the one bit of `distance`."""
     shuffle: gl.constexpr = "shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;"

@@ -34,6 +34,8 @@ class RingShape(Constants):
     segment: int  # a TMA box is at most 256 long on any side, so a row is described as a run of segments
     in_flight: int  # the most copies in flight
     catch_up: int  # the same limit while the consumers are short of tiles
+    # Who orders a stage's reads before the TMA's next write. The consumers' fence also waits for their loads in flight.
+    producer_fences: bool = False
 
     @property
     def copies(self) -> int:
@@ -88,6 +90,8 @@ class Ring:
         stage, parity = self._locate(cursor)
         # A new barrier counts its previous phase as complete, so no wait blocks on the first lap.
         mbarrier.wait(self.freed.index(stage), parity ^ 1)
+        if shape.producer_fences:
+            fence_async_shared()
         consumer = self.consumer_cursor()
         lead = gl.where(cursor >= consumer, cursor, cursor + 2 * shape.stages) - consumer
         in_flight = gl.where(lead <= shape.short_lead, shape.catch_up, shape.in_flight)
@@ -130,7 +134,8 @@ class Ring:
         """
         self.progress.store(_one_word(self._advance(cursor)))
         stage, _ = self._locate(cursor)
-        fence_async_shared()  # a barrier alone doesn't order these threads' reads before the TMA's next write
+        if not self.shape.producer_fences:
+            fence_async_shared()  # a barrier alone doesn't order these threads' reads before the TMA's next write
         gl.thread_barrier()  # one thread arrives, once every warp has read the tile
         mbarrier.arrive(self.freed.index(stage))
         return self._advance(cursor)

@@ -1,7 +1,8 @@
 """Streams keys and values through the ring, between the weights, and multiplies them on the tensor cores.
 
-A tile is copied a page at a time. A page that lies wholly outside the share is never read: the TMA is sent out of
-bounds, and gives zeros. The rest of a page may hold anything, even a NaN, so its scores and values are masked.
+A tile is copied as boxes, each from one page. Past the share's end a page may hold anything, and even a weight of 0
+would spread a NaN. So a box that overhangs the end is shifted back until it ends there, and the TMA gives zeros for
+whatever then lies before its page. A box that is wholly outside the share is all zeros, and reads no memory.
 """
 
 from typing import Any
@@ -12,23 +13,27 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from kogtune.kernels.common.attention.pages import PageTables
-from kogtune.kernels.common.attention.shares import Share, first_share, is_by_group, share_at, split_count
+from kogtune.kernels.common.attention.pages import PAGE_SIZE, PageTables
+from kogtune.kernels.common.attention.shares import Deal, Share, split_count
 from kogtune.kernels.common.attention.softmax import NO_SCORE, WORD_RUN, Softmax
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.parameters import WEIGHT_BYTES
 from kogtune.kernels.compiler import descriptor_type, record
 from kogtune.kernels.hopper.ring import Ring, RingShape
-from kogtune.kernels.paging import PAGE_SIZE
 from kogtune.kernels.plan import SWIZZLE_COLUMNS, Plan
 
 _COPY_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=2 * SWIZZLE_COLUMNS, element_bitwidth=16, rank=3)
 _TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=2 * SWIZZLE_COLUMNS, element_bitwidth=16, rank=2))
 
 
+@gluon.constexpr_function
+def _box_keys(tile_keys: int, copy_bytes: int) -> int:
+    return min(int(PAGE_SIZE), tile_keys, copy_bytes // WEIGHT_BYTES // SWIZZLE_COLUMNS)
+
+
 def box(plan: Plan, ring: RingShape) -> list[int]:
     """Return the shape of one TMA box. A swizzled tile holds its keys' first 64 columns, then their next 64."""
-    return [1, min(PAGE_SIZE, plan.tile_keys, ring.copy_bytes // WEIGHT_BYTES // SWIZZLE_COLUMNS), SWIZZLE_COLUMNS]
+    return [1, _box_keys(plan.tile_keys, ring.copy_bytes), SWIZZLE_COLUMNS]
 
 
 def descriptor_type_for(plan: Plan, ring: RingShape, dtype: str) -> str:
@@ -36,8 +41,9 @@ def descriptor_type_for(plan: Plan, ring: RingShape, dtype: str) -> str:
 
 
 def describe(plan: Plan, ring: RingShape, entries: Any) -> TensorDescriptor:
-    """Return a TMA descriptor that views the pool's keys or values as `[slabs, slots, head_dim]`."""
-    return TensorDescriptor.from_tensor(entries.flatten(0, 1), box(plan, ring), _COPY_LAYOUT)
+    """Return a TMA descriptor that views the pool's keys or values as `[pages, PAGE_SIZE, head_dim]`."""
+    pages = entries.view(-1, int(PAGE_SIZE), entries.shape[-1])
+    return TensorDescriptor.from_tensor(pages, box(plan, ring), _COPY_LAYOUT)
 
 
 @record
@@ -54,15 +60,15 @@ class CacheStream:
         """Copy this CTA's shares of one layer into the ring, in the order of `attend_by_group`."""
         plan: gl.constexpr = self.tables.index.plan
         if plan.attends_by_group:
-            rows, dealt = gl.arange(0, plan.batch_rows, positions.type.layout), 0
-            for row in range(plan.batch_rows):
+            rows = gl.arange(0, plan.batch_rows, positions.type.layout)
+            splits = split_count(self.config, positions, plan.group_splits)
+            if plan.batch_rows == 1:
+                splits = gl.where(positions >= self.config.stream_positions, splits, 0)
+            deal = Deal(gl.sum(splits.to(gl.int64) << 8 * rows, 0), self.tables)
+            for task in range(deal.first(), deal.count(), plan.ctas):
+                row = deal.row(task)
                 position = gl.max(gl.where(rows == row, positions, -1), 0)
-                if is_by_group(plan, self.config, position):
-                    splits = split_count(self.config, position, plan.group_splits)
-                    for task in range(first_share(self.tables, dealt), plan.dims.kv_heads * splits, plan.ctas):
-                        share = share_at(self.tables, layer, row, position, splits, task)
-                        cursor = self._stream_share(ring, cursor, share)
-                    dealt += plan.dims.kv_heads * splits
+                cursor = self._stream_share(ring, cursor, deal.share(task, layer, row, position))
         return cursor
 
     @gluon.jit
@@ -70,15 +76,22 @@ class CacheStream:
         plan: gl.constexpr = self.tables.index.plan
         keys: gl.constexpr = self.keys.block_shape[1]
         width: gl.constexpr = self.keys.block_shape[2]
-        for tile in range(share.tiles):
+        for tile in range(share.start, share.end, share.stride):
             origins = ()
             for column in gl.static_range(0, gl.constexpr(plan.key_width), width):
                 for key in gl.static_range(0, gl.constexpr(plan.tile_keys), keys):
-                    start = share.start(tile) + key
+                    start = tile + key
                     wanted = (start + keys > share.cached.oldest) & (start < share.end)
-                    origins += ((share.cached.slab, gl.where(wanted, share.cached.slots(start), -keys), column),)  # type: ignore[assignment]
+                    first = gl.where(wanted, start % PAGE_SIZE - _overhang(share, start, keys), -keys)
+                    origins += ((share.cached.page(start), first, column),)  # type: ignore[assignment]
             cursor = ring.fill_from(ring.fill_from(cursor, self.keys, origins), self.values, origins)
         return cursor
+
+
+@gluon.jit
+def _overhang(share: Share, start: gl.tensor, keys: gl.constexpr) -> gl.tensor:
+    """Return how far the box from position `start` would reach past the share's end."""
+    return gl.maximum(start + keys - share.end, 0)
 
 
 @gluon.jit
@@ -91,30 +104,29 @@ def attend(ring: Ring, cta: CTA, share: Share, queries: gl.tensor) -> Softmax:
     keys: gl.constexpr = cta.plan.tile_keys
     heads: gl.constexpr = queries.shape[0]
     width: gl.constexpr = queries.shape[2]
+    box_keys: gl.constexpr = _box_keys(keys, gl.constexpr(ring.shape.copy_bytes))
     dtype: gl.constexpr = ring.memory.dtype
     layout: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1], [16, 8])
     left: gl.constexpr = gl.DotOperandLayout(0, layout, k_width=2)
     right: gl.constexpr = gl.DotOperandLayout(1, layout, k_width=2)
     queries = gl.convert_layout(queries.to(dtype).reshape(heads, width).permute(1, 0), right)
     key = gl.arange(0, keys, gl.SliceLayout(1, layout))[:, None]
-    value = gl.arange(0, keys, gl.SliceLayout(0, left))[None, :]
     top = gl.full([1, heads], NO_SCORE, gl.float32, layout)
     totals = gl.zeros([keys, heads], gl.float32, layout)  # summed across warps only at the end
     weighted = gl.zeros([width, heads], gl.float32, layout)
     cursor = ring.consumer_cursor()
-    for tile in range(share.tiles):
-        start = share.start(tile)
+    for tile in range(share.start, share.end, share.stride):
         entries = ring.await_tile(cursor, keys, width, _TILE_LAYOUT, cta.stopwatch).load(left)
         scores = mma_v2(entries, queries, gl.zeros_like(totals)) * cta.plan.dims.head_dim**-0.5
         cursor = ring.release(cursor)
-        scores = gl.where(share.covers(start + key), scores, float("-inf"))
+        start = tile + key // box_keys * box_keys
+        position = tile + key - _overhang(share, start, box_keys)
+        scores = gl.where(position >= gl.maximum(start, share.cached.oldest), scores, float("-inf"))
         before, top = top, gl.maximum(top, gl.max(scores, 0, keep_dims=True))
         weights, rescale = gl.exp(scores - top).to(dtype), gl.exp(before - top)
         totals = totals * rescale + weights.to(gl.float32)
         weights = gl.convert_layout(weights, right)
         values = ring.await_tile(cursor, keys, width, _TILE_LAYOUT, cta.stopwatch).permute([1, 0]).load(left)
-        if (start < share.cached.oldest) | (start + keys > share.end):
-            values = gl.where(share.covers(start + value), values, gl.zeros_like(values))
         weighted = mma_v2(values, weights, weighted * rescale)
         cursor = ring.release(cursor)
     total = gl.sum(totals, 0, keep_dims=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from kogtune.kernels.common.parameters import COMMON_CHOICES, WEIGHT_BYTES, most_even_cta_count, out_of_range
 from kogtune.kernels.dimensions import Dimensions, power_of_two_above
-from kogtune.kernels.plan import MMA_COLUMNS, MMA_ROWS
+from kogtune.kernels.plan import MMA_COLUMNS, MMA_ROWS, PAGE_WORDS
 
 _OTHER_REGISTERS = 56  # indices, addresses and results; with fewer the kernel spills heavily
 
@@ -68,8 +68,8 @@ class PortableConfig:
         threads = self.warps * card.warp_size
         if threads > self.tile_width or self.warps > self.tile_rows:
             return "a tile must have a row for each warp, and a column for each thread"
-        if batched and self.tile_rows < MMA_ROWS:
-            return f"a batch needs tiles of at least {MMA_ROWS} rows"
+        if batched and (self.tile_rows < MMA_ROWS or self.tile_width > 2 * PAGE_WORDS):
+            return f"a batch needs tiles of at least {MMA_ROWS} rows and at most {2 * PAGE_WORDS} columns"
         needed, available = self._registers(card, batched), min(card.registers // threads, card.thread_registers)
         if needed > available:
             return f"a thread would need about {needed} registers, and has {available}"

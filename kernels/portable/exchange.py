@@ -46,16 +46,16 @@ class PortableExchange:
                     tries, deadline, waiting = self.retry(tries, deadline)
 
     @triton.jit
-    def start_read(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    def start_read(self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
         if self.config.protocol == "tagged":
-            return vendor.poll(self.machine, self.routes.to_poll(offsets), mask, tag)
+            return vendor.poll(self.machine, addresses, mask, tag)
         else:  # the barrier has ordered this load; outside a loop, Triton would repeat a poll in every warp
-            return tl.load(self.routes.to_poll(offsets), mask, tag, cache_modifier=".cg")
+            return tl.load(addresses, mask, tag, cache_modifier=".cg")
 
     @triton.jit
-    def finish_read(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor, tag_mask: tl.constexpr) -> tl.tensor:
+    def finish_read(self, addresses: tl.tensor, words: tl.tensor, tag: tl.tensor, tag_mask: tl.constexpr) -> tl.tensor:
         if self.config.protocol == "tagged":
-            words = self._await_tag(self.routes.to_poll(offsets), words, tag, tag_mask, False)
+            words = self._await_tag(addresses, words, tag, tag_mask, False)
         return words
 
     @triton.jit
@@ -63,11 +63,12 @@ class PortableExchange:
         """Read a `grid`. A small one is read several times over, so that every thread has words to poll."""
         repeats: tl.constexpr = self.threads // offsets.numel
         if repeats > 1:
-            offsets = offsets[:, :, None, :] + tl.zeros([1, 1, repeats, 1], tl.int32)
-            words = self.start_read(offsets, tag, mask[:, :, None, :])
-            return tl.max(self.finish_read(offsets, words, tag, TAG_MASK), 2)
+            addresses = self.routes.to_poll(offsets[:, :, None, :] + tl.zeros([1, 1, repeats, 1], tl.int32))
+            words = self.start_read(addresses, tag, mask[:, :, None, :])
+            return tl.max(self.finish_read(addresses, words, tag, TAG_MASK), 2)
         else:
-            return self.finish_read(offsets, self.start_read(offsets, tag, mask), tag, TAG_MASK)
+            addresses = self.routes.to_poll(offsets)
+            return self.finish_read(addresses, self.start_read(addresses, tag, mask), tag, TAG_MASK)
 
     @triton.jit
     def receive_from_peers(

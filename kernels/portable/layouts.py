@@ -31,8 +31,9 @@ class PortableLayouts:
         return tl.arange(0, _BATCH_ROWS)[:, None], tl.arange(0, width)[None, :]
 
     @triton.jit
-    def as_inputs(self, values: tl.tensor) -> tl.tensor:
-        return values
+    def as_inputs(self, words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+        halves = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16))
+        return halves.reshape(words.shape[0], 2 * words.shape[1]).to(dtype, bitcast=True)
 
     @triton.jit
     def results(self, rows: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:

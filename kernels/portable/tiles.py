@@ -103,8 +103,8 @@ class RegisterTiles:
         key, dim = tl.arange(0, cta.plan.tile_keys), tl.arange(0, width)[None, :]
         top, total = tl.full([heads, 1], NO_SCORE, tl.float32), tl.zeros([heads, 1], tl.float32)
         weighted = tl.zeros([heads, width], tl.float32)
-        for tile in range(share.tiles):
-            positions = share.start(tile) + key
+        for start in range(share.start, share.end, share.stride):
+            positions = start + key
             keys, values = share.cached.load(cta, positions[:, None], share.covers(positions[:, None]), dim)
             scores = tl.dot(queries, keys.trans(1, 0)) * cta.plan.dims.head_dim**-0.5
             scores = tl.where(share.covers(positions[None, :]), scores, float("-inf"))

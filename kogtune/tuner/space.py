@@ -13,9 +13,9 @@ from kogtune.engine.backends.torch_backend import TorchBackend
 from kogtune.engine.backends.torch_config import thread_limit
 from kogtune.engine.parallel.placement import Placement
 from kogtune.kernels.common.parameters import WEIGHT_BYTES, allows_two_shot, cta_count_choices
-from kogtune.kernels.common.sync.routes import PAGE_WORDS
 from kogtune.kernels.dimensions import power_of_two_above
 from kogtune.kernels.hopper import config as hopper
+from kogtune.kernels.plan import PAGE_WORDS
 from kogtune.kernels.portable import config as portable
 from kogtune.probes.cpu import thread_counts
 from kogtune.probes.results import Bandwidth, Latency, Locality, Measurements

@@ -12,9 +12,10 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels import vendor
-from kogtune.kernels.common.sync.routes import PAGE_WORDS, RouteShape, find_routes
+from kogtune.kernels.common.sync.routes import RouteShape, find_routes
 from kogtune.kernels.common.sync.words import TAG_BITS, TAG_MASK, next_tag
 from kogtune.kernels.compiler import Constants
+from kogtune.kernels.plan import PAGE_WORDS
 from kogtune.kernels.portable.exchange import PortableExchange
 from kogtune.probes.chiplets import Chiplets
 from kogtune.probes.gpu.harness import LINE_WORDS, TIMEOUT_MS, Gpu, Kernel
@@ -142,8 +143,9 @@ def _exchange_rounds(
             else:
                 if build.protocol != "tagged":
                     _arrive_and_wait(exchange, cta, participants, turn + 1)
-                seen = exchange.start_read(buffer + everyone, tag, everyone >= 0)
-                seen = exchange.finish_read(buffer + everyone, seen, tag, TAG_MASK)
+                addresses = exchange.routes.to_poll(buffer + everyone)
+                seen = exchange.start_read(addresses, tag, everyone >= 0)
+                seen = exchange.finish_read(addresses, seen, tag, TAG_MASK)
             wrong |= tl.max((seen >> TAG_BITS != turn).to(tl.int32))
             tag = next_tag(tag)
         tl.atomic_max(control, wrong)

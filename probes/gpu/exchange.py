@@ -108,8 +108,9 @@ def _run_rounds(exchange: "Exchange", layouts: "Layouts", rounds: tl.tensor, bui
         buffer = _HEADER_WORDS + turn % 2 * _WORDS
         exchange.publish(buffer + mine, seen & ~TAG_MASK, tag, index < share)
         exchange.end_phase()
-        words = exchange.start_read(buffer + everyone, tag, everyone >= 0)
-        seen = tl.max(exchange.finish_read(buffer + everyone, words, tag, TAG_MASK), 0)
+        addresses = exchange.routes.to_poll(buffer + everyone)
+        words = exchange.start_read(addresses, tag, everyone >= 0)
+        seen = tl.max(exchange.finish_read(addresses, words, tag, TAG_MASK), 0)
         tag = next_tag(tag)
 
 

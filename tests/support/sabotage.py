@@ -41,7 +41,7 @@ def one_slow_cta():
 
 
 def one_slow_cta_and_no_wait():
-    PortableExchange.finish_read = lambda self, offsets, words, tag, tag_mask: words
+    PortableExchange.finish_read = lambda self, addresses, words, tag, tag_mask: words
     PortableExchange.end_phase = lambda self: None
     return one_slow_cta()
 

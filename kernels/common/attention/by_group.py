@@ -9,7 +9,7 @@ import triton.language as tl
 
 from kogtune.kernels.common.attention.pages import page_tables
 from kogtune.kernels.common.attention.rope import receive_heads
-from kogtune.kernels.common.attention.shares import RECENT, Share, first_share, share_at, split_count
+from kogtune.kernels.common.attention.shares import RECENT, Deal, Share, split_count
 from kogtune.kernels.common.attention.softmax import NO_SCORE, WORD_RUN, Softmax, publish_heads, publish_split
 from kogtune.kernels.common.cta import CTA, of_row
 
@@ -17,13 +17,13 @@ from kogtune.kernels.common.cta import CTA, of_row
 @triton.jit
 def attend_by_group(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
     plan: tl.constexpr = cta.plan
-    tables, dealt = page_tables(cta), 0
-    for row in tl.range(plan.batch_rows, disable_licm=True):
-        position = cta.position(row)
-        splits = split_count(cta.config, position, plan.group_splits)
-        for task in tl.range(first_share(tables, dealt), plan.dims.kv_heads * splits, plan.ctas, disable_licm=True):
-            _attend_share(cta, layer, share_at(tables, layer, row, position, splits, task), tag)
-        dealt += plan.dims.kv_heads * splits
+    splits = tl.cast(0, tl.int64)
+    for row in tl.static_range(tl.constexpr(plan.batch_rows)):
+        splits |= split_count(cta.config, cta.position(row), plan.group_splits).to(tl.int64) << 8 * row
+    deal = Deal(splits, page_tables(cta))
+    for task in tl.range(deal.first(), deal.count(), plan.ctas, disable_licm=True):
+        owner = deal.row(task)
+        _attend_share(cta, layer, deal.share(task, layer, owner, cta.position(owner)), tag)
 
 
 @triton.jit
@@ -31,26 +31,32 @@ def _attend_share(cta: CTA, layer: tl.tensor, share: Share, tag: tl.tensor) -> N
     dims: tl.constexpr = cta.plan.dims
     member, age, dim = _grid(cta, RECENT)
     cached, is_last = share.cached, share.split == share.splits - 1
-    recent = is_last & (cached.position - age >= cached.oldest) & (member < dims.group)
-    behind = tl.where(is_last, of_row(cta.batch.rows.behind, share.row), 0)
-
+    positions = cached.position - 1 - age
+    recent = is_last & (positions >= cached.oldest) & (member < dims.group)
     # These loads are in flight while the CTA waits for its queries.
-    keys, values = cached.load(cta, cached.position - age, recent & (age > behind), dim)
-    entry = cached.offsets(cta, cached.position) + member * 0 + dim
+    keys, values = cached.load(cta, positions, recent, dim)
+
+    # The sequence's earlier rows of this step may not be in the cache yet, so the last split writes them too. One loop
+    # handles them and its own row, which makes sure that every CTA writes the same bits.
+    behind = tl.where(is_last & (cta.plan.batch_rows > 1), of_row(cta.batch.rows.behind, share.row), 0)
     zeros = (member * dim * 0).to(tl.float32)
-    queries = zeros
-    # The sequence's earlier rows of this step aren't in the cache yet. The loop ends with the share's own row.
-    for back in range(behind, -1, -1):
+    queries, key, value = zeros, zeros.to(keys.dtype), zeros.to(keys.dtype)
+    for back in tl.range(behind, -1, -1, disable_licm=True):
+        entry = cached.offsets(cta, cached.position - back) + dim
         queries, key, value = _receive(cta, layer, share, back, is_last, tag)
-        keys, values = tl.where(age == back, key, keys), tl.where(age == back, value, values)
-        appends = is_last & (back == 0) & (member == 0) & (dim < dims.head_dim)
-        tl.store(cta.cache.k + entry, key, mask=appends)
-        tl.store(cta.cache.v + entry, value, mask=appends)
+        appends = is_last & (cached.position - back >= cached.oldest) & (member == 0) & (dim < dims.head_dim)
+        tl.store(cta.cache.k + entry + member * 0, key, mask=appends)
+        tl.store(cta.cache.v + entry + member * 0, value, mask=appends)
+    if behind > 0:
+        tl.debug_barrier()
+        keys, values = cached.load(cta, positions, recent, dim)
 
     nothing = (member * 0).to(tl.float32)
     softmax = Softmax(nothing + NO_SCORE, nothing, zeros)
     if is_last:
-        softmax = softmax.absorb(queries * dims.head_dim**-0.5, keys, tl.where(recent, values, 0.0), recent)
+        scaled = queries * dims.head_dim**-0.5
+        own = Softmax(tl.sum(scaled * key.to(tl.float32), 2, keep_dims=True), nothing + 1, value.to(tl.float32))
+        softmax = own.absorb(scaled, keys, values, recent)
     softmax = softmax.merge(cta.tiles.attend(cta, share, queries))
     head, real = share.kv_head * dims.group + member, member < dims.group
     if share.splits == 1:

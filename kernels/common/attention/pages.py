@@ -16,23 +16,23 @@ class CachedHead:
     """One KV head of one batch row's sequence, in one layer."""
 
     table: tl.tensor  # the address of its page table
-    slab: tl.tensor  # its index in the pool, seen as `[layers per table x KV heads, slots, head_dim]`
+    first_page: tl.tensor  # where its page 0 is, with the pool seen as `[pages of every layer and head, ...]`
     oldest: tl.tensor  # the first position in the layer's sliding window
     position: tl.tensor  # the row's own
     machine: tl.constexpr
 
     @triton.jit
-    def slots(self, positions: tl.tensor) -> tl.tensor:
-        """Return where these positions lie in the slab. Any that are out of range get some slot of the pool."""
-        positions = tl.minimum(positions.to(tl.uint32), self.position.to(tl.uint32))
+    def page(self, positions: tl.tensor) -> tl.tensor:
+        """Return the page of the pool that holds each position. One that is out of range gets the newest page."""
         machine: tl.constexpr = self.machine
-        pages = vendor.read_constant(machine, self.table + positions // PAGE_SIZE)
-        return pages * PAGE_SIZE + (positions % PAGE_SIZE).to(tl.int32)
+        entry = tl.minimum(positions.to(tl.uint32), self.position.to(tl.uint32)) // PAGE_SIZE
+        return self.first_page + vendor.read_constant(machine, self.table + entry)
 
     @triton.jit
     def offsets(self, cta: CTA, positions: tl.tensor) -> tl.tensor:
         """Return the offsets of these positions' entries from the start of the pool."""
-        return (self.slab.to(tl.int64) * cta.cache.slots + self.slots(positions)) * cta.plan.dims.head_dim
+        slots = self.page(positions).to(tl.uint32) * PAGE_SIZE + positions.to(tl.uint32) % PAGE_SIZE
+        return slots.to(tl.int64) * cta.plan.dims.head_dim
 
     @triton.jit
     def load(self, cta: CTA, positions: tl.tensor, real: tl.tensor, dim: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
@@ -48,6 +48,7 @@ class PageTables:
 
     tables: tl.tensor
     length: tl.tensor
+    pool_pages: tl.tensor
     places: tl.tensor
     windows: tl.tensor
     index: CTAIndex
@@ -64,12 +65,12 @@ class PageTables:
         if plan.dims.windowed:
             window = vendor.read_constant(machine, self.windows + layer)
             oldest = tl.where(window > 0, tl.maximum(position + 1 - window, 0), 0)
-        slab = self.index.stack_index(place) * plan.dims.kv_heads + kv_head
-        return CachedHead(self.tables + table * self.length, slab, oldest, position, machine)
+        first_page = (self.index.stack_index(place) * plan.dims.kv_heads + kv_head) * self.pool_pages
+        return CachedHead(self.tables + table * self.length, first_page, oldest, position, machine)
 
 
 @triton.jit
 def page_tables(cta: CTA) -> PageTables:
     machine: tl.constexpr = cta.exchange.routes.shape.machine
-    batch = cta.batch
-    return PageTables(batch.page_tables, batch.table_length, cta.cache.places, cta.model.windows, cta.index, machine)
+    batch, cache, windows = cta.batch, cta.cache, cta.model.windows
+    return PageTables(batch.page_tables, batch.table_length, cache.pages, cache.places, windows, cta.index, machine)

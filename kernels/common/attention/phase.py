@@ -9,7 +9,7 @@ import triton.language as tl
 
 from kogtune.kernels.common.attention.by_group import attend_by_group
 from kogtune.kernels.common.attention.by_head import attend_by_head
-from kogtune.kernels.common.attention.shares import first_task, is_by_group, split_count
+from kogtune.kernels.common.attention.shares import split_count
 from kogtune.kernels.common.attention.softmax import merge_splits
 from kogtune.kernels.common.cta import CTA
 
@@ -20,7 +20,7 @@ def attend(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
     most_splits = plan.group_splits
     if plan.batch_rows > 1:
         attend_by_group(cta, layer, tag)
-    elif plan.attends_by_group and is_by_group(plan, cta.config, cta.position(0)):
+    elif plan.attends_by_group and cta.position(0) >= cta.config.stream_positions:
         attend_by_group(cta, layer, tag)
     else:
         attend_by_head(cta, layer, tag)
@@ -32,14 +32,12 @@ def attend(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
 
 @triton.jit
 def _merge(cta: CTA, most_splits: tl.tensor, tag: tl.tensor) -> None:
-    """Merge the rows that have several splits. Their heads go to the CTAs round-robin."""
+    """Merge the rows that have several splits. The heads of all rows go to the CTAs round-robin."""
     plan: tl.constexpr = cta.plan
-    dealt = 0
-    for row in range(plan.batch_rows):
-        splits = split_count(cta.config, cta.position(row), most_splits)
+    heads: tl.constexpr = plan.dims.heads
+    for task in tl.range(cta.index.in_lane, plan.batch_rows * heads, plan.ctas, disable_licm=True):
+        splits = split_count(cta.config, cta.position(task // heads), most_splits)
         if splits > 1:
-            for head in range(first_task(plan, cta.index.in_lane, dealt), plan.dims.heads, plan.ctas):
-                merge_splits(cta, row, head, splits, tag)
-            dealt += plan.dims.heads
-    if dealt > 0:
+            merge_splits(cta, task // heads, task % heads, splits, tag)
+    if plan.batch_rows > 1 or split_count(cta.config, cta.position(0), most_splits) > 1:
         cta.exchange.end_phase()

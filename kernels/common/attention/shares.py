@@ -12,9 +12,10 @@ from kogtune.kernels import paging
 from kogtune.kernels.common.attention.pages import CachedHead, PageTables
 from kogtune.kernels.compiler import record
 
-# The newest positions are left out of the tiles. Other rows of this step may be producing them, and a position must be
-# computed in the same way whether they are or not.
+# A row's own position and this many before it are left out of the tiles. Other rows of the step may be producing
+# them, and a position must be computed in the same way whether they are or not.
 RECENT = tl.constexpr(paging.MAX_BATCH)
+_EVERY_BYTE = tl.constexpr(0x0101010101010101)  # multiplying by this gives the running totals of the bytes
 
 
 @record
@@ -26,15 +27,10 @@ class Share:
     split: tl.tensor
     splits: tl.tensor
     cached: CachedHead
-    end: tl.tensor  # tiles cover the positions from `cached.oldest` up to this one
-    first_tile: tl.tensor
-    tiles: tl.tensor
-    tile_keys: tl.constexpr
-
-    @triton.jit
-    def start(self, tile: tl.tensor) -> tl.tensor:
-        """Return the first position of one of the share's tiles."""
-        return (self.first_tile + tile * self.splits) * self.tile_keys
+    # Its tiles begin at the positions in `range(start, end, stride)`, and cover those from `cached.oldest` up to `end`.
+    start: tl.tensor
+    end: tl.tensor
+    stride: tl.tensor
 
     @triton.jit
     def covers(self, positions: tl.tensor) -> tl.tensor:
@@ -42,42 +38,48 @@ class Share:
 
 
 @triton.jit
-def is_by_group(plan: tl.constexpr, config: tl.constexpr, position: tl.tensor) -> tl.tensor:
-    """Return whether a kernel that has attention by group uses it at this position."""
-    if plan.batch_rows > 1:
-        return position >= 0
-    else:
-        return position >= config.stream_positions
-
-
-@triton.jit
 def split_count(config: tl.constexpr, position: tl.tensor, most: tl.tensor) -> tl.tensor:
     """Return a context's number of splits, or 0 for an idle row. It ignores the window, so that it never falls."""
-    return tl.minimum((position + config.split_positions) // config.split_positions, most)
+    return tl.minimum(((position + config.split_positions).to(tl.uint32) // config.split_positions).to(tl.int32), most)
+
+
+@record
+class Deal:
+    """The shares of a step's rows, numbered by row, then split, then KV head."""
+
+    splits: tl.tensor  # each row's number of splits, as one byte of 64 bits, which saves registers
+    tables: PageTables
+
+    @triton.jit
+    def first(self) -> tl.tensor:
+        """Return this CTA's first share. The last CTAs are dealt first, as the others have more weights and merges."""
+        return self.tables.index.plan.ctas - 1 - self.tables.index.in_lane
+
+    @triton.jit
+    def count(self) -> tl.tensor:
+        plan: tl.constexpr = self.tables.index.plan
+        return plan.dims.kv_heads * _byte(self.splits * _EVERY_BYTE, plan.batch_rows - 1)
+
+    @triton.jit
+    def row(self, task: tl.tensor) -> tl.tensor:
+        """Return the batch row that a share belongs to."""
+        plan: tl.constexpr = self.tables.index.plan
+        row = 0
+        for earlier in tl.static_range(tl.constexpr(plan.batch_rows - 1)):
+            row += (_byte(self.splits * _EVERY_BYTE, earlier) <= task // plan.dims.kv_heads).to(tl.int32)
+        return row
+
+    @triton.jit
+    def share(self, task: tl.tensor, layer: tl.tensor, row: tl.tensor, position: tl.tensor) -> Share:
+        plan: tl.constexpr = self.tables.index.plan
+        kv_head, splits = task % plan.dims.kv_heads, _byte(self.splits, row)
+        split = task // plan.dims.kv_heads + splits - _byte(self.splits * _EVERY_BYTE, row)
+        cached = self.tables.head(layer, row, kv_head, position)
+        end = tl.where(position - RECENT > cached.oldest, position - RECENT, 0)
+        start = (cached.oldest // plan.tile_keys + split) * plan.tile_keys
+        return Share(row, kv_head, split, splits, cached, start, end, splits * plan.tile_keys)
 
 
 @triton.jit
-def first_task(plan: tl.constexpr, cta: tl.tensor, dealt: tl.tensor) -> tl.tensor:
-    """Return which of the next tasks is a CTA's first, after `dealt` tasks have gone round."""
-    return (cta + plan.ctas - dealt % plan.ctas) % plan.ctas
-
-
-@triton.jit
-def first_share(tables: PageTables, dealt: tl.tensor) -> tl.tensor:
-    """Like `first_task`, but from the last CTA down, because the first have the most weights and do the merges."""
-    plan: tl.constexpr = tables.index.plan
-    return first_task(plan, plan.ctas - 1 - tables.index.in_lane, dealt)
-
-
-@triton.jit
-def share_at(
-    tables: PageTables, layer: tl.tensor, row: tl.tensor, position: tl.tensor, splits: tl.tensor, task: tl.tensor
-) -> Share:
-    """Return one of a batch row's `kv_heads * splits` shares."""
-    plan: tl.constexpr = tables.index.plan
-    kv_head, split = task % plan.dims.kv_heads, task // plan.dims.kv_heads
-    cached = tables.head(layer, row, kv_head, position)
-    end, first_tile = position + 1 - RECENT, cached.oldest // plan.tile_keys + split
-    left = tl.where(end > cached.oldest, tl.cdiv(end, plan.tile_keys) - first_tile, 0)
-    tiles = tl.cdiv(tl.maximum(left, 0), splits)
-    return Share(row, kv_head, split, splits, cached, end, first_tile, tiles, plan.tile_keys)
+def _byte(packed: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return (packed >> 8 * index).to(tl.int32) & 255

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.tile_group import TileGroup
-from kogtune.kernels.common.sync.words import from_pairs, pair_tag, pair_tag_mask
+from kogtune.kernels.common.sync.words import pair_tag, pair_tag_mask, untag_pairs
 from kogtune.kernels.plan import RESULT_COLUMNS, input_words
 
 # RMSNorm's division comes after the product. Until then, scaling by this keeps float16's inputs in range.
@@ -30,7 +30,7 @@ def gemm(
     blocks: tl.constexpr = min(matrix.most_blocks, matrix.group_blocks)
     sums = (cta.tiles.zero_products(group),) * blocks
     state = cta.tiles.begin(group, weights)
-    words = _start_read(cta, reads, width, 0, chunk, tag)
+    reading = _start_read(cta, reads, width, 0, chunk, tag)
     if matrix.biased:
         bias = group.bias(cta, layer)
     if addend is not None:
@@ -41,9 +41,9 @@ def gemm(
         if matrix.normed:
             norm_weights = cta.model.norm_weights[matrix.index] + layer * width + start
             norm_weight = tl.load(norm_weights + column, mask=start + column < width, other=0.0)
-        inputs = _finish_read(cta, reads, width, start, words, tag)
+        inputs = _finish_read(cta, reading, tag)
         if width > chunk:  # the next chunk is in flight while this one is multiplied
-            words = _start_read(cta, reads, width, start + chunk, chunk, tag)
+            reading = _start_read(cta, reads, width, start + chunk, chunk, tag)
         if rescaled:
             squares += _sum_squares(inputs)
         if matrix.normed:
@@ -69,8 +69,7 @@ def batch_inverse_rms(cta: CTA, reads: tl.constexpr, tag: tl.tensor) -> tl.tenso
     row, _ = cta.layouts.batch_columns(chunk, 8)
     squares = (row * 0).to(tl.float32)
     for start in range(0, hidden, chunk):
-        words = _start_read(cta, reads, hidden, start, chunk, tag)
-        squares += _sum_squares(_finish_read(cta, reads, hidden, start, words, tag))
+        squares += _sum_squares(_finish_read(cta, _start_read(cta, reads, hidden, start, chunk, tag), tag))
     return _as_inverse_rms(cta, squares)
 
 
@@ -86,25 +85,24 @@ def add_to_block(sums: tl.tuple, block: tl.tensor, products: tl.tensor) -> tl.tu
 @triton.jit
 def _start_read(
     cta: CTA, reads: tl.constexpr, width: tl.constexpr, start: tl.tensor, chunk: tl.constexpr, tag: tl.tensor
-) -> tl.tensor:
-    """Issue the loads of a chunk of every live row's inputs."""
-    row, word = cta.layouts.batch_columns(chunk // 2, 4)
-    word += start // 2
-    offsets = reads + row * input_words(width, cta.plan.batch_rows) + word
+) -> tuple[tl.tensor, tl.tensor]:
+    """Issue the loads of a chunk of every live row's inputs. Return where each row's begin, and the words seen."""
     dtype: tl.constexpr = cta.model.embedding.dtype.element_ty
-    return cta.exchange.start_read(offsets, pair_tag(tag, dtype), cta.is_live(row) & (2 * word < width))
+    row, word = cta.layouts.batch_columns(chunk // 2, 4)
+    # A row's chunk lies within one page, so it needs only one route.
+    first = cta.exchange.routes.to_poll(reads + row * input_words(width, cta.plan.batch_rows) + start // 2)
+    wanted = cta.is_live(row) & ((start if width % chunk == 0 else start + 2 * word) < width)
+    return first, cta.exchange.start_read(first + word, pair_tag(tag, dtype), wanted)
 
 
 @triton.jit
-def _finish_read(
-    cta: CTA, reads: tl.constexpr, width: tl.constexpr, start: tl.tensor, words: tl.tensor, tag: tl.tensor
-) -> tl.tensor:
-    """Wait for the chunk, and return its `[batch rows, chunk]` values. An idle row's are about zero."""
-    row, word = cta.layouts.batch_columns(words.shape[1], 4)
-    offsets = reads + row * input_words(width, cta.plan.batch_rows) + (word + start // 2)
+def _finish_read(cta: CTA, reading: tl.tuple, tag: tl.tensor) -> tl.tensor:
+    """Wait for a chunk, and return its `[batch rows, chunk]` values. An idle row's are about zero."""
     dtype: tl.constexpr = cta.model.embedding.dtype.element_ty
-    words = cta.exchange.finish_read(offsets, words, pair_tag(tag, dtype), pair_tag_mask(dtype))
-    return cta.layouts.as_inputs(from_pairs(words, dtype))
+    first, words = reading
+    _, word = cta.layouts.batch_columns(words.shape[1], 4)
+    words = cta.exchange.finish_read(first + word, words, pair_tag(tag, dtype), pair_tag_mask(dtype))
+    return cta.layouts.as_inputs(untag_pairs(words, pair_tag(tag, dtype), dtype), dtype)
 
 
 @triton.jit

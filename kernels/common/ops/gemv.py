@@ -16,11 +16,11 @@ def gemv(
     matrix: tl.constexpr = group.matrix
     tile_width: tl.constexpr = matrix.tile_width
     rescaled: tl.constexpr = matrix.normed and not matrix.prescaled
-    weights = group.weights(cta, layer)
+    weights, routes = group.weights(cta, layer), cta.exchange.routes
     columns = cta.layouts.columns(tile_width)
     sums, squares = group.zeros(tl.float32), 0.0
     state = cta.tiles.begin(group, weights)
-    words = cta.exchange.start_read(reads + columns, tag, columns < matrix.width)
+    words = cta.exchange.start_read(routes.to_poll(reads + columns), tag, columns < matrix.width)
     # These loads are issued last, because Triton may wait for them here in order to move them between threads.
     if matrix.biased:
         bias = group.bias(cta, layer)
@@ -31,10 +31,10 @@ def gemv(
         if matrix.normed:
             norm_weights = cta.model.norm_weights[matrix.index] + layer * matrix.width
             norm_weight = tl.load(norm_weights + chunk, mask=chunk < matrix.width, other=0.0)
-        inputs = to_values(cta.exchange.finish_read(reads + chunk, words, tag, TAG_MASK))
+        inputs = to_values(cta.exchange.finish_read(routes.to_poll(reads + chunk), words, tag, TAG_MASK))
         if matrix.width > tile_width:  # the next chunk is in flight while this one is multiplied
             ahead = chunk + tile_width
-            words = cta.exchange.start_read(reads + ahead, tag, ahead < matrix.width)
+            words = cta.exchange.start_read(routes.to_poll(reads + ahead), tag, ahead < matrix.width)
         if rescaled:
             chunk_squares = cta.layouts.begin_sum(inputs * inputs)
         if matrix.normed:

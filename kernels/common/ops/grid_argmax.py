@@ -42,7 +42,9 @@ def grid_argmax(cta: CTA, candidates: tl.tensor, verdict: tl.tensor, tag: tl.ten
     mine = _best_of_each_row(cta, candidates)
     tl.debug_barrier()  # every thread's stores come before the fence
     exchange.fence()
-    exchange.publish(buffer + 4 * rows * cta.index.in_lane + at, _to_words(mine, verdict, word), tag, live & (at >= 0))
+    my_row, _, _ = cta.layouts.grid(rows, 1, 4, 4)  # a thread for each row
+    offsets = buffer + 4 * (rows * cta.index.in_lane + my_row) + word
+    exchange.publish(offsets, _to_words(mine, verdict, word), tag, cta.is_live(my_row) & (word < 4))
     exchange.end_phase()
     received = exchange.receive(buffer + 4 * rows * sender + at, tag, live & (sender < ctas))
     exchange.fence()
@@ -79,7 +81,7 @@ def _best_of_each_row(cta: CTA, candidates: tl.tensor) -> tl.tensor:
     rows: tl.constexpr = cta.plan.batch_rows
     if rows > 1:
         best = tl.max(tl.max(candidates, 0).reshape(rows, RESULT_COLUMNS // rows), 1)
-        return cta.layouts.regrid(best.reshape(1, rows, 1), 4, 4)
+        return cta.layouts.regrid(best.reshape(rows, 1, 1), 4, 4)
     else:
         return tl.max(tl.max(candidates, 1), 0)
 

@@ -32,6 +32,7 @@ def inverse_rms(cta: CTA, reads: tl.constexpr, tag: tl.tensor) -> tl.tensor:
     else:
         hidden: tl.constexpr = cta.plan.dims.hidden
         columns = cta.layouts.columns(tl.constexpr(cta.plan.padded_hidden))
-        words = cta.exchange.start_read(reads + columns, tag, columns < hidden)
-        values = to_values(cta.exchange.finish_read(reads + columns, words, tag, TAG_MASK))
+        addresses = cta.exchange.routes.to_poll(reads + columns)
+        words = cta.exchange.start_read(addresses, tag, columns < hidden)
+        values = to_values(cta.exchange.finish_read(addresses, words, tag, TAG_MASK))
         return tl.rsqrt(tl.sum(values * values, 0) / hidden + cta.model.norm_eps)

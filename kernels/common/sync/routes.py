@@ -14,9 +14,9 @@ import triton.language as tl
 from kogtune.kernels import vendor
 from kogtune.kernels.compiler import Constants, record
 from kogtune.kernels.dimensions import ceil_div, power_of_two_above
+from kogtune.kernels.plan import PAGE_WORDS
 from kogtune.kernels.vendor import Machine
 
-PAGE_WORDS = 1024
 _PAGE_BITS = tl.constexpr(10)
 _LEAST_SPARE_PAGES = 128  # with fewer pages, timing doesn't separate the chiplets clearly
 

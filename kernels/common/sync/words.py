@@ -65,13 +65,9 @@ def to_pairs(first: tl.tensor, second: tl.tensor, dtype: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def from_pairs(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Unpack `[rows, n]` words into `[rows, 2 * n]` values."""
-    words &= ~pair_tag_mask(dtype)
-    if dtype == tl.bfloat16:
-        words += _EXPONENT_SHIFT << 7
-    halves = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16))
-    return halves.reshape(words.shape[0], 2 * words.shape[1]).to(dtype, bitcast=True)
+def untag_pairs(words: tl.tensor, tag: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Return the bits of the two values in each word. Every word must have `tag`, as `pair_tag` gives it."""
+    return words + ((_EXPONENT_SHIFT << 7 if dtype == tl.bfloat16 else 0) - tag)
 
 
 @triton.jit
