@@ -53,6 +53,11 @@ class Tiled(Matrix):
         return int(RESULT_COLUMNS) // self.batch_rows
 
     @property
+    def tile_columns(self) -> int:
+        """The number of tiles in a row block."""
+        return ceil_div(self.width, self.tile_width)
+
+    @property
     def most_blocks(self) -> int:
         """The number of row blocks that the busiest CTA has."""
         return ceil_div(self.output_blocks, self.ctas) * self.parts
@@ -65,7 +70,7 @@ class Tiled(Matrix):
     @property
     def cost(self) -> int:
         """The busiest CTA's time, in tiles: those that it multiplies, plus its waits for their inputs."""
-        return (self.most_blocks + _TILES_PER_WAIT) * ceil_div(self.width, self.tile_width)
+        return (self.most_blocks + _TILES_PER_WAIT) * self.tile_columns
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,8 @@ class HopperBuild(Build):
             segment=gcd(256, *(matrix.padded_width for matrix in self.plan.matrices)),
             in_flight=config.in_flight_kib // config.copy_kib,
             catch_up=config.catch_up_kib // config.copy_kib,
-            producer_fences=self.batch_rows > 1,
+            prefetch=config.prefetch_kib // config.tile_kib,
+            producer_fences=(self.batch_rows > 1) != config.pf,
         )
 
     def compile(self) -> CompiledKernel:

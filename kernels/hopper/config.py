@@ -14,6 +14,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "copy_kib": (4, 8, 16, 32),
     "in_flight_kib": (8, 16, 24, 32, 40, 48, 64, 96, 128),
     "catch_up_kib": (8, 16, 24, 32, 40, 48, 64, 96, 128),
+    "prefetch_kib": (0, 32, 64, 128, 192),
     "evict_first": (False, True),
     "warps": (4, 8, 16),
     **COMMON_CHOICES,
@@ -44,6 +45,8 @@ class HopperConfig:
     copies: int = 1  # copies of the polled buffers: one for all CTAs, or one near each chiplet
     fold: bool = False  # a matrix that would leave tiles partly empty gets taller, narrower ones
     stream_positions: int = 256  # from this position on, keys and values come through the ring
+    prefetch_kib: int = 0  # while the ring is full, this much more is brought into L2
+    pf: bool = False
     # Several lanes
     collective: str = "one-shot"  # an all-reduce sends to every lane, or ("two-shot") to one that sends back
     grouped: bool = False  # each lane's CTAs are on one chiplet, as far as they fit
@@ -60,6 +63,8 @@ class HopperConfig:
             return f"a ring of {self.ring_kib} KiB is not two or more whole tiles of {self.tile_kib} KiB"
         if self.copy_kib > self.tile_kib:
             return f"a copy of {self.copy_kib} KiB is larger than a tile"
+        if self.prefetch_kib % self.tile_kib:
+            return "prefetch_kib must be whole tiles"
         if self.in_flight_kib % self.copy_kib or self.catch_up_kib % self.copy_kib:
             return "in_flight_kib and catch_up_kib must be whole copies"
         if not self.in_flight_kib <= self.catch_up_kib <= self.ring_kib:

@@ -11,14 +11,14 @@ from kogtune.kernels.common.attention.pages import page_tables
 from kogtune.kernels.common.cta import CTA, Step
 from kogtune.kernels.common.steps import run_steps
 from kogtune.kernels.common.stopwatch import Stopwatch
-from kogtune.kernels.common.sync.cta_index import CTAIndex, find_cta_index
+from kogtune.kernels.common.sync.cta_index import find_cta_index
 from kogtune.kernels.common.sync.routes import find_routes
 from kogtune.kernels.hopper import streamed_kv
 from kogtune.kernels.hopper.exchange import HopperExchange
 from kogtune.kernels.hopper.layouts import HopperLayouts
 from kogtune.kernels.hopper.positions import PositionChannel, allocate_channel
 from kogtune.kernels.hopper.ring import PRODUCER_REGISTERS, Ring, allocate_ring
-from kogtune.kernels.hopper.tiles import RingTiles, stream_matrix
+from kogtune.kernels.hopper.tiles import RingTiles, WeightStream
 from kogtune.kernels.plan import row_block_count
 
 
@@ -59,10 +59,9 @@ def decode(
         build.peer_buffer,
         build.config,
     )
-    cache_stream = streamed_kv.CacheStream(keys, values, page_tables(cta), build.config)
-    gl.warp_specialize(
-        [(consume, (cta, ring)), (produce, (ring, channel, matrices, cache_stream, index))], [1], [PRODUCER_REGISTERS]
-    )
+    weights = WeightStream(matrices, model.weights, index)
+    cached = streamed_kv.CacheStream(keys, values, page_tables(cta), build.config)
+    gl.warp_specialize([(consume, (cta, ring)), (produce, (ring, channel, weights, cached))], [1], [PRODUCER_REGISTERS])
 
 
 @gluon.jit
@@ -70,30 +69,28 @@ def consume(cta: CTA, ring: Ring) -> None:
     """Run the model on the consumer warps. Then stop the producer, and take the tiles that it has streamed ahead."""
     cta.tiles.start_step(cta.replacing(cta.exchange, cta.stopwatch, run_steps(cta)))
     first: gl.constexpr = cta.plan.phases[0].matrix
-    ring.discard(row_block_count(first, cta.index.in_lane) * gl.cdiv(first.width, first.tile_width))
+    ring.discard(row_block_count(first, cta.index.in_lane) * first.tile_columns)
 
 
 @gluon.jit
-def produce(
-    ring: Ring, channel: PositionChannel, matrices: gl.tuple, cache_stream: streamed_kv.CacheStream, index: CTAIndex
-) -> None:
+def produce(ring: Ring, channel: PositionChannel, weights: WeightStream, cached: streamed_kv.CacheStream) -> None:
     """Stream tiles in the order in which the consumers use them.
 
     A step's first matrix is streamed while the step before it ends. The keys and values after it depend on which rows
     go on, so there the producer waits to hear from the consumers.
     """
-    plan: gl.constexpr = index.plan
+    plan: gl.constexpr = weights.index.plan
     first: gl.constexpr = plan.phases[0].matrix
     step, cursor = 0, 0
-    cursor = stream_matrix(ring, index, cursor, matrices, 0, first)
+    cursor = weights.stream(ring, cursor, 0, first)
     positions = channel.receive(step)
     while gl.max(positions, 0) >= 0:
         for layer in range(plan.dims.layers):
             for at in gl.static_range(len(plan.phases)):
                 if plan.phases[at].op == "attend":
-                    cursor = cache_stream.stream(ring, cursor, layer, positions)
+                    cursor = cached.stream(ring, cursor, layer, positions)
                 elif at > 0 or layer > 0:
-                    cursor = stream_matrix(ring, index, cursor, matrices, layer, gl.constexpr(plan.phases[at].matrix))
-        cursor = stream_matrix(ring, index, cursor, matrices, 0, gl.constexpr(plan.head))
-        step, cursor = step + 1, stream_matrix(ring, index, cursor, matrices, 0, first)
+                    cursor = weights.stream(ring, cursor, layer, gl.constexpr(plan.phases[at].matrix))
+        cursor = weights.stream(ring, cursor, 0, gl.constexpr(plan.head))
+        step, cursor = step + 1, weights.stream(ring, cursor, 0, first)
         positions = channel.receive(step)

@@ -34,6 +34,7 @@ class RingShape(Constants):
     segment: int  # a TMA box is at most 256 long on any side, so a row is described as a run of segments
     in_flight: int  # the most copies in flight
     catch_up: int  # the same limit while the consumers are short of tiles
+    prefetch: int = 0  # the most tiles that wait in L2 for room in the ring
     # Who orders a stage's reads before the TMA's next write. The consumers' fence also waits for their loads in flight.
     producer_fences: bool = False
 
@@ -92,9 +93,7 @@ class Ring:
         mbarrier.wait(self.freed.index(stage), parity ^ 1)
         if shape.producer_fences:
             fence_async_shared()
-        consumer = self.consumer_cursor()
-        lead = gl.where(cursor >= consumer, cursor, cursor + 2 * shape.stages) - consumer
-        in_flight = gl.where(lead <= shape.short_lead, shape.catch_up, shape.in_flight)
+        in_flight = gl.where(self._lead(cursor) <= shape.short_lead, shape.catch_up, shape.in_flight)
         for part in gl.static_range(gl.constexpr(shape.copies_per_tile)):
             self._await_copy(cursor * shape.copies_per_tile + part + 2 * shape.copies - in_flight)
             landed = self.landed.index(stage * shape.copies_per_tile + part)
@@ -102,6 +101,11 @@ class Ring:
             for at in gl.static_range(part * per_copy, (part + 1) * per_copy):
                 tma.async_copy_global_to_shared(source, origins[at], landed, boxes.index(stage * count + at))
         return self._advance(cursor)
+
+    @gluon.jit
+    def is_full(self, cursor: gl.tensor) -> gl.tensor:
+        """Return whether the producer would have to wait to fill the stage at its cursor."""
+        return self._lead(cursor) == self.shape.stages
 
     @gluon.jit
     def consumer_cursor(self) -> gl.tensor:
@@ -147,6 +151,12 @@ class Ring:
         for _ in range(tiles):
             self.await_stage(cursor)
             cursor = self.release(cursor)
+
+    @gluon.jit
+    def _lead(self, cursor: gl.tensor) -> gl.tensor:
+        """Return how many tiles the producer's cursor is ahead of the consumers'."""
+        consumer = self.consumer_cursor()
+        return gl.where(cursor >= consumer, cursor, cursor + 2 * self.shape.stages) - consumer
 
     @gluon.jit
     def _await_copy(self, copy: gl.tensor) -> None:

@@ -15,24 +15,35 @@ from kogtune.kernels.compiler import record
 from kogtune.kernels.hopper import streamed_kv
 from kogtune.kernels.hopper.layouts import operand_layout, result_layout
 from kogtune.kernels.hopper.positions import PositionChannel
+from kogtune.kernels.hopper.prefetch import prefetch_while_full
 from kogtune.kernels.hopper.ring import Ring
 from kogtune.kernels.plan import RESULT_COLUMNS, row_block_count, row_block_start
 
 _ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
 
-@gluon.jit
-def stream_matrix(
-    ring: Ring, index: CTAIndex, cursor: gl.tensor, matrices: gl.tuple, layer: gl.tensor, matrix: gl.constexpr
-) -> gl.tensor:
-    """Copy this CTA's tiles of one layer's matrix into the ring. The producer calls this."""
-    blocks = row_block_count(matrix, index.in_lane)
-    for first in range(0, blocks, matrix.group_blocks):
-        for column in range(0, matrix.width, matrix.tile_width):
-            for block in range(first, gl.minimum(first + matrix.group_blocks, blocks)):
-                row = index.stack_index(layer) * matrix.rows + row_block_start(matrix, index.in_lane, block)
-                cursor = ring.fill(cursor, matrices[matrix.index], row, column)
-    return cursor
+@record
+class WeightStream:
+    """The producer's side."""
+
+    descriptors: gl.tuple  # for each of `Plan.matrices`
+    weights: gl.tuple  # their addresses
+    index: CTAIndex
+
+    @gluon.jit
+    def stream(self, ring: Ring, cursor: gl.tensor, layer: gl.tensor, matrix: gl.constexpr) -> gl.tensor:
+        """Copy this CTA's tiles of one layer's matrix into the ring."""
+        cta, first_row = self.index.in_lane, self.index.stack_index(layer) * matrix.rows
+        blocks, tile, prefetched = row_block_count(matrix, cta), 0, 0
+        for first in range(0, blocks, matrix.group_blocks):
+            for column in range(0, matrix.width, matrix.tile_width):
+                for block in range(first, gl.minimum(first + matrix.group_blocks, blocks)):
+                    if ring.shape.prefetch > 0:
+                        weights = self.weights[matrix.index] + first_row.to(gl.int64) * matrix.padded_width
+                        prefetched = prefetch_while_full(ring, cursor, weights, matrix, cta, tile, prefetched)
+                    row = first_row + row_block_start(matrix, cta, block)
+                    cursor, tile = ring.fill(cursor, self.descriptors[matrix.index], row, column), tile + 1
+        return cursor
 
 
 @record

@@ -70,7 +70,7 @@ def publish_heads(
     head_dim: tl.constexpr = cta.plan.dims.head_dim
     width: tl.constexpr = cta.plan.dims.heads * head_dim
     values, wanted = softmax.weighted / softmax.total, real & (dim < head_dim)
-    publish_inputs(cta, cta.plan.attention.writes, width, row, head * head_dim + dim, values, wanted, tag)
+    publish_inputs(cta, cta.plan.attention.writes, width, row, head * head_dim, dim, values, wanted, tag)
 
 
 @triton.jit
@@ -86,10 +86,10 @@ def publish_split(
 ) -> None:
     """Publish a split-KV partial result, for heads given as in `publish_heads`."""
     head_dim: tl.constexpr = cta.plan.dims.head_dim
-    offsets = _partial_at(cta, row, head, split) + dim
-    cta.exchange.publish(offsets, to_words(softmax.weighted), tag, real & (dim < head_dim))
+    partial = _partial_at(cta, row, head, split)
+    cta.exchange.publish(partial + dim, to_words(softmax.weighted), tag, real & (dim < head_dim))
     summary = tl.where(dim == 0, softmax.top, softmax.total)
-    cta.exchange.publish(offsets + head_dim, to_words(summary), tag, real & (dim < WORD_RUN))
+    cta.exchange.publish(partial + head_dim + dim, to_words(summary), tag, real & (dim < WORD_RUN))
 
 
 @triton.jit
