@@ -1,23 +1,24 @@
 """How a plan assigns rows, streamed KV positions and buffers to CTAs."""
 
-from itertools import pairwise
+from itertools import count, pairwise
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kogtune.kernels import plan as planning
 from kogtune.kernels.common.sync.peer_buffer import PeerBuffer
-from kogtune.kernels.dimensions import ceil_div
+from kogtune.kernels.dimensions import round_up
 from kogtune.kernels.hopper import streamed_kv
 from kogtune.kernels.hopper.config import CHOICES
-from kogtune.kernels.plan import Plan, Tiled
+from kogtune.kernels.paging import MAX_BATCH, PAGE_SIZE
+from kogtune.kernels.plan import MMA_ROWS, PAGE_WORDS, RESULT_COLUMNS, Plan, Tiled, input_words
 from kogtune.kernels.sharding import ShardingPlan
 from tests.support.builds import dimensions
 
 
-@given(st.integers(1, 3000), st.sampled_from([1, 2]), st.integers(1, 160), st.sampled_from(CHOICES["warps"]))
+@given(st.integers(1, 3000), st.sampled_from([1, 2]), st.integers(1, 160), st.sampled_from([*CHOICES["warps"], 64]))
 def test_every_row_is_assigned_to_exactly_one_cta(outputs, parts, ctas, tile_rows):
     matrix = Tiled(outputs, 64, parts, tile_rows=tile_rows, tile_width=256, ctas=ctas)
     # The device functions are plain arithmetic, so they also run as Python.
@@ -33,37 +34,78 @@ def test_every_row_is_assigned_to_exactly_one_cta(outputs, parts, ctas, tile_row
     assert sorted(rows) == list(range(matrix.rows))
 
 
-@given(dimensions(), st.integers(1, 160), st.sampled_from([256, 2048]), st.integers(128, 9000), st.integers(0, 9000))
-def test_every_streamed_position_is_read_once_by_a_split_that_is_merged(dims, ctas, width, position, oldest):
-    plan, end = Plan(ShardingPlan(dims), ctas, 8, width, has_ring=True), position - 13
-    assume(plan.streamed_splits)
-    language = SimpleNamespace(where=lambda test, yes, no: yes if test else no, cdiv=ceil_div)
-    taken = {head: [] for head in range(dims.kv_heads)}
+@given(dimensions(), st.integers(1, 160), st.sampled_from([(16, 256), (16, 1024), (64, 128)]), st.booleans())
+def test_a_batchs_tile_groups_and_chunks_of_inputs_cover_each_matrix(dims, ctas, tile, has_ring):
+    plan = Plan(ShardingPlan(dims), ctas, *tile, has_ring=has_ring, batch_rows=MAX_BATCH)
+    for matrix in plan.matrices:
+        blocks = [planning.row_block_count.fn(matrix, cta) for cta in range(ctas)]
+        assert (sum(blocks), max(blocks)) == (matrix.output_blocks * matrix.parts, matrix.most_blocks)
+        assert 0 <= matrix.output_blocks * matrix.tile_rows - matrix.outputs < matrix.tile_rows
+        assert 0 <= matrix.tile_columns * matrix.tile_width - matrix.width < matrix.tile_width
+        assert matrix.group_blocks * MAX_BATCH == RESULT_COLUMNS
+        assert matrix.group_blocks % matrix.parts == 0  # gate and up rows are in one group
+        chunk_words, row_words = matrix.chunk_tiles * matrix.tile_width // 2, input_words(matrix.width, MAX_BATCH)
+        assert PAGE_WORDS % chunk_words == row_words % PAGE_WORDS == 0  # no chunk crosses a page
+        assert round_up(matrix.width, 2 * chunk_words) <= 2 * row_words
+
+
+@given(st.sampled_from([16, 64, 256]), st.sampled_from([16, 32, 64]), st.integers(0, 400), st.integers(1, 400))
+def test_the_tma_copies_each_position_of_a_share_once_and_none_past_its_end(tile_keys, box_keys, oldest, length):
+    box_keys, end, origins = min(box_keys, tile_keys), oldest + length, []
+    plan = SimpleNamespace(tile_keys=tile_keys, key_width=64)
+    keys, tables = SimpleNamespace(block_shape=[1, box_keys, 64]), SimpleNamespace(index=SimpleNamespace(plan=plan))
+    cached = SimpleNamespace(oldest=oldest, page=lambda position: position // PAGE_SIZE)
+    share = SimpleNamespace(cached=cached, start=oldest // tile_keys * tile_keys, end=end, stride=tile_keys)
+    ring = SimpleNamespace(fill_from=lambda _, source, boxes: origins.extend(boxes if source is keys else ()))
+    language = SimpleNamespace(
+        where=lambda test, yes, no: yes if test else no, maximum=max, static_range=range, constexpr=int
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(streamed_kv, "gl", language)
-        patch.setattr(streamed_kv, "Share", lambda *fields: fields)
-        for index in range(ctas):
-            head, splits, tiles, newest, stride = streamed_kv._share.fn(
-                SimpleNamespace(in_lane=index, plan=plan), oldest, end
-            )
-            assert tiles <= 0 or (index < plan.busy_ctas and 1 <= splits <= ceil_div(position, plan.tile_keys))
-            taken[head] += [newest - tile * stride for tile in range(tiles)]
-    wanted = [last - plan.tile_keys for last in range(end, oldest, -plan.tile_keys)]
-    assert all(sorted(starts, reverse=True) == wanted for starts in taken.values())
+        patch.setattr(streamed_kv, "PAGE_SIZE", PAGE_SIZE)
+        patch.setattr(streamed_kv, "_overhang", streamed_kv._overhang.fn)
+        stream = SimpleNamespace(keys=keys, values=None, tables=tables)
+        streamed_kv.CacheStream._stream_share.fn(stream, ring, 0, share)
+    used = []
+    for start, (page, first, _) in zip(count(share.start, box_keys), origins):
+        assert first + box_keys <= PAGE_SIZE
+        copied = [page * PAGE_SIZE + slot for slot in range(max(first, 0), first + box_keys)]
+        assert all(oldest // PAGE_SIZE * PAGE_SIZE <= at < end for at in copied)  # others may hold a NaN
+        used += [at for at in copied if at >= max(start, oldest)]
+    assert used == list(range(oldest, end))
 
 
-def test_streaming_starts_at_a_position_beyond_the_stages_of_any_ring():
-    """The producer runs up to a ring ahead, and can stream only positions that earlier steps have written."""
-    assert min(CHOICES["stream_positions"]) > max(CHOICES["ring_kib"]) // min(CHOICES["copy_kib"])
+def buffer_sizes(plan):
+    return {name: end - start for (name, start), (_, end) in pairwise(vars(plan.buffers).items())}
 
 
 @given(dimensions(), st.integers(1, 160))
 def test_buffers_are_aligned_and_disjoint_and_idle_ctas_are_known(dims, ctas):
     plan = Plan(ShardingPlan(dims), ctas, 8, 256)
-    assert all(start % 4 == 0 and start < end for start, end in pairwise(vars(plan.buffers).values()))
+    sizes = buffer_sizes(plan)
+    assert all(start % 4 == 0 for start in vars(plan.buffers).values())
+    assert [name for name, size in sizes.items() if size <= 0] == ["merged"]  # only delayed lanes use it
     assert plan.buffers.candidates - plan.buffers.activations >= dims.ffn + -dims.ffn % 4
     busy = [any(planning.row_block_count.fn(matrix, at) for matrix in plan.matrices) for at in range(ctas)]
     assert busy == [at < plan.busy_ctas for at in range(ctas)]
+
+
+@given(dimensions(), st.integers(1, 400))
+def test_a_batchs_buffers_start_on_pages_and_hold_every_row(dims, ctas):
+    plan = Plan(ShardingPlan(dims), ctas, MMA_ROWS, 256, batch_rows=MAX_BATCH, key_tile_values=4096)
+    sizes = buffer_sizes(plan)
+    assert all(start % PAGE_WORDS == 0 for start in vars(plan.buffers).values())
+    assert min(sizes.values()) >= 0
+    row_words = {
+        **{it.reads.name: input_words(it.reads.width, MAX_BATCH) for it in dims.layer.phases if it.matrix},
+        "qkv": (dims.heads + 2 * dims.kv_heads) * dims.head_dim,
+        "head_input": input_words(dims.hidden, MAX_BATCH),
+        "residual": dims.hidden,
+        "partials": dims.heads * plan.group_splits * plan.partial_words,
+    }
+    assert all(sizes[name] >= MAX_BATCH * words for name, words in row_words.items())
+    assert PeerBuffer(plan).section_words >= MAX_BATCH * dims.hidden
+    assert MAX_BATCH * plan.group_splits < 256  # `Deal` sums the splits in a byte
 
 
 @given(dimensions(), st.integers(1, 160), st.sampled_from(CHOICES["tile_width"]))

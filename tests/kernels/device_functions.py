@@ -1,0 +1,54 @@
+"""Small kernels that call single device functions, for test_device_functions.py to run in the interpreter.
+
+The interpreter's process imports this module. It doesn't import torch, so that process starts quickly.
+"""
+
+import triton
+import triton.language as tl
+
+from kogtune.kernels.common.attention.pages import PageTables
+from kogtune.kernels.common.attention.shares import Deal, split_count
+from kogtune.kernels.common.sync.cta_index import CTAIndex
+from kogtune.kernels.common.sync.words import next_tag, pair_tag, pair_tag_mask, to_pairs, untag_pairs
+from kogtune.kernels.interpreter import run_cta
+
+PAIRS, TAGS, MAX_CTAS, MAX_SHARES = (tl.constexpr(size) for size in (1 << 16, 256, 256, 2048))
+SHARE_FIELDS = "row", "kv_head", "split", "splits", "start", "end", "stride", "oldest"
+
+
+def entry():
+    return lambda name, signature, arguments: run_cta(globals()[name], signature, arguments, 0, 1)
+
+
+@triton.jit
+def send_pairs(first, second, tag, received, tag_bits):
+    """Pack and tag each pair as a writer does, and unpack it into `received` as a reader does."""
+    dtype: tl.constexpr = received.dtype.element_ty
+    at = tl.arange(0, PAIRS)
+    words = to_pairs(tl.load(first + at), tl.load(second + at), dtype) | pair_tag(tag, dtype)
+    tl.store(tag_bits + at, (words & pair_tag_mask(dtype) != 0).to(tl.int32))
+    tl.store(received.to(tl.pointer_type(tl.int32)) + at, untag_pairs(words, pair_tag(tag, dtype), dtype))
+
+
+@triton.jit
+def next_tags(following):
+    tl.store(following + tl.arange(0, TAGS), next_tag(tl.arange(0, TAGS)))
+
+
+@triton.jit
+def deal_shares(positions, layer, places, windows, count, firsts, shares, build: tl.constexpr):
+    """Store the number of a step's shares, each CTA's first share, and the `SHARE_FIELDS` of every share."""
+    plan: tl.constexpr = build.plan
+    rows, ctas = tl.arange(0, plan.batch_rows), tl.arange(0, MAX_CTAS)
+    splits = split_count(build.config, tl.load(positions + rows), plan.group_splits)
+    tables = PageTables(places, 0, 0, places, windows, CTAIndex(ctas, 0, plan), build.machine)  # no page is looked up
+    deal = Deal(tl.sum(splits.to(tl.int64) << 8 * rows, 0), tables)
+    tl.store(count, deal.count())
+    tl.store(firsts + ctas, deal.first())
+
+    task = tl.arange(0, MAX_SHARES)
+    row = deal.row(task) + 0 * task
+    share = deal.share(task, layer, row, tl.load(positions + row))
+    fields = row, share.kv_head, share.split, share.splits, share.start, share.end, share.stride, share.cached.oldest
+    for field in tl.static_range(len(fields)):
+        tl.store(shares + task * len(fields) + field, fields[field])
