@@ -1,6 +1,6 @@
 """The kernel builds that `make test` compiles in full, and a cheaper way to inspect any other build.
 
-A full build takes about five CPU seconds, so the list covers pairs of features and never their product. To cover a new
+A full build takes 5 to 20 CPU seconds, so the list covers pairs of features and never their product. To cover a new
 feature, add it to a build that is already here if the tests of that build allow it.
 """
 
@@ -62,12 +62,13 @@ BUILDS = {
     "hopper-widest": hopper(WIDEST_HEADS, warps=16, tile_width=512, ring_kib=208, keys_per_thread=4),
     "hopper-local-lanes": hopper(LANEFORMER, copies=2, grouped=True, fold=True, protocol="counter", backoff_ns=32),
     "hopper-8-ranks": hopper(LANEFORMER, ranks=8),
-    "hopper-two-shot": hopper(SMALL, ranks=2, collective="two-shot"),
+    "hopper-batched": hopper(batched=True),
+    "hopper-batched-two-shot": hopper(SMALL, ranks=2, batched=True, collective="two-shot", prefetch_kib=64),
     "sm_80-delayed": portable("sm_80", DELAYED, ranks=2),
-    "sm_89-ragged": portable("sm_89", RAGGED),
+    "sm_89-batched-ragged": portable("sm_89", RAGGED, batched=True, tiles_ahead=1),
     "sm_90-copies": portable("sm_90", copies=2),
     "sm_120": portable("sm_120"),
-    "gfx942-counter": portable("gfx942", protocol="counter"),
+    "gfx942-batched-counter": portable("gfx942", batched=True, protocol="counter"),
     "gfx942-two-shot": portable("gfx942", SMALL, ranks=2, collective="two-shot"),
     "gfx950": portable("gfx950"),
 }

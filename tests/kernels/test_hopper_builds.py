@@ -7,18 +7,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kogtune.engine.backends.hopper import HopperBackend
 from kogtune.engine.loader.shapes import SHAPES
 from kogtune.engine.model.families import read_spec
 from kogtune.kernels.common.build import unsupported
 from kogtune.kernels.common.parameters import cta_count_choices
-from kogtune.kernels.hopper.config import default_config
-from tests.kernels.builds import BUILDS, LANEFORMER, LLAMA, cases, hopper, inlined_ir
+from kogtune.kernels.hopper.config import CHOICES, default_config
+from tests.kernels.builds import BUILDS, LANEFORMER, LLAMA, cases, hopper, inlined_ir, on_card
 from tests.support.builds import dimensions, instructions, spilled_bytes
+from tests.support.markers import slow_case
 
 SHARED_BYTES = 227 * 1024
+DEFAULTS = {
+    shape + "-batched" * batched: hopper(read_spec(config), batched=batched)
+    for shape, config in SHAPES.items()
+    for batched in (False, True)
+}
 
 
-@pytest.mark.parametrize("build", cases({shape: hopper(read_spec(config)) for shape, config in SHAPES.items()}))
+@pytest.mark.parametrize("build", cases(DEFAULTS))
 def test_every_shape_compiles_for_sm_90_and_fits_an_sm(compiled, build):
     kernel = compiled(build)
     assert kernel.metadata.target.arch == 90
@@ -36,8 +43,9 @@ def test_every_listed_build_fits_in_shared_memory(compiled, name):
 @pytest.mark.parametrize(
     "build",
     cases(
-        {name: BUILDS[name] for name in ("hopper-local-lanes", "hopper-8-ranks", "hopper-two-shot")}
-        | {"default-local-lanes": hopper(LANEFORMER)}
+        {name: BUILDS[name] for name in ("hopper-local-lanes", "hopper-8-ranks", "hopper-batched-two-shot")}
+        | {"default-local-lanes": hopper(LANEFORMER), "batched-local-lanes": hopper(LANEFORMER, batched=True)}
+        | {"two-shot": hopper(ranks=2, collective="two-shot")}
     ),
 )
 def test_lanes_use_system_scope_between_ranks_only_and_bound_every_wait(compiled, build):
@@ -46,8 +54,9 @@ def test_lanes_use_system_scope_between_ranks_only_and_bound_every_wait(compiled
     assert ptx.count("retry:") == ptx.count("%globaltimer") > 0
 
 
-def test_polls_are_scoped_and_bounded(compiled):
-    ptx = compiled(BUILDS["hopper"]).asm["ptx"]
+@pytest.mark.parametrize("name", ["hopper", "hopper-batched"])
+def test_polls_are_scoped_and_bounded(compiled, name):
+    ptx = compiled(BUILDS[name]).asm["ptx"]
     assert "ld.relaxed.gpu.global.v4.b32" in ptx
     assert ptx.count("fence.acq_rel.gpu") == ptx.count("fence.proxy.async.global") == 2
     assert ptx.count("retry:") == ptx.count("%globaltimer") > 0
@@ -60,17 +69,48 @@ def test_words_and_the_hosts_token_are_published_with_relaxed_stores(compiled):
     assert ptx.count("st.relaxed.sys") == 1
 
 
-def test_a_proxy_fence_separates_a_stages_reads_from_its_refill(compiled):
-    """Either every consumer fences before it frees a stage, or the producer fences before it fills one."""
-    ptx = compiled(BUILDS["hopper"]).asm["ptx"]
+def ring_events(kernel):
+    """Spell out, in order, the reads of shared memory and the ring's fences, arrivals, expectations and copies."""
     letters = {
-        "ld.shared.v4": "r",
+        "ld.shared": "r",
+        "ldmatrix": "r",
         "fence.proxy.async.shared": "f",
         "mbarrier.arrive.shared": "a",
-        "cp.async.bulk": "c",
+        "mbarrier.arrive.expect_tx": "e",
+        "cp.async.bulk.tensor": "c",
     }
-    order = "".join(letters[it] for it in re.findall("|".join(map(re.escape, letters)), ptx))
-    assert order.count("fa") == order.count("a") > 0 or 2 * order.count("fc") == order.count("c") > 0  # 2 to a tile
+    # Each `.loc` names the source of the instructions after it. The channel of positions has mbarriers too.
+    spans = re.findall(r"\.loc\b.*?// (\w+)\.py(.*?)(?=\.loc\b|\Z)", kernel.asm["ptx"], re.DOTALL)
+    ptx = "".join(span for source, span in spans if source != "positions")
+    return "".join(letters[it] for it in re.findall("|".join(map(re.escape, letters)), ptx))
+
+
+def test_with_one_row_the_consumers_fence_between_reading_a_stage_and_freeing_it(compiled):
+    events = ring_events(compiled(BUILDS["hopper"]))
+    assert events.count("fa") == events.count("a") >= 7  # five matrices, the keys and the values
+
+
+@pytest.mark.parametrize("name", ["hopper-batched", "hopper-batched-two-shot"])
+def test_in_a_batch_the_producer_fences_before_it_fills_a_stage(compiled, name):
+    events = ring_events(compiled(build := BUILDS[name])).replace("r", "")
+    unfenced, fills = re.subn("f" + "ec+" * build.ring.copies_per_tile, "", events)
+    assert fills >= 7
+    assert "c" not in unfenced
+
+
+@pytest.mark.parametrize(("name", "products"), [("hopper", 2), ("hopper-batched", 7), ("hopper-batched-two-shot", 7)])
+def test_attention_uses_the_tensor_cores_and_in_a_batch_so_does_every_matrix(compiled, name, products):
+    kernel = compiled(build := BUILDS[name])
+    assert set(re.findall(r"\bmma\.\S+", instructions(kernel))) == {
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+    }
+    dots = kernel.asm["ttgir"].count("tt.dot ")
+    assert dots >= products if build.batch_rows > 1 else dots == products
+
+
+@pytest.mark.parametrize("name", ["hopper", "hopper-batched", "hopper-batched-two-shot"])
+def test_only_a_build_with_prefetch_kib_prefetches(compiled, name):
+    assert ("prefetch" in instructions(compiled(BUILDS[name]))) == (BUILDS[name].config.prefetch_kib > 0)
 
 
 def test_the_launcher_is_given_each_matrixs_descriptor_as_its_own_argument(compiled):
@@ -93,12 +133,13 @@ def test_only_a_traced_build_reads_the_clock_outside_a_wait_or_uses_atomics(comp
 
 
 # Each case is the options of a build, and a change to one parameter.
-CHANGES = [
+ONE_ROW_CHANGES = [
     ({}, {"tile_width": 1024}),
     ({}, {"ring_kib": 128}),
     ({}, {"copy_kib": 8}),
     ({}, {"in_flight_kib": 16}),
     ({}, {"catch_up_kib": 64}),
+    ({}, {"prefetch_kib": 64}),
     ({}, {"programs": 132}),
     ({}, {"warps": 4}),
     ({}, {"keys_per_thread": 4}),
@@ -111,13 +152,25 @@ CHANGES = [
     ({"spec": LANEFORMER, "copies": 2}, {"grouped": True}),
     ({"ranks": 2}, {"collective": "two-shot"}),
 ]
+UNUSED_IN_A_BATCH = {"fold", "keys_per_thread", "stream_positions"}  # the tuner doesn't search these there
+CHANGES = ONE_ROW_CHANGES + [
+    (usual | {"batched": True}, change) for usual, change in ONE_ROW_CHANGES if not UNUSED_IN_A_BATCH & set(change)
+]
 
 
-def each_change(changes):
-    return pytest.mark.parametrize(("usual", "change"), changes, ids=[next(iter(change)) for _, change in changes])
+def each_change(changes, quick=()):
+    """Parametrise a test over the changes. Each takes seconds, so all but those named in `quick` are slow."""
+    named = {"batched-" * ("batched" in usual) + next(iter(change)): (usual, change) for usual, change in changes}
+    return pytest.mark.parametrize(
+        ("usual", "change"), [case if name in quick else slow_case(*case) for name, case in named.items()], ids=named
+    )
 
 
-@each_change(CHANGES)
+def test_every_parameter_has_a_change_to_test():
+    assert {name for _, change in CHANGES for name in change} == {*CHOICES, "programs"} - {"evict_first"}
+
+
+@each_change(CHANGES, quick=["prefetch_kib"])
 def test_every_parameter_changes_the_ir(usual, change):
     assert inlined_ir(hopper(**usual, **change)) != inlined_ir(hopper(**usual))
 
@@ -127,8 +180,7 @@ def test_the_ir_is_the_same_for_a_parameter_that_device_code_never_reads():
     assert inlined_ir(hopper(evict_first=False)) == inlined_ir(hopper())
 
 
-@pytest.mark.slow
-@each_change([*CHANGES, ({}, {"evict_first": False})])
+@each_change([*CHANGES, ({}, {"evict_first": False}), ({"batched": True}, {"evict_first": False})])
 def test_every_parameter_changes_the_instructions(compiled, usual, change):
     assert instructions(compiled(hopper(**usual, **change))) != instructions(compiled(hopper(**usual)))
 
@@ -142,11 +194,21 @@ def test_every_parameter_changes_the_instructions(compiled, usual, change):
         ({"ring_kib": 208}, "whole tiles"),
         ({"in_flight_kib": 24}, "whole copies"),
         ({"in_flight_kib": 64}, "between"),
+        ({"prefetch_kib": 48}, "prefetch_kib"),
         ({"protocol": "smoke"}, "protocol"),
     ],
 )
 def test_illegal_configs_say_why(change, cause):
     assert cause in replace(default_config(LLAMA.dims, 132), **change).problem(132)
+
+
+@pytest.mark.parametrize(
+    "change", [{"warps": 16, "keys_per_thread": 4}, {"tile_width": 256, "copy_kib": 4}, {"fold": True}]
+)
+def test_some_configs_are_illegal_only_in_a_batch(change):
+    config = replace(hopper(tile_width=1024).config, **change)
+    assert config.problem(132) is None
+    assert "a batch needs" in config.problem(132, batched=True)
 
 
 @pytest.mark.parametrize("change", [{"head_dim": 100}, {"head_dim": 512}, {"layers": 254}, {"vocab": 2**24 + 1}])
@@ -159,3 +221,9 @@ def test_models_past_the_kernels_limits_are_refused(change):
 def test_the_default_is_legal_on_any_sm_count(dims, sm_count):
     assert default_config(dims, sm_count).problem(sm_count) is None
     assert max(cta_count_choices(dims, sm_count)) == sm_count
+
+
+@given(dimensions())
+def test_the_default_for_a_batch_is_legal_for_any_model(dims):
+    placement = on_card("sm_90", replace(LLAMA, dims=dims), batched=True)
+    assert HopperBackend.problem(HopperBackend.default_config(placement), placement) is None

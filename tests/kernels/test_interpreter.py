@@ -207,12 +207,13 @@ def test_a_script_exits_with_a_stream_open_and_needs_no_particular_environment(m
     assert (result.returncode, b"Traceback" in result.stderr) == (0, False), result.stderr
 
 
-def test_ctrl_c_ends_the_ctas_and_the_next_request_works(interpreted):
+def test_ctrl_c_ends_the_ctas_and_the_next_request_works(interpreted, monkeypatch):
     kernel = interpreted("mini-shallow")
     tokens, cta = kernel.decode([1], Sampler(8000)), process_id(kernel, 0)
     first = next(tokens)
-    with pytest.raises(KeyboardInterrupt):
-        tokens.throw(KeyboardInterrupt)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(kernel._launcher, "has_ended", Mock(side_effect=KeyboardInterrupt))  # while it waits for a token
+        list(tokens)
     assert not psutil.pid_exists(cta)
     assert list(kernel.decode([1], Sampler(1))) == [first]
 

@@ -63,12 +63,12 @@ def test_the_weights_the_launch_and_the_reference_follow_the_description(layer):
     reference = Transformer.with_cache(SPEC, [weights], 16, torch.bfloat16)
     assert reference.logits(reference.forward([1, 2], 0)).shape == (2, DIMS.vocab)
 
-    arguments = RankArguments(SimpleNamespace(place=lambda it, _: it, empty=lambda *_: None), reference.ranks[0])
+    arguments = RankArguments(SimpleNamespace(place=lambda it, _: it, empty=lambda *_: None), reference.ranks[0], 1)
     model, matrices = arguments.model, (*layer.matrices, DIMS.head)
     assert [it.shape[2:] for it in model.weights] == [(it.rows, it.padded_width) for it in matrices]
     assert [it is not None for it in model.norm_weights] == [it.normed for it in matrices]
     assert [it is not None for it in model.biases] == [it.biased for it in matrices]
-    assert len(signature("bf16", SHARDING)["model"].weights) == len(matrices)
+    assert len(signature("bf16", SHARDING, 1)["model"].weights) == len(matrices)
 
     *descriptors, _, _, _, _ = HopperBuild(SHARDING, "bf16", default_config(DIMS, 132)).bind(model, arguments.cache)
     assert [it.base.data_ptr() for it in descriptors] == [it.data_ptr() for it in model.weights]

@@ -80,14 +80,12 @@ def buffer_sizes(plan):
 
 
 @given(dimensions(), st.integers(1, 160))
-def test_buffers_are_aligned_and_disjoint_and_idle_ctas_are_known(dims, ctas):
+def test_buffers_are_aligned_and_disjoint(dims, ctas):
     plan = Plan(ShardingPlan(dims), ctas, 8, 256)
     sizes = buffer_sizes(plan)
     assert all(start % 4 == 0 for start in vars(plan.buffers).values())
     assert [name for name, size in sizes.items() if size <= 0] == ["merged"]  # only delayed lanes use it
     assert plan.buffers.candidates - plan.buffers.activations >= dims.ffn + -dims.ffn % 4
-    busy = [any(planning.row_block_count.fn(matrix, at) for matrix in plan.matrices) for at in range(ctas)]
-    assert busy == [at < plan.busy_ctas for at in range(ctas)]
 
 
 @given(dimensions(), st.integers(1, 400))

@@ -9,9 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kogtune.engine.backends.portable import card_of
-from kogtune.kernels.portable.config import INTERPRETER_CARD, Card, default_config, interpreter_config
-from tests.kernels.builds import BUILDS, LLAMA, QWEN3, RAGGED, SMALL, cases, inlined_ir, on_card, portable
+from kogtune.engine.loader.shapes import SHAPES
+from kogtune.engine.model.families import read_spec
+from kogtune.kernels.portable.config import CHOICES, INTERPRETER_CARD, Card, default_config, interpreter_config
+from tests.kernels.builds import BUILDS, DELAYED, LLAMA, QWEN3, RAGGED, SMALL, cases, inlined_ir, on_card, portable
 from tests.support.builds import CARDS, dimensions, instructions, spilled_bytes
+from tests.support.markers import slow_case
 
 NVIDIA, AMD = ["sm_80", "sm_89", "sm_90", "sm_120"], ["gfx942", "gfx950"]
 
@@ -26,11 +29,17 @@ def least_weight_loads(build):
 
 
 def check_fit(build, kernel):
+    check_launch(build, kernel)
+    assert spilled_bytes(kernel) <= 128
+
+
+def check_launch(build, kernel):
+    card = card_of(on_card(build.machine.architecture))
     assert kernel.metadata.launch_cooperative_grid
     assert kernel.metadata.warp_size == (64 if build.machine.is_amd else 32)
-    assert kernel.metadata.shared <= build.config.shared_bytes(card_of(on_card(build.machine.architecture)))
-    assert spilled_bytes(kernel) <= 128
-    check_no_poll_is_replicated(kernel)
+    assert kernel.metadata.shared <= build.config.shared_bytes(card, build.batch_rows > 1)
+    if build.config.protocol == "tagged":  # the other protocol has no polls
+        check_no_poll_is_replicated(kernel)
 
 
 def check_no_poll_is_replicated(kernel):
@@ -61,6 +70,28 @@ def test_the_default_config_fits_the_card(compiled, build):
 )
 def test_other_models_fit_too(compiled, build):
     check_fit(build, compiled(build))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", CARDS)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_default_config_for_a_batch_fits_every_shape_on_every_card(compiled, shape, architecture):
+    build = portable(architecture, read_spec(SHAPES[shape]), batched=True)
+    check_fit(build, compiled(build))
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [("sm_89-batched-ragged", r"mma\.sync\S*\.f32\.f16\.f16\.f32"), ("gfx942-batched-counter", r"v_mfma_f32\S*bf16")],
+    ids=["sm_89", "gfx942"],
+)
+def test_a_batch_uses_the_tensor_cores_for_every_matrix_and_for_attention(compiled, name, instruction):
+    kernel = compiled(build := BUILDS[name])
+    check_launch(build, kernel)
+    assert re.search(instruction, instructions(kernel))
+    results = re.findall(r"tt\.dot .*-> tensor<\S+ (#[a-z]+)", kernel.asm["ttgir"])
+    assert len(results) >= 7  # five matrices, the keys and the values
+    assert set(results) == {"#mma"}  # with any other layout, Triton falls back on scalar FMAs
 
 
 @pytest.mark.parametrize("build", defaults(NVIDIA))
@@ -99,7 +130,7 @@ def test_on_amd_words_have_device_scope_and_weights_come_16_bytes_at_a_time(comp
 
 
 def test_on_amd_the_counter_protocol_releases_and_acquires_in_every_phase(compiled):
-    gcn = instructions(compiled(BUILDS["gfx942-counter"]))
+    gcn = instructions(compiled(BUILDS["gfx942-batched-counter"]))
     assert min(gcn.count("buffer_wbl2 sc1"), gcn.count("buffer_inv sc1")) > 2  # the tagged protocol has two of each
     waited = re.findall(r"buffer_wbl2 sc1\s+(?:;;#ASMSTART\s+)?s_waitcnt vmcnt\(0\)", gcn)
     assert len(waited) == gcn.count("buffer_wbl2")  # LLVM alone drops some of these waits
@@ -122,30 +153,48 @@ def test_words_between_ranks_have_system_scope(compiled, name, scoped):
     assert len(re.findall(scoped, instructions(kernel))) >= 17  # four all-reduces with two ranks, and the token
 
 
-each_change = pytest.mark.parametrize(
-    ("architecture", "change"),
-    [
-        ("sm_90", {"tile_width": 512}),
-        ("sm_90", {"tile_rows": 16}),
-        ("sm_90", {"tiles_ahead": 1}),
-        ("sm_90", {"evict_first": False}),
-        ("sm_90", {"programs": 100}),
-        ("sm_90", {"warps": 4}),
-        ("sm_90", {"keys_per_thread": 2}),
-        ("sm_90", {"split_positions": 512}),
-        ("sm_90", {"protocol": "counter"}),
-        ("sm_90", {"backoff_ns": 32}),
-        ("gfx942", {"evict_first": False}),
-        ("gfx942", {"backoff_ns": 32}),
-        ("gfx942", {"copies": 4}),
-    ],
-    ids=lambda value: value if isinstance(value, str) else next(iter(value)),
-)
+# Each case is a card, the options of a build, and a change to one parameter.
+ONE_ROW_CHANGES = [
+    ("sm_90", {}, {"tile_width": 512}),
+    ("sm_90", {}, {"tile_rows": 32}),
+    ("sm_90", {}, {"tiles_ahead": 1}),
+    ("sm_90", {}, {"evict_first": False}),
+    ("sm_90", {}, {"programs": 100}),
+    ("sm_90", {}, {"warps": 4}),
+    ("sm_90", {}, {"keys_per_thread": 2}),
+    ("sm_90", {}, {"split_positions": 512}),
+    ("sm_90", {}, {"protocol": "counter"}),
+    ("sm_90", {}, {"backoff_ns": 32}),
+    ("sm_90", {"ranks": 2}, {"collective": "two-shot"}),
+    ("sm_90", {"spec": DELAYED, "copies": 2}, {"grouped": True}),
+    ("gfx942", {}, {"evict_first": False}),
+    ("gfx942", {}, {"backoff_ns": 32}),
+    ("gfx942", {}, {"copies": 4}),
+]
+CHANGES = ONE_ROW_CHANGES + [(card, usual | {"batched": True}, change) for card, usual, change in ONE_ROW_CHANGES]
 
 
-@each_change
-def test_every_parameter_changes_the_ir(architecture, change):
-    assert inlined_ir(portable(architecture, SMALL, **change)) != inlined_ir(portable(architecture, SMALL))
+def each_change(quick=()):
+    """Parametrise a test over pairs of builds. Each takes seconds, so all but those named in `quick` are slow."""
+    named = {
+        f"{card}-{'batched-' * ('batched' in usual)}{next(iter(change))}": (
+            portable(card, **{"spec": SMALL} | usual),
+            portable(card, **{"spec": SMALL} | usual | change),
+        )
+        for card, usual, change in CHANGES
+    }
+    return pytest.mark.parametrize(
+        ("usual", "changed"), [case if name in quick else slow_case(*case) for name, case in named.items()], ids=named
+    )
+
+
+def test_every_parameter_has_a_change_to_test():
+    assert {name for *_, change in CHANGES for name in change} == {*CHOICES, "programs"}
+
+
+@each_change(quick=["sm_90-tiles_ahead"])
+def test_every_parameter_changes_the_ir(usual, changed):
+    assert inlined_ir(changed) != inlined_ir(usual)
 
 
 def test_the_ir_is_the_same_for_a_parameter_that_has_no_effect():
@@ -154,10 +203,8 @@ def test_the_ir_is_the_same_for_a_parameter_that_has_no_effect():
     assert inlined_ir(replace(usual, config=replace(usual.config, collective="two-shot"))) == inlined_ir(usual)
 
 
-@pytest.mark.slow
-@each_change
-def test_every_parameter_changes_the_instructions(compiled, architecture, change):
-    changed, usual = portable(architecture, SMALL, **change), portable(architecture, SMALL)
+@each_change()
+def test_every_parameter_changes_the_instructions(compiled, usual, changed):
     assert instructions(compiled(changed)) != instructions(compiled(usual))
 
 
@@ -170,6 +217,13 @@ cards = st.builds(
 def test_the_default_is_legal_on_any_card_and_in_the_interpreter(dims, card, cores):
     assert default_config(dims, card).problem(card) is None
     assert interpreter_config(dims, cores).problem(INTERPRETER_CARD) is None
+
+
+@given(dimensions(), st.sampled_from(list(CARDS)), st.integers(1, 256))
+def test_the_default_for_a_batch_is_legal_on_every_card_and_in_the_interpreter(dims, architecture, cores):
+    card = card_of(on_card(architecture))
+    assert default_config(dims, card, batched=True).problem(card, batched=True) is None
+    assert interpreter_config(dims, cores, batched=True).problem(INTERPRETER_CARD, batched=True) is None
 
 
 def test_the_default_follows_the_sms_the_registers_and_the_shared_memory():
