@@ -18,15 +18,15 @@ class _Share:
 class EvictionQueue:
     """The pages that only the prefix cache holds. They leave in this order:
 
-    1. Pages that fell out of a sliding window.
+    1. Pages that fell out of a sliding window well before the end of their prompt.
     2. Pages of a cache key that is no longer in use.
     3. Pages of the key that has the most, least recently used first. So one key's traffic can't wipe another's.
     """
 
     def __init__(self) -> None:
-        self._out_of_window: OrderedDict[int, None] = OrderedDict()
-        self._shares: OrderedDict[str | None, _Share] = OrderedDict()  # least recently used first; none is empty
-        self._keys: dict[int, str | None] = {}
+        self._unlikely: OrderedDict[int, None] = OrderedDict()
+        self._shares: OrderedDict[bytes, _Share] = OrderedDict()  # least recently used first; none is empty
+        self._keys: dict[int, bytes] = {}
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -34,12 +34,12 @@ class EvictionQueue:
     def __contains__(self, page: int) -> bool:
         return page in self._keys
 
-    def push(self, page: int, key: str | None, is_out_of_window: bool = False) -> None:
+    def push(self, page: int, key: bytes, evict_first: bool = False) -> None:
         """Add a page as the most recently used, or move it there."""
         self.discard(page)
         self._keys[page] = key
-        if is_out_of_window:
-            self._out_of_window[page] = None
+        if evict_first:
+            self._unlikely[page] = None
             return
         share = self._shares[key] = self._shares.get(key) or _Share()
         self._shares.move_to_end(key)
@@ -49,8 +49,8 @@ class EvictionQueue:
         if page not in self._keys:
             return
         key = self._keys.pop(page)
-        if page in self._out_of_window:
-            del self._out_of_window[page]
+        if page in self._unlikely:
+            del self._unlikely[page]
             return
         del self._shares[key].pages[page]
         if not self._shares[key].pages:
@@ -58,8 +58,8 @@ class EvictionQueue:
 
     def first(self) -> int:
         """Return the page to evict next."""
-        if self._out_of_window:
-            return next(iter(self._out_of_window))
+        if self._unlikely:
+            return next(iter(self._unlikely))
         share = next(iter(self._shares.values()))
         if len(self._shares) <= MAX_LIVE_KEYS and time.monotonic() < share.used_at + KEY_LIFETIME_S:
             share = max(self._shares.values(), key=lambda it: len(it.pages))

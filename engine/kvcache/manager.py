@@ -13,6 +13,7 @@ class Allocation:
     """One sequence's pages. Only the `KVCacheManager` changes it."""
 
     chain: TokenChain
+    prompt_length: int = 0
     tables: list[list[int]] = field(default_factory=list)  # as `PageTables`; empty while it holds nothing
     computed: int = 0  # how many tokens have their keys and values written
 
@@ -82,11 +83,13 @@ class KVCacheManager:
     def advance(self, allocation: Allocation, computed: int) -> None:
         """Cache the newly written tokens, and give back the pages after them and those that have left a window."""
         before, allocation.computed = allocation.computed, computed
+        # A chat's next turn often branches off near the prompt's end, as when a template drops the reasoning.
+        branch = allocation.prompt_length - PAGE_SIZE
         for table, (pages, window) in enumerate(zip(allocation.tables, self._windows, strict=True)):
             for index in range(before // PAGE_SIZE, pages_for(computed)):
                 self.cache.insert(allocation.chain, table, index, computed, pages[index])
             for index in range(first_page(window, before), first_page(window, computed)):
-                self.cache.release(pages[index], is_out_of_window=True)
+                self.cache.release(pages[index], evict_first=index < first_page(window, branch))
                 pages[index] = NULL_PAGE
             while len(pages) > pages_for(computed):
                 self.cache.release(pages.pop())

@@ -20,6 +20,8 @@ _TOKEN_BYTES = array("i").itemsize
 _CONTENT = attrgetter("content")
 _chain_ids = count()
 
+_Match = tuple[int, int]  # how many tokens match, and in which page
+
 
 def first_page(window: int, position: int) -> int:
     """Return the index of the first page that a query at `position` attends to. A window of 0 means none."""
@@ -30,12 +32,15 @@ class TokenChain:
     """One sequence's tokens, as the prefix cache names them. The list may grow, but not otherwise change."""
 
     def __init__(self, tokens: Sequence[int], key: str | None) -> None:
-        self.tokens, self.key, self.id = tokens, key, next(_chain_ids)
-        self._hashes = [hashlib.sha256(ascii(key).encode()).digest()]
+        self.id, self._tokens, self._packed = next(_chain_ids), tokens, array("i", tokens)
+        self.key = hashlib.sha256(ascii(key).encode()).digest()  # cached pages outlive a request, whose key may be huge
+        self._hashes = [self.key]
 
     def content(self, index: int, end: int) -> bytes:
         """Return the tokens of page `index`, without those from position `end` on."""
-        return array("i", self.tokens[index * PAGE_SIZE : min((index + 1) * PAGE_SIZE, end)]).tobytes()
+        if len(self._packed) < end:
+            self._packed.extend(self._tokens[len(self._packed) :])
+        return self._packed[index * PAGE_SIZE : min((index + 1) * PAGE_SIZE, end)].tobytes()
 
     def hash_before(self, index: int) -> bytes:
         """Return the hash of the cache key and of the tokens before page `index`."""
@@ -55,7 +60,7 @@ class _Entry(NamedTuple):
     page: int
     content: bytes  # the page's valid tokens; its writer may still be adding more
     place: tuple[int, bytes]  # its table, and the hash of what comes before it
-    key: str | None
+    key: bytes
     writer: int  # the id of a `TokenChain`
 
 
@@ -77,25 +82,22 @@ class PrefixCache:
 
         From `foreign_limit` on, only pages that this chain wrote count. Another's may differ in the last bits.
         """
-        tables: list[list[int]] = [[] for _ in self._windows]
-        whole_from = [0] * len(tables)  # in each table, where the latest run of wholly matching pages starts
-        length = 0
-        for index in range(pages_for(limit)):
-            start, before, content = index * PAGE_SIZE, chain.hash_before(index), chain.content(index, limit)
-            found = [self._find((at, before), content, chain.id, foreign_limit - start) for at in range(len(tables))]
-            end = start + min(matched for matched, _ in found)
-            if end > start and all(first_page(w, end) >= at for w, at in zip(self._windows, whole_from, strict=True)):
-                length = end
-            for table, (matched, page) in enumerate(found):
-                tables[table].append(page)
-                if matched < PAGE_SIZE:
-                    whole_from[table] = index + 1
-            if any(at and not window for window, at in zip(self._windows, whole_from, strict=True)):
-                break
-        for pages, window in zip(tables, self._windows, strict=True):
+        tables, width = [], pages_for(limit)
+        for table, window in enumerate(self._windows):
+            matches: list[_Match] = []
+            for index in range(width):
+                place, content = (table, chain.hash_before(index)), chain.content(index, limit)
+                matches.append(self._find(place, content, chain.id, foreign_limit - index * PAGE_SIZE))
+                if matches[-1][0] < PAGE_SIZE and not window:  # such a table needs every earlier page
+                    width = index + 1
+                    break
+            tables.append(matches)
+        length = next(filter(None, (self._usable_end(tables, index) for index in reversed(range(width)))), 0)
+        hit = Hit(length, [])
+        for matches, window in zip(tables, self._windows, strict=True):
             first = first_page(window, length)
-            pages[:] = [NULL_PAGE] * first + pages[first : pages_for(length)]
-        return Hit(length, tables)
+            hit.tables.append([NULL_PAGE] * first + [page for _, page in matches[first : pages_for(length)]])
+        return hit
 
     def insert(self, chain: TokenChain, table: int, index: int, end: int, page: int) -> None:
         """Record that `page` is the chain's page `index` in this table, and is valid before position `end`."""
@@ -117,11 +119,11 @@ class PrefixCache:
         self._pool.retain(page)
         self.evictable.discard(page)
 
-    def release(self, page: int, is_out_of_window: bool = False) -> None:
+    def release(self, page: int, evict_first: bool = False) -> None:
         """Drop a sequence's reference to any page. A cached one can be evicted once no sequence holds it."""
         self._pool.release(page)
         if (entry := self._entries.get(page)) and self._pool.references(page) == 1:
-            self.evictable.push(page, entry.key, is_out_of_window)
+            self.evictable.push(page, entry.key, evict_first)
 
     def evict(self) -> None:
         """Free one page."""
@@ -131,9 +133,21 @@ class PrefixCache:
         for page in list(self._entries):
             self._remove(page)
 
-    def _find(self, place: tuple[int, bytes], content: bytes, writer: int, foreign_limit: int) -> tuple[int, int]:
-        """Return the most tokens that a page at this place shares with `content`, and that page."""
+    def _usable_end(self, tables: list[list[_Match]], index: int) -> int:
+        """Return where a hit whose last page is `index` ends, or 0 if a table lacks a page in its window there."""
+        if not (matched := min(matches[index][0] for matches in tables)):
+            return 0
+        end = index * PAGE_SIZE + matched
+        for matches, window in zip(tables, self._windows, strict=True):
+            if window and any(tokens < PAGE_SIZE for tokens, _ in matches[first_page(window, end) : index]):
+                return 0
+        return end
+
+    def _find(self, place: tuple[int, bytes], content: bytes, writer: int, foreign_limit: int) -> _Match:
+        """Return the page at this place that shares the most tokens with `content`."""
         entries, best = self._places.get(place, ()), (0, NULL_PAGE)
+        if len(entries) == 1 and entries[0].content == content and foreign_limit >= PAGE_SIZE:  # most of a long hit
+            return len(content) // _TOKEN_BYTES, entries[0].page
         at = bisect_left(entries, content, key=_CONTENT)
         for entry in entries[max(at - 1, 0) : at + 1]:  # in sorted order, the longest match is a neighbour
             matched = _common_bytes(entry.content, content) // _TOKEN_BYTES

@@ -44,7 +44,7 @@ class Sequence:
         self.tokens = list(request.prompt)  # the prompt, then the reply
         self.prefill_end = len(request.prompt) - 1  # the prompt's last token goes through decode, for its logits
         self.max_length = len(request.prompt) + request.sampler.max_tokens
-        self.pages = Allocation(TokenChain(self.tokens, request.cache_key))
+        self.pages = Allocation(TokenChain(self.tokens, request.cache_key), len(request.prompt))
         self.cached_tokens: int | None = None  # the length of its first hit; None until it is admitted
         self.submitted_at = time.perf_counter()
         self.started_at = 0.0  # when the backend first worked on it

@@ -3,6 +3,7 @@
 import gc
 import random
 import tracemalloc
+import weakref
 from itertools import takewhile
 from operator import eq
 
@@ -75,6 +76,29 @@ def test_a_sliding_window_holds_only_its_own_pages_and_needs_no_others_for_a_hit
         harness.cached_tokens(text(150, seed) + text(40))
     assert harness.cached_tokens(text(2000) + job.tokens) == 2019
     assert harness.cached_tokens(text(1000)) == 0
+
+
+def test_a_turn_that_drops_the_last_reply_still_hits_under_a_sliding_window_in_a_full_pool(harness_with):
+    harness = harness_with(windows=(200,), max_context=1024)
+    for seed in range(1, 7):  # these fill the pool
+        harness.cached_tokens(text(150, seed))
+    harness.cached_tokens(text(400), 300)
+    for seed in range(7, 9):
+        harness.cached_tokens(text(150, seed))
+    assert harness.cached_tokens(text(400)[:-3] + [100] * 20) == 397
+
+
+def test_cached_pages_do_not_keep_their_requests_key(harness_with):
+    class Key(str):
+        pass
+
+    harness, key = harness_with(), Key("a client may send megabytes")
+    harness.cached_tokens(text(100), key=key)
+    assert harness.cached_tokens(text(100), key=str(key)) == 99
+    harness.backend.wipe(), harness.backend.keys.clear()
+    key = weakref.ref(key)
+    gc.collect()
+    assert key() is None
 
 
 def test_a_chain_of_131072_tokens_is_cached_found_and_dropped():
