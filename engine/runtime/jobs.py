@@ -5,6 +5,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import islice
 from queue import SimpleQueue
 from typing import Any
 
@@ -12,6 +13,7 @@ from kogtune.engine.backends.base import Backend
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.runtime.sequence import Sequence
 from kogtune.engine.tuning.selection import Tunings
+from kogtune.kernels.paging import MAX_BATCH
 
 
 class Task:
@@ -119,8 +121,9 @@ class JobQueue:
         self._news.get()
 
     def waiting(self) -> list[Job]:
+        """Return the head of the queue. No job behind a whole batch can be the next to start."""
         with self.lock:
-            return list(self._waiting)
+            return list(islice(self._waiting, MAX_BATCH + 1))
 
     def start(self, job: Job) -> bool:
         """Take a job out of the queue. Return False if it was aborted first."""

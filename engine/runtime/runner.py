@@ -95,12 +95,15 @@ class Runner:
             self.policy.reset_cache()
 
     def _prefill(self, sequence: Sequence, end: int) -> None:
-        start, write = sequence.pages.computed, self._backend.replay if sequence.needs_replay else self._backend.prefill
+        start, is_replay = sequence.pages.computed, sequence.needs_replay
+        write = self._backend.replay if is_replay else self._backend.prefill
         sequence.start_clock()
         try:
             write(sequence.tokens[start:end], start, sequence.pages.tables)
         except BaseException as error:
             self._fail(sequence, error)
+            if is_replay:  # which is a launch, as in `_decode`
+                self.policy.reset_cache()
         else:
             self.policy.kv.advance(sequence.pages, end)
 

@@ -201,6 +201,14 @@ def test_a_failed_prefill_fails_only_its_own_request_and_caches_only_the_chunks_
     assert (type(failing.run.exception(0)), harness.cached_tokens(text(1000))) == (Injected, 512)
 
 
+def test_a_failed_replay_fails_only_its_own_request_and_empties_the_cache(harness_with):
+    harness = harness_with(max_batch=2, pool_pages=1 + 8)
+    fail_once(harness.backend, "replay")
+    older, younger = harness.submit_all([harness.job(text(100, seed), 400) for seed in range(2)])
+    harness.finish(older)
+    assert (type(younger.run.exception(TIMEOUT_S)), harness.scheduler.stats().cached_pages) == (Injected, 0)
+
+
 def test_a_full_pool_preempts_the_youngest_and_replays_what_it_had_decoded(harness_with):
     harness, order = harness_with(max_batch=2, pool_pages=1 + 8, chunk=48), []
     jobs = harness.submit_all([harness.job(text(100, seed), 400) for seed in range(2)])
