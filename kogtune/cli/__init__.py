@@ -52,7 +52,7 @@ class _ToStderr(logging.Handler):
 )
 @click.version_option(package_name="kogtune")
 def main() -> None:
-    """Decode one request as fast as memory allows, with a kernel that is tuned to this machine.
+    """Decode up to eight requests as fast as memory allows, with a kernel that is tuned to this machine.
 
     MODEL is a Hugging Face id, a checkpoint folder, or shape:NAME for random weights of a real size.
     """
