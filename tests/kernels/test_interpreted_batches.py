@@ -1,6 +1,5 @@
 """The batched kernel in Triton's interpreter: its accuracy, and that no row's bits depend on the others."""
 
-import gc
 from dataclasses import replace
 
 import pytest
@@ -17,14 +16,9 @@ SMALL = {"programs": 3, "tile_rows": 16, "keys_per_thread": 2, "split_positions"
 
 
 @pytest.fixture
-def batched(model, loaded):
+def batched(model, in_interpreter):
     """`batched(name, key=value)` returns a portable backend on the CPU, with eight batch rows."""
-
-    def load(name, ranks=1, **changes):
-        return loaded(model(name), "portable", ["cpu"] * ranks, max_batch=8, **SMALL | changes)
-
-    yield load
-    gc.collect()  # ends the CTAs' processes
+    return lambda name, **changes: in_interpreter(model(name), max_batch=8, **SMALL | changes)
 
 
 @pytest.mark.parametrize(
@@ -44,10 +38,10 @@ def test_rows_of_one_sequence_meet_the_accuracy_rule(model, batched, name, chang
     check_logits(batched(name, **changes), model(name), 10)
 
 
-@pytest.mark.parametrize("window", [None, 40])
-def test_a_long_context_meets_the_accuracy_rule_in_float16(edited, loaded, window):
+@pytest.mark.parametrize("window", [slow_case(None), 40])
+def test_a_long_context_meets_the_accuracy_rule_in_float16(edited, in_interpreter, window):
     folder, ids = edited("mini-mistral", sliding_window=window, dtype="float16"), random_ids(132, 32)
-    kernel = loaded(folder, "portable", "cpu", max_batch=8, **SMALL)
+    kernel = in_interpreter(folder, max_batch=8, **SMALL)
     [entry] = batches.prefilled(kernel, [(ids, Sampler(1))])
     rule = Rule(folder, ids)
     rule.check_logits(torch.cat([rule.exact[:126], kernel.logits(ids, 126, entry.pages)]), start=126)

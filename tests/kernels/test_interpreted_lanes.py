@@ -1,6 +1,5 @@
 """The lanes' protocol in Triton's interpreter, with a launch for each rank and a process for each CTA."""
 
-import gc
 import os
 import signal
 
@@ -21,11 +20,10 @@ from tests.support.rules import check_logits, rule_for
 
 
 @pytest.fixture
-def interpreted(model, loaded):
+def interpreted(model, in_interpreter):
     """`interpreted(name, ranks, key=value)` returns a portable backend on the CPU, by default with one CTA a lane."""
     usual = {"programs": 1, "tile_rows": 128}
-    yield lambda name, ranks, **changes: loaded(model(name), "portable", ["cpu"] * ranks, **usual | changes)
-    gc.collect()  # ends the CTAs' processes
+    return lambda name, ranks, **changes: in_interpreter(model(name), ranks, **usual | changes)
 
 
 @pytest.mark.slow

@@ -28,10 +28,9 @@ every_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
 
 
 @pytest.fixture
-def interpreted(model, loaded):
+def interpreted(model, in_interpreter):
     """`interpreted(name, key=value)` returns a portable backend on the CPU, by default with three CTAs on any host."""
-    yield lambda name, **changes: loaded(model(name), "portable", "cpu", **{"programs": 3, "tile_rows": 16} | changes)
-    gc.collect()  # ends the CTAs' processes
+    return lambda name, **changes: in_interpreter(model(name), **{"programs": 3, "tile_rows": 16} | changes)
 
 
 def process_id(kernel, cta):
