@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.common.attention.pages import PageTables
-from kogtune.kernels.common.attention.shares import Deal, split_count
+from kogtune.kernels.common.attention.shares import Deal, first_task, split_count
 from kogtune.kernels.common.sync.cta_index import CTAIndex
 from kogtune.kernels.common.sync.words import next_tag, pair_tag, pair_tag_mask, to_pairs, untag_pairs
 from kogtune.kernels.interpreter import run_cta
@@ -44,7 +44,7 @@ def deal_shares(positions, layer, places, windows, count, firsts, shares, build:
     tables = PageTables(places, 0, 0, places, windows, CTAIndex(ctas, 0, plan), build.machine)  # no page is looked up
     deal = Deal(tl.sum(splits.to(tl.int64) << 8 * rows, 0), tables)
     tl.store(count, deal.count())
-    tl.store(firsts + ctas, deal.first())
+    tl.store(firsts + ctas, first_task(tables.index))
 
     task = tl.arange(0, MAX_SHARES)
     row = deal.row(task) + 0 * task

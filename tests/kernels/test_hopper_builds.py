@@ -108,11 +108,6 @@ def test_attention_uses_the_tensor_cores_and_in_a_batch_so_does_every_matrix(com
     assert dots >= products if build.batch_rows > 1 else dots == products
 
 
-@pytest.mark.parametrize("name", ["hopper", "hopper-batched", "hopper-batched-two-shot"])
-def test_only_a_build_with_prefetch_kib_prefetches(compiled, name):
-    assert ("prefetch" in instructions(compiled(BUILDS[name]))) == (BUILDS[name].config.prefetch_kib > 0)
-
-
 def test_the_launcher_is_given_each_matrixs_descriptor_as_its_own_argument(compiled):
     kernel = compiled(build := BUILDS["hopper"])
     descriptors = [it for it in kernel.src.signature.values() if isinstance(it, str) and it.startswith("tensordesc")]
@@ -139,7 +134,6 @@ ONE_ROW_CHANGES = [
     ({}, {"copy_kib": 8}),
     ({}, {"in_flight_kib": 16}),
     ({}, {"catch_up_kib": 64}),
-    ({}, {"prefetch_kib": 64}),
     ({}, {"programs": 132}),
     ({}, {"warps": 4}),
     ({}, {"keys_per_thread": 4}),
@@ -170,7 +164,7 @@ def test_every_parameter_has_a_change_to_test():
     assert {name for _, change in CHANGES for name in change} == {*CHOICES, "programs"} - {"evict_first"}
 
 
-@each_change(CHANGES, quick=["prefetch_kib"])
+@each_change(CHANGES, quick=["catch_up_kib"])
 def test_every_parameter_changes_the_ir(usual, change):
     assert inlined_ir(hopper(**usual, **change)) != inlined_ir(hopper(**usual))
 
@@ -194,7 +188,6 @@ def test_every_parameter_changes_the_instructions(compiled, usual, change):
         ({"ring_kib": 208}, "whole tiles"),
         ({"in_flight_kib": 24}, "whole copies"),
         ({"in_flight_kib": 64}, "between"),
-        ({"prefetch_kib": 48}, "prefetch_kib"),
         ({"protocol": "smoke"}, "protocol"),
     ],
 )

@@ -59,7 +59,7 @@ def test_awkward_configs_meet_the_accuracy_rule(model, interpreted, changes):
     check_logits(interpreted("mini-ragged", **changes), model("mini-ragged"), 2)
 
 
-@pytest.mark.parametrize(("protocol", "far"), [("tagged", False), ("counter", True)])
+@pytest.mark.parametrize(("protocol", "far"), [("tagged", False), slow_case("counter", True)])
 def test_copies_near_each_chiplet_change_no_bit(model, interpreted, monkeypatch, protocol, far):
     def map_pages(launcher, pages):
         return find_chiplets(recorded.halves(sites=16, addresses=len(pages) // 1024))
@@ -118,7 +118,7 @@ def test_a_slow_cta_changes_no_bit(model, interpreted, monkeypatch, protocol):
     assert torch.equal(check_logits(interpreted("mini-llama2", protocol=protocol), model("mini-llama2"), 2), expected)
 
 
-@every_protocol
+@pytest.mark.parametrize("protocol", ["tagged", slow_case("counter")])
 def test_a_slow_cta_breaks_the_logits_if_the_others_do_not_wait(model, interpreted, monkeypatch, protocol):
     monkeypatch.setattr(interpreter, "interpreter_entry", sabotage.one_slow_cta_and_no_wait)
     with pytest.raises(AssertionError):
@@ -129,7 +129,7 @@ def test_a_slow_cta_breaks_the_logits_if_the_others_do_not_wait(model, interpret
     ("protocol", "harm", "error"),
     [
         ("tagged", signal.SIGSTOP, "gave up after waiting 300 ms"),
-        ("counter", signal.SIGSTOP, "gave up after waiting 300 ms"),
+        slow_case("counter", signal.SIGSTOP, "gave up after waiting 300 ms"),
         ("tagged", signal.SIGKILL, "ended with status -9"),
     ],
 )

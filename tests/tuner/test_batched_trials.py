@@ -9,9 +9,11 @@ from kogtune import KogtuneError
 from kogtune.bench import workload
 from kogtune.bench.workload import Workload
 from kogtune.engine.backends.torch_backend import TorchBackend
+from kogtune.engine.kvcache.cache import KVCache
 from kogtune.engine.loader import target
 from kogtune.engine.loader.memory import needed_bytes
 from kogtune.engine.loader.target import Options, Target, resolve
+from kogtune.kernels.paging import PAGE_SIZE
 from kogtune.tuner.trial import TrialRunner
 
 WORKLOAD = Workload(70, 6)  # more than one page
@@ -35,7 +37,11 @@ def test_a_trial_counts_the_tokens_of_every_sequence(options, monkeypatch):
 
 
 def test_a_row_that_differs_makes_the_trial_wrong(options, monkeypatch):
-    monkeypatch.setattr(TorchBackend, "copy_page", lambda *_: None)
+    def copy_wrongly(cache, source, target):  # skipping the copy won't do: fresh memory may hold the last test's pool
+        for pool in (cache.keys, cache.values):
+            pool.narrow(2, target * PAGE_SIZE, PAGE_SIZE).fill_(1)
+
+    monkeypatch.setattr(KVCache, "copy_page", copy_wrongly)
     trial = run(options)
     assert (trial.outcome, trial.detail) == ("wrong", "two rows with one prompt gave different tokens")
 
