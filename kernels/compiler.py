@@ -20,7 +20,7 @@ from kogtune.kernels.version import kernel_sources
 
 _HOPPER = GPUTarget("cuda", 90, 32)
 _EVICT_FIRST_POLICY = "0x12F0000000000000"  # the descriptor that `createpolicy.fractional.L2::evict_first` makes
-_BULK_COPY = re.compile(r"(cp\.async\.bulk\.(?:tensor|prefetch)\S+) ([^;]+);")
+_BULK_COPY = re.compile(r"(cp\.async\.bulk\.tensor\S+) ([^;]+);")
 _global_state_lock = threading.Lock()  # Triton's knobs and hooks are global to the process
 
 Record = TypeVar("Record")

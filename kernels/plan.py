@@ -53,6 +53,10 @@ class Tiled(Matrix):
         return int(RESULT_COLUMNS) // self.batch_rows
 
     @property
+    def chunk_width(self) -> int:
+        return self.chunk_tiles * self.tile_width
+
+    @property
     def tile_columns(self) -> int:
         """The number of tiles in a row block."""
         return ceil_div(self.width, self.tile_width)

@@ -119,8 +119,8 @@ class Layouts(Protocol):
     def results(self, rows: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
         """Return the `[rows, 1]` and `[1, RESULT_COLUMNS]` indices of a tile group's results."""
 
-    def as_results(self, values: tl.tensor) -> tl.tensor:
-        """Return the same values in the results' layout."""
+    def for_each_column(self, values: tl.tensor) -> tl.tensor:
+        """Turn a `[batch rows, 1]` tensor into a `[1, RESULT_COLUMNS]` one that has each column's batch row's value."""
 
     def sum_warps(self, products: tl.tensor) -> tl.tensor:
         """Add up the warps' `[warps, rows, RESULT_COLUMNS]` products, and return them in the results' layout."""

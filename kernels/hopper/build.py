@@ -40,8 +40,7 @@ class HopperBuild(Build):
             segment=gcd(256, *(matrix.padded_width for matrix in self.plan.matrices)),
             in_flight=config.in_flight_kib // config.copy_kib,
             catch_up=config.catch_up_kib // config.copy_kib,
-            prefetch=config.prefetch_kib // config.tile_kib,
-            producer_fences=(self.batch_rows > 1) != config.pf,
+            producer_fences=self.batch_rows > 1,
         )
 
     def compile(self) -> CompiledKernel:

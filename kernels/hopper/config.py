@@ -14,7 +14,6 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "copy_kib": (4, 8, 16, 32),
     "in_flight_kib": (8, 16, 24, 32, 40, 48, 64, 96, 128),
     "catch_up_kib": (8, 16, 24, 32, 40, 48, 64, 96, 128),
-    "prefetch_kib": (0, 32, 64, 128, 192),
     "evict_first": (False, True),
     "warps": (4, 8, 16),
     **COMMON_CHOICES,
@@ -45,8 +44,6 @@ class HopperConfig:
     copies: int = 1  # copies of the polled buffers: one for all CTAs, or one near each chiplet
     fold: bool = False  # a matrix that would leave tiles partly empty gets taller, narrower ones
     stream_positions: int = 256  # from this position on, keys and values come through the ring
-    prefetch_kib: int = 0  # while the ring is full, this much more is brought into L2
-    pf: bool = False
     # Several lanes
     collective: str = "one-shot"  # an all-reduce sends to every lane, or ("two-shot") to one that sends back
     grouped: bool = False  # each lane's CTAs are on one chiplet, as far as they fit
@@ -63,8 +60,6 @@ class HopperConfig:
             return f"a ring of {self.ring_kib} KiB is not two or more whole tiles of {self.tile_kib} KiB"
         if self.copy_kib > self.tile_kib:
             return f"a copy of {self.copy_kib} KiB is larger than a tile"
-        if self.prefetch_kib % self.tile_kib:
-            return "prefetch_kib must be whole tiles"
         if self.in_flight_kib % self.copy_kib or self.catch_up_kib % self.copy_kib:
             return "in_flight_kib and catch_up_kib must be whole copies"
         if not self.in_flight_kib <= self.catch_up_kib <= self.ring_kib:
@@ -73,16 +68,16 @@ class HopperConfig:
             return "catch_up_kib must equal in_flight_kib, or leave two tiles of the ring free"
         if self.warps == 16 and (self.tile_width > 1024 or self.keys_per_thread > 4):
             return "16 warps leave too few registers for this tile width or these keys per thread"
-        if batched and (self.warps == 16 or self.tile_width < 512 or self.fold):
-            return "a batch needs 4 or 8 warps, a tile_width of at least 512, and no folding"
+        if batched and (self.warps == 16 or self.tile_width < 1024 or self.fold):
+            return "a batch needs 4 or 8 warps, a tile_width of at least 1024, and no folding"
         return None
 
 
 def default_config(dims: Dimensions, sm_count: int, batched: bool = False) -> HopperConfig:
-    tile_width = 1024 if dims.hidden <= (512 if batched else 1024) else 2048
+    """Return a rule of thumb. A batch waits longer for attention, so it gets the largest ring and fewer splits."""
     return HopperConfig(
-        tile_width=tile_width,
-        ring_kib=192,
+        tile_width=1024 if batched or dims.hidden <= 1024 else 2048,
+        ring_kib=208 if batched else 192,
         copy_kib=16,
         in_flight_kib=32,
         catch_up_kib=48,
@@ -90,7 +85,7 @@ def default_config(dims: Dimensions, sm_count: int, batched: bool = False) -> Ho
         programs=most_even_cta_count(dims, sm_count, tile_rows=MMA_ROWS if batched else 8),
         warps=8,
         keys_per_thread=8,
-        split_positions=256,
+        split_positions=512 if batched else 256,
         protocol="tagged",
         backoff_ns=0,
     )

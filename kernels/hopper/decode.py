@@ -59,7 +59,7 @@ def decode(
         build.peer_buffer,
         build.config,
     )
-    weights = WeightStream(matrices, model.weights, index)
+    weights = WeightStream(matrices, index)
     cached = streamed_kv.CacheStream(keys, values, page_tables(cta), build.config)
     gl.warp_specialize([(consume, (cta, ring)), (produce, (ring, channel, weights, cached))], [1], [PRODUCER_REGISTERS])
 
@@ -83,14 +83,14 @@ def produce(ring: Ring, channel: PositionChannel, weights: WeightStream, cached:
     first: gl.constexpr = plan.phases[0].matrix
     step, cursor = 0, 0
     cursor = weights.stream(ring, cursor, 0, first)
-    positions = channel.receive(step)
-    while gl.max(positions, 0) >= 0:
+    while channel.await_step(step):
+        positions = channel.positions(step)
+        deal = cached.deal(positions)
         for layer in range(plan.dims.layers):
             for at in gl.static_range(len(plan.phases)):
                 if plan.phases[at].op == "attend":
-                    cursor = cached.stream(ring, cursor, layer, positions)
+                    cursor = cached.stream(ring, cursor, layer, deal, positions)
                 elif at > 0 or layer > 0:
                     cursor = weights.stream(ring, cursor, layer, gl.constexpr(plan.phases[at].matrix))
         cursor = weights.stream(ring, cursor, 0, gl.constexpr(plan.head))
         step, cursor = step + 1, weights.stream(ring, cursor, 0, first)
-        positions = channel.receive(step)

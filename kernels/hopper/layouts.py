@@ -30,7 +30,7 @@ def _stacked_layout(warps: int, batch_rows: int) -> gl.BlockedLayout:
 
 @gluon.constexpr_function
 def operand_layout(run: int, warps: int) -> gl.BlockedLayout:
-    """Return the layout of a GEMM's weights or inputs. Threads lie as in an MMA, and warps take turns along a row."""
+    """Return the layout of a GEMM's inputs. Threads lie as in an MMA, and warps take turns along a row."""
     return gl.BlockedLayout([1, run], [8, 4], [1, warps], [1, 0])
 
 
@@ -66,7 +66,12 @@ class HopperLayouts:
     def batch_columns(self, width: gl.constexpr, run: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
         layout: gl.constexpr = operand_layout(run, gl.num_warps())
         row = gl.arange(0, self.batch_rows, gl.SliceLayout(1, layout))
-        return row[:, None], gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
+        index = gl.arange(0, width, gl.SliceLayout(0, layout))
+        span: gl.constexpr = 4 * run  # what a warp takes in one turn
+        warp, turn = index // span % gl.num_warps(), index // span // gl.num_warps()
+        # Each two turns of a warp go to adjacent columns, so that it has 128 bytes of a tile's row together.
+        column = ((turn // 2 * gl.num_warps() + warp) * 2 + turn % 2) * span + index % span
+        return row[:, None], column[None, :]
 
     @gluon.jit
     def as_inputs(self, words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
@@ -80,7 +85,8 @@ class HopperLayouts:
         return row[:, None], gl.arange(0, RESULT_COLUMNS, gl.SliceLayout(0, layout))[None, :]
 
     @gluon.jit
-    def as_results(self, values: gl.tensor) -> gl.tensor:
+    def for_each_column(self, values: gl.tensor) -> gl.tensor:
+        values = values.broadcast_to(self.batch_rows, RESULT_COLUMNS // self.batch_rows).reshape(1, RESULT_COLUMNS)
         return gl.convert_layout(values, result_layout(gl.num_warps(), self.batch_rows))
 
     @gluon.jit

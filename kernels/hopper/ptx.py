@@ -147,16 +147,6 @@ def fence() -> None:
 
 
 @gluon.jit
-def prefetch(addresses: gl.tensor, size_bytes: gl.tensor, wanted: gl.tensor) -> None:
-    """Have the TMA bring runs of global memory into L2."""
-    code: gl.constexpr = """{
-        .reg .pred p; setp.ne.u32 p, $3, 0; mov.u32 $0, 0;
-        @p cp.async.bulk.prefetch.L2.global [$1], $2;
-    }"""
-    gl.inline_asm_elementwise(code, "=r,l,r,r", [addresses, size_bytes, wanted.to(gl.int32)], gl.int32, False, 1)
-
-
-@gluon.jit
 def as_halves(twice: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """Replace each pair of equal words with the word's two halves. Shifts would take the register apart for nothing."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [twice], dtype.value, True, 2)

@@ -20,7 +20,7 @@ from kogtune.kernels.compiler import Constants, descriptor_type, record
 from kogtune.kernels.dimensions import ceil_div
 from kogtune.kernels.plan import Tiled
 
-PRODUCER_REGISTERS = gl.constexpr(56)
+PRODUCER_REGISTERS = gl.constexpr(40)
 _COPY_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=16, rank=3)
 
 
@@ -34,7 +34,6 @@ class RingShape(Constants):
     segment: int  # a TMA box is at most 256 long on any side, so a row is described as a run of segments
     in_flight: int  # the most copies in flight
     catch_up: int  # the same limit while the consumers are short of tiles
-    prefetch: int = 0  # the most tiles that wait in L2 for room in the ring
     # Who orders a stage's reads before the TMA's next write. The consumers' fence also waits for their loads in flight.
     producer_fences: bool = False
 
@@ -100,12 +99,7 @@ class Ring:
             mbarrier.expect(landed, shape.copy_bytes)
             for at in gl.static_range(part * per_copy, (part + 1) * per_copy):
                 tma.async_copy_global_to_shared(source, origins[at], landed, boxes.index(stage * count + at))
-        return self._advance(cursor)
-
-    @gluon.jit
-    def is_full(self, cursor: gl.tensor) -> gl.tensor:
-        """Return whether the producer would have to wait to fill the stage at its cursor."""
-        return self._lead(cursor) == self.shape.stages
+        return self.advance(cursor)
 
     @gluon.jit
     def consumer_cursor(self) -> gl.tensor:
@@ -113,13 +107,23 @@ class Ring:
 
     @gluon.jit
     def await_tile(
-        self, cursor: gl.tensor, rows: gl.constexpr, width: gl.constexpr, layout: gl.constexpr, stopwatch: Stopwatch
+        self,
+        cursor: gl.tensor,
+        rows: gl.constexpr,
+        width: gl.constexpr,
+        layout: gl.constexpr,
+        stopwatch: Stopwatch,
+        as_words: gl.constexpr = False,
     ) -> gl.shared_memory_descriptor:
-        """Wait for the tile at the cursor to land, and return it. The consumers call this."""
+        """Wait for the tile at the cursor to land, and return it, with `width` values or words in a row.
+
+        The consumers call this.
+        """
         since = stopwatch.now()
         stage = self.await_stage(cursor)
         stopwatch.add(MEMORY, since)
-        return self.memory._reinterpret(self.memory.dtype, [self.shape.stages, rows, width], layout).index(stage)
+        dtype: gl.constexpr = gl.int32 if as_words else self.memory.dtype
+        return self.memory._reinterpret(dtype, [self.shape.stages, rows, width], layout).index(stage)
 
     @gluon.jit
     def await_stage(self, cursor: gl.tensor) -> gl.tensor:
@@ -129,20 +133,23 @@ class Ring:
         return stage
 
     @gluon.jit
-    def release(self, cursor: gl.tensor) -> gl.tensor:
-        """Hand the tile's stage back to the producer, and return the next cursor. The consumers call this.
+    def release(self, cursor: gl.tensor, tiles: gl.constexpr = 1) -> gl.tensor:
+        """Hand the stages of some tiles back to the producer, and return the next cursor. The consumers call this.
 
         `progress` advances just before the stage is free, which saves a barrier. That is safe because the producer uses
         the value only to limit its copies in flight. Triton puts a barrier between this store and a slower warp's
         `consumer_cursor`.
         """
-        self.progress.store(_one_word(self._advance(cursor)))
-        stage, _ = self._locate(cursor)
+        cursors = (cursor,)
+        for tile in gl.static_range(tiles):
+            cursors += (self.advance(cursors[tile]),)  # type: ignore[assignment]
+        self.progress.store(_one_word(cursors[tiles]))
         if not self.shape.producer_fences:
             fence_async_shared()  # a barrier alone doesn't order these threads' reads before the TMA's next write
         gl.thread_barrier()  # one thread arrives, once every warp has read the tile
-        mbarrier.arrive(self.freed.index(stage))
-        return self._advance(cursor)
+        for tile in gl.static_range(tiles):
+            mbarrier.arrive(self.freed.index(self._locate(cursors[tile])[0]))
+        return cursors[tiles]
 
     @gluon.jit
     def discard(self, tiles: gl.tensor) -> None:
@@ -170,7 +177,7 @@ class Ring:
         return cursor - parity * self.shape.stages, parity
 
     @gluon.jit
-    def _advance(self, cursor: gl.tensor) -> gl.tensor:
+    def advance(self, cursor: gl.tensor) -> gl.tensor:
         return gl.where(cursor == 2 * self.shape.stages - 1, 0, cursor + 1)
 
 

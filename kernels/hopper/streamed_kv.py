@@ -14,15 +14,17 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kogtune.kernels.common.attention.pages import PAGE_SIZE, PageTables
-from kogtune.kernels.common.attention.shares import Deal, Share, split_count
+from kogtune.kernels.common.attention.shares import Deal, Share, first_task, packed_splits
 from kogtune.kernels.common.attention.softmax import NO_SCORE, WORD_RUN, Softmax
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.parameters import WEIGHT_BYTES
 from kogtune.kernels.compiler import descriptor_type, record
+from kogtune.kernels.hopper.positions import Positions
 from kogtune.kernels.hopper.ring import Ring, RingShape
-from kogtune.kernels.plan import SWIZZLE_COLUMNS, Plan
+from kogtune.kernels.plan import MMA_ROWS, SWIZZLE_COLUMNS, Plan
 
 _COPY_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=2 * SWIZZLE_COLUMNS, element_bitwidth=16, rank=3)
+_MOST_PARTIAL_VALUES = 4096  # 16 KiB, which is about what the largest ring leaves
 _TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=2 * SWIZZLE_COLUMNS, element_bitwidth=16, rank=2))
 
 
@@ -56,19 +58,24 @@ class CacheStream:
     config: gl.constexpr
 
     @gluon.jit
-    def stream(self, ring: Ring, cursor: gl.tensor, layer: gl.tensor, positions: gl.tensor) -> gl.tensor:
+    def deal(self, positions: Positions) -> Deal:
+        """Return the step's shares, which are none while the consumers attend by head."""
+        plan: gl.constexpr = self.tables.index.plan
+        splits = gl.cast(0, gl.int64)
+        for row in gl.static_range(gl.constexpr(plan.batch_rows)):
+            splits |= packed_splits(plan, self.config, row, positions.of(row))
+        if plan.batch_rows == 1:
+            splits = gl.where(positions.of(0) >= self.config.stream_positions, splits, 0)
+        return Deal(splits, self.tables)
+
+    @gluon.jit
+    def stream(self, ring: Ring, cursor: gl.tensor, layer: gl.tensor, deal: Deal, positions: Positions) -> gl.tensor:
         """Copy this CTA's shares of one layer into the ring, in the order of `attend_by_group`."""
         plan: gl.constexpr = self.tables.index.plan
         if plan.attends_by_group:
-            rows = gl.arange(0, plan.batch_rows, positions.type.layout)
-            splits = split_count(self.config, positions, plan.group_splits)
-            if plan.batch_rows == 1:
-                splits = gl.where(positions >= self.config.stream_positions, splits, 0)
-            deal = Deal(gl.sum(splits.to(gl.int64) << 8 * rows, 0), self.tables)
-            for task in range(deal.first(), deal.count(), plan.ctas):
+            for task in range(first_task(self.tables.index), deal.count(), plan.ctas):
                 row = deal.row(task)
-                position = gl.max(gl.where(rows == row, positions, -1), 0)
-                cursor = self._stream_share(ring, cursor, deal.share(task, layer, row, position))
+                cursor = self._stream_share(ring, cursor, deal.share(task, layer, row, positions.of(row)))
         return cursor
 
     @gluon.jit
@@ -94,46 +101,56 @@ def _overhang(share: Share, start: gl.tensor, keys: gl.constexpr) -> gl.tensor:
     return gl.maximum(start + keys - share.end, 0)
 
 
+@gluon.constexpr_function
+def _slices(keys: int, width: int, heads: int, warps: int) -> int:
+    """Return how many slices a tile's keys are cut into: one for each warp, if their results fit in shared memory."""
+    return max(1, min(warps, keys // MMA_ROWS, _MOST_PARTIAL_VALUES // (width * heads)))
+
+
 @gluon.jit
 def attend(ring: Ring, cta: CTA, share: Share, queries: gl.tensor) -> Softmax:
     """Return the softmax over a share's tiles.
 
-    Scores are `[keys, query heads]`, so that few of an MMA's columns are padding. The warps split a tile by keys for
-    the scores, and by columns for the values.
+    Each slice of a tile's keys has a softmax of its own until the end, so that warps seldom wait for each other. Scores
+    are `[slices, keys, query heads]`, so that few of an MMA's columns are padding.
     """
-    keys: gl.constexpr = cta.plan.tile_keys
     heads: gl.constexpr = queries.shape[0]
     width: gl.constexpr = queries.shape[2]
-    box_keys: gl.constexpr = _box_keys(keys, gl.constexpr(ring.shape.copy_bytes))
+    tile_keys: gl.constexpr = cta.plan.tile_keys
+    slices: gl.constexpr = _slices(tile_keys, width, heads, gl.num_warps())
+    keys: gl.constexpr = tile_keys // slices
+    box_keys: gl.constexpr = _box_keys(tile_keys, gl.constexpr(ring.shape.copy_bytes))
     dtype: gl.constexpr = ring.memory.dtype
-    layout: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1], [16, 8])
+    layout: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [slices, gl.num_warps() // slices, 1], [1, 16, 8])
     left: gl.constexpr = gl.DotOperandLayout(0, layout, k_width=2)
     right: gl.constexpr = gl.DotOperandLayout(1, layout, k_width=2)
-    queries = gl.convert_layout(queries.to(dtype).reshape(heads, width).permute(1, 0), right)
-    key = gl.arange(0, keys, gl.SliceLayout(1, layout))[:, None]
-    top = gl.full([1, heads], NO_SCORE, gl.float32, layout)
-    totals = gl.zeros([keys, heads], gl.float32, layout)  # summed across warps only at the end
-    weighted = gl.zeros([width, heads], gl.float32, layout)
+    queries = gl.convert_layout(queries.to(dtype).permute(1, 2, 0), right).broadcast_to(slices, width, heads)
+    key = gl.arange(0, keys, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :][:, :, None]
+    key += keys * gl.arange(0, slices, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None, None]
+    top = gl.full([slices, 1, heads], NO_SCORE, gl.float32, layout)
+    totals = gl.zeros([slices, keys, heads], gl.float32, layout)  # summed across threads only at the end
+    weighted = gl.zeros([slices, width, heads], gl.float32, layout)
     cursor = ring.consumer_cursor()
     for tile in range(share.start, share.end, share.stride):
-        entries = ring.await_tile(cursor, keys, width, _TILE_LAYOUT, cta.stopwatch).load(left)
-        scores = mma_v2(entries, queries, gl.zeros_like(totals)) * cta.plan.dims.head_dim**-0.5
+        entries = ring.await_tile(cursor, tile_keys, width, _TILE_LAYOUT, cta.stopwatch)
+        scores = mma_v2(entries.reshape([slices, keys, width]).load(left), queries, gl.zeros_like(totals))
         cursor = ring.release(cursor)
         start = tile + key // box_keys * box_keys
-        position = tile + key - _overhang(share, start, box_keys)
-        scores = gl.where(position >= gl.maximum(start, share.cached.oldest), scores, float("-inf"))
-        before, top = top, gl.maximum(top, gl.max(scores, 0, keep_dims=True))
+        real = tile + key - _overhang(share, start, box_keys) >= gl.maximum(start, share.cached.oldest)
+        scores = gl.where(real, scores * cta.plan.dims.head_dim**-0.5, float("-inf"))
+        before, top = top, gl.maximum(top, gl.max(scores, 1, keep_dims=True))
         weights, rescale = gl.exp(scores - top).to(dtype), gl.exp(before - top)
         totals = totals * rescale + weights.to(gl.float32)
         weights = gl.convert_layout(weights, right)
-        values = ring.await_tile(cursor, keys, width, _TILE_LAYOUT, cta.stopwatch).permute([1, 0]).load(left)
+        entries = ring.await_tile(cursor, tile_keys, width, _TILE_LAYOUT, cta.stopwatch)
+        values = entries.reshape([slices, keys, width]).permute([0, 2, 1]).load(left)
         weighted = mma_v2(values, weights, weighted * rescale)
         cursor = ring.release(cursor)
-    total = gl.sum(totals, 0, keep_dims=True)
-    return Softmax(_by_head(cta, top, width), _by_head(cta, total, width), _by_head(cta, weighted, width))
+    total = gl.sum(totals, 1, keep_dims=True)
+    return Softmax(_by_head(cta, top), _by_head(cta, total), _by_head(cta, weighted)).merge_along(1)
 
 
 @gluon.jit
-def _by_head(cta: CTA, values: gl.tensor, width: gl.constexpr) -> gl.tensor:
-    """Turn `[n, query heads]` values into `[query heads, 1, n]`, laid out as the queries were."""
-    return cta.layouts.regrid(values.permute(1, 0).reshape(values.shape[1], 1, values.shape[0]), width, WORD_RUN)
+def _by_head(cta: CTA, values: gl.tensor) -> gl.tensor:
+    """Turn `[slices, n, query heads]` values into `[query heads, slices, n]`, laid out as the queries were."""
+    return cta.layouts.regrid(values.permute(2, 0, 1), gl.constexpr(cta.plan.key_width), WORD_RUN)

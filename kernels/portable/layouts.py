@@ -40,8 +40,10 @@ class PortableLayouts:
         return tl.arange(0, rows)[:, None], tl.arange(0, RESULT_COLUMNS)[None, :]
 
     @triton.jit
-    def as_results(self, values: tl.tensor) -> tl.tensor:
-        return values
+    def for_each_column(self, values: tl.tensor) -> tl.tensor:
+        """Gather, because through a broadcast Triton would compute the values again in every warp."""
+        rows = tl.arange(0, RESULT_COLUMNS) // (RESULT_COLUMNS // _BATCH_ROWS)
+        return tl.gather(values.reshape(_BATCH_ROWS), rows, 0)[None, :]
 
     @triton.jit
     def sum_warps(self, products: tl.tensor) -> tl.tensor:

@@ -17,7 +17,7 @@ EVERY_KERNEL = [
     ("llama3", 1, {"copies": 2}),
     ("mistral", 1, {"protocol": "counter", "programs": 7}),
     ("qwen2", 1, {"split_positions": 64}),
-    ("qwen3", 1, {"programs": 1, "warps": 4, "tile_width": 512, "copy_kib": 4}),
+    ("qwen3", 1, {"programs": 1, "warps": 4, "tile_width": 1024, "copy_kib": 4}),
     ("tiny", 1, {}),
     ("wide", 1, {"programs": 41}),
     ("one-kv-head", 1, {}),

@@ -63,7 +63,7 @@ BUILDS = {
     "hopper-local-lanes": hopper(LANEFORMER, copies=2, grouped=True, fold=True, protocol="counter", backoff_ns=32),
     "hopper-8-ranks": hopper(LANEFORMER, ranks=8),
     "hopper-batched": hopper(batched=True),
-    "hopper-batched-two-shot": hopper(SMALL, ranks=2, batched=True, collective="two-shot", prefetch_kib=64),
+    "hopper-batched-two-shot": hopper(SMALL, ranks=2, batched=True, collective="two-shot"),
     "sm_80-delayed": portable("sm_80", DELAYED, ranks=2),
     "sm_89-batched-ragged": portable("sm_89", RAGGED, batched=True, tiles_ahead=1),
     "sm_90-copies": portable("sm_90", copies=2),

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from kogtune.kernels.common.attention.pages import page_tables
 from kogtune.kernels.common.attention.rope import receive_heads
-from kogtune.kernels.common.attention.shares import RECENT, Deal, Share, split_count
+from kogtune.kernels.common.attention.shares import RECENT, Deal, Share, first_task, packed_splits
 from kogtune.kernels.common.attention.softmax import NO_SCORE, WORD_RUN, Softmax, publish_heads, publish_split
 from kogtune.kernels.common.cta import CTA, of_row
 
@@ -19,9 +19,9 @@ def attend_by_group(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
     plan: tl.constexpr = cta.plan
     splits = tl.cast(0, tl.int64)
     for row in tl.static_range(tl.constexpr(plan.batch_rows)):
-        splits |= split_count(cta.config, cta.position(row), plan.group_splits).to(tl.int64) << 8 * row
+        splits |= packed_splits(plan, cta.config, row, cta.position(row))
     deal = Deal(splits, page_tables(cta))
-    for task in tl.range(deal.first(), deal.count(), plan.ctas, disable_licm=True):
+    for task in tl.range(first_task(cta.index), deal.count(), plan.ctas, disable_licm=True):
         owner = deal.row(task)
         _attend_share(cta, layer, deal.share(task, layer, owner, cta.position(owner)), tag)
 
@@ -32,7 +32,7 @@ def _attend_share(cta: CTA, layer: tl.tensor, share: Share, tag: tl.tensor) -> N
     member, age, dim = _grid(cta, RECENT)
     cached, is_last = share.cached, share.split == share.splits - 1
     positions = cached.position - 1 - age
-    recent = is_last & (positions >= cached.oldest) & (member < dims.group)
+    recent = is_last & cached.holds(positions) & (member < dims.group)
     # These loads are in flight while the CTA waits for its queries.
     keys, values = cached.load(cta, positions, recent, dim)
 

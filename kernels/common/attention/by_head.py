@@ -9,7 +9,7 @@ import triton.language as tl
 
 from kogtune.kernels.common.attention.pages import CachedHead, page_tables
 from kogtune.kernels.common.attention.rope import receive_heads
-from kogtune.kernels.common.attention.shares import split_count
+from kogtune.kernels.common.attention.shares import first_task, split_count
 from kogtune.kernels.common.attention.softmax import (
     NO_SCORE,
     WORD_RUN,
@@ -28,12 +28,10 @@ def attend_by_head(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
     plan: tl.constexpr = cta.plan
     position = cta.position(0)
     splits = split_count(cta.config, position, plan.head_splits)
-    for task in range(cta.index.in_lane, plan.dims.heads * splits, plan.ctas):
+    for task in range(first_task(cta.index), plan.dims.heads * splits, plan.ctas):
         head, split = task % plan.dims.heads, task // plan.dims.heads
         cached = page_tables(cta).head(layer, 0, head // plan.dims.group, position)
-        share = tl.cdiv(position - cached.oldest, splits)
-        begin = cached.oldest + split * share
-        softmax = _attend_span(cta, layer, cached, head, split, begin, tl.minimum(begin + share, position), tag)
+        softmax = _attend_split(cta, layer, cached, head, split, splits, tag)
         _, _, dim = head_grid(cta, 1, _KEY_RUN)
         if splits == 1:
             publish_heads(cta, 0, head, dim, True, softmax, tag)
@@ -42,26 +40,20 @@ def attend_by_head(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
 
 
 @triton.jit
-def _attend_span(
-    cta: CTA,
-    layer: tl.tensor,
-    cached: CachedHead,
-    head: tl.tensor,
-    split: tl.tensor,
-    begin: tl.tensor,
-    end: tl.tensor,
-    tag: tl.tensor,
+def _attend_split(
+    cta: CTA, layer: tl.tensor, cached: CachedHead, head: tl.tensor, split: tl.tensor, splits: tl.tensor, tag: tl.tensor
 ) -> Softmax:
-    """Attend to the cached positions in [begin, end). Split 0 also attends to the new token."""
+    """Attend to every `splits`-th block of the cached positions. Split 0 also attends to the new token."""
     dims: tl.constexpr = cta.plan.dims
     width: tl.constexpr = cta.plan.padded_head_dim
     groups: tl.constexpr = cta.layouts.threads * _KEY_RUN // width
     block: tl.constexpr = cta.config.keys_per_thread * groups
     group, held, dim = cta.layouts.grid(groups, tl.constexpr(cta.config.keys_per_thread), width, _KEY_RUN)
-    offsets = held * groups + group
+    # Blocks are aligned, so that the keys of a page share one look at the page table.
+    begin, offsets = (cached.oldest // block + split) * block, held * groups + group
 
     # These loads are in flight while the CTA waits for its query.
-    keys, values = cached.load(cta, begin + offsets, begin + offsets < end, dim)
+    keys, values = cached.load(cta, begin | offsets, cached.holds(begin | offsets), dim)
     entry = cached.offsets(cta, cached.position)
     row, _, word = head_grid(cta, 4, WORD_RUN)  # the query, the key and the value
     source = tl.where(row == 0, head, dims.heads + (row - 1) * dims.kv_heads + head // dims.group)
@@ -77,10 +69,11 @@ def _attend_span(
         takes_new.to(tl.float32),
         tl.where(takes_new, value, 0.0),
     )
-    for start in range(begin, end, block):
-        softmax = softmax.absorb(query, keys, values, start + offsets < end)
-        keys, values = cached.load(cta, start + block + offsets, start + block + offsets < end, dim)
-    return softmax.merge_rows()
+    last = begin
+    for start in range(begin + splits * block, cached.position, splits * block):
+        softmax, last = softmax.absorb(query, keys, values, cached.holds(last + offsets)), start & -block
+        keys, values = cached.load(cta, last | offsets, cached.holds(last | offsets), dim)
+    return softmax.absorb(query, keys, values, cached.holds(last + offsets)).merge_along(0)
 
 
 @triton.jit

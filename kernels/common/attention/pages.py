@@ -22,10 +22,15 @@ class CachedHead:
     machine: tl.constexpr
 
     @triton.jit
+    def holds(self, positions: tl.tensor) -> tl.tensor:
+        """Return whether these positions are before the row's own, and within its window."""
+        return (positions >= self.oldest) & (positions < self.position)
+
+    @triton.jit
     def page(self, positions: tl.tensor) -> tl.tensor:
         """Return the page of the pool that holds each position. One that is out of range gets the newest page."""
         machine: tl.constexpr = self.machine
-        entry = tl.minimum(positions.to(tl.uint32), self.position.to(tl.uint32)) // PAGE_SIZE
+        entry = tl.minimum(positions.to(tl.uint32) // PAGE_SIZE, self.position.to(tl.uint32) // PAGE_SIZE)
         return self.first_page + vendor.read_constant(machine, self.table + entry)
 
     @triton.jit

@@ -18,9 +18,7 @@ from kogtune.kernels.common.cta import CTA
 def attend(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
     plan: tl.constexpr = cta.plan
     most_splits = plan.group_splits
-    if plan.batch_rows > 1:
-        attend_by_group(cta, layer, tag)
-    elif plan.attends_by_group and cta.position(0) >= cta.config.stream_positions:
+    if plan.batch_rows > 1 or (plan.attends_by_group and cta.position(0) >= cta.config.stream_positions):
         attend_by_group(cta, layer, tag)
     else:
         attend_by_head(cta, layer, tag)

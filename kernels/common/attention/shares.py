@@ -10,6 +10,7 @@ import triton.language as tl
 
 from kogtune.kernels import paging
 from kogtune.kernels.common.attention.pages import CachedHead, PageTables
+from kogtune.kernels.common.sync.cta_index import CTAIndex
 from kogtune.kernels.compiler import record
 
 # A row's own position and this many before it are left out of the tiles. Other rows of the step may be producing
@@ -43,17 +44,24 @@ def split_count(config: tl.constexpr, position: tl.tensor, most: tl.tensor) -> t
     return tl.minimum(((position + config.split_positions).to(tl.uint32) // config.split_positions).to(tl.int32), most)
 
 
+@triton.jit
+def packed_splits(plan: tl.constexpr, config: tl.constexpr, row: tl.constexpr, position: tl.tensor) -> tl.tensor:
+    """Return a batch row's byte of `Deal.splits`."""
+    return split_count(config, position, plan.group_splits).to(tl.int64) << 8 * row
+
+
+@triton.jit
+def first_task(index: CTAIndex) -> tl.tensor:
+    """Return a CTA's first split. The last CTAs are dealt first, as they have the fewest weights, and so are early."""
+    return index.plan.ctas - 1 - index.in_lane
+
+
 @record
 class Deal:
     """The shares of a step's rows, numbered by row, then split, then KV head."""
 
     splits: tl.tensor  # each row's number of splits, as one byte of 64 bits, which saves registers
     tables: PageTables
-
-    @triton.jit
-    def first(self) -> tl.tensor:
-        """Return this CTA's first share. The last CTAs are dealt first, as the others have more weights and merges."""
-        return self.tables.index.plan.ctas - 1 - self.tables.index.in_lane
 
     @triton.jit
     def count(self) -> tl.tensor:

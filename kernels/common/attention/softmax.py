@@ -48,10 +48,11 @@ class Softmax:
         return Softmax(top, self.total * rescale, self.weighted * rescale)
 
     @triton.jit
-    def merge_rows(self) -> "Softmax":
-        """Combine the softmaxes along axis 0 into one."""
-        rows = self.relative_to(tl.max(self.top, 0, keep_dims=True))
-        return Softmax(rows.top, tl.sum(rows.total, 0, keep_dims=True), tl.sum(rows.weighted, 0, keep_dims=True))
+    def merge_along(self, axis: tl.constexpr) -> "Softmax":
+        """Combine the softmaxes along an axis into one."""
+        parts = self.relative_to(tl.max(self.top, axis, keep_dims=True))
+        total, weighted = tl.sum(parts.total, axis, keep_dims=True), tl.sum(parts.weighted, axis, keep_dims=True)
+        return Softmax(parts.top, total, weighted)
 
 
 @triton.jit
@@ -110,11 +111,11 @@ def merge_splits(cta: CTA, row: tl.tensor, head: tl.tensor, splits: tl.tensor, t
     top = tl.where(used, tl.sum(tl.where(dim == 0, summary, 0.0), 2, keep_dims=True), NO_SCORE)
     total = tl.sum(tl.where(dim == 1, summary, 0.0), 2, keep_dims=True)
     tl.debug_barrier()  # publishing allows the partials to be overwritten, so every warp must have read them
-    publish_heads(cta, row, head, dim, True, Softmax(top, total, weighted).merge_rows(), tag)
+    publish_heads(cta, row, head, dim, True, Softmax(top, total, weighted).merge_along(0), tag)
 
 
 @triton.jit
 def _partial_at(cta: CTA, row: tl.tensor, head: tl.tensor, split: tl.tensor) -> tl.tensor:
-    """Return the offset of a partial result. Those of the first splits lie together, as short contexts use no others."""
+    """Return the offset of a partial result. The first splits lie together, as short contexts use no others."""
     plan: tl.constexpr = cta.plan
     return plan.buffers.partials + ((split * plan.batch_rows + row) * plan.dims.heads + head) * plan.partial_words

@@ -24,8 +24,9 @@ def gemm(
     """Compute `linear` for a batch."""
     matrix: tl.constexpr = group.matrix
     width: tl.constexpr = matrix.width
-    chunk: tl.constexpr = matrix.chunk_tiles * matrix.tile_width
+    chunk: tl.constexpr = matrix.chunk_width
     rescaled: tl.constexpr = matrix.normed and not matrix.prescaled
+    dtype: tl.constexpr = cta.model.embedding.dtype.element_ty
     weights = group.weights(cta, layer)
     blocks: tl.constexpr = min(matrix.most_blocks, matrix.group_blocks)
     sums = (cta.tiles.zero_products(group),) * blocks
@@ -35,22 +36,24 @@ def gemm(
         bias = group.bias(cta, layer)
     if addend is not None:
         added = tl.load(addend, mask=group.real, other=0.0)
-    row, column = cta.layouts.batch_columns(chunk, 8)
+    row, _ = cta.layouts.batch_columns(chunk // 2, 4)
+    _, column = cta.layouts.batch_columns(chunk, 8)
     squares = (row * 0).to(tl.float32)
     for start in range(0, width, chunk):
         if matrix.normed:
             norm_weights = cta.model.norm_weights[matrix.index] + layer * width + start
             norm_weight = tl.load(norm_weights + column, mask=start + column < width, other=0.0)
-        inputs = _finish_read(cta, reading, tag)
+        pairs = _finish_read(cta, reading, tag)
         if width > chunk:  # the next chunk is in flight while this one is multiplied
             reading = _start_read(cta, reads, width, start + chunk, chunk, tag)
         if rescaled:
-            squares += _sum_squares(inputs)
+            squares += _sum_squares(pairs, dtype)
+        inputs = cta.layouts.as_inputs(pairs, dtype)
         if matrix.normed:
             inputs = _weigh(inputs, norm_weight)
         sums, state = cta.tiles.multiply(state, group, weights, start, inputs, sums, cta.stopwatch)
     results = cta.layouts.sum_warps(_join_blocks(sums))
-    if matrix.normed and weights.dtype.element_ty == tl.float16:
+    if matrix.normed and dtype == tl.float16:
         results *= _FLOAT16_HEADROOM
     if rescaled:
         results *= _as_inverse_rms(cta, squares)
@@ -66,10 +69,11 @@ def batch_inverse_rms(cta: CTA, reads: tl.constexpr, tag: tl.tensor) -> tl.tenso
     """Compute `inverse_rms` for a batch."""
     hidden: tl.constexpr = cta.plan.dims.hidden
     chunk: tl.constexpr = cta.plan.tile_width
-    row, _ = cta.layouts.batch_columns(chunk, 8)
+    row, _ = cta.layouts.batch_columns(chunk // 2, 4)
     squares = (row * 0).to(tl.float32)
     for start in range(0, hidden, chunk):
-        squares += _sum_squares(_finish_read(cta, _start_read(cta, reads, hidden, start, chunk, tag), tag))
+        pairs = _finish_read(cta, _start_read(cta, reads, hidden, start, chunk, tag), tag)
+        squares += _sum_squares(pairs, cta.model.embedding.dtype.element_ty)
     return _as_inverse_rms(cta, squares)
 
 
@@ -97,18 +101,19 @@ def _start_read(
 
 @triton.jit
 def _finish_read(cta: CTA, reading: tl.tuple, tag: tl.tensor) -> tl.tensor:
-    """Wait for a chunk, and return its `[batch rows, chunk]` values. An idle row's are about zero."""
+    """Wait for a chunk, and return its `[batch rows, chunk / 2]` pairs of values. An idle row's are about zero."""
     dtype: tl.constexpr = cta.model.embedding.dtype.element_ty
     first, words = reading
     _, word = cta.layouts.batch_columns(words.shape[1], 4)
     words = cta.exchange.finish_read(first + word, words, pair_tag(tag, dtype), pair_tag_mask(dtype))
-    return cta.layouts.as_inputs(untag_pairs(words, pair_tag(tag, dtype), dtype), dtype)
+    return untag_pairs(words, pair_tag(tag, dtype), dtype)
 
 
 @triton.jit
-def _sum_squares(inputs: tl.tensor) -> tl.tensor:
-    wide = inputs.to(tl.float32)
-    return tl.sum(wide * wide, 1, keep_dims=True)
+def _sum_squares(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    first = pairs.to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
+    second = (pairs >> 16).to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
+    return tl.sum(first * first + second * second, 1, keep_dims=True)
 
 
 @triton.jit
@@ -122,9 +127,7 @@ def _weigh(inputs: tl.tensor, norm_weight: tl.tensor) -> tl.tensor:
 @triton.jit
 def _as_inverse_rms(cta: CTA, squares: tl.tensor) -> tl.tensor:
     """Turn `[batch rows, 1]` sums of the residual's squares into 1 / RMS, for each column of the results."""
-    scale = tl.rsqrt(squares / cta.plan.dims.hidden + cta.model.norm_eps)
-    scale = scale.broadcast_to(scale.shape[0], RESULT_COLUMNS // scale.shape[0])
-    return cta.layouts.as_results(scale.reshape(1, RESULT_COLUMNS))
+    return cta.layouts.for_each_column(tl.rsqrt(squares / cta.plan.dims.hidden + cta.model.norm_eps))
 
 
 @triton.jit

@@ -1,0 +1,118 @@
+"""Multiplies the ring's tiles by a batch's inputs on the tensor cores.
+
+Each warp multiplies its own columns of a tile, in runs of 128 bytes. The TMA leaves a tile's rows unswizzled, so two
+rows read together would conflict in shared memory's banks. Odd rows therefore read the two halves of a run in the
+other order, and swap them back in registers, where the MMA's operands had to be moved anyway.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+
+from kogtune.kernels.common.ops.gemm import add_to_block
+from kogtune.kernels.common.ops.tile_group import TileGroup
+from kogtune.kernels.common.stopwatch import Stopwatch
+from kogtune.kernels.hopper import ptx
+from kogtune.kernels.hopper.ring import Ring
+
+_HALF_WORDS = gl.constexpr(16)
+_ODD_ROWS_SWAPPED = gl.constexpr(gl.SwizzledSharedLayout(vec=16, per_phase=1, max_phase=2, order=[1, 0]))
+
+
+@gluon.jit
+def zero_products(group: TileGroup) -> gl.tensor:
+    shape: gl.constexpr = [gl.num_warps(), group.matrix.tile_rows, group.matrix.batch_rows]
+    return gl.zeros(shape, gl.float32, _mma_layout(gl.num_warps()))
+
+
+@gluon.jit
+def multiply(
+    ring: Ring,
+    cursor: gl.tensor,
+    group: TileGroup,
+    start: gl.tensor,
+    inputs: gl.tensor,
+    sums: gl.tuple,
+    stopwatch: Stopwatch,
+) -> tuple[gl.tuple, gl.tensor]:
+    """Multiply a chunk of inputs by each row block's tiles, and return the new `sums` and cursor."""
+    matrix: gl.constexpr = group.matrix
+    if matrix.chunk_tiles == 1:
+        sums, cursor = _multiply_blocks(ring, cursor, group, (_as_right(inputs),), sums, stopwatch)
+    else:
+        first, second = inputs.reshape(matrix.batch_rows, 2, matrix.tile_width).permute(0, 2, 1).split()
+        if matrix.tile_columns % 2 == 0 or start + matrix.tile_width < matrix.width:
+            sums, cursor = _multiply_blocks(ring, cursor, group, (_as_right(first), _as_right(second)), sums, stopwatch)
+        else:
+            sums, cursor = _multiply_blocks(ring, cursor, group, (_as_right(first),), sums, stopwatch)
+    return sums, cursor
+
+
+@gluon.jit
+def _multiply_blocks(
+    ring: Ring, cursor: gl.tensor, group: TileGroup, inputs: gl.tuple, sums: gl.tuple, stopwatch: Stopwatch
+) -> tuple[gl.tuple, gl.tensor]:
+    """Multiply one tile of each row block for each of `inputs`. A block's tiles share one barrier, and overlap."""
+    rows: gl.constexpr = group.matrix.tile_rows
+    words: gl.constexpr = group.matrix.tile_width // 2
+    for block in range(group.size):
+        tiles, ahead = (), cursor
+        for _ in gl.static_range(len(inputs)):
+            tiles += (ring.await_tile(ahead, rows, words, _ODD_ROWS_SWAPPED, stopwatch, True),)  # type: ignore[assignment]
+            ahead = ring.advance(ahead)
+        products = mma_v2(_as_left(tiles[0], ring.memory.dtype), inputs[0], zero_products(group))
+        for index in gl.static_range(1, len(inputs)):
+            products += mma_v2(_as_left(tiles[index], ring.memory.dtype), inputs[index], zero_products(group))
+        cursor = ring.release(cursor, len(inputs))
+        sums = add_to_block(sums, block, products)
+    return sums, cursor
+
+
+@gluon.jit
+def _as_left(tile: gl.shared_memory_descriptor, dtype: gl.constexpr) -> gl.tensor:
+    """Load a tile of words as the MMAs' left operands: `[warps, rows, a warp's columns]`."""
+    warps: gl.constexpr = gl.num_warps()
+    rows: gl.constexpr = tile.shape[0]
+    runs: gl.constexpr = tile.shape[1] // (2 * _HALF_WORDS * warps)
+    words = tile.load(_tile_layout(tile.shape[1], warps))
+    low, high = words.reshape(rows, runs * warps, 2, _HALF_WORDS).permute(0, 1, 3, 2).split()
+    is_odd = gl.arange(0, rows, gl.SliceLayout(1, gl.SliceLayout(2, low.type.layout)))[:, None, None] % 2 == 1
+    words = gl.join(gl.where(is_odd, high, low), gl.where(is_odd, low, high))
+    words = words.reshape(rows, runs, warps, _HALF_WORDS, 2).permute(2, 0, 1, 4, 3)
+    twice = gl.join(words, words).reshape(warps, rows, 2 * tile.shape[1] // warps)
+    layout: gl.constexpr = gl.BlockedLayout([1, 1, 8], [1, 8, 4], [warps, 1, 1], [2, 1, 0])
+    return _as_operand(ptx.as_halves(gl.convert_layout(twice, layout, assert_trivial=True), dtype), 0)
+
+
+@gluon.jit
+def _as_right(inputs: gl.tensor) -> gl.tensor:
+    """View a tile width of inputs as the MMAs' right operands: `[warps, a warp's columns, batch rows]`."""
+    warps: gl.constexpr = gl.num_warps()
+    by_warp = inputs.reshape(inputs.shape[0], inputs.shape[1] // (32 * warps), warps, 32).permute(2, 1, 3, 0)
+    return _as_operand(by_warp.reshape(warps, inputs.shape[1] // warps, inputs.shape[0]), 1)
+
+
+@gluon.jit
+def _as_operand(values: gl.tensor, side: gl.constexpr) -> gl.tensor:
+    """Relabel values as an MMA's left or right operand. No value moves between threads."""
+    return gl.convert_layout(values, gl.DotOperandLayout(side, _mma_layout(gl.num_warps()), 8), assert_trivial=True)
+
+
+@gluon.constexpr_function
+def _mma_layout(warps: int) -> gl.NVMMADistributedLayout:
+    """Return the layout of `[warps, rows, batch rows]` products. Each warp does a product of its own."""
+    return gl.NVMMADistributedLayout([2, 0], [warps, 1, 1], [1, 16, 8])
+
+
+@gluon.constexpr_function
+def _tile_layout(words: int, warps: int) -> gl.DistributedLinearLayout:
+    """Return the layout of a `[16, words]` tile in which threads lie as in an MMA, and warps take turns with runs."""
+    columns = [[0, 1 << bit] for bit in range(words.bit_length() - 1)]
+    past_warps = 4 + warps.bit_length()
+    return gl.DistributedLinearLayout(
+        reg_bases=[*columns[:2], columns[4], [8, 0], *columns[past_warps:]],
+        lane_bases=[*columns[2:4], [1, 0], [2, 0], [4, 0]],
+        warp_bases=columns[5:past_warps],
+        block_bases=[],
+        shape=[16, words],
+    )
