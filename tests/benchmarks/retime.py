@@ -24,7 +24,8 @@ from tests.benchmarks.decode import free_memory
 
 
 def target_of(tuning):
-    options = Options(tuning.model_name, backend=tuning.key.backend, max_context=tuning.context)
+    key = tuning.key
+    options = Options(tuning.model_name, backend=key.backend, max_context=tuning.context, max_batch=key.max_batch)
     return resolve(options, check_memory=False)
 
 

@@ -15,9 +15,9 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 STORY = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
 
 
-@pytest.fixture
-def engine(folder, backend):
-    return Engine(folder, backend=backend)
+@pytest.fixture(params=[1, 8], ids=["one-row", "batched"])
+def engine(folder, backend, request):
+    return Engine(folder, backend=backend, max_batch=request.param)
 
 
 @pytest.fixture(scope="module")
