@@ -11,10 +11,11 @@ from functools import cached_property
 from math import gcd
 
 from kogtune.kernels.dimensions import ceil_div
+from kogtune.kernels.hardware import MMA_COLUMNS
 
 PAGE_SIZE = 64  # positions; no config changes it, so the cache outlives a change of config
 NULL_PAGE = 0  # fills a table where it has no page; padding is written there, and nothing in it is ever used
-MAX_BATCH = 8  # the columns of one tensor-core instruction
+MAX_BATCH = MMA_COLUMNS
 
 
 def pages_for(positions: int) -> int:

@@ -17,17 +17,15 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.dimensions import Dimensions, ceil_div, power_of_two_above, round_up
+from kogtune.kernels.hardware import MMA_COLUMNS, MMA_ROWS, PAGE_WORDS
 from kogtune.kernels.layer import Matrix, Op
 from kogtune.kernels.paging import CacheLayout
 from kogtune.kernels.sharding import ShardingPlan
 
 RESULT_COLUMNS = tl.constexpr(32)  # a tile group's results have a column for each row block and batch row
-MMA_ROWS = 16  # one tensor-core instruction multiplies this many weight rows or keys...
-MMA_COLUMNS = 8  # ...by this many batch rows or query heads
 GROUP_WORDS = 4  # words are polled 16 bytes at a time
 REDUCE_WORDS = tl.constexpr(16)  # what each CTA sends in a grid reduce
 BUFFER_ALIGNMENT_WORDS = 64  # no two buffers share a cache line
-PAGE_WORDS = 1024  # the workspace is placed near a chiplet in pages of this size
 SWIZZLE_COLUMNS = 64  # the TMA lays keys out for the tensor cores in runs of 128 bytes
 _MAX_HEAD_SPLITS = 16
 _MAX_GROUP_SPLITS = 31  # a batch's total must fit a byte

@@ -5,10 +5,10 @@ from dataclasses import replace
 from kogtune.engine.backends.monokernel import KERNEL_DTYPES, MonokernelBackend, batch_rows
 from kogtune.engine.parallel.placement import Placement
 from kogtune.kernels.common.parameters import lane_problem
+from kogtune.kernels.hardware import MMA_ROWS
 from kogtune.kernels.hopper.build import HopperBuild
 from kogtune.kernels.hopper.config import HopperConfig, default_config
 from kogtune.kernels.paging import MAX_BATCH
-from kogtune.kernels.plan import MMA_ROWS
 from kogtune.probes.identity import Device
 
 

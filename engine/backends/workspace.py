@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kogtune.engine.backends.launcher import Launcher
 from kogtune.kernels.common.sync.routes import RouteShape
-from kogtune.kernels.plan import PAGE_WORDS
+from kogtune.kernels.hardware import PAGE_WORDS
 from kogtune.probes.gpu.locality import aligned
 from kogtune.probes.results import Skipped
 

@@ -65,6 +65,9 @@ class Exchange(Protocol):
     def publish(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> None:
         """Tag the words and write them where other CTAs will read them."""
 
+    def publish_groups(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> None:
+        """Like `publish`, for a `grid` whose last axis has aligned groups of four adjacent words."""
+
     def end_phase(self) -> None:
         """Mark the end of a phase. Every CTA must call this between publishing and reading."""
 

@@ -49,6 +49,10 @@ class _TimedExchange:
         self.untimed.publish(offsets, words, tag, mask)
 
     @triton.jit
+    def publish_groups(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> None:
+        self.untimed.publish_groups(offsets, words, tag, mask)
+
+    @triton.jit
     def end_phase(self) -> None:
         if self.config.protocol == "counter":
             since = self.stopwatch.now()

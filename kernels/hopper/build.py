@@ -10,11 +10,12 @@ from triton.compiler import CompiledKernel
 from kogtune.kernels.common.arguments import Cache, Model, signature
 from kogtune.kernels.common.build import Build
 from kogtune.kernels.compiler import compile_for_hopper
+from kogtune.kernels.hardware import MMA_ROWS
 from kogtune.kernels.hopper import streamed_kv
 from kogtune.kernels.hopper.config import HopperConfig
 from kogtune.kernels.hopper.decode import decode
 from kogtune.kernels.hopper.ring import RingShape
-from kogtune.kernels.plan import MMA_ROWS, Plan
+from kogtune.kernels.plan import Plan
 from kogtune.kernels.vendor import HOPPER, Machine
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from kogtune.kernels.common.parameters import COMMON_CHOICES, WEIGHT_BYTES, most_even_cta_count, out_of_range
 from kogtune.kernels.dimensions import Dimensions
-from kogtune.kernels.plan import MMA_ROWS
+from kogtune.kernels.hardware import MMA_ROWS
 
 # Every parameter but `programs`, whose range comes from the card.
 CHOICES: dict[str, tuple[Any, ...]] = {

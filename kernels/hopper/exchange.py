@@ -26,6 +26,11 @@ class HopperExchange:
             gl.store(self.routes.in_copy(copy, offsets), words | tag, mask=mask, cache_modifier=".cg")
 
     @gluon.jit
+    def publish_groups(self, offsets: gl.tensor, words: gl.tensor, tag: gl.tensor, mask: gl.tensor) -> None:
+        for copy in gl.static_range(gl.constexpr(self.routes.shape.copies)):
+            gl.store(self.routes.in_copy(copy, offsets, True), words | tag, mask=mask, cache_modifier=".cg")
+
+    @gluon.jit
     def end_phase(self) -> None:
         if self.config.protocol == "counter":
             increment = counter_increment(self.index, gl.constexpr(self.config.programs))

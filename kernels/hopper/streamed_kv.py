@@ -19,9 +19,10 @@ from kogtune.kernels.common.attention.softmax import NO_SCORE, WORD_RUN, Softmax
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.parameters import WEIGHT_BYTES
 from kogtune.kernels.compiler import descriptor_type, record
+from kogtune.kernels.hardware import MMA_ROWS
 from kogtune.kernels.hopper.positions import Positions
 from kogtune.kernels.hopper.ring import Ring, RingShape
-from kogtune.kernels.plan import MMA_ROWS, SWIZZLE_COLUMNS, Plan
+from kogtune.kernels.plan import SWIZZLE_COLUMNS, Plan
 
 _COPY_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=2 * SWIZZLE_COLUMNS, element_bitwidth=16, rank=3)
 _MOST_PARTIAL_VALUES = 4096  # 16 KiB, which is about what the largest ring leaves

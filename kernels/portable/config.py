@@ -5,7 +5,7 @@ from typing import Any
 
 from kogtune.kernels.common.parameters import COMMON_CHOICES, WEIGHT_BYTES, most_even_cta_count, out_of_range
 from kogtune.kernels.dimensions import Dimensions, power_of_two_above
-from kogtune.kernels.plan import MMA_COLUMNS, MMA_ROWS, PAGE_WORDS
+from kogtune.kernels.hardware import MMA_COLUMNS, MMA_ROWS, PAGE_WORDS
 
 _OTHER_REGISTERS = 56  # indices, addresses and results; with fewer the kernel spills heavily
 

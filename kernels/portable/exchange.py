@@ -33,6 +33,10 @@ class PortableExchange:
             vendor.publish(self.machine, self.routes.in_copy(copy, offsets), mask, words | tag)
 
     @triton.jit
+    def publish_groups(self, offsets: tl.tensor, words: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> None:
+        self.publish(offsets, words, tag, mask)
+
+    @triton.jit
     def end_phase(self) -> None:
         tl.debug_barrier()  # one thread may load the residual that another stored
         if self.config.protocol == "counter":

@@ -89,7 +89,7 @@ class RegisterTiles:
             for index in tl.static_range(ahead):
                 tile = tiles[index].reshape(matrix.tile_rows, warps, matrix.tile_width // warps).permute(1, 0, 2)
                 reloaded += (self._load(group, weights, next_block + index, next_start),)  # type: ignore[assignment]
-                sums = add_to_block(sums, block + index, tl.dot(tile, inputs))
+                sums = add_to_block(sums, block + index, self._dot(tile, inputs))
             tiles = reloaded
         return sums, tiles
 
@@ -113,6 +113,15 @@ class RegisterTiles:
             total = total * rescale + tl.sum(weights.to(tl.float32), 1, keep_dims=True)
             weighted = tl.dot(weights, values, weighted * rescale)
         return Softmax(top[:, None, :], total[:, None, :], weighted[:, None, :])
+
+    @triton.jit
+    def _dot(self, tile: tl.tensor, inputs: tl.tensor) -> tl.tensor:
+        if self.build.machine.is_amd:  # its matrix cores take 16 columns, and Triton would use FMAs for fewer
+            twice = tl.dot(tile, tl.join(inputs, inputs).reshape(inputs.shape[0], inputs.shape[1], 2 * inputs.shape[2]))
+            products, _ = twice.reshape(tile.shape[0], tile.shape[1], inputs.shape[2], 2).split()
+            return products
+        else:
+            return tl.dot(tile, inputs)
 
     @triton.jit
     def _after(self, group: TileGroup, block: tl.tensor, start: tl.tensor) -> tuple[tl.tensor, tl.tensor]:

@@ -14,8 +14,8 @@ from kogtune.engine.backends.torch_config import thread_limit
 from kogtune.engine.parallel.placement import Placement
 from kogtune.kernels.common.parameters import WEIGHT_BYTES, allows_two_shot, cta_count_choices
 from kogtune.kernels.dimensions import power_of_two_above
+from kogtune.kernels.hardware import PAGE_WORDS
 from kogtune.kernels.hopper import config as hopper
-from kogtune.kernels.plan import PAGE_WORDS
 from kogtune.kernels.portable import config as portable
 from kogtune.probes.cpu import thread_counts
 from kogtune.probes.results import Bandwidth, Latency, Locality, Measurements
@@ -98,7 +98,7 @@ def _batched_hopper_choices(choices: Choices, default: Parameters) -> Choices:
     """Return the choices that differ in the batched build, whose tiles have 16 rows and whose KV is always streamed."""
     return {
         "warps": tuple(warps for warps in choices["warps"] if warps <= 8),
-        "tile_width": tuple(width for width in choices["tile_width"] if width >= 512),
+        "tile_width": tuple(width for width in choices["tile_width"] if width >= 1024),
         **{unused: (default[unused],) for unused in ("fold", "keys_per_thread", "stream_positions")},
     }
 

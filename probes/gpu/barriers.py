@@ -15,7 +15,7 @@ from kogtune.kernels import vendor
 from kogtune.kernels.common.sync.routes import RouteShape, find_routes
 from kogtune.kernels.common.sync.words import TAG_BITS, TAG_MASK, next_tag
 from kogtune.kernels.compiler import Constants
-from kogtune.kernels.plan import PAGE_WORDS
+from kogtune.kernels.hardware import PAGE_WORDS
 from kogtune.kernels.portable.exchange import PortableExchange
 from kogtune.probes.chiplets import Chiplets
 from kogtune.probes.gpu.harness import LINE_WORDS, TIMEOUT_MS, Gpu, Kernel

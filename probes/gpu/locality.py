@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels import vendor
-from kogtune.kernels.plan import PAGE_WORDS
+from kogtune.kernels.hardware import PAGE_WORDS
 from kogtune.probes.chiplets import Chiplets, Timings, describe_locality, find_chiplets
 from kogtune.probes.gpu.harness import Gpu, Kernel
 from kogtune.probes.results import Locality, Skipped

@@ -48,8 +48,8 @@ def ids_of(value):
 @pytest.fixture
 def batched(model, loaded, backend):
     def load(name, ranks=1, dtype=torch.bfloat16, **changes):
-        if backend == "portable":
-            changes.pop("copy_kib", None)
+        if backend == "portable" and changes.pop("copy_kib", None):
+            changes["tile_width"] = 256  # its narrowest tiles, as these are Hopper's
         return loaded(model(name, dtype), backend, [0] * ranks, max_batch=8, **changes)
 
     return load

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from kogtune.kernels import plan as planning
 from kogtune.kernels.common.sync.peer_buffer import PeerBuffer
 from kogtune.kernels.dimensions import round_up
+from kogtune.kernels.hardware import MMA_ROWS, PAGE_WORDS
 from kogtune.kernels.hopper import streamed_kv
 from kogtune.kernels.hopper.config import CHOICES
 from kogtune.kernels.paging import MAX_BATCH, PAGE_SIZE
-from kogtune.kernels.plan import MMA_ROWS, PAGE_WORDS, RESULT_COLUMNS, Plan, Tiled, input_words
+from kogtune.kernels.plan import RESULT_COLUMNS, Plan, Tiled, input_words
 from kogtune.kernels.sharding import ShardingPlan
 from tests.support.builds import dimensions
 

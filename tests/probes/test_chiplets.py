@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kogtune.kernels.common.sync.routes import RouteShape
-from kogtune.kernels.plan import PAGE_WORDS
+from kogtune.kernels.hardware import PAGE_WORDS
 from kogtune.kernels.vendor import HOPPER, SITES
 from kogtune.probes.chiplets import Timings, describe_locality, find_chiplets
 from kogtune.probes.results import Skipped

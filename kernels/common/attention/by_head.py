@@ -28,7 +28,7 @@ def attend_by_head(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
     plan: tl.constexpr = cta.plan
     position = cta.position(0)
     splits = split_count(cta.config, position, plan.head_splits)
-    for task in range(first_task(cta.index), plan.dims.heads * splits, plan.ctas):
+    for task in tl.range(first_task(cta.index), plan.dims.heads * splits, plan.ctas, disable_licm=True):
         head, split = task % plan.dims.heads, task // plan.dims.heads
         cached = page_tables(cta).head(layer, 0, head // plan.dims.group, position)
         softmax = _attend_split(cta, layer, cached, head, split, splits, tag)
@@ -69,11 +69,11 @@ def _attend_split(
         takes_new.to(tl.float32),
         tl.where(takes_new, value, 0.0),
     )
-    last = begin
-    for start in range(begin + splits * block, cached.position, splits * block):
-        softmax, last = softmax.absorb(query, keys, values, cached.holds(last + offsets)), start & -block
-        keys, values = cached.load(cta, last | offsets, cached.holds(last | offsets), dim)
-    return softmax.absorb(query, keys, values, cached.holds(last + offsets)).merge_along(0)
+    for start in range(begin, cached.position, splits * block):
+        following = (start + splits * block) & -block | offsets
+        softmax = softmax.absorb(query, keys, values, cached.holds(start + offsets))
+        keys, values = cached.load(cta, following, cached.holds(following), dim)
+    return softmax.merge_along(0)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA
-from kogtune.kernels.common.ops.tile_group import publish_inputs
+from kogtune.kernels.common.ops.tile_group import publish_pairs
 from kogtune.kernels.common.sync.words import to_values, to_words
 from kogtune.kernels.compiler import record
 from kogtune.kernels.plan import GROUP_WORDS
@@ -71,7 +71,10 @@ def publish_heads(
     head_dim: tl.constexpr = cta.plan.dims.head_dim
     width: tl.constexpr = cta.plan.dims.heads * head_dim
     values, wanted = softmax.weighted / softmax.total, real & (dim < head_dim)
-    publish_inputs(cta, cta.plan.attention.writes, width, row, head * head_dim, dim, values, wanted, tag)
+    if cta.plan.batch_rows > 1:
+        publish_pairs(cta, cta.plan.attention.writes, width, row, head * head_dim + dim, values, wanted, tag)
+    else:
+        cta.exchange.publish_groups(cta.plan.attention.writes + head * head_dim + dim, to_words(values), tag, wanted)
 
 
 @triton.jit
@@ -88,9 +91,9 @@ def publish_split(
     """Publish a split-KV partial result, for heads given as in `publish_heads`."""
     head_dim: tl.constexpr = cta.plan.dims.head_dim
     partial = _partial_at(cta, row, head, split)
-    cta.exchange.publish(partial + dim, to_words(softmax.weighted), tag, real & (dim < head_dim))
+    cta.exchange.publish_groups(partial + dim, to_words(softmax.weighted), tag, real & (dim < head_dim))
     summary = tl.where(dim == 0, softmax.top, softmax.total)
-    cta.exchange.publish(partial + head_dim + dim, to_words(summary), tag, real & (dim < WORD_RUN))
+    cta.exchange.publish_groups(partial + head_dim + dim, to_words(summary), tag, real & (dim < WORD_RUN))
 
 
 @triton.jit

@@ -48,10 +48,12 @@ class TileGroup:
     @triton.jit
     def publish(self, cta: CTA, buffer: tl.tensor, values: tl.tensor, tag: tl.tensor) -> None:
         """Publish the results as the inputs of another matrix."""
-        row, outputs, values, wanted = self.batch_row, self.outputs, tl.where(self.real, values, 0.0), self.published
+        values = tl.where(self.real, values, 0.0)
         if cta.plan.batch_rows > 1:  # a pair is two adjacent outputs
-            row, outputs, values, wanted = row.trans(1, 0), outputs.trans(1, 0), values.trans(1, 0), wanted.trans(1, 0)
-        publish_inputs(cta, buffer, tl.constexpr(self.matrix.outputs), row, 0, outputs, values, wanted, tag)
+            row, outputs, wanted = self.batch_row.trans(1, 0), self.outputs.trans(1, 0), self.published.trans(1, 0)
+            publish_pairs(cta, buffer, tl.constexpr(self.matrix.outputs), row, outputs, values.trans(1, 0), wanted, tag)
+        else:
+            cta.exchange.publish(buffer + self.outputs, to_words(values), tag, self.published)
 
     @triton.jit
     def publish_words(self, cta: CTA, buffer: tl.constexpr, values: tl.tensor, tag: tl.tensor) -> None:
@@ -87,29 +89,23 @@ def tile_group_at(cta: CTA, matrix: tl.constexpr, first: tl.tensor) -> TileGroup
 
 
 @triton.jit
-def publish_inputs(
+def publish_pairs(
     cta: CTA,
     buffer: tl.tensor,
     width: tl.constexpr,
     row: tl.tensor,
-    start: tl.tensor,
     column: tl.tensor,
     values: tl.tensor,
     wanted: tl.tensor,
     tag: tl.tensor,
 ) -> None:
-    """Publish some of the `width` inputs that a matrix takes for a batch row, at `start + column`.
-
-    `column` runs along the last axis. With `start` apart from it, the compiler sees which words share a route.
-    """
-    if cta.plan.batch_rows > 1:
-        offsets = buffer + row * input_words(width, cta.plan.batch_rows) + start // 2 + column // 2
-        offsets, _ = _split_pairs(tl.where(wanted, offsets, -1))
-        first, second = _split_pairs(values)
-        dtype: tl.constexpr = cta.model.embedding.dtype.element_ty
-        cta.exchange.publish(offsets, to_pairs(first, second, dtype), pair_tag(tag, dtype), offsets >= 0)
-    else:
-        cta.exchange.publish(buffer + start + column, to_words(values), tag, wanted)
+    """Publish some of the `width` inputs that a GEMM takes for a batch row. `column` runs along the last axis."""
+    dtype: tl.constexpr = cta.model.embedding.dtype.element_ty
+    offsets, _ = _split_pairs(
+        tl.where(wanted, buffer + row * input_words(width, cta.plan.batch_rows) + column // 2, -1)
+    )
+    first, second = _split_pairs(values)
+    cta.exchange.publish(offsets, to_pairs(first, second, dtype), pair_tag(tag, dtype), offsets >= 0)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ import triton.language as tl
 from kogtune.kernels import vendor
 from kogtune.kernels.compiler import Constants, record
 from kogtune.kernels.dimensions import ceil_div, power_of_two_above
-from kogtune.kernels.plan import PAGE_WORDS
+from kogtune.kernels.hardware import PAGE_WORDS
 from kogtune.kernels.vendor import Machine
 
 _PAGE_BITS = tl.constexpr(10)
@@ -77,14 +77,20 @@ class Routes:
         return self.workspace + (self.start + offset)
 
     @triton.jit
-    def in_copy(self, copy: tl.tensor, offsets: tl.tensor) -> tl.tensor:
-        """Return the addresses of planned offsets in one copy. An aligned group of four words stays contiguous."""
+    def in_copy(self, copy: tl.tensor, offsets: tl.tensor, in_groups: tl.constexpr = False) -> tl.tensor:
+        """Return the addresses of planned offsets in one copy.
+
+        An aligned group of four words stays contiguous. With `in_groups`, the last of three axes is made of such
+        groups, and Triton is told so, in order that each takes one route and one store.
+        """
         offsets += self.start
         if self.shape.copies > 1:
             moves = self.table + (vendor.SITES + copy * self.shape.pages)
             page = (offsets >> _PAGE_BITS) & (self.shape.pages - 1)
             machine: tl.constexpr = self.shape.machine
             offsets += vendor.read_constant(machine, moves + page)
+            if in_groups:
+                offsets = tl.max_contiguous(tl.multiple_of(offsets, [1, 1, 4]), [1, 1, 4])
         return self.workspace + offsets
 
     @triton.jit
