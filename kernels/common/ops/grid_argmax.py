@@ -12,7 +12,7 @@ from kogtune.kernels.sampling import unpack_id
 
 # A step's verdict. After PAUSE its tokens count, but no step follows. After ABORT they are invalid.
 CONTINUE, PAUSE, ABORT = (tl.constexpr(verdict) for verdict in range(3))
-_VERDICT_SHIFT = tl.constexpr(24)  # above the tag and 16 bits of a candidate
+_VERDICT_SHIFT = tl.constexpr(56)  # it travels in the bits above a candidate
 
 
 @triton.constexpr_function
@@ -54,7 +54,7 @@ def grid_argmax(cta: CTA, candidates: tl.tensor, verdict: tl.tensor, tag: tl.ten
         winners, verdict = _best_received(cta, received, word)
     tokens = ()
     for index in tl.static_range(rows):
-        tokens += (largest(tl.where(row == index, unpack_id(winners), 0)),)  # type: ignore[assignment]
+        tokens += (largest(tl.max(tl.where(row == index, unpack_id(winners), 0), 2)),)  # type: ignore[assignment]
     return tokens, verdict
 
 
@@ -67,13 +67,12 @@ def candidate_to_words(candidate: tl.tensor, word: tl.tensor) -> tl.tensor:
 @triton.jit
 def words_to_candidates(received: tl.tensor, word: tl.tensor) -> tl.tensor:
     """Join each sender's four words into its candidate."""
-    return tl.sum(((received >> TAG_BITS) & 0xFFFF).to(tl.int64) << (16 * word).to(tl.int64), 2, keep_dims=True)
+    return tl.sum(((received >> TAG_BITS) & 0xFFFF).to(tl.int64) << (16 * word).to(tl.int64), 2)
 
 
 @triton.jit
 def largest(values: tl.tensor) -> tl.tensor:
-    """Return the maximum of a tensor with three axes."""
-    return tl.max(tl.max(tl.max(values, 2), 1), 0)
+    return tl.max(tl.max(values, 1), 0)
 
 
 @triton.jit
@@ -88,10 +87,12 @@ def _best_of_each_row(cta: CTA, candidates: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _to_words(candidates: tl.tensor, verdict: tl.tensor, word: tl.tensor) -> tl.tensor:
-    return candidate_to_words(candidates, word) | (verdict << _VERDICT_SHIFT)
+    return candidate_to_words(candidates | verdict.to(tl.int64) << _VERDICT_SHIFT, word)
 
 
 @triton.jit
 def _best_received(cta: CTA, received: tl.tensor, word: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    verdict = largest(tl.where(cta.exchange.aborted(), ABORT, received >> _VERDICT_SHIFT))
-    return tl.max(words_to_candidates(received, word), 0, keep_dims=True), verdict
+    """Return the `[1, rows, 1]` winners among the senders, and the verdict."""
+    candidates = words_to_candidates(received, word)
+    verdict = largest(tl.where(cta.exchange.aborted(), ABORT, (candidates >> _VERDICT_SHIFT).to(tl.int32)))
+    return tl.max(candidates & (1 << _VERDICT_SHIFT) - 1, 0)[None, :][:, :, None], verdict
