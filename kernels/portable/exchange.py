@@ -65,14 +65,10 @@ class PortableExchange:
     @triton.jit
     def receive(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
         """Read a `grid`. A small one is read several times over, so that every thread has words to poll."""
-        repeats: tl.constexpr = self.threads // offsets.numel
-        if repeats > 1:
-            addresses = self.routes.to_poll(offsets[:, :, None, :] + tl.zeros([1, 1, repeats, 1], tl.int32))
-            words = self.start_read(addresses, tag, mask[:, :, None, :])
-            return tl.max(self.finish_read(addresses, words, tag, TAG_MASK), 2)
-        else:
-            addresses = self.routes.to_poll(offsets)
-            return self.finish_read(addresses, self.start_read(addresses, tag, mask), tag, TAG_MASK)
+        repeats: tl.constexpr = max(self.threads // offsets.numel, 1)
+        addresses = self.routes.to_poll(offsets[:, :, None, :] + tl.zeros([1, 1, repeats, 1], tl.int32))
+        words = self.start_read(addresses, tag, mask[:, :, None, :])
+        return tl.max(self.finish_read(addresses, words, tag, TAG_MASK), 2)
 
     @triton.jit
     def receive_from_peers(
