@@ -12,10 +12,10 @@ if TYPE_CHECKING:
 
 ROW_ALIGNMENT = 64  # weight rows are zero-padded to a multiple of this, so that the TMA can copy any width
 
-# project: a GEMV.
+# project: a matrix product.
 # attend:  RoPE, the KV cache update and attention. It has no matrix.
-# swiglu:  a GEMV that gives `gate` and `up`, then `silu(gate) * up`.
-# add:     a GEMV whose output is added to the residual. It is the last phase of a module, and writes the new residual.
+# swiglu:  a matrix product that gives `gate` and `up`, then `silu(gate) * up`.
+# add:     a matrix product that is added to the residual. It ends a module, and writes the new residual.
 Op = Literal["project", "attend", "swiglu", "add"]
 
 
@@ -93,18 +93,20 @@ def describe_layer(dims: "Dimensions") -> LayerSpec:
     activations = Buffer("activations", dims.ffn)
     return LayerSpec(
         mixer=(
-            _gemv("qkv", "project", layer_input, qkv, matrix="qkv", normed=True, biased=dims.qkv_bias),
+            _linear("qkv", "project", layer_input, qkv, matrix="qkv", normed=True, biased=dims.qkv_bias),
             Phase("attention", "attend", qkv, attended),
-            _gemv("out", "add", attended, ffn_input, matrix="out", biased=dims.out_bias),
+            _linear("out", "add", attended, ffn_input, matrix="out", biased=dims.out_bias),
         ),
         ffn=(
-            _gemv("gate and up", "swiglu", ffn_input, activations, matrix="gate_up", normed=True, biased=dims.ffn_bias),
-            _gemv("down", "add", activations, layer_input, matrix="down", biased=dims.ffn_bias),
+            _linear(
+                "gate and up", "swiglu", ffn_input, activations, matrix="gate_up", normed=True, biased=dims.ffn_bias
+            ),
+            _linear("down", "add", activations, layer_input, matrix="down", biased=dims.ffn_bias),
         ),
     )
 
 
-def _gemv(name: str, op: Op, reads: Buffer, writes: Buffer, matrix: str, biased: bool, normed: bool = False) -> Phase:
+def _linear(name: str, op: Op, reads: Buffer, writes: Buffer, matrix: str, biased: bool, normed: bool = False) -> Phase:
     """Return a phase whose matrix takes its shape from the two buffers."""
     parts = 2 if op == "swiglu" else 1
     return Phase(name, op, reads, writes, Matrix(writes.width, reads.width, parts, normed, biased, name=matrix))

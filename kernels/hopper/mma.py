@@ -60,7 +60,7 @@ def _multiply_blocks(
         for _ in gl.static_range(len(inputs)):
             tiles += (ring.await_tile(ahead, rows, words, _ODD_ROWS_SWAPPED, stopwatch, True),)  # type: ignore[assignment]
             ahead = ring.advance(ahead)
-        products = mma_v2(_as_left(tiles[0], ring.memory.dtype), inputs[0], zero_products(group))
+        products = mma_v2(_as_left(tiles[0], ring.memory.dtype), inputs[0], zero_products(group))  # type: ignore[misc]
         for index in gl.static_range(1, len(inputs)):
             products += mma_v2(_as_left(tiles[index], ring.memory.dtype), inputs[index], zero_products(group))
         cursor = ring.release(cursor, len(inputs))

@@ -34,7 +34,8 @@ class RingShape(Constants):
     segment: int  # a TMA box is at most 256 long on any side, so a row is described as a run of segments
     in_flight: int  # the most copies in flight
     catch_up: int  # the same limit while the consumers are short of tiles
-    # Who orders a stage's reads before the TMA's next write. The consumers' fence also waits for their loads in flight.
+    # A proxy fence orders a stage's reads before the TMA's next write. It also waits for the thread's loads in flight,
+    # and a batch's consumers always have some, so there the producer issues it.
     producer_fences: bool = False
 
     @property

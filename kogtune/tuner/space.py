@@ -14,7 +14,7 @@ from kogtune.engine.backends.torch_config import thread_limit
 from kogtune.engine.parallel.placement import Placement
 from kogtune.kernels.common.parameters import WEIGHT_BYTES, allows_two_shot, cta_count_choices
 from kogtune.kernels.dimensions import power_of_two_above
-from kogtune.kernels.hardware import PAGE_WORDS
+from kogtune.kernels.hardware import MMA_ROWS, PAGE_WORDS
 from kogtune.kernels.hopper import config as hopper
 from kogtune.kernels.portable import config as portable
 from kogtune.probes.cpu import thread_counts
@@ -23,7 +23,6 @@ from kogtune.tuner.multi_gpu import LinkCost
 from kogtune.tuner.prediction import cpu_token_times_us, exchange_costs_us
 
 _PRUNE_RATIO = 2.0  # a setting that a probe finds this much worse than the best isn't tried
-_BATCHED_TILE_ROWS = 16  # the rows of weights in one tensor-core instruction
 
 Choices = Mapping[str, tuple[Any, ...]]
 
@@ -110,7 +109,7 @@ def portable_space(placement: Placement, probes: Measurements, context: int, lin
         PortableBackend.name, portable.CHOICES, asdict(default), placement, probes, context, link
     )
     if placement.max_batch > 1:
-        choices["tile_rows"] = tuple(rows for rows in choices["tile_rows"] if rows >= _BATCHED_TILE_ROWS)
+        choices["tile_rows"] = tuple(rows for rows in choices["tile_rows"] if rows >= MMA_ROWS)
     min_in_flight = 0.0
     if isinstance(probes.bandwidth, Bandwidth) and isinstance(probes.latency, Latency):
         # By Little's law, each SM needs this many bytes in flight. The idle latency gives a low, and so safe, bound.

@@ -1,6 +1,6 @@
 """Maintains the residual: starts it from the embedding, adds each module's output, and merges lanes for the head.
 
-Each CTA owns some rows of its lane's residual. It keeps them in full fp32, and publishes them as tagged words.
+Each CTA owns some rows of its lane's residual. It keeps them in full fp32, and publishes them for the next matrix.
 """
 
 import triton

@@ -7,13 +7,14 @@ between phases, and then read once.
 Every CTA reads all the inputs of a matrix, so a batch packs those as pairs: a word holds two 16-bit values, and the
 first gives up one bit for the lowest bit of the tag. A float16 gives the last bit of its mantissa. A bfloat16 has none
 to spare there, so it gives the first bit of its exponent, and keeps a range of 2**-62 to 2**65.
+Outside it, a smaller value arrives as about 2**-63, and a larger one or a NaN as a wrong finite number.
 
 A buffer may be rewritten only after each of its readers has published something that the writer has since received. The
 order of a layer's phases ensures that, provided that a CTA with no rows in a phase skips the read.
 
 Tag 0 marks the cleared workspace, and tags wrap from 254 to 1, so their lowest bit always alternates. A layer's buffers
 count layers, and those that a step writes once count steps. An old tag could pass for a new one if a word missed a
-round. So a batch row that goes idle stays idle until the launch ends, and a row's number of splits never falls.
+round. So a batch row that goes idle stays idle until the launch ends, and until then its splits never get fewer.
 """
 
 import triton
@@ -39,7 +40,7 @@ def earlier_tag(tag: tl.tensor, rounds: tl.constexpr) -> tl.tensor:
 def per_round(offsets: tl.tensor, tag: tl.tensor) -> tl.tensor:
     """Return `offsets` in a form that seems to change with the tag.
 
-    Otherwise the addresses made from them are computed once for the launch, and plain Triton's kernel spills them.
+    Otherwise the addresses made from them are computed once for the launch, and then spilled.
     """
     return offsets + (tag >> TAG_BITS << 12)  # whole pages, so that the compiler still knows the alignment
 
