@@ -11,7 +11,7 @@ from kogtune.kernels import vendor
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.tile_group import TileGroup
 from kogtune.kernels.common.stopwatch import PEERS
-from kogtune.kernels.common.sync.words import per_round, to_values, to_words
+from kogtune.kernels.common.sync.words import to_values, to_words
 
 _EVERY_RANK = tl.constexpr(-1)
 
@@ -30,7 +30,7 @@ def all_reduce(cta: CTA, slot: tl.tensor, group: TileGroup, values: tl.tensor, t
 def send(cta: CTA, slot: tl.tensor, group: TileGroup, values: tl.tensor, tag: tl.tensor) -> None:
     """Start a delayed all-reduce by sending this lane's values. `sum_of_others` finishes it."""
     _write_to_peers(
-        cta, slot, cta.lane(), _section_offsets(cta, group, tag), to_words(values) | tag, group.real, _EVERY_RANK
+        cta, slot, cta.lane(), _section_offsets(cta, group), to_words(values) | tag, group.real, _EVERY_RANK
     )
 
 
@@ -59,7 +59,7 @@ def _sum_with_own(cta: CTA, slot: tl.tensor, group: TileGroup, values: tl.tensor
 def _two_shot_sum(cta: CTA, slot: tl.tensor, group: TileGroup, values: tl.tensor, tag: tl.tensor) -> tl.tensor:
     """Have one lane sum each CTA's rows and send the result back. This doubles the latency, but sends fewer bytes."""
     lanes: tl.constexpr = cta.plan.sharding.lanes
-    in_section, reducer = _section_offsets(cta, group, tag), cta.index.in_lane % lanes
+    in_section, reducer = _section_offsets(cta, group), cta.index.in_lane % lanes
     if reducer == cta.lane():
         words = to_words(_sum_with_own(cta, slot, group, values, tag))
         _write_to_peers(cta, slot, lanes, in_section, words | tag, group.real, _EVERY_RANK)
@@ -78,19 +78,17 @@ def _receive_others(cta: CTA, slot: tl.tensor, group: TileGroup, tag: tl.tensor)
     """Return the lane indices, and each lane's words as `[lanes, tile rows, columns]`. This lane's words are zeros."""
     lanes: tl.constexpr = cta.plan.sharding.lanes
     lane = cta.layouts.lanes(tl.constexpr(cta.plan.padded_lanes))
-    offsets = lane * cta.peer_buffer.section_words + cta.layouts.for_each_lane(_section_offsets(cta, group, tag))
+    offsets = lane * cta.peer_buffer.section_words + cta.layouts.for_each_lane(_section_offsets(cta, group))
     wanted = cta.layouts.for_each_lane(group.real) & (lane < lanes) & (lane != cta.lane())
     return lane, _receive(cta, slot, offsets, tag, wanted)
 
 
 @triton.jit
-def _section_offsets(cta: CTA, group: TileGroup, tag: tl.tensor) -> tl.tensor:
+def _section_offsets(cta: CTA, group: TileGroup) -> tl.tensor:
     """Return where a tile group's rows lie in a section. A warp's are adjacent, so they cross a link together."""
     rows: tl.constexpr = group.matrix.tile_rows
     blocks: tl.constexpr = cta.peer_buffer.row_blocks_per_cta
     row, column = cta.layouts.results(rows)
-    if not cta.plan.has_ring:
-        row = per_round(row, tag)
     block = group.first + column % group.matrix.group_blocks
     if cta.plan.batch_rows > 1:
         return ((cta.index.in_lane * cta.plan.batch_rows + group.batch_row) * blocks + block) * rows + row
