@@ -5,7 +5,7 @@ import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.tile_group import TileGroup
-from kogtune.kernels.common.sync.words import TAG_MASK, to_values
+from kogtune.kernels.common.sync.words import TAG_MASK, per_round, to_values
 
 
 @triton.jit
@@ -18,6 +18,8 @@ def gemv(
     rescaled: tl.constexpr = matrix.normed and not matrix.prescaled
     weights, routes = group.weights(cta, layer), cta.exchange.routes
     columns = cta.layouts.columns(tile_width)
+    if not cta.plan.has_ring:
+        reads = per_round(reads, tag)
     sums, squares = group.zeros(tl.float32), 0.0
     state = cta.tiles.begin(group, weights)
     words = cta.exchange.start_read(routes.to_poll(reads + columns), tag, columns < matrix.width)

@@ -37,6 +37,15 @@ def earlier_tag(tag: tl.tensor, rounds: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def per_round(offsets: tl.tensor, tag: tl.tensor) -> tl.tensor:
+    """Return `offsets` in a form that seems to change with the tag.
+
+    Otherwise plain Triton computes the addresses made from them once for the launch, and then spills them.
+    """
+    return offsets + (tag >> TAG_BITS << 12)  # whole pages, so that the compiler still knows the alignment
+
+
+@triton.jit
 def to_words(values: tl.tensor) -> tl.tensor:
     return values.to(tl.int32, bitcast=True) & ~TAG_MASK
 
