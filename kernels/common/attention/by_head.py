@@ -7,7 +7,7 @@ keys that it loads, so warps synchronise only once, at the end.
 import triton
 import triton.language as tl
 
-from kogtune.kernels.common.attention.pages import CachedHead, page_tables
+from kogtune.kernels.common.attention.pages import PAGE_SIZE, CachedHead, load_entries, page_tables
 from kogtune.kernels.common.attention.rope import receive_heads
 from kogtune.kernels.common.attention.shares import first_task, split_count
 from kogtune.kernels.common.attention.softmax import (
@@ -49,11 +49,10 @@ def _attend_split(
     groups: tl.constexpr = cta.layouts.threads * _KEY_RUN // width
     block: tl.constexpr = cta.config.keys_per_thread * groups
     group, held, dim = cta.layouts.grid(groups, tl.constexpr(cta.config.keys_per_thread), width, _KEY_RUN)
-    # Blocks are aligned, so that the keys of a page share one look at the page table.
     begin, offsets = (cached.oldest // block + split) * block, held * groups + group
 
     # These loads are in flight while the CTA waits for its query.
-    keys, values = cached.load(cta, begin | offsets, cached.holds(begin | offsets), dim)
+    keys, values = _load_block(cta, cached, begin, offsets, dim)
     entry = cached.offsets(cta, cached.position)
     row, _, word = head_grid(cta, 4, WORD_RUN)  # the query, the key and the value
     source = tl.where(row == 0, head, dims.heads + (row - 1) * dims.kv_heads + head // dims.group)
@@ -70,10 +69,19 @@ def _attend_split(
         tl.where(takes_new, value, 0.0),
     )
     for start in range(begin, cached.position, splits * block):
-        following = (start + splits * block) & -block | offsets
         softmax = softmax.absorb(query, keys, values, cached.holds(start + offsets))
-        keys, values = cached.load(cta, following, cached.holds(following), dim)
+        keys, values = _load_block(cta, cached, (start + splits * block) & -block, offsets, dim)
     return softmax.merge_along(0)
+
+
+@triton.jit
+def _load_block(
+    cta: CTA, cached: CachedHead, start: tl.tensor, offsets: tl.tensor, dim: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Load an aligned block. The keys of a page share one look at the page table, and lie at fixed offsets in it."""
+    first = cached.offsets(cta, start | offsets & -PAGE_SIZE)
+    within = (offsets & PAGE_SIZE - 1) * cta.plan.dims.head_dim + dim
+    return load_entries(cta, first, within, cached.holds(start + offsets) & (dim < cta.plan.dims.head_dim))
 
 
 @triton.jit

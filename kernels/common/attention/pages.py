@@ -41,10 +41,15 @@ class CachedHead:
 
     @triton.jit
     def load(self, cta: CTA, positions: tl.tensor, real: tl.tensor, dim: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-        """Load keys and values. The fences in `grid_argmax` order this launch's earlier writes before these loads."""
-        offsets, mask = self.offsets(cta, positions) + dim, real & (dim < cta.plan.dims.head_dim)
-        keys = tl.load(cta.cache.k + offsets, mask=mask, other=0.0, cache_modifier=".cg")
-        return keys, tl.load(cta.cache.v + offsets, mask=mask, other=0.0, cache_modifier=".cg")
+        """Load the keys and values of the `real` positions, and zeros for the others."""
+        return load_entries(cta, self.offsets(cta, positions), dim, real & (dim < cta.plan.dims.head_dim))
+
+
+@triton.jit
+def load_entries(cta: CTA, first: tl.tensor, within: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Load keys and values. The fences in `grid_argmax` order this launch's earlier writes before these loads."""
+    keys = tl.load(cta.cache.k + first + within, mask=mask, other=0.0, cache_modifier=".cg")
+    return keys, tl.load(cta.cache.v + first + within, mask=mask, other=0.0, cache_modifier=".cg")
 
 
 @record
