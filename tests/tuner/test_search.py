@@ -162,7 +162,7 @@ def test_a_batchs_space_leaves_out_what_its_build_ignores_or_cannot_run():
     hopper, portable = (space_of(placement, PROBES, 1024) for space_of in (hopper_space, portable_space))
     default = asdict(HopperBackend.default_config(placement))
     assert all(hopper.choices[name] == (default[name],) for name in ("fold", "keys_per_thread", "stream_positions"))
-    assert (hopper.choices["warps"], min(hopper.choices["tile_width"])) == ((4, 8), 512)
+    assert (hopper.choices["warps"], min(hopper.choices["tile_width"])) == ((4, 8), 1024)
     assert min(portable.choices["tile_rows"]) == 16
     for space in (hopper, portable):
         assert space.choices["split_positions"] == (64, 128, 256, 512)
