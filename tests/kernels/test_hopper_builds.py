@@ -50,7 +50,8 @@ def test_every_listed_build_fits_in_shared_memory(compiled, name):
 )
 def test_lanes_use_system_scope_between_ranks_only_and_bound_every_wait(compiled, build):
     ptx = compiled(build).asm["ptx"]
-    assert ("ld.relaxed.sys" in ptx) == (ptx.count("st.relaxed.sys") > 1) == (build.sharding.ranks > 1)  # 1: the token
+    to_peers = ptx.count("st.relaxed.sys") - build.batch_rows  # each row's token goes to the host
+    assert ("ld.relaxed.sys" in ptx) == (to_peers > 0) == (build.sharding.ranks > 1)
     assert ptx.count("retry:") == ptx.count("%globaltimer") > 0
 
 
@@ -147,8 +148,9 @@ ONE_ROW_CHANGES = [
     ({"ranks": 2}, {"collective": "two-shot"}),
 ]
 UNUSED_IN_A_BATCH = {"fold", "keys_per_thread", "stream_positions"}  # the tuner doesn't search these there
+BATCHED = {"batched": True, "tile_width": 2048, "ring_kib": 192}  # the tiles from which the changes above start
 CHANGES = ONE_ROW_CHANGES + [
-    (usual | {"batched": True}, change) for usual, change in ONE_ROW_CHANGES if not UNUSED_IN_A_BATCH & set(change)
+    (usual | BATCHED, change) for usual, change in ONE_ROW_CHANGES if not UNUSED_IN_A_BATCH & set(change)
 ]
 
 
