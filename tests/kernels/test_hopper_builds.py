@@ -168,7 +168,7 @@ def test_every_parameter_has_a_change_to_test():
 
 @each_change(CHANGES, quick=["catch_up_kib"])
 def test_every_parameter_changes_the_ir(usual, change):
-    assert inlined_ir(hopper(**usual, **change)) != inlined_ir(hopper(**usual))
+    assert inlined_ir(hopper(**usual | change)) != inlined_ir(hopper(**usual))
 
 
 def test_the_ir_is_the_same_for_a_parameter_that_device_code_never_reads():
@@ -178,7 +178,7 @@ def test_the_ir_is_the_same_for_a_parameter_that_device_code_never_reads():
 
 @each_change([*CHANGES, ({}, {"evict_first": False}), ({"batched": True}, {"evict_first": False})])
 def test_every_parameter_changes_the_instructions(compiled, usual, change):
-    assert instructions(compiled(hopper(**usual, **change))) != instructions(compiled(hopper(**usual)))
+    assert instructions(compiled(hopper(**usual | change))) != instructions(compiled(hopper(**usual)))
 
 
 @pytest.mark.parametrize(
