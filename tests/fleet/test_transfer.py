@@ -263,11 +263,12 @@ def test_a_shipped_tuning_is_used_until_there_is_a_local_one(plug_in, kogtune_js
     shipped = [it for it in bundle.shipped_tunings() if json.loads(it.key.hardware) == json.loads(device.hardware.key)]
     assert len(shipped) >= 2
     for tuning in shipped:
-        assert kogtune_json("lookup", tuning.model_name, "--context", tuning.context)["config"] == tuning.config
+        flags = tuning.model_name, "--context", tuning.context, "--max-batch", tuning.key.max_batch
+        assert kogtune_json("lookup", *flags)["config"] == tuning.config
     assert not db.exists()
     Store().add_tuning(local := Tuning(tuning.key, tuning.config | {"backoff_ns": 128}, tuning.context, 2.0, 1.0, None))
-    assert kogtune_json("lookup", tuning.model_name, "--context", tuning.context)["config"] == local.config
-    assert kogtune_json("rollback", tuning.model_name, "--context", tuning.context)["config"] == tuning.config
+    assert kogtune_json("lookup", *flags)["config"] == local.config
+    assert kogtune_json("rollback", *flags)["config"] == tuning.config
 
 
 @pytest.mark.parametrize(("change", "is_kept"), [({"backoff_ns": 128}, True), ({"retired": 1}, False)])
