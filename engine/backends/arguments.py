@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kogtune.engine.backends.batch import PageTables
 from kogtune.engine.backends.launcher import Launcher
+from kogtune.engine.kvcache.cache import PageTables
 from kogtune.engine.reference.rank import RankModel
 from kogtune.engine.sampling.sampler import Sampler
 from kogtune.kernels.common.arguments import Batch, Cache, Model, Rows

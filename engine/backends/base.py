@@ -8,8 +8,9 @@ from typing import ClassVar, Generic, TypeVar
 from torch import Tensor
 
 from kogtune.db.records import Parameters
-from kogtune.engine.backends.batch import BatchEntry, PageTables, StepOutput
+from kogtune.engine.backends.batch import BatchEntry, StepOutput
 from kogtune.engine.errors import KogtuneError
+from kogtune.engine.kvcache.cache import PageTables
 from kogtune.engine.model.spec import DType, ModelSpec
 from kogtune.engine.model.weights import Weights
 from kogtune.engine.parallel.placement import Placement

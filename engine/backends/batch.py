@@ -6,8 +6,6 @@ from typing import NamedTuple
 from kogtune.engine.kvcache.cache import PageTables
 from kogtune.engine.sampling.sampler import Sampler
 
-__all__ = ["BatchEntry", "PageTables", "StepOutput"]
-
 
 @dataclass(frozen=True)
 class BatchEntry:

@@ -21,10 +21,11 @@ from torch import Tensor
 from kogtune.db.records import Parameters
 from kogtune.engine.backends.arguments import RankArguments, Records, Row, spread_over_rows
 from kogtune.engine.backends.base import Backend
-from kogtune.engine.backends.batch import BatchEntry, PageTables, StepOutput
+from kogtune.engine.backends.batch import BatchEntry, StepOutput
 from kogtune.engine.backends.launcher import GpuLauncher, Launcher
 from kogtune.engine.backends.workspace import Workspace
 from kogtune.engine.errors import KogtuneError, first_line
+from kogtune.engine.kvcache.cache import PageTables
 from kogtune.engine.model.weights import Weights
 from kogtune.engine.parallel.placement import Placement
 from kogtune.engine.reference.graphs import GraphedPrefill
@@ -137,7 +138,7 @@ class MonokernelBackend(Backend[KernelConfig]):
             with closing(self._launch(self._build, rows, may_pause=True)) as steps:
                 for tokens in steps:
                     outputs, done = [StepOutput(entries[row], token) for row, token in tokens.items()], done + 1
-                    inputs = {entry: token for entry, token in outputs if _goes_on(batch[entry].sampler, done, token)}
+                    inputs = {entry: token for entry, token in outputs if batch[entry].sampler.goes_on(done, token)}
                     yield outputs
 
     def pause(self) -> None:
@@ -223,7 +224,7 @@ class MonokernelBackend(Backend[KernelConfig]):
             while live and (tokens := self._await_step(chosen[step], live)):
                 yield tokens
                 step += 1
-                live = [row for row, token in tokens.items() if _goes_on(rows[row].sampler, step, token)]
+                live = [row for row, token in tokens.items() if rows[row].sampler.goes_on(step, token)]
         except RuntimeError as error:  # a grid that can't be resident, or a fault on the GPU
             raise KogtuneError(f"the kernel failed: {first_line(error)}") from error
         except KeyboardInterrupt:
@@ -287,11 +288,6 @@ class MonokernelBackend(Backend[KernelConfig]):
 def batch_rows(placement: Placement) -> int:
     """Return the batch rows of the kernel to build. One build serves every batch of more than one sequence."""
     return 1 if placement.max_batch == 1 else MAX_BATCH
-
-
-def _goes_on(sampler: Sampler, steps: int, token: int) -> bool:
-    """Return whether a sequence takes another step, after `steps` of them and this last token."""
-    return steps < sampler.max_tokens and token not in sampler.end_tokens
 
 
 def gpu_builder(backend: type[Backend[Any]], placement: Placement) -> Callable[[Parameters], Build] | None:

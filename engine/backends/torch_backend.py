@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from kogtune.engine.backends.base import Backend
-from kogtune.engine.backends.batch import BatchEntry, PageTables, StepOutput
+from kogtune.engine.backends.batch import BatchEntry, StepOutput
 from kogtune.engine.backends.torch_config import TorchConfig, source_digest, thread_limit
 from kogtune.engine.errors import KogtuneError
+from kogtune.engine.kvcache.cache import PageTables
 from kogtune.engine.model.spec import DTYPE_BYTES, DType, ModelSpec
 from kogtune.engine.model.weights import Weights
 from kogtune.engine.parallel.placement import Placement
@@ -92,11 +93,7 @@ class TorchBackend(Backend[TorchConfig]):
         while inputs:
             outputs = [StepOutput(index, self._choose(batch[index], token, step)) for index, token in inputs.items()]
             step += 1
-            inputs = {
-                index: token
-                for index, token in outputs
-                if step < batch[index].sampler.max_tokens and token not in batch[index].sampler.end_tokens
-            }
+            inputs = {index: token for index, token in outputs if batch[index].sampler.goes_on(step, token)}
             yield outputs
             if self.is_paused:
                 return

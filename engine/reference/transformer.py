@@ -141,7 +141,7 @@ class Transformer:
         return list(comm.broadcast(total, [part.device for part in parts]))  # type: ignore[no-untyped-call]
 
 
-def chunks(token_ids: Sequence[int], start: int, size: int = PREFILL_CHUNK) -> Iterator[tuple[int, Sequence[int]]]:
+def chunks(token_ids: Sequence[int], start: int, size: int) -> Iterator[tuple[int, Sequence[int]]]:
     """Yield the first position and the tokens of each prefill chunk."""
     return ((start + at, token_ids[at : at + size]) for at in range(0, len(token_ids), size))
 

@@ -32,6 +32,10 @@ class Sampler:
         """Return how far a logit may lie below the highest and still pass min-p."""
         return -self.temperature * math.log(self.min_p) if self.min_p else math.inf
 
+    def goes_on(self, steps: int, token: int) -> bool:
+        """Return whether a sequence takes another step, after `steps` of them and this last token."""
+        return steps < self.max_tokens and token not in self.end_tokens
+
     def choose(self, logits: Tensor, position: int) -> int:
         """Return the token that follows `position`. Above temperature 0, it is drawn by the Gumbel-max trick."""
         if self.temperature == 0:
