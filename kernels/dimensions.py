@@ -1,8 +1,9 @@
 """Defines the part of a model's description that decides a kernel's code and speed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from kogtune.kernels.formats import Packed
 from kogtune.kernels.layer import LayerSpec, Matrix, describe_layer
 
 
@@ -48,6 +49,7 @@ class Dimensions:
     out_bias: bool = False
     ffn_bias: bool = False
     delay: Delay | None = None
+    packed: tuple[Packed, ...] = ()  # the quantised matrices; the rest are in the model's dtype
 
     @property
     def group(self) -> int:
@@ -61,7 +63,8 @@ class Dimensions:
     @property
     def head(self) -> Matrix:
         prescaled = self.delay is not None and self.delay.head == "mean of norms"
-        return Matrix(self.vocab, self.hidden, normed=True, prescaled=prescaled, name="head")
+        [head] = self._stacks(Matrix(self.vocab, self.hidden, normed=True, prescaled=prescaled, name="head"), 1)
+        return head
 
     @property
     def merges_lanes(self) -> bool:
@@ -70,8 +73,11 @@ class Dimensions:
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
-        """A layer's matrices in the order of their use, followed by the LM head."""
-        return *self.layer.matrices, self.head
+        """A layer's matrices in the order of their use, followed by the LM head.
+
+        A matrix whose format differs between layers appears once for each format, beginning with that of layer 0.
+        """
+        return *(stack for matrix in self.layer.matrices for stack in self._stacks(matrix, self.layers)), self.head
 
     @property
     def windowed(self) -> bool:
@@ -83,7 +89,22 @@ class Dimensions:
         per_layer = sum(matrix.parameters for matrix in self.layer.matrices) + 2 * self.head_dim * self.qk_norm
         return self.layers * per_layer + self.head.parameters
 
+    def streamed_bytes(self, value_bytes: int) -> int:
+        """Count the bytes of `streamed_parameters`, with their scales. An unquantised value takes `value_bytes`."""
+        matrices = sum(len(matrix.layers) * matrix.bytes(value_bytes) for matrix in self.matrices)
+        return matrices + self.layers * 2 * self.head_dim * self.qk_norm * value_bytes
+
     def cached_values(self, context: int) -> int:
         """Count the K and V elements that one token reads at a context of `context` positions."""
         positions = sum(min(window or context, context) for window in self.windows)
         return 2 * positions * self.kv_heads * self.head_dim
+
+    def _stacks(self, matrix: Matrix, layers: int) -> list[Matrix]:
+        stacks = [
+            replace(matrix, width=matrix.width + it.format.spare_columns, layers=it.layers, format=it.format)
+            for it in self.packed
+            if it.matrix == matrix.name
+        ]
+        if rest := tuple(layer for layer in range(layers) if all(layer not in it.layers for it in stacks)):
+            stacks.append(replace(matrix, layers=rest))
+        return sorted(stacks, key=lambda stack: stack.layers)

@@ -7,6 +7,8 @@ stream and multiply the matrices, the torch reference, the bytes read for each t
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from kogtune.kernels.formats import PACKED_ALIGNMENT, PANEL_ROWS, WeightFormat
+
 if TYPE_CHECKING:
     from kogtune.kernels.dimensions import Dimensions
 
@@ -21,7 +23,7 @@ Op = Literal["project", "attend", "swiglu", "add"]
 
 @dataclass(frozen=True)
 class Matrix:
-    """The shape of a row-major weight matrix: `parts` blocks of `[outputs, width]`, one above the other."""
+    """The shape of a weight matrix: `parts` blocks of `[outputs, width]`, one above the other."""
 
     outputs: int
     width: int
@@ -30,19 +32,47 @@ class Matrix:
     biased: bool = False
     prescaled: bool = False  # its input is already normalised, so only the norm weight is left to apply
     name: str = field(default="", kw_only=True)
+    # These two are set in `Dimensions.matrices`, which has a stack of layers for each format that a matrix has.
+    layers: tuple[int, ...] = field(default=(0,), kw_only=True)
+    format: WeightFormat | None = field(default=None, kw_only=True)  # None: row-major, in the model's dtype
 
     @property
     def rows(self) -> int:
         return self.parts * self.outputs
 
     @property
+    def input_width(self) -> int:
+        return self.width - (self.format.spare_columns if self.format else 0)
+
+    @property
     def padded_width(self) -> int:
         return self.width + -self.width % ROW_ALIGNMENT
 
     @property
+    def packed_width(self) -> int:
+        return self.width + -self.width % PACKED_ALIGNMENT
+
+    @property
+    def part_rows(self) -> int:
+        """The stored rows from one part to the next. A packed part has whole panels."""
+        return self.outputs + (-self.outputs % PANEL_ROWS if self.format else 0)
+
+    @property
+    def packed_rows(self) -> int:
+        return self.parts * self.part_rows
+
+    @property
     def parameters(self) -> int:
         """The number of weights, including the bias and the norm weight."""
-        return self.rows * (self.width + self.biased) + self.width * self.normed
+        return self.rows * (self.input_width + self.biased) + self.width * self.normed
+
+    def bytes(self, value_bytes: int) -> int:
+        """Count one layer's bytes, scales included. A value that isn't quantised takes `value_bytes`."""
+        if (held := self.format) is None:
+            return self.parameters * value_bytes
+        scales = held.groups(self.packed_width) * held.scale_entries * held.scale_bytes
+        vectors = (self.parameters - self.rows * self.input_width) * value_bytes + 4 * self.width * held.reordered
+        return self.packed_rows * (self.packed_width * held.bits // 8 + scales) + vectors
 
 
 @dataclass(frozen=True)

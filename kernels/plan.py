@@ -8,7 +8,7 @@ A step has `batch_rows` rows, each of which is one token of some sequence. With 
 With eight, they are GEMMs on the tensor cores, however many of the rows are live.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from types import SimpleNamespace
@@ -115,7 +115,8 @@ class Plan:
 
         Those that add to the residual share a tile shape, so that the same CTA owns a row of the residual throughout.
         """
-        adding = [phase.matrix for phase in self.dims.layer.phases if phase.matrix and phase.op == "add"]
+        names = [phase.matrix.name for phase in self.dims.layer.phases if phase.matrix and phase.op == "add"]
+        adding = [matrix for matrix in self.dims.matrices if matrix.name in names]
         return tuple(
             self._tiled(matrix, self._cheapest_fold(adding if matrix in adding else [matrix]))
             for matrix in self.dims.matrices
@@ -248,7 +249,7 @@ class Plan:
         # A ring has its tiles ready, so it would drain at the pace of the polls if each tile took one.
         chunk_tiles = 2 if self.has_ring and self.batch_rows > 1 and matrix.width > width else 1
         return Tiled(
-            **asdict(matrix),
+            **vars(matrix),
             tile_rows=rows,
             tile_width=width,
             ctas=self.ctas,

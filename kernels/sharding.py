@@ -35,13 +35,17 @@ class ShardingPlan:
     def lane(self) -> Dimensions:
         """The dimensions of one lane's share. If the FFN or the vocabulary doesn't divide, it is padded with zeros."""
         whole, lanes = self.whole, self.lanes
-        return replace(
+        lane = replace(
             whole,
             heads=whole.heads // lanes,
             kv_heads=whole.kv_heads // lanes,
             ffn=ceil_div(whole.ffn, lanes),
             vocab=ceil_div(whole.vocab, lanes),
         )
+        if whole.delay:  # each lane's matrices are stored, and quantised, on their own
+            return lane
+        widths = {one.name: (one.width, cut.width) for one, cut in zip(whole.matrices, lane.matrices, strict=True)}
+        return replace(lane, packed=tuple(replace(it, format=it.format.cut(*widths[it.matrix])) for it in whole.packed))
 
     @property
     def rank_vocab(self) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kogtune.engine.backends.launcher import Launcher
 from kogtune.engine.kvcache.cache import PageTables
+from kogtune.engine.model.weights import Projection
 from kogtune.engine.reference.rank import RankModel
 from kogtune.engine.sampling.sampler import Sampler
 from kogtune.kernels.common.arguments import Batch, Cache, Model, Rows
@@ -135,13 +136,25 @@ def _mask(flags: Sequence[bool]) -> int:
 
 def _model(rank: RankModel) -> Model:
     weights = rank.weights
-    projections = weights.projections.values()
+    stacks, scales, orders, norm_weights = zip(*map(_matrix_tensors, weights.projections), strict=True)
     return Model(
-        weights=tuple(projection.padded for projection in projections),
+        weights=stacks,
+        scales=scales,
+        orders=orders,
         embedding=weights.embedding,
-        norm_weights=tuple(projection.norm_weight for projection in projections),
+        norm_weights=norm_weights,
         qk_norm_weight=weights.qk_norm_weight,
-        biases=tuple(projection.bias for projection in projections),
+        biases=tuple(projection.bias for projection in weights.projections),
         windows=torch.tensor(weights.sharding.whole.windows, dtype=torch.int32),
         norm_eps=rank.norm_eps,
     )
+
+
+def _matrix_tensors(projection: Projection) -> tuple[Tensor | None, ...]:
+    """Return a matrix's weights, scales, column order and norm weights. The kernels normalise after reordering."""
+    stack, norm_weight = projection.stack, projection.norm_weight
+    if isinstance(stack, Tensor):
+        return stack, None, None, norm_weight
+    if stack.order is not None and norm_weight is not None:
+        norm_weight = norm_weight.gather(1, stack.order.long())
+    return stack.words, stack.scales, stack.order, norm_weight

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from kogtune.engine.model.weights import Projection, Weights
+from kogtune.engine.model.weights import Linear, Weights
 from kogtune.kernels.dimensions import Dimensions, ceil_div
 
 HEAD = "lm_head.weight"
@@ -34,10 +34,10 @@ def weight_slices(weights: Weights) -> Iterator[WeightSlice]:
     dims, head = weights.sharding.whole, weights.head
     yield _share(embedding_name(dims), weights.embedding, weights.rank, 0, dims.vocab)
     if dims.delay and dims.delay.head == "own lane":
-        yield _by_lane(HEAD, head.weight(0), weights)
+        yield _by_lane(HEAD, head.weight, weights)
     elif weights.untied_embedding is not None:
-        yield _share(HEAD, head.weight(0).flatten(0, 1), weights.rank, 0, dims.vocab)
-    yield from _norm_weight("model.norm", head, 0)
+        yield _share(HEAD, head.weight.flatten(0, 1), weights.rank, 0, dims.vocab)
+    yield from _norm_weight("model.norm", head)
     for layer in range(dims.layers):
         yield from (_laneformer_layer if dims.delay else _ordinary_layer)(weights, layer, f"model.layers.{layer}.")
 
@@ -47,18 +47,18 @@ def _ordinary_layer(weights: Weights, layer: int, prefix: str) -> Iterator[Weigh
     dims, rank = weights.sharding.whole, weights.rank
     q_rows, kv_rows = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
 
-    def by_rows(projection: Projection, parts: dict[str, int]) -> Iterator[WeightSlice]:
-        bias = {} if projection.bias is None else {"bias": projection.bias[layer]}
+    def by_rows(linear: Linear, parts: dict[str, int]) -> Iterator[WeightSlice]:
+        bias = {} if linear.bias is None else {"bias": linear.bias}
         sizes = [ceil_div(rows, weights.sharding.ranks) for rows in parts.values()]
-        for kind, stacked in ({"weight": projection.weight(layer)[0]} | bias).items():
+        for kind, stacked in ({"weight": linear.weight[0]} | bias).items():
             for (part, rows), view in zip(parts.items(), torch.split(stacked, sizes), strict=True):
                 yield _share(f"{prefix}{part}.{kind}", view, rank, 0, rows)
 
-    def by_columns(projection: Projection, parts: dict[str, int]) -> Iterator[WeightSlice]:
+    def by_columns(linear: Linear, parts: dict[str, int]) -> Iterator[WeightSlice]:
         [(part, columns)] = parts.items()
-        yield _share(f"{prefix}{part}.weight", projection.weight(layer)[0], rank, 1, columns)
-        if projection.bias is not None:  # the bias must be added once, so rank 0 gets all of it
-            yield _share(f"{prefix}{part}.bias", projection.bias[layer], rank, 0, dims.hidden)
+        yield _share(f"{prefix}{part}.weight", linear.weight[0], rank, 1, columns)
+        if linear.bias is not None:  # the bias must be added once, so rank 0 gets all of it
+            yield _share(f"{prefix}{part}.bias", linear.bias, rank, 0, dims.hidden)
 
     # What a checkpoint calls each matrix: its parts with their lengths along the cut, and the norm before it.
     stored = {
@@ -72,9 +72,9 @@ def _ordinary_layer(weights: Weights, layer: int, prefix: str) -> Iterator[Weigh
     }
     for phase in dims.layer.phases:
         if phase.matrix:
-            projection, (parts, norm) = weights.projections[phase.matrix.name], stored[phase.matrix.name]
-            yield from (by_columns if phase.op == "add" else by_rows)(projection, parts)
-            yield from _norm_weight(f"{prefix}{norm}", projection, layer)
+            linear, (parts, norm) = weights.linears[phase.matrix.name, layer], stored[phase.matrix.name]
+            yield from (by_columns if phase.op == "add" else by_rows)(linear, parts)
+            yield from _norm_weight(f"{prefix}{norm}", linear)
     if weights.qk_norm_weight is not None:
         yield _whole(f"{prefix}self_attn.q_norm.weight", weights.qk_norm_weight[layer, 0])
         yield _whole(f"{prefix}self_attn.k_norm.weight", weights.qk_norm_weight[layer, 1])
@@ -82,10 +82,10 @@ def _ordinary_layer(weights: Weights, layer: int, prefix: str) -> Iterator[Weigh
 
 def _laneformer_layer(weights: Weights, layer: int, prefix: str) -> Iterator[WeightSlice]:
     """Yield a Laneformer layer's slices. Its matrices are stored as `[lanes, outputs, width]`."""
-    lane, projections = weights.sharding.lane, weights.projections
+    lane, linears = weights.sharding.lane, weights.linears
     rows = [heads * lane.head_dim for heads in (lane.heads, lane.kv_heads, lane.kv_heads)]
-    q, k, v = torch.split(projections["qkv"].weight(layer), rows, 1)
-    gate, up = projections["gate_up"].weight(layer).chunk(2, 1)
+    q, k, v = torch.split(linears["qkv", layer].weight, rows, 1)
+    gate, up = linears["gate_up", layer].weight.chunk(2, 1)
     # Laneformer's RoPE rotates adjacent pairs and ours rotates halves, so reorder the query and key rows alike. That
     # leaves the scores unchanged.
     for name, view in {"wq": q, "wk": k}.items():
@@ -93,14 +93,14 @@ def _laneformer_layer(weights: Weights, layer: int, prefix: str) -> Iterator[Wei
         yield replace(weight_slice, view=torch.unflatten(view, 1, (-1, 2, lane.head_dim // 2)).swapaxes(2, 3))
     views = {
         "attention.wv": v,
-        "attention.wo": projections["out"].weight(layer),
+        "attention.wo": linears["out", layer].weight,
         "feed_forward.w1": gate,
         "feed_forward.w3": up,
-        "feed_forward.w2": projections["down"].weight(layer),
+        "feed_forward.w2": linears["down", layer].weight,
     }
     yield from (_by_lane(f"{prefix}{name}.weight", view, weights) for name, view in views.items())
-    yield from _norm_weight(f"{prefix}attention_norm", projections["qkv"], layer)
-    yield from _norm_weight(f"{prefix}ffn_norm", projections["gate_up"], layer)
+    yield from _norm_weight(f"{prefix}attention_norm", linears["qkv", layer])
+    yield from _norm_weight(f"{prefix}ffn_norm", linears["gate_up", layer])
 
 
 def _share(name: str, view: Tensor, rank: int, axis: int, length: int) -> WeightSlice:
@@ -118,6 +118,6 @@ def _whole(name: str, view: Tensor) -> WeightSlice:
     return _share(name, view, 0, 0, len(view))
 
 
-def _norm_weight(norm: str, projection: Projection, layer: int) -> Iterator[WeightSlice]:
-    if projection.norm_weight is not None:
-        yield _whole(f"{norm}.weight", projection.norm_weight[layer])
+def _norm_weight(norm: str, linear: Linear) -> Iterator[WeightSlice]:
+    if linear.norm_weight is not None:
+        yield _whole(f"{norm}.weight", linear.norm_weight)

@@ -105,4 +105,5 @@ class ModelSpec:
 
     @property
     def weight_bytes(self) -> int:
-        return self.parameters * DTYPE_BYTES[self.dtype]
+        embedding = (not self.tied) * self.dims.vocab * self.dims.hidden
+        return self.dims.streamed_bytes(DTYPE_BYTES[self.dtype]) + embedding * DTYPE_BYTES[self.dtype]

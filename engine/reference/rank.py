@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kogtune.engine.kvcache.cache import KVCache
-from kogtune.engine.model.weights import Projection, Weights
+from kogtune.engine.model.weights import Linear, Weights
 from kogtune.kernels.layer import Phase
 
 
@@ -46,7 +46,7 @@ class RankModel:
         """Return this rank's output of a layer's mixer or FFN. The caller adds it to the residual `x`."""
         for phase in phases:
             if phase.matrix:
-                x = self._project(x, self.weights.projections[phase.matrix.name], layer)
+                x = self._project(x, self.weights.linears[phase.matrix.name, layer])
             if phase.op == "attend":
                 x = metadata.attend(x, layer)
             elif phase.op == "swiglu":
@@ -55,7 +55,7 @@ class RankModel:
 
     def logits(self, x: Tensor) -> Tensor:
         """Return `[tokens, the rank's vocabulary]` logits in fp32."""
-        return self._project(x, self.weights.head, 0).transpose(0, 1).flatten(1).float()
+        return self._project(x, self.weights.head).transpose(0, 1).flatten(1).float()
 
     def normalise(self, x: Tensor) -> Tensor:
         return functional.rms_norm(x, x.shape[-1:], eps=self.norm_eps)
@@ -64,13 +64,16 @@ class RankModel:
         """Return the `[2, head_dim]` norm weights of a layer's queries and keys, if it has any."""
         return None if self.weights.qk_norm_weight is None else self.weights.qk_norm_weight[layer]
 
-    def _project(self, x: Tensor, projection: Projection, layer: int) -> Tensor:
-        dtype, (weight, norm_weight, bias) = self.cache.keys.dtype, projection.operands[layer]
+    def _project(self, x: Tensor, linear: Linear) -> Tensor:
+        dtype, (matrix, weight, norm_weight, bias) = self.cache.keys.dtype, linear
         if norm_weight is not None:
-            x = x * norm_weight if projection.matrix.prescaled else self._rms_norm(x, norm_weight)
-        if weight.dim() == 3:
+            x = x * norm_weight if matrix.prescaled else self._rms_norm(x, norm_weight)
+        if not isinstance(weight, Tensor):
+            x, rows = weight.reordered(x), torch.arange(matrix.rows, device=x.device)
+            weight = torch.stack([weight.unpack(lane, rows).dequantize() for lane in range(len(weight.words))])
+        if len(weight) > 1:
             return x.to(dtype) @ weight.to(dtype).mT
-        return functional.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+        return functional.linear(x.to(dtype), weight[0].to(dtype), None if bias is None else bias.to(dtype))
 
     def _rms_norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.normalise(x) * weight

@@ -9,6 +9,8 @@ class Model(NamedTuple):
     """A rank's weights. A tensor that the model doesn't have is None, and the kernel never reads it."""
 
     weights: Any  # a tuple in the order of `Dimensions.matrices`; each is [layers, local lanes, rows, padded width]
+    scales: Any  # a tuple like `weights`, for its quantised matrices. kernels/formats.py has the layout of both
+    orders: Any  # a tuple like `weights`; each is [layers, width], the input of each column of a reordered matrix
     embedding: Any  # [the rank's vocabulary, padded hidden]
     norm_weights: Any  # a tuple like `weights`; each is [layers, width]
     qk_norm_weight: Any  # [layers, 2, head_dim]
@@ -77,11 +79,14 @@ class Peers(NamedTuple):
 def signature(dtype: str, sharding: ShardingPlan, batch_rows: int) -> dict[str, Any]:
     """Return the Triton types of the arguments that both kernels take. `dtype` is "bf16" or "fp16"."""
     stored = f"*{dtype}"
-    per_matrix = (stored,) * len(sharding.whole.matrices)
+    formats = [matrix.format for matrix in sharding.lane.matrices]
+    per_matrix = (stored,) * len(formats)
     row = Rows("i32", "i32", "i32", "i32", temperature="fp32", seed="u64", top_k="i32", top_p="fp32", min_p_gap="fp32")
     return {
         "model": Model(
-            weights=per_matrix,
+            weights=tuple("*i32" if held else stored for held in formats),
+            scales=tuple(f"*{held.scale_dtype}" if held else stored for held in formats),
+            orders=("*i32",) * len(formats),
             embedding=stored,
             norm_weights=per_matrix,
             qk_norm_weight=stored,

@@ -55,7 +55,7 @@ def test_the_plan_and_the_trace_follow_the_description(layer):
     assert len({phase.reads for phase in plan.phases}) == len(names)
     for described, planned in zip(layer.phases, plan.phases, strict=True):
         assert ends[planned.writes] - planned.writes >= described.writes.width
-        assert not described.matrix or DIMS.matrices[planned.matrix.index] == described.matrix
+        assert not described.matrix or DIMS.matrices[planned.matrix.index].name == described.matrix.name
 
 
 def test_the_weights_the_launch_and_the_reference_follow_the_description(layer):

@@ -12,7 +12,7 @@ class SabotagedTrialRunner(TrialRunner):
         parameters = dict(parameters)
         match parameters.pop("does", None):
             case "overwrite":
-                self._backend._model.ranks[0].weights.projections["down"].padded.zero_()
+                self._backend._model.ranks[0].weights.projections[-2].stack.zero_()
             case "poison":
                 torch.zeros(1, device="cuda")[torch.tensor([9], device="cuda")].item()
         return super().__call__(parameters, runs)
