@@ -7,7 +7,7 @@ own process, and its pointers lead into files that all the processes map.
 import mmap
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import MethodType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -66,7 +66,7 @@ def _take_over_triton() -> None:
     interpreter.interpreter_semantic.to_tensor = _assigned
     builder = interpreter.interpreter_builder
     builder.cast_impl, builder.create_dot = _cast, _dot
-    builder.create_fmul = _multiply
+    builder.create_fmul, builder.create_fsub = partial(_arithmetic, np.multiply), partial(_arithmetic, np.subtract)
     # These two changes are for speed. A kernel on a GPU isn't checked for overflow either.
     builder.options = replace(builder.options, sanitize_overflow=False)
     interpreter._get_np_dtype = _by_name(interpreter._get_np_dtype)
@@ -105,11 +105,11 @@ def _widened(values: TensorHandle) -> TensorHandle:
     return values if values.dtype.scalar == tl.float32 else _cast(values, tl.float32)
 
 
-def _multiply(left: TensorHandle, right: TensorHandle) -> TensorHandle:
-    """Multiply floats. Triton's own would take a bfloat16's bits for an integer."""
+def _arithmetic(operation: np.ufunc, left: TensorHandle, right: TensorHandle) -> TensorHandle:
+    """Apply an operation to floats. Triton's own would take a bfloat16's bits for an integer."""
     if left.dtype.scalar == tl.bfloat16:
-        return _cast(TensorHandle(_widened(left).data * _widened(right).data, tl.float32), tl.bfloat16)
-    return TensorHandle(left.data * right.data, left.dtype.scalar)
+        return _cast(TensorHandle(operation(_widened(left).data, _widened(right).data), tl.float32), tl.bfloat16)
+    return TensorHandle(operation(left.data, right.data), left.dtype.scalar)
 
 
 def _dot(left: TensorHandle, right: TensorHandle, sums: TensorHandle, *_options: object) -> TensorHandle:

@@ -11,6 +11,7 @@ from kogtune.kernels.common.attention.shares import Deal, first_task, split_coun
 from kogtune.kernels.common.sync.cta_index import CTAIndex
 from kogtune.kernels.common.sync.words import next_tag, pair_tag, pair_tag_mask, to_pairs, untag_pairs
 from kogtune.kernels.interpreter import run_cta
+from kogtune.kernels.unpack import unpack
 
 PAIRS, TAGS, MAX_CTAS, MAX_SHARES = (tl.constexpr(size) for size in (1 << 16, 256, 256, 2048))
 SHARE_FIELDS = "row", "kv_head", "split", "splits", "start", "end", "stride", "oldest"
@@ -52,3 +53,15 @@ def deal_shares(positions, layer, places, windows, count, firsts, shares, build:
     fields = row, share.kv_head, share.split, share.splits, share.start, share.end, share.stride, share.cached.oldest
     for field in tl.static_range(len(fields)):
         tl.store(shares + task * len(fields) + field, fields[field])
+
+
+@triton.jit
+def unpack_rows(words, values, bits):
+    """Unpack 16 rows of 256 columns."""
+    dtype: tl.constexpr = values.dtype.element_ty
+    row = tl.arange(0, 16)[:, None]
+    if bits == 8:
+        unpacked = unpack(tl.load(words + row * 64 + tl.arange(0, 64)[None, :]), "fp8", dtype)
+    else:
+        unpacked = unpack(tl.load(words + row * 32 + tl.arange(0, 32)[None, :]), "int4", dtype)
+    tl.store(values + row * 256 + tl.arange(0, 256)[None, :], unpacked)

@@ -1,4 +1,4 @@
-"""Single device functions in Triton's interpreter: the packing of pairs, and the dealing of attention's shares."""
+"""Single device functions in Triton's interpreter: packing pairs, unpacking weights, and dealing attention's shares."""
 
 from collections import Counter, namedtuple
 from contextlib import closing
@@ -10,11 +10,15 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kogtune.engine.backends.interpreter import InterpreterLauncher
+from kogtune.engine.model.packed import PackedWeight
+from kogtune.engine.model.quantized import Quantized
 from kogtune.engine.worker import Worker
 from kogtune.kernels.common.attention.shares import RECENT
 from kogtune.kernels.common.parameters import COMMON_CHOICES
 from kogtune.kernels.dimensions import Dimensions
+from kogtune.kernels.formats import WeightFormat
 from kogtune.kernels.interpreter import SharedAddress
+from kogtune.kernels.layer import Matrix
 from kogtune.kernels.paging import MAX_BATCH
 from kogtune.kernels.portable.build import PortableBuild
 from kogtune.kernels.portable.config import interpreter_config
@@ -176,3 +180,18 @@ def test_a_rows_shares_are_the_same_as_when_it_is_alone(interpret, build, positi
         return sorted(it[1:] for shares in dealt(interpret, build, positions) for it in shares if it.row == row)
 
     assert shares_of(row, positions) == shares_of(0, [positions[row]] + [-1] * (MAX_BATCH - 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("kind", ["fp8", "int4"])
+def test_every_code_unpacks_exactly_and_in_column_order(interpret, kind, dtype):
+    held = WeightFormat(kind, 0, "fp32")
+    codes = (torch.randperm(16 * 256, generator=torch.Generator().manual_seed(0)) % 2**held.bits).view(16, 256)
+    codes[codes & 0x7F == 0x7F] = 0  # the loader refuses NaNs
+    quantized = Quantized(kind, codes.to(torch.uint8), torch.ones(16, 1), None, torch.zeros(256, dtype=torch.int64))
+    packed = PackedWeight.allocate(Matrix(16, 256, format=held), held, 1, torch.device("cpu"))[0]
+    packed.fill(0, torch.arange(16), quantized)
+
+    words = packed.words[0, 0].transpose(0, 1).contiguous()
+    values = interpret("unpack_rows", words=words, values=zeros(16, 256, dtype=dtype), bits=held.bits)["values"]
+    assert torch.equal(values.float(), quantized.dequantize())
