@@ -14,9 +14,11 @@ from safetensors import SafetensorError, safe_open
 
 from kogtune.engine.errors import KogtuneError, first_line
 from kogtune.engine.loader.files import ModelFiles
-from kogtune.engine.loader.slices import HEAD, WeightSlice, embedding_name, weight_slices
+from kogtune.engine.loader.rounding import round_to_nearest
+from kogtune.engine.loader.slices import HEAD, embedding_name, weight_slices
 from kogtune.engine.loader.source import ModelSource
 from kogtune.engine.loader.tokenizer import load_tokenizer
+from kogtune.engine.loader.views import WeightSlice
 from kogtune.engine.model.settings import GENERATION_FILE, Config, typed
 from kogtune.engine.model.spec import DType, ModelSpec
 from kogtune.engine.model.weights import Weights
@@ -67,11 +69,15 @@ class Checkpoint(ModelSource):
             if spec.tied and is_head_listed and _has_own_head(files, spec):
                 spec = replace(spec, tied=False)
             ranks = [Weights.allocate(spec, sharding, rank, device) for rank, device in enumerate(devices)]
+            formats = spec.formats
             for weights in ranks:
                 for weight_slice in weight_slices(weights):
-                    if weight_slice.view.numel():
-                        stored_name = _stored_name(weight_slice.name, files, spec)
-                        weight_slice.fill(files[stored_name].get_slice(stored_name)[weight_slice.index])
+                    stored_name, held = _stored_name(weight_slice.name, files, spec), weight_slice.format_in(formats)
+                    for slab in weight_slice.slabs():
+                        values = files[stored_name].get_slice(stored_name)[slab]
+                        if held:
+                            values = round_to_nearest(values.to(weight_slice.view.device), held)
+                        weight_slice.fill(slab, values)
         return ranks
 
     def load_tokenizer(self) -> Tokenizer:

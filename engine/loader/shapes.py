@@ -1,16 +1,21 @@
 """`shape:` models: real dimensions with seeded random weights, for tuning and benchmarks with no download."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from kogtune.engine.errors import KogtuneError
+from kogtune.engine.loader.rounding import round_to_nearest
 from kogtune.engine.loader.slices import weight_slices
 from kogtune.engine.loader.source import ModelSource
+from kogtune.engine.model.quantized import Quantized
 from kogtune.engine.model.settings import Config
 from kogtune.engine.model.spec import ModelSpec
 from kogtune.engine.model.weights import Weights
 from kogtune.engine.text.tokenizer import ByteTokenizer, Tokenizer
+from kogtune.kernels.formats import WeightFormat
 from kogtune.kernels.sharding import ShardingPlan
 
 PREFIX = "shape:"
@@ -99,22 +104,32 @@ class Shape(ModelSource):
         """Do nothing: generated weights are never incomplete."""
 
     def load_weights(self, spec: ModelSpec, sharding: ShardingPlan, devices: Sequence[str]) -> list[Weights]:
-        return [_randomised(Weights.allocate(spec, sharding, rank, device)) for rank, device in enumerate(devices)]
+        ranks = (Weights.allocate(spec, sharding, rank, device) for rank, device in enumerate(devices))
+        return [_randomised(weights, spec) for weights in ranks]
 
     def load_tokenizer(self) -> Tokenizer:
         return ByteTokenizer()
 
 
-def _randomised(weights: Weights) -> Weights:
-    """Fill a rank's weights. Each tensor is drawn whole and then sliced, so sharding doesn't change the model."""
-    generator = torch.Generator(weights.embedding.device).manual_seed(0)
+def _randomised(weights: Weights, spec: ModelSpec) -> Weights:
+    """Fill a rank's weights. Every rank draws every slab, so sharding doesn't change the model."""
+    like, formats = weights.embedding, spec.formats
+    generator = torch.Generator(like.device).manual_seed(0)
     for weight_slice in weight_slices(weights):
         # Each GEMV keeps its input's scale, and the norm weights aren't all 1, so that kernel bugs show in the logits.
         mean, deviation = (1.0, 0.1) if "norm" in weight_slice.name else (0.0, weight_slice.shape[-1] ** -0.5)
-        if weight_slice.view.shape == weight_slice.shape and weight_slice.view.is_contiguous():
-            weight_slice.view.normal_(mean, deviation, generator=generator)
-        else:
-            whole = weight_slice.view.new_empty(weight_slice.shape).normal_(mean, deviation, generator=generator)
-            weight_slice.fill(whole[weight_slice.index])
-            del whole  # free it before the next tensor is drawn
+        held = weight_slice.format_in(formats)
+        for slab in weight_slice.slabs(whole=True):
+            values = like.new_empty(slab.stop - slab.start, *weight_slice.shape[1:])
+            values.normal_(mean, deviation, generator=generator)
+            weight_slice.fill(slab, _quantized(values, held) if held else values)
     return weights
+
+
+def _quantized(values: Tensor, held: WeightFormat) -> Quantized:
+    """Round a slab. In a reordered format, shuffle its columns, in the same way for every slab of the same width."""
+    rounded = round_to_nearest(values, held)
+    if not held.reordered:
+        return rounded
+    order = torch.randperm(values.shape[-1], generator=torch.Generator().manual_seed(0)).to(values.device)
+    return replace(rounded, codes=rounded.codes[:, order], groups=rounded.groups[order])

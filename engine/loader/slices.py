@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
+from kogtune.engine.loader.views import PackedRows, View, WeightSlice, lane_rows, stacked_rows
 from kogtune.engine.model.weights import Linear, Weights
 from kogtune.kernels.dimensions import Dimensions, ceil_div
 
@@ -13,16 +13,11 @@ HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
-class WeightSlice:
-    """A slice of a checkpoint tensor, and the view of a rank's weights that it is copied into."""
+class _Stored:
+    """What a checkpoint calls one of a layer's matrices."""
 
-    name: str
-    shape: tuple[int, ...]  # the shape of the whole stored tensor
-    index: tuple[slice, ...]  # this rank's part of it, which may be empty
-    view: Tensor  # the destination, which has the same elements in the same order
-
-    def fill(self, part: Tensor) -> None:
-        self.view.copy_(part.reshape(self.view.shape))
+    parts: dict[str, int]  # each part's name, and its length along the axis that is cut between ranks
+    norm: str | None = None  # the norm before the matrix
 
 
 def embedding_name(dims: Dimensions) -> str:
@@ -31,12 +26,12 @@ def embedding_name(dims: Dimensions) -> str:
 
 def weight_slices(weights: Weights) -> Iterator[WeightSlice]:
     """Yield a slice for every checkpoint tensor that this rank needs."""
-    dims, head = weights.sharding.whole, weights.head
-    yield _share(embedding_name(dims), weights.embedding, weights.rank, 0, dims.vocab)
+    dims, head, rank = weights.sharding.whole, weights.head, weights.rank
+    yield _share(embedding_name(dims), weights.embedding, rank, 0, dims.vocab)
     if dims.delay and dims.delay.head == "own lane":
-        yield _by_lane(HEAD, head.weight, weights)
+        yield _share(HEAD, lane_rows(head, range(head.matrix.rows)), rank, 0, dims.delay.lanes, ("head", 0))
     elif weights.untied_embedding is not None:
-        yield _share(HEAD, head.weight.flatten(0, 1), weights.rank, 0, dims.vocab)
+        yield _share(HEAD, stacked_rows(head, range(head.matrix.rows)), rank, 0, dims.vocab, ("head", 0))
     yield from _norm_weight("model.norm", head)
     for layer in range(dims.layers):
         yield from (_laneformer_layer if dims.delay else _ordinary_layer)(weights, layer, f"model.layers.{layer}.")
@@ -48,33 +43,32 @@ def _ordinary_layer(weights: Weights, layer: int, prefix: str) -> Iterator[Weigh
     q_rows, kv_rows = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
 
     def by_rows(linear: Linear, parts: dict[str, int]) -> Iterator[WeightSlice]:
-        bias = {} if linear.bias is None else {"bias": linear.bias}
-        sizes = [ceil_div(rows, weights.sharding.ranks) for rows in parts.values()]
-        for kind, stacked in ({"weight": linear.weight[0]} | bias).items():
-            for (part, rows), view in zip(parts.items(), torch.split(stacked, sizes), strict=True):
-                yield _share(f"{prefix}{part}.{kind}", view, rank, 0, rows)
+        shares = _end_to_end([ceil_div(length, weights.sharding.ranks) for length in parts.values()])
+        for (part, length), rows in zip(parts.items(), shares, strict=True):
+            view = stacked_rows(linear, rows)
+            yield _share(f"{prefix}{part}.weight", view, rank, 0, length, (linear.matrix.name, layer))
+        if linear.bias is not None:
+            for (part, length), rows in zip(parts.items(), shares, strict=True):
+                yield _share(f"{prefix}{part}.bias", linear.bias[rows.start : rows.stop], rank, 0, length)
 
     def by_columns(linear: Linear, parts: dict[str, int]) -> Iterator[WeightSlice]:
-        [(part, columns)] = parts.items()
-        yield _share(f"{prefix}{part}.weight", linear.weight[0], rank, 1, columns)
+        [(part, length)], view = parts.items(), stacked_rows(linear, range(dims.hidden))
+        yield _share(f"{prefix}{part}.weight", view, rank, 1, length, (linear.matrix.name, layer))
         if linear.bias is not None:  # the bias must be added once, so rank 0 gets all of it
             yield _share(f"{prefix}{part}.bias", linear.bias, rank, 0, dims.hidden)
 
-    # What a checkpoint calls each matrix: its parts with their lengths along the cut, and the norm before it.
-    stored = {
-        "qkv": (
-            {"self_attn.q_proj": q_rows, "self_attn.k_proj": kv_rows, "self_attn.v_proj": kv_rows},
-            "input_layernorm",
-        ),
-        "out": ({"self_attn.o_proj": q_rows}, None),
-        "gate_up": ({"mlp.gate_proj": dims.ffn, "mlp.up_proj": dims.ffn}, "post_attention_layernorm"),
-        "down": ({"mlp.down_proj": dims.ffn}, None),
+    qkv = {"self_attn.q_proj": q_rows, "self_attn.k_proj": kv_rows, "self_attn.v_proj": kv_rows}
+    matrices = {
+        "qkv": _Stored(qkv, "input_layernorm"),
+        "out": _Stored({"self_attn.o_proj": q_rows}),
+        "gate_up": _Stored({"mlp.gate_proj": dims.ffn, "mlp.up_proj": dims.ffn}, "post_attention_layernorm"),
+        "down": _Stored({"mlp.down_proj": dims.ffn}),
     }
     for phase in dims.layer.phases:
         if phase.matrix:
-            linear, (parts, norm) = weights.linears[phase.matrix.name, layer], stored[phase.matrix.name]
-            yield from (by_columns if phase.op == "add" else by_rows)(linear, parts)
-            yield from _norm_weight(f"{prefix}{norm}", linear)
+            linear, stored = weights.linears[phase.matrix.name, layer], matrices[phase.matrix.name]
+            yield from (by_columns if phase.op == "add" else by_rows)(linear, stored.parts)
+            yield from _norm_weight(f"{prefix}{stored.norm}", linear)
     if weights.qk_norm_weight is not None:
         yield _whole(f"{prefix}self_attn.q_norm.weight", weights.qk_norm_weight[layer, 0])
         yield _whole(f"{prefix}self_attn.k_norm.weight", weights.qk_norm_weight[layer, 1])
@@ -82,36 +76,47 @@ def _ordinary_layer(weights: Weights, layer: int, prefix: str) -> Iterator[Weigh
 
 def _laneformer_layer(weights: Weights, layer: int, prefix: str) -> Iterator[WeightSlice]:
     """Yield a Laneformer layer's slices. Its matrices are stored as `[lanes, outputs, width]`."""
-    lane, linears = weights.sharding.lane, weights.linears
-    rows = [heads * lane.head_dim for heads in (lane.heads, lane.kv_heads, lane.kv_heads)]
-    q, k, v = torch.split(linears["qkv", layer].weight, rows, 1)
-    gate, up = linears["gate_up", layer].weight.chunk(2, 1)
-    # Laneformer's RoPE rotates adjacent pairs and ours rotates halves, so reorder the query and key rows alike. That
-    # leaves the scores unchanged.
-    for name, view in {"wq": q, "wk": k}.items():
-        weight_slice = _by_lane(f"{prefix}attention.{name}.weight", view, weights)
-        yield replace(weight_slice, view=torch.unflatten(view, 1, (-1, 2, lane.head_dim // 2)).swapaxes(2, 3))
-    views = {
-        "attention.wv": v,
-        "attention.wo": linears["out", layer].weight,
-        "feed_forward.w1": gate,
-        "feed_forward.w3": up,
-        "feed_forward.w2": linears["down", layer].weight,
+    lane, lanes = weights.sharding.lane, weights.sharding.lanes
+    q_rows, kv_rows = lane.heads * lane.head_dim, lane.kv_heads * lane.head_dim
+    matrices = {
+        "qkv": {"attention.wq": q_rows, "attention.wk": kv_rows, "attention.wv": kv_rows},
+        "out": {"attention.wo": lane.hidden},
+        "gate_up": {"feed_forward.w1": lane.ffn, "feed_forward.w3": lane.ffn},
+        "down": {"feed_forward.w2": lane.hidden},
     }
-    yield from (_by_lane(f"{prefix}{name}.weight", view, weights) for name, view in views.items())
-    yield from _norm_weight(f"{prefix}attention_norm", linears["qkv", layer])
-    yield from _norm_weight(f"{prefix}ffn_norm", linears["gate_up", layer])
+    for matrix, parts in matrices.items():
+        for part, rows in zip(parts, _end_to_end(list(parts.values())), strict=True):
+            view = lane_rows(weights.linears[matrix, layer], rows)
+            weight_slice = _share(f"{prefix}{part}.weight", view, weights.rank, 0, lanes, (matrix, layer))
+            is_rotated = part in ("attention.wq", "attention.wk")
+            yield replace(weight_slice, view=_by_pairs(view, lane.head_dim)) if is_rotated else weight_slice
+    yield from _norm_weight(f"{prefix}attention_norm", weights.linears["qkv", layer])
+    yield from _norm_weight(f"{prefix}ffn_norm", weights.linears["gate_up", layer])
 
 
-def _share(name: str, view: Tensor, rank: int, axis: int, length: int) -> WeightSlice:
+def _by_pairs(view: View, head_dim: int) -> View:
+    """Return each lane's rows in Laneformer's order: its RoPE rotates adjacent pairs, and ours rotates halves.
+
+    Queries and keys are reordered alike, which leaves the scores unchanged.
+    """
+    halves = -1, 2, head_dim // 2
+    if isinstance(view, PackedRows):
+        return replace(view, rows=view.rows.view(halves).swapaxes(1, 2).flatten())
+    return view.view(len(view), *halves, view.shape[-1]).swapaxes(2, 3)
+
+
+def _end_to_end(sizes: list[int]) -> list[range]:
+    return [range(sum(sizes[:place]), sum(sizes[: place + 1])) for place in range(len(sizes))]
+
+
+def _share(
+    name: str, view: View, rank: int, axis: int, length: int, matrix: tuple[str, int] | None = None
+) -> WeightSlice:
     """Return a rank's slice of a tensor that has `length` along `axis`. Each rank takes as much as `view` holds."""
     start, stop = (min(place * view.shape[axis], length) for place in (rank, rank + 1))
     shape = *view.shape[:axis], length, *view.shape[axis + 1 :]
-    return WeightSlice(name, shape, (slice(None),) * axis + (slice(start, stop),), view.narrow(axis, 0, stop - start))
-
-
-def _by_lane(name: str, view: Tensor, weights: Weights) -> WeightSlice:
-    return _share(name, view, weights.rank, 0, weights.sharding.lanes)
+    index = tuple(slice(start, stop) if place == axis else slice(0, size) for place, size in enumerate(shape))
+    return WeightSlice(name, shape, index, view.narrow(axis, 0, stop - start), matrix)
 
 
 def _whole(name: str, view: Tensor) -> WeightSlice:

@@ -24,6 +24,7 @@ from kogtune.engine.errors import ContextError, KogtuneError, first_line
 from kogtune.engine.loader import shapes
 from kogtune.engine.loader.checkpoint import Checkpoint
 from kogtune.engine.loader.memory import fit_context
+from kogtune.engine.loader.rounding import rounded_spec
 from kogtune.engine.loader.source import ModelSource
 from kogtune.engine.model.families import read_spec
 from kogtune.engine.model.spec import DTYPE_BYTES, DTYPE_NAMES, DType, ModelSpec
@@ -62,6 +63,7 @@ class Options:
     layers: int | None = None  # if set, run a stand-in with this many layers and random weights
     prefer_cache: bool = False  # use a cached revision, without asking the Hub for a newer one
     max_batch: int = 1
+    quantize: str | None = None  # "fp8" or "int4": round a 16-bit model to this as it loads
 
     @property
     def devices_are_open(self) -> bool:
@@ -167,6 +169,8 @@ def resolve(options: Options, check_memory: bool = True) -> Target:
         devices = device_pool() if options.devices_are_open else find_devices(options.devices)
     source = shapes.Shape.named(name) if name.startswith(shapes.PREFIX) else Checkpoint(name, options.prefer_cache)
     spec = read_spec(source.config, source.stored_dtype)
+    if options.quantize is not None:
+        spec = rounded_spec(spec, options.quantize)
     if options.layers:
         source, spec = shapes.Shape(name, source.config), spec.with_layers(options.layers)
     spec = replace(spec, dtype=_dtype(options, spec, devices[0]))

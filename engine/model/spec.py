@@ -1,11 +1,14 @@
 """`ModelSpec`, the one description of a model that every backend runs from."""
 
 import json
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal, Self
 
 from kogtune.kernels.dimensions import Dimensions
+from kogtune.kernels.formats import Packed, WeightFormat
 
 DType = Literal["bfloat16", "float16", "float32"]
 DTYPE_BYTES: dict[DType, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -15,6 +18,8 @@ DTYPE_NAMES: dict[str, DType] = {
     "fp16": "float16",
     "fp32": "float32",
 }
+# Each matrix's format in each layer, with None where it isn't quantised. The LM head has one layer.
+Formats = Mapping[str, Sequence[WeightFormat | None]]
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ class ModelSpec:
             "kv_heads": dims.kv_heads,
             "head_dim": dims.head_dim,
             "vocab": dims.vocab,
-            "windows": [(window, len(list(run))) for window, run in groupby(dims.windows)],  # run-length encoded
+            "windows": _run_lengths(dims.windows),
             "qk_norm": dims.qk_norm,
             "qkv_bias": dims.qkv_bias,
             "out_bias": dims.out_bias,
@@ -92,12 +97,33 @@ class ModelSpec:
                 "early": delay.early,
                 "head": delay.head,
             }
+        if dims.packed:
+            formats = {name: [held and held.name for held in layers] for name, layers in self.formats.items()}
+            entries["formats"] = {name: _run_lengths(layers) for name, layers in formats.items() if any(layers)}
         return json.dumps(entries)
 
+    @property
+    def formats(self) -> Formats:
+        stacks: dict[str, dict[int, WeightFormat | None]] = {}
+        for matrix in self.dims.matrices:
+            stacks.setdefault(matrix.name, {}).update(dict.fromkeys(matrix.layers, matrix.format))
+        return {name: [layers[layer] for layer in sorted(layers)] for name, layers in stacks.items()}
+
+    def with_formats(self, formats: Formats) -> Self:
+        """Return the spec with these `formats`. A matrix that isn't named is not quantised."""
+        packed = tuple(
+            Packed(name, tuple(layer for layer, it in enumerate(layers) if it == held), held)
+            for name, layers in formats.items()
+            for held in dict.fromkeys(layers)
+            if held
+        )
+        return replace(self, dims=replace(self.dims, packed=packed))
+
     def with_layers(self, count: int) -> Self:
-        """Return the spec cut to `count` layers, picked at even steps to keep the mix of sliding and full attention."""
+        """Return the spec cut to `count` layers, picked at even steps to keep the mix of windows and of formats."""
         windows = tuple(self.dims.windows[index * self.dims.layers // count] for index in range(count))
-        return replace(self, dims=replace(self.dims, layers=count, windows=windows))
+        formats = {name: layers if name == "head" else _sample(layers, count) for name, layers in self.formats.items()}
+        return replace(self, dims=replace(self.dims, layers=count, windows=windows)).with_formats(formats)
 
     @property
     def parameters(self) -> int:
@@ -107,3 +133,17 @@ class ModelSpec:
     def weight_bytes(self) -> int:
         embedding = (not self.tied) * self.dims.vocab * self.dims.hidden
         return self.dims.streamed_bytes(DTYPE_BYTES[self.dtype]) + embedding * DTYPE_BYTES[self.dtype]
+
+
+def _run_lengths(values: Iterable[object]) -> list[tuple[object, int]]:
+    return [(value, len(list(run))) for value, run in groupby(values)]
+
+
+def _sample(formats: Sequence[WeightFormat | None], count: int) -> list[WeightFormat | None]:
+    """Pick `count` formats at even steps. A rare one displaces the commonest, because each has code in the kernel."""
+    picked = [formats[index * len(formats) // count] for index in range(count)]
+    for held in dict.fromkeys(formats):
+        [(commonest, times)] = Counter(picked).most_common(1)
+        if held not in picked and times > 1:
+            picked[count - 1 - picked[::-1].index(commonest)] = held
+    return picked

@@ -4,10 +4,13 @@ import json
 from dataclasses import dataclass, replace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from kogtune.engine.loader.shapes import SHAPES
 from kogtune.engine.model.families import read_spec
 from kogtune.kernels.dimensions import Delay, Dimensions
+from tests.support.quantized import FORMATS
 
 SPEC = read_spec(SHAPES["laneformer-2b"])
 ENTRIES = json.loads(SPEC.key)
@@ -58,3 +61,22 @@ def test_each_listed_field_of_the_delay_changes_its_own_entry(name):
     delay = SPEC.dims.delay
     entries = entries_with(delay=replace(delay, **{name: changed(getattr(delay, name))}))
     assert differences(entries["delay"], ENTRIES["delay"]) == [name]
+
+
+LAYER_FORMATS = st.lists(st.sampled_from([None, *FORMATS[:3]]), min_size=15, max_size=15)
+
+
+@given(LAYER_FORMATS, LAYER_FORMATS)
+def test_models_share_a_key_only_if_their_formats_are_the_same(one, other):
+    specs = [SPEC.with_formats({"down": layers}) for layers in (one, other)]
+    assert [spec.formats["down"] for spec in specs] == [one, other]
+    assert (specs[0].key == specs[1].key) == (one == other)
+    assert differences(json.loads(specs[0].key), ENTRIES) == ["formats"] * any(one)
+
+
+@given(LAYER_FORMATS, st.integers(1, 15))
+def test_a_stand_in_has_as_many_of_the_models_formats_as_it_can(layers, count):
+    formats = SPEC.with_formats({"qkv": layers, "head": [FORMATS[0]]}).with_layers(count).formats
+    assert (len(formats["qkv"]), formats["head"], formats["down"]) == (count, [FORMATS[0]], [None] * count)
+    assert set(formats["qkv"]) <= set(layers)
+    assert len(set(formats["qkv"])) == min(count, len(set(layers)))

@@ -1,0 +1,59 @@
+"""`--quantize`: rounds 16-bit weights to the nearest FP8 or INT4 code as they load."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from kogtune.engine.errors import KogtuneError
+from kogtune.engine.model.packed import SCALE_DTYPES
+from kogtune.engine.model.quantized import Quantized
+from kogtune.engine.model.spec import ModelSpec
+from kogtune.kernels.formats import SYMMETRIC_ZERO, WeightFormat
+
+# The scales are bfloat16 whatever the model's dtype, because an FP8 scale is often too small for float16.
+ROUNDED_FORMATS = {"fp8": WeightFormat("fp8", 0, "bf16"), "int4": WeightFormat("int4", 128, "bf16")}
+
+_FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
+_INT4_MAX = 15
+
+
+def rounded_spec(spec: ModelSpec, kind: str) -> ModelSpec:
+    """Return the spec with every layer's matrices in the format that `--quantize kind` gives.
+
+    A model that is quantised already is returned as it is if it has that kind, and refused if not.
+    """
+    if not isinstance(kind, str) or kind not in ROUNDED_FORMATS:
+        raise KogtuneError(f"quantize must be {' or '.join(map(repr, ROUNDED_FORMATS))}, not {kind!r:.80}")
+    if kinds := {it.format.kind for it in spec.dims.packed}:
+        if kinds != {kind}:
+            raise KogtuneError(
+                f"the checkpoint is already quantised to {' and '.join(sorted(kinds))}, and kogtune never requantises; "
+                f"leave out --quantize {kind}, or name a 16-bit checkpoint"
+            )
+        return spec
+    return spec.with_formats({it.name: [ROUNDED_FORMATS[kind]] * spec.dims.layers for it in spec.dims.layer.matrices})
+
+
+def round_to_nearest(weights: Tensor, held: WeightFormat) -> Quantized:
+    """Round whole rows of weights, in groups of adjacent columns. Every axis but the last becomes the rows."""
+    width = weights.shape[-1]
+    size = held.group or width
+    grouped = pad(weights.reshape(-1, width), (0, -width % size)).view(weights.numel() // width, -1, size)
+    low, high = (it.float() for it in grouped.aminmax(dim=2))
+    if held.kind == "fp8":
+        scales = torch.maximum(-low, high) / _FP8_MAX
+    elif held.zero_points:
+        scales = (high.clamp(min=0) - low.clamp(max=0)) / _INT4_MAX
+    else:  # the codes run from -8 to 7, so the scale takes the sign that gives the largest weight -8
+        scales = torch.where(-low > high, low, high) / -SYMMETRIC_ZERO
+    scales = scales.to(SCALE_DTYPES[held.scale_dtype])
+    divisors = torch.where(scales == 0, 1, scales.float())  # a group of zeros has a scale of zero
+    steps, zeros = grouped / divisors[..., None], None
+    if held.kind == "fp8":
+        codes = steps.clamp_(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
+    else:
+        zeros = (-low / divisors).round().clamp(0, _INT4_MAX).to(torch.uint8) if held.zero_points else None
+        steps.round_().add_(SYMMETRIC_ZERO if zeros is None else zeros[..., None])
+        codes = steps.clamp_(0, _INT4_MAX).to(torch.uint8)
+    groups = torch.arange(width, device=weights.device) // size
+    return Quantized(held.kind, codes.flatten(1)[:, :width], scales, zeros, groups)

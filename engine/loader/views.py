@@ -1,0 +1,100 @@
+"""Copies a stored tensor into a view of a rank's weights, packed or not, one slab of rows at a time."""
+
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from kogtune.engine.model.packed import PackedWeight
+from kogtune.engine.model.quantized import Quantized
+from kogtune.engine.model.spec import Formats
+from kogtune.engine.model.weights import Linear
+from kogtune.kernels.dimensions import ceil_div
+from kogtune.kernels.formats import WeightFormat
+
+SLAB_VALUES = 1 << 24  # rounding and packing a slab takes about 10 bytes of working space for each value
+
+
+@dataclass(frozen=True)
+class PackedRows:
+    """The same rows of every lane of a packed matrix. It stands where an unquantised matrix has a tensor view."""
+
+    weight: PackedWeight
+    rows: Tensor  # the destination of each row that a lane takes
+    shape: tuple[int, ...]  # [lanes, rows, columns], or [lanes * rows, columns]
+
+    @property
+    def device(self) -> torch.device:
+        return self.weight.words.device
+
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    def narrow(self, axis: int, start: int, length: int) -> Self:
+        assert start == 0
+        return replace(self, shape=(*self.shape[:axis], length, *self.shape[axis + 1 :]))
+
+    def fill(self, start: int, part: Quantized) -> None:
+        """Pack `part` from row `start` on, where each lane's rows follow those of the lane before."""
+        each, stop = len(self.rows), start + len(part.codes)
+        for lane in range(start // each, ceil_div(stop, each)):
+            first, last = max(start, lane * each), min(stop, (lane + 1) * each)
+            rows = self.rows[first - lane * each : last - lane * each]
+            self.weight.fill(lane, rows, part.part(slice(first - start, last - start)))
+
+
+View = Tensor | PackedRows
+
+
+@dataclass(frozen=True)
+class WeightSlice:
+    """A slice of a checkpoint tensor, and the view of a rank's weights that it is copied into."""
+
+    name: str
+    shape: tuple[int, ...]  # the shape of the whole tensor, as it is stored when it isn't quantised
+    index: tuple[slice, ...]  # this rank's part of it, which may be empty
+    view: View  # the destination, which has the same elements in the same order
+    matrix: tuple[str, int] | None  # the name and layer of the matrix that it is a part of
+
+    def format_in(self, formats: Formats) -> WeightFormat | None:
+        """Return the format of the whole matrix that this is a part of, or None if it isn't quantised."""
+        return formats[self.matrix[0]][self.matrix[1]] if self.matrix else None
+
+    def slabs(self, whole: bool = False) -> list[slice]:
+        """Cut this rank's part of the first axis, or all of that axis, into slabs of about `SLAB_VALUES` values."""
+        start, stop = (0, self.shape[0]) if whole else (self.index[0].start, self.index[0].stop)
+        step = max(1, SLAB_VALUES // prod(self.shape[1:]))
+        return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
+
+    def fill(self, slab: slice, values: Tensor | Quantized) -> None:
+        """Copy this rank's part of a slab. A `Quantized` slab has every axis but the last flattened into its rows."""
+        own = self.index[0]
+        first, last = max(slab.start, own.start), min(slab.stop, own.stop)
+        if first >= last or not self.view.numel():
+            return
+        if isinstance(self.view, PackedRows):
+            assert isinstance(values, Quantized), "the caller rounds a slab to its matrix's format"
+            each = prod(self.shape[1:-1])
+            rows = slice((first - slab.start) * each, (last - slab.start) * each)
+            self.view.fill((first - own.start) * each, values.part(rows, self.index[-1]))
+        else:
+            dense = values.dequantize() if isinstance(values, Quantized) else values
+            view = self.view[first - own.start : last - own.start]
+            view.copy_(dense[first - slab.start : last - slab.start, *self.index[1:]].reshape(view.shape))
+
+
+def lane_rows(linear: Linear, rows: range) -> View:
+    """Return a `[lanes, rows, columns]` view of these rows of each lane's matrix."""
+    if isinstance(weight := linear.weight, Tensor):
+        return weight[:, rows.start : rows.stop]
+    shape = len(weight.words), len(rows), linear.matrix.input_width
+    return PackedRows(weight, torch.arange(rows.start, rows.stop, device=weight.words.device), shape)
+
+
+def stacked_rows(linear: Linear, rows: range) -> View:
+    """Return `lane_rows` as one matrix, with each lane's rows below those of the lane before."""
+    view = lane_rows(linear, rows)
+    lanes, count, columns = view.shape
+    return view.flatten(0, 1) if isinstance(view, Tensor) else replace(view, shape=(lanes * count, columns))

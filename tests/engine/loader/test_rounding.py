@@ -1,0 +1,103 @@
+"""Tests of `--quantize`, and of shapes in any format."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kogtune import KogtuneError
+from kogtune.engine.loader import views
+from kogtune.engine.loader.rounding import ROUNDED_FORMATS, round_to_nearest, rounded_spec
+from kogtune.engine.loader.shapes import Shape
+from kogtune.engine.loader.slices import weight_slices
+from kogtune.engine.loader.target import Options, resolve
+from kogtune.engine.model.families import read_spec
+from kogtune.kernels.sharding import ShardingPlan
+from tests.support import laneformers
+from tests.support.checkpoints import sized
+from tests.support.quantized import FORMATS, packed_as
+
+SPLIT = sized("llama", 136, 301, 4, 4, vocab=41, head_dim=24, attention_bias=True, num_hidden_layers=1)
+
+
+def loaded(source, spec, ranks):
+    return source.load_weights(spec, ShardingPlan(spec.dims, ranks), ["cpu"] * ranks)
+
+
+def dense(linear):
+    """Return the `[lanes, rows, columns]` weights that a matrix applies to inputs in their own order."""
+    if isinstance(weight := linear.weight, torch.Tensor):
+        return weight.float()
+    rows, inputs = torch.arange(weight.matrix.rows), weight.reordered(torch.eye(weight.matrix.input_width))
+    return torch.stack([weight.unpack(lane, rows).dequantize() @ inputs.T for lane in range(len(weight.words))])
+
+
+def stored_matrices(ranks, spec):
+    """Return each matrix as a checkpoint would store it, put together from the ranks' weights."""
+    plain, whole = replace(spec.with_formats({}), dtype="float32"), {}
+    for weights in ranks:
+        copy = type(weights).allocate(plain, ShardingPlan(plain.dims, len(ranks)), weights.rank, "cpu")
+        for key, linear in weights.linears.items():
+            copy.linears[key].weight.copy_(dense(linear))
+        for it in weight_slices(copy):
+            if it.matrix:
+                part = whole.setdefault(it.name, torch.zeros(it.shape))[it.index]
+                part.copy_(it.view.reshape(part.shape))
+    return whole
+
+
+@settings(max_examples=40)
+@given(st.sampled_from(FORMATS), st.integers(1, 300), st.sampled_from([1e-3, 1.0, 1e3]), st.integers(0, 9))
+def test_each_weight_is_rounded_to_the_nearest_code_and_zeros_stay_zeros(held, width, size, seed):
+    weights = (torch.randn(4, width, generator=torch.Generator().manual_seed(seed)) * size).bfloat16()
+    weights[0], weights[1, ::2] = 0, 0
+    rounded = round_to_nearest(weights, held)
+    error = (rounded.dequantize() - weights).abs()
+    others = (replace(rounded, codes=torch.full_like(rounded.codes, code)) for code in range(1 << held.bits))
+    best = torch.stack([(it.dequantize() - weights).abs().nan_to_num(torch.inf) for it in others]).amin(0)
+    assert (error <= best + 1e-6 * size).all()
+    assert (error <= weights.abs().amax(1, keepdim=True) / (15 if held.kind == "fp8" else 7.5)).all()
+    assert not error[weights == 0].any()
+
+
+@pytest.mark.parametrize("kind", ROUNDED_FORMATS)
+@pytest.mark.parametrize(("name", "ranks"), [("mini-ragged", 1), ("mini-split", 4), ("lanes-sample", 2)])
+def test_a_checkpoints_whole_rows_are_rounded_before_they_are_cut(model, monkeypatch, kind, name, ranks):
+    target = resolve(Options(model(name), "cpu", quantize=kind))
+    spec, plain = target.placement.spec, target.placement.spec.with_formats({})
+    before = stored_matrices(loaded(target.source, plain, 1), plain)
+    monkeypatch.setattr(views, "SLAB_VALUES", 2000)
+    for tensor, after in stored_matrices(loaded(target.source, spec, ranks), spec).items():
+        rounded = round_to_nearest(before[tensor], ROUNDED_FORMATS[kind]).dequantize().view_as(after)
+        assert torch.equal(after, before[tensor] if tensor == "lm_head.weight" else rounded), tensor
+
+
+@pytest.mark.parametrize("held", FORMATS, ids=lambda held: held.name)
+@pytest.mark.parametrize("config", [SPLIT, laneformers.CONFIGS["lanes-sample"]], ids=["llama", "laneformer"])
+def test_a_shape_in_any_format_is_its_16_bit_self_rounded_on_any_number_of_ranks(monkeypatch, held, config):
+    monkeypatch.setattr(views, "SLAB_VALUES", 9000)
+    plain, shape = read_spec(config).with_layers(1), Shape("shape", config)
+    spec = plain.with_formats(packed_as(plain, held).formats | {"head": [held]})
+    before, one, two = (
+        stored_matrices(loaded(shape, it, ranks), it) for it, ranks in [(plain, 1), (spec, 1), (spec, 2)]
+    )
+    for tensor, after in one.items():
+        rounded = round_to_nearest(before[tensor], held).dequantize().view_as(after)
+        assert torch.equal(after, two[tensor])
+        assert torch.equal(after.sort().values, rounded.sort().values)
+        assert torch.equal(after, rounded) != held.reordered
+
+
+@pytest.mark.parametrize("kind", ["int8", "", "FP8", True, ["fp8"]])
+def test_an_unknown_kind_is_refused(kind):
+    with pytest.raises(KogtuneError, match="quantize must be 'fp8' or 'int4', not "):
+        resolve(Options("shape:smollm2-135m", "cpu", quantize=kind))
+
+
+def test_a_quantised_model_is_never_rounded_again():
+    spec = packed_as(read_spec(SPLIT), FORMATS[-1])
+    assert rounded_spec(spec, "int4") == spec
+    with pytest.raises(KogtuneError, match="already quantised to int4"):
+        rounded_spec(spec, "fp8")
