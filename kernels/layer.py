@@ -41,6 +41,18 @@ class Matrix:
         return self.parts * self.outputs
 
     @property
+    def is_reordered(self) -> bool:
+        return self.format is not None and self.format.reordered
+
+    @property
+    def has_row_scales(self) -> bool:
+        return self.format is not None and not self.format.group
+
+    @property
+    def has_group_scales(self) -> bool:
+        return self.format is not None and self.format.group > 0
+
+    @property
     def input_width(self) -> int:
         return self.width - (self.format.spare_columns if self.format else 0)
 
@@ -62,6 +74,18 @@ class Matrix:
         return self.parts * self.part_rows
 
     @property
+    def stored_elements(self) -> int:
+        """The size of one layer's weights with their padding: in values, or in words if they are packed."""
+        if self.format is None:
+            return self.rows * self.padded_width
+        return self.packed_rows * self.packed_width * self.format.bits // 32
+
+    @property
+    def scale_elements(self) -> int:
+        held = self.format
+        return self.packed_rows * held.groups(self.packed_width) * held.scale_entries if held else 0
+
+    @property
     def parameters(self) -> int:
         """The number of weights, including the bias and the norm weight."""
         return self.rows * (self.input_width + self.biased) + self.width * self.normed
@@ -70,9 +94,8 @@ class Matrix:
         """Count one layer's bytes, scales included. A value that isn't quantised takes `value_bytes`."""
         if (held := self.format) is None:
             return self.parameters * value_bytes
-        scales = held.groups(self.packed_width) * held.scale_entries * held.scale_bytes
         vectors = (self.parameters - self.rows * self.input_width) * value_bytes + 4 * self.width * held.reordered
-        return self.packed_rows * (self.packed_width * held.bits // 8 + scales) + vectors
+        return 4 * self.stored_elements + held.scale_bytes * self.scale_elements + vectors
 
 
 @dataclass(frozen=True)

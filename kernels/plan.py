@@ -10,7 +10,7 @@ With eight, they are GEMMs on the tensor cores, however many of the rows are liv
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, groupby
 from types import SimpleNamespace
 
 import triton
@@ -27,6 +27,7 @@ GROUP_WORDS = 4  # words are polled 16 bytes at a time
 REDUCE_WORDS = tl.constexpr(16)  # what each CTA sends in a grid reduce
 BUFFER_ALIGNMENT_WORDS = 64  # no two buffers share a cache line
 SWIZZLE_COLUMNS = 64  # the TMA lays keys out for the tensor cores in runs of 128 bytes
+MAX_CHUNK_WIDTH = 2 * PAGE_WORDS  # a batch row's chunk of inputs must lie within one page
 _MAX_HEAD_SPLITS = 16
 _MAX_GROUP_SPLITS = 31  # a batch's total must fit a byte
 _FOLDS = 1, 2, 4
@@ -44,6 +45,13 @@ class Tiled(Matrix):
     index: int = 0  # in `Dimensions.matrices`, and so in the launch's tuples of weights
     batch_rows: int = 1
     chunk_tiles: int = 1  # a CTA waits for the inputs of this many tile widths at once
+    reordered_at: int | None = None  # the workspace offset of its own copy of the inputs, if it is reordered
+
+    @property
+    def runs(self) -> tuple[tuple[int, int], ...]:
+        """The `(first, count)` of each run of adjacent layers that this stack holds."""
+        runs = (list(run) for _, run in groupby(enumerate(self.layers), lambda entry: entry[1] - entry[0]))
+        return tuple((run[0][1], len(run)) for run in runs)
 
     @property
     def group_blocks(self) -> int:
@@ -124,7 +132,8 @@ class Plan:
 
     @cached_property
     def phases(self) -> tuple[PlannedPhase, ...]:
-        at, tiled = vars(self.buffers), {matrix.name: matrix for matrix in self.matrices}
+        """The layer's phases. One whose matrix has several formats appears once for each, and a layer runs only one."""
+        at = vars(self.buffers)
         attended = [phase.reads for phase in self.dims.layer.phases if phase.op == "attend"]
         return tuple(
             PlannedPhase(
@@ -133,11 +142,12 @@ class Plan:
                 module,
                 reads=at[phase.reads.name],
                 writes=at[phase.writes.name],
-                matrix=tiled[phase.matrix.name] if phase.matrix else None,
+                matrix=matrix,
                 feeds_matrix=phase.writes not in attended,
             )
             for module, phases in enumerate(self.dims.layer.modules)
             for phase in phases
+            for matrix in ([it for it in self.matrices if it.name == phase.matrix.name] if phase.matrix else [None])
         )
 
     @property
@@ -228,6 +238,9 @@ class Plan:
         for phase in dims.layer.phases:
             width = phase.reads.width
             sizes[phase.reads.name] = rows * (input_words(width, rows) if phase.matrix else width)
+        for index, matrix in enumerate(dims.matrices):
+            if matrix.is_reordered:
+                sizes[f"reordered_{index}"] = rows * input_words(matrix.width, rows)
         sizes |= {
             "head_input": rows * input_words(dims.hidden, rows),  # the residual after the last layer
             "merged": rows * input_words(dims.hidden, rows) * dims.merges_lanes,
@@ -246,8 +259,11 @@ class Plan:
 
     def _tiled(self, matrix: Matrix, fold: int) -> Tiled:
         rows, width, index = self.tile_rows * fold, self.tile_width // fold, self.dims.matrices.index(matrix)
+        bits = matrix.format.bits if matrix.format else 16
+        if self.has_ring:  # every tile fills a stage
+            width = width * 16 // bits
         # A ring has its tiles ready, so it would drain at the pace of the polls if each tile took one.
-        chunk_tiles = 2 if self.has_ring and self.batch_rows > 1 and matrix.width > width else 1
+        is_paired = self.has_ring and self.batch_rows > 1 and bits > 4 and width < min(matrix.width, MAX_CHUNK_WIDTH)
         return Tiled(
             **vars(matrix),
             tile_rows=rows,
@@ -255,7 +271,8 @@ class Plan:
             ctas=self.ctas,
             index=index,
             batch_rows=self.batch_rows,
-            chunk_tiles=chunk_tiles,
+            chunk_tiles=2 if is_paired else 1,
+            reordered_at=vars(self.buffers).get(f"reordered_{index}"),
         )
 
 
@@ -266,6 +283,34 @@ def input_words(width: int, batch_rows: int) -> int:
     A batch packs two values in each, and starts each row on a page, so that a thread's polls need only one route.
     """
     return width if batch_rows == 1 else (width + 2 * PAGE_WORDS - 1) // (2 * PAGE_WORDS) * PAGE_WORDS
+
+
+@triton.constexpr_function
+def padded_inputs(width: int, batch_rows: int) -> int:
+    """Return how many inputs a matrix's readers load. They take four words at a time, so zeros must fill the last."""
+    return width + -width % (GROUP_WORDS * min(batch_rows, 2))
+
+
+@triton.jit
+def runs_in(phase: tl.constexpr, dims: tl.constexpr, layer: tl.tensor) -> tl.tensor:
+    """Return whether a layer runs this entry of `Plan.phases`."""
+    found = tl.cast(True, tl.int1)
+    if phase.matrix is not None and len(phase.matrix.layers) < dims.layers:
+        runs: tl.constexpr = phase.matrix.runs
+        found = tl.cast(False, tl.int1)
+        for index in tl.static_range(len(runs)):
+            found |= (layer >= runs[index][0]) & (layer < runs[index][0] + runs[index][1])
+    return found
+
+
+@triton.jit
+def slot_of(matrix: tl.constexpr, layer: tl.tensor) -> tl.tensor:
+    """Return a layer's index in a stack that holds it."""
+    runs: tl.constexpr = matrix.runs
+    slot = tl.cast(layer - runs[0][0], tl.int32)
+    for index in tl.static_range(1, len(runs)):
+        slot -= tl.where(layer >= runs[index][0], runs[index][0] - runs[index - 1][0] - runs[index - 1][1], 0)
+    return slot
 
 
 @triton.jit
@@ -282,5 +327,5 @@ def row_block_output(matrix: tl.constexpr, cta: tl.tensor, block: tl.tensor) -> 
 
 @triton.jit
 def row_block_start(matrix: tl.constexpr, cta: tl.tensor, block: tl.tensor) -> tl.tensor:
-    """Return the first row of a CTA's row block, within its lane's matrix of one layer."""
-    return block % matrix.parts * matrix.outputs + row_block_output(matrix, cta, block)
+    """Return the first stored row of a CTA's row block, within its lane's matrix of one layer."""
+    return block % matrix.parts * matrix.part_rows + row_block_output(matrix, cta, block)

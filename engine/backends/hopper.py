@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kogtune.engine.backends.monokernel import KERNEL_DTYPES, MonokernelBackend, batch_rows
+from kogtune.engine.backends.monokernel import KERNEL_DTYPES, MonokernelBackend
 from kogtune.engine.parallel.placement import Placement
 from kogtune.kernels.common.parameters import lane_problem
 from kogtune.kernels.hardware import MMA_ROWS
@@ -21,22 +21,29 @@ class HopperBackend(MonokernelBackend[HopperConfig]):
         return None if device.is_hopper else f"it needs an H100 or H200, and the device is {device.name}"
 
     @staticmethod
+    def batch_rows(placement: Placement) -> int:
+        """Only the tensor cores keep up with quantised weights, so those take the batch's build for one request too."""
+        return MAX_BATCH if placement.spec.dims.packed else MonokernelBackend.batch_rows(placement)
+
+    @staticmethod
     def default_config(placement: Placement) -> HopperConfig:
-        if placement.max_batch > 1:
-            return default_config(placement.sharding.lane, placement.lane_units, batched=True)
-        folding = replace(default_config(placement.sharding.lane, placement.lane_units), fold=True)
+        lane, sm_count = placement.sharding.lane, placement.lane_units
+        if HopperBackend.batch_rows(placement) > 1:
+            return default_config(lane, sm_count, batched=True)
+        folding = replace(default_config(lane, sm_count), fold=True)
         return replace(folding, fold=HopperBuild(placement.sharding, "bf16", folding).plan.is_folded)
 
     @staticmethod
     def problem(config: HopperConfig, placement: Placement) -> str | None:
-        batched = placement.max_batch > 1
-        if problem := config.problem(placement.lane_units, batched) or lane_problem(config, placement.sharding):
+        sharding, batched = placement.sharding, HopperBackend.batch_rows(placement) > 1
+        problem = config.problem(placement.lane_units, batched) or config.format_problem(sharding.lane)
+        if problem := problem or lane_problem(config, sharding):
             return problem
-        if batched and not HopperBuild(placement.sharding, "bf16", config, batch_rows=MAX_BATCH).plan.attends_by_group:
+        if batched and not HopperBuild(sharding, "bf16", config, batch_rows=MAX_BATCH).plan.attends_by_group:
             return f"a batch needs tiles that hold at least {MMA_ROWS} keys"
         return None
 
     @staticmethod
     def build(config: HopperConfig, placement: Placement) -> HopperBuild:
         dtype = KERNEL_DTYPES[placement.spec.dtype]
-        return HopperBuild(placement.sharding, dtype, config, batch_rows=batch_rows(placement))
+        return HopperBuild(placement.sharding, dtype, config, batch_rows=HopperBackend.batch_rows(placement))

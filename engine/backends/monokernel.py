@@ -82,13 +82,18 @@ class MonokernelBackend(Backend[KernelConfig]):
     def build(config: KernelConfig, placement: Placement) -> Build: ...
 
     @staticmethod
+    def batch_rows(placement: Placement) -> int:
+        """Return the batch rows of the kernel to build. One build serves every batch of more than one sequence."""
+        return 1 if placement.max_batch == 1 else MAX_BATCH
+
+    @staticmethod
     def launcher(devices: Sequence[Device]) -> Launcher:
         return GpuLauncher(devices)
 
     def __init__(self, placement: Placement, weights: Sequence[Weights]) -> None:
         self.placement, self._launcher = placement, self.launcher(placement.devices)
         self._timeout_ms = _timeout_ms(self._launcher.default_timeout_ms)
-        self._rows, chunk = batch_rows(placement), placement.prefill_chunk
+        self._rows, chunk = self.batch_rows(placement), placement.prefill_chunk
         capacity, dtype, empty = placement.max_context, weights[0].embedding.dtype, self._launcher.empty
         self._model = Transformer.with_cache(
             placement.spec, weights, capacity, dtype, empty=empty, pool_pages=placement.pool_pages, prefill_chunk=chunk
@@ -283,11 +288,6 @@ class MonokernelBackend(Backend[KernelConfig]):
             f"the kernel gave up{where} after waiting {self._timeout_ms} ms for one of its CTAs; "
             "try again, or raise KOGTUNE_WAIT_TIMEOUT_MS if the device is shared or under a debugger"
         )
-
-
-def batch_rows(placement: Placement) -> int:
-    """Return the batch rows of the kernel to build. One build serves every batch of more than one sequence."""
-    return 1 if placement.max_batch == 1 else MAX_BATCH
 
 
 def gpu_builder(backend: type[Backend[Any]], placement: Placement) -> Callable[[Parameters], Build] | None:

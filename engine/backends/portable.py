@@ -10,7 +10,7 @@ from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
 
 from kogtune.engine.backends.interpreter import InterpreterLauncher
 from kogtune.engine.backends.launcher import GpuLauncher, Launcher
-from kogtune.engine.backends.monokernel import KERNEL_DTYPES, MonokernelBackend, batch_rows
+from kogtune.engine.backends.monokernel import KERNEL_DTYPES, MonokernelBackend
 from kogtune.engine.model.spec import ModelSpec
 from kogtune.engine.parallel.placement import Placement
 from kogtune.kernels.common.parameters import lane_problem
@@ -66,7 +66,9 @@ class PortableBackend(MonokernelBackend[PortableConfig]):
     @staticmethod
     def build(config: PortableConfig, placement: Placement) -> PortableBuild:
         dtype, machine = KERNEL_DTYPES[placement.spec.dtype], machine_of(placement.device)
-        return PortableBuild(placement.sharding, dtype, config, machine, batch_rows=batch_rows(placement))
+        return PortableBuild(
+            placement.sharding, dtype, config, machine, batch_rows=PortableBackend.batch_rows(placement)
+        )
 
     @staticmethod
     def copied_bytes(spec: ModelSpec, device: Device) -> int:

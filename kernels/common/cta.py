@@ -15,20 +15,21 @@ from kogtune.kernels.compiler import record
 class Tiles(Protocol):
     """Moves weights from memory and multiplies them.
 
+    `weights` is a `Stored`. Quantised ones are unpacked here, with their groups' scales; a whole row's is applied later.
     `state` is whatever the kernel carries from one call to the next, such as a cursor or prefetched tiles.
     """
 
     def start_step(self, cta: Any) -> None:
         """Take note of the rows and positions of the step that is about to run."""
 
-    def begin(self, group: Any, weights: tl.tensor) -> Any:
+    def begin(self, group: Any, weights: Any) -> Any:
         """Return the state in which a tile group starts. This is called before the wait for the group's inputs."""
 
     def accumulate(
         self,
         state: Any,
         group: Any,
-        weights: tl.tensor,
+        weights: Any,
         start: tl.tensor,
         inputs: tl.tensor,
         sums: tl.tensor,
@@ -43,7 +44,7 @@ class Tiles(Protocol):
         self,
         state: Any,
         group: Any,
-        weights: tl.tensor,
+        weights: Any,
         start: tl.tensor,
         inputs: tl.tensor,
         sums: tl.tuple,
@@ -83,10 +84,10 @@ class Exchange(Protocol):
     def receive(self, offsets: tl.tensor, tag: tl.tensor, mask: tl.tensor) -> tl.tensor:
         """Call `start_read` and then `finish_read`, for words with a whole tag."""
 
-    def receive_from_peers(
-        self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor, outside: tl.constexpr
+    def receive_words(
+        self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor, tag_mask: tl.constexpr, outside: tl.constexpr
     ) -> tl.tensor:
-        """Poll single words of the peer buffer, under either protocol. `outside` means that other GPUs write them."""
+        """Poll scattered words, under either protocol. `outside` means that other GPUs write them."""
 
     def fence(self) -> None:
         """Order this CTA's plain loads and stores with its tagged words. Call it after a barrier or a reduction."""
@@ -113,8 +114,8 @@ class Layouts(Protocol):
     def end_sum(self, begun: Any) -> tl.tensor:
         """Return the sum. Multiply a tile between the two calls, so that the sum needs no barrier of its own."""
 
-    def batch_columns(self, width: tl.constexpr, run: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-        """Return the `[batch rows, 1]` and `[1, width]` indices of a GEMM's inputs. A thread holds runs of `run`."""
+    def batch_columns(self, matrix: tl.constexpr, values: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+        """Return the `[batch rows, 1]` and `[1, n]` indices of a chunk of a GEMM's inputs, `values` to an element."""
 
     def as_inputs(self, words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         """View `batch_columns` of words, in runs of four, as twice as many 16-bit values in runs of eight."""

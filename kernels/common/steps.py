@@ -11,10 +11,12 @@ from kogtune.kernels.common.cta import CTA, Step, has_row, of_row
 from kogtune.kernels.common.ops.filters import best_filtered, logits_of
 from kogtune.kernels.common.ops.grid_argmax import ABORT, CONTINUE, PAUSE, grid_argmax
 from kogtune.kernels.common.ops.linear import linear
+from kogtune.kernels.common.ops.reorder import reorder_inputs
 from kogtune.kernels.common.ops.residual import add_to_residual, embed, merge_lanes
 from kogtune.kernels.common.ops.tile_group import my_row_blocks, tile_group_at
 from kogtune.kernels.common.sync.words import next_tag
 from kogtune.kernels.common.tracing import in_phase
+from kogtune.kernels.plan import runs_in
 from kogtune.kernels.sampling import noisy_scores, pack_score
 
 
@@ -33,7 +35,8 @@ def run_steps(launch: CTA) -> Step:
         embed(in_phase(cta, "embed"), tokens, tag)
         for layer in tl.range(cta.plan.dims.layers, disable_licm=True):
             for index in tl.static_range(len(cta.plan.phases)):
-                run_phase(cta, index, layer, tag, step_tag)
+                if runs_in(tl.constexpr(cta.plan.phases[index]), tl.constexpr(cta.plan.dims), layer):
+                    run_phase(cta, index, layer, tag, step_tag)
             tag = next_tag(tag)
         best, verdict = score_vocabulary(in_phase(cta, "head"), step_tag)
         sampling = in_phase(cta, "election")
@@ -62,6 +65,8 @@ def run_phase(cta: CTA, index: tl.constexpr, layer: tl.tensor, tag: tl.tensor, s
     """Run one phase of the layer that `describe_layer` lays out. The branch is chosen at compile time."""
     phase: tl.constexpr = cta.plan.phases[index]
     cta = in_phase(cta, tl.constexpr(phase.name), layer)
+    if phase.matrix is not None:
+        reorder_inputs(cta, tl.constexpr(phase.matrix), phase.reads, layer, tag)
     if phase.op == "attend":
         attend(cta, layer, tag)
     elif phase.op == "add":
@@ -95,6 +100,7 @@ def score_vocabulary(cta: CTA, tag: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     inputs: tl.constexpr = cta.plan.buffers.merged if cta.plan.dims.merges_lanes else cta.plan.buffers.head_input
     if cta.plan.dims.merges_lanes:
         merge_lanes(cta, tag)
+    reorder_inputs(cta, matrix, inputs, 0, tag)
     batch = cta.batch
     # CTAs that each read the flag could disagree, so only the leader reads it, and tells the rest in the grid argmax.
     paused = cta.exchange.host_flag(batch.pause, cta.is_leader())

@@ -28,7 +28,7 @@ def in_phase(cta: CTA, name: tl.constexpr, layer: tl.tensor = 0) -> CTA:
     if cta.stopwatch.on:
         dims: tl.constexpr = cta.plan.dims
         entry = (tl.program_id(0) * cta.batch.steps + cta.step.number) * _entry_of(None, dims)
-        entry += _entry_of(name, dims) + layer * len(cta.plan.phases)
+        entry += _entry_of(name, dims) + layer * len(dims.layer.phases)
         stopwatch = Stopwatch(cta.batch.trace + entry * ENTRY_FIELDS, True, cta.stopwatch.machine)
         tl.store(stopwatch.entry + BEGAN, stopwatch.now())
         exchange = _TimedExchange(cta.exchange, cta.exchange.routes, cta.config, stopwatch)
@@ -80,11 +80,11 @@ class _TimedExchange:
         return words
 
     @triton.jit
-    def receive_from_peers(
-        self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor, outside: tl.constexpr
+    def receive_words(
+        self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor, tag_mask: tl.constexpr, outside: tl.constexpr
     ) -> tl.tensor:
         since = self.stopwatch.now()
-        words = self.untimed.receive_from_peers(addresses, tag, mask, outside)
+        words = self.untimed.receive_words(addresses, tag, mask, tag_mask, outside)
         self._waited(since)
         return words
 

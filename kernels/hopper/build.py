@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd
 from typing import Any
 
 from triton.compiler import CompiledKernel
@@ -15,6 +14,7 @@ from kogtune.kernels.hopper import streamed_kv
 from kogtune.kernels.hopper.config import HopperConfig
 from kogtune.kernels.hopper.decode import decode
 from kogtune.kernels.hopper.ring import RingShape
+from kogtune.kernels.hopper.sources import Source
 from kogtune.kernels.plan import Plan
 from kogtune.kernels.vendor import HOPPER, Machine
 
@@ -38,21 +38,29 @@ class HopperBuild(Build):
             stages=config.ring_kib // config.tile_kib,
             copies_per_tile=config.tile_kib // config.copy_kib,
             copy_bytes=config.copy_kib * 1024,
-            segment=gcd(256, *(matrix.padded_width for matrix in self.plan.matrices)),
             in_flight=config.in_flight_kib // config.copy_kib,
             catch_up=config.catch_up_kib // config.copy_kib,
             producer_fences=self.batch_rows > 1,
+            scale_bytes=config.scale_bytes(self.plan.dims),
         )
 
+    @property
+    def sources(self) -> list[Source]:
+        """The source of each matrix's weights, and then those of the group scales."""
+        matrices = self.plan.matrices
+        weights = [Source.of_weights(matrix, self.dtype, self.ring.copies_per_tile) for matrix in matrices]
+        return weights + [Source.of_scales(matrix) for matrix in matrices if matrix.has_group_scales]
+
     def compile(self) -> CompiledKernel:
-        matrices = tuple(self.ring.descriptor_type(matrix, self.dtype) for matrix in self.plan.matrices)
+        matrices = tuple(source.type for source in self.sources)
         cached = streamed_kv.descriptor_type_for(self.plan, self.ring, self.dtype)
         types = {"matrices": matrices, "keys": cached, "values": cached, "build": self}
         types |= signature(self.dtype, self.sharding, self.batch_rows)
         return compile_for_hopper(decode, types, self.config.warps, self.config.evict_first, **self.compile_options)
 
     def bind(self, model: Model, cache: Cache) -> tuple[Any, ...]:
-        matrices = zip(self.plan.matrices, model.weights, strict=True)
-        sources = (self.ring.describe(matrix, rows, rows.numel() // rows.shape[-1]) for matrix, rows in matrices)
+        scales = (model.scales[matrix.index] for matrix in self.plan.matrices if matrix.has_group_scales)
+        stacks = zip(self.sources, (*model.weights, *scales), strict=True)
+        sources = (source.describe(stack, stack.numel()) for source, stack in stacks)
         cached = (streamed_kv.describe(self.plan, self.ring, entries) for entries in (cache.k, cache.v))
         return *sources, *cached, model, cache

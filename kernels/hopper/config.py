@@ -1,6 +1,6 @@
 """Lists the Hopper kernel's parameters, their legal values and their defaults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kogtune.kernels.common.parameters import COMMON_CHOICES, WEIGHT_BYTES, most_even_cta_count, out_of_range
@@ -72,10 +72,24 @@ class HopperConfig:
             return "a batch needs 4 or 8 warps, a tile_width of at least 1024, and no folding"
         return None
 
+    def scale_bytes(self, dims: Dimensions) -> int:
+        """Return the most bytes of group scales that come with one tile."""
+        formats = (packed.format for packed in dims.packed if packed.format.group)
+        bits = 8 * 1024 * self.tile_kib
+        return max((bits // it.bits // it.group * it.scale_entries * it.scale_bytes for it in formats), default=0)
+
+    def format_problem(self, dims: Dimensions) -> str | None:
+        """Return why this config doesn't suit a lane's quantised matrices, or None if it does."""
+        if self.tile_width > 1024 and any(packed.format.kind == "int4" for packed in dims.packed):
+            return "INT4 needs a tile_width of 1024, or a tile's inputs wouldn't fit in registers"
+        if self.ring_kib + self.ring_kib // self.tile_kib * self.scale_bytes(dims) / 1024 > max(CHOICES["ring_kib"]):
+            return f"a ring of {self.ring_kib} KiB leaves no shared memory for its tiles' scales"
+        return None
+
 
 def default_config(dims: Dimensions, sm_count: int, batched: bool = False) -> HopperConfig:
     """Return a rule of thumb. A batch waits longer for attention, so it gets the largest ring and fewer splits."""
-    return HopperConfig(
+    config = HopperConfig(
         tile_width=1024 if batched or dims.hidden <= 1024 else 2048,
         ring_kib=208 if batched else 192,
         copy_kib=16,
@@ -89,3 +103,5 @@ def default_config(dims: Dimensions, sm_count: int, batched: bool = False) -> Ho
         protocol="tagged",
         backoff_ns=0,
     )
+    smaller = (replace(config, ring_kib=kib) for kib in reversed(CHOICES["ring_kib"]) if kib <= config.ring_kib)
+    return next(it for it in smaller if it.format_problem(dims) is None)

@@ -19,12 +19,12 @@ from kogtune.kernels.hopper.layouts import HopperLayouts
 from kogtune.kernels.hopper.positions import PositionChannel, allocate_channel
 from kogtune.kernels.hopper.ring import PRODUCER_REGISTERS, Ring, allocate_ring
 from kogtune.kernels.hopper.tiles import RingTiles, WeightStream
-from kogtune.kernels.plan import row_block_count
+from kogtune.kernels.plan import row_block_count, runs_in
 
 
 @gluon.jit
 def decode(
-    matrices: gl.tuple,  # a TMA descriptor for each of `Plan.matrices`
+    matrices: gl.tuple,  # a TMA descriptor for each of `HopperBuild.sources`
     keys: tma.tensor_descriptor,
     values: tma.tensor_descriptor,
     model: gl.tuple,
@@ -90,7 +90,7 @@ def produce(ring: Ring, channel: PositionChannel, weights: WeightStream, cached:
             for at in gl.static_range(len(plan.phases)):
                 if plan.phases[at].op == "attend":
                     cursor = cached.stream(ring, cursor, layer, deal, positions)
-                elif at > 0 or layer > 0:
+                elif (at > 0 or layer > 0) and runs_in(gl.constexpr(plan.phases[at]), gl.constexpr(plan.dims), layer):
                     cursor = weights.stream(ring, cursor, layer, gl.constexpr(plan.phases[at].matrix))
         cursor = weights.stream(ring, cursor, 0, gl.constexpr(plan.head))
         step, cursor = step + 1, weights.stream(ring, cursor, 0, first)

@@ -54,13 +54,13 @@ class HopperExchange:
         return self.finish_read(addresses, self.start_read(addresses, tag, mask), tag, TAG_MASK)
 
     @gluon.jit
-    def receive_from_peers(
-        self, addresses: gl.tensor, tag: gl.tensor, mask: gl.tensor, outside: gl.constexpr
+    def receive_words(
+        self, addresses: gl.tensor, tag: gl.tensor, mask: gl.tensor, tag_mask: gl.constexpr, outside: gl.constexpr
     ) -> gl.tensor:
         machine: gl.constexpr = self.routes.shape.machine
         seen = vendor.poll(machine, addresses, mask, tag, outside)
         backoff_ns: gl.constexpr = self.config.backoff_ns
-        return ptx.await_tag(addresses, seen, tag, self.abort, self.timeout_ms, backoff_ns, TAG_MASK, 1, outside)
+        return ptx.await_tag(addresses, seen, tag, self.abort, self.timeout_ms, backoff_ns, tag_mask, 1, outside)
 
     @gluon.jit
     def fence(self) -> None:

@@ -4,8 +4,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from kogtune.kernels.compiler import record
+from kogtune.kernels.formats import PACKED_ALIGNMENT
 from kogtune.kernels.hopper import ptx
 from kogtune.kernels.plan import RESULT_COLUMNS
+
+TURN_COLUMNS = gl.constexpr(32)  # the inputs of a GEMM that a warp takes in one turn: 16 bytes for each of four threads
+PACKED_COLUMNS = gl.constexpr(PACKED_ALIGNMENT)  # the adjacent columns of packed weights that go to one warp
 
 
 @gluon.constexpr_function
@@ -32,6 +36,18 @@ def _stacked_layout(warps: int, batch_rows: int) -> gl.BlockedLayout:
 def operand_layout(run: int, warps: int) -> gl.BlockedLayout:
     """Return the layout of a GEMM's inputs. Threads lie as in an MMA, and warps take turns along a row."""
     return gl.BlockedLayout([1, run], [8, 4], [1, warps], [1, 0])
+
+
+@gluon.constexpr_function
+def mma_layout(warps: int) -> gl.NVMMADistributedLayout:
+    """Return the layout of `[warps, rows, batch rows]` products. Each warp does a product of its own."""
+    return gl.NVMMADistributedLayout([2, 0], [warps, 1, 1], [1, 16, 8])
+
+
+@gluon.jit
+def as_operand(values: gl.tensor, side: gl.constexpr) -> gl.tensor:
+    """Relabel values as an MMA's left or right operand. No value moves between threads."""
+    return gl.convert_layout(values, gl.DotOperandLayout(side, mma_layout(gl.num_warps()), 8), assert_trivial=True)
 
 
 @gluon.constexpr_function
@@ -63,14 +79,15 @@ class HopperLayouts:
         return gl.sum(begun.load(gl.SliceLayout(0, layout)), 0)
 
     @gluon.jit
-    def batch_columns(self, width: gl.constexpr, run: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-        layout: gl.constexpr = operand_layout(run, gl.num_warps())
+    def batch_columns(self, matrix: gl.constexpr, values: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+        layout: gl.constexpr = operand_layout(8 // values, gl.num_warps())
         row = gl.arange(0, self.batch_rows, gl.SliceLayout(1, layout))
-        index = gl.arange(0, width, gl.SliceLayout(0, layout))
-        span: gl.constexpr = 4 * run  # what a warp takes in one turn
+        index = gl.arange(0, matrix.chunk_width // values, gl.SliceLayout(0, layout))
+        span: gl.constexpr = TURN_COLUMNS // values
         warp, turn = index // span % gl.num_warps(), index // span // gl.num_warps()
-        # Each two turns of a warp go to adjacent columns, so that it has 128 bytes of a tile's row together.
-        column = ((turn // 2 * gl.num_warps() + warp) * 2 + turn % 2) * span + index % span
+        # Some turns of a warp go to adjacent columns, so that it has 128 bytes of a row, or a whole group, together.
+        turns: gl.constexpr = 2 if matrix.format is None else PACKED_COLUMNS // TURN_COLUMNS
+        column = ((turn // turns * gl.num_warps() + warp) * turns + turn % turns) * span + index % span
         return row[:, None], column[None, :]
 
     @gluon.jit

@@ -12,7 +12,8 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from kogtune.kernels.common.ops.gemm import add_to_block
 from kogtune.kernels.common.ops.tile_group import TileGroup
 from kogtune.kernels.common.stopwatch import Stopwatch
-from kogtune.kernels.hopper import ptx
+from kogtune.kernels.hopper import panels, ptx
+from kogtune.kernels.hopper.layouts import as_operand, mma_layout
 from kogtune.kernels.hopper.ring import Ring
 
 _HALF_WORDS = gl.constexpr(16)
@@ -20,9 +21,9 @@ _ODD_ROWS_SWAPPED = gl.constexpr(gl.SwizzledSharedLayout(vec=16, per_phase=1, ma
 
 
 @gluon.jit
-def zero_products(group: TileGroup) -> gl.tensor:
-    shape: gl.constexpr = [gl.num_warps(), group.matrix.tile_rows, group.matrix.batch_rows]
-    return gl.zeros(shape, gl.float32, _mma_layout(gl.num_warps()))
+def zero_products(matrix: gl.constexpr) -> gl.tensor:
+    shape: gl.constexpr = [gl.num_warps(), matrix.tile_rows, matrix.batch_rows]
+    return gl.zeros(shape, gl.float32, mma_layout(gl.num_warps()))
 
 
 @gluon.jit
@@ -38,13 +39,13 @@ def multiply(
     """Multiply a chunk of inputs by each row block's tiles, and return the new `sums` and cursor."""
     matrix: gl.constexpr = group.matrix
     if matrix.chunk_tiles == 1:
-        sums, cursor = _multiply_blocks(ring, cursor, group, (_as_right(inputs),), sums, stopwatch)
+        sums, cursor = _multiply_blocks(ring, cursor, group, (inputs,), sums, stopwatch)
     else:
         first, second = inputs.reshape(matrix.batch_rows, 2, matrix.tile_width).permute(0, 2, 1).split()
         if matrix.tile_columns % 2 == 0 or start + matrix.tile_width < matrix.width:
-            sums, cursor = _multiply_blocks(ring, cursor, group, (_as_right(first), _as_right(second)), sums, stopwatch)
+            sums, cursor = _multiply_blocks(ring, cursor, group, (first, second), sums, stopwatch)
         else:
-            sums, cursor = _multiply_blocks(ring, cursor, group, (_as_right(first),), sums, stopwatch)
+            sums, cursor = _multiply_blocks(ring, cursor, group, (first,), sums, stopwatch)
     return sums, cursor
 
 
@@ -53,19 +54,26 @@ def _multiply_blocks(
     ring: Ring, cursor: gl.tensor, group: TileGroup, inputs: gl.tuple, sums: gl.tuple, stopwatch: Stopwatch
 ) -> tuple[gl.tuple, gl.tensor]:
     """Multiply one tile of each row block for each of `inputs`. A block's tiles share one barrier, and overlap."""
-    rows: gl.constexpr = group.matrix.tile_rows
-    words: gl.constexpr = group.matrix.tile_width // 2
+    matrix: gl.constexpr = group.matrix
     for block in range(group.size):
-        tiles, ahead = (), cursor
-        for _ in gl.static_range(len(inputs)):
-            tiles += (ring.await_tile(ahead, rows, words, _ODD_ROWS_SWAPPED, stopwatch, True),)  # type: ignore[assignment]
-            ahead = ring.advance(ahead)
-        products = mma_v2(_as_left(tiles[0], ring.memory.dtype), inputs[0], zero_products(group))  # type: ignore[misc]
+        stages = ring.await_stages(cursor, len(inputs), stopwatch)
+        products = _product(ring, stages[0], matrix, inputs[0])
         for index in gl.static_range(1, len(inputs)):
-            products += mma_v2(_as_left(tiles[index], ring.memory.dtype), inputs[index], zero_products(group))
+            products += _product(ring, stages[index], matrix, inputs[index])
         cursor = ring.release(cursor, len(inputs))
         sums = add_to_block(sums, block, products)
     return sums, cursor
+
+
+@gluon.jit
+def _product(ring: Ring, stage: gl.tensor, matrix: gl.constexpr, inputs: gl.tensor) -> gl.tensor:
+    """Return each warp's `[warps, rows, batch rows]` product of a stage's tile and a tile width of inputs."""
+    if matrix.format is None:
+        shape: gl.constexpr = [ring.shape.stages, matrix.tile_rows, matrix.tile_width // 2]
+        tile = ring.memory._reinterpret(gl.int32, shape, _ODD_ROWS_SWAPPED).index(stage)
+        return mma_v2(_as_left(tile, inputs.dtype), _as_right(inputs), zero_products(matrix))
+    else:
+        return panels.product(ring, stage, matrix, panels.as_right(inputs, matrix))
 
 
 @gluon.jit
@@ -81,7 +89,7 @@ def _as_left(tile: gl.shared_memory_descriptor, dtype: gl.constexpr) -> gl.tenso
     words = words.reshape(rows, runs, warps, _HALF_WORDS, 2).permute(2, 0, 1, 4, 3)
     twice = gl.join(words, words).reshape(warps, rows, 2 * tile.shape[1] // warps)
     layout: gl.constexpr = gl.BlockedLayout([1, 1, 8], [1, 8, 4], [warps, 1, 1], [2, 1, 0])
-    return _as_operand(ptx.as_halves(gl.convert_layout(twice, layout, assert_trivial=True), dtype), 0)
+    return as_operand(ptx.as_halves(gl.convert_layout(twice, layout, assert_trivial=True), dtype), 0)
 
 
 @gluon.jit
@@ -89,19 +97,7 @@ def _as_right(inputs: gl.tensor) -> gl.tensor:
     """View a tile width of inputs as the MMAs' right operands: `[warps, a warp's columns, batch rows]`."""
     warps: gl.constexpr = gl.num_warps()
     by_warp = inputs.reshape(inputs.shape[0], inputs.shape[1] // (32 * warps), warps, 32).permute(2, 1, 3, 0)
-    return _as_operand(by_warp.reshape(warps, inputs.shape[1] // warps, inputs.shape[0]), 1)
-
-
-@gluon.jit
-def _as_operand(values: gl.tensor, side: gl.constexpr) -> gl.tensor:
-    """Relabel values as an MMA's left or right operand. No value moves between threads."""
-    return gl.convert_layout(values, gl.DotOperandLayout(side, _mma_layout(gl.num_warps()), 8), assert_trivial=True)
-
-
-@gluon.constexpr_function
-def _mma_layout(warps: int) -> gl.NVMMADistributedLayout:
-    """Return the layout of `[warps, rows, batch rows]` products. Each warp does a product of its own."""
-    return gl.NVMMADistributedLayout([2, 0], [warps, 1, 1], [1, 16, 8])
+    return as_operand(by_warp.reshape(warps, inputs.shape[1] // warps, inputs.shape[0]), 1)
 
 
 @gluon.constexpr_function

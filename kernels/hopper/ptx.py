@@ -152,6 +152,53 @@ def as_halves(twice: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [twice], dtype.value, True, 2)
 
 
+@gluon.constexpr_function
+def _fp8_asm(dtype: gl.dtype) -> str:
+    """Return `unpack_fp8`'s PTX.
+
+    No instruction gives bfloat16. Extending a byte's sign and shifting it puts every field in place, and a product
+    with 2**120 then corrects the exponent's bias, for subnormals too.
+    """
+    if dtype == gl.float16:
+        return "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
+    pairs = (
+        f"prmt.b32 t, $2, 0, {selector}; shl.b32 t, t, 4; and.b32 t, t, 0x87F087F0; mul.rn.bf16x2 ${pair}, t, bias;"
+        for pair, selector in enumerate(("0x9180", "0xB3A2"))
+    )
+    return f"{{ .reg .b32 t, bias; mov.b32 bias, 0x7B807B80; {''.join(pairs)} }}"
+
+
+@gluon.constexpr_function
+def _int4_offset(dtype: gl.dtype) -> int:
+    """Return a pair of the power of two whose mantissa counts in ones: 128 in bfloat16, and 1,024 in float16."""
+    return 0x43004300 if dtype == gl.bfloat16 else 0x64006400
+
+
+@gluon.constexpr_function
+def _int4_asm(dtype: gl.dtype) -> str:
+    """Return `unpack_int4`'s PTX. It puts codes in the offset's mantissa, and subtracts the offset zero point."""
+    kind = "bf16x2" if dtype == gl.bfloat16 else "f16x2"
+    pairs = (
+        f"shr.b32 t, $4, {4 * pair}; lop3.b32 t, t, 0x000F000F, {_int4_offset(dtype)}, 0xEA; sub.{kind} ${pair}, t, $5;"
+        for pair in range(4)
+    )
+    return f"{{ .reg .b32 t; {''.join(pairs)} }}"
+
+
+@gluon.jit
+def unpack_fp8(words: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
+    """Return the two pairs of 16-bit values that each word's e4m3 codes stand for."""
+    return gl.inline_asm_elementwise(_fp8_asm(dtype), "=&r,=&r,r", [words], (gl.int32, gl.int32), True, 1)
+
+
+@gluon.jit
+def unpack_int4(words: gl.tensor, zeros: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
+    """Return the four pairs of 16-bit values that each word's codes stand for, less their zero point."""
+    offset_zeros = gl.to_tensor(zeros).to(gl.int32) * 0x10001 + _int4_offset(dtype)
+    pairs: gl.constexpr = (gl.int32, gl.int32, gl.int32, gl.int32)
+    return gl.inline_asm_elementwise(_int4_asm(dtype), "=&r,=&r,=&r,=&r,r,r", [words, offset_zeros], pairs, True, 1)
+
+
 @gluon.jit
 def swap_threads(values: gl.tensor, distance: gl.constexpr) -> gl.tensor:
     """Swap fp32 values between the threads of a warp whose indices differ in the one bit of `distance`."""

@@ -13,15 +13,12 @@ from dataclasses import dataclass
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kogtune.kernels.common.stopwatch import MEMORY, Stopwatch
-from kogtune.kernels.compiler import Constants, descriptor_type, record
+from kogtune.kernels.compiler import Constants, record
 from kogtune.kernels.dimensions import ceil_div
-from kogtune.kernels.plan import Tiled
 
 PRODUCER_REGISTERS = gl.constexpr(40)
-_COPY_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=16, rank=3)
 
 
 @dataclass(frozen=True)
@@ -31,12 +28,12 @@ class RingShape(Constants):
     stages: int
     copies_per_tile: int
     copy_bytes: int
-    segment: int  # a TMA box is at most 256 long on any side, so a row is described as a run of segments
     in_flight: int  # the most copies in flight
     catch_up: int  # the same limit while the consumers are short of tiles
     # A proxy fence orders a stage's reads before the TMA's next write. It also waits for the thread's loads in flight,
     # and a batch's consumers always have some, so there the producer issues it.
     producer_fences: bool = False
+    scale_bytes: int = 0  # the room that each stage has for its tile's scales
 
     @property
     def copies(self) -> int:
@@ -47,41 +44,29 @@ class RingShape(Constants):
         """The producer's lead, in tiles, up to which every tile may still be in flight, with none ready to use."""
         return ceil_div(self.catch_up, self.copies_per_tile)
 
-    def box(self, matrix: Tiled) -> list[int]:
-        return [matrix.tile_rows // self.copies_per_tile, matrix.tile_width // self.segment, self.segment]
-
-    def descriptor_type(self, matrix: Tiled, dtype: str) -> str:
-        return descriptor_type(dtype, self.box(matrix), _COPY_LAYOUT)
-
-    def describe(self, matrix: Tiled, weights: object, rows: int) -> TensorDescriptor:
-        """Return a TMA descriptor for a contiguous `[rows, padded width]` tensor. Any overhang arrives as zeros."""
-        width, segment = matrix.padded_width, self.segment
-        return TensorDescriptor(
-            weights, [rows, width // segment, segment], [width, segment, 1], self.box(matrix), _COPY_LAYOUT
-        )
-
 
 @record
 class Ring:
     memory: gl.shared_memory_descriptor  # viewed in the shape of whichever tile is being copied or read
+    scales: gl.shared_memory_descriptor  # likewise
     landed: gl.shared_memory_descriptor  # the "full" mbarriers, one for each copy
     freed: gl.shared_memory_descriptor  # the "empty" mbarriers, one for each stage
     progress: gl.shared_memory_descriptor  # the consumer's cursor
     shape: gl.constexpr
 
     @gluon.jit
-    def fill(self, cursor: gl.tensor, source: tma.tensor_descriptor, row: gl.tensor, column: gl.tensor) -> gl.tensor:
-        """Copy the tile of weights at `row`, `column` into the ring. The producer calls this."""
-        origins = ()
-        for part in gl.static_range(gl.constexpr(self.shape.copies_per_tile)):
-            origins += ((row + part * source.block_shape[0], column // self.shape.segment, 0),)  # type: ignore[assignment]
-        return self.fill_from(cursor, source, origins)
-
-    @gluon.jit
-    def fill_from(self, cursor: gl.tensor, source: tma.tensor_descriptor, origins: gl.tuple) -> gl.tensor:
+    def fill(
+        self,
+        cursor: gl.tensor,
+        source: tma.tensor_descriptor,
+        origins: gl.tuple,
+        scales: tma.tensor_descriptor | None = None,
+        scales_origin: gl.tuple | None = None,
+    ) -> gl.tensor:
         """Fill the next stage with a TMA box from each origin, and return the next cursor. The producer calls this.
 
-        A copy is one box of weights, or several boxes of the KV pool, whose pages may lie anywhere.
+        A copy is one box of weights, or several boxes of the KV pool, whose pages may lie anywhere. A box of scales
+        travels with the first copy.
         """
         shape: gl.constexpr = self.shape
         box: gl.constexpr = source.block_shape
@@ -97,7 +82,13 @@ class Ring:
         for part in gl.static_range(gl.constexpr(shape.copies_per_tile)):
             self._await_copy(cursor * shape.copies_per_tile + part + 2 * shape.copies - in_flight)
             landed = self.landed.index(stage * shape.copies_per_tile + part)
-            mbarrier.expect(landed, shape.copy_bytes)
+            if scales is not None and part == 0:
+                mbarrier.expect(landed, shape.copy_bytes + scales.block_type.nbytes)
+                scales_box: gl.constexpr = scales.block_shape
+                room = self.scales_of(stage, scales.dtype, scales_box, gl.constexpr(scales.layout))
+                tma.async_copy_global_to_shared(scales, scales_origin, landed, room)
+            else:
+                mbarrier.expect(landed, shape.copy_bytes)
             for at in gl.static_range(part * per_copy, (part + 1) * per_copy):
                 tma.async_copy_global_to_shared(source, origins[at], landed, boxes.index(stage * count + at))
         return self.advance(cursor)
@@ -107,24 +98,31 @@ class Ring:
         return gl.max(self.progress.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
 
     @gluon.jit
-    def await_tile(
-        self,
-        cursor: gl.tensor,
-        rows: gl.constexpr,
-        width: gl.constexpr,
-        layout: gl.constexpr,
-        stopwatch: Stopwatch,
-        as_words: gl.constexpr = False,
+    def scales_of(
+        self, stage: gl.tensor, dtype: gl.constexpr, shape: gl.constexpr, layout: gl.constexpr
     ) -> gl.shared_memory_descriptor:
-        """Wait for the tile at the cursor to land, and return it, with `width` values or words in a row.
+        """View the start of a stage's room for scales in a shape of three axes."""
+        views: gl.constexpr = 8 * self.shape.scale_bytes // (shape[0] * shape[1] * shape[2] * dtype.primitive_bitwidth)
+        every = self.scales._reinterpret(dtype, [self.shape.stages * views, shape[0], shape[1], shape[2]], layout)
+        return every.index(stage * views)
 
-        The consumers call this.
-        """
-        since = stopwatch.now()
-        stage = self.await_stage(cursor)
+    @gluon.jit
+    def await_tile(
+        self, cursor: gl.tensor, rows: gl.constexpr, width: gl.constexpr, layout: gl.constexpr, stopwatch: Stopwatch
+    ) -> gl.shared_memory_descriptor:
+        """Wait for the tile of 16-bit values at the cursor to land, and return it. The consumers call this."""
+        stage = self.await_stages(cursor, 1, stopwatch)[0]
+        return self.memory._reinterpret(self.memory.dtype, [self.shape.stages, rows, width], layout).index(stage)
+
+    @gluon.jit
+    def await_stages(self, cursor: gl.tensor, tiles: gl.constexpr, stopwatch: Stopwatch) -> gl.tuple:
+        """Wait for the next tiles to land, and return their stages. The consumers call this."""
+        since, stages = stopwatch.now(), ()
+        for _ in gl.static_range(tiles):
+            stages += (self.await_stage(cursor),)  # type: ignore[assignment]
+            cursor = self.advance(cursor)
         stopwatch.add(MEMORY, since)
-        dtype: gl.constexpr = gl.int32 if as_words else self.memory.dtype
-        return self.memory._reinterpret(dtype, [self.shape.stages, rows, width], layout).index(stage)
+        return stages
 
     @gluon.jit
     def await_stage(self, cursor: gl.tensor) -> gl.tensor:
@@ -192,6 +190,10 @@ def allocate_ring(source: tma.tensor_descriptor, shape: gl.constexpr) -> Ring:
     box: gl.constexpr = source.block_shape
     boxes: gl.constexpr = shape.copies * shape.copy_bytes // source.block_type.nbytes
     memory = gl.allocate_shared_memory(source.dtype, [boxes, box[0], box[1], box[2]], source.layout)
+    scales = memory  # a ring with no room for scales never views them
+    if shape.scale_bytes > 0:
+        plain: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=2)
+        scales = gl.allocate_shared_memory(gl.int32, [shape.stages, shape.scale_bytes // 128, 32], plain)
     landed = gl.allocate_shared_memory(gl.int64, [shape.copies, 1], mbarrier.MBarrierLayout())
     freed = gl.allocate_shared_memory(gl.int64, [shape.stages, 1], mbarrier.MBarrierLayout())
     for copy in range(shape.copies):
@@ -200,4 +202,4 @@ def allocate_ring(source: tma.tensor_descriptor, shape: gl.constexpr) -> Ring:
         mbarrier.init(freed.index(stage), count=1)
     progress = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]), _one_word(0))
     fence_async_shared()  # the TMA must see the mbarriers initialised
-    return Ring(memory, landed, freed, progress, shape)
+    return Ring(memory, scales, landed, freed, progress, shape)

@@ -92,7 +92,7 @@ class CacheStream:
                     wanted = (start + keys > share.cached.oldest) & (start < share.end)
                     first = gl.where(wanted, start % PAGE_SIZE - _overhang(share, start, keys), -keys)
                     origins += ((share.cached.page(start), first, column),)  # type: ignore[assignment]
-            cursor = ring.fill_from(ring.fill_from(cursor, self.keys, origins), self.values, origins)
+            cursor = ring.fill(ring.fill(cursor, self.keys, origins), self.values, origins)
         return cursor
 
 

@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from kogtune.kernels.common.attention.shares import Share
 from kogtune.kernels.common.attention.softmax import Softmax
 from kogtune.kernels.common.cta import CTA
-from kogtune.kernels.common.ops.tile_group import TileGroup
+from kogtune.kernels.common.ops.tile_group import Stored, TileGroup
 from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.common.sync.cta_index import CTAIndex
 from kogtune.kernels.compiler import record
@@ -14,7 +14,7 @@ from kogtune.kernels.hopper import mma, streamed_kv
 from kogtune.kernels.hopper.layouts import result_layout
 from kogtune.kernels.hopper.positions import PositionChannel
 from kogtune.kernels.hopper.ring import Ring
-from kogtune.kernels.plan import RESULT_COLUMNS, row_block_count, row_block_start
+from kogtune.kernels.plan import RESULT_COLUMNS, Plan, Tiled, row_block_count, row_block_start, slot_of
 
 _ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
@@ -23,22 +23,41 @@ _ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 class WeightStream:
     """The producer's side."""
 
-    descriptors: gl.tuple  # for each of `Plan.matrices`
+    descriptors: gl.tuple  # for each of `Plan.matrices`, and then for the scales of each that has groups
     index: CTAIndex
 
     @gluon.jit
     def stream(self, ring: Ring, cursor: gl.tensor, layer: gl.tensor, matrix: gl.constexpr) -> gl.tensor:
         """Copy this CTA's tiles of one layer's matrix into the ring."""
         blocks = row_block_count(matrix, self.index.in_lane)
+        first_row = self.index.stack_index(slot_of(matrix, layer)) * matrix.packed_rows
         for first in range(0, blocks, matrix.group_blocks):
             for start in range(0, matrix.width, matrix.chunk_width):
                 for block in range(first, gl.minimum(first + matrix.group_blocks, blocks)):
-                    row = self.index.stack_index(layer) * matrix.rows + row_block_start(
-                        matrix, self.index.in_lane, block
-                    )
+                    row = first_row + row_block_start(matrix, self.index.in_lane, block)
                     for column in gl.static_range(0, gl.constexpr(matrix.chunk_width), gl.constexpr(matrix.tile_width)):
                         if column == 0 or start + column < matrix.width:
-                            cursor = ring.fill(cursor, self.descriptors[matrix.index], row, start + column)
+                            cursor = self._copy_tile(ring, cursor, matrix, row, start + column)
+        return cursor
+
+    @gluon.jit
+    def _copy_tile(
+        self, ring: Ring, cursor: gl.tensor, matrix: gl.constexpr, row: gl.tensor, column: gl.tensor
+    ) -> gl.tensor:
+        """Fill a stage with the tile at `row`, `column`. See `Source` for the coordinates."""
+        source, origins = self.descriptors[matrix.index], ()
+        box: gl.constexpr = source.block_shape
+        block, tile = row // matrix.tile_rows, column // matrix.tile_width
+        for part in gl.static_range(gl.constexpr(ring.shape.copies_per_tile)):
+            if matrix.format is None:
+                origins += ((row + part * box[0], tile * box[1], 0),)  # type: ignore[assignment]
+            else:
+                origins += ((block, (tile * ring.shape.copies_per_tile + part) * box[1], 0),)  # type: ignore[assignment]
+        if matrix.has_group_scales:
+            scales = self.descriptors[_scales_index(self.index.plan, matrix)]
+            cursor = ring.fill(cursor, source, origins, scales, (block, tile * scales.block_shape[1], 0))
+        else:
+            cursor = ring.fill(cursor, source, origins)
         return cursor
 
 
@@ -54,7 +73,7 @@ class RingTiles:
         self.positions.send(cta)
 
     @gluon.jit
-    def begin(self, group: TileGroup, weights: gl.tensor) -> gl.tensor:
+    def begin(self, group: TileGroup, weights: Stored) -> gl.tensor:
         return self.ring.consumer_cursor()
 
     @gluon.jit
@@ -62,7 +81,7 @@ class RingTiles:
         self,
         cursor: gl.tensor,
         group: TileGroup,
-        weights: gl.tensor,
+        weights: Stored,
         start: gl.tensor,
         inputs: gl.tensor,
         sums: gl.tensor,
@@ -82,14 +101,14 @@ class RingTiles:
 
     @gluon.jit
     def zero_products(self, group: TileGroup) -> gl.tensor:
-        return mma.zero_products(group)
+        return mma.zero_products(gl.constexpr(group.matrix))
 
     @gluon.jit
     def multiply(
         self,
         cursor: gl.tensor,
         group: TileGroup,
-        weights: gl.tensor,
+        weights: Stored,
         start: gl.tensor,
         inputs: gl.tensor,
         sums: gl.tuple,
@@ -100,6 +119,11 @@ class RingTiles:
     @gluon.jit
     def attend(self, cta: CTA, share: Share, queries: gl.tensor) -> Softmax:
         return streamed_kv.attend(self.ring, cta, share, queries)
+
+
+@gluon.constexpr_function
+def _scales_index(plan: Plan, matrix: Tiled) -> int:
+    return len(plan.matrices) + sum(earlier.has_group_scales for earlier in plan.matrices[: matrix.index])
 
 
 @gluon.jit

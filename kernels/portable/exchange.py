@@ -71,11 +71,11 @@ class PortableExchange:
         return tl.max(self.finish_read(addresses, words, tag, TAG_MASK), 2)
 
     @triton.jit
-    def receive_from_peers(
-        self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor, outside: tl.constexpr
+    def receive_words(
+        self, addresses: tl.tensor, tag: tl.tensor, mask: tl.tensor, tag_mask: tl.constexpr, outside: tl.constexpr
     ) -> tl.tensor:
         words = vendor.poll(self.machine, addresses, mask, tag, outside)
-        return self._await_tag(addresses, words, tag, TAG_MASK, outside)
+        return self._await_tag(addresses, words, tag, tag_mask, outside)
 
     @triton.jit
     def fence(self) -> None:

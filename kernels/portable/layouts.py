@@ -27,8 +27,8 @@ class PortableLayouts:
         return begun
 
     @triton.jit
-    def batch_columns(self, width: tl.constexpr, run: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-        return tl.arange(0, _BATCH_ROWS)[:, None], tl.arange(0, width)[None, :]
+    def batch_columns(self, matrix: tl.constexpr, values: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+        return tl.arange(0, _BATCH_ROWS)[:, None], tl.arange(0, matrix.chunk_width // values)[None, :]
 
     @triton.jit
     def as_inputs(self, words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:

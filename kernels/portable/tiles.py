@@ -15,7 +15,7 @@ from kogtune.kernels.common.attention.shares import Share
 from kogtune.kernels.common.attention.softmax import NO_SCORE, Softmax
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.gemm import add_to_block
-from kogtune.kernels.common.ops.tile_group import TileGroup
+from kogtune.kernels.common.ops.tile_group import Stored, TileGroup
 from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.compiler import record
 from kogtune.kernels.plan import RESULT_COLUMNS, row_block_output, row_block_start
@@ -31,7 +31,7 @@ class RegisterTiles:
         """Do nothing, as no load runs ahead of its phase."""
 
     @triton.jit
-    def begin(self, group: TileGroup, weights: tl.tensor) -> tl.tuple:
+    def begin(self, group: TileGroup, weights: Stored) -> tl.tuple:
         tiles = ()
         for block in tl.static_range(tl.constexpr(self.build.config.tiles_ahead)):
             tiles += (self._load(group, weights, block, 0),)  # type: ignore[assignment]
@@ -42,7 +42,7 @@ class RegisterTiles:
         self,
         tiles: tl.tuple,
         group: TileGroup,
-        weights: tl.tensor,
+        weights: Stored,
         start: tl.tensor,
         inputs: tl.tensor,
         sums: tl.tensor,
@@ -72,7 +72,7 @@ class RegisterTiles:
         self,
         tiles: tl.tuple,
         group: TileGroup,
-        weights: tl.tensor,
+        weights: Stored,
         start: tl.tensor,
         inputs: tl.tensor,
         sums: tl.tuple,
@@ -131,7 +131,7 @@ class RegisterTiles:
         return tl.where(wraps, 0, block + ahead), tl.where(wraps, start + group.matrix.tile_width, start)
 
     @triton.jit
-    def _load(self, group: TileGroup, weights: tl.tensor, block: tl.tensor, start: tl.tensor) -> tl.tensor:
+    def _load(self, group: TileGroup, weights: Stored, block: tl.tensor, start: tl.tensor) -> tl.tensor:
         """Load one tile. Its overhang, and any tile past the end of the group, read as zeros."""
         matrix: tl.constexpr = group.matrix
         segment: tl.constexpr = self.build.segment
@@ -145,6 +145,6 @@ class RegisterTiles:
         if matrix.padded_width % matrix.tile_width != 0:
             real &= start + column < matrix.padded_width
         first_row = row_block_start(matrix, self.cta, group.first + block).to(tl.int64)
-        pointers = weights + (first_row * matrix.padded_width + start) + (row * matrix.padded_width + column)
+        pointers = weights.values + (first_row * matrix.padded_width + start) + (row * matrix.padded_width + column)
         machine: tl.constexpr = self.build.machine
         return vendor.load_weights(machine, pointers, real, tl.constexpr(self.build.config.evict_first))

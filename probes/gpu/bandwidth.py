@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from kogtune.kernels.hopper.config import CHOICES
 from kogtune.kernels.hopper.ring import PRODUCER_REGISTERS, Ring, RingShape, allocate_ring
+from kogtune.kernels.hopper.sources import Source
 from kogtune.kernels.plan import Tiled
 from kogtune.probes.gpu.harness import Gpu, Kernel
 from kogtune.probes.results import Bandwidth, Figure
@@ -21,6 +22,8 @@ _PASSES = 4  # back to back, so that a launch's ramp-up is a small part of the t
 _PLAIN_READS = ((4, 8192, 8), (2, 16384, 16), (64, 4096, 8))  # CTAs per SM, words per load, warps
 _RING_WARPS = 8
 _TILE = Tiled(_RING_WARPS, 2048, tile_rows=_RING_WARPS, tile_width=2048, ctas=1)  # a matrix of one tile
+_COPIES_PER_TILE = 4
+_SOURCE = Source.of_weights(_TILE, "bf16", _COPIES_PER_TILE)
 
 
 def kernels(gpu: Gpu) -> list[Kernel]:
@@ -42,7 +45,7 @@ def measure(gpu: Gpu) -> Bandwidth:
 
     def ring_rate(shape: RingShape) -> Figure:
         rows = size // 2 // _TILE.width
-        source = shape.describe(_TILE, words.view(torch.bfloat16), rows)
+        source = _SOURCE.describe(words.view(torch.bfloat16), rows * _TILE.width)
         return rate(partial(gpu.launcher(_ring_kernel(shape), gpu.units), source, rows // _TILE.rows))
 
     plain = [plain_rate(*setting) for setting in _PLAIN_READS]
@@ -55,13 +58,13 @@ def _plain_kernel(block_words: int, warps: int) -> Kernel:
 
 def _ring_shapes(gpu: Gpu) -> dict[int, RingShape]:
     """Return a ring shape for each number of KiB in flight. The ring is 192 KiB, filled by TMA copies of 8 KiB."""
-    shape = partial(RingShape, stages=6, copies_per_tile=4, copy_bytes=8192, segment=256)
+    shape = partial(RingShape, stages=6, copies_per_tile=_COPIES_PER_TILE, copy_bytes=8192)
     amounts = CHOICES["in_flight_kib"] if gpu.device.is_hopper else ()
     return {kib: shape(in_flight=kib // 8, catch_up=kib // 8) for kib in amounts}
 
 
 def _ring_kernel(shape: RingShape) -> Kernel:
-    signature = {"source": shape.descriptor_type(_TILE, "bf16"), "tiles": "i32", "shape": shape}
+    signature = {"source": _SOURCE.type, "tiles": "i32", "shape": shape}
     return Kernel(_stream, signature, _RING_WARPS, evict_first=True)
 
 
@@ -85,7 +88,10 @@ def _stream(source: tma.tensor_descriptor, tiles: gl.tensor, shape: gl.constexpr
 def _fill(ring: Ring, source: tma.tensor_descriptor, tiles: gl.tensor) -> None:
     cursor = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        cursor = ring.fill(cursor, source, tile * source.block_shape[0] * ring.shape.copies_per_tile, 0)
+        origins = ()
+        for part in gl.static_range(gl.constexpr(ring.shape.copies_per_tile)):
+            origins += (((tile * ring.shape.copies_per_tile + part) * source.block_shape[0], 0, 0),)  # type: ignore[assignment]
+        cursor = ring.fill(cursor, source, origins)
 
 
 @gluon.jit

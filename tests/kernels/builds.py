@@ -36,9 +36,9 @@ DELAYED = replace(SMALL, dims=replace(SMALL.dims, delay=Delay(4, 2, True, True, 
 
 def hopper(spec=LLAMA, ranks=1, dtype="bf16", traced=False, batched=False, **changes):
     """Return the Hopper build for an H100's default config, with `changes` to that config."""
-    sharding = ShardingPlan(spec.dims, ranks)
+    sharding, batched = ShardingPlan(spec.dims, ranks), batched or bool(spec.dims.packed)
     config = replace(default_config(sharding.lane, 132 // sharding.local_lanes, batched), **changes)
-    assert config.problem(132, batched) is None
+    assert (config.problem(132, batched) or config.format_problem(sharding.lane)) is None
     return HopperBuild(sharding, dtype, config, traced=traced, batch_rows=8 if batched else 1)
 
 

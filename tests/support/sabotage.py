@@ -47,22 +47,22 @@ def one_slow_cta_and_no_wait():
 
 
 def one_slow_lane():
-    publish, receive_from_peers = vendor.publish, PortableExchange.receive_from_peers
+    publish, receive_words = vendor.publish, PortableExchange.receive_words
 
     def run(build, arguments, cta):
         *_, first_lane, _link_ns = arguments[-1]
         if first_lane == SLOW_LANE:
-            vendor.publish, PortableExchange.receive_from_peers = delayed(publish), delayed(receive_from_peers)
+            vendor.publish, PortableExchange.receive_words = delayed(publish), delayed(receive_words)
         build.interpret(arguments, cta)
 
     return run
 
 
 def one_slow_lane_and_no_wait():
-    def poll_once(self, addresses, tag, mask, outside):
+    def poll_once(self, addresses, tag, mask, tag_mask, outside):
         return vendor.poll(self.machine, addresses, mask, tag)
 
-    PortableExchange.receive_from_peers = poll_once
+    PortableExchange.receive_words = poll_once
     return one_slow_lane()
 
 

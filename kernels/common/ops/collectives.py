@@ -11,7 +11,7 @@ from kogtune.kernels import vendor
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.tile_group import TileGroup
 from kogtune.kernels.common.stopwatch import PEERS
-from kogtune.kernels.common.sync.words import to_values, to_words
+from kogtune.kernels.common.sync.words import TAG_MASK, to_values, to_words
 
 _EVERY_RANK = tl.constexpr(-1)
 
@@ -122,7 +122,7 @@ def _receive(cta: CTA, slot: tl.tensor, offsets: tl.tensor, tag: tl.tensor, mask
     if sharding.rehearsed:
         _await_link(cta, slot)
     words = cta.peers.buffer + (cta.peer_buffer.first_slot + slot * cta.peer_buffer.slot_words) + offsets
-    return cta.exchange.receive_from_peers(words, tag, mask, sharding.ranks > 1)
+    return cta.exchange.receive_words(words, tag, mask, TAG_MASK, sharding.ranks > 1)
 
 
 @triton.jit

@@ -19,7 +19,7 @@ _FLOAT16_HEADROOM = tl.constexpr(16.0)
 
 @triton.jit
 def gemm(
-    cta: CTA, group: TileGroup, reads: tl.constexpr, layer: tl.tensor, tag: tl.tensor, addend: tl.tensor | None
+    cta: CTA, group: TileGroup, reads: tl.constexpr, slot: tl.tensor, tag: tl.tensor, addend: tl.tensor | None
 ) -> tl.tensor:
     """Compute `linear` for a batch."""
     matrix: tl.constexpr = group.matrix
@@ -27,25 +27,27 @@ def gemm(
     chunk: tl.constexpr = matrix.chunk_width
     rescaled: tl.constexpr = matrix.normed and not matrix.prescaled
     dtype: tl.constexpr = cta.model.embedding.dtype.element_ty
-    weights = group.weights(cta, layer)
+    weights = group.weights(cta, slot)
     blocks: tl.constexpr = min(matrix.most_blocks, matrix.group_blocks)
     sums = (cta.tiles.zero_products(group),) * blocks
     state = cta.tiles.begin(group, weights)
-    reading = _start_read(cta, reads, width, 0, chunk, tag)
+    reading = _start_read(cta, matrix, reads, 0, tag)
+    if matrix.has_row_scales:
+        row_scale = group.row_scale(weights)
     if matrix.biased:
-        bias = group.bias(cta, layer)
+        bias = group.bias(cta, slot)
     if addend is not None:
         added = tl.load(addend, mask=group.real, other=0.0)
-    row, _ = cta.layouts.batch_columns(chunk // 2, 4)
-    _, column = cta.layouts.batch_columns(chunk, 8)
+    row, _ = cta.layouts.batch_columns(matrix, 2)
+    _, column = cta.layouts.batch_columns(matrix, 1)
     squares = (row * 0).to(tl.float32)
     for start in range(0, width, chunk):
         if matrix.normed:
-            norm_weights = cta.model.norm_weights[matrix.index] + layer * width + start
+            norm_weights = cta.model.norm_weights[matrix.index] + slot * width + start
             norm_weight = tl.load(norm_weights + column, mask=start + column < width, other=0.0)
-        pairs = _finish_read(cta, reading, tag)
+        pairs = _finish_read(cta, matrix, reading, tag)
         if width > chunk:  # the next chunk is in flight while this one is multiplied
-            reading = _start_read(cta, reads, width, start + chunk, chunk, tag)
+            reading = _start_read(cta, matrix, reads, start + chunk, tag)
         if rescaled:
             squares += _sum_squares(pairs, dtype)
         inputs = cta.layouts.as_inputs(pairs, dtype)
@@ -57,6 +59,8 @@ def gemm(
         results *= _FLOAT16_HEADROOM
     if rescaled:
         results *= _as_inverse_rms(cta, squares)
+    if matrix.has_row_scales:
+        results *= row_scale.to(tl.float32)
     if matrix.biased:
         results += bias.to(tl.float32)
     if addend is not None:
@@ -67,12 +71,11 @@ def gemm(
 @triton.jit
 def batch_inverse_rms(cta: CTA, reads: tl.constexpr, tag: tl.tensor) -> tl.tensor:
     """Compute `inverse_rms` for a batch."""
-    hidden: tl.constexpr = cta.plan.dims.hidden
-    chunk: tl.constexpr = cta.plan.tile_width
-    row, _ = cta.layouts.batch_columns(chunk // 2, 4)
+    head: tl.constexpr = cta.plan.head  # its inputs are as wide as the residual
+    row, _ = cta.layouts.batch_columns(head, 2)
     squares = (row * 0).to(tl.float32)
-    for start in range(0, hidden, chunk):
-        pairs = _finish_read(cta, _start_read(cta, reads, hidden, start, chunk, tag), tag)
+    for start in range(0, head.width, head.chunk_width):
+        pairs = _finish_read(cta, head, _start_read(cta, head, reads, start, tag), tag)
         squares += _sum_squares(pairs, cta.model.embedding.dtype.element_ty)
     return _as_inverse_rms(cta, squares)
 
@@ -88,23 +91,24 @@ def add_to_block(sums: tl.tuple, block: tl.tensor, products: tl.tensor) -> tl.tu
 
 @triton.jit
 def _start_read(
-    cta: CTA, reads: tl.constexpr, width: tl.constexpr, start: tl.tensor, chunk: tl.constexpr, tag: tl.tensor
+    cta: CTA, matrix: tl.constexpr, reads: tl.constexpr, start: tl.tensor, tag: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Issue the loads of a chunk of every live row's inputs. Return where each row's begin, and the words seen."""
     dtype: tl.constexpr = cta.model.embedding.dtype.element_ty
-    row, word = cta.layouts.batch_columns(chunk // 2, 4)
+    width: tl.constexpr = matrix.width
+    row, word = cta.layouts.batch_columns(matrix, 2)
     # A row's chunk lies within one page, so it needs only one route.
     first = cta.exchange.routes.to_poll(reads + row * input_words(width, cta.plan.batch_rows) + start // 2)
-    wanted = cta.is_live(row) & ((start if width % chunk == 0 else start + 2 * word) < width)
+    wanted = cta.is_live(row) & ((start if width % matrix.chunk_width == 0 else start + 2 * word) < width)
     return first, cta.exchange.start_read(first + word, pair_tag(tag, dtype), wanted)
 
 
 @triton.jit
-def _finish_read(cta: CTA, reading: tl.tuple, tag: tl.tensor) -> tl.tensor:
+def _finish_read(cta: CTA, matrix: tl.constexpr, reading: tl.tuple, tag: tl.tensor) -> tl.tensor:
     """Wait for a chunk, and return its `[batch rows, chunk / 2]` pairs of values. An idle row's are about zero."""
     dtype: tl.constexpr = cta.model.embedding.dtype.element_ty
     first, words = reading
-    _, word = cta.layouts.batch_columns(words.shape[1], 4)
+    _, word = cta.layouts.batch_columns(matrix, 2)
     words = cta.exchange.finish_read(first + word, words, pair_tag(tag, dtype), pair_tag_mask(dtype))
     return untag_pairs(words, pair_tag(tag, dtype), dtype)
 

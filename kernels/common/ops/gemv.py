@@ -10,13 +10,13 @@ from kogtune.kernels.common.sync.words import TAG_MASK, per_round, to_values
 
 @triton.jit
 def gemv(
-    cta: CTA, group: TileGroup, reads: tl.constexpr, layer: tl.tensor, tag: tl.tensor, addend: tl.tensor | None
+    cta: CTA, group: TileGroup, reads: tl.constexpr, slot: tl.tensor, tag: tl.tensor, addend: tl.tensor | None
 ) -> tl.tensor:
     """Compute `linear` for one batch row. Every warp multiplies its own rows of a tile by all the inputs."""
     matrix: tl.constexpr = group.matrix
     tile_width: tl.constexpr = matrix.tile_width
     rescaled: tl.constexpr = matrix.normed and not matrix.prescaled
-    weights, routes = group.weights(cta, layer), cta.exchange.routes
+    weights, routes = group.weights(cta, slot), cta.exchange.routes
     columns = cta.layouts.columns(tile_width)
     if not cta.plan.has_ring:
         reads = per_round(reads, tag)
@@ -24,14 +24,16 @@ def gemv(
     state = cta.tiles.begin(group, weights)
     words = cta.exchange.start_read(routes.to_poll(reads + columns), tag, columns < matrix.width)
     # These loads are issued last, because Triton may wait for them here in order to move them between threads.
+    if matrix.has_row_scales:
+        row_scale = group.row_scale(weights)
     if matrix.biased:
-        bias = group.bias(cta, layer)
+        bias = group.bias(cta, slot)
     if addend is not None:
         added = tl.load(addend, mask=group.real, other=0.0)
     for start in range(0, matrix.width, tile_width):
         chunk = start + columns
         if matrix.normed:
-            norm_weights = cta.model.norm_weights[matrix.index] + layer * matrix.width
+            norm_weights = cta.model.norm_weights[matrix.index] + slot * matrix.width
             norm_weight = tl.load(norm_weights + chunk, mask=chunk < matrix.width, other=0.0)
         inputs = to_values(cta.exchange.finish_read(routes.to_poll(reads + chunk), words, tag, TAG_MASK))
         if matrix.width > tile_width:  # the next chunk is in flight while this one is multiplied
@@ -46,6 +48,8 @@ def gemv(
             squares += cta.layouts.end_sum(chunk_squares)
     if rescaled:
         sums *= tl.rsqrt(squares / matrix.width + cta.model.norm_eps)
+    if matrix.has_row_scales:
+        sums *= row_scale.to(tl.float32)
     if matrix.biased:
         sums += bias.to(tl.float32)
     if addend is not None:

@@ -6,8 +6,10 @@ import triton.language as tl
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.gemm import batch_inverse_rms, gemm
 from kogtune.kernels.common.ops.gemv import gemv
+from kogtune.kernels.common.ops.reorder import reordered_tag
 from kogtune.kernels.common.ops.tile_group import TileGroup
 from kogtune.kernels.common.sync.words import TAG_MASK, to_values
+from kogtune.kernels.plan import slot_of
 
 
 @triton.jit
@@ -17,11 +19,17 @@ def linear(
     """Return `weights @ rmsnorm(inputs) + bias` for a tile group, plus the values that `addend` points to.
 
     `reads` is the workspace offset of the inputs. The norm and the bias apply only if the matrix has them.
+    `reorder_inputs` must have run first.
     """
+    matrix: tl.constexpr = group.matrix
+    slot = slot_of(matrix, layer)
+    if matrix.is_reordered:
+        tag = reordered_tag(cta, matrix, slot)
+    inputs: tl.constexpr = matrix.reordered_at if matrix.is_reordered else reads
     if cta.plan.batch_rows > 1:
-        return gemm(cta, group, reads, layer, tag, addend)
+        return gemm(cta, group, inputs, slot, tag, addend)
     else:
-        return gemv(cta, group, reads, layer, tag, addend)
+        return gemv(cta, group, inputs, slot, tag, addend)
 
 
 @triton.jit

@@ -11,9 +11,15 @@ import triton.language as tl
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.sync.words import pair_tag, to_pairs, to_words
 from kogtune.kernels.compiler import record
-from kogtune.kernels.plan import GROUP_WORDS, input_words, row_block_count, row_block_output, row_block_start
+from kogtune.kernels.plan import input_words, padded_inputs, row_block_count, row_block_output, row_block_start
 
-_GROUP_WORDS = tl.constexpr(GROUP_WORDS)
+
+@record
+class Stored:
+    """The addresses of a lane's matrix in one layer. kernels/formats.py has the layout of a quantised one."""
+
+    values: tl.tensor
+    scales: tl.tensor
 
 
 @record
@@ -24,7 +30,7 @@ class TileGroup:
     size: tl.tensor
     batch_row: tl.tensor
     outputs: tl.tensor
-    rows: tl.tensor
+    rows: tl.tensor  # as stored
     real: tl.tensor  # false past the matrix's last output, and for an idle batch row
     published: tl.tensor  # readers load four words at a time, so the outputs are zero-padded to fill them
     matrix: tl.constexpr
@@ -34,16 +40,21 @@ class TileGroup:
         return (self.outputs * 0).to(dtype)  # takes its layout from `outputs`
 
     @triton.jit
-    def weights(self, cta: CTA, layer: tl.tensor) -> tl.tensor:
-        """Return the address of this lane's matrix in a layer."""
+    def weights(self, cta: CTA, slot: tl.tensor) -> Stored:
         matrix: tl.constexpr = self.matrix
-        size: tl.constexpr = matrix.rows * matrix.padded_width
-        return cta.model.weights[matrix.index] + cta.index.stack_index(layer).to(tl.int64) * size
+        index = cta.index.stack_index(slot).to(tl.int64)
+        values, scales = cta.model.weights[matrix.index], cta.model.scales[matrix.index]
+        return Stored(values + index * matrix.stored_elements, scales + index * matrix.scale_elements)
 
     @triton.jit
-    def bias(self, cta: CTA, layer: tl.tensor) -> tl.tensor:
-        biases = cta.model.biases[self.matrix.index] + layer * self.matrix.rows
-        return tl.load(biases + self.rows, mask=self.real, other=0.0)
+    def row_scale(self, weights: Stored) -> tl.tensor:
+        return tl.load(weights.scales + self.rows, mask=self.real, other=0.0)
+
+    @triton.jit
+    def bias(self, cta: CTA, slot: tl.tensor) -> tl.tensor:
+        matrix: tl.constexpr = self.matrix
+        rows = self.rows - self.rows // matrix.part_rows * (matrix.part_rows - matrix.outputs)
+        return tl.load(cta.model.biases[matrix.index] + slot * matrix.rows + rows, mask=self.real, other=0.0)
 
     @triton.jit
     def publish(self, cta: CTA, buffer: tl.tensor, values: tl.tensor, tag: tl.tensor) -> None:
@@ -75,7 +86,6 @@ def tile_group_at(cta: CTA, matrix: tl.constexpr, first: tl.tensor) -> TileGroup
     else:
         batch_row, block = tl.cast(0, tl.int32), first + column
     outputs, live = row_block_output(matrix, cta.index.in_lane, block) + row, cta.is_live(batch_row)
-    padding: tl.constexpr = -matrix.outputs % (_GROUP_WORDS * min(matrix.batch_rows, 2))
     return TileGroup(
         first=tl.cast(first, tl.int32),
         size=tl.minimum(my_row_blocks(cta, matrix) - first, matrix.group_blocks),
@@ -83,7 +93,7 @@ def tile_group_at(cta: CTA, matrix: tl.constexpr, first: tl.tensor) -> TileGroup
         outputs=outputs,
         rows=row_block_start(matrix, cta.index.in_lane, block) + row,
         real=live & (outputs < matrix.outputs),
-        published=live & (outputs < matrix.outputs + padding) & (block % matrix.parts == 0),
+        published=live & (outputs < padded_inputs(matrix.outputs, matrix.batch_rows)) & (block % matrix.parts == 0),
         matrix=matrix,
     )
 

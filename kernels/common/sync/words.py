@@ -32,6 +32,11 @@ def next_tag(tag: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tag_of_round(number: tl.tensor) -> tl.tensor:
+    return number % _LAST_TAG + 1
+
+
+@triton.jit
 def earlier_tag(tag: tl.tensor, rounds: tl.constexpr) -> tl.tensor:
     return tl.where(tag > rounds, tag - rounds, tag - rounds + _LAST_TAG)
 

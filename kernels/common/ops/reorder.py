@@ -1,0 +1,52 @@
+"""Puts a matrix's inputs in the order of its columns, if those are sorted by group.
+
+Every CTA reads all the inputs, so a gather by each would be slow. They share the gather, and exchange its result.
+"""
+
+import triton
+import triton.language as tl
+
+from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.ops.tile_group import publish_pairs
+from kogtune.kernels.common.sync.words import TAG_MASK, pair_tag, pair_tag_mask, tag_of_round, untag_pairs
+from kogtune.kernels.plan import input_words, padded_inputs, slot_of
+
+
+@triton.jit
+def reorder_inputs(cta: CTA, matrix: tl.constexpr, reads: tl.constexpr, layer: tl.tensor, tag: tl.tensor) -> None:
+    """Copy the inputs at `reads` to the buffer `matrix.reordered_at`, if it has one. Every CTA must call this."""
+    if matrix.is_reordered:
+        rows: tl.constexpr = cta.plan.batch_rows
+        width: tl.constexpr = padded_inputs(matrix.width, rows)
+        share: tl.constexpr = 4 * cta.layouts.threads
+        slot = slot_of(matrix, layer)
+        for start in range(cta.index.in_lane * share, rows * width, cta.plan.ctas * share):
+            index = start + cta.layouts.columns(share)
+            row, column = index // width, index % width
+            published = (row < rows) & cta.is_live(row)
+            real = published & (column < matrix.width)
+            source = tl.load(cta.model.orders[matrix.index] + slot * matrix.width + column, mask=real, other=0)
+            first = reads + row * input_words(matrix.input_width, rows)
+            buffer, its_tag = matrix.reordered_at, reordered_tag(cta, matrix, slot)
+            if rows > 1:
+                values = tl.where(real, _gather_halves(cta, first, source, real, tag), 0.0)
+                publish_pairs(cta, buffer, tl.constexpr(matrix.width), row, column, values, published, its_tag)
+            else:
+                addresses = cta.exchange.routes.to_poll(first + source)
+                words = cta.exchange.receive_words(addresses, tag, real, TAG_MASK, False)
+                cta.exchange.publish(buffer + column, words & ~TAG_MASK, its_tag, published)
+        cta.exchange.end_phase()
+
+
+@triton.jit
+def reordered_tag(cta: CTA, matrix: tl.constexpr, slot: tl.tensor) -> tl.tensor:
+    """Return the tag of reordered inputs. It counts the buffer's own rounds, since some layers may not write it."""
+    return tag_of_round(cta.step.number * len(matrix.layers) + slot)
+
+
+@triton.jit
+def _gather_halves(cta: CTA, first: tl.tensor, source: tl.tensor, real: tl.tensor, tag: tl.tensor) -> tl.tensor:
+    dtype: tl.constexpr = cta.model.embedding.dtype.element_ty
+    addresses, tag = cta.exchange.routes.to_poll(first + source // 2), pair_tag(tag, dtype)
+    pairs = untag_pairs(cta.exchange.receive_words(addresses, tag, real, pair_tag_mask(dtype), False), tag, dtype)
+    return (pairs >> source % 2 * 16).to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
