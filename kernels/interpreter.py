@@ -56,7 +56,7 @@ def run_cta(
 def _take_over_triton() -> None:
     """Patch Triton for interpreting, once. Triton itself patches on every call, which would take most of the time."""
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
-    triton.JITFunction.__call__ = lambda self, *values, **named: _as_python(self.fn)(*values, **named)
+    triton.JITFunction.__call__ = lambda self, *values, **named: _as_python(self.fn)(*map(_plain, values), **named)
     triton.JITFunction.__get__ = lambda self, owner, _type=None: self if owner is None else MethodType(self, owner)
     for record in tl.core.base_value.__subclasses__():
         if hasattr(record, "__triton_aggregate__"):
