@@ -9,6 +9,7 @@ from kogtune.db.records import CONTEXT_RANGES, Key, Parameters, Tuning
 Source = Literal["tuned", "nearest", "default"]
 
 # One sequence and a batch run different builds of a kernel, so a config of one says nothing about the other.
+# The same goes for two formats of the weights, which differ in "model".
 _MUST_MATCH = "model", "backend", "architecture", "lanes", "is_batched"
 # The fields in which a "nearest" match may differ from the key, most important first.
 _DIFFERENCES = {
@@ -30,16 +31,23 @@ class Match:
 
 
 def find(
-    tunings: Iterable[Tuning], key: Key, driver: str | None, objection: Callable[[Parameters], str | None]
+    tunings: Iterable[Tuning],
+    key: Key,
+    driver: str | None,
+    objection: Callable[[Parameters], str | None],
+    quantize: str | None = None,
 ) -> Match:
     """Return the best match for `key`: a pinned tuning, else the nearest. Of equally near tunings, the first wins.
 
-    `objection` returns the reason why a config can't run here, or None if it can.
+    `objection` returns the reason why a config can't run here, or None if it can. `quantize` is for `tune_command`.
     """
     related = [tuning for tuning in tunings if all(getattr(tuning.key, it) == getattr(key, it) for it in _MUST_MATCH)]
     if not related:
         scope = f"{key.scope} on " if key.is_batched else ""
-        return Match("default", f"this model has no tuning for {scope}this device; `{tune_command(key)}` makes one")
+        model = f"this model in {key.quantization}" if key.quantization else "this model"
+        return Match(
+            "default", f"{model} has no tuning for {scope}this device; `{tune_command(key, quantize)}` makes one"
+        )
     usable = [tuning for tuning in related if objection(tuning.config) is None]
     if not usable:
         return Match("default", f"no stored tuning can run here, as {objection(related[0].config)}")
@@ -70,9 +78,14 @@ def pins(current: Iterable[Tuning], key: Key) -> list[Tuning]:
     return [tuning for tuning in current if tuning.pinned and tuning.key.without_kernel() == key.without_kernel()]
 
 
-def tune_command(key: Key) -> str:
-    """Return the command that makes a tuning for this key's batch size, for use in advice."""
-    return f"kogtune tune --max-batch {key.max_batch}" if key.is_batched else "kogtune tune"
+def tune_command(key: Key, quantize: str | None) -> str:
+    """Return the command that makes a tuning for this key, for use in advice.
+
+    `quantize` is the caller's option, since the key doesn't say whether that or the checkpoint gave the format.
+    """
+    return (
+        "kogtune tune" + f" --quantize {quantize}" * bool(quantize) + f" --max-batch {key.max_batch}" * key.is_batched
+    )
 
 
 def _distance(stored: Key, wanted: Key) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """The records that the store keeps. Their field names are column names, so they must not be renamed."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
@@ -14,6 +15,7 @@ Origin = Literal["tuned", "import", "shipped", "rollback", "pin", "release"]
 # The longest context in each range. A model is tuned separately for each range.
 CONTEXT_RANGES = {"1k": 1024, "8k": 8192, "long": float("inf")}
 ANY_CONTEXT = "any"  # the context range of a key with `max_batch` above 1, as a batch mixes all lengths
+_FORMAT_NAME = re.compile(r'"((?:fp8|int4)-[a-z0-9-]+)"')
 
 
 class StoreError(Exception):
@@ -45,6 +47,14 @@ class Key:
     @property
     def is_batched(self) -> bool:
         return self.max_batch > 1
+
+    @property
+    def quantization(self) -> str | None:
+        """Return the formats that `model` names, such as `int4-g128-bf16`, or None if no weights are quantised.
+
+        This is for display. It doesn't parse `model`, which in an imported key may be any text.
+        """
+        return "+".join(sorted(set(_FORMAT_NAME.findall(self.model)))) or None
 
     @property
     def scope(self) -> str:

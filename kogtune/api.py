@@ -36,6 +36,7 @@ class Engine:
             named twice holds two ranks. "auto" takes the GPUs of the fastest stored tuning, or else the fewest that
             hold the model.
         max_batch: the most requests that are decoded together, from 1 to 8.
+        quantize: "fp8" or "int4" rounds a 16-bit model's layers as they load. A quantised checkpoint needs no option.
     """
 
     def __init__(
@@ -48,8 +49,10 @@ class Engine:
         db: str | os.PathLike[str] | None = None,
         devices: str | Sequence[str | int | torch.device] | None = None,
         max_batch: int = 1,
+        quantize: str | None = None,
     ) -> None:
-        store, options = Store(db), Options(model, device, backend, dtype, max_context, devices, max_batch=max_batch)
+        options = Options(model, device, backend, dtype, max_context, devices, max_batch=max_batch, quantize=quantize)
+        store = Store(db)
         with loading(store.folder):
             self._core = EngineCore(resolve(options), store)
 

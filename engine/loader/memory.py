@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from kogtune.engine.errors import KogtuneError
+from kogtune.engine.loader.rounding import ROUNDED_FORMATS, rounded_spec
 from kogtune.engine.parallel.placement import Placement
 from kogtune.engine.reference.transformer import working_bytes
 
@@ -15,14 +16,19 @@ _HEADROOM_BYTES = 512 << 20  # for libraries' own workspaces
 _GPU_POOL_SHARE, _CPU_POOL_SHARE = 0.5, 0.125
 
 
+def rank_weight_bytes(placement: Placement) -> int:
+    """Return the bytes of a rank's weights. They are counted by lane, as cutting a matrix may give it more scales."""
+    spec, lane = placement.spec, placement.sharding.lane
+    return placement.sharding.local_lanes * replace(spec, dims=lane).weight_bytes
+
+
 def needed_bytes(placement: Placement, copied_bytes: int, context: int) -> int:
     """Return the memory that each rank needs for its weights, KV pool and working space.
 
     `copied_bytes` counts the weights that the backend holds a second time.
     """
-    spec = placement.spec
-    whole = spec.weight_bytes + copied_bytes + replace(placement, max_context=context).cache_bytes(spec.dtype)
-    return whole // placement.sharding.ranks + spare_bytes(placement, context)
+    shared_out = copied_bytes + replace(placement, max_context=context).cache_bytes(placement.spec.dtype)
+    return rank_weight_bytes(placement) + shared_out // placement.sharding.ranks + spare_bytes(placement, context)
 
 
 def spare_bytes(placement: Placement, context: int) -> int:
@@ -41,12 +47,27 @@ def fit_context(name: str, placement: Placement, copied_bytes: int, may_cut: boo
     fits, device = bisect_right(range(1, wanted + 1), free, key=needed), placement.device.name
     if fits < (least := min(wanted, _MIN_CONTEXT)):
         each = f" for each of {sharding.ranks} ranks" * (sharding.ranks > 1)
+        rounding = _rounding_advice(alone, copied_bytes, least if may_cut else wanted)
         raise KogtuneError(
             f"{name} needs {needed(least) / 2**30:.1f} GiB{each} and {device} has {free / 2**30:.1f} GiB free; "
-            "use a smaller model, a larger device, or more GPUs with --devices"
+            f"use a smaller model, a larger device, or more GPUs with --devices{rounding}"
         )
     if fits < wanted and not may_cut:
-        raise KogtuneError(f"{device} has memory for a context of {fits:,}, not {wanted:,}; lower --max-context")
+        rounding = _rounding_advice(alone, copied_bytes, wanted)
+        raise KogtuneError(
+            f"{device} has memory for a context of {fits:,}, not {wanted:,}; lower --max-context{rounding}"
+        )
     share = _GPU_POOL_SHARE if placement.device.is_gpu else _CPU_POOL_SHARE
     more_pages = int(share * (free - needed(fits))) * sharding.ranks // placement.page_bytes(placement.spec.dtype)
     return replace(placement, max_context=fits, max_pool_pages=replace(alone, max_context=fits).pool_pages + more_pages)
+
+
+def _rounding_advice(placement: Placement, copied_bytes: int, context: int) -> str:
+    """Return the end of an error that names the most accurate format with room for `context`, or "" if none has."""
+    spec = placement.spec
+    for kind in ROUNDED_FORMATS:
+        rounded = replace(placement, spec=rounded_spec(spec.with_formats({}), kind))
+        if (needed := needed_bytes(rounded, copied_bytes, context)) <= placement.free_bytes:
+            model = "the 16-bit model" if spec.dims.packed else "it"
+            return f"; with --quantize {kind}, {model} would fit in {needed / 2**30:.1f} GiB"
+    return ""

@@ -127,6 +127,7 @@ class UsageReporter:
             dtype=placement.spec.dtype,
             max_context=placement.max_context,
             max_batch=self._target.tuned_batch,
+            quantize=self._target.options.quantize,
             spare_bytes=spare_bytes(placement, placement.max_context) * placement.crowding,
             samples=samples,
         )

@@ -34,7 +34,8 @@ class Tunings:
         try:
             self._stored = store.current_tunings(model)
             if not self._stored and not store.exists():
-                self.fault = f"there is no store at {store.path} yet; `{tune_command(target.key(1))}` makes one"
+                command = tune_command(target.key(1), target.options.quantize)
+                self.fault = f"there is no store at {store.path} yet; `{command}` makes one"
         except StoreError as error:
             self.fault = str(error)
         # Only stored tunings choose devices. A shipped one could put a model on too few GPUs for its context.
@@ -110,5 +111,6 @@ class Tunings:
 
     def _match(self, target: Target, context: int) -> Match:
         objection = partial(target.backend.objection, placement=target.placement)
-        match = find(self._stored, target.key(context), target.placement.device.driver, objection)
+        driver = target.placement.device.driver
+        match = find(self._stored, target.key(context), driver, objection, target.options.quantize)
         return Match("default", self.fault) if self.fault and not match.tuning else match

@@ -40,6 +40,7 @@ class UsageReport(_Record):
     dtype: str
     max_context: PositiveInt
     max_batch: PositiveInt = 1  # as in the engine's tuning keys
+    quantize: str | None = None  # the engine's option, which is None for a checkpoint that is quantised already
     spare_bytes: NonNegativeInt  # what a request may still allocate on each device
     samples: dict[str, tuple[Sample, ...]]  # oldest first, for each context range that requests have used
 
@@ -54,7 +55,7 @@ def write(folder: Path, report: UsageReport) -> None:
     write_atomically(path, report.model_copy(update={"samples": samples}).model_dump_json().encode())
 
 
-def write_for_tuning(folder: Path, model: str, tuning: Tuning) -> None:
+def write_for_tuning(folder: Path, model: str, tuning: Tuning, quantize: str | None) -> None:
     """Write a usage report for a model that `kogtune tune` tuned, so that the daemon manages it too."""
     folder.mkdir(exist_ok=True)
     report = UsageReport(
@@ -64,6 +65,7 @@ def write_for_tuning(folder: Path, model: str, tuning: Tuning) -> None:
         dtype=tuning.key.dtype,
         max_context=tuning.context,
         max_batch=tuning.key.max_batch,
+        quantize=quantize,
         spare_bytes=0,
         samples={tuning.key.context_range: ()},
     )

@@ -9,11 +9,11 @@ from kogtune.probes.results import Bandwidth
 
 
 def bytes_per_token(placement: Placement, dtype: DType, workload: Workload, requests: int = 1) -> int:
-    """Return the mean bytes read for one token: a share of the step's weights, and the sequence's own KV."""
-    dims, batches = placement.spec.dims, ceil_div(requests, placement.max_batch)
-    weights = dims.streamed_parameters * batches // requests
-    cached = dims.cached_values(workload.prompt_tokens + workload.new_tokens // 2)
-    return on_devices((weights + cached) * DTYPE_BYTES[dtype], placement)
+    """Return the mean bytes read for one token: a share of the step's weights and scales, and its own KV."""
+    sharding, batches = placement.sharding, ceil_div(requests, placement.max_batch)
+    weights = sharding.lanes * sharding.lane.streamed_bytes(DTYPE_BYTES[dtype]) * batches // requests
+    cached = sharding.whole.cached_values(workload.prompt_tokens + workload.new_tokens // 2) * DTYPE_BYTES[dtype]
+    return on_devices(weights + cached, placement)
 
 
 def measure_gb_per_s(placement: Placement) -> float | None:

@@ -16,6 +16,7 @@ from kogtune.bench.trace import trace_decode
 from kogtune.bench.workload import Workload
 from kogtune.db.store import Store
 from kogtune.engine.errors import first_line
+from kogtune.engine.loader.memory import rank_weight_bytes
 from kogtune.engine.loader.target import Options, Target, resolve
 from kogtune.engine.runtime.core import EngineCore
 from kogtune.engine.runtime.request import Request, make_request
@@ -66,6 +67,7 @@ def bench(
         "model": target.source.name,
         "random_weights": target.source.random_weights,
         "dtype": spec.dtype,
+        "quantization": target.key(1).quantization,
         "device": device.name,
         "devices": target.placement.addresses,
         "lanes": target.placement.lanes_key,
@@ -107,7 +109,7 @@ def _time_engine(
         "ready_s": ready_s,
         "mapping_ms": core.backend.mapping_ms,
         "conditions": asdict(conditions(placement.device)),
-        "weight_bytes": on_devices(placement.spec.weight_bytes, placement),
+        "weight_bytes": len(placement.devices) * rank_weight_bytes(placement),
         "cache_bytes": on_devices(placement.cache_bytes(placement.spec.dtype), placement),
         "peak_gpu_bytes": sum(peaks) if placement.device.is_gpu else None,
     }
@@ -150,6 +152,8 @@ def _time_together(core: EngineCore, requests: list[Request]) -> _Run:
 def _baseline(target: Target, workload: Workload, runs: int) -> dict[str, Any]:
     if target.placement.spec.dims.delay:
         return {"reason": "transformers has no Laneformer"}
+    if quantization := target.key(1).quantization:
+        return {"reason": f"transformers would run 16-bit weights, not {quantization}; time the 16-bit model instead"}
     from kogtune.bench.baseline import measure_baseline  # transformers takes seconds to import
 
     log.info("Timing transformers, which may compile for some minutes.")

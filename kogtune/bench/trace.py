@@ -14,6 +14,8 @@ from kogtune.bench.workload import Workload
 from kogtune.engine.backends.monokernel import MonokernelBackend
 from kogtune.engine.errors import KogtuneError, first_line
 from kogtune.engine.loader.target import Target
+from kogtune.engine.parallel.placement import Placement
+from kogtune.kernels.common.parameters import WEIGHT_BYTES
 from kogtune.kernels.common.stopwatch import BEGAN, MEMORY, PEERS
 from kogtune.kernels.common.tracing import phases
 from kogtune.kernels.dimensions import Dimensions
@@ -95,12 +97,26 @@ def trace_decode(target: Target, config: Any, workload: Workload, path: Path, se
         trace = _record(target, config, workload, sequences)
     except Exception as error:
         return {"reason": f"failed: {first_line(error)}"}
-    result = {"steps": trace.began.shape[2], "phases": trace.breakdown()}
+    result = {
+        "steps": trace.began.shape[2],
+        "phases": trace.breakdown(),
+        "weight_bytes": weight_bytes(target.placement),
+    }
     try:
         write_output(path, json.dumps({"displayTimeUnit": "ns", "traceEvents": list(trace.events())}).encode())
     except KogtuneError as error:
         return result | {"reason": str(error)}
     return result | {"path": str(path)}
+
+
+def weight_bytes(placement: Placement) -> dict[str, int]:
+    """Return the bytes of weights and scales that a rank reads in a step, for each phase that has any and for "all"."""
+    lane, lanes = placement.sharding.lane, placement.sharding.local_lanes
+    phase_of = {phase.matrix.name: phase.name for phase in lane.layer.phases if phase.matrix} | {"head": "head"}
+    read = dict.fromkeys(phase_of.values(), 0)
+    for matrix in lane.matrices:
+        read[phase_of[matrix.name]] += lanes * len(matrix.layers) * matrix.bytes(WEIGHT_BYTES)
+    return read | {"all": sum(read.values())}
 
 
 def _record(target: Target, config: Any, workload: Workload, sequences: int) -> Trace:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from kogtune.cli.options import max_batch_option, with_model, with_rehearsal, with_store
-from kogtune.cli.output import lanes_line, print_fields, print_json, print_tables, settings, speed_label
+from kogtune.cli.output import lanes_line, print_fields, print_json, print_tables, settings, speed_label, weights_line
 
 if TYPE_CHECKING:
     from kogtune.db.store import Store
@@ -112,6 +112,7 @@ def _breakdown(trace: dict[str, Any], tokens_per_s: float) -> "Table":
             name,
             *(f"{us:,.1f}" for us in (*times.values(), sum(times.values()))),
             f"{sum(times.values()) / token_us:.1%}",
+            f"{trace['weight_bytes'][name] / 1e6:,.1f}" if name in trace["weight_bytes"] else "",
         ]
         for name, times in trace["phases"].items()
     ]
@@ -123,7 +124,8 @@ def _breakdown(trace: dict[str, Any], tokens_per_s: float) -> "Table":
         notes.append("At a long context, the wait for weights includes the wait for streamed KV.")
     else:
         notes.append("This kernel waits for weights inside its GEMVs, so that wait counts as computing.")
-    return Table("Microseconds a token", ["Phase", *(_PARTS[part] for part in parts), "In all", "Share"], rows, notes)
+    columns = "Phase", *(_PARTS[part] for part in parts), "In all", "Share", "Weights, MB"
+    return Table("Microseconds a token", columns, rows, notes)
 
 
 def _describe(result: dict[str, Any]) -> dict[str, object]:
@@ -145,6 +147,7 @@ def _describe(result: dict[str, Any]) -> dict[str, object]:
         placement = placement.get("reason") or ", ".join(f"{name} {rate:,.1f}" for name, rate in placement.items())
     return {
         "Model": f"{result['model']}, {result['dtype']}{', random weights' * result['random_weights']}",
+        "Weights": weights_line(result["quantization"], result["dtype"]),
         "Request": line("{prompt_tokens:,} tokens in, {new_tokens:,} out, batch {batch}" + limit + ", greedy"),
         "Device": result["device"] + (line(", driver {driver}", "driver") or ""),
         "Lanes": lanes_line(result["lanes"], result["devices"]),

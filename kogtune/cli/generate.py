@@ -70,7 +70,8 @@ def generate(
         reply = stream.reply()
     backend = core.backend.name
     if as_json:
-        print_json(asdict(reply) | {"backend": backend, "devices": core.target.placement.addresses})
+        placed = {"devices": core.target.placement.addresses, "quantization": core.target.key(1).quantization}
+        print_json(asdict(reply) | {"backend": backend} | placed)
         return
     click.echo()
     speed = f" at {reply.tokens_per_s:,.1f} tokens/s" if reply.tokens_per_s else ""

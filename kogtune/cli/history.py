@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from kogtune.cli.options import with_max_batch, with_model, with_store
-from kogtune.cli.output import print_fields, print_json, print_tables, settings
+from kogtune.cli.output import print_fields, print_json, print_tables, settings, weights_line
 
 if TYPE_CHECKING:
     from kogtune.db.records import Key, Parameters, Tuning
@@ -28,7 +28,7 @@ _with_context = click.option(
 def history(options: "Options", store: "Store", as_json: bool) -> None:
     """List MODEL's past and present tunings on this hardware.
 
-    The oldest comes first, and those in use are marked. Each --max-batch has a history of its own.
+    The oldest comes first, and those in use are marked. Each format and --max-batch has a history of its own.
     """
     from kogtune.db.lookup import tune_command
     from kogtune.fleet.history import history as read
@@ -54,12 +54,16 @@ def history(options: "Options", store: "Store", as_json: bool) -> None:
         described = str(entry.number), state, date(entry.recorded_at), tuning.origin, tuning.key.backend, config
         rows.append((*described, f"{tuning.context:,}", speed(tuning)))
     columns = "Entry", "", "Stored", "By", "Backend", "Config, or what changed", "Context", "Tokens/s"
-    notes = [] if rows else [f"There is no tuning for this hardware; `{tune_command(target.key(1))}` makes one."]
+    key = target.key(1)
+    notes = (
+        [] if rows else [f"There is no tuning for this hardware; `{tune_command(key, options.quantize)}` makes one."]
+    )
     if rows and target.tuned_batch > 1:
         notes.append(f"These are for a batch of {target.tuned_batch}, and tokens/s counts all of its sequences.")
     if entries and entries[-1].number > len(entries):
         notes.append("The missing numbers are entries of other backends.")
-    print_tables(str(options.model), [Table("Winners", columns, rows, notes, labels=6)])
+    heading = f"{options.model} ({key.quantization})" if key.quantization else str(options.model)
+    print_tables(heading, [Table("Winners", columns, rows, notes, labels=6)])
 
 
 @click.command()
@@ -104,12 +108,19 @@ def _show(tuning: "Tuning", options: "Options", store: "Store", as_json: bool) -
         print_json(_to_json(tuning))
         return
     pinned = f"yes, until `{release_command(options, store, tuning.context)}`" if tuning.pinned else "no"
-    config = f"{tuning.key.backend}: {settings(tuning.config)}"
-    batch = tuning.key.max_batch if tuning.key.is_batched else None
-    print_fields({"Config": config, "Context range": tuning.key.context_range, "Max batch": batch, "Pinned": pinned})
+    key = tuning.key
+    print_fields(
+        {
+            "Config": f"{key.backend}: {settings(tuning.config)}",
+            "Weights": weights_line(key.quantization, key.dtype),
+            "Context range": key.context_range,
+            "Max batch": key.max_batch if key.is_batched else None,
+            "Pinned": pinned,
+        }
+    )
 
 
 def _to_json(tuning: "Tuning") -> dict[str, object]:
     own = "config", "context", "tokens_per_s", "default_tokens_per_s", "layers", "driver", "origin", "pinned"
-    keyed = "backend", "context_range", "max_batch", "kernel"
+    keyed = "backend", "context_range", "max_batch", "quantization", "kernel"
     return {name: getattr(tuning, name) for name in own} | {name: getattr(tuning.key, name) for name in keyed}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from kogtune.cli.options import with_max_batch, with_model, with_store
-from kogtune.cli.output import lanes_line, print_fields, print_json, settings, speed_at
+from kogtune.cli.output import lanes_line, print_fields, print_json, settings, speed_at, weights_line
 
 if TYPE_CHECKING:
     from kogtune.db.records import Tuning
@@ -37,17 +37,18 @@ def lookup(options: "Options", context: int, store: "Store", as_json: bool) -> N
 
     tunings = Tunings(resolve(options, check_memory=False), store)
     target, choice = tunings.target, tunings.choose(context)
-    backend, config = target.backend.name, asdict(choice.config)
+    key, backend, config = target.key(context), target.backend.name, asdict(choice.config)
     prediction = predict(target, choice.config, stored(target.placement.device, store), context)
     if as_json:
         found = {"source": choice.source, "reason": choice.reason, "backend": backend, "config": config}
         placed = {"devices": target.placement.addresses, "max_batch": target.placement.max_batch}
-        print_json(found | placed | {"prediction": asdict(prediction)})
+        print_json(found | placed | {"quantization": key.quantization, "prediction": asdict(prediction)})
         return
     print_fields(
         {
             "Source": choice.source,
             "Reason": choice.reason,
+            "Weights": weights_line(key.quantization, key.dtype),
             "Lanes": lanes_line(target.placement.lanes_key, target.placement.addresses),
             "Config": f"{backend}: {settings(config)}",
             "Measured": choice.tuning and _measured(choice.tuning, is_here=choice.source == "tuned"),
@@ -61,10 +62,13 @@ def _describe(prediction: "Prediction | Skipped", context: int, target: "Target"
 
     if isinstance(prediction, Skipped):
         return f"no prediction: {prediction.reason}"
-    if target.tuned_batch > 1:
-        unit, caveat = "step", "; a projection, not fitted to the batched kernel"
+    unit = "step" if target.tuned_batch > 1 else "token"
+    if target.placement.spec.dims.packed:
+        caveat = "; a projection, not fitted to quantised weights"
+    elif target.tuned_batch > 1:
+        caveat = "; a projection, not fitted to the batched kernel"
     else:
-        unit, caveat = "token", "" if target.placement.device.is_hopper else "; a projection, checked only on Hopper"
+        caveat = "" if target.placement.device.is_hopper else "; a projection, checked only on Hopper"
     return (
         f"{speed_at(prediction.tokens_per_s, context, target.tuned_batch)}, limited by {_LIMITS[prediction.limit]} "
         f"(microseconds per {unit}: weights {prediction.stream_us:,.0f}, KV cache {prediction.attention_us:,.0f}, "

@@ -57,10 +57,15 @@ def with_placement(command: Command) -> Command:
     @click.option("--devices", metavar="LIST", help="Tensor-parallel GPUs, such as 0,1,2,3, or auto to choose them.")
     @click.option("--backend", metavar="NAME", help="hopper, portable or torch.  [default: the fastest that can run]")
     @click.option("--dtype", metavar="NAME", help="bfloat16, float16 or float32.  [default: the checkpoint's]")
+    @click.option(
+        "--quantize",
+        type=click.Choice(["fp8", "int4"]),
+        help="Round a 16-bit model's layers as they load.  [default: the checkpoint's own format]",
+    )
     @click.option("--max-context", type=click.IntRange(min=2), metavar="N", help="Cap the KV cache at N tokens.")
     @wraps(command)
     def run(**rest: Any) -> None:
-        placed = {name: rest.pop(name) for name in ("device", "devices", "backend", "dtype", "max_context")}
+        placed = {name: rest.pop(name) for name in ("device", "devices", "backend", "dtype", "quantize", "max_context")}
         command(placed=placed, **rest)
 
     return run

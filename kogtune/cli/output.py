@@ -57,6 +57,11 @@ def lanes_line(spread: str, devices: Iterable[str]) -> str | None:
     return f"{spread} (on {','.join(devices)})" if spread else None
 
 
+def weights_line(quantization: str | None, dtype: str) -> str | None:
+    """Describe a quantised model's weights. Return None for any other model."""
+    return quantization and f"{quantization}, with the rest in {dtype}"
+
+
 def speed_at(tokens_per_s: float, context: int, sequences: int) -> str:
     """Describe the speed of all `sequences` together, each of which is at `context`."""
     together = f" for {sequences} sequences together" if sequences > 1 else ""

@@ -70,7 +70,8 @@ def serve(
             if as_json:
                 print_json({"url": url_of(bound), "model": engine.name, **engine.setup})
             else:
-                click.echo(f"Serving {engine.name} at {url_of(bound)}/v1, with a playground at {url_of(bound)}/")
+                model = f"{engine.name} ({engine.quantization})" if engine.quantization else engine.name
+                click.echo(f"Serving {model} at {url_of(bound)}/v1, with a playground at {url_of(bound)}/")
 
         server = Server(engine, api_key)
         gc.freeze()  # a full collection over torch's and transformers' objects would stall a reply

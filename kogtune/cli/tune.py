@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from kogtune.cli.options import seconds, with_max_batch, with_model, with_rehearsal, with_store
-from kogtune.cli.output import lanes_line, print_fields, print_json, settings, speed_at, speed_label
+from kogtune.cli.output import lanes_line, print_fields, print_json, settings, speed_at, speed_label, weights_line
 
 if TYPE_CHECKING:
     from kogtune.db.store import Store
@@ -63,7 +63,7 @@ def tune(
     if not projected:
         # The usage report for the daemon is optional. ValueError comes from a path that isn't valid text.
         with suppress(OSError, ValueError):
-            write_for_tuning(store.folder, os.fspath(options.model), tuning)
+            write_for_tuning(store.folder, os.fspath(options.model), tuning, options.quantize)
     if options.backend is None or options.devices_are_open:
         backend, devices = engine_choice(options, store)
         if (backend, devices) != (tuning.key.backend, outcome.devices):
@@ -80,6 +80,7 @@ def tune(
                 "projection": projected,
                 "context": tuning.context,
                 "max_batch": tuning.key.max_batch,
+                "quantization": tuning.key.quantization,
                 "config": tuning.config,
                 "tokens_per_s": tuning.tokens_per_s,
                 "default_tokens_per_s": tuning.default_tokens_per_s,
@@ -102,6 +103,7 @@ def tune(
             speed_label(projected): (
                 f"{speed_at(tuning.tokens_per_s, tuning.context, tuning.key.max_batch)} (default: {default})"
             ),
+            "Weights": weights_line(tuning.key.quantization, tuning.key.dtype),
             "Lanes": lanes_line(tuning.key.lanes, outcome.devices),
             "Config": f"{tuning.key.backend}: {settings(tuning.config)}",
             "Compared": "; ".join(compared) if len(outcomes) > 1 else None,

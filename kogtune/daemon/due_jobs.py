@@ -34,6 +34,7 @@ class Deployment:
     context: int | None = None
     uuids: tuple[str, ...] = ()  # set for an engine's model, as the engine may number the devices differently
     max_batch: int = 1
+    quantize: str | None = None
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,12 @@ def deployments(settings: Settings, reports: Iterable[UsageReport]) -> dict[Depl
     }
     for report in reports:
         base = Deployment(
-            report.model, backend=report.backend, dtype=report.dtype, uuids=report.uuids, max_batch=report.max_batch
+            report.model,
+            backend=report.backend,
+            dtype=report.dtype,
+            uuids=report.uuids,
+            max_batch=report.max_batch,
+            quantize=report.quantize,
         )
         for context_range in (name for name in _TYPICAL_CONTEXTS if name in report.samples):
             typical = _TYPICAL_CONTEXTS[context_range]
@@ -104,7 +110,8 @@ def plan_jobs(survey: Survey, speeds: dict[Deployment, Sequence[Sample]], settin
         samples = [sample for deployment in (first, *others) for sample in speeds.get(deployment, ())]
         key, place = state.key, state.deployment.devices
         scope = f"batch of {key.max_batch}" if key.is_batched else key.context_range
-        subject = f"tune {first.model} ({key.backend}, {key.dtype}, {scope}) on {place}"
+        setup = ", ".join(filter(None, (key.backend, key.dtype, key.quantization, scope)))
+        subject = f"tune {first.model} ({setup}) on {place}"
         jobs.append(Job(subject, state.devices, state, *_retune_trigger(state, samples, settings, now)))
     return jobs
 

@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from kogtune.durations import seconds
 from kogtune.engine.errors import KogtuneError
+from kogtune.kernels.formats import Kind
 from kogtune.kernels.paging import MAX_BATCH
 
 _MAX_BYTES = 1 << 20
@@ -45,6 +46,7 @@ class Model(_Table):
     devices: Annotated[str | None, BeforeValidator(_joined)] = None
     backend: Literal["hopper", "portable", "torch"] | None = None
     dtype: Literal["bfloat16", "float16", "float32", "bf16", "fp16", "fp32"] | None = None
+    quantize: Kind | None = None
     max_context: _Context | None = None
     max_batch: Annotated[int, Field(ge=1, le=MAX_BATCH)] = 1
     contexts: list[_Context] = Field(default_factory=list)  # empty for the default of `kogtune tune`

@@ -46,6 +46,7 @@ def options_for(deployment: Deployment) -> Options:
         deployment.devices,
         prefer_cache=True,
         max_batch=deployment.max_batch,
+        quantize=deployment.quantize,
     )
 
 
@@ -76,10 +77,9 @@ def _deployment_state(deployment: Deployment, target: Target, store: Store) -> D
     placement = replace(target.placement, max_context=context, max_pool_pages=None)
     target = replace(target, placement=placement)
     devices, backend, dtype = ",".join(placement.addresses), target.backend.name, placement.spec.dtype
+    resolved = Deployment(deployment.model, None, devices, backend, dtype, context, context)
     return DeploymentState(
-        deployment=Deployment(
-            deployment.model, None, devices, backend, dtype, context, context, max_batch=placement.max_batch
-        ),
+        deployment=replace(resolved, max_batch=placement.max_batch, quantize=deployment.quantize),
         key=target.key(context),
         devices=tuple(map(locator, placement.distinct_devices)),
         driver=placement.device.driver,
@@ -91,10 +91,11 @@ def _deployment_state(deployment: Deployment, target: Target, store: Store) -> D
 def _fewer_layers(target: Target) -> list[int]:
     """Return the smaller layer counts that a job may use, largest first.
 
-    They are powers of two, so that a small change in the free memory resumes the same search.
+    They are powers of two, so that a small change in the free memory resumes the same search. Each has room for all
+    the formats of a matrix, or the winner might be illegal for the whole model.
     """
-    dims = target.placement.spec.dims
-    least = max(_MIN_LAYERS, 2 * dims.delay.layers if dims.delay else 0)
+    dims, formats = target.placement.spec.dims, target.placement.spec.formats
+    least = max(_MIN_LAYERS, 2 * dims.delay.layers if dims.delay else 0, *(len(set(it)) for it in formats.values()))
     return [1 << power for power in reversed(range(dims.layers.bit_length())) if least <= 1 << power < dims.layers]
 
 

@@ -84,7 +84,7 @@ def _in_use(entries: list[Entry], target: Target, context: int) -> Tuning:
     for entry in entries:
         if entry.in_use and entry.tuning.key.context_range == wanted:
             return entry.tuning
-    command = tune_command(target.key(context))
+    command = tune_command(target.key(context), target.options.quantize)
     raise KogtuneError(f"no tuning is in use for {_subject(target, context)}; `{command}` makes one")
 
 

@@ -33,6 +33,7 @@ class AsyncEngine:
     def __init__(self, core: EngineCore, name: str | None, queue_limit: int) -> None:
         """Warm the engine up, and raise unless it can make a token. `queue_limit` requests may wait behind a batch."""
         self.core, self.name, self._queue_limit = core, name or core.target.source.name, queue_limit
+        self.quantization = core.target.key(1).quantization
         self._parser_type = parser_for(core.target.tokenizer.tool_template)
         self._tokenizing = ThreadPoolExecutor(_TOKENIZING_THREADS, "kogtune-tokenizer")
         self._admitted: set[asyncio.Task[None]] = set()
@@ -50,6 +51,7 @@ class AsyncEngine:
             "config_source": self.core.config.in_use.source,
             "config": asdict(self.core.backend.config),
             "max_batch": self.core.target.placement.max_batch,
+            "quantization": self.quantization,
             "random_weights": self.core.target.source.random_weights,
         }
 

@@ -75,11 +75,12 @@ def promising_placements(target: Target, probes: Measurements, matrix: LinkMatri
 def _token_us(target: Target, probes: Measurements, bandwidth: Bandwidth, matrix: LinkMatrix) -> float:
     """Estimate a token's time. More GPUs split the weight reads, but not the exchanges, and they add collectives."""
     spec, sharding = target.placement.spec, target.placement.sharding
-    stream_us = spec.dims.streamed_parameters * DTYPE_BYTES[spec.dtype] / bandwidth.read_gb_per_s / 1e3
+    rank_bytes = sharding.local_lanes * sharding.lane.streamed_bytes(DTYPE_BYTES[spec.dtype])
+    stream_us = rank_bytes / bandwidth.read_gb_per_s / 1e3
     exchange_us = min(exchange_costs_us(probes, target.backend.name, copies=1).values(), default=0.0)
     collectives_us = _blocking_collectives(sharding) * _all_reduce_us(target.placement.devices, sharding, matrix)
     phases = len(spec.dims.layer.phases) * spec.dims.layers
-    return max(stream_us / sharding.ranks, phases * exchange_us) + collectives_us
+    return max(stream_us, phases * exchange_us) + collectives_us
 
 
 def _groups_by_link_cost(pool: Sequence[Device], sharding: ShardingPlan, matrix: LinkMatrix) -> list[list[Device]]:

@@ -3,7 +3,8 @@
 *Stream* is the time to read the weights and the KV cache from memory. *Sync* is the time for each layer's chain of
 phases, where every phase waits for the previous one and then consumes its tiles of weights or KV. The probes give the
 bandwidth, the clock rate and the cost of an exchange between CTAs. The cycle counts of the kernels' own code were
-fitted to benchmarks on Hopper; docs/probes.md has the method. They were not fitted to the batched builds.
+fitted to benchmarks on Hopper; docs/probes.md has the method. They were not fitted to the batched builds, or to
+quantised weights.
 """
 
 from dataclasses import dataclass
@@ -43,18 +44,21 @@ class Prediction:
 
 def predict(target: Target, config: Any, probes: Measurements | Skipped, context: int) -> Prediction | Skipped:
     """Predict the speed of `config` at `context` with a full batch, or return why it can't be predicted."""
-    if issubclass(target.backend, MonokernelBackend) != target.placement.device.is_gpu:
+    placement = target.placement
+    if issubclass(target.backend, MonokernelBackend) != placement.device.is_gpu:
         return Skipped("only a monokernel on a GPU, and torch on a CPU, are predicted")
-    if target.placement.sharding.lanes > 1:
+    if placement.spec.dims.packed and not placement.device.is_gpu:
+        return Skipped("a CPU spends its time unpacking quantised weights, which no probe measures")
+    if placement.sharding.lanes > 1:
         return Skipped("only a model on one lane is predicted; use `kogtune bench` to time or rehearse several")
     if isinstance(probes, Skipped):
         return probes
-    context = min(context, target.placement.max_context)
+    context = min(context, placement.max_context)
     if issubclass(target.backend, MonokernelBackend):
-        plan = target.backend.build(config, target.placement).plan
-        prediction = _on_gpu(target.backend.name, plan, config, probes, context, target.tuned_batch)
+        plan, batched = target.backend.build(config, placement).plan, target.backend.batch_rows(placement) > 1
+        prediction = _on_gpu(target.backend.name, plan, batched, config, probes, context, target.tuned_batch)
     else:
-        prediction = _on_cpu(target.placement.spec.dims, config, probes, context)
+        prediction = _on_cpu(placement.spec.dims, config, probes, context)
     return prediction or Skipped("the latest probe lacks a measurement that the prediction needs; run `kogtune probe`")
 
 
@@ -77,23 +81,24 @@ def cpu_token_times_us(streamed_bytes: int, dims: Dimensions, probes: Measuremen
 
 
 def _on_gpu(
-    kernel: str, plan: Plan, config: Any, probes: Measurements, context: int, sequences: int
+    kernel: str, plan: Plan, batched: bool, config: Any, probes: Measurements, context: int, sequences: int
 ) -> Prediction | None:
+    """`batched` says that the build is the batched one, which `hopper` also uses for one quantised sequence."""
     exchanges = exchange_costs_us(probes, kernel, 1) | exchange_costs_us(probes, kernel, config.copies)
     if not (isinstance(probes.bandwidth, Bandwidth) and isinstance(probes.latency, Latency) and exchanges):
         return None
     dims, costs, cycles_per_us = plan.dims, _KERNEL_COSTS[kernel], probes.latency.clock_mhz
     bytes_per_us = probes.bandwidth.read_gb_per_s * 1e3
-    head_bytes = dims.head.parameters * WEIGHT_BYTES
-    layers_bytes = dims.streamed_parameters * WEIGHT_BYTES - head_bytes
+    head_bytes = dims.head.bytes(WEIGHT_BYTES)
+    layers_bytes = dims.streamed_bytes(WEIGHT_BYTES) - head_bytes
 
     phase_us = exchanges[config.protocol] + costs.phase_cycles / cycles_per_us
     sync_us = (len(dims.layer.phases) * dims.layers + 2) * phase_us  # 2 for the LM head and the grid argmax
     stream_us = (layers_bytes + head_bytes) / bytes_per_us
     cache_bytes = sequences * dims.cached_values(context) * WEIGHT_BYTES
-    streams_cache = costs.ring_bytes_per_cycle is not None and (sequences > 1 or context >= config.stream_positions)
+    streams_cache = costs.ring_bytes_per_cycle is not None and (batched or context >= config.stream_positions)
     # Streamed KV and a batch read each KV head once. Otherwise every query head reads its own.
-    by_kv_head = streams_cache or sequences > 1
+    by_kv_head = streams_cache or batched
     heads, most_splits = (dims.kv_heads, plan.group_splits) if by_kv_head else (dims.heads, plan.head_splits)
     splits = min(ceil_div(context, config.split_positions), most_splits)
     split_bytes = cache_bytes / (sequences * dims.kv_heads * splits)

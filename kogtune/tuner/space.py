@@ -41,10 +41,10 @@ def hopper_space(placement: Placement, probes: Measurements, context: int, link:
     default = asdict(HopperBackend.default_config(placement))
     choices, guess = _monokernel_start(HopperBackend.name, hopper.CHOICES, default, placement, probes, context, link)
     choices["fold"] = choices["fold"] if default["fold"] else (False,)  # if folding can help, the default folds
-    if placement.max_batch == 1:
+    if HopperBackend.batch_rows(placement) == 1:
         choices["stream_positions"] = _stream_starts(choices["stream_positions"], default["stream_positions"], context)
     else:
-        choices |= _batched_hopper_choices(choices, default)
+        choices |= _batched_hopper_choices(choices, default, placement)
     default_tiles = dict(guess)  # the default config, with the exchange settings that the probes favour
     large_model_seeds: list[dict[str, Any]] = []
     if isinstance(probes.bandwidth, Bandwidth) and probes.bandwidth.curve:
@@ -93,11 +93,17 @@ def _stream_starts(starts: tuple[int, ...], usual: int, context: int) -> tuple[i
     return tuple(at for at in starts if at == usual or at in others)
 
 
-def _batched_hopper_choices(choices: Choices, default: Parameters) -> Choices:
-    """Return the choices that differ in the batched build, whose tiles have 16 rows and whose KV is always streamed."""
+def _batched_hopper_choices(choices: Choices, default: Parameters, placement: Placement) -> Choices:
+    """Return the choices that differ in the batched build, whose tiles have 16 rows and whose KV is always streamed.
+
+    The weights' formats decide which tile widths it can run, and how much of the shared memory the ring may have.
+    """
+    axes = "warps", "tile_width", "ring_kib"
+    tiles = (dict(zip(axes, values, strict=True)) for values in product(*(choices[axis] for axis in axes)))
+    least_in_flight = dict.fromkeys(("copy_kib", "in_flight_kib", "catch_up_kib"), min(choices["in_flight_kib"]))
+    legal = [tile for tile in tiles if HopperBackend.is_legal({**default, **least_in_flight, **tile}, placement)]
     return {
-        "warps": tuple(warps for warps in choices["warps"] if warps <= 8),
-        "tile_width": tuple(width for width in choices["tile_width"] if width >= 1024),
+        **{axis: tuple(sorted({tile[axis] for tile in legal})) for axis in axes},
         **{unused: (default[unused],) for unused in ("fold", "keys_per_thread", "stream_positions")},
     }
 
@@ -108,7 +114,7 @@ def portable_space(placement: Placement, probes: Measurements, context: int, lin
     choices, guess = _monokernel_start(
         PortableBackend.name, portable.CHOICES, asdict(default), placement, probes, context, link
     )
-    if placement.max_batch > 1:
+    if PortableBackend.batch_rows(placement) > 1:
         choices["tile_rows"] = tuple(rows for rows in choices["tile_rows"] if rows >= MMA_ROWS)
     min_in_flight = 0.0
     if isinstance(probes.bandwidth, Bandwidth) and isinstance(probes.latency, Latency):

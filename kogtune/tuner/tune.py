@@ -35,6 +35,7 @@ _MIN_CONTEXT = 4
 _MAX_COMPILES = 12  # kept small, because all these configs are proposed before any of their results are known
 _FINALISTS = 3
 _INTERPRETER_GB_PER_S = 0.005
+_UNPACKING_BYTES = 16  # for each weight: its value and its scale in fp32, written and then read
 
 # Called with the stage's name, its finished and total steps, and the best tokens/s so far.
 Progress = Callable[[str, int, int, float | None], None]
@@ -249,5 +250,8 @@ def _trial_timeout_s(target: Target, workload: Workload, probes: Measurements) -
     gb_per_s = probes.bandwidth.read_gb_per_s if isinstance(probes.bandwidth, Bandwidth) else 1.0
     if issubclass(target.backend, MonokernelBackend) and not target.placement.device.is_gpu:
         gb_per_s = _INTERPRETER_GB_PER_S
-    cache_bytes = target.tuned_batch * workload.context * bytes_per_position(target.placement.spec, 4)
-    return 60 + 10 * passes * (target.placement.spec.weight_bytes + cache_bytes) / (gb_per_s * 1e9)
+    spec = target.placement.spec
+    step_bytes = spec.weight_bytes + target.tuned_batch * workload.context * bytes_per_position(spec, 4)
+    if spec.dims.packed and not gpu_builder(target.backend, target.placement):
+        step_bytes += _UNPACKING_BYTES * spec.parameters  # only a compiled monokernel unpacks in registers
+    return 60 + 10 * passes * step_bytes / (gb_per_s * 1e9)

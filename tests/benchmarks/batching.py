@@ -2,6 +2,7 @@
 
 python -m tests.benchmarks.batching shape:llama-3.2-1b 32/512
 python -m tests.benchmarks.batching shape:qwen3-8b 64/1024 --cached 8192/256 --pause 16384
+python -m tests.benchmarks.batching shape:qwen3-8b 64/1024 --quantize fp8
 
 One server runs all the rows. Other options, such as --db and --max-context, go to `kogtune serve`. Prompts are token
 ids, replies are greedy and ignore end tokens, and nothing is cached unless the row says so.
@@ -84,14 +85,14 @@ def longest_pause(url, prompt_tokens, runs):
     show(row, "ms", pauses, longest_ms=round(max(pauses), 1), its_first_token_ms=first_token_ms)
 
 
-def prepare_ceiling(model):
+def prepare_ceiling(model, quantize):
     """Return a function that prints a speed as a fraction of the ceiling. These imports take seconds."""
     from kogtune.bench.ceiling import bytes_per_token, measure_gb_per_s
     from kogtune.bench.workload import Workload
     from kogtune.engine.loader.target import Options, resolve
 
     def show_fraction(tokens_per_s, cached_tokens, new_tokens, max_batch):
-        placement = resolve(Options(model, max_batch=max_batch), check_memory=False).placement
+        placement = resolve(Options(model, max_batch=max_batch, quantize=quantize), check_memory=False).placement
         read = bytes_per_token(placement, placement.spec.dtype, Workload(cached_tokens, new_tokens), CLIENTS)
         rate = measure_gb_per_s(placement)
         figures = {"row": "the cached row's ceiling", "ceiling_fraction": round(tokens_per_s * read / (rate * 1e9), 4)}
@@ -101,8 +102,10 @@ def prepare_ceiling(model):
 
 
 def main(arguments, serve_options):
-    with ThreadPoolExecutor(1) as pool:
-        ceiling = arguments.cached and pool.submit(prepare_ceiling, arguments.model)  # while the server starts
+    if arguments.quantize:
+        serve_options += "--quantize", arguments.quantize
+    with ThreadPoolExecutor(1) as pool:  # prepares the ceiling while the server starts
+        ceiling = arguments.cached and pool.submit(prepare_ceiling, arguments.model, arguments.quantize)
         with in_a_process(arguments.model, *serve_options) as served:
             pool.shutdown()
             card, url, runs = served.ask(None, "/v1/models")[1]["data"][0], served.url, arguments.runs
@@ -135,5 +138,6 @@ if __name__ == "__main__":
     parser.add_argument("lengths", type=lengths, metavar="IN/OUT", help=f"time {CLIENTS} clients, and then one")
     parser.add_argument("--cached", type=lengths, metavar="CACHED/OUT", help="also time clients with cached histories")
     parser.add_argument("--pause", type=int, metavar="IN", help="also time the pause that a long prompt causes")
+    parser.add_argument("--quantize", choices=("fp8", "int4"), help="as for `kogtune serve`")
     parser.add_argument("--runs", type=int, default=3, help="how many times to time each row")
     main(*parser.parse_known_args())

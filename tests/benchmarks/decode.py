@@ -1,4 +1,7 @@
-"""Prints this card's rows of the decode table in docs/benchmarks.md. Each config must keep the accuracy rule."""
+"""Prints this card's rows of the decode table in docs/benchmarks.md. Each config must keep the accuracy rule.
+
+With `--quantize fp8` or `--quantize int4`, it prints that format's rows instead.
+"""
 
 import argparse
 import gc
@@ -32,16 +35,24 @@ ROWS = {
         ("qwen3-32b", Workload(64, 256)),
     ],
 }
+QUANTIZED_ROWS = {
+    "fp8": {
+        "H100": [("llama-3.2-1b", SHORT), ("qwen3-8b", Workload(64, 1024))],
+        "H200": [("qwen3-32b", Workload(64, 256))],
+    },
+    "int4": {"H100": [("qwen3-8b", Workload(64, 1024)), ("qwen3-32b", Workload(64, 256))]},
+}
 RUNS, LONG_RUNS, LONG_REPLY = 5, 3, 256
 
 
-def tune(model, workload):
+def tune(model, quantize, workload):
     arguments = "tune", model, "--backend", BACKEND, "--context", str(workload.context)
+    arguments += ("--quantize", quantize) if quantize else ()
     subprocess.run((sys.executable, "-P", "-m", "kogtune", *arguments), stdout=sys.stderr, check=True)
 
 
-def measure(model, workload, baseline):
-    options = Options(model, backend=BACKEND, max_context=workload.context)
+def measure(model, quantize, workload, baseline):
+    options = Options(model, backend=BACKEND, max_context=workload.context, quantize=quantize)
     runs = RUNS if workload.new_tokens < LONG_REPLY else LONG_RUNS
     figures = bench(options, Store(), workload, runs, baseline, placement=False, trace=None)
     free_memory()
@@ -60,7 +71,7 @@ def free_memory():
 def row(shape, card, figures):
     baseline = figures["baseline"] or {"reason": "not timed"}
     cells = (
-        f"`{shape}`",
+        f"`{shape}`" + (f", {figures['quantization']}" if figures["quantization"] else ""),
         card,
         "{prompt_tokens:,}/{new_tokens:,}".format_map(figures),
         "**{tokens_per_s:,.1f}**".format_map(figures),
@@ -76,14 +87,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tune", action="store_true", help="run `kogtune tune` for each row first")
     parser.add_argument("--baseline", action="store_true", help="also time transformers under torch.compile")
+    parser.add_argument("--quantize", choices=QUANTIZED_ROWS, help="time the rows of this format")
     arguments = parser.parse_args()
+    rows = QUANTIZED_ROWS.get(arguments.quantize, ROWS)
     name = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    card = next((card for card in ROWS if card in name), None)
+    card = next((card for card in rows if card in name), None)
     if card is None:
-        sys.exit(f"The table is for an H100 or H200, and this host has {name}.")
-    for shape, workload in ROWS[card]:
+        sys.exit(f"The table is for an {' or '.join(rows)}, and this host has {name}.")
+    for shape, workload in rows[card]:
         if arguments.tune:
-            tune(f"shape:{shape}", workload)
-        figures = measure(f"shape:{shape}", workload, arguments.baseline)
+            tune(f"shape:{shape}", arguments.quantize, workload)
+        figures = measure(f"shape:{shape}", arguments.quantize, workload, arguments.baseline)
         print(json.dumps(figures), file=sys.stderr)
         print(row(shape, card, figures), flush=True)

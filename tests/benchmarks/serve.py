@@ -2,11 +2,13 @@
 
 python -m tests.benchmarks.serve speed MODEL   # tokens/s over HTTP against the engine's, filters, and first tokens
 python -m tests.benchmarks.serve crowd MODEL   # 32 clients until 2,000 replies are checked, and the server's memory
+
+Both take `--quantize fp8` or `--quantize int4`.
 """
 
+import argparse
 import json
 import random
-import sys
 import time
 from statistics import median
 
@@ -50,11 +52,15 @@ def streamed(served, prompt, max_tokens, **sampling):
     }
 
 
-def speed(model):
+def serving(model, quantize, max_context):
+    return in_a_process(model, "--max-context", max_context, *(("--quantize", quantize) if quantize else ()))
+
+
+def speed(model, quantize):
     from kogtune import Engine
 
-    engine = Engine(model, max_context=CONTEXT, max_batch=8)  # the server's default
-    with in_a_process(model, "--max-context", CONTEXT) as served:
+    engine = Engine(model, max_context=CONTEXT, max_batch=8, quantize=quantize)  # the server's default batch
+    with serving(model, quantize, CONTEXT) as served:
 
         def one_round():
             """Time each case once. Interleaving the cases cancels drift."""
@@ -73,8 +79,8 @@ def speed(model):
     return {name: summary([found[name] for found in rounds]) for name in rounds[0]} | setup
 
 
-def crowd(model):
-    with in_a_process(model, "--max-context", 2048) as served:
+def crowd(model, quantize):
+    with serving(model, quantize, 2048) as served:
         prompts = ([number, *fresh(chance.randrange(1, 300))] for number in range(1, 25))
         sampling = ({"temperature": number % 2, "top_p": 0.9, "seed": number} for number in range(24))
         clients = Crowd(served, [{"prompt": it, "max_tokens": 12} | next(sampling) for it in prompts], good_share=0.85)
@@ -100,5 +106,10 @@ def gpu_megabytes():
 
 
 if __name__ == "__main__":
-    benchmark, name = sys.argv[1:]
-    print(json.dumps({"speed": speed, "crowd": crowd}[benchmark](name)))
+    benchmarks = {"speed": speed, "crowd": crowd}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("benchmark", choices=benchmarks)
+    parser.add_argument("model")
+    parser.add_argument("--quantize", choices=("fp8", "int4"))
+    arguments = parser.parse_args()
+    print(json.dumps(benchmarks[arguments.benchmark](arguments.model, arguments.quantize)))

@@ -324,3 +324,11 @@ def test_a_taken_port_or_an_empty_key_is_refused_before_the_model_loads(model, r
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "already in use" in refused("serve", model("tiny"), "--port", taken.getsockname()[1])
     assert kogtune("serve", model("tiny"), "--api-key", " ").exit_code == 2
+
+
+def test_the_startup_line_names_a_quantised_format(model, kogtune, kogtune_json, monkeypatch):
+    monkeypatch.setattr(running.Server, "run_on", lambda _server, _bound, announce: announce())
+    monkeypatch.setattr("sys.setswitchinterval", lambda _seconds: None)
+    command = "serve", model("talker"), "--device", "cpu", "--quantize", "fp8", "--port", 0, "--name", "it"
+    assert kogtune(*command).stdout.startswith("Serving it (fp8-row-bf16) at http://127.0.0.1:")
+    assert kogtune_json(*command)["quantization"] == "fp8-row-bf16"

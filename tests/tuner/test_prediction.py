@@ -5,14 +5,17 @@ from dataclasses import replace
 import pytest
 
 from kogtune.engine.backends.registry import BACKENDS
+from kogtune.engine.loader.rounding import rounded_spec
 from kogtune.engine.loader.target import Target
 from kogtune.probes.results import Skipped
 from kogtune.tuner.prediction import predict
 from tests.benchmarks.replay import PROBES, placement_of
 
 
-def predicted(shape, backend="hopper", context=160, copies=1, max_batch=1, **probes):
+def predicted(shape, backend="hopper", context=160, copies=1, max_batch=1, quantize=None, **probes):
     placement = replace(placement_of(shape), max_context=32768, max_batch=max_batch)
+    if quantize:
+        placement = replace(placement, spec=rounded_spec(placement.spec, quantize))
     target = Target(None, placement, BACKENDS[backend], (), None)
     config = target.backend.default_config(placement)
     return predict(target, replace(config, copies=copies) if copies > 1 else config, replace(PROBES, **probes), context)
@@ -63,6 +66,20 @@ def test_a_batch_shares_the_weights_and_reads_every_sequences_kv(backend):
     assert 7 * one.tokens_per_s < short.tokens_per_s < 8 * 1e6 / one.stream_us
     cache_bytes = 8 * 8192 * 32 * 8 * 128 * 2 * 2
     assert long.tokens_per_s <= 8 * 1e6 / (one.stream_us + cache_bytes / PROBES.bandwidth.read_gb_per_s / 1e3) * 1.001
+
+
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+def test_a_quantised_model_streams_its_codes_its_scales_and_a_16_bit_head(backend):
+    layers, head = 32 * 4096 * (6144 + 4096 + 3 * 14336), 2 * 128256 * 4096
+    for quantize, weight_bytes in [("fp8", 1), ("int4", 0.5 + 2 / 128)]:
+        read = predicted("llama-3.1-8b", backend, quantize=quantize).stream_us * PROBES.bandwidth.read_gb_per_s * 1e3
+        assert read == pytest.approx(layers * weight_bytes + head, rel=1e-3)
+
+
+def test_hopper_streams_a_quantised_models_kv_at_any_context():
+    cache_bytes = 32 * 32 * 8 * 128 * 2 * 2
+    attention_us = predicted("llama-3.1-8b", context=32, quantize="fp8").attention_us
+    assert attention_us == pytest.approx(cache_bytes / PROBES.bandwidth.read_gb_per_s / 1e3)
 
 
 def test_streamed_kv_adds_no_sync_time_until_the_splits_run_out():

@@ -17,6 +17,7 @@ from kogtune.tuner.search import Search, config_key
 from kogtune.tuner.space import Space, hopper_space, neighbours, portable_space, torch_space
 from tests.benchmarks.replay import NO_PROBES, PROBES, Grid, compare, placement_of
 from tests.support import recorded
+from tests.support.quantized import FORMATS, packed_as
 
 GRID = Grid("llama-3.2-1b")
 PLACEMENT, DEFAULT, SPEEDS = GRID.placement, GRID.default, GRID.speeds
@@ -167,6 +168,17 @@ def test_a_batchs_space_leaves_out_what_its_build_ignores_or_cannot_run():
     for space in (hopper, portable):
         assert space.choices["split_positions"] == (64, 128, 256, 512)
         assert len(proposed(space, 12)) == 12
+
+
+@pytest.mark.parametrize("held", FORMATS, ids=lambda held: held.name)
+def test_one_quantised_sequence_gets_a_batchs_space_less_what_its_format_cannot_run(held):
+    placement = replace(PLACEMENT, spec=packed_as(PLACEMENT.spec, held))
+    space, batch = (hopper_space(it, PROBES, 160) for it in (placement, replace(PLACEMENT, max_batch=8)))
+    widths, rings = (1024,) if held.kind == "int4" else (1024, 2048), space.choices["ring_kib"]
+    assert space.choices == {**batch.choices, "tile_width": widths, "ring_kib": rings}
+    assert (max(rings) == 208) == (held.group == 0)
+    assert asdict(HopperBackend.default_config(placement)) in space.seeds
+    assert any(seed["ring_kib"] == max(rings) and seed["in_flight_kib"] > 32 for seed in space.seeds)
 
 
 @pytest.mark.parametrize("backend", [HopperBackend, PortableBackend])

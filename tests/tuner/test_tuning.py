@@ -44,6 +44,13 @@ def test_tune_then_lookup_generate_and_bench(model, device, kogtune, kogtune_jso
     assert bench["ceiling_fraction"] == pytest.approx(read_gb_per_s / bench["ceiling_gb_per_s"])
 
 
+def test_a_quantised_model_is_tuned_under_its_own_key_and_an_engine_loads_that(model, device, kogtune_json):
+    tuned = kogtune_json("tune", model("llama2"), "--device", device, "--quantize", "int4", "--trials", 1)
+    assert (tuned["quantization"], tuned["new_trials"]) == ("int4-g128-bf16", {"ok": 1})
+    engines = (Engine(model("llama2"), device, quantize=quantize) for quantize in ("int4", "fp8", None))
+    assert [engine.generate([1], 2).config_source for engine in engines] == ["tuned", "default", "default"]
+
+
 @pytest.mark.gpu
 @pytest.mark.hopper
 def test_compare_tunes_both_monokernels_and_engines_take_the_faster(model, kogtune_json):

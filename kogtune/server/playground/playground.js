@@ -16,10 +16,11 @@ let running = null; // the AbortController of the reply under way
 
 const theContext = () => `the model's context${context ? ` of ${rounded(context)} tokens` : ""}`;
 
-function showSetup({ backend, config_source, config, random_weights }) {
+function showSetup({ backend, config_source, config, quantization, random_weights }) {
   const settings = Object.entries(config).map(([name, value]) => `${name}=${value}`).join(" ");
   const warning = random_weights ? "Random weights, so the text means nothing. " : "";
-  show("config", `${warning}${backend} backend, ${config_source} config: ${settings}`);
+  const weights = quantization ? `${quantization} weights, ` : "";
+  show("config", `${warning}${weights}${backend} backend, ${config_source} config: ${settings}`);
 }
 
 async function showModel() {

@@ -1,20 +1,25 @@
 """Tests of fitting the context and the KV pool to the free memory."""
 
-from dataclasses import replace
+import re
+from dataclasses import is_dataclass, replace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from kogtune.engine.errors import KogtuneError
-from kogtune.engine.loader.memory import fit_context, needed_bytes
+from kogtune.engine.loader.memory import fit_context, needed_bytes, rank_weight_bytes
+from kogtune.engine.loader.rounding import rounded_spec
 from kogtune.engine.loader.shapes import SHAPES
 from kogtune.engine.model.families import read_spec
+from kogtune.engine.model.weights import Weights
 from kogtune.engine.parallel.devices import find_device
 from kogtune.engine.parallel.placement import Placement
 from kogtune.kernels.paging import pages_for
 from tests.engine.reference.pools import load
 from tests.kernels.builds import CARDS
+from tests.support.quantized import FORMATS, packed_as
 
 GIB = 1 << 30
 H100 = CARDS["sm_90"]
@@ -63,3 +68,41 @@ def test_the_estimate_is_what_the_pool_allocates(model):
         "bfloat16"
     )
     assert placement.pool_tokens == 3 * (128 + 64)
+
+
+def tensor_bytes(value):
+    if isinstance(value, torch.Tensor):
+        return value.nbytes
+    parts = vars(value).values() if is_dataclass(value) else value if isinstance(value, tuple) else ()
+    return sum(map(tensor_bytes, parts))
+
+
+@pytest.mark.parametrize("held", FORMATS, ids=lambda held: held.name)
+@pytest.mark.parametrize(("shape", "ranks"), [("qwen3-8b", 1), ("qwen3-32b", 8), ("smollm2-135m", 3)])
+def test_the_estimate_is_what_a_ranks_packed_weights_allocate(shape, ranks, held):
+    placement = Placement(spec := packed_as(read_spec(SHAPES[shape]), held), (H100,) * ranks, 256, 80 * GIB)
+    assert rank_weight_bytes(placement) == tensor_bytes(Weights.allocate(spec, placement.sharding, 0, "meta"))
+
+
+def refusal(spec, free_bytes, context=None, ranks=1):
+    """Return the error for a model that doesn't fit, or "" if it does."""
+    try:
+        fit_context("m", Placement(spec, (H100,) * ranks, context or spec.context, free_bytes), 0, context is None)
+    except KogtuneError as error:
+        return str(error)
+    return ""
+
+
+@given(st.integers(4 * GIB, 80 * GIB), st.sampled_from([None, 4096, 40960]), st.sampled_from([1, 2]))
+def test_a_refusal_names_the_most_accurate_format_that_fits_and_no_other(free, context, ranks):
+    spec = read_spec(SHAPES["qwen3-32b"])
+    errors = {kind: refusal(rounded_spec(spec, kind), free, context, ranks) for kind in ("fp8", "int4")}
+    fitting = [kind for kind, error in errors.items() if not error]
+    for error in filter(None, (refusal(spec, free, context, ranks), *errors.values())):
+        assert re.findall(r"--quantize (\w+)", error) == fitting[:1]
+
+
+def test_a_32b_fits_a_48_gb_card_in_fp8_and_a_24_gb_card_in_int4():
+    spec = read_spec(SHAPES["qwen3-32b"])
+    assert "with --quantize fp8, it would fit" in refusal(spec, 44 * GIB, 4096)
+    assert "with --quantize int4, the 16-bit model would fit" in refusal(rounded_spec(spec, "fp8"), 23 * GIB, 4096)

@@ -1,8 +1,6 @@
 """Which config, backend and devices an engine that batches gets. The GPUs are stand-ins, so nothing is loaded."""
 
-from contextlib import nullcontext
 from dataclasses import asdict, replace
-from types import SimpleNamespace
 
 import pytest
 
@@ -10,32 +8,17 @@ from kogtune import Engine
 from kogtune.daemon.due_jobs import Deployment, deployments, plan_jobs
 from kogtune.daemon.settings import Settings
 from kogtune.daemon.survey import options_for, survey
-from kogtune.db.records import Trial, Tuning
+from kogtune.db.records import Tuning
 from kogtune.db.store import Store
 from kogtune.engine.backends.batch import StepOutput
-from kogtune.engine.loader import target
 from kogtune.engine.loader.target import Options, resolve
-from kogtune.engine.parallel import devices
 from kogtune.engine.tuning.reporter import TokenTimes, UsageReporter
 from kogtune.engine.tuning.selection import Tunings
 from kogtune.engine.tuning.usage_reports import UsageReportReader
-from kogtune.probes.readings import Wiring
 
 MODEL = "shape:qwen3-0.6b"
 
-
-@pytest.fixture(autouse=True)
-def gpus(host, monkeypatch, nothing_shipped):
-    def find_device(name):
-        return real_find(name) if name == "cpu" else host.devices[int(str(name or 0)[-1])]
-
-    real_find = devices.find_device
-    monkeypatch.setattr(devices, "wiring", lambda *_: Wiring("NVSwitch"))
-    monkeypatch.setattr(target, "free_bytes", lambda device: 40 << 30)
-    for module in ("engine.parallel.devices", "daemon.survey"):
-        monkeypatch.setattr(f"kogtune.{module}.host_devices", lambda: host.devices)
-    for module in (devices, target):
-        monkeypatch.setattr(module, "find_device", find_device)
+pytestmark = pytest.mark.usefixtures("gpus")
 
 
 def tuning(max_batch=1, speed=100.0, context=160, pinned=False, **where):
@@ -106,14 +89,7 @@ def test_auto_gives_a_batch_the_gpus_of_one_sequence_until_this_host_has_tuned_a
     assert gpus() == ["23", "1"]
 
 
-def test_tune_stores_a_batchs_winner_where_lookup_and_the_daemon_find_it(kogtune, kogtune_json, monkeypatch):
-    def executor(context, **_):
-        def run(config):
-            return Trial(config, context, "ok", 8000.0)
-
-        return nullcontext(SimpleNamespace(batch_size=1, run=run, try_batch=lambda configs: map(run, configs)))
-
-    monkeypatch.setattr("kogtune.tuner.tune.LocalExecutor", executor)
+def test_tune_stores_a_batchs_winner_where_lookup_and_the_daemon_find_it(kogtune, kogtune_json, instant_trials):
     printed = kogtune("tune", MODEL, "--max-batch", 8, "--trials", 1).stdout
     assert "8,000.0 tokens/s for 8 sequences together at context 1,024" in printed
     sources = [kogtune_json("lookup", MODEL, "--max-batch", size)["source"] for size in (1, 4, 8)]
