@@ -6,6 +6,7 @@ import logging
 import shutil
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -59,6 +60,22 @@ def nothing_shipped(monkeypatch):
     """Hide the tunings that ship with kogtune."""
     for module in ("engine.tuning.selection", "fleet.history"):
         monkeypatch.setattr(f"kogtune.{module}.shipped_tunings", list)
+
+
+@pytest.fixture
+def trials_in_process(monkeypatch):
+    """Run a tuning's trials in this process, which saves the seconds that a worker takes to import torch."""
+
+    def worker(set_up):
+        runner = cache(set_up)
+        return SimpleNamespace(
+            start=runner,
+            call=lambda _timeout_s, *arguments: runner()(*arguments),
+            stop=runner.cache_clear,
+            close=runner.cache_clear,
+        )
+
+    monkeypatch.setattr("kogtune.tuner.executor.Worker", worker)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -8,9 +8,11 @@ import pytest
 import torch
 
 from kogtune import outputs
-from kogtune.bench.trace import Trace
+from kogtune.bench.trace import Trace, trace_decode
+from kogtune.bench.workload import Workload
 from kogtune.engine.backends import interpreter
 from kogtune.engine.backends.monokernel import MonokernelBackend
+from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.sampling.sampler import Sampler
 from kogtune.kernels.common.tracing import phases
 from kogtune.kernels.dimensions import Dimensions
@@ -54,16 +56,21 @@ def test_bench_prints_the_breakdown_and_writes_a_track_for_each_cta(model, kogtu
     (tmp_path / "kogtune-trace.json").symlink_to("linked.json")
     printed = kogtune("bench", model("mini-qwen3"), "--device", "cpu", "--backend", "portable", *BRIEFLY, "--trace")
     assert "Waiting for peers" in printed.stdout
+    assert "Weights, MB" in printed.stdout
     assert f"programs={len(check_tracks(tmp_path / 'linked.json'))} " in printed.stdout
 
 
-def test_the_breakdown_is_kept_if_the_trace_file_cannot_be_written(model, kogtune_json, tmp_path, monkeypatch):
+def test_the_breakdown_is_kept_if_the_trace_file_cannot_be_written(model, tmp_path, monkeypatch):
     def full(*_, **__):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(outputs, "write_atomically", full)
-    placed = model("mini-shallow"), "--device", "cpu", "--backend", "portable"
-    found = kogtune_json("bench", *placed, *BRIEFLY, "--trace", "-o", tmp_path / "trace.json")["trace"]
+    count = len(phases(TWO_LAYERS))
+    entries = torch.zeros(1, 1, 2, count, 3, dtype=torch.int64)
+    entries[..., 0] = torch.arange(2 * count).view(2, count)
+    monkeypatch.setattr("kogtune.bench.trace._record", lambda *_: Trace.of(entries, TWO_LAYERS, sees_memory=False))
+    target = resolve(Options(model("mini-qwen3"), "cpu", "portable"))
+    found = trace_decode(target, None, Workload(2, 2), tmp_path / "trace.json")
     assert "No space" in found["reason"]
     assert found["phases"]["all"]["computing_us"] > 0
 

@@ -26,7 +26,7 @@ from kogtune.daemon import jobs, loop, publisher
 from kogtune.daemon.due_jobs import Deployment
 from kogtune.daemon.job_process import Preempted
 from kogtune.daemon.monitor import DeviceMonitor
-from kogtune.daemon.settings import Settings
+from kogtune.daemon.settings import Settings, load
 from kogtune.daemon.survey import survey
 from kogtune.db.file import reading
 from kogtune.db.records import Trial, Tuning
@@ -37,6 +37,7 @@ from kogtune.engine.tuning.device_locks import DeviceLocks, LockKind
 from kogtune.probes.identity import host_devices, identify
 from kogtune.probing import probe
 from tests.support.daemons import daemon, ended
+from tests.support.markers import slow_case
 from tests.support.rules import check_logits
 
 KILLS = int(os.environ.get("KOGTUNE_TEST_KILLS", 4))
@@ -64,6 +65,16 @@ def config(tmp_path):
     return write
 
 
+@pytest.fixture
+def jobs_in_process(monkeypatch):
+    """Run the daemon's surveys and probes in this process, which saves the seconds that each takes to import torch."""
+
+    def run(_daemon, _preemption, _timeout_s, function, *arguments):
+        return {"survey.survey": survey, "jobs.probe": jobs.probe}[function](*arguments)
+
+    monkeypatch.setattr(loop.Daemon, "_run_in_process", run)
+
+
 def trials():
     with reading(Store().path) as (connection, _):
         return connection.sql("SELECT model, dtype, context, config, outcome FROM trials ORDER BY id").fetchall()
@@ -81,7 +92,12 @@ def is_tuning(running):
     )
 
 
-def test_an_untuned_engine_preempts_the_job_and_later_switches_to_its_winner(model, device, config):
+@pytest.mark.parametrize("is_probed", [True, slow_case(False)])
+def test_an_untuned_engine_preempts_the_job_and_later_switches_to_its_winner(
+    model, device, config, db, probed, is_probed
+):
+    if not is_probed:
+        db.unlink()
     engine = Engine(folder := model("llama2"), device)
 
     def request():
@@ -199,14 +215,25 @@ def test_a_full_disk_in_a_job_is_a_clear_failure_that_backs_off_and_loses_nothin
         assert (status.jobs["failed"], db.read_bytes()) == (1, before)
 
 
-def test_a_model_folder_that_appears_after_the_start_is_found(model, config, tmp_path, probed):
-    settings = config("models = [{model='mounted/later', device='cpu'}]")
-    offline = os.environ | {"HF_HUB_OFFLINE": "1"}  # until the folder exists, its name is taken for a Hub id
-    with DeviceLocks(Store().folder, "cpu").busy(), daemon("--config", settings, env=offline) as running:
-        running.until_all("failed")
+def test_a_model_folder_that_appears_after_the_start_is_found(model, config, tmp_path, probed, jobs_in_process):
+    def states():
+        running.cycle()
+        return [(job.state, job.trigger) for job in running._publisher.status.items]
+
+    file = config("models = [{model='./mounted/later', device='cpu'}]")
+    with DeviceLocks(Store().folder, "cpu").busy(), loop.Daemon(Store(), lambda: load(file, [], {})) as running:
+        assert states() == [("failed", None)]
         shutil.copytree(model("tiny"), tmp_path / "mounted/later")
-        [job] = running.until_all("waiting").items
-        assert job.trigger == "untuned"
+        assert states() == [("waiting", "untuned")]
+
+
+def test_a_new_host_is_probed_before_its_models_are_tuned(model, jobs_in_process, monkeypatch):
+    monkeypatch.setattr("kogtune.daemon.survey.host_devices", lambda: [identify("cpu")])
+    with loop.Daemon(Store(), lambda: Settings(models=[{"model": str(model("tiny")), "device": "cpu"}])) as running:
+        running.cycle()
+        status = running._publisher.status
+    assert (status.jobs["probed"], status.items[-1].waiting) == (1, "the probe comes first")
+    assert survey([], Store()).unprobed == ()
 
 
 def test_an_unwritable_store_is_refused_at_the_start(kogtune, db, probed):
@@ -217,6 +244,7 @@ def test_an_unwritable_store_is_refused_at_the_start(kogtune, db, probed):
     assert "can't write in" in kogtune("daemon", "--db", db / "below a file").stderr
 
 
+@pytest.mark.usefixtures("jobs_in_process")
 def test_once_fails_for_a_model_that_the_operator_named_but_not_for_one_that_an_engine_ran(edited, kogtune, probed):
     Engine(folder := edited("tiny"), "cpu")
     (folder / "config.json").unlink()
@@ -268,8 +296,7 @@ def test_a_job_that_is_preempted_before_storing_anything_backs_off(model, monkey
     assert tries == [0, 100, 300, 700, 1500, 2400]
 
 
-def test_once_succeeds_when_a_job_only_has_to_wait(model, config, kogtune_json, monkeypatch, probed):
-    monkeypatch.setattr(loop.Daemon, "_run_in_process", lambda _self, _check, _timeout_s, _name, *rest: survey(*rest))
+def test_once_succeeds_when_a_job_only_has_to_wait(model, config, kogtune_json, monkeypatch, probed, jobs_in_process):
     monkeypatch.setattr(loop, "_COOLING_S", 0)
     with DeviceLocks(Store().folder, "cpu").busy():
         named = "--model", model("tiny"), "--device", "cpu"

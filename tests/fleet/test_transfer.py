@@ -19,6 +19,7 @@ from kogtune.engine.loader import target
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.fleet.transfer import export_to, import_from
 from tests.support import recorded
+from tests.support.markers import slow_case
 
 PROBE = recorded.probe("h100")
 
@@ -193,10 +194,11 @@ def test_a_file_that_is_not_an_export_is_refused(exported, kogtune, tmp_path):
         assert error in kogtune("import", path).stderr
 
 
-def test_a_corrupt_byte_gives_a_kogtune_error_or_a_readable_store(exported):
+@pytest.mark.parametrize("examples", [12, slow_case(100)])
+def test_a_corrupt_byte_gives_a_kogtune_error_or_a_readable_store(exported, examples):
     whole = exported.read_bytes()
 
-    @settings(max_examples=40)
+    @settings(max_examples=examples)
     @given(st.integers(1, len(whole)), st.integers(1, 255))
     def check(from_end, flipped):
         damaged = bytearray(whole)

@@ -144,7 +144,7 @@ def test_failed_probes_show_their_reasons_and_an_unreadable_record_is_skipped(pa
     assert all(f"failed: no {name}" in text for name in names)
 
 
-def test_a_real_tuning_on_this_host_is_reported_under_its_name(kogtune_json, page, model):
+def test_a_real_tuning_on_this_host_is_reported_under_its_name(kogtune_json, page, model, trials_in_process):
     kogtune_json("tune", model("tiny"), "--trials", "1", "--device", "cpu")
     assert all(words in page().text for words in (str(model("tiny")), "fork-join", "threads"))
 

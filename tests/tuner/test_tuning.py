@@ -44,6 +44,7 @@ def test_tune_then_lookup_generate_and_bench(model, device, kogtune, kogtune_jso
     assert bench["ceiling_fraction"] == pytest.approx(read_gb_per_s / bench["ceiling_gb_per_s"])
 
 
+@pytest.mark.usefixtures("trials_in_process")
 def test_a_quantised_model_is_tuned_under_its_own_key_and_an_engine_loads_that(model, device, kogtune_json):
     tuned = kogtune_json("tune", model("llama2"), "--device", device, "--quantize", "int4", "--trials", 1)
     assert (tuned["quantization"], tuned["new_trials"]) == ("int4-g128-bf16", {"ok": 1})
@@ -86,6 +87,7 @@ def test_each_baseline_is_compiled_for_its_own_fixed_shapes(model, kogtune_json,
         assert not any(isinstance(example, torch.SymInt) for examples in inputs for example in examples)
 
 
+@pytest.mark.usefixtures("trials_in_process")
 def test_the_budget_ends_the_search_and_the_confirmation_is_announced(model, kogtune):
     placed = model("tiny"), "--device", "cpu", "--max-batch", 8, "--context", 1025
     result = kogtune("tune", *placed, "--budget", "0.01s", "--json")
@@ -99,6 +101,7 @@ def test_the_budget_ends_the_search_and_the_confirmation_is_announced(model, kog
     ("name", "stop"),
     [("llama2", signal.SIGINT), slow_case("llama3", signal.SIGINT), slow_case("llama3", signal.SIGKILL)],
 )
+@pytest.mark.usefixtures("trials_in_process")  # for the second run only
 def test_an_interrupted_search_keeps_its_trials_leaves_no_worker_and_resumes(model, kogtune_json, name, stop):
     arguments = "tune", model(name), "--device", "cpu"
     key = resolve(Options(model(name), "cpu")).key(48)

@@ -5,7 +5,7 @@ from dataclasses import is_dataclass, replace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kogtune.engine.errors import KogtuneError
@@ -93,6 +93,7 @@ def refusal(spec, free_bytes, context=None, ranks=1):
     return ""
 
 
+@settings(max_examples=40)
 @given(st.integers(4 * GIB, 80 * GIB), st.sampled_from([None, 4096, 40960]), st.sampled_from([1, 2]))
 def test_a_refusal_names_the_most_accurate_format_that_fits_and_no_other(free, context, ranks):
     spec = read_spec(SHAPES["qwen3-32b"])

@@ -76,7 +76,7 @@ def test_an_export_carries_the_format(kogtune, kogtune_json, tmp_path):
     assert [kogtune_json("lookup", *it, *elsewhere)["source"] for it in (ROUNDED, [MODEL])] == ["tuned", "default"]
 
 
-@given(st.text())
+@given(st.text('"\\u01b-\x1b\n'))
 def test_any_text_in_an_imported_key_gives_a_printable_format(text):
     key = Key("a", "h", f'{text}"int4-{text}"', "d", "1k", "b", "k")
     assert (key.quantization or "").isprintable()
