@@ -50,7 +50,9 @@ class TorchBackend(Backend[TorchConfig]):
             return f"{config.threads!r} threads don't fit on {cores} cores"
         if config.compute_dtype not in (spec.dtype, "float32"):
             return f"a {spec.dtype} model can't be computed in {config.compute_dtype}"
-        widened_bytes = spec.parameters * DTYPE_BYTES["float32"] + placement.cache_bytes("float32")
+        # Packed weights aren't copied, because they are dequantised at each use.
+        packed = sum(len(it.layers) * it.rows * it.input_width for it in spec.dims.matrices if it.format)
+        widened_bytes = (spec.parameters - packed) * DTYPE_BYTES["float32"] + placement.cache_bytes("float32")
         free_bytes = placement.free_bytes * placement.sharding.ranks
         if config.compute_dtype != spec.dtype and spec.weight_bytes + widened_bytes > free_bytes:
             return "there is no memory for a float32 copy unless --max-context is lower"

@@ -9,13 +9,13 @@ from kogtune.engine.model.spec import DType
 from kogtune.kernels import layer
 from kogtune.kernels.version import code_digest
 
-_MODEL_SOURCE = "transformer.py", "rank.py", "attention.py"
+_MODEL_SOURCE = "transformer.py", "rank.py", "attention.py", "linear.py", "packed_ops.py"
 
 
 @dataclass(frozen=True)
 class TorchConfig:
     threads: int
-    # The model's dtype, or float32, which doubles the bytes but suits CPUs with slow 16-bit matmuls.
+    # The model's dtype, or float32, which suits CPUs with slow 16-bit matmuls but doubles the unquantised bytes.
     compute_dtype: DType
 
 

@@ -20,7 +20,7 @@ _capturing = threading.Lock()  # torch allows one capture at a time in a process
 
 
 class GraphedPrefill:
-    """Prefills a 16-bit model of one rank on an NVIDIA GPU, `chunk` tokens at a time.
+    """Prefills a model of one rank, with 16-bit activations, on an NVIDIA GPU, `chunk` tokens at a time.
 
     A chunk is padded in the same way whether it runs eagerly or as a graph, so both give the same bits.
     """

@@ -21,7 +21,7 @@ from kogtune.kernels.paging import pages_for
 
 
 class PaddedPrefill:
-    """Prefills a 16-bit model of one rank, in chunks that are padded to at most `max_size` tokens."""
+    """Prefills a model of one rank, with 16-bit activations, in chunks padded to at most `max_size` tokens."""
 
     def __init__(self, model: Transformer, max_size: int) -> None:
         [rank] = model.ranks

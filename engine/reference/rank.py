@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from kogtune.engine.kvcache.cache import KVCache
 from kogtune.engine.model.weights import Linear, Weights
+from kogtune.engine.reference.linear import linear
 from kogtune.kernels.layer import Phase
 
 
@@ -64,16 +65,11 @@ class RankModel:
         """Return the `[2, head_dim]` norm weights of a layer's queries and keys, if it has any."""
         return None if self.weights.qk_norm_weight is None else self.weights.qk_norm_weight[layer]
 
-    def _project(self, x: Tensor, linear: Linear) -> Tensor:
-        dtype, (matrix, weight, norm_weight, bias) = self.cache.keys.dtype, linear
+    def _project(self, x: Tensor, projection: Linear) -> Tensor:
+        matrix, weight, norm_weight, bias = projection
         if norm_weight is not None:
             x = x * norm_weight if matrix.prescaled else self._rms_norm(x, norm_weight)
-        if not isinstance(weight, Tensor):
-            x, rows = weight.reordered(x), torch.arange(matrix.rows, device=x.device)
-            weight = torch.stack([weight.unpack(lane, rows).dequantize() for lane in range(len(weight.words))])
-        if len(weight) > 1:
-            return x.to(dtype) @ weight.to(dtype).mT
-        return functional.linear(x.to(dtype), weight[0].to(dtype), None if bias is None else bias.to(dtype))
+        return linear(x.to(self.cache.keys.dtype), weight, bias)
 
     def _rms_norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.normalise(x) * weight

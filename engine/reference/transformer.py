@@ -18,6 +18,7 @@ from kogtune.engine.model.spec import ModelSpec
 from kogtune.engine.model.weights import Weights
 from kogtune.engine.parallel.placement import PREFILL_CHUNK
 from kogtune.engine.reference.attention import SdpaMetadata
+from kogtune.engine.reference.linear import scratch_bytes
 from kogtune.engine.reference.rank import AttentionMetadata, RankModel
 from kogtune.kernels.sharding import ShardingPlan
 
@@ -155,15 +156,16 @@ def join_logits(parts: PerRank, vocab: int) -> Tensor:
 def working_bytes(sharding: ShardingPlan, context: int) -> int:
     """Return an upper estimate of what a rank allocates for one prefill chunk.
 
-    That is the activations, the attention mask, and one layer's keys and values gathered from their pages. Activations
-    count twice, because CUDA graphs keep their own.
+    That is the activations, a slab of dequantised weights, the attention mask, and one layer's keys and values gathered
+    from their pages. The first two count twice, because CUDA graphs keep their own.
     """
     dims, in_flight = sharding.lane, sharding.whole.delay.layers if sharding.whole.delay else 0
     lanes = sharding.local_lanes
     widths = sum(phases[0].writes.width for phases in dims.layer.modules)  # a module's first output is its widest
     lane_bytes = 2 * 16 * (widths + (1 + in_flight) * dims.hidden)
     gathered_bytes = 2 * 4 * dims.kv_heads * dims.head_dim * context  # in fp32 at most
-    return min(PREFILL_CHUNK, context) * (lanes * lane_bytes + 16 * context) + lanes * gathered_bytes
+    chunk_bytes = min(PREFILL_CHUNK, context) * (lanes * lane_bytes + 16 * context)
+    return chunk_bytes + lanes * gathered_bytes + 2 * scratch_bytes(dims, lanes)
 
 
 def _add(left: PerRank, right: PerRank) -> PerRank:

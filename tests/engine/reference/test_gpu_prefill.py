@@ -4,17 +4,15 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.reference.graphs import GraphedPrefill
 from kogtune.engine.reference.padded import ChunkInputs, PaddedPrefill
 from kogtune.kernels.paging import PAGE_SIZE
+from tests.engine.reference.compiling import compiling_for
 from tests.engine.reference.pools import check_paged_prefill, load
 from tests.support.markers import slow_case
 
@@ -29,17 +27,7 @@ def test_the_padded_prefill_matches_the_reference_in_the_interpreter(model):
 
 @pytest.mark.parametrize("name", ["mini-qwen3", slow_case("mini-ragged")])
 def test_the_fused_kernels_compile_for_an_h100(model, monkeypatch, name):
-    """Triton specialises each kernel for its real arguments, and stops short of the launch."""
-    driver = SimpleNamespace(
-        get_current_device=lambda: "an H100",
-        get_current_stream=lambda _: 0,
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
-    )
-    compiled, run = [], triton.JITFunction.run
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setattr(
-        triton.JITFunction, "run", lambda *values, **named: compiled.append(run(*values, **named | {"warmup": True}))
-    )
+    compiled = compiling_for("sm_90", monkeypatch)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", lambda queries, *_, **__: [queries])
     PaddedPrefill(load(model(name), max_context=100)[1], 32).run(32)
     assert {it.name for it in compiled if it.asm["cubin"]} == {
@@ -59,17 +47,24 @@ def test_a_chunk_that_overruns_its_pages_or_the_context_is_refused(model, start,
 
 @pytest.fixture
 def on_gpu(model):
-    """`on_gpu(name)` returns a model with room for two sequences of 1,500 tokens."""
+    """`on_gpu(name, **options)` returns a model with room for two sequences of 1,500 tokens."""
     if torch.version.hip:
         pytest.skip("graphs prefill only on NVIDIA GPUs")
-    return lambda name: load(model(name), "cuda", max_context=1500, max_batch=2)[1]
+    return lambda name, **options: load(model(name), "cuda", max_context=1500, max_batch=2, **options)[1]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen2", "qwen3", "mistral", "ragged", "one-kv-head", "lanes-eight-early"])
-def test_graphs_match_sdpa_wherever_the_pages_are_and_whatever_the_pool_holds(on_gpu, name):
+@pytest.mark.parametrize(
+    ("name", "quantize"),
+    [
+        *((name, None) for name in ("qwen2", "qwen3", "mistral", "ragged", "one-kv-head", "lanes-eight-early")),
+        ("ragged", "fp8"),
+        ("lanes-eight-early", "int4"),
+    ],
+)
+def test_graphs_match_sdpa_wherever_the_pages_are_and_whatever_the_pool_holds(on_gpu, name, quantize):
     """The first span of each size also compares an eager run with a replay, bit for bit."""
-    reference = on_gpu(name)
+    reference = on_gpu(name, quantize=quantize)
     graphs, last = GraphedPrefill(reference, 512), reference.ranks[0].cache.capacity
     spans = [(0, 1), (0, 33), (63, 130), (70, last - 200), (last - 130, last), (last - 1, last)]
     check_paged_prefill(reference, graphs.prefill, spans, tolerance=0.02)

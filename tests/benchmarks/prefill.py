@@ -1,0 +1,58 @@
+"""Times a prompt's prefill on one NVIDIA GPU, with 16-bit weights and with each `--quantize`.
+
+    python -m tests.benchmarks.prefill [MODEL] [--tokens N ...] [--max-batch N ...]
+
+It replays the CUDA graphs that the monokernel backends prefill with, and compiles no monokernel. `--max-batch` decides
+the size of a chunk. Each time is the median of warm runs, and is followed by its ratio to the 16-bit one.
+"""
+
+import argparse
+import time
+from dataclasses import replace
+from statistics import median
+
+import torch
+
+from kogtune.engine.loader.rounding import ROUNDED_FORMATS
+from kogtune.engine.loader.target import Options, resolve
+from kogtune.engine.reference.graphs import GraphedPrefill
+from tests.benchmarks.decode import free_memory
+
+RUNS = 5
+
+
+def run_ms(graphs, token_ids):
+    started = time.perf_counter()
+    graphs.prefill(token_ids)
+    torch.cuda.synchronize()
+    return (time.perf_counter() - started) * 1e3
+
+
+def measure(model, quantize, token_counts, max_batches):
+    """Return the milliseconds for each `max_batch` and number of tokens."""
+    target = resolve(Options(model, "cuda", "torch", max_context=max(token_counts), quantize=quantize))
+    transformer, times = target.load()[0]._model, {}
+    for max_batch in max_batches:
+        graphs = GraphedPrefill(transformer, replace(target.placement, max_batch=max_batch).prefill_chunk)
+        for tokens in token_counts:
+            token_ids = torch.randint(target.placement.spec.dims.vocab, [tokens]).tolist()
+            run_ms(graphs, token_ids)  # compiles and captures
+            times[max_batch, tokens] = median(run_ms(graphs, token_ids) for _ in range(RUNS))
+    return times
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="shape:qwen3-8b")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[64, 4096])
+    parser.add_argument("--max-batch", type=int, nargs="+", default=[1, 8])
+    arguments, columns = parser.parse_args(), {}
+    torch.manual_seed(0)
+    for quantize in (None, *ROUNDED_FORMATS):
+        columns[quantize] = measure(arguments.model, quantize, arguments.tokens, arguments.max_batch)
+        free_memory()
+    print(f"{arguments.model} on {torch.cuda.get_device_name()}, in ms")
+    print(f"| max_batch | Tokens | 16-bit | {' | '.join(ROUNDED_FORMATS)} |")
+    for (max_batch, tokens), plain in columns.pop(None).items():
+        cells = (f"{it[max_batch, tokens]:.1f} ({it[max_batch, tokens] / plain:.2f}x)" for it in columns.values())
+        print(f"| {max_batch} | {tokens:,} | {plain:.1f} | {' | '.join(cells)} |")
