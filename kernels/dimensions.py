@@ -80,6 +80,12 @@ class Dimensions:
         return *(stack for matrix in self.layer.matrices for stack in self._stacks(matrix, self.layers)), self.head
 
     @property
+    def norms(self) -> list[tuple[str, int]]:
+        """The matrix and the layer of each RMSNorm of the residual, in the order of their use."""
+        names = [matrix.name for matrix in self.layer.matrices if matrix.normed]
+        return [(name, layer) for layer in range(self.layers) for name in names] + [("head", 0)]
+
+    @property
     def windowed(self) -> bool:
         return any(self.windows)
 

@@ -30,6 +30,7 @@ SWIZZLE_COLUMNS = 64  # the TMA lays keys out for the tensor cores in runs of 12
 MAX_CHUNK_WIDTH = 2 * PAGE_WORDS  # a batch row's chunk of inputs must lie within one page
 _MAX_HEAD_SPLITS = 16
 _MAX_GROUP_SPLITS = 31  # a batch's total must fit a byte
+_FEWEST_SQUARE_WORDS = 128  # so that every thread has some to poll
 _FOLDS = 1, 2, 4
 _TILES_PER_WAIT = 2  # the polls for each further tile width of inputs cost about as much as this many tiles
 _NARROWEST_FOLDED = 256  # 16 bytes for each thread of a warp
@@ -45,6 +46,7 @@ class Tiled(Matrix):
     index: int = 0  # in `Dimensions.matrices`, and so in the launch's tuples of weights
     batch_rows: int = 1
     chunk_tiles: int = 1  # a CTA waits for the inputs of this many tile widths at once
+    first_norm: int = 0  # the row of `Model.norm_weights` that layer 0 uses, if the matrix is normed
     reordered_at: int | None = None  # the workspace offset of its own copy of the inputs, if it is reordered
 
     @property
@@ -71,6 +73,11 @@ class Tiled(Matrix):
     def most_blocks(self) -> int:
         """The number of row blocks that the busiest CTA has."""
         return ceil_div(self.output_blocks, self.ctas) * self.parts
+
+    @property
+    def has_odd_share(self) -> bool:
+        """Whether any CTA has an odd number of row blocks."""
+        return self.parts % 2 == 1 and self.output_blocks % (2 * self.ctas) != 0
 
     @property
     def output_blocks(self) -> int:
@@ -227,6 +234,12 @@ class Plan:
         """The size of a split's result: its weighted values, then four words for its top score and total weight."""
         return self.dims.head_dim + GROUP_WORDS
 
+    @property
+    def square_words(self) -> int:
+        """The room that a batch row has for its residual's sums of squares: a word for each row block."""
+        blocks = ceil_div(self.dims.hidden, self.tile_rows)
+        return max(power_of_two_above(blocks), _FEWEST_SQUARE_WORDS) if self.batch_rows > 1 else 0
+
     @cached_property
     def buffers(self) -> SimpleNamespace:
         """The offset of each buffer in a lane's part of the workspace, in 32-bit words. `end` is the part's size."""
@@ -235,15 +248,16 @@ class Plan:
             "abort": 1,  # set by any wait that times out; all lanes of a launch use the first lane's
             "counter": 1,  # the grid barrier of the `counter` protocol
         }
+        residual_words = input_words(dims.hidden, rows) + self.square_words
         for phase in dims.layer.phases:
-            width = phase.reads.width
-            sizes[phase.reads.name] = rows * (input_words(width, rows) if phase.matrix else width)
+            words = input_words(phase.reads.width, rows) if phase.matrix else phase.reads.width
+            sizes[phase.reads.name] = rows * (residual_words if phase.matrix and phase.matrix.normed else words)
         for index, matrix in enumerate(dims.matrices):
             if matrix.is_reordered:
                 sizes[f"reordered_{index}"] = rows * input_words(matrix.width, rows)
         sizes |= {
-            "head_input": rows * input_words(dims.hidden, rows),  # the residual after the last layer
-            "merged": rows * input_words(dims.hidden, rows) * dims.merges_lanes,
+            "head_input": rows * residual_words,  # the residual after the last layer
+            "merged": rows * residual_words * dims.merges_lanes,
             "candidates": 2 * self.ctas * rows * GROUP_WORDS,  # for the grid argmax
             "residual": rows * dims.hidden,  # in full fp32; each word is private to the CTA that owns it
             "reductions": 2 * self.ctas * int(REDUCE_WORDS),  # for the grid reduce
@@ -272,6 +286,7 @@ class Plan:
             index=index,
             batch_rows=self.batch_rows,
             chunk_tiles=2 if is_paired else 1,
+            first_norm=self.dims.norms.index((matrix.name, 0)) if matrix.normed else 0,
             reordered_at=vars(self.buffers).get(f"reordered_{index}"),
         )
 

@@ -136,13 +136,14 @@ def _mask(flags: Sequence[bool]) -> int:
 
 def _model(rank: RankModel) -> Model:
     weights = rank.weights
-    stacks, scales, orders, norm_weights = zip(*map(_matrix_tensors, weights.projections), strict=True)
+    stacks, scales, orders = zip(*map(_matrix_tensors, weights.projections), strict=True)
+    norm_weights = (weights.linears[norm].norm_weight for norm in weights.sharding.lane.norms)
     return Model(
         weights=stacks,
         scales=scales,
         orders=orders,
         embedding=weights.embedding,
-        norm_weights=norm_weights,
+        norm_weights=torch.stack([it for it in norm_weights if it is not None]),
         qk_norm_weight=weights.qk_norm_weight,
         biases=tuple(projection.bias for projection in weights.projections),
         windows=torch.tensor(weights.sharding.whole.windows, dtype=torch.int32),
@@ -151,10 +152,6 @@ def _model(rank: RankModel) -> Model:
 
 
 def _matrix_tensors(projection: Projection) -> tuple[Tensor | None, ...]:
-    """Return a matrix's weights, scales, column order and norm weights. The kernels normalise after reordering."""
-    stack, norm_weight = projection.stack, projection.norm_weight
-    if isinstance(stack, Tensor):
-        return stack, None, None, norm_weight
-    if stack.order is not None and norm_weight is not None:
-        norm_weight = norm_weight.gather(1, stack.order.long())
-    return stack.words, stack.scales, stack.order, norm_weight
+    """Return a matrix's weights, scales and column order."""
+    stack = projection.stack
+    return (stack, None, None) if isinstance(stack, Tensor) else (stack.words, stack.scales, stack.order)

@@ -12,7 +12,7 @@ class Model(NamedTuple):
     scales: Any  # a tuple like `weights`, for its quantised matrices. kernels/formats.py has the layout of both
     orders: Any  # a tuple like `weights`; each is [layers, width], the input of each column of a reordered matrix
     embedding: Any  # [the rank's vocabulary, padded hidden]
-    norm_weights: Any  # a tuple like `weights`; each is [layers, width]
+    norm_weights: Any  # [2 * layers + 1, hidden], in the order of `Dimensions.norms`
     qk_norm_weight: Any  # [layers, 2, head_dim]
     biases: Any  # a tuple like `weights`; each is [layers, rows]
     windows: Any  # [layers]
@@ -88,7 +88,7 @@ def signature(dtype: str, sharding: ShardingPlan, batch_rows: int) -> dict[str, 
             scales=tuple(f"*{held.scale_dtype}" if held else stored for held in formats),
             orders=("*i32",) * len(formats),
             embedding=stored,
-            norm_weights=per_matrix,
+            norm_weights=stored,
             qk_norm_weight=stored,
             biases=per_matrix,
             windows="*i32",

@@ -217,6 +217,14 @@ class CTA:
             return tl.cast(True, tl.int1)
 
     @triton.jit
+    def live_row(self, row: tl.tensor) -> tl.tensor:
+        """Return a batch row, or the first live one if it is idle. Reading that twice costs less than a mask."""
+        first = 0
+        for earlier in tl.static_range(1, tl.constexpr(self.plan.batch_rows)):
+            first += (self.step.live & (1 << earlier) - 1 == 0).to(tl.int32)
+        return tl.where(self.is_live(row), row, first)
+
+    @triton.jit
     def position(self, row: tl.tensor) -> tl.tensor:
         """Return a batch row's position in this step, or -1 if it is idle."""
         rows = self.batch.rows

@@ -53,16 +53,35 @@ def multiply(
 def _multiply_blocks(
     ring: Ring, cursor: gl.tensor, group: TileGroup, inputs: gl.tuple, sums: gl.tuple, stopwatch: Stopwatch
 ) -> tuple[gl.tuple, gl.tensor]:
-    """Multiply one tile of each row block for each of `inputs`. A block's tiles share one barrier, and overlap."""
+    """Multiply one tile of each row block for each of `inputs`. Tiles that share a barrier overlap, so it pairs them."""
     matrix: gl.constexpr = group.matrix
-    for block in range(group.size):
-        stages = ring.await_stages(cursor, len(inputs), stopwatch)
-        products = _product(ring, stages[0], matrix, inputs[0])
-        for index in gl.static_range(1, len(inputs)):
-            products += _product(ring, stages[index], matrix, inputs[index])
-        cursor = ring.release(cursor, len(inputs))
-        sums = add_to_block(sums, block, products)
+    together: gl.constexpr = max(min(ring.shape.barrier_tiles // matrix.chunk_tiles, len(sums), 2), 1)
+    for block in range(0, group.size - (together - 1), together):
+        sums, cursor = _multiply_tiles(ring, cursor, matrix, block, together, inputs, sums, stopwatch)
+    if together == 2 and matrix.has_odd_share and group.size % 2 == 1:
+        sums, cursor = _multiply_tiles(ring, cursor, matrix, group.size & -2, 1, inputs, sums, stopwatch)
     return sums, cursor
+
+
+@gluon.jit
+def _multiply_tiles(
+    ring: Ring,
+    cursor: gl.tensor,
+    matrix: gl.constexpr,
+    first: gl.tensor,
+    blocks: gl.constexpr,
+    inputs: gl.tuple,
+    sums: gl.tuple,
+    stopwatch: Stopwatch,
+) -> tuple[gl.tuple, gl.tensor]:
+    """Multiply the tiles of some row blocks, and then release them all."""
+    stages = ring.await_stages(cursor, blocks * len(inputs), stopwatch)
+    for block in gl.static_range(blocks):
+        products = _product(ring, stages[block * len(inputs)], matrix, inputs[0])
+        for index in gl.static_range(1, len(inputs)):
+            products += _product(ring, stages[block * len(inputs) + index], matrix, inputs[index])
+        sums = add_to_block(sums, first + block, products)
+    return sums, ring.release(cursor, len(stages))
 
 
 @gluon.jit

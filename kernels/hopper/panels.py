@@ -52,7 +52,8 @@ def product(ring: Ring, stage: gl.tensor, matrix: gl.constexpr, inputs: gl.tenso
     if matrix.has_group_scales:
         products *= gl.convert_layout(scales, gl.SliceLayout(2, layout), assert_trivial=True)[:, :, None]
     by_warp = products.reshape(words.shape[0] // gl.num_warps(), gl.num_warps(), matrix.tile_rows, matrix.batch_rows)
-    return gl.convert_layout(gl.sum(by_warp, 0), layout, assert_trivial=True)
+    total = gl.convert_layout(gl.sum(by_warp, 0), layout, assert_trivial=True)
+    return total * (1 / ptx.int4_unit(inputs.dtype)) if held.kind == "int4" else total
 
 
 @gluon.jit

@@ -169,20 +169,25 @@ def _fp8_asm(dtype: gl.dtype) -> str:
 
 
 @gluon.constexpr_function
-def _int4_offset(dtype: gl.dtype) -> int:
-    """Return a pair of the power of two whose mantissa counts in ones: 128 in bfloat16, and 1,024 in float16."""
-    return 0x43004300 if dtype == gl.bfloat16 else 0x64006400
+def _int4_asm(dtype: gl.dtype) -> str:
+    """Return `unpack_int4`'s PTX.
+
+    Either nibble of a low byte, masked out, is a subnormal multiple of its code. One FMA scales that up and subtracts
+    the zero point. The scale is the dtype's largest power of two, or a sixteenth of it for the high nibble.
+    """
+    kind, scales = ("bf16x2", (0x7F00, 0x7D00)) if dtype == gl.bfloat16 else ("f16x2", (0x7800, 0x6800))
+    pairs = (
+        f"and.b32 t, {('$4', 'high')[pair // 2]}, {0x000F000F << pair % 2 * 4}; "
+        f"mov.b32 s, {scales[pair % 2] * 0x10001}; fma.rn.{kind} ${pair}, t, s, $5;"
+        for pair in range(4)
+    )
+    return f"{{ .reg .b32 t, s, high; shr.b32 high, $4, 8; {''.join(pairs)} }}"
 
 
 @gluon.constexpr_function
-def _int4_asm(dtype: gl.dtype) -> str:
-    """Return `unpack_int4`'s PTX. It puts codes in the offset's mantissa, and subtracts the offset zero point."""
-    kind = "bf16x2" if dtype == gl.bfloat16 else "f16x2"
-    pairs = (
-        f"shr.b32 t, $4, {4 * pair}; lop3.b32 t, t, 0x000F000F, {_int4_offset(dtype)}, 0xEA; sub.{kind} ${pair}, t, $5;"
-        for pair in range(4)
-    )
-    return f"{{ .reg .b32 t; {''.join(pairs)} }}"
+def int4_unit(dtype: gl.dtype) -> float:
+    """Return the value that `unpack_int4` gives to a code one above its zero point."""
+    return 2.0**-6 if dtype == gl.bfloat16 else 2.0**-9
 
 
 @gluon.jit
@@ -193,10 +198,11 @@ def unpack_fp8(words: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def unpack_int4(words: gl.tensor, zeros: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
-    """Return the four pairs of 16-bit values that each word's codes stand for, less their zero point."""
-    offset_zeros = gl.to_tensor(zeros).to(gl.int32) * 0x10001 + _int4_offset(dtype)
+    """Return the four pairs of 16-bit values that each word's codes stand for, in steps of `int4_unit`."""
+    negated = (gl.to_tensor(zeros).to(gl.float32) * -int4_unit(dtype)).to(dtype)
+    offsets = negated.to(gl.uint16, bitcast=True).to(gl.int32) * 0x10001
     pairs: gl.constexpr = (gl.int32, gl.int32, gl.int32, gl.int32)
-    return gl.inline_asm_elementwise(_int4_asm(dtype), "=&r,=&r,=&r,=&r,r,r", [words, offset_zeros], pairs, True, 1)
+    return gl.inline_asm_elementwise(_int4_asm(dtype), "=&r,=&r,=&r,=&r,r,r", [words, offsets], pairs, True, 1)
 
 
 @gluon.jit

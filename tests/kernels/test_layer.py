@@ -66,14 +66,14 @@ def test_the_weights_the_launch_and_the_reference_follow_the_description(layer):
     arguments = RankArguments(SimpleNamespace(place=lambda it, _: it, empty=lambda *_: None), reference.ranks[0], 1)
     model, matrices = arguments.model, (*layer.matrices, DIMS.head)
     assert [it.shape[2:] for it in model.weights] == [(it.rows, it.padded_width) for it in matrices]
-    assert [it is not None for it in model.norm_weights] == [it.normed for it in matrices]
+    assert model.norm_weights.shape == (2 * DIMS.layers + 1, DIMS.hidden)
     assert [it is not None for it in model.biases] == [it.biased for it in matrices]
     assert len(signature("bf16", SHARDING, 1)["model"].weights) == len(matrices)
 
     *descriptors, _, _, _, _ = HopperBuild(SHARDING, "bf16", default_config(DIMS, 132)).bind(model, arguments.cache)
     assert [it.base.data_ptr() for it in descriptors] == [it.data_ptr() for it in model.weights]
 
-    vectors = (it for it in (*model.norm_weights, *model.biases, model.qk_norm_weight) if it is not None)
+    vectors = (it for it in (model.norm_weights, *model.biases, model.qk_norm_weight) if it is not None)
     unpadded = (it[..., : matrix.width] for it, matrix in zip(model.weights, matrices, strict=True))
     assert sum(it.numel() for it in (*vectors, *unpadded)) == DIMS.streamed_parameters
 

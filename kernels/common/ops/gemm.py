@@ -9,56 +9,49 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.ops import norm
+from kogtune.kernels.common.ops.reorder import inputs_of
 from kogtune.kernels.common.ops.tile_group import TileGroup
 from kogtune.kernels.common.sync.words import pair_tag, pair_tag_mask, untag_pairs
-from kogtune.kernels.plan import RESULT_COLUMNS, input_words
-
-# RMSNorm's division comes after the product. Until then, scaling by this keeps float16's inputs in range.
-_FLOAT16_HEADROOM = tl.constexpr(16.0)
+from kogtune.kernels.plan import RESULT_COLUMNS, input_words, slot_of
 
 
 @triton.jit
 def gemm(
-    cta: CTA, group: TileGroup, reads: tl.constexpr, slot: tl.tensor, tag: tl.tensor, addend: tl.tensor | None
+    cta: CTA, group: TileGroup, reads: tl.constexpr, layer: tl.tensor, tag: tl.tensor, addend: tl.tensor | None
 ) -> tl.tensor:
-    """Compute `linear` for a batch."""
+    """Compute `linear` for a batch. If the matrix is normed, its inputs were weighted as they were published."""
     matrix: tl.constexpr = group.matrix
-    width: tl.constexpr = matrix.width
     chunk: tl.constexpr = matrix.chunk_width
     rescaled: tl.constexpr = matrix.normed and not matrix.prescaled
     dtype: tl.constexpr = cta.model.embedding.dtype.element_ty
+    slot = slot_of(matrix, layer)
+    source, source_tag = inputs_of(cta, matrix, reads, slot, tag)
     weights = group.weights(cta, slot)
     blocks: tl.constexpr = min(matrix.most_blocks, matrix.group_blocks)
     sums = (cta.tiles.zero_products(group),) * blocks
     state = cta.tiles.begin(group, weights)
-    reading = _start_read(cta, matrix, reads, 0, tag)
+    reading = _start_read(cta, matrix, source, 0, source_tag)
     if matrix.has_row_scales:
         row_scale = group.row_scale(weights)
     if matrix.biased:
         bias = group.bias(cta, slot)
     if addend is not None:
         added = tl.load(addend, mask=group.real, other=0.0)
-    row, _ = cta.layouts.batch_columns(matrix, 2)
-    _, column = cta.layouts.batch_columns(matrix, 1)
-    squares = (row * 0).to(tl.float32)
-    for start in range(0, width, chunk):
-        if matrix.normed:
-            norm_weights = cta.model.norm_weights[matrix.index] + slot * width + start
-            norm_weight = tl.load(norm_weights + column, mask=start + column < width, other=0.0)
-        pairs = _finish_read(cta, matrix, reading, tag)
-        if width > chunk:  # the next chunk is in flight while this one is multiplied
-            reading = _start_read(cta, matrix, reads, start + chunk, tag)
-        if rescaled:
-            squares += _sum_squares(pairs, dtype)
-        inputs = cta.layouts.as_inputs(pairs, dtype)
-        if matrix.normed:
-            inputs = _weigh(inputs, norm_weight)
+    if rescaled:
+        squares = norm.unread_squares(cta)
+    for start in range(0, matrix.width, chunk):
+        inputs = cta.layouts.as_inputs(_finish_read(cta, matrix, reading, source_tag), dtype)
+        if start + chunk < matrix.width:  # the next chunk is in flight while this one is multiplied
+            reading = _start_read(cta, matrix, source, start + chunk, source_tag)
+        elif rescaled:
+            squares = norm.start_read_squares(cta, reads, tag)
         sums, state = cta.tiles.multiply(state, group, weights, start, inputs, sums, cta.stopwatch)
     results = cta.layouts.sum_warps(_join_blocks(sums))
     if matrix.normed and dtype == tl.float16:
-        results *= _FLOAT16_HEADROOM
+        results *= norm.FLOAT16_HEADROOM
     if rescaled:
-        results *= _as_inverse_rms(cta, squares)
+        results *= norm.finish_inverse_rms(cta, reads, squares, tag)
     if matrix.has_row_scales:
         results *= row_scale.to(tl.float32)
     if matrix.biased:
@@ -66,18 +59,6 @@ def gemm(
     if addend is not None:
         results += added
     return results
-
-
-@triton.jit
-def batch_inverse_rms(cta: CTA, reads: tl.constexpr, tag: tl.tensor) -> tl.tensor:
-    """Compute `inverse_rms` for a batch."""
-    head: tl.constexpr = cta.plan.head  # its inputs are as wide as the residual
-    row, _ = cta.layouts.batch_columns(head, 2)
-    squares = (row * 0).to(tl.float32)
-    for start in range(0, head.width, head.chunk_width):
-        pairs = _finish_read(cta, head, _start_read(cta, head, reads, start, tag), tag)
-        squares += _sum_squares(pairs, cta.model.embedding.dtype.element_ty)
-    return _as_inverse_rms(cta, squares)
 
 
 @triton.jit
@@ -91,47 +72,28 @@ def add_to_block(sums: tl.tuple, block: tl.tensor, products: tl.tensor) -> tl.tu
 
 @triton.jit
 def _start_read(
-    cta: CTA, matrix: tl.constexpr, reads: tl.constexpr, start: tl.tensor, tag: tl.tensor
+    cta: CTA, matrix: tl.constexpr, reads: tl.tensor, start: tl.tensor, tag: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Issue the loads of a chunk of every live row's inputs. Return where each row's begin, and the words seen."""
+    """Issue the loads of a chunk of every row's inputs. Return where each row's begin, and the words seen."""
     dtype: tl.constexpr = cta.model.embedding.dtype.element_ty
     width: tl.constexpr = matrix.width
     row, word = cta.layouts.batch_columns(matrix, 2)
     # A row's chunk lies within one page, so it needs only one route.
-    first = cta.exchange.routes.to_poll(reads + row * input_words(width, cta.plan.batch_rows) + start // 2)
-    wanted = cta.is_live(row) & ((start if width % matrix.chunk_width == 0 else start + 2 * word) < width)
+    first = cta.exchange.routes.to_poll(
+        reads + cta.live_row(row) * input_words(width, cta.plan.batch_rows) + start // 2
+    )
+    wanted = (row * 0 == 0) if width % matrix.chunk_width == 0 else start + 2 * word < width
     return first, cta.exchange.start_read(first + word, pair_tag(tag, dtype), wanted)
 
 
 @triton.jit
 def _finish_read(cta: CTA, matrix: tl.constexpr, reading: tl.tuple, tag: tl.tensor) -> tl.tensor:
-    """Wait for a chunk, and return its `[batch rows, chunk / 2]` pairs of values. An idle row's are about zero."""
+    """Wait for a chunk, and return its `[batch rows, chunk / 2]` pairs of values. Any past its end are about zero."""
     dtype: tl.constexpr = cta.model.embedding.dtype.element_ty
     first, words = reading
     _, word = cta.layouts.batch_columns(matrix, 2)
     words = cta.exchange.finish_read(first + word, words, pair_tag(tag, dtype), pair_tag_mask(dtype))
     return untag_pairs(words, pair_tag(tag, dtype), dtype)
-
-
-@triton.jit
-def _sum_squares(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    first = pairs.to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
-    second = (pairs >> 16).to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
-    return tl.sum(first * first + second * second, 1, keep_dims=True)
-
-
-@triton.jit
-def _weigh(inputs: tl.tensor, norm_weight: tl.tensor) -> tl.tensor:
-    if inputs.dtype == tl.float16:
-        return (inputs.to(tl.float32) * (norm_weight.to(tl.float32) / _FLOAT16_HEADROOM)).to(tl.float16)
-    else:
-        return inputs * norm_weight
-
-
-@triton.jit
-def _as_inverse_rms(cta: CTA, squares: tl.tensor) -> tl.tensor:
-    """Turn `[batch rows, 1]` sums of the residual's squares into 1 / RMS, for each column of the results."""
-    return cta.layouts.for_each_column(tl.rsqrt(squares / cta.plan.dims.hidden + cta.model.norm_eps))
 
 
 @triton.jit

@@ -4,18 +4,23 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.ops.norm import load_norm_weights
+from kogtune.kernels.common.ops.reorder import inputs_of, source_columns
 from kogtune.kernels.common.ops.tile_group import TileGroup
 from kogtune.kernels.common.sync.words import TAG_MASK, per_round, to_values
+from kogtune.kernels.plan import slot_of
 
 
 @triton.jit
 def gemv(
-    cta: CTA, group: TileGroup, reads: tl.constexpr, slot: tl.tensor, tag: tl.tensor, addend: tl.tensor | None
+    cta: CTA, group: TileGroup, reads: tl.constexpr, layer: tl.tensor, tag: tl.tensor, addend: tl.tensor | None
 ) -> tl.tensor:
     """Compute `linear` for one batch row. Every warp multiplies its own rows of a tile by all the inputs."""
     matrix: tl.constexpr = group.matrix
     tile_width: tl.constexpr = matrix.tile_width
     rescaled: tl.constexpr = matrix.normed and not matrix.prescaled
+    slot = slot_of(matrix, layer)
+    reads, tag = inputs_of(cta, matrix, reads, slot, tag)
     weights, routes = group.weights(cta, slot), cta.exchange.routes
     columns = cta.layouts.columns(tile_width)
     if not cta.plan.has_ring:
@@ -33,8 +38,8 @@ def gemv(
     for start in range(0, matrix.width, tile_width):
         chunk = start + columns
         if matrix.normed:
-            norm_weights = cta.model.norm_weights[matrix.index] + slot * matrix.width
-            norm_weight = tl.load(norm_weights + chunk, mask=chunk < matrix.width, other=0.0)
+            source = source_columns(cta, matrix, slot, chunk)
+            norm_weight = load_norm_weights(cta, 2 * layer + matrix.first_norm, source, chunk < matrix.width)
         inputs = to_values(cta.exchange.finish_read(routes.to_poll(reads + chunk), words, tag, TAG_MASK))
         if matrix.width > tile_width:  # the next chunk is in flight while this one is multiplied
             ahead = chunk + tile_width

@@ -25,9 +25,9 @@ def reorder_inputs(cta: CTA, matrix: tl.constexpr, reads: tl.constexpr, layer: t
             row, column = index // width, index % width
             published = (row < rows) & cta.is_live(row)
             real = published & (column < matrix.width)
-            source = tl.load(cta.model.orders[matrix.index] + slot * matrix.width + column, mask=real, other=0)
+            source = source_columns(cta, matrix, slot, column)
             first = reads + row * input_words(matrix.input_width, rows)
-            buffer, its_tag = matrix.reordered_at, reordered_tag(cta, matrix, slot)
+            buffer, its_tag = inputs_of(cta, matrix, reads, slot, tag)
             if rows > 1:
                 values = tl.where(real, _gather_halves(cta, first, source, real, tag), 0.0)
                 publish_pairs(cta, buffer, tl.constexpr(matrix.width), row, column, values, published, its_tag)
@@ -39,9 +39,23 @@ def reorder_inputs(cta: CTA, matrix: tl.constexpr, reads: tl.constexpr, layer: t
 
 
 @triton.jit
-def reordered_tag(cta: CTA, matrix: tl.constexpr, slot: tl.tensor) -> tl.tensor:
-    """Return the tag of reordered inputs. It counts the buffer's own rounds, since some layers may not write it."""
-    return tag_of_round(cta.step.number * len(matrix.layers) + slot)
+def inputs_of(
+    cta: CTA, matrix: tl.constexpr, reads: tl.constexpr, slot: tl.tensor, tag: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the offset and the tag of a matrix's inputs, in the order of its columns."""
+    if matrix.is_reordered:  # some layers may not write this buffer, so its tag counts its own rounds
+        return matrix.reordered_at, tag_of_round(cta.step.number * len(matrix.layers) + slot)
+    else:
+        return reads, tag
+
+
+@triton.jit
+def source_columns(cta: CTA, matrix: tl.constexpr, slot: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Return the input that each of a matrix's columns takes."""
+    if matrix.is_reordered:
+        order = cta.model.orders[matrix.index] + slot * matrix.width
+        columns = tl.load(order + columns, mask=columns < matrix.width, other=0)
+    return columns
 
 
 @triton.jit

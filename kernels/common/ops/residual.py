@@ -8,7 +8,8 @@ import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA, of_row
 from kogtune.kernels.common.ops import collectives
-from kogtune.kernels.common.ops.linear import inverse_rms, linear
+from kogtune.kernels.common.ops.linear import linear
+from kogtune.kernels.common.ops.norm import inverse_rms, publish_residual, writers_weights
 from kogtune.kernels.common.ops.tile_group import TileGroup, my_row_blocks, tile_group_at
 from kogtune.kernels.common.sync.peer_buffer import EMBEDDING, MERGE, MODULES
 from kogtune.kernels.common.sync.words import earlier_tag, next_tag
@@ -24,6 +25,7 @@ def embed(cta: CTA, tokens: tl.tuple, tag: tl.tensor) -> None:
     vocab: tl.constexpr = cta.plan.dims.vocab
     for first in range(0, my_row_blocks(cta, matrix), matrix.group_blocks):
         group = tile_group_at(cta, matrix, first)
+        norm_weights = writers_weights(cta, group, 0)
         token = of_row(tokens, group.batch_row)
         row, held = token, True
         if ranks > 1:
@@ -32,7 +34,7 @@ def embed(cta: CTA, tokens: tl.tuple, tag: tl.tensor) -> None:
         values = tl.load(embedding + group.outputs, mask=group.real & held, other=0.0).to(tl.float32)
         if ranks > 1:
             values = collectives.all_reduce(cta, EMBEDDING, group, values, tag)
-        group.publish(cta, cta.plan.buffers.layer_input, values, tag)
+        publish_residual(cta, group, cta.plan.buffers.layer_input, values, norm_weights, tag)
         tl.store(_residual(cta, group), values, mask=group.real)
     cta.exchange.end_phase()
 
@@ -48,6 +50,7 @@ def add_to_residual(cta: CTA, phase: tl.constexpr, layer: tl.tensor, tag: tl.ten
         result_tag = tl.where(is_last, step_tag, next_tag(tag))
     for first in range(0, my_row_blocks(cta, matrix), matrix.group_blocks):
         group = tile_group_at(cta, matrix, first)
+        norm_weights = writers_weights(cta, group, 2 * layer + phase.module + 1)
         if cta.plan.sharding.lanes == 1:
             residual = linear(cta, group, phase.reads, layer, tag, _residual(cta, group))
         else:
@@ -57,7 +60,7 @@ def add_to_residual(cta: CTA, phase: tl.constexpr, layer: tl.tensor, tag: tl.ten
                 residual += collectives.all_reduce(cta, MODULES + phase.module, group, output, tag)
             else:
                 residual += _delayed_update(cta, phase, group, layer, tag)
-        group.publish(cta, result, residual, result_tag)
+        publish_residual(cta, group, result, residual, norm_weights, result_tag)
         tl.store(_residual(cta, group), residual, mask=group.real)
     cta.exchange.end_phase()
 
@@ -68,10 +71,12 @@ def merge_lanes(cta: CTA, tag: tl.tensor) -> None:
     matrix: tl.constexpr = cta.plan.residual
     for first in range(0, my_row_blocks(cta, matrix), matrix.group_blocks):
         group = tile_group_at(cta, matrix, first)
+        norm_weights = writers_weights(cta, group, cta.plan.head.first_norm)
         values = tl.load(_residual(cta, group), mask=group.real, other=0.0)
         if cta.plan.dims.delay.head == "mean of norms":
             values *= inverse_rms(cta, cta.plan.buffers.head_input, tag) / cta.plan.sharding.lanes
-        group.publish(cta, cta.plan.buffers.merged, collectives.all_reduce(cta, MERGE, group, values, tag), tag)
+        merged = collectives.all_reduce(cta, MERGE, group, values, tag)
+        publish_residual(cta, group, cta.plan.buffers.merged, merged, norm_weights, tag)
     cta.exchange.end_phase()
 
 
