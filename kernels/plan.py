@@ -307,11 +307,12 @@ def padded_inputs(width: int, batch_rows: int) -> int:
 
 
 @triton.jit
-def runs_in(phase: tl.constexpr, dims: tl.constexpr, layer: tl.tensor) -> tl.tensor:
-    """Return whether a layer runs this entry of `Plan.phases`."""
+def runs_in(plan: tl.constexpr, phase: tl.constexpr, layer: tl.tensor) -> tl.tensor:
+    """Return whether a layer runs `plan.phases[phase]`."""
+    matrix: tl.constexpr = plan.phases[phase].matrix
     found = tl.cast(True, tl.int1)
-    if phase.matrix is not None and len(phase.matrix.layers) < dims.layers:
-        runs: tl.constexpr = phase.matrix.runs
+    if matrix is not None and len(matrix.layers) < plan.dims.layers:
+        runs: tl.constexpr = matrix.runs
         found = tl.cast(False, tl.int1)
         for index in tl.static_range(len(runs)):
             found |= (layer >= runs[index][0]) & (layer < runs[index][0] + runs[index][1])

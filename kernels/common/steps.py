@@ -35,7 +35,7 @@ def run_steps(launch: CTA) -> Step:
         embed(in_phase(cta, "embed"), tokens, tag)
         for layer in tl.range(cta.plan.dims.layers, disable_licm=True):
             for index in tl.static_range(len(cta.plan.phases)):
-                if runs_in(tl.constexpr(cta.plan.phases[index]), tl.constexpr(cta.plan.dims), layer):
+                if runs_in(cta.plan, index, layer):
                     run_phase(cta, index, layer, tag, step_tag)
             tag = next_tag(tag)
         best, verdict = score_vocabulary(in_phase(cta, "head"), step_tag)
@@ -65,8 +65,9 @@ def run_phase(cta: CTA, index: tl.constexpr, layer: tl.tensor, tag: tl.tensor, s
     """Run one phase of the layer that `describe_layer` lays out. The branch is chosen at compile time."""
     phase: tl.constexpr = cta.plan.phases[index]
     cta = in_phase(cta, tl.constexpr(phase.name), layer)
-    if phase.matrix is not None:
-        reorder_inputs(cta, tl.constexpr(phase.matrix), phase.reads, layer, tag)
+    matrix: tl.constexpr = phase.matrix
+    if matrix is not None:
+        reorder_inputs(cta, matrix, phase.reads, layer, tag)
     if phase.op == "attend":
         attend(cta, layer, tag)
     elif phase.op == "add":

@@ -90,7 +90,7 @@ def produce(ring: Ring, channel: PositionChannel, weights: WeightStream, cached:
             for at in gl.static_range(len(plan.phases)):
                 if plan.phases[at].op == "attend":
                     cursor = cached.stream(ring, cursor, layer, deal, positions)
-                elif (at > 0 or layer > 0) and runs_in(gl.constexpr(plan.phases[at]), gl.constexpr(plan.dims), layer):
+                elif (at > 0 or layer > 0) and runs_in(plan, at, layer):
                     cursor = weights.stream(ring, cursor, layer, gl.constexpr(plan.phases[at].matrix))
         cursor = weights.stream(ring, cursor, 0, gl.constexpr(plan.head))
         step, cursor = step + 1, weights.stream(ring, cursor, 0, first)

@@ -57,7 +57,7 @@ def test_the_tma_copies_each_position_of_a_share_once_and_none_past_its_end(tile
     keys, tables = SimpleNamespace(block_shape=[1, box_keys, 64]), SimpleNamespace(index=SimpleNamespace(plan=plan))
     cached = SimpleNamespace(oldest=oldest, page=lambda position: position // PAGE_SIZE)
     share = SimpleNamespace(cached=cached, start=oldest // tile_keys * tile_keys, end=end, stride=tile_keys)
-    ring = SimpleNamespace(fill_from=lambda _, source, boxes: origins.extend(boxes if source is keys else ()))
+    ring = SimpleNamespace(fill=lambda _, source, boxes: origins.extend(boxes if source is keys else ()))
     language = SimpleNamespace(
         where=lambda test, yes, no: yes if test else no, maximum=max, static_range=range, constexpr=int
     )

@@ -1,0 +1,57 @@
+"""Both monokernels on every packed format, mixed between matrices and layers, against the torch reference."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kogtune.engine.loader.target import Options, resolve
+from kogtune.engine.reference.accuracy import Yardstick
+from kogtune.engine.sampling.sampler import Sampler
+from kogtune.kernels.formats import WeightFormat
+from tests.support import batches
+from tests.support.checkpoints import random_ids
+from tests.support.quantized import FORMATS
+
+pytestmark = pytest.mark.gpu
+
+FP8_ROW, FP8_BLOCK, INT4_ROW, INT4, ZEROS, REORDERED = FORMATS
+SORTED = WeightFormat("int4", 128, "fp16", reordered=True)
+LAYERS = 3
+
+# A model, its ranks, its dtype, changes to the config, and the formats of qkv, out, gate_up, down and the head.
+# A list gives a format for each layer.
+CASES = {
+    "ragged": ("ragged", 1, "bf16", {}, FP8_BLOCK, ZEROS, INT4_ROW, REORDERED, INT4),
+    "ragged-float16": ("ragged", 1, "fp16", {}, REORDERED, FP8_ROW, INT4, FP8_BLOCK, SORTED),
+    "wide": ("wide", 1, "bf16", {"programs": 41, "copies": 2}, INT4, FP8_ROW, FP8_BLOCK, ZEROS, FP8_ROW),
+    "by-layer": ("qwen2", 1, "bf16", {}, [None, INT4, None], [SORTED, None, SORTED], FP8_ROW, [INT4, INT4, None], None),
+    "counter": ("mistral", 1, "bf16", {"protocol": "counter", "programs": 7}, SORTED, INT4, ZEROS, SORTED, None),
+    "split-groups": ("split-llama", 2, "bf16", {}, INT4, SORTED, FP8_ROW, FP8_BLOCK, None),
+    "laneformer": ("lanes-eight", 1, "bf16", {}, FP8_ROW, INT4, INT4, FP8_ROW, None),
+}
+
+
+@pytest.mark.parametrize(
+    ("backend", "max_batch"), [pytest.param("hopper", 8, marks=pytest.mark.hopper), ("portable", 1), ("portable", 8)]
+)
+@pytest.mark.parametrize("case", CASES)
+def test_logits_meet_the_accuracy_rule_and_rows_are_independent(model, backend, max_batch, case):
+    name, ranks, dtype, changes, *formats = CASES[case]
+    options = Options(model(name), None, backend, dtype, 512, [0] * ranks, layers=LAYERS, max_batch=max_batch)
+    target = resolve(options)
+    *in_layers, head = formats
+    matrices = zip(target.placement.spec.dims.layer.matrices, in_layers, strict=True)
+    by_name = {matrix.name: it if isinstance(it, list) else [it] * LAYERS for matrix, it in matrices}
+    spec = target.placement.spec.with_formats(by_name | {"head": [head]})
+    kernel, weights = replace(target, placement=replace(target.placement, spec=spec)).load()
+    kernel.configure(replace(kernel.default_config(kernel.placement), **changes))
+
+    ids = random_ids(300, 50)
+    logits = kernel.logits(ids, prefilled=20)
+    assert Yardstick.measure(spec, weights, ids, prefilled=20).problem(logits) is None
+    assert torch.equal(kernel.logits(ids, prefilled=20), logits)
+
+    requests = [(ids[: 1 + 20 * row], Sampler(300 - 35 * row, 1.0, seed=row)) for row in range(max_batch)]
+    alone = [batches.run(kernel, [entry])[0] for entry in batches.prefilled(kernel, requests)]
+    assert batches.run(kernel, batches.prefilled(kernel, requests, seed=1)) == alone
