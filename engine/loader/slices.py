@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from kogtune.engine.loader.views import PackedRows, View, WeightSlice, lane_rows, stacked_rows
+from kogtune.engine.model.spec import ModelSpec
 from kogtune.engine.model.weights import Linear, Weights
 from kogtune.kernels.dimensions import Dimensions, ceil_div
+from kogtune.kernels.sharding import ShardingPlan
 
 HEAD = "lm_head.weight"
 
@@ -22,6 +24,12 @@ class _Stored:
 
 def embedding_name(dims: Dimensions) -> str:
     return "model.tok_embeddings.weight" if dims.delay else "model.embed_tokens.weight"
+
+
+def expected_tensors(spec: ModelSpec) -> list[WeightSlice]:
+    """List the tensors that the model needs, as they are stored in 16 bits, without allocating any memory."""
+    spec = spec.with_formats({})
+    return list(weight_slices(Weights.allocate(spec, ShardingPlan(spec.dims), 0, "meta")))
 
 
 def weight_slices(weights: Weights) -> Iterator[WeightSlice]:

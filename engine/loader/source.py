@@ -46,6 +46,10 @@ class ModelSource(ABC):
     def stored_dtype(self) -> DType:
         return "bfloat16"
 
+    def with_stored_formats(self, spec: ModelSpec) -> ModelSpec:
+        """Return the spec with the formats of the matrices that are stored quantised."""
+        return spec
+
     @abstractmethod
     def check(self, spec: ModelSpec) -> None:
         """Raise if the weights are incomplete, without loading them."""

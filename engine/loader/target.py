@@ -168,7 +168,7 @@ def resolve(options: Options, check_memory: bool = True) -> Target:
     else:
         devices = device_pool() if options.devices_are_open else find_devices(options.devices)
     source = shapes.Shape.named(name) if name.startswith(shapes.PREFIX) else Checkpoint(name, options.prefer_cache)
-    spec = read_spec(source.config, source.stored_dtype)
+    spec = source.with_stored_formats(read_spec(source.config, source.stored_dtype))
     if options.quantize is not None:
         spec = rounded_spec(spec, options.quantize)
     if options.layers:

@@ -119,9 +119,6 @@ def _dtype(config: Config) -> DType | None:
 
 
 def _refuse_unsupported(config: Config) -> None:
-    if quantisation := config.get("quantization_config") or config.get("quantization"):
-        method = quantisation.get("quant_method", "unnamed") if isinstance(quantisation, dict) else quantisation
-        raise KogtuneError(f"quantisation ({method!r}) isn't supported; use a bfloat16 or float16 checkpoint")
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise KogtuneError(f"hidden_act {config['hidden_act']!r} isn't supported, only 'silu'")
     if flag(config, "rope_interleaved", False):

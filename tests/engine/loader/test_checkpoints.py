@@ -139,7 +139,7 @@ def test_a_separate_lm_head_overrides_a_config_that_says_tied(edited):
     [
         ({"model_type": "gemma2"}, "architecture 'gemma2' isn't supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantisation ('awq')"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
         ({"rope_parameters": {"rope_type": "longrope", "factor": 4.0}}, "'longrope'"),
         ({"rope_scaling": {"factor": 4.0}}, "no rope_type"),
         ({"rope_theta": 5e5}, "rope_theta is 500000.0 in the top level and 10000.0 in rope_parameters"),
@@ -278,7 +278,6 @@ KEYS = [
     "dtype",
     "layer_types",
     "rope_scaling",
-    "quantization_config",
 ]
 
 

@@ -1,0 +1,73 @@
+"""What the INT4 schemes share: nibbles in int32 words, zero points, and columns that are scattered among groups."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from kogtune.engine.loader.schemes.base import SCALE_TYPES, Module, StoredMatrix, damaged, finite
+from kogtune.engine.loader.tensors import StoredTensor
+from kogtune.engine.model.quantized import Quantized
+from kogtune.kernels.dimensions import ceil_div
+from kogtune.kernels.formats import SYMMETRIC_ZERO, WeightFormat
+
+WORDS = ("I32",)
+INDICES = "I32", "I64"
+
+# Returns some of a matrix's rows of codes, scales or zero points, on a device.
+RowReader = Callable[[slice, torch.device], Tensor]
+
+
+def int4_matrix(
+    size: int,
+    groups: Tensor,
+    symmetric: bool,
+    codes: RowReader,
+    scales: tuple[StoredTensor, RowReader],
+    zeros: tuple[StoredTensor, RowReader] | None,
+) -> StoredMatrix:
+    """Return a matrix with groups of `size`. A symmetric one may store zero points, but they must all be 8."""
+
+    def read(rows: slice, device: torch.device) -> Quantized:
+        points = zeros[1](rows, device) if zeros else None
+        if zeros and points is not None and symmetric and (points != SYMMETRIC_ZERO).any():
+            raise damaged(zeros[0], "zero points, though config.json says that it is symmetric")
+        row_scales = finite(scales[1](rows, device), scales[0])
+        return Quantized("int4", codes(rows, device), row_scales, None if symmetric else points, groups.to(device))
+
+    reordered = bool((groups.diff() < 0).any())
+    return StoredMatrix(
+        WeightFormat("int4", size, SCALE_TYPES[scales[0].dtype], not symmetric, reordered), groups, read
+    )
+
+
+def column_groups(module: Module, suffix: str, size: int, required: bool) -> Tensor:
+    """Return each column's group: from the tensor `suffix` if it is stored, or else in groups of adjacent columns."""
+    adjacent = module.adjacent_groups(size)
+    if not required and not module.get(suffix):
+        return adjacent
+    stored = module.expect(suffix, INDICES, [module.columns])
+    if not torch.equal((groups := stored[...].long()).sort().values, adjacent):
+        raise damaged(stored, f"indices that don't make groups of {size or module.columns} columns")
+    return groups
+
+
+def words_for(count: int) -> int:
+    return ceil_div(count, 8)
+
+
+def words_of(rows: slice) -> slice:
+    """Return the words that hold these rows, where each word holds eight."""
+    return slice(rows.start // 8, words_for(rows.stop))
+
+
+def nibbles(words: Tensor) -> Tensor:
+    """Turn `[n, words]` into `[n, 8 * words]` nibbles, beginning with each word's lowest."""
+    pairs = words.reshape(-1, 1).contiguous().view(torch.uint8)
+    return torch.stack([pairs & 15, pairs >> 4], -1).view(len(words), -1)
+
+
+def as_rows(unpacked: Tensor, rows: slice) -> Tensor:
+    """Turn the `[n, 8 * words]` nibbles of `words_of(rows)` into `[rows, n]`."""
+    first = rows.start % 8
+    return unpacked[:, first : first + rows.stop - rows.start].T.contiguous()
