@@ -124,6 +124,14 @@ def model(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def quantized(tmp_path_factory):
+    """`quantized(name)` returns a checkpoint from tests/support/schemes.py. Tests share it, so don't change it."""
+    from tests.support import schemes  # only the tests that use it need compressed-tensors
+
+    return cache(lambda name: schemes.write(tmp_path_factory.mktemp(name), name))
+
+
 @pytest.fixture
 def edited(model, tmp_path):
     """`edited(name, key=value)` returns a copy of a checkpoint with its config changed. Passing `...` removes a key."""

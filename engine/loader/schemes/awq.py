@@ -1,7 +1,5 @@
 """`quant_method: awq`, in AutoAWQ's GEMM layout. Its tensors are transposed, and each word holds eight rows."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -15,7 +13,16 @@ from kogtune.engine.loader.schemes.base import (
     require_unset,
     unsupported,
 )
-from kogtune.engine.loader.schemes.int4 import WORDS, as_rows, int4_matrix, nibbles, words_for, words_of
+from kogtune.engine.loader.schemes.int4 import (
+    WORDS,
+    Rows,
+    as_rows,
+    int4_matrix,
+    nibbles,
+    transposed,
+    words_for,
+    words_of,
+)
 from kogtune.engine.loader.tensors import StoredTensor
 from kogtune.engine.model.settings import Config, flag
 
@@ -44,9 +51,9 @@ class Awq(Scheme):
             self._size,
             module.adjacent_groups(self._size),
             self._symmetric,
-            codes=partial(_unpack, weight),
-            scales=(scales, lambda rows, device: scales[:, rows].to(device).T),
-            zeros=(zeros, partial(_unpack, zeros)) if zeros else None,
+            codes=Rows(weight, _unpack),
+            scales=Rows(scales, transposed),
+            zeros=Rows(zeros, _unpack) if zeros else None,
         )
 
 

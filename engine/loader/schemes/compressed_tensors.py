@@ -23,11 +23,14 @@ from kogtune.engine.loader.schemes.base import (
 from kogtune.engine.loader.schemes.fp8 import WHOLE_TENSOR, Block, fp8_matrix, read_block
 from kogtune.engine.loader.schemes.int4 import (
     INDICES,
+    UNEXPECTED_ZEROS,
     WORDS,
+    Rows,
     as_rows,
     column_groups,
     int4_matrix,
     nibbles,
+    upright,
     words_for,
     words_of,
 )
@@ -72,8 +75,9 @@ def _opener(group: Config, layout: object) -> _Opener:
     layouts = ["pack-quantized"] if kind == "int4" else ["float-quantized", "naive-quantized"]
     require({"format": layout}, "format", *layouts, "mixed-precision")
     require_unset(args, "dynamic")
-    require(args, "strategy", "channel", "group", *(["tensor", "block"] if kind == "float8" else []))
-    block, symmetric = _block(args), flag(args, "symmetric", True)
+    strategy = str(args.get("strategy") or ("group" if args.get("group_size") else "tensor")).lower()
+    require({"strategy": strategy}, "strategy", "channel", "group", *(["tensor", "block"] if kind == "float8" else []))
+    block, symmetric = _block(args, strategy), flag(args, "symmetric", True)
     if kind == "int4":
         is_scattered = args.get("actorder") in (True, "group", "dynamic")
         return partial(_open_int4, size=block[1], symmetric=symmetric, is_scattered=is_scattered)
@@ -82,8 +86,8 @@ def _opener(group: Config, layout: object) -> _Opener:
     return partial(_open_fp8, block=block)
 
 
-def _block(args: Config) -> Block:
-    match str(args.get("strategy") or ("group" if args.get("group_size") else "tensor")).lower():
+def _block(args: Config, strategy: str) -> Block:
+    match strategy:
         case "block":
             return read_block(args, "block_structure")
         case "group":
@@ -114,9 +118,9 @@ def _open_int4(module: Module, size: int, symmetric: bool, is_scattered: bool) -
         size,
         column_groups(module, "weight_g_idx", size, required=is_scattered),
         symmetric,
-        codes=lambda rows, device: nibbles(weight[rows].to(device))[:, : module.columns],
-        scales=(scales, lambda rows, device: scales[rows].to(device)),
-        zeros=(zeros, partial(_zero_points, zeros)) if zeros else None,
+        codes=Rows(weight, lambda *place: nibbles(upright(*place))),
+        scales=Rows(scales, upright),
+        zeros=Rows(zeros, _zero_points) if zeros else None,
     )
 
 
@@ -127,4 +131,4 @@ def _zero_points(stored: StoredTensor, rows: slice, device: torch.device) -> Ten
 def _require_zeros(zero_points: StoredTensor | None) -> None:
     """Raise unless a symmetric module's unpacked zero points, if it stores any, are all zero."""
     if zero_points and zero_points[...].float().any():
-        raise damaged(zero_points, "zero points, though config.json says that it is symmetric")
+        raise damaged(zero_points, UNEXPECTED_ZEROS)

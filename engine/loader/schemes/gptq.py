@@ -1,7 +1,6 @@
 """`quant_method: gptq`. Its tensors are transposed. A word holds eight columns' codes, or eight rows' zero points."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Self
 
 import torch
@@ -17,7 +16,17 @@ from kogtune.engine.loader.schemes.base import (
     require,
     require_unset,
 )
-from kogtune.engine.loader.schemes.int4 import WORDS, as_rows, column_groups, int4_matrix, nibbles, words_for, words_of
+from kogtune.engine.loader.schemes.int4 import (
+    WORDS,
+    Rows,
+    as_rows,
+    column_groups,
+    int4_matrix,
+    nibbles,
+    transposed,
+    words_for,
+    words_of,
+)
 from kogtune.engine.loader.tensors import StoredTensor
 from kogtune.engine.model.settings import Config, flag, typed
 
@@ -68,9 +77,9 @@ class Gptq(Scheme):
             args.size,
             column_groups(module, "g_idx", args.size, required=args.desc_act and groups > 1),
             args.symmetric,
-            codes=lambda rows, device: nibbles(weight[:, rows].to(device).T)[:, : module.columns],
-            scales=(scales, lambda rows, device: scales[:, rows].to(device).T),
-            zeros=(zeros, partial(self._zero_points, zeros)),
+            codes=Rows(weight, lambda *place: nibbles(transposed(*place))),
+            scales=Rows(scales, transposed),
+            zeros=Rows(zeros, self._zero_points),
         )
 
     def _zero_points(self, stored: StoredTensor, rows: slice, device: torch.device) -> Tensor:

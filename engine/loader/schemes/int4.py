@@ -1,6 +1,7 @@
 """What the INT4 schemes share: nibbles in int32 words, zero points, and columns that are scattered among groups."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,32 +14,37 @@ from kogtune.kernels.formats import SYMMETRIC_ZERO, WeightFormat
 
 WORDS = ("I32",)
 INDICES = "I32", "I64"
+UNEXPECTED_ZEROS = "zero points, though config.json says that it is symmetric"
 
-# Returns some of a matrix's rows of codes, scales or zero points, on a device.
-RowReader = Callable[[slice, torch.device], Tensor]
+
+class Rows(NamedTuple):
+    """A stored tensor, and the function that reads it as a matrix with a row for each output."""
+
+    stored: StoredTensor
+    reader: Callable[[StoredTensor, slice, torch.device], Tensor]
+
+    def read(self, rows: slice, device: torch.device) -> Tensor:
+        return self.reader(self.stored, rows, device)
 
 
 def int4_matrix(
-    size: int,
-    groups: Tensor,
-    symmetric: bool,
-    codes: RowReader,
-    scales: tuple[StoredTensor, RowReader],
-    zeros: tuple[StoredTensor, RowReader] | None,
+    size: int, groups: Tensor, symmetric: bool, codes: Rows, scales: Rows, zeros: Rows | None
 ) -> StoredMatrix:
     """Return a matrix with groups of `size`. A symmetric one may store zero points, but they must all be 8."""
 
     def read(rows: slice, device: torch.device) -> Quantized:
-        points = zeros[1](rows, device) if zeros else None
-        if zeros and points is not None and symmetric and (points != SYMMETRIC_ZERO).any():
-            raise damaged(zeros[0], "zero points, though config.json says that it is symmetric")
-        row_scales = finite(scales[1](rows, device), scales[0])
-        return Quantized("int4", codes(rows, device), row_scales, None if symmetric else points, groups.to(device))
+        if symmetric and zeros and (zeros.read(rows, device) != SYMMETRIC_ZERO).any():
+            raise damaged(zeros.stored, UNEXPECTED_ZEROS)
+        return Quantized(
+            "int4",
+            codes.read(rows, device)[:, : len(groups)],
+            finite(scales.read(rows, device), scales.stored),
+            zeros.read(rows, device) if zeros and not symmetric else None,
+            groups.to(device),
+        )
 
-    reordered = bool((groups.diff() < 0).any())
-    return StoredMatrix(
-        WeightFormat("int4", size, SCALE_TYPES[scales[0].dtype], not symmetric, reordered), groups, read
-    )
+    scale_dtype, reordered = SCALE_TYPES[scales.stored.dtype], bool((groups.diff() < 0).any())
+    return StoredMatrix(WeightFormat("int4", size, scale_dtype, not symmetric, reordered), groups, read)
 
 
 def column_groups(module: Module, suffix: str, size: int, required: bool) -> Tensor:
@@ -52,6 +58,14 @@ def column_groups(module: Module, suffix: str, size: int, required: bool) -> Ten
     return groups
 
 
+def upright(stored: StoredTensor, rows: slice, device: torch.device) -> Tensor:
+    return stored[rows].to(device)
+
+
+def transposed(stored: StoredTensor, rows: slice, device: torch.device) -> Tensor:
+    return stored[:, rows].to(device).T
+
+
 def words_for(count: int) -> int:
     return ceil_div(count, 8)
 
@@ -63,7 +77,7 @@ def words_of(rows: slice) -> slice:
 
 def nibbles(words: Tensor) -> Tensor:
     """Turn `[n, words]` into `[n, 8 * words]` nibbles, beginning with each word's lowest."""
-    pairs = words.reshape(-1, 1).contiguous().view(torch.uint8)
+    pairs = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)  # even a lone column gets stride 1
     return torch.stack([pairs & 15, pairs >> 4], -1).view(len(words), -1)
 
 

@@ -11,41 +11,14 @@ from kogtune import KogtuneError
 from kogtune.engine.loader import views
 from kogtune.engine.loader.rounding import ROUNDED_FORMATS, round_to_nearest, rounded_spec
 from kogtune.engine.loader.shapes import Shape
-from kogtune.engine.loader.slices import weight_slices
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.model.families import read_spec
-from kogtune.kernels.sharding import ShardingPlan
 from tests.support import laneformers
 from tests.support.checkpoints import sized
+from tests.support.loaded import loaded_matrices
 from tests.support.quantized import FORMATS, packed_as
 
 SPLIT = sized("llama", 136, 301, 4, 4, vocab=41, head_dim=24, attention_bias=True, num_hidden_layers=1)
-
-
-def loaded(source, spec, ranks):
-    return source.load_weights(spec, ShardingPlan(spec.dims, ranks), ["cpu"] * ranks)
-
-
-def dense(linear):
-    """Return the `[lanes, rows, columns]` weights that a matrix applies to inputs in their own order."""
-    if isinstance(weight := linear.weight, torch.Tensor):
-        return weight.float()
-    rows, inputs = torch.arange(weight.matrix.rows), weight.reordered(torch.eye(weight.matrix.input_width))
-    return torch.stack([weight.unpack(lane, rows).dequantize() @ inputs.T for lane in range(len(weight.words))])
-
-
-def stored_matrices(ranks, spec):
-    """Return each matrix as a checkpoint would store it, put together from the ranks' weights."""
-    plain, whole = replace(spec.with_formats({}), dtype="float32"), {}
-    for weights in ranks:
-        copy = type(weights).allocate(plain, ShardingPlan(plain.dims, len(ranks)), weights.rank, "cpu")
-        for key, linear in weights.linears.items():
-            copy.linears[key].weight.copy_(dense(linear))
-        for it in weight_slices(copy):
-            if it.matrix:
-                part = whole.setdefault(it.name, torch.zeros(it.shape))[it.index]
-                part.copy_(it.view.reshape(part.shape))
-    return whole
 
 
 @settings(max_examples=40)
@@ -67,9 +40,9 @@ def test_each_weight_is_rounded_to_the_nearest_code_and_zeros_stay_zeros(held, w
 def test_a_checkpoints_whole_rows_are_rounded_before_they_are_cut(model, monkeypatch, kind, name, ranks):
     target = resolve(Options(model(name), "cpu", quantize=kind))
     spec, plain = target.placement.spec, target.placement.spec.with_formats({})
-    before = stored_matrices(loaded(target.source, plain, 1), plain)
+    before = loaded_matrices(target.source, plain, 1)
     monkeypatch.setattr(views, "SLAB_VALUES", 2000)
-    for tensor, after in stored_matrices(loaded(target.source, spec, ranks), spec).items():
+    for tensor, after in loaded_matrices(target.source, spec, ranks).items():
         rounded = round_to_nearest(before[tensor], ROUNDED_FORMATS[kind]).dequantize().view_as(after)
         assert torch.equal(after, before[tensor] if tensor == "lm_head.weight" else rounded), tensor
 
@@ -80,9 +53,7 @@ def test_a_shape_in_any_format_is_its_16_bit_self_rounded_on_any_number_of_ranks
     monkeypatch.setattr(views, "SLAB_VALUES", 9000)
     plain, shape = read_spec(config).with_layers(1), Shape("shape", config)
     spec = plain.with_formats(packed_as(plain, held).formats | {"head": [held]})
-    before, one, two = (
-        stored_matrices(loaded(shape, it, ranks), it) for it, ranks in [(plain, 1), (spec, 1), (spec, 2)]
-    )
+    before, one, two = (loaded_matrices(shape, it, ranks) for it, ranks in [(plain, 1), (spec, 1), (spec, 2)])
     for tensor, after in one.items():
         rounded = round_to_nearest(before[tensor], held).dequantize().view_as(after)
         assert torch.equal(after, two[tensor])

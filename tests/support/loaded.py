@@ -1,0 +1,31 @@
+"""Reads loaded weights back as a 16-bit checkpoint would store them."""
+
+from dataclasses import replace
+
+import torch
+
+from kogtune.engine.loader.slices import weight_slices
+from kogtune.engine.model.weights import Weights
+from kogtune.kernels.sharding import ShardingPlan
+
+
+def loaded_matrices(source, spec, ranks=1):
+    """Load a model on the CPU, and return each matrix by its tensor's name, put together from the ranks in float32."""
+    plain, matrices = replace(spec.with_formats({}), dtype="float32"), {}
+    for weights in source.load_weights(spec, ShardingPlan(spec.dims, ranks), ["cpu"] * ranks):
+        unpacked = Weights.allocate(plain, ShardingPlan(plain.dims, ranks), weights.rank, "cpu")
+        for key, linear in weights.linears.items():
+            unpacked.linears[key].weight.copy_(_dense(linear.weight))
+        for it in weight_slices(unpacked):
+            if it.matrix:
+                part = matrices.setdefault(it.name, torch.zeros(it.shape))[it.index]
+                part.copy_(it.view.reshape(part.shape))
+    return matrices
+
+
+def _dense(weight):
+    """Return the `[lanes, rows, columns]` weights that a matrix applies to inputs in their own order."""
+    if isinstance(weight, torch.Tensor):
+        return weight
+    rows, inputs = torch.arange(weight.matrix.rows), weight.reordered(torch.eye(weight.matrix.input_width))
+    return torch.stack([weight.unpack(lane, rows).dequantize() @ inputs.T for lane in range(len(weight.words))])
