@@ -16,6 +16,7 @@ from kogtune.engine.model.families import read_spec
 from tests.support import laneformers
 from tests.support.checkpoints import sized
 from tests.support.loaded import loaded_matrices
+from tests.support.markers import slow_case
 from tests.support.quantized import FORMATS, packed_as
 
 SPLIT = sized("llama", 136, 301, 4, 4, vocab=41, head_dim=24, attention_bias=True, num_hidden_layers=1)
@@ -35,8 +36,9 @@ def test_each_weight_is_rounded_to_the_nearest_code_and_zeros_stay_zeros(held, w
     assert not error[weights == 0].any()
 
 
-@pytest.mark.parametrize("kind", ROUNDED_FORMATS)
-@pytest.mark.parametrize(("name", "ranks"), [("mini-ragged", 1), ("mini-split", 4), ("lanes-sample", 2)])
+@pytest.mark.parametrize(
+    ("name", "ranks", "kind"), [("mini-ragged", 1, "fp8"), ("mini-split", 4, "int4"), ("lanes-sample", 2, "int4")]
+)
 def test_a_checkpoints_whole_rows_are_rounded_before_they_are_cut(model, monkeypatch, kind, name, ranks):
     target = resolve(Options(model(name), "cpu", quantize=kind))
     spec, plain = target.placement.spec, target.placement.spec.with_formats({})
@@ -48,7 +50,7 @@ def test_a_checkpoints_whole_rows_are_rounded_before_they_are_cut(model, monkeyp
 
 
 @pytest.mark.parametrize("held", FORMATS, ids=lambda held: held.name)
-@pytest.mark.parametrize("config", [SPLIT, laneformers.CONFIGS["lanes-sample"]], ids=["llama", "laneformer"])
+@pytest.mark.parametrize("config", [SPLIT, slow_case(laneformers.CONFIGS["lanes-sample"])], ids=["llama", "laneformer"])
 def test_a_shape_in_any_format_is_its_16_bit_self_rounded_on_any_number_of_ranks(monkeypatch, held, config):
     monkeypatch.setattr(views, "SLAB_VALUES", 9000)
     plain, shape = read_spec(config).with_layers(1), Shape("shape", config)

@@ -90,8 +90,8 @@ DAMAGE = {
 @pytest.mark.parametrize("name", ["qwen-fp8", "ct-fp8-channel", "ct-int4-row-zeros", "awq-g64", "gptq-desc-act"])
 def test_any_missing_or_misshapen_tensor_of_a_module_is_named(quantized, tmp_path, name):
     checkpoint = quantized(name)
-    tensors = [it for it in load_file(checkpoint.folder / "model.safetensors") if it.startswith(UP)]
-    assert len(tensors := [it for it in tensors if not it.endswith("bias")]) >= 2
+    tensors = [it for it in load_file(checkpoint.folder / "model.safetensors") if UP in it and "bias" not in it]
+    assert len(tensors) >= 2
     for tensor in tensors:
         for kind, damage in DAMAGE.items():
             error = error_from(checkpoint, tmp_path, lambda it: damage(it, tensor))  # noqa: B023 (it is called at once)
