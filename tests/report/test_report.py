@@ -146,7 +146,8 @@ def test_failed_probes_show_their_reasons_and_an_unreadable_record_is_skipped(pa
 
 def test_a_real_tuning_on_this_host_is_reported_under_its_name(kogtune_json, page, model, trials_in_process):
     kogtune_json("tune", model("tiny"), "--trials", "1", "--device", "cpu")
-    assert all(words in page().text for words in (str(model("tiny")), "fork-join", "threads"))
+    text = page().text
+    assert all(words in text for words in (str(model("tiny")), "fork-join", "threads"))
 
 
 def test_an_empty_store_or_a_bad_output_path_is_refused_and_changes_no_file(kogtune, db, tmp_path):
