@@ -71,9 +71,8 @@ def pieces(build: tl.constexpr, matrix: tl.constexpr) -> tuple[tl.tensor, tl.ten
     panels: tl.constexpr = matrix.tile_width // matrix.format.panel_columns
     if matrix.batch_rows == 1:
         threads: tl.constexpr = min(build.machine.warp_size, 4 * panels)
-        return _along(tl.constexpr(matrix.tile_rows), 1), _along(4 * panels // threads, 2) * threads + _along(
-            threads, 0
-        )
+        row = _along(tl.constexpr(matrix.tile_rows), 1)
+        return row, _along(4 * panels // threads, 2) * threads + _along(threads, 0)
     else:
         each: tl.constexpr = max(panels // build.config.warps, 1)
         thread, warp, index = _along(32, 0), _along(panels // each, 1), _along(matrix.tile_rows // 8 * each, 2)
@@ -138,7 +137,7 @@ def dequantize(build: tl.constexpr, matrix: tl.constexpr, tile: tl.tuple, dtype:
 def _subnormal_codes(words: tl.tensor) -> tl.tensor:
     """Like `word_values`, but a code stays where it is in its half of the word, and is read as a subnormal float32.
 
-    That takes one instruction for each weight, where its true value takes three. GPUs multiply subnormals at full speed.
+    That takes one instruction for a weight, where its value takes three. GPUs multiply subnormals at full speed.
     """
     words = words.to(tl.uint32, bitcast=True)
     return tl.join(_nibbles(words), _nibbles(words >> 16)).to(tl.float32, bitcast=True)

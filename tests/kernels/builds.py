@@ -24,6 +24,7 @@ from kogtune.kernels.hopper.config import default_config
 from kogtune.kernels.sharding import ShardingPlan
 from tests.support.builds import CARDS
 from tests.support.checkpoints import MODELS
+from tests.support.quantized import FP8_128, FP8_ROWS, INT4_64, INT4_128, INT4_ROWS, REORDERED, packed_in_turn
 
 MAX_BUILDS = 25
 
@@ -65,11 +66,17 @@ BUILDS = {
     "hopper-batched": hopper(batched=True),
     "hopper-batched-two-shot": hopper(SMALL, ranks=2, batched=True, collective="two-shot"),
     "sm_80-delayed": portable("sm_80", DELAYED, ranks=2),
-    "sm_89-batched-ragged": portable("sm_89", RAGGED, batched=True, tiles_ahead=1),
-    "sm_90-copies": portable("sm_90", copies=2),
+    "sm_89-batched-ragged": portable(
+        "sm_89", packed_in_turn(RAGGED, INT4_64, REORDERED, None, FP8_128), batched=True, tiles_ahead=1
+    ),
+    "sm_90-copies": portable("sm_90", packed_in_turn(LLAMA, FP8_128, INT4_64, INT4_128, FP8_ROWS), copies=2),
     "sm_120": portable("sm_120"),
-    "gfx942-batched-counter": portable("gfx942", batched=True, protocol="counter"),
-    "gfx942-two-shot": portable("gfx942", SMALL, ranks=2, collective="two-shot"),
+    "gfx942-batched-counter": portable(
+        "gfx942", packed_in_turn(LLAMA, FP8_ROWS, INT4_128, None, None), batched=True, protocol="counter"
+    ),
+    "gfx942-two-shot": portable(
+        "gfx942", packed_in_turn(SMALL, INT4_ROWS, FP8_128, INT4_64, REORDERED), ranks=2, collective="two-shot"
+    ),
     "gfx950": portable("gfx950"),
 }
 

@@ -10,10 +10,7 @@ from kogtune.kernels.formats import WeightFormat
 from tests.support import laneformers
 from tests.support.checkpoints import random_ids, sized
 from tests.support.markers import slow_case
-from tests.support.quantized import FORMATS
-
-FP8_ROWS, FP8_128, INT4_ROWS, INT4_128, INT4_64, REORDERED = FORMATS
-MATRICES = "qkv", "out", "gate_up", "down"
+from tests.support.quantized import FP8_128, FP8_ROWS, INT4_64, INT4_128, INT4_ROWS, REORDERED
 
 # No size is a multiple of a panel, and every row spans several groups and tiles.
 RAGGED = sized("llama", 139, 269, 3, 1, vocab=53, head_dim=56, attention_bias=True, mlp_bias=True)
@@ -26,24 +23,20 @@ MIXED = {
 }
 
 
-def everywhere(held, layers=1):
-    return {name: [held] * layers for name in MATRICES} | {"head": [held]}
-
-
 @pytest.fixture
 def check(in_interpreter, monkeypatch):
     """`check(config, formats, ...)` runs a random model with those formats, and applies the accuracy rule."""
 
-    def run(config, formats, max_batch=1, dtype="bfloat16", ranks=1, steps=2, **changes):
+    def run(config, formats, max_batch=1, dtype="bfloat16", ranks=1, steps=1, **changes):
         config = config | {"num_hidden_layers": len(formats["down"]), "dtype": dtype}
         monkeypatch.setitem(SHAPES, "quantised", config)
         monkeypatch.setattr(target, "read_spec", lambda *stored: read_spec(*stored).with_formats(formats))
-        changes = {"programs": 2, "tile_rows": 64, "tile_width": 128} | changes
+        changes = {"programs": 2, "tile_rows": 128, "tile_width": 256} | changes
         kernel = in_interpreter("shape:quantised", ranks, max_batch=max_batch, **changes)
         spec, weights = kernel.placement.spec, [rank.weights for rank in kernel._model.ranks]
         assert spec.dtype == dtype
         assert spec.dims.packed
-        ids = random_ids(3 + (steps - 1) * max_batch + 1, spec.dims.vocab)
+        ids = random_ids(3 + steps * max_batch, spec.dims.vocab)
         assert Yardstick.measure(spec, weights, ids, 3).problem(kernel.logits(ids, 3)) is None
 
     return run
@@ -52,16 +45,8 @@ def check(in_interpreter, monkeypatch):
 @pytest.mark.parametrize(
     ("max_batch", "dtype"), [(1, "bfloat16"), (8, "float16"), slow_case(1, "float16"), slow_case(8, "bfloat16")]
 )
-def test_formats_may_differ_between_matrices_and_layers(check, max_batch, dtype):
-    check(RAGGED, MIXED, max_batch, dtype, tile_rows=128, tile_width=256)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("max_batch", [1, 8])
-@pytest.mark.parametrize("held", FORMATS, ids=lambda held: held.name)
-def test_every_format_meets_the_accuracy_rule(check, held, max_batch, dtype):
-    check(RAGGED, everywhere(held), max_batch, dtype)
+def test_every_format_meets_the_accuracy_rule_in_one_model(check, max_batch, dtype):
+    check(RAGGED, MIXED, max_batch, dtype)
 
 
 @pytest.mark.slow
@@ -69,10 +54,10 @@ def test_every_format_meets_the_accuracy_rule(check, held, max_batch, dtype):
     ("max_batch", "changes"),
     [
         (1, {"tile_rows": 4, "tile_width": 512, "programs": 1, "tiles_ahead": 2}),  # several tile groups
-        (1, {"tile_rows": 8, "tile_width": 2048, "programs": 3}),  # a thread has several pieces of a row
-        (1, {"tile_rows": 128, "programs": 4}),  # CTAs with no rows
-        (8, {"tile_rows": 16, "programs": 1, "tiles_ahead": 3}),  # fewer panels than warps
-        (8, {"tile_rows": 32, "tile_width": 1024, "programs": 3}),  # a warp has several panels
+        (1, {"tile_rows": 8, "tile_width": 2048}),  # a thread has several pieces of a row
+        (1, {"tile_width": 128, "programs": 3}),  # CTAs with no rows
+        (8, {"tile_rows": 16, "tile_width": 128, "programs": 1, "tiles_ahead": 3}),  # fewer panels than warps
+        (8, {"tile_rows": 32, "tile_width": 1024}),  # a warp has several panels
     ],
 )
 def test_tiles_may_be_smaller_or_larger_than_a_panel(check, max_batch, changes):
@@ -84,18 +69,18 @@ def test_tiles_may_be_smaller_or_larger_than_a_panel(check, max_batch, changes):
 @pytest.mark.parametrize("protocol", ["tagged", "counter"])
 @pytest.mark.parametrize("max_batch", [1, 8])
 def test_inputs_are_reordered_afresh_in_every_step_and_layer_that_needs_it(check, max_batch, protocol):
-    formats = everywhere(REORDERED, 3) | {"out": [REORDERED, None, REORDERED], "down": [INT4_128, REORDERED, None]}
-    check(RAGGED, formats, max_batch, steps=4, protocol=protocol, programs=3, tile_rows=128, tile_width=512)
+    formats = {"qkv": [REORDERED] * 3, "gate_up": [REORDERED, None, REORDERED], "down": [None, REORDERED, None]}
+    formats |= {"out": [REORDERED] * 3, "head": [REORDERED]}
+    check(RAGGED, formats, max_batch, steps=3, protocol=protocol, tile_width=512)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("max_batch", [1, 8])
-@pytest.mark.parametrize(
-    ("held", "ffn"), [(INT4_128, 192), (FP8_128, 269), (INT4_64, 269), (REORDERED, 269), (FP8_ROWS, 269)]
-)
-def test_a_cut_between_lanes_may_split_a_group(check, held, ffn, max_batch):
-    config = RAGGED | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 40, "intermediate_size": ffn}
-    check(config, everywhere(held), max_batch, ranks=2, steps=3, programs=1, tile_rows=128)
+def test_a_cut_between_lanes_may_split_a_group(check, max_batch):
+    """`out` is cut at 96, which makes smaller groups. `down` is cut at 135, so its groups are padded."""
+    config = RAGGED | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 48}
+    formats = MIXED | {"out": [INT4_128, REORDERED], "down": [FP8_128, INT4_64]}
+    check(config, formats, max_batch, ranks=2, steps=2, programs=1)
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kogtune.engine.backends.portable import card_of
+from kogtune.engine.loader.rounding import rounded_spec
 from kogtune.engine.loader.shapes import SHAPES
 from kogtune.engine.model.families import read_spec
 from kogtune.kernels.portable.config import CHOICES, INTERPRETER_CARD, Card, default_config, interpreter_config
@@ -65,6 +66,11 @@ def test_the_default_config_fits_the_card(compiled, build):
             f"{architecture}-{name}": portable(architecture, spec)
             for architecture in ("sm_89", "gfx942")
             for name, spec in (("qwen3-8b", QWEN3), ("ragged", RAGGED))
+        }
+        | {
+            f"{architecture}-{kind}": portable(architecture, rounded_spec(LLAMA, kind))
+            for architecture in ("sm_80", "gfx942")
+            for kind in ("fp8", "int4")
         }
     ),
 )
@@ -143,6 +149,19 @@ def test_copies_of_the_buffers_fit_and_leave_each_thread_its_own_words(compiled)
     kernel = compiled(build := BUILDS["sm_90-copies"])
     check_fit(build, kernel)
     assert "%smid" in instructions(kernel)
+
+
+def test_packed_weights_come_16_bytes_at_a_time_and_stay_in_the_thread_that_loaded_them(compiled):
+    kernel = compiled(build := BUILDS["sm_90-copies"])
+    assert set(re.findall(r"ld\.global\S*evict_first\S*?((?:\.v\d)?\.b\d+)", instructions(kernel))) == {".v4.b32"}
+    moved = re.findall(r"convert_layout \S+ : tensor<([\dx]+)x[a-z]", kernel.asm["ttgir"])
+    shapes = [[int(size) for size in shape.split("x")] for shape in moved]
+    assert max(map(prod, shapes)) == build.config.tile_width  # the inputs
+    assert not re.search(rf"convert_layout \S+ : tensor<32x{build.config.tile_rows}x\d+x\d+xi32", kernel.asm["ttgir"])
+
+
+def test_on_amd_subnormals_are_kept_because_the_int4_gemv_multiplies_them(compiled):
+    assert ".amdhsa_float_denorm_mode_32 3" in instructions(compiled(BUILDS["gfx942-two-shot"]))
 
 
 @pytest.mark.parametrize(

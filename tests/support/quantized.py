@@ -16,6 +16,7 @@ FORMATS = [
     WeightFormat("int4", 64, "fp32", zero_points=True),
     WeightFormat("int4", 32, "fp16", zero_points=True, reordered=True),
 ]
+FP8_ROWS, FP8_128, INT4_ROWS, INT4_128, INT4_64, REORDERED = FORMATS
 
 
 def random_quantized(held, rows, columns, seed=0):
@@ -40,3 +41,9 @@ def packed_as(spec, held):
     layers = tuple(range(spec.dims.layers))
     packed = tuple(Packed(matrix.name, layers, held) for matrix in spec.dims.layer.matrices)
     return replace(spec, dims=replace(spec.dims, packed=packed))
+
+
+def packed_in_turn(spec, *formats):
+    """Return the spec with a format, or None, for each of a layer's matrices."""
+    matrices = zip(spec.dims.layer.matrices, formats, strict=True)
+    return spec.with_formats({matrix.name: [held] * spec.dims.layers for matrix, held in matrices})
