@@ -48,7 +48,7 @@ def round_to_nearest(weights: Tensor, held: WeightFormat) -> Quantized:
         scales = torch.where(-low > high, low, high) / -SYMMETRIC_ZERO
     scales = scales.to(SCALE_DTYPES[held.scale_dtype])
     divisors = torch.where(scales == 0, 1, scales.float())  # a group of zeros has a scale of zero
-    steps, zeros = grouped / divisors[..., None], None
+    steps, zeros = grouped.to(torch.float32, copy=True).div_(divisors[..., None]), None
     if held.kind == "fp8":
         codes = steps.clamp_(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
     else:
