@@ -41,7 +41,6 @@ class HopperBuild(Build):
             in_flight=config.in_flight_kib // config.copy_kib,
             catch_up=config.catch_up_kib // config.copy_kib,
             producer_fences=self.batch_rows > 1,
-            barrier_tiles=config.barrier_tiles,
             scale_bytes=config.scale_bytes(self.plan.dims),
         )
 

@@ -44,7 +44,6 @@ class HopperConfig:
     copies: int = 1  # copies of the polled buffers: one for all CTAs, or one near each chiplet
     fold: bool = False  # a matrix that would leave tiles partly empty gets taller, narrower ones
     stream_positions: int = 256  # from this position on, keys and values come through the ring
-    barrier_tiles: int = 2
     # Several lanes
     collective: str = "one-shot"  # an all-reduce sends to every lane, or ("two-shot") to one that sends back
     grouped: bool = False  # each lane's CTAs are on one chiplet, as far as they fit

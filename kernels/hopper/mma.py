@@ -55,7 +55,7 @@ def _multiply_blocks(
 ) -> tuple[gl.tuple, gl.tensor]:
     """Multiply one tile of each row block for each of `inputs`. Tiles that share a barrier overlap, so it pairs them."""
     matrix: gl.constexpr = group.matrix
-    together: gl.constexpr = max(min(ring.shape.barrier_tiles // matrix.chunk_tiles, len(sums), 2), 1)
+    together: gl.constexpr = 2 if matrix.chunk_tiles == 1 and len(sums) > 1 else 1
     for block in range(0, group.size - (together - 1), together):
         sums, cursor = _multiply_tiles(ring, cursor, matrix, block, together, inputs, sums, stopwatch)
     if together == 2 and matrix.has_odd_share and group.size % 2 == 1:

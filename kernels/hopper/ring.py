@@ -33,7 +33,6 @@ class RingShape(Constants):
     # A proxy fence orders a stage's reads before the TMA's next write. It also waits for the thread's loads in flight,
     # and a batch's consumers always have some, so there the producer issues it.
     producer_fences: bool = False
-    barrier_tiles: int = 2
     scale_bytes: int = 0  # the room that each stage has for its tile's scales
 
     @property
