@@ -39,13 +39,14 @@ def multiply(
     """Multiply a chunk of inputs by each row block's tiles, and return the new `sums` and cursor."""
     matrix: gl.constexpr = group.matrix
     if matrix.chunk_tiles == 1:
-        sums, cursor = _multiply_blocks(ring, cursor, group, (inputs,), sums, stopwatch)
+        sums, cursor = _multiply_blocks(ring, cursor, group, (_operand(inputs, matrix),), sums, stopwatch)
     else:
         first, second = inputs.reshape(matrix.batch_rows, 2, matrix.tile_width).permute(0, 2, 1).split()
         if matrix.tile_columns % 2 == 0 or start + matrix.tile_width < matrix.width:
-            sums, cursor = _multiply_blocks(ring, cursor, group, (first, second), sums, stopwatch)
+            both = _operand(first, matrix), _operand(second, matrix)
+            sums, cursor = _multiply_blocks(ring, cursor, group, both, sums, stopwatch)
         else:
-            sums, cursor = _multiply_blocks(ring, cursor, group, (first,), sums, stopwatch)
+            sums, cursor = _multiply_blocks(ring, cursor, group, (_operand(first, matrix),), sums, stopwatch)
     return sums, cursor
 
 
@@ -86,13 +87,22 @@ def _multiply_tiles(
 
 @gluon.jit
 def _product(ring: Ring, stage: gl.tensor, matrix: gl.constexpr, inputs: gl.tensor) -> gl.tensor:
-    """Return each warp's `[warps, rows, batch rows]` product of a stage's tile and a tile width of inputs."""
+    """Return each warp's `[warps, rows, batch rows]` product of a stage's tile and an `_operand`."""
     if matrix.format is None:
         shape: gl.constexpr = [ring.shape.stages, matrix.tile_rows, matrix.tile_width // 2]
         tile = ring.memory._reinterpret(gl.int32, shape, _ODD_ROWS_SWAPPED).index(stage)
-        return mma_v2(_as_left(tile, inputs.dtype), _as_right(inputs), zero_products(matrix))
+        return mma_v2(_as_left(tile, inputs.dtype), inputs, zero_products(matrix))
     else:
-        return panels.product(ring, stage, matrix, panels.as_right(inputs, matrix))
+        return panels.product(ring, stage, matrix, inputs)
+
+
+@gluon.jit
+def _operand(inputs: gl.tensor, matrix: gl.constexpr) -> gl.tensor:
+    """Return a tile width of inputs in the form that `_product` takes."""
+    if matrix.format is None:
+        return _as_right(inputs)
+    else:
+        return panels.as_right(inputs, matrix)
 
 
 @gluon.jit

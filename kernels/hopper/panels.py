@@ -1,7 +1,11 @@
 """Multiplies a tile of quantised weights, which it unpacks in registers. kernels/formats.py has their layout.
 
-A warp takes 128 columns at a time, so it holds whole groups. Codes become 16-bit values exactly, each group gets a
-product of its own, and the scales apply to those products in fp32.
+A warp takes 128 columns at a time, so it holds whole groups. Each group gets a product of its own, and the scales apply
+to those products in fp32.
+
+Unpacking is most of the kernel's instructions, so a code's bits are only moved into a 16-bit value, which is exact but
+off by a power of two. An INT4 code becomes a subnormal, which the tensor cores take at full speed. The corrections cost
+nothing for each weight: the inputs are scaled up, and a zero point subtracts a multiple of its group's inputs' sum.
 """
 
 from triton.experimental import gluon
@@ -19,41 +23,66 @@ _IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
 
 
 @gluon.jit
-def as_right(inputs: gl.tensor, matrix: gl.constexpr) -> gl.tensor:
-    """View a tile width of inputs as the MMAs' right operands: `[groups, a group's columns, batch rows]`."""
+def as_right(inputs: gl.tensor, matrix: gl.constexpr) -> gl.tuple:
+    """Turn a tile width of inputs into the MMAs' right operands, `[groups, a group's columns, batch rows]`.
+
+    For INT4, also return their products with codes of one.
+    """
     warps: gl.constexpr = gl.num_warps()
     group: gl.constexpr = _group_columns(matrix)
+    groups: gl.constexpr = matrix.tile_width // group
     rounds: gl.constexpr = matrix.tile_width // (warps * PACKED_COLUMNS)
+    gain = gl.to_tensor(_input_gain(inputs.dtype))
+    if matrix.format.kind == "int4":  # every other pair of codes is left in its bytes' high nibbles
+        column = gl.arange(0, matrix.tile_width, gl.SliceLayout(0, inputs.type.layout))[None, :]
+        gain = gl.where(column & 2 == 0, gain, gain / 16)
+    inputs *= gain.to(inputs.dtype)
     turns = inputs.reshape(inputs.shape[0], rounds, PACKED_COLUMNS // group, group // TURN_COLUMNS, warps, TURN_COLUMNS)
-    return as_operand(turns.permute(2, 1, 4, 3, 5, 0).reshape(matrix.tile_width // group, group, inputs.shape[0]), 1)
+    right = as_operand(turns.permute(2, 1, 4, 3, 5, 0).reshape(groups, group, inputs.shape[0]), 1)
+    if matrix.format.kind == "int4":
+        shape: gl.constexpr = [groups, matrix.tile_rows, group // 8]
+        ones = _as_left(gl.full(shape, 0x11111111, gl.int32, _run_layout(1, warps)), matrix, right.dtype)
+        return right, mma_v2(ones, right, _zero_products(matrix))
+    else:
+        return right, _zero_products(matrix)
 
 
 @gluon.jit
-def product(ring: Ring, stage: gl.tensor, matrix: gl.constexpr, inputs: gl.tensor) -> gl.tensor:
+def product(ring: Ring, stage: gl.tensor, matrix: gl.constexpr, inputs: gl.tuple) -> gl.tensor:
     """Return each warp's `[warps, rows, batch rows]` product of a stage's tile and `as_right` inputs."""
-    held: gl.constexpr = matrix.format
-    layout: gl.constexpr = mma_layout(gl.num_warps())
-    words = _load_words(ring, stage, matrix)
+    warps: gl.constexpr = gl.num_warps()
+    right, offsets = inputs
+    left = _as_left(_load_words(ring, stage, matrix), matrix, right.dtype)
     zeros = _SYMMETRIC_ZERO
     if matrix.has_group_scales:
         scales, zeros = _load_scales(ring, stage, matrix)
-    if held.kind == "fp8":
-        low, high = ptx.unpack_fp8(words, inputs.dtype)
-        pairs = gl.join(low, high)
-    else:
-        if held.zero_points:
-            zeros = gl.convert_layout(zeros, gl.SliceLayout(2, words.type.layout), assert_trivial=True)[:, :, None]
-        first, second, third, fourth = ptx.unpack_int4(words, zeros, inputs.dtype)
-        pairs = gl.join(gl.join(first, third), gl.join(second, fourth))
-    twice = gl.join(pairs, pairs).reshape(words.shape[0], matrix.tile_rows, inputs.shape[1])
-    values = ptx.as_halves(gl.convert_layout(twice, _run_layout(8, gl.num_warps()), assert_trivial=True), inputs.dtype)
-    shape: gl.constexpr = [words.shape[0], matrix.tile_rows, matrix.batch_rows]
-    products = mma_v2(as_operand(values, 0), inputs, gl.zeros(shape, gl.float32, layout))
+    if matrix.format.kind == "int4":
+        offsets *= -1.0 * zeros
+    products = mma_v2(left, right, offsets)
     if matrix.has_group_scales:
-        products *= gl.convert_layout(scales, gl.SliceLayout(2, layout), assert_trivial=True)[:, :, None]
-    by_warp = products.reshape(words.shape[0] // gl.num_warps(), gl.num_warps(), matrix.tile_rows, matrix.batch_rows)
-    total = gl.convert_layout(gl.sum(by_warp, 0), layout, assert_trivial=True)
-    return total * (1 / ptx.int4_unit(inputs.dtype)) if held.kind == "int4" else total
+        products *= scales
+    total = gl.sum(products.reshape(products.shape[0] // warps, warps, matrix.tile_rows, matrix.batch_rows), 0)
+    return gl.convert_layout(total, mma_layout(warps), assert_trivial=True) * _product_gain(matrix, right.dtype)
+
+
+@gluon.jit
+def _as_left(words: gl.tensor, matrix: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
+    """Unpack `_load_words` into the MMAs' left operands, `[groups, rows, a group's columns]`."""
+    if matrix.format.kind == "fp8":
+        first, second = ptx.unpack_fp8(words, dtype)
+        pairs = gl.join(first, second)
+    else:
+        both = gl.join(words, words >> 8)
+        pairs = gl.join(both & 0x000F000F, both & 0x00F000F0)
+    twice = gl.join(pairs, pairs).reshape(words.shape[0], matrix.tile_rows, _group_columns(matrix))
+    twice = gl.convert_layout(twice, _run_layout(8, gl.num_warps()), assert_trivial=True)
+    return as_operand(ptx.as_halves(twice, dtype), 0)
+
+
+@gluon.jit
+def _zero_products(matrix: gl.constexpr) -> gl.tensor:
+    shape: gl.constexpr = [matrix.tile_width // _group_columns(matrix), matrix.tile_rows, matrix.batch_rows]
+    return gl.zeros(shape, gl.float32, mma_layout(gl.num_warps()))
 
 
 @gluon.jit
@@ -73,7 +102,7 @@ def _load_words(ring: Ring, stage: gl.tensor, matrix: gl.constexpr) -> gl.tensor
 
 @gluon.jit
 def _load_scales(ring: Ring, stage: gl.tensor, matrix: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """Load a tile's `[groups, rows]` scales and zero points, as fp32, with the groups in `_load_words`'s order."""
+    """Load a tile's `[groups, rows, 1]` scales and zero points in fp32, with the groups in `_load_words`'s order."""
     held: gl.constexpr = matrix.format
     blocks: gl.constexpr = matrix.tile_width // PACKED_COLUMNS
     rows: gl.constexpr = matrix.tile_rows
@@ -85,9 +114,27 @@ def _load_scales(ring: Ring, stage: gl.tensor, matrix: gl.constexpr) -> tuple[gl
     entries = entries.reshape(blocks, groups, held.scale_entries, rows).permute(1, 0, 3, 2)
     if held.zero_points:
         scales, zeros = entries.reshape(groups * blocks, rows, 2).split()
+        return _for_products(scales), _for_products(zeros)
     else:
-        scales, zeros = entries.reshape(groups * blocks, rows), _SYMMETRIC_ZERO
-    return scales, zeros
+        return _for_products(entries.reshape(groups * blocks, rows)), _SYMMETRIC_ZERO
+
+
+@gluon.jit
+def _for_products(values: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(values, gl.SliceLayout(2, mma_layout(gl.num_warps())), assert_trivial=True)[:, :, None]
+
+
+@gluon.constexpr_function
+def _input_gain(dtype: gl.dtype) -> float:
+    """Return the inputs' factor. Without it, products with bfloat16's smallest values would underflow fp32."""
+    return 2.0**56 if dtype == gl.bfloat16 else 1.0
+
+
+@gluon.constexpr_function
+def _product_gain(matrix: Tiled, dtype: gl.dtype) -> float:
+    """Return the factor that undoes `_input_gain`, and the power of two by which unpacked codes are too small."""
+    exponents = {"fp8": 120, "int4": 133} if dtype == gl.bfloat16 else {"fp8": 0, "int4": 24}
+    return 2.0 ** exponents[matrix.format.kind] / _input_gain(dtype)
 
 
 @gluon.constexpr_function

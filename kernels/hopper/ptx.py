@@ -154,55 +154,19 @@ def as_halves(twice: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 @gluon.constexpr_function
 def _fp8_asm(dtype: gl.dtype) -> str:
-    """Return `unpack_fp8`'s PTX.
-
-    No instruction gives bfloat16. Extending a byte's sign and shifting it puts every field in place, and a product
-    with 2**120 then corrects the exponent's bias, for subnormals too.
-    """
+    """Return `unpack_fp8`'s PTX. No instruction gives bfloat16, so it extends each byte's sign and shifts it in place."""
     if dtype == gl.float16:
         return "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
-    pairs = (
-        f"prmt.b32 t, $2, 0, {selector}; shl.b32 t, t, 4; and.b32 t, t, 0x87F087F0; mul.rn.bf16x2 ${pair}, t, bias;"
-        for pair, selector in enumerate(("0x9180", "0xB3A2"))
+    return "".join(
+        f"prmt.b32 {pair}, $2, 0, {selector}; shl.b32 {pair}, {pair}, 4; and.b32 {pair}, {pair}, 0x87F087F0;"
+        for pair, selector in (("$0", "0x9180"), ("$1", "0xB3A2"))
     )
-    return f"{{ .reg .b32 t, bias; mov.b32 bias, 0x7B807B80; {''.join(pairs)} }}"
-
-
-@gluon.constexpr_function
-def _int4_asm(dtype: gl.dtype) -> str:
-    """Return `unpack_int4`'s PTX.
-
-    Either nibble of a low byte, masked out, is a subnormal multiple of its code. One FMA scales that up and subtracts
-    the zero point. The scale is the dtype's largest power of two, or a sixteenth of it for the high nibble.
-    """
-    kind, scales = ("bf16x2", (0x7F00, 0x7D00)) if dtype == gl.bfloat16 else ("f16x2", (0x7800, 0x6800))
-    pairs = (
-        f"and.b32 t, {('$4', 'high')[pair // 2]}, {0x000F000F << pair % 2 * 4}; "
-        f"mov.b32 s, {scales[pair % 2] * 0x10001}; fma.rn.{kind} ${pair}, t, s, $5;"
-        for pair in range(4)
-    )
-    return f"{{ .reg .b32 t, s, high; shr.b32 high, $4, 8; {''.join(pairs)} }}"
-
-
-@gluon.constexpr_function
-def int4_unit(dtype: gl.dtype) -> float:
-    """Return the value that `unpack_int4` gives to a code one above its zero point."""
-    return 2.0**-6 if dtype == gl.bfloat16 else 2.0**-9
 
 
 @gluon.jit
 def unpack_fp8(words: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
-    """Return the two pairs of 16-bit values that each word's e4m3 codes stand for."""
+    """Return each word's e4m3 codes as two pairs of 16-bit values. In bfloat16, they are 2**120 times too small."""
     return gl.inline_asm_elementwise(_fp8_asm(dtype), "=&r,=&r,r", [words], (gl.int32, gl.int32), True, 1)
-
-
-@gluon.jit
-def unpack_int4(words: gl.tensor, zeros: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
-    """Return the four pairs of 16-bit values that each word's codes stand for, in steps of `int4_unit`."""
-    negated = (gl.to_tensor(zeros).to(gl.float32) * -int4_unit(dtype)).to(dtype)
-    offsets = negated.to(gl.uint16, bitcast=True).to(gl.int32) * 0x10001
-    pairs: gl.constexpr = (gl.int32, gl.int32, gl.int32, gl.int32)
-    return gl.inline_asm_elementwise(_int4_asm(dtype), "=&r,=&r,=&r,=&r,r,r", [words, offsets], pairs, True, 1)
 
 
 @gluon.jit
