@@ -21,6 +21,9 @@ from kogtune.kernels.version import kernel_sources
 _HOPPER = GPUTarget("cuda", 90, 32)
 _EVICT_FIRST_POLICY = "0x12F0000000000000"  # the descriptor that `createpolicy.fractional.L2::evict_first` makes
 _BULK_COPY = re.compile(r"(cp\.async\.bulk\.tensor\S+) ([^;]+);")
+# Between these two comments, each warp waits on mbarriers and arrives at them by itself. See `_warp_by_warp`.
+WARPS_APART, WARPS_TOGETHER = "// warps apart", "// warps together"
+_APART = re.compile(f"{WARPS_APART}.*?{WARPS_TOGETHER}", re.DOTALL)
 _global_state_lock = threading.Lock()  # Triton's knobs and hooks are global to the process
 
 Record = TypeVar("Record")
@@ -100,7 +103,9 @@ def compile_for_hopper(
 
 @contextmanager
 def editing_ptx(evict_first: bool = False) -> Iterator[None]:
-    """Add what Triton 3.6 can't express to the PTX compiled in this context: relaxed stores, and a TMA cache hint.
+    """Add what Triton 3.6 can't express to the PTX compiled in this context.
+
+    That is relaxed stores, a TMA cache hint, and mbarrier operations that don't synchronise the CTA.
 
     `.cg` and `.wt` stores are weak, so they would race with the polls that read them. Inline assembly could replace
     them, but `tl.store` also skips the threads that hold only a replica of an element.
@@ -108,6 +113,7 @@ def editing_ptx(evict_first: bool = False) -> Iterator[None]:
 
     def edit(ptx: str) -> str:
         ptx = ptx.replace("st.global.cg", "st.relaxed.gpu.global").replace("st.global.wt", "st.relaxed.sys.global")
+        ptx = _APART.sub(lambda marked: _warp_by_warp(marked[0]), ptx)
         return _BULK_COPY.sub(rf"\1.L2::cache_hint \2, {_EVICT_FIRST_POLICY};", ptx) if evict_first else ptx
 
     def hook(_backend: object, stages: dict[str, Callable[..., str]], *_options: object) -> None:
@@ -117,6 +123,14 @@ def editing_ptx(evict_first: bool = False) -> Iterator[None]:
     with _global_state_lock, triton.knobs.runtime.scope():
         triton.knobs.runtime.add_stages_inspection_hook = hook
         yield
+
+
+def _warp_by_warp(ptx: str) -> str:
+    """Drop the CTA barrier that Triton puts before each mbarrier operation, and have one thread of every warp arrive."""
+    if "$L__BB" in ptx or ptx.count(WARPS_APART) > 1:
+        raise RuntimeError(f"the code between {WARPS_APART!r} and {WARPS_TOGETHER!r} must not branch")
+    ptx = re.sub(r"bar\.sync\s+0, \d+;", "", ptx)
+    return re.sub(r"@%p\d+ (mbarrier\.arrive\S+ [^;]+;)", r"{ .reg .pred p; elect.sync _|p, 0xffffffff; @p \1 }", ptx)
 
 
 @contextmanager

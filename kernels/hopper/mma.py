@@ -54,7 +54,7 @@ def multiply(
 def _multiply_blocks(
     ring: Ring, cursor: gl.tensor, group: TileGroup, inputs: gl.tuple, sums: gl.tuple, stopwatch: Stopwatch
 ) -> tuple[gl.tuple, gl.tensor]:
-    """Multiply one tile of each row block for each of `inputs`. Tiles that share a barrier overlap, so it pairs them."""
+    """Multiply one tile of each row block for each of `inputs`. Tiles go in pairs, so that their work overlaps."""
     matrix: gl.constexpr = group.matrix
     together: gl.constexpr = 2 if matrix.chunk_tiles == 1 and len(sums) > 1 else 1
     for block in range(0, group.size - (together - 1), together):
@@ -76,13 +76,13 @@ def _multiply_tiles(
     stopwatch: Stopwatch,
 ) -> tuple[gl.tuple, gl.tensor]:
     """Multiply the tiles of some row blocks, and then release them all."""
-    stages = ring.await_stages(cursor, blocks * len(inputs), stopwatch)
+    stages = ring.await_by_warp(cursor, blocks * len(inputs), stopwatch)
     for block in gl.static_range(blocks):
         products = _product(ring, stages[block * len(inputs)], matrix, inputs[0])
         for index in gl.static_range(1, len(inputs)):
             products += _product(ring, stages[block * len(inputs) + index], matrix, inputs[index])
         sums = add_to_block(sums, first + block, products)
-    return sums, ring.release(cursor, len(stages))
+    return sums, ring.release_by_warp(cursor, len(stages))
 
 
 @gluon.jit

@@ -72,8 +72,8 @@ def _as_left(words: gl.tensor, matrix: gl.constexpr, dtype: gl.constexpr) -> gl.
         first, second = ptx.unpack_fp8(words, dtype)
         pairs = gl.join(first, second)
     else:
-        both = gl.join(words, words >> 8)
-        pairs = gl.join(both & 0x000F000F, both & 0x00F000F0)
+        third, fourth = ptx.unpack_high_bytes(words)
+        pairs = gl.join(gl.join(words & 0x000F000F, third), gl.join(words & 0x00F000F0, fourth))
     twice = gl.join(pairs, pairs).reshape(words.shape[0], matrix.tile_rows, _group_columns(matrix))
     twice = gl.convert_layout(twice, _run_layout(8, gl.num_warps()), assert_trivial=True)
     return as_operand(ptx.as_halves(twice, dtype), 0)

@@ -6,6 +6,8 @@ A poll written as a Gluon loop would need a reduction across warps on every try.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from kogtune.kernels.compiler import WARPS_APART, WARPS_TOGETHER
+
 
 @gluon.constexpr_function
 def _give_up_or_retry(abort: str, timeout_ms: str, backoff_ns: int) -> str:
@@ -144,6 +146,24 @@ def fence() -> None:
     """Fence at GPU scope, and across proxies, because the TMA reads KV entries that plain stores wrote."""
     fences: gl.constexpr = "fence.acq_rel.gpu; fence.proxy.async.global; mov.u32 $0, 0;"
     gl.inline_asm_elementwise(fences, "=r", [], gl.int32, False, 1)
+
+
+@gluon.constexpr_function
+def _mark_asm(apart: bool) -> str:
+    return f"mov.u32 $0, 0; {WARPS_APART if apart else WARPS_TOGETHER}"
+
+
+@gluon.jit
+def warps_apart(apart: gl.constexpr) -> None:
+    """Begin or end a stretch of mbarrier operations that each warp does by itself. `editing_ptx` acts on the marks."""
+    gl.inline_asm_elementwise(_mark_asm(apart), "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def unpack_high_bytes(words: gl.tensor) -> gl.tuple:
+    """Return `words >> 8` masked by 0x000F000F and by 0x00F000F0. The last step runs beside the busy logic unit."""
+    steps: gl.constexpr = "prmt.b32 $1, $2, 0, 0x4341; and.b32 $0, $1, 0x000F000F; mad.lo.s32 $1, $0, -1, $1;"
+    return gl.inline_asm_elementwise(steps, "=&r,=&r,r", [words], (gl.int32, gl.int32), True, 1)
 
 
 @gluon.jit

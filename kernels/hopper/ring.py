@@ -17,6 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from kogtune.kernels.common.stopwatch import MEMORY, Stopwatch
 from kogtune.kernels.compiler import Constants, record
 from kogtune.kernels.dimensions import ceil_div
+from kogtune.kernels.hopper import ptx
 
 PRODUCER_REGISTERS = gl.constexpr(40)
 
@@ -111,18 +112,10 @@ class Ring:
         self, cursor: gl.tensor, rows: gl.constexpr, width: gl.constexpr, layout: gl.constexpr, stopwatch: Stopwatch
     ) -> gl.shared_memory_descriptor:
         """Wait for the tile of 16-bit values at the cursor to land, and return it. The consumers call this."""
-        stage = self.await_stages(cursor, 1, stopwatch)[0]
-        return self.memory._reinterpret(self.memory.dtype, [self.shape.stages, rows, width], layout).index(stage)
-
-    @gluon.jit
-    def await_stages(self, cursor: gl.tensor, tiles: gl.constexpr, stopwatch: Stopwatch) -> gl.tuple:
-        """Wait for the next tiles to land, and return their stages. The consumers call this."""
-        since, stages = stopwatch.now(), ()
-        for _ in gl.static_range(tiles):
-            stages += (self.await_stage(cursor),)  # type: ignore[assignment]
-            cursor = self.advance(cursor)
+        since = stopwatch.now()
+        stage = self.await_stage(cursor)
         stopwatch.add(MEMORY, since)
-        return stages
+        return self.memory._reinterpret(self.memory.dtype, [self.shape.stages, rows, width], layout).index(stage)
 
     @gluon.jit
     def await_stage(self, cursor: gl.tensor) -> gl.tensor:
@@ -132,23 +125,48 @@ class Ring:
         return stage
 
     @gluon.jit
-    def release(self, cursor: gl.tensor, tiles: gl.constexpr = 1) -> gl.tensor:
-        """Hand the stages of some tiles back to the producer, and return the next cursor. The consumers call this.
+    def release(self, cursor: gl.tensor) -> gl.tensor:
+        """Hand a tile's stage back to the producer, and return the next cursor. The consumers call this.
 
         `progress` advances just before the stage is free, which saves a barrier. That is safe because the producer uses
         the value only to limit its copies in flight. Triton puts a barrier between this store and a slower warp's
         `consumer_cursor`.
         """
-        cursors = (cursor,)
-        for tile in gl.static_range(tiles):
-            cursors += (self.advance(cursors[tile]),)  # type: ignore[assignment]
-        self.progress.store(_one_word(cursors[tiles]))
+        following = self.advance(cursor)
+        self.progress.store(_one_word(following))
         if not self.shape.producer_fences:
             fence_async_shared()  # a barrier alone doesn't order these threads' reads before the TMA's next write
-        gl.thread_barrier()  # one thread arrives, once every warp has read the tile
-        for tile in gl.static_range(tiles):
-            mbarrier.arrive(self.freed.index(self._locate(cursors[tile])[0]))
-        return cursors[tiles]
+        gl.thread_barrier()  # one thread arrives for all the warps, once they have read the tile
+        mbarrier.arrive(self.freed.index(self._locate(cursor)[0]), count=gl.num_warps())
+        return following
+
+    @gluon.jit
+    def await_by_warp(self, cursor: gl.tensor, tiles: gl.constexpr, stopwatch: Stopwatch) -> gl.tuple:
+        """Wait for the next tiles to land, and return their stages. No warp waits for another.
+
+        Warps that drift apart hide each other's latency. The CTA must meet at a barrier after it has read the cursor,
+        and again before it next does.
+        """
+        since, stages = stopwatch.now(), ()
+        ptx.warps_apart(True)
+        for _ in gl.static_range(tiles):
+            stages += (self.await_stage(cursor),)  # type: ignore[assignment]
+            cursor = self.advance(cursor)
+        ptx.warps_apart(False)
+        stopwatch.add(MEMORY, since)
+        return stages
+
+    @gluon.jit
+    def release_by_warp(self, cursor: gl.tensor, tiles: gl.constexpr) -> gl.tensor:
+        """Release the tiles of `await_by_warp`, and return the next cursor. A stage is free once every warp has."""
+        gl.static_assert(self.shape.producer_fences)
+        ptx.warps_apart(True)
+        for _ in gl.static_range(tiles):
+            mbarrier.arrive(self.freed.index(self._locate(cursor)[0]))
+            cursor = self.advance(cursor)
+        self.progress.store(_one_word(cursor))
+        ptx.warps_apart(False)
+        return cursor
 
     @gluon.jit
     def discard(self, tiles: gl.tensor) -> None:
@@ -199,7 +217,7 @@ def allocate_ring(source: tma.tensor_descriptor, shape: gl.constexpr) -> Ring:
     for copy in range(shape.copies):
         mbarrier.init(landed.index(copy), count=1)
     for stage in range(shape.stages):
-        mbarrier.init(freed.index(stage), count=1)
+        mbarrier.init(freed.index(stage), count=gl.num_warps())
     progress = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]), _one_word(0))
     fence_async_shared()  # the TMA must see the mbarriers initialised
     return Ring(memory, scales, landed, freed, progress, shape)

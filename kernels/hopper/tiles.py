@@ -74,7 +74,10 @@ class RingTiles:
 
     @gluon.jit
     def begin(self, group: TileGroup, weights: Stored) -> gl.tensor:
-        return self.ring.consumer_cursor()
+        cursor = self.ring.consumer_cursor()
+        if group.matrix.batch_rows > 1:
+            gl.thread_barrier()  # the warps go on by themselves, until `sum_warps`
+        return cursor
 
     @gluon.jit
     def accumulate(
