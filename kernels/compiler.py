@@ -126,7 +126,7 @@ def editing_ptx(evict_first: bool = False) -> Iterator[None]:
 
 
 def _warp_by_warp(ptx: str) -> str:
-    """Drop the CTA barrier that Triton puts before each mbarrier operation, and have one thread of every warp arrive."""
+    """Drop the CTA barrier that Triton puts before each mbarrier operation, and have a thread of each warp arrive."""
     if "$L__BB" in ptx or ptx.count(WARPS_APART) > 1:
         raise RuntimeError(f"the code between {WARPS_APART!r} and {WARPS_TOGETHER!r} must not branch")
     ptx = re.sub(r"bar\.sync\s+0, \d+;", "", ptx)

@@ -15,7 +15,7 @@ from kogtune.kernels.compiler import record
 class Tiles(Protocol):
     """Moves weights from memory and multiplies them.
 
-    `weights` is a `Stored`. Quantised ones are unpacked here, with their groups' scales; a whole row's is applied later.
+    `weights` is a `Stored`. Quantised ones are unpacked here, and scaled unless the scale is a whole row's.
     `state` is whatever the kernel carries from one call to the next, such as a cursor or prefetched tiles.
     """
 

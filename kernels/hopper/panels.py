@@ -16,7 +16,6 @@ from kogtune.kernels.formats import SYMMETRIC_ZERO, WeightFormat
 from kogtune.kernels.hopper import ptx
 from kogtune.kernels.hopper.layouts import PACKED_COLUMNS, TURN_COLUMNS, as_operand, mma_layout
 from kogtune.kernels.hopper.ring import Ring
-from kogtune.kernels.plan import Tiled
 
 _SYMMETRIC_ZERO = gl.constexpr(SYMMETRIC_ZERO)
 _IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
@@ -29,7 +28,7 @@ def as_right(inputs: gl.tensor, matrix: gl.constexpr) -> gl.tuple:
     For INT4, also return their products with codes of one.
     """
     warps: gl.constexpr = gl.num_warps()
-    group: gl.constexpr = _group_columns(matrix)
+    group: gl.constexpr = _group_columns(matrix.format)
     groups: gl.constexpr = matrix.tile_width // group
     rounds: gl.constexpr = matrix.tile_width // (warps * PACKED_COLUMNS)
     gain = gl.to_tensor(_input_gain(inputs.dtype))
@@ -62,7 +61,7 @@ def product(ring: Ring, stage: gl.tensor, matrix: gl.constexpr, inputs: gl.tuple
     if matrix.has_group_scales:
         products *= scales
     total = gl.sum(products.reshape(products.shape[0] // warps, warps, matrix.tile_rows, matrix.batch_rows), 0)
-    return gl.convert_layout(total, mma_layout(warps), assert_trivial=True) * _product_gain(matrix, right.dtype)
+    return gl.convert_layout(total, mma_layout(warps), assert_trivial=True) * _product_gain(matrix.format, right.dtype)
 
 
 @gluon.jit
@@ -74,14 +73,14 @@ def _as_left(words: gl.tensor, matrix: gl.constexpr, dtype: gl.constexpr) -> gl.
     else:
         third, fourth = ptx.unpack_high_bytes(words)
         pairs = gl.join(gl.join(words & 0x000F000F, third), gl.join(words & 0x00F000F0, fourth))
-    twice = gl.join(pairs, pairs).reshape(words.shape[0], matrix.tile_rows, _group_columns(matrix))
+    twice = gl.join(pairs, pairs).reshape(words.shape[0], matrix.tile_rows, _group_columns(matrix.format))
     twice = gl.convert_layout(twice, _run_layout(8, gl.num_warps()), assert_trivial=True)
     return as_operand(ptx.as_halves(twice, dtype), 0)
 
 
 @gluon.jit
 def _zero_products(matrix: gl.constexpr) -> gl.tensor:
-    shape: gl.constexpr = [matrix.tile_width // _group_columns(matrix), matrix.tile_rows, matrix.batch_rows]
+    shape: gl.constexpr = [matrix.tile_width // _group_columns(matrix.format), matrix.tile_rows, matrix.batch_rows]
     return gl.zeros(shape, gl.float32, mma_layout(gl.num_warps()))
 
 
@@ -91,7 +90,7 @@ def _load_words(ring: Ring, stage: gl.tensor, matrix: gl.constexpr) -> gl.tensor
     blocks: gl.constexpr = matrix.tile_width // PACKED_COLUMNS
     rows: gl.constexpr = matrix.tile_rows
     run: gl.constexpr = matrix.format.bits // 4  # the words that hold eight columns, and the panels that hold 128
-    groups: gl.constexpr = PACKED_COLUMNS // _group_columns(matrix)
+    groups: gl.constexpr = PACKED_COLUMNS // _group_columns(matrix.format)
     tiles = ring.memory._reinterpret(gl.int32, [ring.shape.stages, blocks, run * rows, 16], _IN_ORDER)
     words = tiles.index(stage).load(_run_layout(4, gl.num_warps()))
     words = words.reshape(blocks, run, rows, 4, 4 // run, run).permute(0, 2, 1, 4, 3, 5)
@@ -131,15 +130,15 @@ def _input_gain(dtype: gl.dtype) -> float:
 
 
 @gluon.constexpr_function
-def _product_gain(matrix: Tiled, dtype: gl.dtype) -> float:
+def _product_gain(held: WeightFormat, dtype: gl.dtype) -> float:
     """Return the factor that undoes `_input_gain`, and the power of two by which unpacked codes are too small."""
     exponents = {"fp8": 120, "int4": 133} if dtype == gl.bfloat16 else {"fp8": 0, "int4": 24}
-    return 2.0 ** exponents[matrix.format.kind] / _input_gain(dtype)
+    return 2.0 ** exponents[held.kind] / _input_gain(dtype)
 
 
 @gluon.constexpr_function
-def _group_columns(matrix: Tiled) -> int:
-    return matrix.format.group or PACKED_COLUMNS.value
+def _group_columns(held: WeightFormat) -> int:
+    return held.group or PACKED_COLUMNS.value
 
 
 @gluon.constexpr_function

@@ -174,7 +174,7 @@ def as_halves(twice: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 @gluon.constexpr_function
 def _fp8_asm(dtype: gl.dtype) -> str:
-    """Return `unpack_fp8`'s PTX. No instruction gives bfloat16, so it extends each byte's sign and shifts it in place."""
+    """Return `unpack_fp8`'s PTX. No instruction gives bfloat16, so each byte is sign-extended and shifted."""
     if dtype == gl.float16:
         return "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
     return "".join(

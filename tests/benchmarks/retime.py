@@ -26,7 +26,8 @@ from tests.benchmarks.decode import free_memory
 def target_of(tuning):
     key = tuning.key
     options = Options(tuning.model_name, backend=key.backend, max_context=tuning.context, max_batch=key.max_batch)
-    return resolve(options, check_memory=False)
+    quantize = key.quantization and key.quantization.partition("-")[0]  # every shipped tuning is of a shape
+    return resolve(replace(options, quantize=quantize), check_memory=False)
 
 
 def configs_of(tuning):

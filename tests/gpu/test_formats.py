@@ -11,24 +11,33 @@ from kogtune.engine.sampling.sampler import Sampler
 from kogtune.kernels.formats import WeightFormat
 from tests.support import batches
 from tests.support.checkpoints import random_ids
-from tests.support.quantized import FORMATS
+from tests.support.quantized import FP8_128, FP8_ROWS, INT4_64, INT4_128, INT4_ROWS, REORDERED
 
 pytestmark = pytest.mark.gpu
 
-FP8_ROW, FP8_BLOCK, INT4_ROW, INT4, ZEROS, REORDERED = FORMATS
 SORTED = WeightFormat("int4", 128, "fp16", reordered=True)
 LAYERS = 3
 
 # A model, its ranks, its dtype, changes to the config, and the formats of qkv, out, gate_up, down and the head.
 # A list gives a format for each layer.
 CASES = {
-    "ragged": ("ragged", 1, "bf16", {}, FP8_BLOCK, ZEROS, INT4_ROW, REORDERED, INT4),
-    "ragged-float16": ("ragged", 1, "fp16", {}, REORDERED, FP8_ROW, INT4, FP8_BLOCK, SORTED),
-    "wide": ("wide", 1, "bf16", {"programs": 41, "copies": 2}, INT4, FP8_ROW, FP8_BLOCK, ZEROS, FP8_ROW),
-    "by-layer": ("qwen2", 1, "bf16", {}, [None, INT4, None], [SORTED, None, SORTED], FP8_ROW, [INT4, INT4, None], None),
-    "counter": ("mistral", 1, "bf16", {"protocol": "counter", "programs": 7}, SORTED, INT4, ZEROS, SORTED, None),
-    "split-groups": ("split-llama", 2, "bf16", {}, INT4, SORTED, FP8_ROW, FP8_BLOCK, None),
-    "laneformer": ("lanes-eight", 1, "bf16", {}, FP8_ROW, INT4, INT4, FP8_ROW, None),
+    "ragged": ("ragged", 1, "bf16", {}, FP8_128, INT4_64, INT4_ROWS, REORDERED, INT4_128),
+    "ragged-float16": ("ragged", 1, "fp16", {}, REORDERED, FP8_ROWS, INT4_128, FP8_128, SORTED),
+    "wide": ("wide", 1, "bf16", {"programs": 41, "copies": 2}, INT4_128, FP8_ROWS, FP8_128, INT4_64, FP8_ROWS),
+    "by-layer": (
+        "qwen2",
+        1,
+        "bf16",
+        {},
+        [None, INT4_128, None],
+        [SORTED, None, SORTED],
+        FP8_ROWS,
+        [INT4_128, INT4_128, None],
+        None,
+    ),
+    "counter": ("mistral", 1, "bf16", {"protocol": "counter", "programs": 7}, SORTED, INT4_128, INT4_64, SORTED, None),
+    "split-groups": ("split-llama", 2, "bf16", {}, INT4_128, SORTED, FP8_ROWS, FP8_128, None),
+    "laneformer": ("lanes-eight", 1, "bf16", {}, FP8_ROWS, INT4_128, INT4_128, FP8_ROWS, None),
 }
 
 

@@ -58,6 +58,7 @@ def portable(architecture, spec=LLAMA, ranks=1, batched=False, **changes):
 
 BUILDS = {
     "hopper": hopper(),
+    "hopper-quantized": hopper(packed_in_turn(LLAMA, FP8_ROWS, INT4_64, INT4_128, REORDERED)),
     "hopper-traced": hopper(QWEN3, traced=True, evict_first=False),
     "hopper-ragged": hopper(RAGGED, dtype="fp16", ring_kib=208),
     "hopper-widest": hopper(WIDEST_HEADS, warps=16, tile_width=512, ring_kib=208, keys_per_thread=4),

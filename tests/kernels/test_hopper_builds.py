@@ -12,10 +12,13 @@ from kogtune.engine.loader.shapes import SHAPES
 from kogtune.engine.model.families import read_spec
 from kogtune.kernels.common.build import unsupported
 from kogtune.kernels.common.parameters import cta_count_choices
+from kogtune.kernels.compiler import WARPS_APART, WARPS_TOGETHER
+from kogtune.kernels.formats import WeightFormat
 from kogtune.kernels.hopper.config import CHOICES, default_config
 from tests.kernels.builds import BUILDS, LANEFORMER, LLAMA, cases, hopper, inlined_ir, on_card
 from tests.support.builds import dimensions, instructions, spilled_bytes
 from tests.support.markers import slow_case
+from tests.support.quantized import FORMATS, packed_as
 
 SHARED_BYTES = 227 * 1024
 DEFAULTS = {
@@ -107,6 +110,33 @@ def test_attention_uses_the_tensor_cores_and_in_a_batch_so_does_every_matrix(com
     }
     dots = kernel.asm["ttgir"].count("tt.dot ")
     assert dots >= products if build.batch_rows > 1 else dots == products
+
+
+@pytest.mark.parametrize("name", ["hopper-batched", "hopper-quantized"])
+def test_a_gemms_warps_wait_for_tiles_and_free_them_with_no_cta_barrier(compiled, name):
+    stretches = "".join(re.findall(f"{WARPS_APART}.*?{WARPS_TOGETHER}", compiled(BUILDS[name]).asm["ptx"], re.DOTALL))
+    assert "bar.sync" not in stretches
+    assert stretches.count("elect.sync") == stretches.count("mbarrier.arrive") == stretches.count("try_wait")
+    assert stretches.count("try_wait") >= len(BUILDS[name].plan.matrices)
+
+
+def test_quantised_weights_unpack_in_registers_for_the_same_16_bit_mma(compiled):
+    kernel = compiled(BUILDS["hopper-quantized"])
+    assert set(re.findall(r"\bmma\.\S+", instructions(kernel))) == {
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+    }
+    assert spilled_bytes(kernel) <= 128
+
+
+@pytest.mark.parametrize("held", [*FORMATS, WeightFormat("int4", 32, "fp32", True)], ids=lambda held: held.name)
+def test_the_default_for_a_format_has_the_largest_ring_that_its_scales_allow(held):
+    placement = on_card("sm_90", packed_as(LLAMA, held))
+    config = HopperBackend.default_config(placement)
+    assert HopperBackend.problem(config, placement) is None
+    for kib in CHOICES["ring_kib"]:
+        assert kib <= config.ring_kib or "scales" in HopperBackend.problem(replace(config, ring_kib=kib), placement)
+    wide = HopperBackend.problem(replace(config, tile_width=2048, ring_kib=128), placement)
+    assert (wide is None) == (held.kind == "fp8")
 
 
 def test_the_launcher_is_given_each_matrixs_descriptor_as_its_own_argument(compiled):

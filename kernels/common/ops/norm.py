@@ -1,4 +1,4 @@
-"""Publishes the residual for the RMSNorm that follows it, and gives that norm's 1 / RMS, which applies after the product.
+"""Publishes the residual for the RMSNorm that follows it, and gives the 1 / RMS that scales the product.
 
 With one batch row, the residual is published as it is, and each reader weighs it and sums its squares. For a batch that
 would be eight times the work in every CTA. So the writer of a row block weighs it, and publishes the sum of its squares
