@@ -259,13 +259,18 @@ def test_a_write_that_fails_leaves_the_old_file(tuning, kogtune, tmp_path, monke
     assert [file.read_text() for file in path.parent.iterdir()] == ["yesterday's"]
 
 
+def flags_of(shipped):
+    quantize = ("--quantize", shipped.key.quantization.partition("-")[0]) if shipped.key.quantization else ()
+    return shipped.model_name, "--context", shipped.context, "--max-batch", shipped.key.max_batch, *quantize
+
+
 @pytest.mark.parametrize("card", ["h100", "h200"])
 def test_a_shipped_tuning_is_used_until_there_is_a_local_one(plug_in, kogtune_json, db, card):
     plug_in(device := recorded.probe(card).device)
     shipped = [it for it in bundle.shipped_tunings() if json.loads(it.key.hardware) == json.loads(device.hardware.key)]
     assert len(shipped) >= 2
     for tuning in shipped:
-        flags = tuning.model_name, "--context", tuning.context, "--max-batch", tuning.key.max_batch
+        flags = flags_of(tuning)
         assert kogtune_json("lookup", *flags)["config"] == tuning.config
     assert not db.exists()
     Store().add_tuning(local := Tuning(tuning.key, tuning.config | {"backoff_ns": 128}, tuning.context, 2.0, 1.0, None))
@@ -288,8 +293,7 @@ def test_a_local_tuning_of_an_older_kernel_beats_the_shipped_one_if_it_can_run(p
 def test_the_shipped_tunings_are_for_todays_kernels(plug_in, kogtune_json, card):
     plug_in(device := recorded.probe(card).device)
     shipped = [it for it in bundle.shipped_tunings() if json.loads(it.key.hardware) == json.loads(device.hardware.key)]
-    flags = ((it.model_name, "--context", it.context, "--max-batch", it.key.max_batch) for it in shipped)
-    assert {kogtune_json("lookup", *it)["source"] for it in flags} == {"tuned"}
+    assert {kogtune_json("lookup", *flags_of(it))["source"] for it in shipped} == {"tuned"}
 
 
 def test_the_shipped_tunings_pass_the_import_checks():
