@@ -9,7 +9,7 @@ from kogtune.engine.model.spec import DType
 from kogtune.kernels import layer
 from kogtune.kernels.version import code_digest
 
-_MODEL_SOURCE = "transformer.py", "rank.py", "attention.py", "linear.py", "packed_ops.py"
+_MODEL_SOURCE = "transformer.py", "rank.py", "attention.py", "linear.py", "packed_ops.py", "tiling.py"
 
 
 @dataclass(frozen=True)

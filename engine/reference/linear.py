@@ -13,12 +13,12 @@ from torch.nn import functional
 
 from kogtune.engine.model.packed import PackedWeight
 from kogtune.engine.reference import packed_ops
-from kogtune.engine.reference.packed_ops import Tiling
+from kogtune.engine.reference.tiling import Tiling, choose_tiling
 from kogtune.kernels.dimensions import Dimensions, ceil_div, round_up
 from kogtune.kernels.formats import PANEL_ROWS, SYMMETRIC_ZERO, Kind
 from kogtune.kernels.layer import Matrix
 
-_SLAB_BYTES = 192 << 20
+_SLAB_BYTES = 192 << 20  # slabs that fit in L2 were slower, because their GEMMs are small
 _TWIN_SLAB_BYTES = 2 << 20  # torch takes several passes over a slab, so it should stay in a CPU's cache
 _SLAB_ALIGNMENT = 128  # rows, so that cuBLAS has whole tiles
 
@@ -87,14 +87,14 @@ def _dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(x, weight[0].to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 
-def _by_slabs(x: Tensor, weight: PackedWeight, bias: Tensor | None, unpack: Dequantize, slab_bytes: int) -> Tensor:
+def _by_slabs(x: Tensor, weight: PackedWeight, bias: Tensor | None, dequantize: Dequantize, slab_bytes: int) -> Tensor:
     """Return the products of the stored rows, with one slab of them dequantised at a time."""
     x, matrix, products = weight.reordered(x), weight.matrix, []
     rows = _slab_rows(matrix, len(weight.words) * x.itemsize, slab_bytes)
     for first in range(0, matrix.packed_rows, rows):
         blocks = slice(first // PANEL_ROWS, (first + rows) // PANEL_ROWS)
         slab_bias = None if bias is None else bias[first : first + rows]
-        products.append(_dense(x, unpack(weight, blocks, x.dtype)[..., : matrix.width], slab_bias))
+        products.append(_dense(x, dequantize(weight, blocks, x.dtype)[..., : matrix.width], slab_bias))
     return products[0] if len(products) == 1 else torch.cat(products, -1)
 
 
@@ -110,7 +110,8 @@ def _runs_triton(device: torch.device) -> bool:
 
 
 def _tiling(x: Tensor, weight: PackedWeight) -> Tiling | None:
-    """Return how the fused GEMM should compute this product, or None if dequantising first is better."""
-    if x.dtype == torch.float32 or x.shape[1] > 128:
+    if x.dtype == torch.float32:  # the reference, which tensor cores would round
         return None
-    return Tiling(64, 64, 4, 2 if torch.version.hip else 3)
+    card = torch.cuda.get_device_properties(x.device)
+    architecture = card.gcnArchName if torch.version.hip else f"sm_{card.major}{card.minor}"
+    return choose_tiling(weight, x.shape[1], architecture, card.multi_processor_count)

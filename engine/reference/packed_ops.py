@@ -6,8 +6,6 @@ Both work on stored rows, which include the padding of each part. See kernels/fo
 # Triton's decorators hide the kernels' signatures.
 # mypy: allow-untyped-decorators
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -15,6 +13,7 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from kogtune.engine.model.packed import PackedWeight
+from kogtune.engine.reference.tiling import Tiling
 from kogtune.kernels import formats
 from kogtune.kernels.dimensions import ceil_div
 from kogtune.kernels.unpack import unpack
@@ -22,21 +21,12 @@ from kogtune.kernels.unpack import unpack
 _PANEL_ROWS = tl.constexpr(formats.PANEL_ROWS)
 _PANEL_WORDS = tl.constexpr(formats.PANEL_WORDS)
 _ZERO = tl.constexpr(formats.SYMMETRIC_ZERO)
-_COLUMNS = tl.constexpr(formats.PACKED_ALIGNMENT)  # of a tile, which so has whole panels and groups in any format
+_COLUMNS = tl.constexpr(formats.PACKED_ALIGNMENT)  # a tile this wide has whole panels in any format
 _RUN = tl.constexpr(32)  # the columns that the four threads of a quad unpack together
+_THREADS = tl.constexpr(128)  # Triton's default of four warps
 _DEQUANTIZED_ROWS = 32
 _ARRANGED_TOKENS = 16
 _SUM_BLOCK = 1024
-
-
-class Tiling(NamedTuple):
-    """How `gemm` divides its work among CTAs."""
-
-    rows: int
-    tokens: int
-    warps: int
-    stages: int
-    splits: int = 1  # the CTAs that share a tile's columns, so that a small product still fills the GPU
 
 
 def dequantize(weight: PackedWeight, blocks: slice, dtype: torch.dtype) -> Tensor:
@@ -62,8 +52,7 @@ def gemm(x: Tensor, weight: PackedWeight, bias: Tensor | None, tiling: Tiling) -
     sums = x.new_empty(splits, lanes, tokens, rows, dtype=torch.float32 if splits > 1 else x.dtype)
     _gemm[ceil_div(tokens, tiling.tokens), ceil_div(rows, tiling.rows), splits * lanes](
         *(arranged, weight.words, weight.scales, bias, sums, lanes, tokens, rows, width),
-        *(held.kind, held.group, held.scale_entries, tiling.rows, tiling.tokens),
-        num_warps=tiling.warps,
+        *(held.kind, held.group, held.scale_entries, tiling.rows, tiling.tokens, tiling.columns),
         num_stages=tiling.stages,
     )
     if splits == 1:
@@ -89,11 +78,12 @@ def _dequantize(
     step, lane = tl.program_id(0), tl.program_id(2).to(tl.int64)
     row = tl.program_id(1) * tile_rows + tl.arange(0, tile_rows)[:, None]
     block, place = _locate(lane * lane_rows, row, rows)
-    values = _load_tile(words, scales, block, place, step, width, kind, group, entries, result.dtype.element_ty)
+    dtype: tl.constexpr = result.dtype.element_ty
+    values = _load_tile(words, scales, block, place, step, width, kind, group, entries, _COLUMNS, dtype)
     if not group:
         values = values.to(tl.float32) * tl.load(scales + block * _PANEL_ROWS + place).to(tl.float32)
     column = step * _COLUMNS + tl.arange(0, _COLUMNS)[None, :]
-    tl.store(result + (lane * rows + row) * width + column, values.to(result.dtype.element_ty), mask=row < rows)
+    tl.store(result + (lane * rows + row) * width + column, values.to(dtype), mask=row < rows)
 
 
 @triton.jit(do_not_specialize=["lanes", "tokens"])
@@ -112,18 +102,21 @@ def _gemm(
     entries: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_tokens: tl.constexpr,
+    columns: tl.constexpr,
 ) -> None:
     """The weights are the left operand, which is the one that Hopper's tensor cores can take from registers."""
     split, lane = tl.program_id(2) // lanes, (tl.program_id(2) % lanes).to(tl.int64)
-    splits, steps = tl.num_programs(2) // lanes, width // _COLUMNS
+    splits, steps = tl.num_programs(2) // lanes, width // columns
     token = tl.program_id(0) * tile_tokens + tl.arange(0, tile_tokens)[None, :]
     row = tl.program_id(1) * tile_rows + tl.arange(0, tile_rows)[:, None]
     block, place = _locate(lane * rows, row, rows)
-    x += (lane * tokens + tl.minimum(token, tokens - 1)) * width + tl.arange(0, _COLUMNS)[:, None]
+    x += lane * tokens * width
+    inputs = tl.minimum(token, tokens - 1) * width + tl.arange(0, columns)[:, None]  # in 32 bits, to save registers
+    dtype: tl.constexpr = x.dtype.element_ty
     total = tl.zeros((tile_rows, tile_tokens), tl.float32)
     for step in range(split * steps // splits, (split + 1) * steps // splits):
-        values = _load_tile(words, scales, block, place, step, width, kind, group, entries, x.dtype.element_ty)
-        total = _awaited(tl.dot(_in_mma_order(values, kind), tl.load(x + step * _COLUMNS), total))
+        values = _load_tile(words, scales, block, place, step, width, kind, group, entries, columns, dtype)
+        total = _awaited(tl.dot(_in_mma_order(values, kind), tl.load(x + step * columns + inputs), total))
     if not group:
         total *= tl.load(scales + block * _PANEL_ROWS + place).to(tl.float32)
     if bias is not None:
@@ -138,7 +131,7 @@ def _awaited(product: tl.tensor) -> tl.tensor:
 
     Otherwise Triton 3.6 unpacks the next tile into registers that a wgmma may still be reading (triton#9433).
     """
-    if cuda_capability_geq(9):
+    if cuda_capability_geq(9) and not cuda_capability_geq(10):
         product = tl.inline_asm_elementwise("", "=f,0", [product], tl.float32, is_pure=True, pack=1)
     return product
 
@@ -160,24 +153,27 @@ def _load_tile(
     kind: tl.constexpr,
     group: tl.constexpr,
     entries: tl.constexpr,
+    columns: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tl.tensor:
     """Return the weights of tile `step` of some rows. A scale for the whole row is left to the caller."""
+    rows: tl.constexpr = block.shape[0]
     per_word: tl.constexpr = 4 if kind == "fp8" else 8
-    word = tl.arange(0, _COLUMNS // per_word)[None, :]
+    word = tl.arange(0, columns // per_word)[None, :]
     words += block * (width * (_PANEL_ROWS // per_word)) + (word // _PANEL_WORDS * _PANEL_ROWS + place) * _PANEL_WORDS
-    values = unpack(tl.load(words + word % _PANEL_WORDS + step * (_PANEL_ROWS * _COLUMNS // per_word)), kind, dtype)
+    values = unpack(tl.load(words + word % _PANEL_WORDS + step * (_PANEL_ROWS * columns // per_word)), kind, dtype)
     if group:
-        # Each run loads its group's scale again, because Triton pipelines no load of under 4 bytes a thread.
-        run = step * (_COLUMNS // _RUN) + tl.arange(0, _COLUMNS // _RUN)[None, :]
-        scales += (block * (width // group) + run // (group // _RUN)) * (entries * _PANEL_ROWS) + place
-        values = values.reshape(block.shape[0], _COLUMNS // _RUN, _RUN)
+        # Triton pipelines no load of under 4 bytes a thread, so a scale is loaded again for each span of its group.
+        span: tl.constexpr = max(_RUN, min(group, rows * columns // (2 * _THREADS)))
+        spans = step * (columns // span) + tl.arange(0, columns // span)[None, :]
+        scales += (block * (width // group) + spans // (group // span)) * (entries * _PANEL_ROWS) + place
+        values = values.reshape(rows, columns // span, span)
         if entries == 2:
             values -= (tl.load(scales + _PANEL_ROWS).to(tl.float32) - _ZERO).to(dtype)[:, :, None]
         # A product of two 16-bit values is rounded once, so it needs no detour through fp32.
         common: tl.constexpr = dtype if scales.dtype.element_ty == dtype else tl.float32
         values = (values.to(common) * tl.load(scales).to(common)[:, :, None]).to(dtype)
-    return values.reshape(block.shape[0], _COLUMNS)
+    return values.reshape(rows, columns)
 
 
 @triton.jit

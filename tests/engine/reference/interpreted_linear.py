@@ -4,6 +4,7 @@ import torch
 from triton.runtime import interpreter
 
 from kogtune.engine.reference import linear, packed_ops
+from kogtune.engine.reference.tiling import Tiling
 from tests.engine.reference.products import check_dequantize, check_linear
 from tests.support.quantized import FORMATS
 
@@ -23,6 +24,7 @@ if __name__ == "__main__":
     for index, held in enumerate([*FORMATS, FORMATS[3].cut(900, 300)]):
         if not held.spare_columns:
             check_dequantize(packed_ops.dequantize, held, torch.float32 if index % 2 else torch.float16)
-        linear._tiling = lambda *_, splits=1 + index // 2 % 2: packed_ops.Tiling(64, 16, 4, 1, splits)
+        tiling = Tiling(128 if index % 2 else 64, 16, 64 if held.kind == "fp8" else 128, 1, splits=1 + index // 2 % 2)
+        linear._tiling = lambda *_, tiling=tiling: tiling
         check_linear(held, torch.float16, [17 if index == 0 else 3], 35, 141, lanes=1 + (index in (1, 2)))
     print("checked")

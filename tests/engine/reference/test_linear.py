@@ -13,11 +13,13 @@ import torch
 from kogtune.engine.backends.torch_backend import TorchBackend
 from kogtune.engine.loader.rounding import ROUNDED_FORMATS
 from kogtune.engine.loader.target import Options, resolve
+from kogtune.engine.model.packed import PackedWeight
 from kogtune.engine.reference import linear, packed_ops
+from kogtune.engine.reference.tiling import choose_tiling
 from kogtune.engine.reference.transformer import working_bytes
 from tests.engine.reference.compiling import compiling_for
 from tests.engine.reference.products import check_dequantize, check_linear, random_weight
-from tests.support.builds import CARDS, instructions, spilled_bytes
+from tests.support.builds import CARDS, cuobjdump, instructions, spilled_bytes
 from tests.support.markers import slow_case
 from tests.support.quantized import FORMATS
 
@@ -43,6 +45,60 @@ def test_the_kernels_match_in_the_interpreter():
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     result = subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True)
     assert result.stdout == "checked\n", result.stderr
+
+
+def compiled_gemm(architecture, held, tokens, monkeypatch):
+    compiled, (weight, _) = compiling_for(architecture, monkeypatch), random_weight(held, 64, 512)
+    tiling = choose_tiling(weight, tokens, architecture, CARDS[architecture].hardware.units)
+    packed_ops.gemm(torch.zeros(1, tokens, 512, dtype=torch.bfloat16), weight, None, tiling)
+    return next(kernel for kernel in compiled if kernel.name == "_gemm")
+
+
+def spills_in_its_loop(kernel):
+    """Some tilings keep the addresses of their results in local memory, which costs one store and one load."""
+    if "cubin" not in kernel.asm:
+        return spilled_bytes(kernel) > 0
+    sass = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", cuobjdump(kernel, "-sass"))}
+    jumps = [(int(to[1], 16), at) for at, text in sass.items() if (to := re.search(r"BRA.*0x(\w+)", text))]
+    loops = "\n".join(text for at, text in sass.items() if any(start <= at <= end for start, end in jumps))
+    assert "MMA" in loops
+    return bool(re.search(r"\b(LDL|STL)", loops))
+
+
+@pytest.mark.parametrize(
+    ("held", "tokens"),
+    [
+        (ROUNDED_FORMATS["int4"], 512),
+        slow_case(ROUNDED_FORMATS["int4"], 64),
+        *(slow_case(held, 512) for held in (ROUNDED_FORMATS["fp8"], FORMATS[1], FORMATS[5])),
+    ],
+)
+def test_on_hopper_the_gemm_unpacks_in_registers_and_two_ctas_share_an_sm(held, tokens, monkeypatch):
+    kernel = compiled_gemm("sm_90", held, tokens, monkeypatch)
+    ptx = instructions(kernel)
+    loop = ptx[ptx.index("cp.async.wait_group") : ptx.rindex("cp.async.commit_group")]
+    assert "wgmma.mma_async" in loop and not re.search(r"ld\.global|st\.shared|stmatrix", loop)
+    assert set(re.findall(r"wgmma\.wait_group\.sync\.aligned (\d+)", ptx)) == {"0"}
+    assert kernel.metadata.shared <= 113 << 10 and not spills_in_its_loop(kernel)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_120", "gfx942"])
+@pytest.mark.parametrize("held", [FORMATS[1], FORMATS[4]], ids=lambda held: held.name)
+def test_the_gemm_fits_other_cards_and_needs_no_fp8_hardware(architecture, held, monkeypatch):
+    kernel = compiled_gemm(architecture, held, 64, monkeypatch)
+    assert kernel.metadata.shared <= CARDS[architecture].unit.shared_bytes and not spills_in_its_loop(kernel)
+    assert not re.search(r"e4m3|_fp8_|_f32_fp8", instructions(kernel))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "splits"), [(1, [4, 4, 1, 4]), (64, [4, 4, 1, 4]), (128, [2, 4, 1, 4]), (512, [1, 2, 1, 2])]
+)
+def test_an_8b_gets_the_splits_that_were_fastest_and_long_chunks_are_dequantised(tokens, splits):
+    *matrices, _ = placement_of("qwen3-8b", "int4").spec.dims.matrices
+    weights = [PackedWeight.allocate(it, it.format, 1, torch.device("meta"))[0] for it in matrices]
+    assert [choose_tiling(weight, tokens, "sm_90", 132).splits for weight in weights] == splits
+    assert not any(choose_tiling(weight, 512 + tokens, "sm_90", 132) for weight in weights)
 
 
 @pytest.mark.parametrize("quantize", ROUNDED_FORMATS)

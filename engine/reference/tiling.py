@@ -1,0 +1,44 @@
+"""Chooses the tiles of prefill's GEMM on packed weights. They were timed on an H200, and on no other architecture.
+
+A CTA unpacks and multiplies in turn, so the tensor cores stay busy only if several CTAs share an SM. Every tiling
+leaves shared memory for that on Hopper. There are few of them, because each is compiled when it is first used.
+"""
+
+from typing import NamedTuple
+
+from kogtune.engine.model.packed import PackedWeight
+from kogtune.kernels.dimensions import ceil_div
+from kogtune.kernels.formats import WeightFormat
+
+_SPLITS = 1, 2, 4, 8
+_MIN_SPLIT_COLUMNS = 512  # fewer wouldn't repay the kernel that adds the splits
+
+
+class Tiling(NamedTuple):
+    """How the GEMM divides its work among CTAs."""
+
+    rows: int
+    tokens: int
+    columns: int
+    stages: int
+    splits: int = 1  # the CTAs that share a row's columns, so that a small product still fills the GPU
+
+
+def choose_tiling(weight: PackedWeight, tokens: int, architecture: str, sms: int) -> Tiling | None:
+    """Return the tiling for this many tokens, or None if it is quicker to dequantise the weights first."""
+    if tokens > (512 if architecture == "sm_90" else 128):
+        return None
+    if architecture == "sm_90" and tokens > 64:
+        tiling, ctas_per_sm = _wide_tiling(weight.format, tokens), 2
+    else:
+        tiling, ctas_per_sm = Tiling(64, 64, 128, stages=3 if architecture.startswith("sm_") else 2), 3
+    tiles = len(weight.words) * ceil_div(weight.matrix.packed_rows, tiling.rows) * ceil_div(tokens, tiling.tokens)
+    most = min(ctas_per_sm * sms // tiles, weight.matrix.packed_width // _MIN_SPLIT_COLUMNS)
+    return tiling._replace(splits=max((splits for splits in _SPLITS if splits <= most), default=1))
+
+
+def _wide_tiling(held: WeightFormat, tokens: int) -> Tiling:
+    if tokens > 256 and held.kind == "fp8":
+        return Tiling(128, 128, 64, stages=4)
+    has_few_scales = held.group != 32 and held.scale_entries * held.scale_bytes == 2  # more don't fit beside 128 rows
+    return Tiling(128 if tokens > 256 and has_few_scales else 64, 128, 128, stages=3)
