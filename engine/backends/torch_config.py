@@ -9,7 +9,8 @@ from kogtune.engine.model.spec import DType
 from kogtune.kernels import layer
 from kogtune.kernels.version import code_digest
 
-_MODEL_SOURCE = "transformer.py", "rank.py", "attention.py", "linear.py", "packed_ops.py", "tiling.py"
+_MODEL_SOURCE = "transformer.py", "rank.py", "attention.py", "linear.py"
+_PACKED_SOURCE = "packed_ops.py", "packed_torch.py", "tiling.py"
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class TorchConfig:
 def source_digest() -> str:
     """Return the digest of the code that the `torch` backend decodes with: the reference and the layer it follows."""
     reference = Path(__file__).parents[1] / "reference"
-    return code_digest([*(reference / name for name in _MODEL_SOURCE), Path(layer.__file__)])
+    return code_digest([*(reference / name for name in _MODEL_SOURCE + _PACKED_SOURCE), Path(layer.__file__)])
 
 
 def thread_limit() -> int | None:

@@ -1,4 +1,4 @@
-"""Triton kernels that read packed weights for prefill: one dequantises them, and one multiplies by them directly.
+"""Triton kernels that read packed weights on a GPU: one dequantises them, and one multiplies by them directly.
 
 Both work on stored rows, which include the padding of each part. See kernels/formats.py for the layout.
 """

@@ -19,11 +19,11 @@ def random_weight(held, outputs, width, lanes=1, device="cpu"):
     return weight, whole.dequantize().view(lanes, -1, width).to(device)
 
 
-def check_dequantize(dequantize, held, dtype, device="cpu"):
-    """Every weight must be the exact one, rounded once."""
+def check_dequantize(dequantize, held, dtype, device="cpu", arranged=lambda x, weight: weight.reordered(x)):
+    """Every weight must be the exact one, rounded once, in the column where `arranged` puts its input."""
     weight, exact = random_weight(held, 48, 300, 2, device)
-    expected = weight.reordered(exact)[:, 16:64].to(dtype)
-    assert torch.equal(dequantize(weight, slice(1, 4), dtype)[..., :300], expected), (held, dtype)
+    expected = arranged(exact, weight)[:, 16:64].to(dtype)
+    assert torch.equal(dequantize(weight, slice(1, 4), dtype)[..., : expected.shape[-1]], expected), (held, dtype)
 
 
 def check_linear(held, dtype, token_counts, outputs=75, width=300, lanes=1, device="cpu"):

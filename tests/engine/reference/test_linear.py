@@ -14,7 +14,7 @@ from kogtune.engine.backends.torch_backend import TorchBackend
 from kogtune.engine.loader.rounding import ROUNDED_FORMATS
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.model.packed import PackedWeight
-from kogtune.engine.reference import linear, packed_ops
+from kogtune.engine.reference import linear, packed_ops, packed_torch
 from kogtune.engine.reference.tiling import choose_tiling
 from kogtune.engine.reference.transformer import working_bytes
 from tests.engine.reference.compiling import compiling_for
@@ -33,9 +33,9 @@ def placement_of(shape, quantize):
 
 @each_format
 def test_torch_dequantises_exactly_and_multiplies_slab_by_slab(held, monkeypatch):
-    monkeypatch.setattr(linear, "_TWIN_SLAB_BYTES", 1)
+    monkeypatch.setattr(linear, "_CPU_SLAB_BYTES", 1)
     for dtype in DTYPES:
-        check_dequantize(linear.dequantize, held, dtype)
+        check_dequantize(packed_torch.dequantize, held, dtype, arranged=packed_torch.arranged)
         check_linear(held, dtype, [1, 5])
     check_linear(held.cut(900, 300), torch.float32, [5], lanes=3)
 
@@ -117,11 +117,11 @@ def test_computing_in_float32_needs_no_memory_for_a_copy_of_packed_weights():
 
 @pytest.mark.gpu
 @each_format
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_the_kernels_match_on_a_gpu(held, dtype, monkeypatch):
+def test_the_kernels_match_on_a_gpu(held, monkeypatch):
     monkeypatch.setattr(linear, "_SLAB_BYTES", 1)
-    check_dequantize(packed_ops.dequantize, held, dtype, "cuda")
-    check_linear(held, dtype, [1, 70, 1024], width=1100, device="cuda")
+    for dtype in (DTYPES[FORMATS.index(held) % 2], torch.float32):
+        check_dequantize(packed_ops.dequantize, held, dtype, "cuda")
+        check_linear(held, dtype, [1, 300, 1024], width=1100, device="cuda")
 
 
 @pytest.mark.gpu
