@@ -72,3 +72,8 @@ def _int4(words: tl.tensor, pair: tl.constexpr, odd: tl.constexpr, dtype: tl.con
     else:  # a pair's two columns share these operations
         bits = ((((words >> 4 * pair) & (15 * _BOTH_HALVES)) | (power * _BOTH_HALVES)) >> 16 * odd).to(tl.int16)
     return bits.to(dtype, bitcast=True) - tl.cast(2.0**exponent + _ZERO, tl.float32).to(dtype)
+
+
+# In Triton 3.6, a kernel's cache key depends on whether another has hashed the functions that they share. Prefill
+# shares these, so hash them first, or the portable kernel would miss what another process compiled for it.
+getattr(unpack, "cache_key", None)  # it has none under TRITON_INTERPRET
