@@ -12,7 +12,7 @@ from torch import Tensor
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.loader.files import ModelFiles
 from kogtune.engine.loader.rounding import round_to_nearest
-from kogtune.engine.loader.schemes.matrices import QuantizedMatrices
+from kogtune.engine.loader.schemes.matrices import QuantizedMatrices, refuse_undeclared
 from kogtune.engine.loader.schemes.registry import read_scheme
 from kogtune.engine.loader.slices import HEAD, embedding_name, expected_tensors, weight_slices
 from kogtune.engine.loader.source import ModelSource
@@ -52,6 +52,8 @@ class Checkpoint(ModelSource):
 
     def check(self, spec: ModelSpec) -> None:
         with self._shards.open() as tensors:
+            if self._scheme is None:
+                refuse_undeclared(tensors)
             # The released Laneformer is unverified, so an unknown tensor may mean maths that kogtune lacks.
             if spec.dims.delay and (stray := _first_unused(tensors, spec)):
                 raise KogtuneError(f"{self.name} has the tensor {stray}, which kogtune's Laneformer doesn't use")

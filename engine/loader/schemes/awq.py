@@ -32,12 +32,14 @@ _NIBBLE_OF_ROW = [0, 4, 1, 5, 2, 6, 3, 7]
 class Awq(Scheme):
     def __init__(self, settings: Config) -> None:
         require(settings, "bits", 4)
+        require(settings, "w_bit", 4)  # AutoAWQ's own files have this and `q_group_size`, and vLLM reads both
         for key in ("version", "format", "checkpoint_format"):
             require(settings, key, "gemm")
         require_unset(settings, "rotation", "adapter")
         if settings.get("backend") == "llm-awq":
             raise unsupported("the llm-awq layout", "'gemm'")
-        self._size, self._symmetric = group_size(settings), not flag(settings, "zero_point", True)
+        self._size = group_size(settings, "q_group_size" if "q_group_size" in settings else "group_size")
+        self._symmetric = not flag(settings, "zero_point", True)
 
     def open(self, module: Module) -> StoredMatrix | None:
         if not module.has_any("qweight", "qzeros", "scales"):

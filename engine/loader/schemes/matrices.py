@@ -6,11 +6,14 @@ from dataclasses import replace
 
 import torch
 
+from kogtune.engine.errors import KogtuneError
 from kogtune.engine.loader.schemes.base import Module, Scheme, StoredMatrix, unsupported
 from kogtune.engine.loader.slices import embedding_name, expected_tensors
 from kogtune.engine.loader.tensors import StoredTensors
 from kogtune.engine.model.spec import ModelSpec
 from kogtune.kernels.formats import GROUP_SIZES, WeightFormat
+
+_PACKED = "qweight", "weight_packed"  # what the INT4 schemes store in place of `weight`
 
 
 class QuantizedMatrices:
@@ -59,6 +62,16 @@ def _module(tensors: StoredTensors, weight: str, shape: Sequence[int]) -> Module
     return Module(tensors, weight.removesuffix(".weight"), *shape)
 
 
+def refuse_undeclared(tensors: StoredTensors) -> None:
+    """Raise if a checkpoint whose config names no scheme has packed or FP8 weights."""
+    coded = (name for name, it in tensors.items() if name.endswith(_PACKED) or it.dtype == "F8_E4M3")
+    if name := min(coded, default=None):
+        raise KogtuneError(
+            f"{tensors.model} has the quantised tensor {name}, but its config.json has no quantization_config; if a "
+            "file such as quantize_config.json has the settings, copy them there, with a quant_method"
+        )
+
+
 def _refuse_quantized_embedding(module: Module) -> None:
-    if module.has_quantized_weight or module.has_any("qweight", "weight_packed", "weight_scale", "weight_scale_inv"):
+    if module.has_quantized_weight or module.has_any(*_PACKED, "weight_scale", "weight_scale_inv"):
         raise unsupported(f"a quantised embedding ({module.name})", "16-bit embeddings")

@@ -46,6 +46,8 @@ def ct(weights=W4, layout="pack-quantized", targets=("Linear",), **rest):
         (AWQ | {"version": "gemv"}, "version 'gemv'"),
         (AWQ | {"backend": "llm-awq"}, "llm-awq"),
         (AWQ | {"bits": 3}, "bits 3"),
+        (AWQ | {"w_bit": 8}, "w_bit 8"),
+        (AWQ | {"q_group_size": 16}, "q_group_size 16"),
         (FP8 | {"fmt": "e5m2"}, "fmt 'e5m2'"),
         (FP8 | {"weight_block_size": [128, 256]}, "weight_block_size 256"),
         (FP8 | {"weight_block_size": [128]}, "weight_block_size in config.json must be"),
@@ -69,6 +71,15 @@ def test_an_unsupported_scheme_is_refused_by_name_from_the_config_alone(edited, 
 
 def test_a_quantised_laneformer_is_refused(edited, refused):
     assert "quantised Laneformer" in refused("bench", edited("lanes-sample", quantization_config=GPTQ))
+
+
+def test_settings_in_a_file_of_their_own_are_asked_for_and_load_once_copied(quantized, tmp_path, refused):
+    checkpoint = quantized("awq-g64")
+    folder = shutil.copytree(checkpoint.folder, tmp_path / "early")
+    shutil.copy(checkpoint.dequantized / "config.json", folder)
+    assert "down_proj.qweight, but its config.json has no quantization_config" in refused("bench", folder)
+    rewrite(folder, **AWQ, w_bit=4, q_group_size=64, zero_point=True, version="GEMM")
+    assert resolve(Options(folder, "cpu")).placement.spec == resolve(Options(checkpoint.folder, "cpu")).placement.spec
 
 
 def error_from(checkpoint, folder, change=None, **settings):
