@@ -42,7 +42,7 @@ class HopperBackend(MonokernelBackend[HopperConfig]):
         if problem := problem or lane_problem(config, sharding):
             return problem
         if batched and not HopperBuild(sharding, "bf16", config, batch_rows=MAX_BATCH).plan.attends_by_group:
-            return f"a batch needs tiles that hold at least {MMA_ROWS} keys"
+            return f"a batch or a quantised model needs tiles that hold at least {MMA_ROWS} keys"
         return None
 
     @staticmethod

@@ -69,7 +69,7 @@ class HopperConfig:
         if self.warps == 16 and (self.tile_width > 1024 or self.keys_per_thread > 4):
             return "16 warps leave too few registers for this tile width or these keys per thread"
         if batched and (self.warps == 16 or self.tile_width < 1024 or self.fold):
-            return "a batch needs 4 or 8 warps, a tile_width of at least 1024, and no folding"
+            return "a batch or a quantised model needs 4 or 8 warps, a tile_width of at least 1024, and no folding"
         return None
 
     def scale_bytes(self, dims: Dimensions) -> int:

@@ -32,7 +32,7 @@ def as_right(inputs: gl.tensor, matrix: gl.constexpr) -> gl.tuple:
     groups: gl.constexpr = matrix.tile_width // group
     rounds: gl.constexpr = matrix.tile_width // (warps * PACKED_COLUMNS)
     gain = gl.to_tensor(_input_gain(inputs.dtype))
-    if matrix.format.kind == "int4":  # every other pair of codes is left in its bytes' high nibbles
+    if matrix.format.kind == "int4" and inputs.dtype == gl.bfloat16:  # every other pair is left in the high nibbles
         column = gl.arange(0, matrix.tile_width, gl.SliceLayout(0, inputs.type.layout))[None, :]
         gain = gl.where(column & 2 == 0, gain, gain / 16)
     inputs *= gain.to(inputs.dtype)
@@ -70,6 +70,9 @@ def _as_left(words: gl.tensor, matrix: gl.constexpr, dtype: gl.constexpr) -> gl.
     if matrix.format.kind == "fp8":
         first, second = ptx.unpack_fp8(words, dtype)
         pairs = gl.join(first, second)
+    elif dtype == gl.float16:  # inputs divided by 16 to match high nibbles could become subnormal
+        both = gl.join(words, words >> 8)
+        pairs = gl.join(both, both >> 4) & 0x000F000F
     else:
         third, fourth = ptx.unpack_high_bytes(words)
         pairs = gl.join(gl.join(words & 0x000F000F, third), gl.join(words & 0x00F000F0, fourth))

@@ -55,6 +55,8 @@ def test_logits_meet_the_accuracy_rule_and_rows_are_independent(model, backend, 
     spec = target.placement.spec.with_formats(by_name | {"head": [head]})
     kernel, weights = replace(target, placement=replace(target.placement, spec=spec)).load()
     kernel.configure(replace(kernel.default_config(kernel.placement), **changes))
+    if kernel.config.copies != changes.get("copies", 1):
+        pytest.skip("this card doesn't show two chiplets")
 
     ids = random_ids(300, 50)
     logits = kernel.logits(ids, prefilled=20)
@@ -64,3 +66,23 @@ def test_logits_meet_the_accuracy_rule_and_rows_are_independent(model, backend, 
     requests = [(ids[: 1 + 20 * row], Sampler(300 - 35 * row, 1.0, seed=row)) for row in range(max_batch)]
     alone = [batches.run(kernel, [entry])[0] for entry in batches.prefilled(kernel, requests)]
     assert batches.run(kernel, batches.prefilled(kernel, requests, seed=1)) == alone
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_int4_keeps_its_accuracy_for_inputs_as_small_as_a_real_first_layers(model, backend, dtype):
+    options = Options(model("llama3"), backend=backend, dtype=dtype, max_context=512, max_batch=8, quantize="int4")
+    kernel, [weights] = (target := resolve(options)).load()
+    weights.embedding.mul_(1e-3 / weights.embedding.float().std())
+    kernel.configure(kernel.default_config(kernel.placement))
+    ids = random_ids(300, 512)
+    assert Yardstick.measure(target.placement.spec, [weights], ids, prefilled=0).problem(kernel.logits(ids)) is None
+
+
+def test_a_quantised_prefill_gives_the_same_bits_every_time(model):
+    """Its GEMM works around a race in Triton's pipelining."""
+    kernel, _ = resolve(Options(model("wide"), max_context=512, quantize="int4")).load()
+    ids, values, results = random_ids(500, 50), kernel._model.ranks[0].cache.values.zero_(), set()
+    for _ in range(300):
+        kernel.prefill(ids)
+        results.add(int(values.view(torch.int16).sum()))
+    assert len(results) == 1

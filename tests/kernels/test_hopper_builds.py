@@ -233,7 +233,7 @@ def test_illegal_configs_say_why(change, cause):
 def test_some_configs_are_illegal_only_in_a_batch(change):
     config = replace(hopper(tile_width=1024).config, **change)
     assert config.problem(132) is None
-    assert "a batch needs" in config.problem(132, batched=True)
+    assert "a batch or a quantised model needs" in config.problem(132, batched=True)
 
 
 @pytest.mark.parametrize("change", [{"head_dim": 100}, {"head_dim": 512}, {"layers": 254}, {"vocab": 2**24 + 1}])

@@ -74,8 +74,8 @@ def unread_squares(cta: CTA) -> tl.tensor:
 
 @triton.jit
 def start_read_squares(cta: CTA, reads: tl.constexpr, tag: tl.tensor) -> tl.tensor:
-    _, _, block = _squares_grid(cta)
-    wanted = block < padded_inputs(cta.plan.residual.output_blocks, 1)
+    row, _, block = _squares_grid(cta)
+    wanted = cta.is_live(row) & (block < padded_inputs(cta.plan.residual.output_blocks, 1))
     return cta.exchange.start_read(_squares_to_poll(cta, reads), tag, wanted)
 
 
@@ -101,5 +101,5 @@ def _squares_at(cta: CTA, buffer: tl.tensor, row: tl.tensor) -> tl.tensor:
 def _squares_to_poll(cta: CTA, reads: tl.constexpr) -> tl.tensor:
     """Return the addresses of the sums, with one route for each page."""
     row, _, block = _squares_grid(cta)
-    first = _squares_at(cta, reads, cta.live_row(row)) + (block & -_PAGE_WORDS)
+    first = _squares_at(cta, reads, row) + (block & -_PAGE_WORDS)
     return cta.exchange.routes.to_poll(first) + (block & _PAGE_WORDS - 1)

@@ -20,7 +20,10 @@ def reorder_inputs(cta: CTA, matrix: tl.constexpr, reads: tl.constexpr, layer: t
         width: tl.constexpr = padded_inputs(matrix.width, rows)
         share: tl.constexpr = 4 * cta.layouts.threads
         slot = slot_of(matrix, layer)
-        for start in range(cta.index.in_lane * share, rows * width, cta.plan.ctas * share):
+        # Only CTAs with rows of the matrix gather. They wait for its inputs in every layer, so none runs a round ahead.
+        ctas: tl.constexpr = min(matrix.ctas, matrix.output_blocks)
+        end = tl.where(cta.index.in_lane < ctas, rows * width, 0)
+        for start in range(cta.index.in_lane * share, end, ctas * share):
             index = start + cta.layouts.columns(share)
             row, column = index // width, index % width
             published = (row < rows) & cta.is_live(row)
