@@ -7,6 +7,9 @@ import pytest
 from huggingface_hub import try_to_load_from_cache
 
 from kogtune import Engine
+from kogtune.engine.loader.target import Options, resolve
+from kogtune.engine.reference.accuracy import Yardstick
+from kogtune.engine.sampling.sampler import Sampler
 from tests.support.checkpoints import SMOLLM2, SMOLLM2_FILES, Rule
 
 pytestmark = pytest.mark.gpu
@@ -42,3 +45,13 @@ def test_all_30_layers_keep_the_accuracy_rule_through_a_long_reply(engine, folde
     rule = Rule(folder, prompt + reply, "cuda")
     rule.check_greedy(prompt, reply)
     rule.check_logits(engine.logits(prompt + reply))
+
+
+@pytest.mark.parametrize(("quantize", "dtype"), [("fp8", "bf16"), ("int4", "bf16"), ("int4", "fp16")])
+def test_rounded_weights_keep_the_accuracy_rule_with_real_activations(folder, backend, quantize, dtype):
+    target = resolve(Options(folder, backend=backend, dtype=dtype, quantize=quantize))
+    kernel, weights = target.load()
+    kernel.configure(kernel.default_config(target.placement))
+    prompt = target.tokenizer.encode_chat(STORY)
+    ids = [*prompt, *kernel.decode(prompt, Sampler(300))]
+    assert Yardstick.measure(target.placement.spec, weights, ids, prefilled=0).problem(kernel.logits(ids)) is None
