@@ -59,7 +59,8 @@ def product(ring: Ring, stage: gl.tensor, matrix: gl.constexpr, inputs: gl.tuple
         offsets *= -1.0 * zeros
     products = mma_v2(left, right, offsets)
     if matrix.has_group_scales:
-        products *= scales
+        # In a sum of products the compiler picks which to fuse, and may pick differently for two batch rows.
+        products = ptx.rounded_product(products, scales)
     total = gl.sum(products.reshape(products.shape[0] // warps, warps, matrix.tile_rows, matrix.batch_rows), 0)
     return gl.convert_layout(total, mma_layout(warps), assert_trivial=True) * _product_gain(matrix.format, right.dtype)
 

@@ -190,6 +190,12 @@ def unpack_fp8(words: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def rounded_product(left: gl.tensor, right: gl.tensor) -> gl.tensor:
+    """Multiply in fp32, in a form that is never fused with the addition after it."""
+    return gl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=f,f,f", [left, right], gl.float32, True, 1)
+
+
+@gluon.jit
 def swap_threads(values: gl.tensor, distance: gl.constexpr) -> gl.tensor:
     """Swap fp32 values between the threads of a warp whose indices differ in the one bit of `distance`."""
     shuffle: gl.constexpr = "shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;"

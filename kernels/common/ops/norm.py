@@ -40,7 +40,8 @@ def publish_residual(
         matrix: tl.constexpr = group.matrix
         headroom: tl.constexpr = FLOAT16_HEADROOM if weights.dtype == tl.float16 else 1.0
         group.publish(cta, buffer, values * weights.to(tl.float32) * (1 / headroom), tag)
-        squares = tl.sum(tl.where(group.real, values * values, 0.0), 0, keep_dims=True)
+        # Cutting each square to a word keeps it out of an FMA, which could round differently for two batch rows.
+        squares = tl.sum(tl.where(group.real, to_values(to_words(values * values)), 0.0), 0, keep_dims=True)
         # A block's first row publishes its sum. The next rows of the last block fill up the last group of four words.
         block, row = group.outputs // matrix.tile_rows, group.outputs % matrix.tile_rows
         pads = (block == matrix.output_blocks - 1) & (block + row < padded_inputs(matrix.output_blocks, 1))
