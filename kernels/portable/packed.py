@@ -87,7 +87,9 @@ def as_gemv_inputs(inputs: tl.tensor, tile: tl.tuple, held: tl.constexpr) -> tl.
     else:
         place = tl.arange(0, inputs.shape[0]) // 2 % 4 * 4  # of each column's code in `_subnormal_codes`
         factor = ((tl.float32.exponent_bias + _INPUT_EXPONENT - place) << 23).to(tl.float32, bitcast=True)
-        return _like_values(inputs * factor, tile[0], held), tl.sum(_like_values(inputs, tile[0], held), 4)
+        # Two sums, because Triton 3.6 miscompiles one over threads whose indices differ in bits that aren't adjacent.
+        runs = tl.sum(inputs.reshape(inputs.shape[0] // 8, 8), 1)
+        return _like_values(inputs * factor, tile[0], held), tl.sum(_like_values(runs, tile[0], held), 4)
 
 
 @triton.jit
@@ -161,16 +163,18 @@ def _of_rows(build: tl.constexpr, matrix: tl.constexpr, words: tl.tensor) -> tl.
 
 @triton.jit
 def _like_values(inputs: tl.tensor, words: tl.tensor, held: tl.constexpr) -> tl.tensor:
+    """Arrange a tile width of inputs, or the sum of each eight, as `_by_group` has a tile's values."""
     threads: tl.constexpr = words.shape[0]
     count: tl.constexpr = words.shape[2]
-    inputs = inputs.reshape(count, threads // 4, held.panel_columns // 32, 4, 8).permute(1, 3, 0, 2, 4)
-    return _by_group(inputs.reshape(threads, 1, count, held.panel_columns // 4), held)
+    runs: tl.constexpr = held.panel_columns // 32
+    inputs = inputs.reshape(count, threads // 4, runs, 4, inputs.numel // (count * threads * runs))
+    return _by_group(inputs.permute(1, 3, 0, 2, 4).reshape(threads, 1, count, inputs.numel // (count * threads)), held)
 
 
 @triton.jit
 def _by_group(values: tl.tensor, held: tl.constexpr) -> tl.tensor:
     """Give each piece's values two axes: its groups, and the values in each."""
-    each: tl.constexpr = held.panel_columns // 4 // panel_groups(held)
+    each: tl.constexpr = values.numel // (values.shape[0] * values.shape[1] * values.shape[2] * panel_groups(held))
     return values.reshape(values.shape[0], values.shape[1], values.shape[2], panel_groups(held), each)
 
 

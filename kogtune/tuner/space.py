@@ -160,9 +160,10 @@ def _monokernel_start(
     reached = context if can_split else 0
     choices, guess = {**legal, "programs": ctas}, dict(default)
     choices["tile_width"] = tuple(widths)
-    choices["split_positions"] = tuple(
-        at for at in legal["split_positions"] if at < reached or at == default["split_positions"]
-    )
+    # All the values from the context on mean no split, so one of them is enough.
+    splits, usual = legal["split_positions"], default["split_positions"]
+    unsplit = min((at for at in splits if at >= max(reached, usual)), default=usual)
+    choices["split_positions"] = tuple(at for at in splits if at < reached or at in (usual, unsplit))
     choices["copies"] = _copies_worth_trying(probes)
     costs = {
         (protocol, copies): cost

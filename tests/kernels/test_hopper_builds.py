@@ -16,7 +16,7 @@ from kogtune.kernels.compiler import WARPS_APART, WARPS_TOGETHER
 from kogtune.kernels.formats import WeightFormat
 from kogtune.kernels.hopper.config import CHOICES, default_config
 from tests.kernels.builds import BUILDS, LANEFORMER, LLAMA, cases, hopper, inlined_ir, on_card
-from tests.support.builds import dimensions, instructions, spilled_bytes
+from tests.support.builds import dimensions, instructions, scattered_reductions, spilled_bytes
 from tests.support.markers import slow_case
 from tests.support.quantized import FORMATS, packed_as
 
@@ -41,6 +41,7 @@ def test_every_shape_compiles_for_sm_90_and_fits_an_sm(compiled, build):
 def test_every_listed_build_fits_in_shared_memory(compiled, name):
     """The tightest fits are "hopper-ragged" and "hopper-widest", which have the largest ring."""
     assert compiled(BUILDS[name]).metadata.shared <= SHARED_BYTES
+    assert not scattered_reductions(compiled(BUILDS[name]))
 
 
 @pytest.mark.parametrize(

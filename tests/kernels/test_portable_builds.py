@@ -14,8 +14,9 @@ from kogtune.engine.loader.shapes import SHAPES
 from kogtune.engine.model.families import read_spec
 from kogtune.kernels.portable.config import CHOICES, INTERPRETER_CARD, Card, default_config, interpreter_config
 from tests.kernels.builds import BUILDS, DELAYED, LLAMA, QWEN3, RAGGED, SMALL, cases, inlined_ir, on_card, portable
-from tests.support.builds import CARDS, dimensions, instructions, spilled_bytes
+from tests.support.builds import CARDS, dimensions, instructions, scattered_reductions, spilled_bytes
 from tests.support.markers import slow_case
+from tests.support.quantized import INT4_64, INT4_128, INT4_ROWS, REORDERED, packed_in_turn
 
 NVIDIA, AMD = ["sm_80", "sm_89", "sm_90", "sm_120"], ["gfx942", "gfx950"]
 
@@ -39,8 +40,18 @@ def check_launch(build, kernel):
     assert kernel.metadata.launch_cooperative_grid
     assert kernel.metadata.warp_size == (64 if build.machine.is_amd else 32)
     assert kernel.metadata.shared <= build.config.shared_bytes(card, build.batch_rows > 1)
+    assert not scattered_reductions(kernel)
     if build.config.protocol == "tagged":  # the other protocol has no polls
         check_no_poll_is_replicated(kernel)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("architecture", "tile_width"), [("sm_90", 512), ("sm_90", 1024), ("gfx942", 1024)])
+def test_no_reduction_of_int4_inputs_would_be_miscompiled(compiled, architecture, tile_width):
+    build = portable(
+        architecture, packed_in_turn(SMALL, INT4_128, INT4_64, INT4_ROWS, REORDERED), tile_width=tile_width
+    )
+    check_launch(build, compiled(build))
 
 
 def check_no_poll_is_replicated(kernel):

@@ -1,5 +1,6 @@
 """Helpers that read a compiled kernel, and the cards and model dimensions to compile one for."""
 
+import json
 import re
 import subprocess
 from tempfile import NamedTemporaryFile
@@ -51,3 +52,20 @@ def dimensions(draw):
     kv_heads, size = draw(st.integers(1, 8)), st.integers(1, 9000)
     heads, head_dim = kv_heads * draw(st.integers(1, 8)), 8 * draw(st.integers(1, 32))
     return Dimensions(2, draw(size), draw(size), heads, kv_heads, head_dim, draw(size), (0, 0))
+
+
+def scattered_reductions(kernel):
+    """Return the layouts of the reductions that Triton 3.6 would miscompile.
+
+    Its shuffles assume that the threads along the reduced axis differ in adjacent bits of their index.
+    """
+    ttgir, found = kernel.asm["ttgir"], []
+    lanes = dict(re.findall(r"(#linear\d*) = #ttg.linear<.*? lane = (.*?), warp", ttgir))
+    for axis, layout in re.findall(r'"tt.reduce".*?axis = (\d+).*?\}\) : \(tensor<\w+, (.*?)\) ->', ttgir, re.DOTALL):
+        if parent := re.search(r"#linear\d*", layout):
+            bases = json.loads(lanes[parent[0]])
+            for sliced in reversed(re.findall(r"dim = (\d+)", layout)):
+                bases = [basis[: int(sliced)] + basis[int(sliced) + 1 :] for basis in bases]
+            if "0" in "".join("01"[basis[int(axis)] > 0] for basis in bases).strip("0"):
+                found.append(bases)
+    return found

@@ -166,7 +166,7 @@ def test_a_batchs_space_leaves_out_what_its_build_ignores_or_cannot_run():
     assert (hopper.choices["warps"], min(hopper.choices["tile_width"])) == ((4, 8), 1024)
     assert min(portable.choices["tile_rows"]) == 16
     for space in (hopper, portable):
-        assert space.choices["split_positions"] == (64, 128, 256, 512)
+        assert space.choices["split_positions"] == (64, 128, 256, 512, 1024)
         assert len(proposed(space, 12)) == 12
 
 
@@ -175,7 +175,8 @@ def test_one_quantised_sequence_gets_a_batchs_space_less_what_its_format_cannot_
     placement = replace(PLACEMENT, spec=packed_as(PLACEMENT.spec, held))
     space, batch = (hopper_space(it, PROBES, 160) for it in (placement, replace(PLACEMENT, max_batch=8)))
     widths, rings = (1024,) if held.kind == "int4" else (1024, 2048), space.choices["ring_kib"]
-    assert space.choices == {**batch.choices, "tile_width": widths, "ring_kib": rings}
+    splits = 64, 128, 256  # the last makes no split
+    assert space.choices == {**batch.choices, "tile_width": widths, "ring_kib": rings, "split_positions": splits}
     assert (max(rings) == 208) == (held.group == 0)
     assert asdict(HopperBackend.default_config(placement)) in space.seeds
     assert any(seed["ring_kib"] == max(rings) and seed["in_flight_kib"] > 32 for seed in space.seeds)
