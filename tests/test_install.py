@@ -7,20 +7,34 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 SUBPACKAGES = "db", "engine", "kernels", "probes"
 
 
-def test_a_wheel_holds_one_package_and_runs_the_main_job(model, tmp_path):
+@pytest.fixture
+def installed(tmp_path):
+    """Return a copy of the source, and the folder into which its wheel is installed."""
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
     site = tmp_path / "site"
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True)
+    return source, site
+
+
+def test_a_wheel_holds_one_package_and_its_data(installed):
+    source, site = installed
     expected = {path.relative_to(source / "kogtune") for path in (source / "kogtune").rglob("*.py")}
     expected |= {path.relative_to(source) for folder in SUBPACKAGES for path in (source / folder).rglob("*.py")}
     assert {path.relative_to(site / "kogtune") for path in site.rglob("*.py")} == expected
     page = (path.relative_to(source / "kogtune") for path in (source / "kogtune/server/playground").rglob("*.*"))
     data = "kernels/amdgpu.ll", "db/shipped.parquet", *page
     assert all((site / "kogtune" / name).is_file() for name in data)
+
+
+@pytest.mark.slow
+def test_a_wheel_runs_the_main_job(installed, model, tmp_path):
+    _, site = installed
 
     def run(*arguments):
         command = [site / "bin" / "kogtune", *arguments, "--json"]

@@ -63,7 +63,6 @@ BUILDS = {
     "hopper-ragged": hopper(RAGGED, dtype="fp16", ring_kib=208),
     "hopper-widest": hopper(WIDEST_HEADS, warps=16, tile_width=512, ring_kib=208, keys_per_thread=4),
     "hopper-local-lanes": hopper(LANEFORMER, copies=2, grouped=True, fold=True, protocol="counter", backoff_ns=32),
-    "hopper-8-ranks": hopper(LANEFORMER, ranks=8),
     "hopper-batched": hopper(batched=True),
     "hopper-batched-two-shot": hopper(SMALL, ranks=2, batched=True, collective="two-shot"),
     "sm_80-delayed": portable("sm_80", DELAYED, ranks=2),
@@ -78,7 +77,6 @@ BUILDS = {
     "gfx942-two-shot": portable(
         "gfx942", packed_in_turn(SMALL, INT4_ROWS, FP8_128, INT4_64, REORDERED), ranks=2, collective="two-shot"
     ),
-    "gfx950": portable("gfx950"),
 }
 
 

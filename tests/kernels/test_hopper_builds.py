@@ -47,9 +47,9 @@ def test_every_listed_build_fits_in_shared_memory(compiled, name):
 @pytest.mark.parametrize(
     "build",
     cases(
-        {name: BUILDS[name] for name in ("hopper-local-lanes", "hopper-8-ranks", "hopper-batched-two-shot")}
+        {name: BUILDS[name] for name in ("hopper-local-lanes", "hopper-batched-two-shot")}
         | {"default-local-lanes": hopper(LANEFORMER), "batched-local-lanes": hopper(LANEFORMER, batched=True)}
-        | {"two-shot": hopper(ranks=2, collective="two-shot")}
+        | {"8-ranks": hopper(LANEFORMER, ranks=8), "two-shot": hopper(ranks=2, collective="two-shot")}
     ),
 )
 def test_lanes_use_system_scope_between_ranks_only_and_bound_every_wait(compiled, build):
