@@ -77,6 +77,7 @@ BUILDS = {
     "gfx942-two-shot": portable(
         "gfx942", packed_in_turn(SMALL, INT4_ROWS, FP8_128, INT4_64, REORDERED), ranks=2, collective="two-shot"
     ),
+    "gfx950": portable("gfx950"),
 }
 
 
