@@ -1,4 +1,4 @@
-"""Packs quantised matrices into the layout that the kernels read, and unpacks them. See kernels/formats.py."""
+"""Packs quantised matrices into the layout that the kernels read. See kernels/formats.py."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -62,15 +62,6 @@ class PackedWeight:
         self.words[lane][block, :, row] = _to_words(codes, self.format)
         self.scales[lane][block, :, :, row] = torch.stack(entries, 2)
 
-    def unpack(self, lane: int, rows: Tensor) -> Quantized:
-        """Return some rows of a lane's matrix. The columns are as stored, so they take `reordered` inputs."""
-        block, row = self._locate(rows)
-        codes = _to_codes(self.words[lane][block, :, row], self.format)[:, : self.matrix.width]
-        entries = self.scales[lane][block, :, :, row]
-        zeros = entries[:, :, 1].to(torch.uint8) if self.format.zero_points else None
-        groups = torch.arange(self.matrix.width, device=codes.device) // (self.format.group or self.matrix.width)
-        return Quantized(self.format.kind, codes, entries[:, :, 0], zeros, groups)
-
     def reordered(self, inputs: Tensor) -> Tensor:
         """Return inputs in the order of the stored columns."""
         return inputs if self.order is None else inputs.index_select(-1, self.order)
@@ -98,11 +89,3 @@ def _to_words(codes: Tensor, held: WeightFormat) -> Tensor:
     if held.kind == "int4":
         runs = runs[..., [0, 4, 1, 5]] | runs[..., [2, 6, 3, 7]] << 4
     return runs.reshape(len(codes), -1, 4 * PANEL_WORDS).contiguous().view(torch.int32)
-
-
-def _to_codes(words: Tensor, held: WeightFormat) -> Tensor:
-    """Turn `[rows, panels, 16]` words into `[rows, packed width]` codes."""
-    runs = words.contiguous().view(torch.uint8).view(len(words), -1, 4, held.panel_columns // 32, held.bits)
-    if held.kind == "int4":
-        runs = torch.cat([runs & 15, runs >> 4], -1)[..., [0, 2, 4, 6, 1, 3, 5, 7]]
-    return runs.transpose(2, 3).reshape(len(words), -1)

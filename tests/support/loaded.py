@@ -7,6 +7,7 @@ import torch
 from kogtune.engine.loader.slices import weight_slices
 from kogtune.engine.model.weights import Weights
 from kogtune.kernels.sharding import ShardingPlan
+from tests.support.quantized import as_multiplied
 
 
 def loaded_matrices(source, spec, ranks=1):
@@ -27,5 +28,4 @@ def _dense(weight):
     """Return the `[lanes, rows, columns]` weights that a matrix applies to inputs in their own order."""
     if isinstance(weight, torch.Tensor):
         return weight
-    rows, inputs = torch.arange(weight.matrix.rows), weight.reordered(torch.eye(weight.matrix.input_width))
-    return torch.stack([weight.unpack(lane, rows).dequantize() @ inputs.T for lane in range(len(weight.words))])
+    return torch.stack([as_multiplied(weight, lane) for lane in range(len(weight.words))])

@@ -1,12 +1,10 @@
 """Random quantised matrices, and models made of them, with no checkpoint in between."""
 
-from dataclasses import replace
-
 import torch
 
 from kogtune.engine.model.packed import SCALE_DTYPES
 from kogtune.engine.model.quantized import Quantized
-from kogtune.kernels.formats import Packed, WeightFormat
+from kogtune.kernels.formats import WeightFormat
 
 FORMATS = [
     WeightFormat("fp8", 0, "fp32"),
@@ -38,12 +36,25 @@ def random_quantized(held, rows, columns, seed=0):
 
 def packed_as(spec, held):
     """Return the spec with every layer's matrices in one format."""
-    layers = tuple(range(spec.dims.layers))
-    packed = tuple(Packed(matrix.name, layers, held) for matrix in spec.dims.layer.matrices)
-    return replace(spec, dims=replace(spec.dims, packed=packed))
+    return packed_in_turn(spec, *[held] * len(spec.dims.layer.matrices))
 
 
 def packed_in_turn(spec, *formats):
     """Return the spec with a format, or None, for each of a layer's matrices."""
     matrices = zip(spec.dims.layer.matrices, formats, strict=True)
     return spec.with_formats({matrix.name: [held] * spec.dims.layers for matrix, held in matrices})
+
+
+def as_multiplied(weight, lane=0):
+    """Return the float32 matrix that a lane's packed weight applies to inputs in their own order."""
+    held, width = weight.format, weight.matrix.width
+    block, row = weight._locate(torch.arange(weight.matrix.rows))
+    words, entries = weight.words[lane][block, :, row], weight.scales[lane][block, :, :, row]
+    runs = words.contiguous().view(torch.uint8).view(len(words), -1, 4, held.panel_columns // 32, held.bits)
+    if held.kind == "int4":
+        runs = torch.cat([runs & 15, runs >> 4], -1)[..., [0, 2, 4, 6, 1, 3, 5, 7]]
+    codes = runs.transpose(2, 3).reshape(len(words), -1)[:, :width]
+    zeros = entries[:, :, 1].to(torch.uint8) if held.zero_points else None
+    groups = torch.arange(width, device=codes.device) // (held.group or width)
+    stored = Quantized(held.kind, codes, entries[:, :, 0], zeros, groups).dequantize()
+    return stored @ weight.reordered(torch.eye(weight.matrix.input_width)).T

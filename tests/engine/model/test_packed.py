@@ -5,7 +5,7 @@ import torch
 
 from kogtune.engine.model.packed import PackedWeight
 from kogtune.kernels.layer import Matrix
-from tests.support.quantized import FORMATS, random_quantized
+from tests.support.quantized import FORMATS, as_multiplied, random_quantized
 
 
 def packed(held, part, width, parts=1):
@@ -14,12 +14,6 @@ def packed(held, part, width, parts=1):
     for rows in torch.arange(matrix.rows).split(7):
         weight.fill(0, rows, part.part(rows))
     return weight
-
-
-def as_multiplied(weight):
-    """Return the matrix that the weight applies to inputs in their own order."""
-    stored = weight.unpack(0, torch.arange(weight.matrix.rows)).dequantize()
-    return stored @ weight.reordered(torch.eye(weight.matrix.input_width)).T
 
 
 @pytest.mark.parametrize("held", FORMATS, ids=lambda held: held.name)
