@@ -1,8 +1,9 @@
 """Multiplies the ring's tiles by a batch's inputs on the tensor cores.
 
-Each warp multiplies its own columns of a tile, in runs of 128 bytes. The TMA leaves a tile's rows unswizzled, so two
-rows read together would conflict in shared memory's banks. Odd rows therefore read the two halves of a run in the
-other order, and swap them back in registers, where the MMA's operands had to be moved anyway.
+Each warp multiplies its own columns of a tile. panels.py does that for quantised weights, and this module for 16-bit
+ones, in runs of 128 bytes. The TMA leaves a tile's rows unswizzled, so two rows read together would conflict in shared
+memory's banks. Odd rows therefore read the two halves of a run in the other order, and swap them back in registers,
+where the MMA's operands had to be moved anyway.
 """
 
 from triton.experimental import gluon

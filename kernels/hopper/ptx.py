@@ -161,7 +161,10 @@ def warps_apart(apart: gl.constexpr) -> None:
 
 @gluon.jit
 def unpack_high_bytes(words: gl.tensor) -> gl.tuple:
-    """Return `words >> 8` masked by 0x000F000F and by 0x00F000F0. The last step runs beside the busy logic unit."""
+    """Return `words >> 8` masked by 0x000F000F and by 0x00F000F0.
+
+    The second is found by a multiply-add, which issues on the FMA pipe, because masks and shifts saturate the ALU pipe.
+    """
     steps: gl.constexpr = "prmt.b32 $1, $2, 0, 0x4341; and.b32 $0, $1, 0x000F000F; mad.lo.s32 $1, $0, -1, $1;"
     return gl.inline_asm_elementwise(steps, "=&r,=&r,r", [words], (gl.int32, gl.int32), True, 1)
 
