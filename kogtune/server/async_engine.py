@@ -19,7 +19,7 @@ from kogtune.server.handoff import Handoff, Post
 from kogtune.server.health import Health
 from kogtune.server.metrics import Metrics
 from kogtune.server.output_processor import OutputProcessor
-from kogtune.server.tools import parser_for
+from kogtune.server.tools.registry import parser_for
 
 log = logging.getLogger("kogtune")
 

@@ -13,7 +13,7 @@ from kogtune.engine.text.fragments import Fragment
 from kogtune.engine.text.tokenizer import ByteTokenizer
 from kogtune.server.calls import ToolCall, ToolParser
 from kogtune.server.output import OutputParser
-from kogtune.server.tools import HermesParser, Llama3Parser, MistralParser, parser_for
+from kogtune.server.tools.registry import HermesParser, Llama3Parser, MistralParser, parser_for
 
 CALL = '{"name": "f", "arguments": {"x": "안녕 😀"}}'
 FOUND = ToolCall("f", '{"x": "안녕 😀"}')

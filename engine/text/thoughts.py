@@ -1,0 +1,52 @@
+"""Works out from a prompt whether the reply to it has thoughts, and which tags enclose them."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import takewhile
+
+from kogtune.engine.errors import KogtuneError
+from kogtune.engine.text.tokenizer import Tokenizer
+
+_TAGS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
+_ENDING_TOKENS = 16  # enough for a tag and the whitespace after it, even at one byte a token
+
+
+@dataclass(frozen=True)
+class Thoughts:
+    """The tags around a reply's thoughts. Each may be a special token, an added token or plain text."""
+
+    opening: str = "<think>"
+    closing: str = "</think>"
+    are_open: bool = False  # the reply starts inside them; otherwise it may open them, before any other text
+
+
+def find_thoughts(tokenizer: Tokenizer, prompt: Sequence[int], continue_final_message: bool = False) -> Thoughts | None:
+    """Return how the reply's thoughts are marked, or None if the model has none or the prompt has closed them."""
+    ending = tokenizer.spell(prompt[-_ENDING_TOKENS:]).rstrip()
+    for opening, closing in _TAGS:
+        if ending.endswith(opening):
+            return Thoughts(opening, closing, are_open=True)
+        if ending.endswith(closing):
+            return None
+        if closing in tokenizer.tool_template or _is_one_token(tokenizer, closing):
+            if not continue_final_message:
+                return Thoughts(opening, closing)
+            said = _last_turn(tokenizer, prompt, (opening, closing))
+            return Thoughts(opening, closing, are_open=True) if said.rfind(opening) > said.rfind(closing) else None
+    return None
+
+
+def _is_one_token(tokenizer: Tokenizer, tag: str) -> bool:
+    with suppress(KogtuneError):  # the checkpoint has no tokenizer
+        return any(tokenizer.spell([token]) == tag for token in tokenizer.encode(tag))
+    return False
+
+
+def _last_turn(tokenizer: Tokenizer, prompt: Sequence[int], tags: Sequence[str]) -> str:
+    """Return the prompt's text after its last special token, not counting the tags as special."""
+
+    def is_in_turn(token: int) -> bool:
+        return token not in tokenizer.special_tokens or tokenizer.spell([token]) in tags
+
+    return tokenizer.spell(list(takewhile(is_in_turn, reversed(prompt)))[::-1])
