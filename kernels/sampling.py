@@ -10,6 +10,17 @@ ID_BITS = tl.constexpr(24)
 MAX_VOCAB = (1 << 24) - 1  # a count of tokens must fit a word's payload
 _ID_MASK = tl.constexpr(MAX_VOCAB)
 
+MAX_LOGPROBS = 20  # the most alternatives to a token, as in OpenAI's API
+IN_PROMPT = tl.constexpr(1 << 30)  # added to a token's count in the reply if the prompt has it too
+# The logit of an end token before `min_tokens`. It is finite, so that a grammar that allows nothing else can end.
+DISCOURAGED = tl.constexpr(-1e30)
+
+
+@triton.constexpr_function
+def mask_words(vocab: int) -> int:
+    """Return the length of a grammar's mask, which has a bit for each token."""
+    return -(-vocab // 32)
+
 
 @triton.jit
 def _splitmix64(state: tl.tensor) -> tl.tensor:

@@ -1,7 +1,7 @@
 """The interface that every backend implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from typing import ClassVar, Generic, TypeVar
 
@@ -14,6 +14,7 @@ from kogtune.engine.kvcache.cache import PageTables
 from kogtune.engine.model.spec import DType, ModelSpec
 from kogtune.engine.model.weights import Weights
 from kogtune.engine.parallel.placement import Placement
+from kogtune.engine.sampling.processor import LogitsProcessor
 from kogtune.engine.sampling.sampler import Sampler
 from kogtune.kernels.paging import pages_for
 from kogtune.probes.identity import Device
@@ -100,6 +101,10 @@ class Backend(ABC, Generic[Config]):
         """
 
     @abstractmethod
+    def prefill_logits(self, token_ids: Sequence[int], start: int, pages: PageTables) -> Iterator[Tensor]:
+        """Like `prefill`, but also yield the tokens' logits, a few rows at a time."""
+
+    @abstractmethod
     def replay(self, token_ids: Sequence[int], start: int, pages: PageTables) -> None:
         """Like `prefill`, but write the same bits that decoding these tokens wrote. This is much slower."""
 
@@ -123,7 +128,8 @@ class Backend(ABC, Generic[Config]):
         """Prefill one prompt in the first pages, of which `cached` tokens are there already, and yield its reply."""
         pages = self.own_pages(len(prompt) - 1 + sampler.max_tokens)
         self.prefill(prompt[cached:-1], cached, pages)
-        with closing(self.run([BatchEntry(pages, len(prompt) - 1, prompt[-1], sampler)])) as steps:
+        processor = LogitsProcessor.if_needed(sampler, prompt, self.placement.spec.dims.vocab)
+        with closing(self.run([BatchEntry(pages, len(prompt) - 1, prompt[-1], sampler, processor)])) as steps:
             yield from (output.token for [output] in steps)
 
     def own_pages(self, positions: int, sequence: int = 0) -> PageTables:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kogtune.engine.kvcache.cache import PageTables
+from kogtune.engine.sampling.logprobs import TokenLogprobs
+from kogtune.engine.sampling.processor import LogitsProcessor
 from kogtune.engine.sampling.sampler import Sampler
 
 
@@ -15,6 +17,7 @@ class BatchEntry:
     position: int
     token: int  # the input of the first step, at `position`
     sampler: Sampler  # its `max_tokens` limits this call, which may be only a part of the reply
+    processor: LogitsProcessor | None = None
 
 
 class StepOutput(NamedTuple):
@@ -22,3 +25,4 @@ class StepOutput(NamedTuple):
 
     entry: int  # an index into the batch
     token: int
+    logprobs: TokenLogprobs | None = None

@@ -7,7 +7,7 @@ import logging
 import os
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -128,6 +128,9 @@ class MonokernelBackend(Backend[KernelConfig]):
     def prefill(self, token_ids: Sequence[int], start: int = 0, pages: PageTables | None = None) -> None:
         (self._graphs or self._model).prefill(token_ids, start, pages or self.own_pages(start + len(token_ids)))
 
+    def prefill_logits(self, token_ids: Sequence[int], start: int, pages: PageTables) -> Iterator[Tensor]:
+        return self._model.prefill_logits(token_ids, start, pages)
+
     def replay(self, token_ids: Sequence[int], start: int, pages: PageTables) -> None:
         stride = self._launcher.max_steps * self._rows
         for done in range(0, len(token_ids), stride):
@@ -143,7 +146,7 @@ class MonokernelBackend(Backend[KernelConfig]):
             with closing(self._launch(self._build, rows, may_pause=True)) as steps:
                 for tokens in steps:
                     outputs, done = [StepOutput(entries[row], token) for row, token in tokens.items()], done + 1
-                    inputs = {entry: token for entry, token in outputs if batch[entry].sampler.goes_on(done, token)}
+                    inputs = {entry: token for entry, token, _ in outputs if batch[entry].sampler.goes_on(done, token)}
                     yield outputs
 
     def pause(self) -> None:

@@ -1,6 +1,6 @@
 """The `torch` backend: the reference model, one token at a time. It runs on any device."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -15,6 +15,7 @@ from kogtune.engine.model.spec import DTYPE_BYTES, DType, ModelSpec
 from kogtune.engine.model.weights import Weights
 from kogtune.engine.parallel.placement import Placement
 from kogtune.engine.reference.transformer import Transformer
+from kogtune.engine.sampling.logprobs import token_logprobs
 from kogtune.probes.cpu import using_threads
 
 _DEFAULT_MAX_THREADS = 16  # one token's GEMVs are too small to gain from more threads
@@ -80,6 +81,10 @@ class TorchBackend(Backend[TorchConfig]):
         with using_threads(self.config.threads):
             self._model.prefill(token_ids, start, pages)
 
+    def prefill_logits(self, token_ids: Sequence[int], start: int, pages: PageTables) -> Iterator[Tensor]:
+        with using_threads(self.config.threads):
+            yield from self._model.prefill_logits(token_ids, start, pages)
+
     def replay(self, token_ids: Sequence[int], start: int, pages: PageTables) -> None:
         with using_threads(self.config.threads):
             for position, token in enumerate(token_ids, start):
@@ -93,9 +98,9 @@ class TorchBackend(Backend[TorchConfig]):
         """Step each sequence in turn. One matmul for all would make a reply's bits depend on its neighbours."""
         inputs, step = {index: entry.token for index, entry in enumerate(batch)}, 0
         while inputs:
-            outputs = [StepOutput(index, self._choose(batch[index], token, step)) for index, token in inputs.items()]
+            outputs = [self._choose(index, batch[index], token, step) for index, token in inputs.items()]
             step += 1
-            inputs = {index: token for index, token in outputs if batch[index].sampler.goes_on(step, token)}
+            inputs = {index: token for index, token, _ in outputs if batch[index].sampler.goes_on(step, token)}
             yield outputs
             if self.is_paused:
                 return
@@ -104,9 +109,15 @@ class TorchBackend(Backend[TorchConfig]):
         self.prefill(token_ids[:prefilled], 0, pages)
         return torch.stack([self._step(token_ids[at], at, pages).cpu() for at in range(prefilled, len(token_ids))])
 
-    def _choose(self, entry: BatchEntry, token: int, step: int) -> int:
-        position = entry.position + step
-        return entry.sampler.choose(self._step(token, position, entry.pages), position)
+    def _choose(self, index: int, entry: BatchEntry, token: int, step: int) -> StepOutput:
+        position, sampler, processor = entry.position + step, entry.sampler, entry.processor
+        logits = self._step(token, position, entry.pages)
+        chosen = sampler.choose(processor(logits) if processor else logits, position)
+        if processor:
+            processor.advance(chosen)
+        if sampler.logprobs is None:
+            return StepOutput(index, chosen)
+        return StepOutput(index, chosen, *token_logprobs(logits[None], [chosen], sampler.logprobs))
 
     def _step(self, token: int, position: int, pages: PageTables | None) -> Tensor:
         self._raise_if_abandoned()

@@ -24,6 +24,7 @@ from kogtune.kernels.sharding import ShardingPlan
 
 # cuDNN's kernel is left out, because it builds a plan for every new length.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_LOGITS_ROWS = 32
 
 PerRank = list[Tensor]
 
@@ -65,6 +66,13 @@ class Transformer:
     def prefill(self, token_ids: Sequence[int], start: int = 0, pages: PageTables | None = None) -> None:
         for position, chunk in chunks(token_ids, start, self.prefill_chunk):
             self.run(chunk, self._metadata(position, len(chunk), pages), cache_only=True)
+
+    def prefill_logits(self, token_ids: Sequence[int], start: int, pages: PageTables) -> Iterator[Tensor]:
+        """Like `prefill`, but also yield the tokens' logits. They come a few rows at a time, as they are large."""
+        for position, chunk in chunks(token_ids, start, self.prefill_chunk):
+            states = self.forward(chunk, position, pages)
+            for first in range(0, len(chunk), _LOGITS_ROWS):
+                yield self.logits([x[:, first : first + _LOGITS_ROWS] for x in states])
 
     def forward(self, token_ids: Sequence[int], start: int, pages: PageTables | None = None) -> PerRank:
         """Run the tokens from position `start`, and return their final hidden states.

@@ -11,6 +11,7 @@ from typing import Any
 
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.loader.target import Target
+from kogtune.engine.sampling.constraint import Grammar
 from kogtune.engine.sampling.params import SamplingParams
 from kogtune.engine.sampling.sampler import Sampler
 from kogtune.engine.text.tokenizer import Messages
@@ -33,6 +34,7 @@ class Request:
     is_chat: bool
     context: int  # the expected length of the prompt and reply together, which selects the config
     cache_key: str | None = None  # only requests with the same key share cached tokens
+    grammar: Grammar | None = None
 
 
 def make_request(
@@ -51,6 +53,7 @@ def make_request(
         len(token_ids) + 1, f"{TOO_LONG}: a prompt of {len(token_ids):,} tokens, with one more for the reply,"
     )
     room, vocab = target.placement.max_context - len(token_ids), target.placement.spec.dims.vocab
+    params.check_fit(vocab, max_tokens)
     end_tokens = frozenset(token for token in target.source.end_tokens if 0 <= token < vocab and not ignore_end)
     sampler = params.sampler(target.source.sampling_defaults, min(int(max_tokens or room), room), end_tokens)
     context = len(token_ids) + min(int(max_tokens or _USUAL_REPLY), room)

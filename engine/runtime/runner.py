@@ -9,11 +9,14 @@ from torch import Tensor
 
 from kogtune.engine.backends.base import Backend
 from kogtune.engine.backends.batch import BatchEntry, StepOutput
+from kogtune.engine.errors import ConstraintError
 from kogtune.engine.kvcache.manager import Allocation
 from kogtune.engine.kvcache.prefix_cache import TokenChain
 from kogtune.engine.runtime.jobs import JobQueue, Logits, NewTunings, Task, WarmUp
 from kogtune.engine.runtime.policy import Policy
-from kogtune.engine.runtime.sequence import RunInfo, Sequence, Stretch, Token
+from kogtune.engine.runtime.sequence import RunInfo, Sequence, Stretch
+from kogtune.engine.sampling.logprobs import token_logprobs
+from kogtune.engine.sampling.processor import LogitsProcessor
 from kogtune.engine.tuning.live_config import LiveConfig
 from kogtune.engine.tuning.reporter import TokenTimes, UsageReporter
 
@@ -81,6 +84,8 @@ class Runner:
                 self._hold_device()
                 self._apply_config(sequence.request.context)
                 sequence.stretch = Stretch(self._config.in_use, len(sequence.tokens), TokenTimes())
+                request, vocab = sequence.request, self._backend.placement.spec.dims.vocab
+                sequence.processor = LogitsProcessor.if_needed(request.sampler, request.prompt, vocab, request.grammar)
             self.policy.admit(sequence, self._backend.copy_page)
         except BaseException as error:
             self._fail(sequence, error)
@@ -99,13 +104,24 @@ class Runner:
         write = self._backend.replay if is_replay else self._backend.prefill
         sequence.start_clock()
         try:
-            write(sequence.tokens[start:end], start, sequence.pages.tables)
+            if sequence.scores_prompt and not is_replay:
+                self._score_prompt(sequence, start, end)
+            else:
+                write(sequence.tokens[start:end], start, sequence.pages.tables)
         except BaseException as error:
             self._fail(sequence, error)
             if is_replay:  # which is a launch, as in `_decode`
                 self.policy.reset_cache()
         else:
             self.policy.kv.advance(sequence.pages, end)
+
+    def _score_prompt(self, sequence: Sequence, start: int, end: int) -> None:
+        """Prefill a chunk, and keep the log-probability of the token after each of its tokens."""
+        tokens, count = sequence.tokens, sequence.request.sampler.prompt_logprobs or 0
+        for logits in self._backend.prefill_logits(tokens[start:end], start, sequence.pages.tables):
+            scored = token_logprobs(logits, tokens[start + 1 : start + 1 + len(logits)], count)
+            sequence.prompt_logprobs[start : start + len(scored)] = scored  # after a preemption, some are there already
+            start += len(scored)
 
     def _decode(self, batch: list[Sequence], horizon: int) -> None:
         """Run one launch. No page is allocated until it has ended, so a sequence that leaves may give its own back."""
@@ -132,12 +148,13 @@ class Runner:
     def _emit(self, outputs: list[StepOutput], live: dict[int, Sequence], times: TokenTimes) -> bool:
         """Pass one step's tokens to their clients, and return whether a sequence has ended. This is the hot path."""
         now, count = times.arrivals[-1], len(live)
-        for entry, token in outputs:
+        for entry, token, logprobs in outputs:
             if (sequence := live.get(entry)) is None:
                 continue
-            sequence.tokens.append(token)
             try:
-                sequence.on_token(Token(token, now - sequence.started_at))
+                if sequence.processor and (reason := sequence.processor.error):
+                    raise ConstraintError(reason)
+                sequence.append(token, logprobs, now)
             except BaseException as error:
                 self._fail(live.pop(entry), error)
                 self._backend.pause()  # to take its row out of the launch
@@ -221,4 +238,4 @@ def _batch_entry(sequence: Sequence, horizon: int) -> BatchEntry:
     sequence.start_clock()
     sampler = replace(sequence.request.sampler, max_tokens=sequence.steps_within(horizon))
     tables = [pages.copy() for pages in sequence.pages.tables]  # the originals change if it leaves the launch early
-    return BatchEntry(tables, sequence.position, sequence.tokens[-1], sampler)
+    return BatchEntry(tables, sequence.position, sequence.tokens[-1], sampler, sequence.processor)

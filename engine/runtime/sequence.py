@@ -8,6 +8,8 @@ from kogtune.db.lookup import Source
 from kogtune.engine.kvcache.manager import Allocation
 from kogtune.engine.kvcache.prefix_cache import Hit, PrefixCache, TokenChain
 from kogtune.engine.runtime.request import Request
+from kogtune.engine.sampling.logprobs import TokenLogprobs
+from kogtune.engine.sampling.processor import LogitsProcessor
 from kogtune.engine.tuning.reporter import TokenTimes
 from kogtune.engine.tuning.selection import Choice
 from kogtune.kernels.paging import PAGE_SIZE
@@ -16,6 +18,8 @@ from kogtune.kernels.paging import PAGE_SIZE
 class Token(NamedTuple):
     id: int
     elapsed_s: float  # since the request's prefill began
+    logprobs: TokenLogprobs | None = None
+    prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # on a reply's first token, for the prompt's tokens but the first
 
 
 class RunInfo(NamedTuple):
@@ -38,6 +42,7 @@ class Sequence:
     """A request, its tokens so far, and its pages. Other threads only ever set `is_aborted`."""
 
     stretch: Stretch  # the longest so far; set on admission
+    processor: LogitsProcessor | None = None  # set on admission, if the request needs one
 
     def __init__(self, request: Request, on_token: Callable[[Token], object]) -> None:
         self.request, self.on_token = request, on_token
@@ -48,6 +53,7 @@ class Sequence:
         self.cached_tokens: int | None = None  # the length of its first hit; None until it is admitted
         self.submitted_at = time.perf_counter()
         self.started_at = 0.0  # when the backend first worked on it
+        self.prompt_logprobs: list[TokenLogprobs] = []
         self.is_aborted = False
 
     @property
@@ -65,6 +71,17 @@ class Sequence:
         """Whether its next uncomputed token first went through decode, so that prefill would give other bits."""
         return self.pages.computed >= self.prefill_end
 
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether it needs its prompt's logits, and so can't start from another request's cached tokens."""
+        return self.request.sampler.prompt_logprobs is not None
+
+    def append(self, token: int, logprobs: TokenLogprobs | None, now: float) -> None:
+        """Add a token to the reply, and pass it to the client."""
+        is_first = len(self.tokens) == len(self.request.prompt)
+        self.tokens.append(token)
+        self.on_token(Token(token, now - self.started_at, logprobs, tuple(self.prompt_logprobs) if is_first else ()))
+
     def steps_within(self, horizon: int) -> int:
         return min(horizon, self.max_length - len(self.tokens))
 
@@ -78,7 +95,8 @@ class Sequence:
         within the prompt it resumes only at the edge of a chunk.
         """
         if (first_hit := self.cached_tokens) is None:
-            return cache.match(self.pages.chain, self.position, foreign_limit=self.position)
+            limit = 0 if self.scores_prompt else self.position
+            return cache.match(self.pages.chain, limit, foreign_limit=limit)
         hit = cache.match(self.pages.chain, self.position, first_hit)
         while first_hit < hit.length < self.prefill_end and (excess := (hit.length - first_hit) % chunk):
             hit = cache.match(self.pages.chain, hit.length - excess, first_hit)
@@ -97,4 +115,4 @@ class Sequence:
         is_shareable = self.request.cache_key == other.request.cache_key and end <= min(
             self.prefill_end, other.position
         )
-        return is_shareable and self.tokens[:end] == other.tokens[:end]
+        return is_shareable and not other.scores_prompt and self.tokens[:end] == other.tokens[:end]

@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Self
@@ -9,14 +10,24 @@ from typing import Any, Self
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.model.settings import GENERATION_FILE, Config, Number, Whole, flag, ignoring_bad_value, typed
 from kogtune.engine.sampling.sampler import Sampler
+from kogtune.kernels.sampling import MAX_LOGPROBS
 
 log = logging.getLogger("kogtune")
 
-_HIGHEST = {"temperature": 1000, "top_p": 1, "min_p": 1}
+_RANGES = {
+    "temperature": (0, 1000),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.001, 1000),
+}
+_WHOLE_RANGES = {"min_tokens": (0, 2**31 - 1), "logprobs": (0, MAX_LOGPROBS), "prompt_logprobs": (0, MAX_LOGPROBS)}
+_MAX_BIAS = 100
 _MIN_TEMPERATURE = 1e-6  # below this, decoding is greedy
-_RECOMMENDED: dict[str, Any] = {"temperature": Number, "top_k": Whole, "top_p": Number, "min_p": Number}
+_RECOMMENDED: dict[str, Any] = dict.fromkeys(_RANGES, Number) | {"top_k": Whole}
 # Settings of a generation config that aren't implemented, each with the value at which it has no effect.
-_UNIMPLEMENTED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "num_beams": 1}
+_UNIMPLEMENTED = {"no_repeat_ngram_size": 0, "typical_p": 1, "num_beams": 1}
 
 
 @dataclass(frozen=True)
@@ -28,12 +39,26 @@ class SamplingParams:
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    min_tokens: int | None = None
+    stop_token_ids: Collection[int] | None = None
+    logprobs: int | None = None  # how many alternatives each token comes with
+    prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
-        for name, highest in _HIGHEST.items():
-            is_number = isinstance(value := getattr(self, name), Real)
-            if value is not None and not (is_number and 0 <= value <= highest):
-                raise KogtuneError(f"{name} must be from 0 to {highest}, not {value!r}")
+        for name, (lowest, highest) in _RANGES.items():
+            if (value := getattr(self, name)) is not None and not _is_between(value, Real, lowest, highest):
+                raise KogtuneError(f"{name} must be from {lowest} to {highest}, not {value!r}")
+        for name, (lowest, highest) in _WHOLE_RANGES.items():
+            if (value := getattr(self, name)) is not None and not _is_between(value, Integral, lowest, highest):
+                raise KogtuneError(f"{name} must be a whole number from {lowest} to {highest:,}, not {value!r}")
+        if self.logit_bias is not None and not _is_bias(self.logit_bias):
+            raise KogtuneError(f"logit_bias must map token ids to numbers from -{_MAX_BIAS} to {_MAX_BIAS}")
+        if self.stop_token_ids is not None and not _are_ids(self.stop_token_ids):
+            raise KogtuneError("stop_token_ids must be a list of token ids")
         if self.seed is not None and not isinstance(self.seed, Integral):
             raise KogtuneError(f"seed must be a whole number, not {self.seed!r}")
         if self.top_k is not None and not (isinstance(self.top_k, Integral) and self.top_k >= -1):
@@ -59,6 +84,16 @@ class SamplingParams:
     def has_filter(self) -> bool:
         return (self.top_k or 0) > 0 or self.top_p not in (None, 1) or bool(self.min_p)
 
+    def check_fit(self, vocab: int, max_tokens: int | None) -> None:
+        """Raise if these parameters don't suit the model's vocabulary or the reply's length."""
+        for name in ("logit_bias", "stop_token_ids"):
+            if (
+                stray := next((token for token in getattr(self, name) or () if not 0 <= token < vocab), None)
+            ) is not None:
+                raise KogtuneError(f"{name}: token id {stray} is outside the vocabulary of {vocab:,}")
+        if max_tokens and (self.min_tokens or 0) > max_tokens:
+            raise KogtuneError(f"min_tokens ({self.min_tokens:,}) is more than max_tokens ({max_tokens:,})")
+
     def sampler(self, defaults: Self, max_tokens: int, end_tokens: frozenset[int]) -> Sampler:
         """Return the `Sampler` for one request, with unset fields taken from `defaults`. No seed means a random one."""
         chosen = replace(defaults, **{name: value for name, value in vars(self).items() if value is not None})
@@ -68,8 +103,30 @@ class SamplingParams:
             max_tokens,
             temperature if temperature >= _MIN_TEMPERATURE else 0.0,
             secrets.randbits(64) if chosen.seed is None else int(chosen.seed) % 2**64,
-            end_tokens,
+            end_tokens.union(map(int, self.stop_token_ids or ())),
             top_k=max(int(chosen.top_k or 0), 0),
             top_p=1.0 if chosen.top_p is None else float(chosen.top_p),
             min_p=float(chosen.min_p or 0),
+            presence_penalty=float(chosen.presence_penalty or 0),
+            frequency_penalty=float(chosen.frequency_penalty or 0),
+            repetition_penalty=float(chosen.repetition_penalty or 1),
+            logit_bias=tuple((int(token), float(bias)) for token, bias in (self.logit_bias or {}).items() if bias),
+            min_tokens=int(self.min_tokens or 0),
+            logprobs=None if self.logprobs is None else int(self.logprobs),
+            prompt_logprobs=None if self.prompt_logprobs is None else int(self.prompt_logprobs),
         )
+
+
+def _is_between(value: Any, kind: type, lowest: float, highest: float) -> bool:
+    return bool(isinstance(value, kind) and lowest <= value <= highest)  # type: ignore[operator]
+
+
+def _are_ids(tokens: object) -> bool:
+    is_list = isinstance(tokens, Collection) and not isinstance(tokens, str | bytes)
+    return is_list and all(isinstance(token, Integral) for token in tokens)  # type: ignore[attr-defined]
+
+
+def _is_bias(bias: object) -> bool:
+    if not isinstance(bias, Mapping) or not _are_ids(bias):
+        return False
+    return all(_is_between(value, Real, -_MAX_BIAS, _MAX_BIAS) for value in bias.values())

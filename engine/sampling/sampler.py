@@ -22,6 +22,17 @@ class Sampler:
     top_k: int = 0  # 0 for no limit
     top_p: float = 1.0
     min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0
+    logprobs: int | None = None  # how many alternatives each token comes with; None for no log-probabilities
+    prompt_logprobs: int | None = None  # the same, for the prompt's tokens
+
+    @property
+    def is_penalised(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
     @property
     def is_filtered(self) -> bool:

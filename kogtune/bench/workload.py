@@ -53,6 +53,6 @@ class Workload:
         with closing(backend.run(batch)) as steps:
             for outputs in steps:
                 times.append(time.perf_counter())
-                for entry, token in outputs:
+                for entry, token, _ in outputs:
                     replies[entry].append(token)
         return replies, sequences * decode_speed(times)

@@ -27,7 +27,7 @@ def run(kernel, entries):
     """Return each entry's tokens."""
     replies = [[] for _ in entries]
     for outputs in kernel.run(entries):
-        for entry, token in outputs:
+        for entry, token, _ in outputs:
             replies[entry].append(token)
     return replies
 

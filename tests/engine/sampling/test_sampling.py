@@ -164,10 +164,10 @@ def test_defaults_come_from_the_generation_config(model, edited, warnings):
     assert tokens(engine, 3, top_k=0, top_p=1) == tokens(plain, 3)
     assert tokens(engine, 0) == tokens(plain, None) == tokens(plain, 3, top_k=1) == tokens(plain, 1e-50, top_p=0.5)
 
-    (folder / "generation_config.json").write_text(json.dumps(recommended | {"top_p": "x", "repetition_penalty": 1.1}))
+    (folder / "generation_config.json").write_text(json.dumps(recommended | {"top_p": "x", "typical_p": 0.9}))
     assert tokens(Engine(folder, "cpu"), None) == tokens(plain, 3, top_k=9)
     assert all(
-        name in "".join(warnings()) for name in ("top_p in generation_config.json must be", "repetition_penalty")
+        name in "".join(warnings()) for name in ("top_p in generation_config.json must be", "typical_p")
     )
 
 
