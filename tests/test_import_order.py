@@ -17,7 +17,7 @@ MAY_IMPORT = {
 ORDER = {
     "kernels": "* common hopper portable",
     "kernels/common": "sync stopwatch cta ops attention *",
-    "engine": "* model text sampling kvcache parallel reference backends loader tuning runtime",
+    "engine": "* model text sampling structured kvcache parallel reference backends loader tuning runtime",
     "kogtune": "* bench tuner fleet daemon report server cli __main__",
 }
 

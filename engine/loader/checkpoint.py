@@ -34,8 +34,8 @@ class Checkpoint(ModelSource):
 
     random_weights = False
 
-    def __init__(self, name: str, prefer_cache: bool = False) -> None:
-        self.name, self._files = name, ModelFiles(name, prefer_cache)
+    def __init__(self, name: str, prefer_cache: bool = False, chat_template: str | None = None) -> None:
+        self.name, self._files, self._chat_template = name, ModelFiles(name, prefer_cache), chat_template
         config = self._files.read_json("config.json")
         if config is None:
             raise KogtuneError(f"{name} has no config.json; name a checkpoint in the Hugging Face layout")
@@ -84,7 +84,7 @@ class Checkpoint(ModelSource):
         return ranks
 
     def load_tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self._files, self.config)
+        return load_tokenizer(self._files, self.config, self._chat_template)
 
     @cached_property
     def generation_config(self) -> Config:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,9 +12,11 @@ from kogtune.engine.loader.rounding import round_to_nearest
 from kogtune.engine.loader.slices import weight_slices
 from kogtune.engine.loader.source import ModelSource
 from kogtune.engine.model.quantized import Quantized
-from kogtune.engine.model.settings import Config
+from kogtune.engine.model.settings import Config, count
 from kogtune.engine.model.spec import ModelSpec
 from kogtune.engine.model.weights import Weights
+from kogtune.engine.structured.compiler import GrammarCompiler
+from kogtune.engine.text.synthetic import SyntheticTokenizer
 from kogtune.engine.text.tokenizer import ByteTokenizer, Tokenizer
 from kogtune.kernels.formats import WeightFormat
 from kogtune.kernels.sharding import ShardingPlan
@@ -91,14 +94,20 @@ class Shape(ModelSource):
 
     random_weights = True
 
-    def __init__(self, name: str, config: Config) -> None:
-        self.name, self.config = name, config
+    def __init__(self, name: str, config: Config, chat_template: str | None = None) -> None:
+        self.name, self.config, self._chat_template = name, config, chat_template
 
     @classmethod
-    def named(cls, name: str) -> ModelSource:
+    def named(cls, name: str, chat_template: str | None = None) -> ModelSource:
         if (shape := name.removeprefix(PREFIX)) not in SHAPES:
             raise KogtuneError(f"there is no shape named {shape!r}; choose from {', '.join(SHAPES)}")
-        return cls(name, SHAPES[shape])
+        return cls(name, SHAPES[shape], chat_template)
+
+    @cached_property
+    def grammars(self) -> GrammarCompiler:
+        """Return a compiler for a made-up vocabulary, so that masks cost what a real model's do and replies can end."""
+        tokenizer = SyntheticTokenizer(vocab := count(self.config, "vocab_size"))
+        return GrammarCompiler(tokenizer, vocab, tokenizer.special_tokens)
 
     def check(self, spec: ModelSpec) -> None:
         """Do nothing: generated weights are never incomplete."""
@@ -108,7 +117,7 @@ class Shape(ModelSource):
         return [_randomised(weights, spec) for weights in ranks]
 
     def load_tokenizer(self) -> Tokenizer:
-        return ByteTokenizer()
+        return ByteTokenizer(self._chat_template)
 
 
 def _randomised(weights: Weights, spec: ModelSpec) -> Weights:

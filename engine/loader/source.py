@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 
-from kogtune.engine.model.settings import GENERATION_FILE, Config, Whole, ignoring_bad_value, typed
+from kogtune.engine.model.settings import GENERATION_FILE, Config, Whole, count, ignoring_bad_value, typed
 from kogtune.engine.model.spec import DType, ModelSpec
 from kogtune.engine.model.weights import Weights
 from kogtune.engine.sampling.params import SamplingParams
+from kogtune.engine.structured.compiler import GrammarCompiler
 from kogtune.engine.text.tokenizer import Tokenizer
 from kogtune.kernels.sharding import ShardingPlan
 
@@ -42,6 +43,10 @@ class ModelSource(ABC):
                     if token is not None:
                         tokens.add(typed({"eos_token_id": token}, "eos_token_id", Whole, "a token id", file=file))
         return frozenset(tokens)
+
+    @cached_property
+    def grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.tokenizer, count(self.config, "vocab_size"), self.end_tokens)
 
     def stored_dtype(self) -> DType:
         return "bfloat16"

@@ -42,6 +42,7 @@ from kogtune.engine.parallel.devices import (
     peer_groups,
 )
 from kogtune.engine.parallel.placement import Placement, Rehearsal
+from kogtune.engine.text.templates import read_template
 from kogtune.engine.text.tokenizer import Tokenizer
 from kogtune.kernels.paging import MAX_BATCH
 from kogtune.probes.identity import Device, free_bytes
@@ -64,6 +65,7 @@ class Options:
     prefer_cache: bool = False  # use a cached revision, without asking the Hub for a newer one
     max_batch: int = 1
     quantize: str | None = None  # "fp8" or "int4": round a 16-bit model to this as it loads
+    chat_template: str | os.PathLike[str] | None = None  # a Jinja file that replaces the checkpoint's own templates
 
     @property
     def devices_are_open(self) -> bool:
@@ -167,7 +169,7 @@ def resolve(options: Options, check_memory: bool = True) -> Target:
         )
     else:
         devices = device_pool() if options.devices_are_open else find_devices(options.devices)
-    source = shapes.Shape.named(name) if name.startswith(shapes.PREFIX) else Checkpoint(name, options.prefer_cache)
+    source = _open(name, options)
     spec = source.with_stored_formats(read_spec(source.config, source.stored_dtype))
     if options.quantize is not None:
         spec = rounded_spec(spec, options.quantize)
@@ -182,6 +184,13 @@ def resolve(options: Options, check_memory: bool = True) -> Target:
         reason = MONOKERNELS[-1].unsupported(target.placement)
         log.warning("Using the slower torch backend, as no monokernel can run this: %s.", reason)
     return target
+
+
+def _open(name: str, options: Options) -> ModelSource:
+    template = None if options.chat_template is None else read_template(options.chat_template)
+    if name.startswith(shapes.PREFIX):
+        return shapes.Shape.named(name, template)
+    return Checkpoint(name, options.prefer_cache, template)
 
 
 def _place_on_fewest(

@@ -18,8 +18,11 @@ _SETTINGS_FILE = "tokenizer_config.json"
 _FLAGS = "add_bos_token", "add_eos_token", "add_prefix_space", "legacy", "split_special_tokens"
 
 
-def load_tokenizer(files: ModelFiles, config: Config) -> Tokenizer:
-    """Return the checkpoint's tokenizer, or a `NoTokenizer` if it has no vocabulary file."""
+def load_tokenizer(files: ModelFiles, config: Config, chat_template: str | None = None) -> Tokenizer:
+    """Return the checkpoint's tokenizer, or a `NoTokenizer` if it has no vocabulary file.
+
+    `chat_template` replaces all of the checkpoint's templates, including one for tools.
+    """
     if not any((files.folder / name).exists() for name in _VOCABULARY_FILES):
         return NoTokenizer()
     # transformers takes seconds to import, and only a checkpoint's tokenizer needs it.
@@ -30,7 +33,9 @@ def load_tokenizer(files: ModelFiles, config: Config) -> Tokenizer:
     corrected = _corrected_settings(files)
     try:
         with _readable_folder(files.folder, corrected) as folder:
-            return PretrainedTokenizer(AutoTokenizer.from_pretrained(folder, config=family, trust_remote_code=False))
+            loaded = AutoTokenizer.from_pretrained(folder, config=family, trust_remote_code=False)
+            loaded.chat_template = chat_template or loaded.chat_template
+            return PretrainedTokenizer(loaded)
     except Exception as error:  # tokenizers raises bare Exceptions
         cause = first_line(error)
         raise KogtuneError(f"can't load the tokenizer in {files.folder} ({cause}); download it again") from error

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kogtune.db.lookup import Source
+from kogtune.engine.loader.target import Target
 from kogtune.engine.runtime.core import EngineCore
 from kogtune.engine.runtime.request import Request
 from kogtune.engine.runtime.sequence import RunInfo, Token
+from kogtune.engine.sampling.logprobs import TokenLogprobs
 from kogtune.engine.text.detokenizer import Detokenizer
 from kogtune.engine.tuning.reporter import decode_speed
 
@@ -27,13 +29,13 @@ class Reply:
     tokens_per_s: float | None  # from the first token to the last; None for fewer than two
     cached_tokens: int = 0  # prompt tokens that needed no prefill
     queue_ms: float = 0.0  # the wait for a place in the batch, before prefill began
+    logprobs: list[TokenLogprobs] | None = None  # one for each of `token_ids`, if they were asked for
 
 
 class ReplyBuilder:
     def __init__(self, core: EngineCore, request: Request) -> None:
         self._core, self._request = core, request
-        context = () if request.is_chat else request.prompt[-_CONTEXT_TOKENS:]
-        self._detokenizer = Detokenizer(core.target.tokenizer, context)
+        self._detokenizer = _detokenizer(core.target, request)
         self._pieces: list[str] = []
         self.tokens: list[Token] = []
         self.finish_reason: FinishReason | None = None  # set by the reply's last token
@@ -54,6 +56,7 @@ class ReplyBuilder:
         """Return the reply of the tokens so far. This waits for `run`, the future that `submit` returned."""
         has_run = not run.cancelled() and run.exception() is None
         info = run.result() if has_run else RunInfo(self._core.config.source(self._request.context), cached_tokens=0)
+        has_logprobs = self._request.sampler.logprobs is not None
         times = [token.elapsed_s for token in self.tokens]
         return Reply(
             text="".join(self._pieces),
@@ -65,4 +68,11 @@ class ReplyBuilder:
             tokens_per_s=decode_speed(times) if len(times) > 1 else None,
             cached_tokens=info.cached_tokens,
             queue_ms=info.queue_ms,
+            logprobs=[token.logprobs for token in self.tokens if token.logprobs] if has_logprobs else None,
         )
+
+
+def _detokenizer(target: Target, request: Request) -> Detokenizer:
+    if request.grammar:  # the text must be exactly the bytes that the grammar matched
+        return Detokenizer(target.source.grammars.tokenizer, keeps_space=True)
+    return Detokenizer(target.tokenizer, () if request.is_chat else request.prompt[-_CONTEXT_TOKENS:])

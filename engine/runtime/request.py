@@ -5,15 +5,18 @@ import logging
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from numbers import Integral
 from typing import Any
 
-from kogtune.engine.errors import KogtuneError
+from kogtune.engine.errors import ConstraintError, KogtuneError
 from kogtune.engine.loader.target import Target
 from kogtune.engine.sampling.constraint import Grammar
 from kogtune.engine.sampling.params import SamplingParams
 from kogtune.engine.sampling.sampler import Sampler
+from kogtune.engine.structured.constraints import Constraint
+from kogtune.engine.text.thoughts import Thoughts, find_thoughts
 from kogtune.engine.text.tokenizer import Messages
 
 log = logging.getLogger("kogtune")
@@ -31,10 +34,11 @@ _ONE_PROMPT = "for one prompt, pass [prompt] or call generate"
 class Request:
     prompt: list[int]
     sampler: Sampler
-    is_chat: bool
+    is_chat: bool  # the reply is a new message, and doesn't continue the prompt's text
     context: int  # the expected length of the prompt and reply together, which selects the config
     cache_key: str | None = None  # only requests with the same key share cached tokens
     grammar: Grammar | None = None
+    thoughts: Thoughts | None = None  # those that the grammar leaves free
 
 
 def make_request(
@@ -45,26 +49,46 @@ def make_request(
     ignore_end: bool = False,
     variables: Mapping[str, Any] | None = None,
     cache_key: str | None = None,
+    constraint: Constraint | None = None,
+    continue_final_message: bool = False,
 ) -> Request:
-    """Tokenize the prompt, and cut `max_tokens` to the room in the context. `variables` go to the chat template."""
+    """Tokenize the prompt, compile the constraint, and cut `max_tokens` to the room in the context.
+
+    `variables` go to the chat template.
+    """
     _check_max_tokens(max_tokens)
-    token_ids, is_chat = _encode(target, prompt, variables or {})
+    token_ids, is_chat = _encode(target, prompt, variables or {}, continue_final_message)
+    if continue_final_message and not is_chat:
+        raise KogtuneError("continue_final_message needs a list of messages; a plain prompt is always continued")
     target.require_context(
         len(token_ids) + 1, f"{TOO_LONG}: a prompt of {len(token_ids):,} tokens, with one more for the reply,"
     )
     room, vocab = target.placement.max_context - len(token_ids), target.placement.spec.dims.vocab
     params.check_fit(vocab, max_tokens)
     end_tokens = frozenset(token for token in target.source.end_tokens if 0 <= token < vocab and not ignore_end)
+    grammar = thoughts = None
+    if constraint:
+        _check_may_end(params, ignore_end)
+        compiler, thoughts = target.source.grammars, find_thoughts(target.tokenizer, token_ids, continue_final_message)
+        whole = constraint.after(thoughts, compiler.tokenizer) if thoughts else constraint
+        grammar, end_tokens = compiler.compile(whole, params.stop_token_ids or ()), compiler.end_tokens
     sampler = params.sampler(target.source.sampling_defaults, min(int(max_tokens or room), room), end_tokens)
     context = len(token_ids) + min(int(max_tokens or _USUAL_REPLY), room)
-    return Request(token_ids, sampler, is_chat, context, cache_key)
+    return Request(token_ids, sampler, is_chat and not continue_final_message, context, cache_key, grammar, thoughts)
 
 
 def make_requests(
-    target: Target, prompts: Iterable[Prompt], max_tokens: int | None, params: SamplingParams, ignore_end: bool
+    target: Target,
+    prompts: Iterable[Prompt],
+    max_tokens: int | None,
+    params: SamplingParams,
+    ignore_end: bool,
+    constraint: Constraint | None = None,
+    continue_final_message: bool = False,
 ) -> list[Request]:
     """Like `make_request`, for each prompt. An error says which prompt is at fault."""
     _check_max_tokens(max_tokens)
+    make = partial(make_request, constraint=constraint, continue_final_message=continue_final_message)
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise KogtuneError(f"prompts must be a list of prompts, not {type(prompts).__name__}; {_ONE_PROMPT}")
     requests = []
@@ -73,7 +97,7 @@ def make_requests(
             kind = "message" if isinstance(prompt, Mapping) else "token id"
             raise KogtuneError(f"prompts[{index}] is a single {kind}, not a prompt; {_ONE_PROMPT}")
         try:
-            requests.append(make_request(target, prompt, max_tokens, params, ignore_end))
+            requests.append(make(target, prompt, max_tokens, params, ignore_end))
         except KogtuneError as error:
             raise type(error)(f"prompts[{index}]: {error}") from None
     return requests
@@ -106,7 +130,13 @@ def _check_max_tokens(max_tokens: int | None) -> None:
         raise KogtuneError(f"max_tokens must be a whole number of at least 1, not {max_tokens!r}")
 
 
-def _encode(target: Target, prompt: Any, variables: Mapping[str, Any]) -> tuple[list[int], bool]:
+def _check_may_end(params: SamplingParams, ignore_end: bool) -> None:
+    if ignore_end or params.min_tokens:
+        name = "ignore_end (ignore_eos)" if ignore_end else "min_tokens"
+        raise ConstraintError(f"{name} can't go with a schema or grammar, whose reply must end once it is complete")
+
+
+def _encode(target: Target, prompt: Any, variables: Mapping[str, Any], is_continued: bool) -> tuple[list[int], bool]:
     """Return the prompt's token ids, and whether it is a chat."""
     if isinstance(prompt, str):
         _check_text(target, prompt)
@@ -119,7 +149,7 @@ def _encode(target: Target, prompt: Any, variables: Mapping[str, Any]) -> tuple[
                 raise KogtuneError(f"message {number} must have a 'role' and a 'content', both text")
         values = (value for fields in (*prompt, variables) for value in fields.values())
         _check_text(target, "".join(map(_as_text, values)))
-        return checked_ids(target, target.tokenizer.encode_chat(prompt, **variables)), True
+        return checked_ids(target, target.tokenizer.encode_chat(prompt, is_continued, **variables)), True
     return checked_ids(target, prompt), False
 
 

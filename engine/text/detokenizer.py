@@ -15,9 +15,12 @@ class Detokenizer:
     A token costs constant time, and only the bytes of an incomplete character (at most three) are held back.
     """
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
-        """`context` holds the last tokens of the text that the reply continues. Their own text is discarded."""
-        self._tokenizer, self._is_first = tokenizer, True
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = (), keeps_space: bool = False) -> None:
+        """`context` holds the last tokens of the text that the reply continues. Their own text is discarded.
+
+        With `keeps_space`, the first token keeps the leading space that SentencePiece would drop.
+        """
+        self._tokenizer, self._is_first = tokenizer, not keeps_space
         errors = "surrogateescape" if tokenizer.has_byte_fallback else "replace"
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors)
         for token in context:

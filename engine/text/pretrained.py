@@ -4,10 +4,12 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from kogtune.engine.errors import KogtuneError, first_line
+from kogtune.engine.errors import KogtuneError
+from kogtune.engine.text.templates import refusing_messages
 from kogtune.engine.text.tokenizer import Messages, Tokenizer
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+_TAG = re.compile(r"<\S+>|\[\S+\]")  # other added tokens are ordinary text, such as runs of spaces
 _FALLBACK_BYTE = re.compile(r"<0x([89A-F][0-9A-F])>")
 
 
@@ -17,7 +19,9 @@ class PretrainedTokenizer(Tokenizer):
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.end_token = tokenizer.eos_token_id
-        self.special_tokens = frozenset(token for token, it in tokenizer.added_tokens_decoder.items() if it.special)
+        added = tokenizer.added_tokens_decoder
+        self.special_tokens = frozenset(token for token, it in added.items() if it.special)
+        self.markers = {it.content: token for token, it in added.items() if it.special or _is_tag(it.content)}
         self.has_byte_fallback = tokenizer.convert_tokens_to_string(["<0x41>"]) == "A"
         self.has_chat_template = bool(tokenizer.chat_template)
         with suppress(ValueError):  # raised if there is no template to use
@@ -33,15 +37,17 @@ class PretrainedTokenizer(Tokenizer):
         doubled = ids[:2] == [begin, begin] and self._tokenizer.encode("")[:1] == [begin]
         return ids[doubled:]
 
-    def encode_chat(self, messages: Messages, **variables: Any) -> list[int]:
+    def encode_chat(self, messages: Messages, continue_final_message: bool = False, **variables: Any) -> list[int]:
         if not self.has_chat_template:
             raise KogtuneError("this checkpoint has no chat template; give the prompt as plain text")
-        try:
+        with refusing_messages():
             text = self._tokenizer.apply_chat_template(
-                list(messages), add_generation_prompt=True, tokenize=False, **variables
+                list(messages),
+                add_generation_prompt=not continue_final_message,
+                continue_final_message=continue_final_message,
+                tokenize=False,
+                **variables,
             )
-        except Exception as error:  # a template may raise anything
-            raise KogtuneError(f"the chat template refused the messages: {first_line(error)}") from error
         # Reuse the last chat's tokenized turns: tokenizing a long chat again is slower than prefilling its new turn.
         turns, known = self._turn_boundary.split(text) if self._turn_boundary else [text], self._last_turns
         self._last_turns = known = {turn: known.get(turn) or self._encode_turn(turn) for turn in set(turns)}
@@ -73,6 +79,10 @@ class PretrainedTokenizer(Tokenizer):
         if _REPLACEMENT in text and _REPLACEMENT not in spelling:
             return bytes(map(_BYTE_LEVEL.__getitem__, spelling))
         return text.encode()
+
+
+def _is_tag(text: str) -> bool:
+    return bool(_TAG.fullmatch(text)) and not text.startswith("<0x")
 
 
 def _byte_level_alphabet() -> dict[str, int]:

@@ -72,6 +72,17 @@ def with_placement(command: Command) -> Command:
     return run
 
 
+def with_chat_template(command: Command) -> Command:
+    """Add --chat-template, which sets `options.chat_template`. Put this below `with_model`."""
+
+    @click.option("--chat-template", metavar="FILE", help="A Jinja chat template.  [default: the checkpoint's own]")
+    @wraps(command)
+    def run(options: "Options", chat_template: str | None, **rest: Any) -> None:
+        command(options=replace(options, chat_template=chat_template), **rest)
+
+    return run
+
+
 def with_max_batch(default: int = 1) -> Callable[[Command], Command]:
     """Return a decorator that adds --max-batch, which sets `options.max_batch`. Put it below `with_model`."""
 
