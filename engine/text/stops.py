@@ -15,6 +15,7 @@ class StopScanner:
         self._stops, self._held = [stop for stop in stops if stop], Buffer()
         self._starts: list[int] = []  # offsets in the held text at which a stop string may have begun
         self.has_stopped = False
+        self.matched: str | None = None  # the stop string that ended the text
 
     def push(self, fragment: Fragment) -> list[Fragment]:
         """Add a fragment, and return the text that can no longer be part of a stop string.
@@ -31,7 +32,9 @@ class StopScanner:
         starts = [*self._starts, *range(new, new + 1 if fragment.is_special else len(text))]
         if found := [(at + len(stop), at) for at in starts for stop in self._stops if text.startswith(stop, at)]:
             self.has_stopped = True
-            return self._held.take(min(found)[1])
+            end, start = min(found)
+            self.matched = text[start:end]
+            return self._held.take(start)
         starts = [at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)]
         cut = starts[0] if starts else len(text)
         self._starts = [at - cut for at in starts]

@@ -19,6 +19,7 @@ class Thoughts:
     opening: str = "<think>"
     closing: str = "</think>"
     are_open: bool = False  # the reply starts inside them; otherwise it may open them, before any other text
+    have_text: bool = False  # the prompt has written some of them, which the reply continues
 
 
 def find_thoughts(tokenizer: Tokenizer, prompt: Sequence[int], continue_final_message: bool = False) -> Thoughts | None:
@@ -33,7 +34,8 @@ def find_thoughts(tokenizer: Tokenizer, prompt: Sequence[int], continue_final_me
             if not continue_final_message:
                 return Thoughts(opening, closing)
             said = _last_turn(tokenizer, prompt, (opening, closing))
-            return Thoughts(opening, closing, are_open=True) if said.rfind(opening) > said.rfind(closing) else None
+            are_open = said.rfind(opening) > said.rfind(closing)
+            return Thoughts(opening, closing, are_open, have_text=True) if are_open else None
     return None
 
 

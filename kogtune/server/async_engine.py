@@ -12,19 +12,20 @@ from kogtune.engine.errors import ContextError, KogtuneError, first_line
 from kogtune.engine.runtime.core import EngineCore
 from kogtune.engine.runtime.request import Prompt, Request, make_request
 from kogtune.engine.runtime.scheduler import RunInfo, Token
-from kogtune.server.calls import ToolParser
+from kogtune.engine.text.thoughts import find_thoughts
 from kogtune.server.errors import ApiError, unsupported
 from kogtune.server.events import Accepted, Chat, Event, ParsedRequest
 from kogtune.server.handoff import Handoff, Post
 from kogtune.server.health import Health
 from kogtune.server.metrics import Metrics
+from kogtune.server.output import OutputParser
 from kogtune.server.output_processor import OutputProcessor
-from kogtune.server.tools.registry import parser_for
+from kogtune.server.tools.choice import ToolChoice
+from kogtune.server.tools.registry import format_for
 
 log = logging.getLogger("kogtune")
 
 _TOKENIZING_THREADS = 2  # one long prompt doesn't block the others, and many can't multiply the memory in use
-_PROMPT_END_TOKENS = 8  # a tool parser sees this much of the prompt, which may have opened a `<think>` block
 
 
 class AsyncEngine:
@@ -34,7 +35,7 @@ class AsyncEngine:
         """Warm the engine up, and raise unless it can make a token. `queue_limit` requests may wait behind a batch."""
         self.core, self.name, self._queue_limit = core, name or core.target.source.name, queue_limit
         self.quantization = core.target.key(1).quantization
-        self._parser_type = parser_for(core.target.tokenizer.tool_template)
+        self._format = format_for(core.target.tokenizer.tool_template)
         self._tokenizing = ThreadPoolExecutor(_TOKENIZING_THREADS, "kogtune-tokenizer")
         self._admitted: set[asyncio.Task[None]] = set()
         self._handoff, self._is_closed = Handoff(), False
@@ -74,19 +75,21 @@ class AsyncEngine:
         task.add_done_callback(self._admitted.discard)
         return task
 
-    def tokenize(self, parsed: ParsedRequest) -> tuple[Request, ToolParser]:
+    def tokenize(self, parsed: ParsedRequest) -> tuple[Request, OutputParser]:
         """Return the scheduler's request, and the parser for the reply's tool calls."""
         self.require_name(parsed.model or self.name)
         if not isinstance(chat := parsed.prompt, Chat):
-            return self._make_request(parsed, chat, "prompt", {}), ToolParser()
+            return self._make_request(parsed, chat, "prompt", {}), OutputParser(parsed.stop)
         has_past_calls = any(message.get("tool_calls") or message["role"] == "tool" for message in chat.messages)
-        if (chat.tools or has_past_calls) and not self._parser_type:
+        if (chat.tools or has_past_calls) and not self._format:
             raise unsupported("tools", "this model's chat template has no format for them that kogtune reads")
-        parser = (self._parser_type or ToolParser)({tool["function"]["name"] for tool in chat.tools})
+        messages = self._format.arranged(chat.messages) if self._format else chat.messages
         variables = {**chat.template_variables, **({"tools": chat.tools} if chat.tools else {})}
-        request = self._make_request(parsed, parser.arranged(chat.messages), "messages", variables)
-        parser.follow(self.core.target.tokenizer.spell(request.prompt[-_PROMPT_END_TOKENS:]))
-        return request, parser if chat.tools else ToolParser()
+        request = self._make_request(parsed, messages, "messages", variables)
+        if not (self._format and chat.tools):
+            return request, OutputParser(parsed.stop)
+        calls = self._format.parser(chat.tools, ToolChoice(parallel=chat.parallel_tool_calls))
+        return request, OutputParser(parsed.stop, calls, find_thoughts(self.core.target.tokenizer, request.prompt))
 
     async def abort_all(self) -> None:
         """Abort every request, and tell its client that the server is stopping."""
@@ -123,10 +126,10 @@ class AsyncEngine:
             post(ApiError(503, "the server is shutting down"))  # or the client has left, and won't read this
             raise
 
-    def _prepare(self, parse: Callable[[], ParsedRequest]) -> tuple[ParsedRequest, Request, ToolParser]:
+    def _prepare(self, parse: Callable[[], ParsedRequest]) -> tuple[ParsedRequest, Request, OutputParser]:
         return (parsed := parse()), *self.tokenize(parsed)
 
-    async def _run(self, parsed: ParsedRequest, request: Request, tools: ToolParser, post: Post) -> None:
+    async def _run(self, parsed: ParsedRequest, request: Request, tools: OutputParser, post: Post) -> None:
         """Submit the request, and post its events until the last. The scheduler never waits for the client."""
         last: asyncio.Queue[Event] = asyncio.Queue()
         processor = OutputProcessor(self.core, parsed, request, tools, self._handoff.wrap(post))

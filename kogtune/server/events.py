@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from kogtune.engine.runtime.reply import Reply
 from kogtune.engine.sampling.params import SamplingParams
-from kogtune.server.calls import Message, ToolCall
 from kogtune.server.errors import ApiError
+from kogtune.server.parts import Call
+from kogtune.server.tools.format import Message
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Accepted:
 class Delta:
     """More of the reply: some text, or one whole tool call."""
 
-    content: str | ToolCall
+    content: str | Call
     reply_tokens: int  # so far
     call_id: str | None = None
 

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kogtune.server.calls import ToolCall
 from kogtune.server.errors import ApiError
 from kogtune.server.events import Accepted, Chat, Delta, Event, Renderer, RequestOutput
+from kogtune.server.parts import Call
 
 Json = dict[str, Any]
 
@@ -31,7 +31,7 @@ class OpenAIRenderer(Renderer):
 
     def whole(self, deltas: Sequence[Delta], output: RequestOutput) -> Json:
         text = "".join(delta.content for delta in deltas if isinstance(delta.content, str))
-        calls = [_call(delta.content, delta.call_id) for delta in deltas if isinstance(delta.content, ToolCall)]
+        calls = [_call(delta.content, delta.call_id) for delta in deltas if isinstance(delta.content, Call)]
         content = {"content": text or None, "tool_calls": calls} if calls else {"content": text}
         choice = {"message": {"role": "assistant", **content}} if self._is_chat else {"text": text}
         body = self._body(choice, output.finish_reason)
@@ -56,7 +56,7 @@ class OpenAIRenderer(Renderer):
 
     def _chunks(self, event: Event) -> Iterator[Json]:
         match event:
-            case Delta(content=ToolCall() as call):
+            case Delta(content=Call() as call):
                 usage = {"usage": self._usage(event.reply_tokens)} if self._request.running_usage else {}
                 calls = [{"index": self._calls, **_call(call, event.call_id)}]
                 yield self._body({"delta": {"tool_calls": calls}}) | usage
@@ -83,7 +83,7 @@ class OpenAIRenderer(Renderer):
         return self._usage(len(reply.token_ids)) | {"prompt_tokens_details": {"cached_tokens": reply.cached_tokens}}
 
 
-def _call(call: ToolCall, call_id: str | None) -> Json:
+def _call(call: Call, call_id: str | None) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 

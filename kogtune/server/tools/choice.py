@@ -1,6 +1,9 @@
 """Which of a request's tools the model may or must call."""
 
 from dataclasses import dataclass
+from typing import Any
+
+Tool = dict[str, Any]  # as chat templates take it: {"type": "function", "function": {"name": ...}}
 
 
 @dataclass(frozen=True)

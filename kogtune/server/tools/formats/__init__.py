@@ -1,0 +1,1 @@
+"""A module for each format of tool calls."""

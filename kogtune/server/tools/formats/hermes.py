@@ -1,0 +1,20 @@
+"""The format of Hermes, Qwen2.5, Qwen3 and SmolLM2: a JSON call, or a list of calls, in `<tool_call>` tags."""
+
+from kogtune.server.tools import json_calls
+from kogtune.server.tools.format import ToolFormat
+from kogtune.server.tools.parser import CallParser
+from kogtune.server.tools.reader import Parsing
+
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+
+
+class Hermes(ToolFormat):
+    markers = _OPEN, _CLOSE
+
+    def is_used_by(self, template: str) -> bool:
+        return _OPEN in template and "<function=" not in template
+
+    def read_calls(self, reply: CallParser) -> Parsing[None]:
+        yield from reply.text.expect(_OPEN)
+        yield from json_calls.read_calls(reply)
+        yield from reply.text.expect_or_end(_CLOSE)
