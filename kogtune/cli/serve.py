@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from kogtune.cli.options import with_max_batch, with_model, with_store
+from kogtune.cli.options import with_chat_template, with_max_batch, with_model, with_store
 from kogtune.cli.output import print_json
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ _GIL_SWITCH_S = 0.0005
 @click.command()
 @with_model
 @with_max_batch(8)
+@with_chat_template
 @click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Where to listen.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, metavar="N", help="0 takes a free one."
@@ -31,7 +32,10 @@ _GIL_SWITCH_S = 0.0005
 @click.option(
     "--api-key", envvar="KOGTUNE_API_KEY", metavar="KEY", help="Require this key.  [default: $KOGTUNE_API_KEY]"
 )
-@click.option("--name", metavar="NAME", help="What clients call the model.  [default: MODEL]")
+@click.option(
+    "--name", "names", multiple=True, metavar="NAME", help="What clients call the model; repeatable.  [default: MODEL]"
+)
+@click.option("--separate-reasoning", is_flag=True, help="Give a chat completion's thoughts in reasoning_content.")
 @click.option(
     "--queue",
     type=click.IntRange(min=0),
@@ -46,12 +50,13 @@ def serve(
     host: str,
     port: int,
     api_key: str | None,
-    name: str | None,
+    names: tuple[str, ...],
+    separate_reasoning: bool,
     queue: int,
     store: "Store",
     as_json: bool,
 ) -> None:
-    """Serve MODEL through OpenAI's protocol, with a playground at /."""
+    """Serve MODEL through OpenAI's and Anthropic's protocols, with a playground at /."""
     if api_key is not None and not ((api_key := api_key.strip()) and api_key.isascii() and api_key.isprintable()):
         raise click.UsageError("the API key must be printable ASCII, and not empty")
     from kogtune.engine.loader.target import resolve
@@ -64,13 +69,15 @@ def serve(
         if not api_key and not is_loopback(bound):
             log.warning("Anyone who can reach %s can use the model; set --api-key.", url_of(bound))
         with loading(store.folder):
-            engine = AsyncEngine(EngineCore(resolve(options), store), name, queue)
+            engine = AsyncEngine(EngineCore(resolve(options), store), names, queue, separate_reasoning)
+        engine.core.target.source.grammars.warm_up()
+        name = engine.inputs.names[0]
 
         def announce() -> None:
             if as_json:
-                print_json({"url": url_of(bound), "model": engine.name, **engine.setup})
+                print_json({"url": url_of(bound), "model": name, **engine.setup})
             else:
-                model = f"{engine.name} ({engine.quantization})" if engine.quantization else engine.name
+                model = f"{name} ({engine.quantization})" if engine.quantization else name
                 click.echo(f"Serving {model} at {url_of(bound)}/v1, with a playground at {url_of(bound)}/")
 
         server = Server(engine, api_key)

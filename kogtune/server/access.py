@@ -22,9 +22,11 @@ def require_access(request: Request, api_key: str | None) -> None:
     request with an `Origin` must come from this server's own page, opened by IP address or as localhost.
     """
     if api_key:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), api_key.encode()):
-            raise ApiError(401, "send this server's API key as `Authorization: Bearer KEY`", code="invalid_api_key")
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        given = bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+        if not any(secrets.compare_digest(it.strip().encode(), api_key.encode()) for it in given):
+            message = "send this server's API key as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+            raise ApiError(401, message, code="invalid_api_key")
     elif (origin := request.headers.get("origin")) is not None:
         host = request.headers.get("host", "")
         if origin.partition("://")[2] != host or not _is_fixed_name(host):

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from functools import partial
 from importlib.resources import files
 from typing import Any
@@ -15,12 +16,12 @@ from kogtune.server.async_engine import AsyncEngine
 from kogtune.server.delivery import Delivery
 from kogtune.server.errors import ApiError, json_response
 from kogtune.server.events import Event, Protocol
+from kogtune.server.input_processor import InputProcessor
 from kogtune.server.metrics import outcome_of
+from kogtune.server.openai.renderer import ChatRenderer, CompletionRenderer
 from kogtune.server.openai.requests import ChatBody, CompletionBody
-from kogtune.server.openai.responses import OpenAIRenderer
+from kogtune.server.openai.tokenize import detokenize, tokenize
 
-_CHAT = Protocol(ChatBody.parse, OpenAIRenderer)
-_COMPLETION = Protocol(CompletionBody.parse, OpenAIRenderer)
 _PLAYGROUND = {
     "/": ("index.html", "text/html"),
     "/playground.css": ("playground.css", "text/css"),
@@ -34,11 +35,22 @@ class Routes:
     def __init__(self, engine: AsyncEngine, api_key: str | None) -> None:
         self._engine, self._api_key = engine, api_key
         self._started, self._uploads = int(time.time()), Uploads(engine.core.target.placement.max_context)
+        self._protocols = {
+            "/v1/chat/completions": Protocol(ChatBody.parse, ChatRenderer),
+            "/v1/completions": Protocol(CompletionBody.parse, CompletionRenderer),
+        }
+        # These need only the tokenizer. Each takes a body, and returns the response's JSON.
+        self._tokenizer_routes: dict[str, Callable[[InputProcessor, bytes], object]] = {
+            "/tokenize": tokenize,
+            "/detokenize": detokenize,
+        }
 
     def app(self) -> FastAPI:
-        app = FastAPI(openapi_url=None, exception_handlers={ApiError: _error_response, HTTPException: _error_response})
-        app.post("/v1/chat/completions")(self.chat)
-        app.post("/v1/completions")(self.completion)
+        app = FastAPI(openapi_url=None, exception_handlers={ApiError: self._error, HTTPException: self._error})
+        for path in self._protocols:
+            app.post(path)(self._answer)
+        for path in self._tokenizer_routes:
+            app.post(path)(self._use_tokenizer)
         app.get("/v1/models")(self.models)
         app.get("/v1/models/{name:path}")(self.model)
         app.api_route("/health", methods=["GET", "HEAD"])(self.health)
@@ -47,20 +59,13 @@ class Routes:
             app.get(path)(_playground)
         return app
 
-    async def chat(self, request: Request) -> Response:
-        return await self._answer(request, _CHAT)
-
-    async def completion(self, request: Request) -> Response:
-        return await self._answer(request, _COMPLETION)
-
     async def models(self, request: Request) -> Response:
         require_access(request, self._api_key)
-        return json_response({"object": "list", "data": [self._card()]})
+        return json_response({"object": "list", "data": list(map(self._card, self._engine.inputs.names))})
 
     async def model(self, request: Request, name: str) -> Response:
         require_access(request, self._api_key)
-        self._engine.require_name(name)
-        return json_response(self._card())
+        return json_response(self._card(self._engine.inputs.model_name(name)))
 
     async def health(self) -> Response:
         if fault := self._engine.health.fault:
@@ -70,30 +75,39 @@ class Routes:
     async def metrics(self) -> Response:
         return Response(generate_latest(self._engine.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _answer(self, request: Request, protocol: Protocol) -> Response:
+    async def _answer(self, request: Request) -> Response:
+        protocol = self._protocols[request.scope["route"].path]
         try:
-            require_access(request, self._api_key)
-            self._engine.require_room()  # before the body takes any memory
-            content = await self._uploads.read(request)
+            content = await self._read(request)
             events: asyncio.Queue[Event] = asyncio.Queue()  # never longer than the reply
             task = self._engine.submit(partial(protocol.parse, content), events.put_nowait)
-            return Delivery(task, events, protocol.renderer, self._engine.metrics)
+            return Delivery(task, events, protocol, self._engine.metrics)
         except ApiError as error:
             self._engine.metrics.count_request(outcome_of(error))
             raise
 
-    def _card(self) -> dict[str, Any]:
+    async def _use_tokenizer(self, request: Request) -> Response:
+        route, content = self._tokenizer_routes[request.scope["route"].path], await self._read(request)
+        return await self._engine.use_tokenizer(lambda inputs: json_response(route(inputs, content)))
+
+    async def _read(self, request: Request) -> bytes:
+        require_access(request, self._api_key)
+        self._engine.require_room()  # before the body takes any memory
+        return await self._uploads.read(request)
+
+    async def _error(self, request: Request, error: ApiError | HTTPException) -> Response:
+        path = request.scope["path"]
+        if isinstance(error, HTTPException):
+            error = ApiError(error.status_code, f"{error.detail}: {request.method} {path[:100]}")
+        bodies = (it.error_body for route, it in self._protocols.items() if f"{path}/".startswith(f"{route}/"))
+        return error.response(next(bodies, ApiError.to_json))
+
+    def _card(self, name: str) -> dict[str, Any]:
         engine = self._engine
-        usual = {"id": engine.name, "object": "model", "created": self._started, "owned_by": "kogtune"}
+        usual = {"id": name, "object": "model", "created": self._started, "owned_by": "kogtune"}
         return usual | {"max_model_len": engine.core.target.placement.max_context, "kogtune": engine.setup}
 
 
 async def _playground(request: Request) -> Response:
     name, media_type = _PLAYGROUND[request.scope["route"].path]
     return Response(files("kogtune.server").joinpath(f"playground/{name}").read_bytes(), 200, _PAGE_HEADERS, media_type)
-
-
-async def _error_response(request: Request, error: ApiError | HTTPException) -> Response:
-    if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:100]}")
-    return error.response()

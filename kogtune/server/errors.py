@@ -1,6 +1,7 @@
-"""HTTP errors in OpenAI's JSON format."""
+"""HTTP errors. Their JSON is in OpenAI's format, unless a protocol gives its own."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import Response
@@ -14,14 +15,14 @@ class ApiError(Exception):
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self._param, self._code = status, param, code
+        self.status, self.param, self.code = status, param, code
 
     def to_json(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self._param, "code": self._code}}
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> Response:
-        return json_response(self.to_json(), self.status, _HEADERS.get(self.status))
+    def response(self, body: Callable[["ApiError"], dict[str, Any]] = to_json) -> Response:
+        return json_response(body(self), self.status, _HEADERS.get(self.status))
 
 
 def unsupported(param: str, reason: str) -> ApiError:

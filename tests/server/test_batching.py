@@ -14,8 +14,9 @@ from kogtune.engine.runtime.scheduler import SchedulerStats
 from kogtune.server import running
 from kogtune.server.events import Accepted, Delta
 from kogtune.server.handoff import Handoff
+from kogtune.server.openai.renderer import ChatRenderer, CompletionRenderer
 from kogtune.server.openai.requests import ChatBody, CompletionBody
-from kogtune.server.openai.responses import OpenAIRenderer
+from kogtune.server.parts import Text
 from tests.support.servers import Script, chunks_of, in_a_thread, until
 
 ENDLESS = {"prompt": "Hello", "max_tokens": 10**6}
@@ -194,8 +195,9 @@ def test_events_that_arrive_together_wake_the_loop_once_and_keep_their_order(mon
 def test_a_chunk_of_text_is_the_protocols_json(text, name, is_chat, final, running):
     kind, prompt = (ChatBody, {"messages": [{"role": "user", "content": ""}]}) if is_chat else (CompletionBody, ENDLESS)
     options = {"stream": True, "stream_options": {"include_usage": final, "continuous_usage_stats": running}}
-    renderer = OpenAIRenderer(Accepted(kind.parse(json.dumps(prompt | options).encode()), name, prompt_tokens=5))
-    [line, *blank] = renderer.stream(Delta(text, reply_tokens=2)).encode().splitlines()
+    accepted = Accepted(kind.parse(json.dumps(prompt | options).encode()), name, prompt_tokens=5, tokenizer=None)
+    renderer = (ChatRenderer if is_chat else CompletionRenderer)(accepted)
+    [line, *blank] = renderer.stream(Delta(Text(text), reply_tokens=2)).encode().splitlines()
     chunk = json.loads(line.removeprefix(b"data: "))
     choice = {"delta": {"content": text}} if is_chat else {"text": text}
     usage = {"prompt_tokens": 5, "completion_tokens": 2, "total_tokens": 7} if running else None

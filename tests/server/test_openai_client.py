@@ -75,7 +75,7 @@ def check_errors(client):
         return caught.value
 
     assert refusal(openai.NotFoundError, model="gpt-4").code == "model_not_found"
-    assert refusal(presence_penalty=0.5, stream=True).param == "presence_penalty"
+    assert refusal(presence_penalty=3, stream=True).param == "presence_penalty"
     assert refusal(messages=[{"role": "user", "content": SECRET * 200}]).code == "context_length_exceeded"
     assert "top_p must be" in refusal(top_p=2).message
     assert refusal(tools=[{"type": "function", "function": {"name": "f"}}]).param == "tools"  # its template has none

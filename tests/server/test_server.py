@@ -44,13 +44,21 @@ def served(model, tmp_path_factory):
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "not valid Unicode"),
         ({"messages": [{"role": "tool", "content": "1"}]}, "chat template"),
         *((HELLO | {name: value}, name) for name, value in [("max_tokens", 0), ("max_tokens", "2"), ("seed", 0.5)]),
-        *((HELLO | {name: value}, name) for name, value in [("temperature", float("nan")), ("min_p", 2), ("n", 2)]),
-        *((HELLO | {name: value}, name) for name, value in [("logprobs", True), ("logit_bias", {"1": 5}), ("x", 1)]),
+        *((HELLO | {name: value}, name) for name, value in [("temperature", float("nan")), ("min_p", 2), ("n", 129)]),
+        *((HELLO | {name: value}, name) for name, value in [("top_logprobs", 1), ("echo", True), ("best_of", 2)]),
         (HELLO | {"stop": ["a"] * 17}, "at most 16"),
         (HELLO | {"stop": "a" * 257}, "at most 256"),
-        (HELLO | {"response_format": {"type": "json_object"}}, "response_format"),
+        *((HELLO | {"logit_bias": bias}, "logit_bias") for bias in ({"a": 1}, {"1": 101}, {"9999999": 1}, [1])),
+        (HELLO | {"stop_token_ids": [-1]}, "stop_token_ids"),
+        (HELLO | {"min_tokens": 3}, "min_tokens"),
+        (HELLO | {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        (HELLO | {"add_generation_prompt": False}, "add_generation_prompt"),
+        (HELLO | {"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt"),
+        (HELLO | {"guided_json": {}}, "guided_json: this isn't implemented"),
+        (HELLO | {"tools": [{"type": "function", "function": {"name": "f"}}]}, "--chat-template"),
+        (HELLO | {"tool_choice": {"type": "function", "function": {"name": "f"}}}, "no tool named 'f'"),
         (HELLO | {"tool_choice": "required"}, "tool_choice"),
-        (HELLO | {"reasoning_effort": "high"}, "reasoning_effort"),
+        (HELLO | {"reasoning_effort": "some"}, "reasoning_effort"),
         ({"messages": [{"role": "user", "content": "1" * 3000}]}, "prompt is too long"),
         ({"messages": [{"role": "user", "content": "1" * 300_000}]}, "prompt is too long"),
         (HELLO | {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
@@ -65,8 +73,13 @@ def test_a_bad_chat_is_refused_with_its_cause(served, body, cause):
 
 @pytest.mark.parametrize(
     "change",
-    [{"prompt": ["a", "b"]}, {"prompt": [True]}, {"prompt": HELLO["messages"]}, {"prompt": ""}, {"logprobs": 0}],
-    ids=str,
+    [
+        *({"prompt": it} for it in (["a", 1], ["a", ""], [True], HELLO["messages"], "", [], ["a"] * 129)),
+        *({"logprobs": it} for it in (21, True)),
+        {"max_tokens": 0},
+        {"n": 65, "prompt": ["a", "b"]},
+    ],
+    ids=lambda change: str(change)[:40],
 )
 def test_a_bad_completion_is_refused(served, change):
     status, answer = served.ask(SHORT | change)
@@ -85,9 +98,9 @@ VALUES = st.recursive(
 @pytest.mark.parametrize(("kind", "usual"), [(ChatBody, HELLO), (CompletionBody, SHORT)], ids=["chat", "completion"])
 @given(data=st.data())
 def test_any_json_is_a_request_or_a_refusal(served, kind, usual, data):
-    changes = data.draw(st.dictionaries(st.sampled_from([*kind.model_fields, "n", "\ud800"]), VALUES, max_size=2))
+    changes = data.draw(st.dictionaries(st.sampled_from([*kind.model_fields, "echo", "\ud800"]), VALUES, max_size=2))
     try:
-        request, _ = served.engine.tokenize(kind.parse(json.dumps(usual | changes).encode()))
+        request = served.engine.inputs.choices(kind.parse(json.dumps(usual | changes).encode()))[0].request
     except ApiError as error:
         assert error.response().status_code in (400, 404)
     else:
@@ -117,11 +130,11 @@ def test_fields_that_chat_clients_send_by_default_change_nothing(served):
 
 def test_a_past_refusal_is_read_as_text():
     message = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
-    assert ChatBody.parse(json.dumps({"messages": [message]}).encode()).prompt.messages[0]["content"] == "No."
+    assert ChatBody.parse(json.dumps({"messages": [message]}).encode()).prompts[0].messages[0]["content"] == "No."
 
 
 def test_every_bad_field_is_named_at_once(served):
-    bad = {"n": 2, "wizardry": 1, "top_p": 2, "temperature": -1, "max_tokens": 0}
+    bad = {"n": 0, "best_of": 2, "top_p": 2, "temperature": -1, "max_tokens": 0}
     message = served.ask(bad | {"messages": [{"role": "wizard"}, {"role": "user"}]}, CHAT)[1]["error"]["message"]
     assert all(name in message for name in (*bad, "messages[0].role", "messages[1]"))
 
@@ -203,7 +216,7 @@ def test_a_client_that_leaves_stops_the_kernel(served, monkeypatch, stream):
 
 
 def test_a_client_that_never_reads_blocks_no_other_and_loses_nothing(served, monkeypatch):
-    monkeypatch.setattr(served.engine, "name", "x" * 8000)  # every chunk has it, so the sockets' buffers fill
+    monkeypatch.setattr(served.engine.inputs, "names", ["x" * 8000])  # every chunk has it, so the sockets' buffers fill
     script = Script(served, monkeypatch, "word " * 1500)
     with served.sending(ENDLESS | {"stream": True}) as slow_reader:
         assert script.ended.wait(60)

@@ -84,7 +84,7 @@ def in_a_process(*arguments, **popen):
 
 
 @contextmanager
-def in_a_thread(folder, db, queue=64, api_key=None, name="it", port=0, **options):
+def in_a_thread(folder, db, queue=64, api_key=None, name="it", port=0, separate_reasoning=False, **options):
     """Run a server in this process, so that a test can patch its `engine`."""
     from kogtune.db.store import Store
     from kogtune.engine.loader.target import Options, resolve
@@ -93,7 +93,7 @@ def in_a_thread(folder, db, queue=64, api_key=None, name="it", port=0, **options
     from kogtune.server.running import Server, bind, url_of
 
     core = EngineCore(resolve(Options(folder, **{"device": "cpu", "max_batch": 8} | options)), Store(db))
-    engine = AsyncEngine(core, name, queue)
+    engine = AsyncEngine(core, [name] if isinstance(name, str) else name or (), queue, separate_reasoning)
     server = Server(engine, api_key)
     with bind("127.0.0.1", port) as bound:
         thread = threading.Thread(target=server.run_on, args=(bound, lambda: None), daemon=True)
@@ -183,7 +183,7 @@ class Crowd:
         if kind in ("whole", "streamed"):
             assert served.text(body | {"stream": kind == "streamed"}) == alone
         elif kind == "malformed":
-            spoiled = [json.dumps(body).encode()[: chance.randrange(20)], body | {"n": 2}, body | {"prompt": [-1]}]
+            spoiled = [json.dumps(body).encode()[: chance.randrange(20)], body | {"n": 0}, body | {"prompt": [-1]}]
             assert served.ask(chance.choice(spoiled))[0] == 400
         elif kind == "oversized":
             assert served.ask(OVERSIZED)[0] == 413

@@ -1,1 +1,1 @@
-"""OpenAI's chat and completions protocols: requests.py parses them, and responses.py renders their replies."""
+"""OpenAI's chat and completions protocols: requests.py parses them, and renderer.py writes their replies."""

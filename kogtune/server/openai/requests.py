@@ -1,241 +1,159 @@
-"""Parses OpenAI's request bodies. Each parameter is implemented, known not to change the answer, or refused."""
+"""Parses the bodies of chat completions and completions."""
 
 from abc import abstractmethod
-from contextlib import suppress
-from typing import Annotated, Any, ClassVar, Literal, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
-from kogtune.engine.errors import KogtuneError
-from kogtune.engine.sampling.params import SamplingParams
+from kogtune.kernels.sampling import MAX_LOGPROBS
+from kogtune.server.body import Body, Fields, Stops
 from kogtune.server.errors import ApiError
-from kogtune.server.events import Chat, ParsedRequest
-from kogtune.server.nesting import load_json
-from kogtune.server.openai.neutral import is_neutral
+from kogtune.server.events import ParsedRequest
+from kogtune.server.openai.conversation import Conversation
+from kogtune.server.openai.formats import ResponseFormat, StructuredOutputs
+from kogtune.server.openai.unimplemented import IGNORED, UNIMPLEMENTED_IN_CHAT, UNIMPLEMENTED_IN_COMPLETIONS
 
-MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
-_MAX_ITEMS = 1 << 15  # messages or tools; each is validated, so this bounds the time that a refusal takes
-_MOST_FAULTS_NAMED = 50
-_UNIMPLEMENTED = "this isn't implemented, and could change the answer; leave it out"
+MAX_CHOICES = 128  # over all of a request's prompts
 
 
-def _joined_parts(content: object) -> object:
-    """Join a list of text parts into one string."""
-    if not isinstance(content, list):
-        return content
-    texts = [it.get(it["type"]) for it in content if isinstance(it, dict) and it.get("type") in ("text", "refusal")]
-    if len(texts) < len(content) or not all(isinstance(text, str) for text in texts):
-        raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
-    return "\n".join(map(str, texts))
+@dataclass(frozen=True, kw_only=True)
+class OpenAIRequest(ParsedRequest):
+    final_usage: bool  # a stream ends with its token counts
+    running_usage: bool  # each chunk of a stream has the token counts so far
+    include_reasoning: bool = True
 
 
-def _parsed_arguments(arguments: object) -> object:
-    """Parse a past call's arguments into an object, as templates expect. Any other text stays text."""
-    if isinstance(arguments, str) and arguments:
-        with suppress(ValueError):
-            if isinstance(parsed := load_json(arguments) or {}, dict):
-                return parsed
-    return arguments or {}
+def _prompts(prompt: object) -> list[Any]:
+    """Return a list of prompts, given one or a list."""
+    is_list = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    prompts = prompt if is_list and isinstance(prompt, list) else [prompt]
+    if len(prompts) > MAX_CHOICES:
+        raise ValueError(f"there may be at most {MAX_CHOICES} prompts")
+    if not all(isinstance(it, str) or (isinstance(it, list) and set(map(type, it)) <= {int}) for it in prompts):
+        raise ValueError("it must be a text, a list of token ids, or a list of those")
+    return prompts
 
 
-def _checked_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """Validate a tool, and return it unchanged, since the chat template prints it."""
-    function = tool.get("function")
-    if tool.get("type") != "function" or not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise ValueError('a tool must be like {"type": "function", "function": {"name": "..."}}')
-    return tool
+def _by_token_id(bias: object) -> object:
+    """Turn the keys of `logit_bias`, which JSON makes strings, into numbers."""
+    if not isinstance(bias, dict):
+        return bias
+    if not all(key.isdecimal() for key in bias):
+        raise ValueError("its keys must be token ids")
+    return {int(key): value for key, value in bias.items()}
 
 
-def _one_prompt(prompt: object) -> object:
-    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-        prompt = prompt[0]
-    if not isinstance(prompt, str) and not (isinstance(prompt, list) and set(map(type, prompt)) <= {int}):
-        raise ValueError("it must be one text or one list of token ids; send a request for each prompt")
-    return prompt
-
-
-class _Part(BaseModel):
-    """Ignores unknown fields, since clients send messages back with fields of their own."""
-
-    model_config = ConfigDict(strict=True, extra="ignore")
-
-
-class CalledFunction(_Part):
-    name: str
-    arguments: Annotated[dict[str, Any] | str, BeforeValidator(_parsed_arguments)] = {}
-
-
-class PastCall(_Part):
-    id: str | None = None
-    type: Annotated[Literal["function"], BeforeValidator(lambda kind: kind or "function")] = "function"
-    function: CalledFunction
-
-
-class Message(_Part):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, BeforeValidator(_joined_parts)] = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    refusal: str | None = Field(None, exclude=True)
-    tool_calls: list[PastCall] | None = Field(None, fail_fast=True)
-    tool_call_id: str | None = None
-    # These would change the answer, so only their empty values are accepted.
-    audio: None = None
-    function_call: None = None
-    images: list[Any] | None = Field(None, max_length=0)
-    prefix: Literal[False] | None = None
-
-    @model_validator(mode="after")
-    def _has_content(self) -> Self:
-        if self.content is None and self.role != "assistant":
-            raise ValueError("content is required")
-        return self
-
-    def for_template(self) -> dict[str, Any]:
-        """Return the message without its empty fields, since templates test whether a key is present."""
-        filled = {key: value for key, value in self.model_dump().items() if value}
-        role = "system" if self.role == "developer" else self.role
-        return filled | {"role": role, "content": self.content or self.refusal or ""}
-
-
-class StreamOptions(_Part):
+class StreamOptions(Fields):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class TemplateVariables(_Part):
-    model_config = ConfigDict(extra="forbid")
+class _Generation(Body):
+    """The fields that both routes have."""
 
-    enable_thinking: bool | None = None
-
-
-class Body(_Part):
-    is_chat: ClassVar[bool]
+    ignored = IGNORED
 
     model: str | None = None
-    max_tokens: int | None = Field(None, ge=1)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
     seed: int | None = None
-    stop: Annotated[
-        list[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]],
-        BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
-    ] = Field([], max_length=MAX_STOPS)
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Annotated[dict[int, float] | None, BeforeValidator(_by_token_id)] = None
+    min_tokens: int | None = None
+    stop_token_ids: list[int] | None = Field(None, fail_fast=True)
+    stop: Stops = []
+    ignore_eos: bool = False
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    ignore_eos: bool = False
     prompt_cache_key: str | None = None
+    cache_salt: str | None = None
 
-    @field_validator("temperature", "top_k", "top_p", "min_p")
+    @field_validator("structured_outputs")
     @classmethod
-    def _is_in_range(cls, value: Any, field: ValidationInfo) -> Any:
-        try:
-            SamplingParams(**{str(field.field_name): value})
-        except KogtuneError as error:
-            raise ValueError(str(error)) from None
-        return value
+    def _is_the_only_constraint(cls, outputs: StructuredOutputs, field: ValidationInfo) -> StructuredOutputs:
+        if "response_format" in field.data and field.data["response_format"].type != "text":
+            raise ValueError("give either this or response_format")
+        return outputs
 
     @classmethod
-    def parse(cls, content: bytes) -> ParsedRequest:
-        body = cls._validated(content)
-        return ParsedRequest(
-            model=body.model,
-            prompt=body._prompt(),
-            params=SamplingParams(body.temperature, body.seed, body.top_k, body.top_p, body.min_p),
-            max_tokens=body._max_tokens(),
-            ignore_eos=body.ignore_eos,
-            stop=body.stop,
-            cache_key=body.prompt_cache_key,
-            stream=body.stream,
-            final_usage=bool(body.stream_options.include_usage),
-            running_usage=bool(body.stream_options.continuous_usage_stats),
-        )
+    def parse(cls, content: bytes) -> OpenAIRequest:
+        return cls.load(content)._parsed()
 
     @abstractmethod
-    def _prompt(self) -> Chat | str | list[int]: ...
+    def _parsed(self) -> OpenAIRequest: ...
 
-    def _max_tokens(self) -> int | None:
-        return self.max_tokens
-
-    @classmethod
-    def _validated(cls, content: bytes) -> Self:
-        """Raise one error that names every bad field, so that a client's author needn't find them one at a time."""
-        try:
-            fields = load_json(content)
-        except ValueError as error:
-            raise ApiError(400, f"the body is not valid JSON: {error}") from None
-        if not isinstance(fields, dict):
-            raise ApiError(400, "the body must be a JSON object")
-        given = {name: _whole(value) for name, value in fields.items() if value is not None}
-        unknown = given.keys() - cls.model_fields.keys()
-        refused = [name for name in given if name in unknown and not is_neutral(name, given[name], cls.is_chat)]
-        faults = [(name[:100], _UNIMPLEMENTED) for name in refused]
-        try:
-            body = cls.model_validate(given)
-        except ValidationError as error:
-            for fault in error.errors(include_input=False, include_url=False, include_context=False):
-                param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"])
-                faults.append((param[1:100], fault["msg"].removeprefix("Value error, ")))
-        if faults:
-            raise ApiError(400, _listed(faults), faults[0][0], "unsupported_parameter" if refused else None)
-        return body
-
-
-def _whole(value: object) -> object:
-    """Turn 3.0 into 3, since JSON doesn't tell them apart."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _listed(faults: list[tuple[str, str]]) -> str:
-    """Return one line for each cause, with all the fields that have it."""
-    alike: dict[str, list[str]] = {}
-    for param, cause in faults[:_MOST_FAULTS_NAMED]:
-        alike.setdefault(cause, []).append(param)
-    more = [f"and {len(faults) - _MOST_FAULTS_NAMED:,} more"] * (len(faults) > _MOST_FAULTS_NAMED)
-    return "\n".join([f"{', '.join(params)}: {cause}" for cause, params in alike.items()] + more)
-
-
-class ChatBody(Body):
-    is_chat = True
-
-    messages: list[Message] = Field(min_length=1, max_length=_MAX_ITEMS)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    tools: list[Annotated[dict[str, Any], AfterValidator(_checked_tool)]] = Field([], max_length=_MAX_ITEMS)
-    tool_choice: Literal["auto", "none"] = "auto"
-    parallel_tool_calls: bool = True
-    chat_template_kwargs: TemplateVariables = TemplateVariables()
-    reasoning_effort: Literal["none"] | None = None
-
-    def _prompt(self) -> Chat:
-        thinking = {"enable_thinking": False} if self.reasoning_effort else {}
-        return Chat(
-            messages=[message.for_template() for message in self.messages],
-            tools=self.tools if self.tool_choice == "auto" else [],
-            parallel_tool_calls=self.parallel_tool_calls,
-            template_variables=thinking | self.chat_template_kwargs.model_dump(exclude_none=True),
+    def _request(self, **own: Any) -> OpenAIRequest:
+        """Return the request, given the fields that only one of the routes has."""
+        salted = f"{self.cache_salt} {self.prompt_cache_key or ''}" if self.cache_salt else self.prompt_cache_key
+        return OpenAIRequest(
+            model=self.model,
+            n=self.n,
+            make_constraint=(self.structured_outputs or self.response_format).constraint_maker(),
+            constraint_field="structured_outputs" if self.structured_outputs else "response_format",
+            ignore_eos=self.ignore_eos,
+            stop=self.stop,
+            cache_key=salted,
+            stream=self.stream,
+            final_usage=bool(self.stream_options.include_usage),
+            running_usage=bool(self.stream_options.continuous_usage_stats),
+            **own,
         )
 
-    def _max_tokens(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
+
+class ChatBody(_Generation, Conversation):
+    unimplemented: ClassVar = UNIMPLEMENTED_IN_CHAT
+
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    separate_reasoning: bool | None = None
+    include_reasoning: bool = True
+
+    @field_validator("top_logprobs")
+    @classmethod
+    def _has_logprobs(cls, count: int, field: ValidationInfo) -> int:
+        if count and field.data.get("logprobs") is False:
+            raise ValueError("it needs logprobs to be true")
+        return count
+
+    def _parsed(self) -> OpenAIRequest:
+        return self._request(
+            prompts=[self.chat()],
+            params=self.sampling_params(logprobs=self.top_logprobs if self.logprobs else None),
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            separate_reasoning=self.separate_reasoning if self.include_reasoning else True,
+            include_reasoning=self.include_reasoning,
+        )
 
 
-class CompletionBody(Body):
-    is_chat = False
+class CompletionBody(_Generation):
+    unimplemented: ClassVar = UNIMPLEMENTED_IN_COMPLETIONS
 
-    prompt: Annotated[Any, AfterValidator(_one_prompt)]
-    max_tokens: int | None = Field(16, ge=1)
+    prompt: Annotated[Any, AfterValidator(_prompts)]
+    echo: bool = False
+    max_tokens: int = Field(16, ge=0)
+    logprobs: Annotated[int | None, BeforeValidator(lambda it: None if it is False else it)] = Field(
+        None, ge=0, le=MAX_LOGPROBS
+    )
 
-    def _prompt(self) -> Any:
-        return self.prompt
+    @field_validator("max_tokens")
+    @classmethod
+    def _asks_for_something(cls, count: int, field: ValidationInfo) -> int:
+        if not count and field.data.get("echo") is False:
+            raise ValueError("it must be at least 1, unless echo is true")
+        return count
+
+    def _parsed(self) -> OpenAIRequest:
+        if len(self.prompt) * self.n > MAX_CHOICES:
+            raise ApiError(400, f"n: times the number of prompts, it may be at most {MAX_CHOICES}", "n")
+        params = self.sampling_params(logprobs=self.logprobs, prompt_logprobs=self.logprobs if self.echo else None)
+        return self._request(prompts=self.prompt, params=params, max_tokens=self.max_tokens, echo=self.echo)
