@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 from kogtune.server.tools.choice import Tool, ToolChoice
 from kogtune.server.tools.parser import CallParser
 from kogtune.server.tools.reader import Parsing
+from kogtune.server.tools.rules import Rules
+from kogtune.server.tools.schemas import Schema
 
 Message = dict[str, Any]
 
@@ -28,6 +30,18 @@ class ToolFormat(ABC):
     @abstractmethod
     def read_calls(self, reply: CallParser) -> Parsing[None]:
         """Read the calls at the cursor, or raise `MismatchError`. Returning completes the call that is open."""
+
+    @abstractmethod
+    def calls_rule(self, rules: Rules) -> str:
+        """Return the Lark for a reply that is only calls."""
+
+    @abstractmethod
+    def free_rule(self, rules: Rules) -> str:
+        """Return the Lark for free text, in which anything that `read_calls` would take for a call is a valid one."""
+
+    def arguments_rule(self, rules: Rules, schema: Schema) -> str:
+        """Return the Lark for arguments that are valid for a schema, or raise ConstraintError."""
+        return rules.json(schema)
 
     def arranged(self, messages: list[Message]) -> list[Message]:
         """Return the messages in the form that this format's chat templates require."""

@@ -9,7 +9,6 @@ from kogtune.server.nesting import load_json
 from kogtune.server.tools.schemas import JSON_TYPES, Schema, alternatives
 
 WORDS = {"true": True, "True": True, "false": False, "False": False, "null": None, "None": None}
-_RAW_STRING_KEYWORDS = {"type", "enum", "pattern", "minLength", "maxLength"}
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,7 @@ class ValueType:
     options: list[Schema]  # each has one type
     # A grammar can hold raw text to the schema. If not, it has the model write JSON, and so quote a string.
     is_raw: bool
+    is_exact: bool  # a value is valid if it is valid for one of the options
 
     @classmethod
     def of(cls, schema: object, root: Schema) -> Self:
@@ -29,10 +29,19 @@ class ValueType:
             is_raw = all(len(each) == 1 for each in others)
         else:
             is_raw = bool(strings) and not others and all(map(_fits_raw_text, strings))
-        return cls(options, is_exact and is_raw)
+        return cls(options, is_exact and is_raw, is_exact)
 
     def allows(self, kind: str) -> bool:
         return any(each["type"] == kind for each in self.options)
+
+    def words(self) -> list[str]:
+        """Return the spellings of `true`, `false` and `null` that are sure to be valid."""
+        options = [each for each in self.options if self.is_exact and not each.keys() & {"not", "if"}]
+        return [
+            word
+            for word, value in WORDS.items()
+            if any(type(value) in JSON_TYPES[it["type"]] and value in it.get("enum", [value]) for it in options)
+        ]
 
     def is_string(self, start: str) -> bool:
         """Return whether every value that begins with this text is a string, as it stands."""
@@ -59,7 +68,9 @@ class ValueType:
 
 
 def _fits_raw_text(schema: Schema) -> bool:
-    return set(schema) <= _RAW_STRING_KEYWORDS and ("enum" not in schema or len(schema) == 2)
+    limits = {key: value for key, value in schema.items() if key != "type"}
+    are_lengths = all(key in ("minLength", "maxLength") and type(value) is int for key, value in limits.items())
+    return are_lengths or set(limits) == {"enum"}
 
 
 def _parse(text: str) -> tuple[Any, str]:

@@ -16,103 +16,89 @@ JSON_TYPES: dict[str, tuple[type, ...]] = {
     "array": (list,),
     "object": (dict,),
 }
-_ANNOTATIONS = frozenset(
-    ("title", "description", "default", "examples", "example", "deprecated", "readOnly", "writeOnly", "discriminator")
-) | {"$schema", "$id", "$comment", "$defs", "definitions"}
-_SCOPES = "$defs", "definitions", "$id", "$schema"
-_MOST_STEPS = 256  # references can form a cycle, or multiply a schema's size
+_COMBINERS = "$ref", "anyOf", "oneOf", "allOf"
+# The keywords that limit which values are valid. Any other is an annotation.
+_ASSERTIONS = {
+    *_COMBINERS,
+    *("type", "enum", "const", "not", "if", "$dynamicRef", "$recursiveRef"),
+    *("pattern", "format", "minLength", "maxLength"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains", "unevaluatedItems"),
+    *("properties", "required", "additionalProperties", "patternProperties", "propertyNames", "unevaluatedProperties"),
+    *("minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"),
+}
 
 
 def parameters_of(tool: Tool) -> Schema:
     """Return the schema of the tool's arguments. A tool without one takes none."""
     if not isinstance(schema := tool["function"].get("parameters"), dict):
-        return {"type": "object", "properties": {}, "additionalProperties": False}
+        return {"type": "object", "additionalProperties": False}
     return schema | {"type": "object"}
 
 
 def property_of(root: Schema, key: str) -> object:
     """Return the schema of one argument, which allows anything if `root` doesn't describe it."""
-    objects = [each for each in alternatives(root, root)[0] if isinstance(each.get("properties"), dict)]
-    if described := [each["properties"][key] for each in objects if key in each["properties"]]:
-        return {"anyOf": described}
-    return root.get("additionalProperties") or True
-
-
-def keywords(schema: Schema) -> set[str]:
-    """Return the keywords that limit which values are valid."""
-    return {key for key in schema if key not in _ANNOTATIONS and not key.startswith("x-")}
-
-
-def resolve(reference: object, root: Schema) -> Any:
-    """Return the part of `root` that a `$ref` points to, or None."""
-    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-        return None
-    target: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        if isinstance(target, list):
-            target = {str(index): each for index, each in enumerate(target)}
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    return target
+    if isinstance(own := root.get("properties"), dict) and key in own:
+        return own[key]
+    objects, _ = alternatives(root, root)
+    listed = [
+        it["properties"][key] for it in objects if isinstance(it.get("properties"), dict) and key in it["properties"]
+    ]
+    return {"anyOf": listed or [it.get("additionalProperties") or True for it in objects] or [True]}
 
 
 def alternatives(schema: object, root: Schema) -> tuple[list[Schema], bool]:
     """Flatten a schema into a union of schemas with one `type` each, and say whether that union is exact.
 
-    An inexact one still tells which types a value may have.
+    An inexact one still tells which types a value may have. Each reference is followed only once.
     """
     found: list[Schema] = []
-    pending, is_exact = [schema], True
-    for _ in range(_MOST_STEPS):
-        if not pending:
-            return found, is_exact
+    pending, followed, is_exact = [schema], set[int](), True
+    while pending:
         if not isinstance(each := pending.pop(), dict):
             each, is_exact = {}, is_exact and each is True
-        rest = {key: each[key] for key in keywords(each) - {"nullable"}}
         if each.get("nullable") is True:
             found.append({"type": "null"})
-        if not (key := next((key for key in ("$ref", "anyOf", "oneOf", "allOf") if key in rest), None)):
+        rest = {key: each[key] for key in _ASSERTIONS if key in each}
+        if not (combiner := next((key for key in _COMBINERS if key in rest), None)):
             found += _by_type(rest)
             continue
-        inner = [resolve(rest.pop(key), root)] if key == "$ref" else rest.pop(key)
-        inner = inner if isinstance(inner, list) else [None]
-        if key == "allOf" and len(inner) > 1:  # any one of them gives the type
-            inner, is_exact = [next((it for it in inner if isinstance(it, dict) and "type" in it), inner[0])], False
-        is_exact &= key != "oneOf" and not rest
-        pending += [rest | it if isinstance(it, dict) else it for it in reversed(inner[:_MOST_STEPS])]
-    return _by_type({}), False
+        branches = rest.pop(combiner)
+        if combiner == "$ref":
+            branches = [] if id(target := _resolve(branches, root)) in followed else [target]
+            followed.add(id(target))
+        elif not isinstance(branches, list):
+            branches = [None]
+        elif combiner == "allOf" and len(branches) > 1:  # any one of them gives the type
+            branches, is_exact = [max(branches, key=_has_type)], False
+        outer = {"type": rest.pop("type")} if "type" in rest else {}
+        for branch in reversed(branches):
+            pending.append(merged := outer | branch if isinstance(branch, dict) else outer or branch)
+            is_exact &= not outer or (isinstance(branch, dict) and outer | merged == merged | outer)
+        is_exact &= combiner != "oneOf" and not rest
+    return (found, is_exact) if found else (_by_type({}), False)
 
 
-def standalone(schema: object, root: Schema) -> Schema:
-    """Return a part of `root` as a schema of its own, with copies of whatever it refers to."""
-    names: dict[str, str] = {}
-    pending: list[str] = []
+def _has_type(schema: object) -> bool:
+    return isinstance(schema, dict) and not schema.keys().isdisjoint(("type", "enum", "const", *_COMBINERS))
 
-    def relocated(node: Any) -> Any:
-        if isinstance(node, list):
-            return [relocated(each) for each in node]
-        if not isinstance(node, dict):
-            return node
-        copy = {
-            key: each if key in ("const", "enum") and "type" in node else relocated(each) for key, each in node.items()
-        }
-        if resolve(reference := node.get("$ref"), root) is not None:
-            if reference not in names:
-                names[reference] = f"d{len(names)}"
-                pending.append(reference)
-            copy["$ref"] = f"#/$defs/{names[reference]}"
-        return copy
 
-    def without_definitions(node: Any) -> Any:
-        return {key: node[key] for key in node if key not in _SCOPES} if isinstance(node, dict) else node
-
-    result = relocated(without_definitions(schema if isinstance(schema, dict) else {"allOf": [schema]}))
-    definitions = {names[each]: relocated(without_definitions(resolve(each, root))) for each in pending}  # it grows
-    return dict(result, **({"$defs": definitions} if definitions else {}))
+def _resolve(reference: object, root: Schema) -> object:
+    """Return the part of `root` that a `$ref` points to, or None."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    target: Any = root
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return target
 
 
 def _by_type(schema: Schema) -> list[Schema]:
     named = schema.get("type")
-    kinds = [kind for kind in JSON_TYPES if kind in (named if isinstance(named, list) else [named])] or JSON_TYPES
+    kinds = [kind for kind in JSON_TYPES if kind in (named if isinstance(named, list) else [named])] or list(JSON_TYPES)
     if not isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
         return [schema | {"type": kind} for kind in kinds]
     rest = {key: value for key, value in schema.items() if key != "const"}

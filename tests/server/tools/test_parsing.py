@@ -15,6 +15,7 @@ from kogtune.server.tools.formats.qwen_xml import QwenXml
 from kogtune.server.tools.reader import Reader
 from kogtune.server.tools.registry import FORMATS, format_for
 from tests.support.replies import Broken, Called, calls_in, cut_anywhere, parser_of, pushed, read, tool, with_special
+from tests.support.tool_calls import as_xml, each_format, each_writer
 
 ARGUMENTS = '{"x": "안녕 😀"}'
 CALL, FOUND = f'{{"name": "f", "arguments": {ARGUMENTS}}}', Called("f", json.loads(ARGUMENTS))
@@ -27,29 +28,6 @@ PIECES = [
     *'{}<>;" \na',
 ]
 REPLIES = st.lists(st.sampled_from(PIECES), max_size=9).map("".join)
-each_format = pytest.mark.parametrize("tool_format", FORMATS, ids=lambda it: type(it).__name__)
-
-
-def as_json(name, arguments):
-    return json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
-
-
-def as_xml(name, arguments):
-    """Write a call as Qwen3.5's template does: lists and objects as JSON, and the rest as Python prints it."""
-    values = {key: json.dumps(it) if isinstance(it, dict | list) else it for key, it in arguments.items()}
-    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
-    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
-
-
-WRITERS = {
-    "hermes": (Hermes(), lambda calls: "\n".join(f"<tool_call>\n{as_json(*it)}\n</tool_call>" for it in calls)),
-    "hermes-list": (Hermes(), lambda calls: f"<tool_call>[{', '.join(as_json(*it) for it in calls)}]</tool_call>"),
-    "llama3": (Llama3(), lambda calls: "; ".join(as_json(*it) for it in calls)),
-    "mistral-list": (Mistral(), lambda calls: f"[TOOL_CALLS] [{', '.join(as_json(*it) for it in calls)}]"),
-    "mistral": (Mistral(), lambda calls: "".join(f"[TOOL_CALLS]{name}[ARGS]{json.dumps(it)}" for name, it in calls)),
-    "xml": (QwenXml(), lambda calls: "\n".join(as_xml(*it) for it in calls)),
-}
-each_writer = pytest.mark.parametrize(("tool_format", "write"), WRITERS.values(), ids=WRITERS)
 
 TEXTS = st.lists(st.sampled_from([*'a1 \n\t"\\<{[안', "</parameter>", "</tool_call>", "None"]), max_size=6).map("".join)
 VALUES = {

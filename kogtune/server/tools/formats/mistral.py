@@ -4,10 +4,12 @@ import hashlib
 import secrets
 import string
 
+from kogtune.engine.structured.constraints import lark_text
 from kogtune.server.tools import json_calls
 from kogtune.server.tools.format import Message, ToolFormat
 from kogtune.server.tools.parser import CallParser
-from kogtune.server.tools.reader import MismatchError, Parsing
+from kogtune.server.tools.reader import LONGEST_RUN, MismatchError, Parsing
+from kogtune.server.tools.rules import GAP, Rules
 
 _CALLS, _CALL_ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _ALPHANUMERIC = string.ascii_letters + string.digits
@@ -35,12 +37,31 @@ class Mistral(ToolFormat):
         reply.start_call(name)
         yield from json_calls.read_arguments(reply)
 
+    def calls_rule(self, rules: Rules) -> str:
+        opening = rules.marker(_CALLS)
+        named = [rules.repeated(rules.rule(f"{opening} {call}")) for call in _named_call(rules)]
+        return " | ".join([f"{opening} {GAP} {rules.json_list()}", *named])
+
+    def free_rule(self, rules: Rules) -> str:
+        return rules.among_text({_CALLS: rules.one_of([f"{GAP} {rules.json_list()}", *_named_call(rules)])})
+
     def arranged(self, messages: list[Message]) -> list[Message]:
         """Rewrite call ids as nine letters or digits, because Mistral's templates refuse any other id."""
         return [message | _mistral_ids(message) for message in messages]
 
     def new_call_id(self) -> str:
         return "".join(secrets.choice(_ALPHANUMERIC) for _ in range(_ID_LENGTH))
+
+
+def _named_call(rules: Rules) -> list[str]:
+    """Return the rule for a call in the newer format, unless no tool has a name that can be written in it."""
+    between = rules.rule(f"({rules.marker(_CALL_ID)} /[a-zA-Z0-9]{{{_ID_LENGTH}}}/)? {rules.marker(_ARGUMENTS)}")
+    calls = [
+        f"{lark_text(name)} {between} {arguments}"
+        for name, arguments in rules.arguments.items()
+        if 0 < len(name) <= LONGEST_RUN and _NAME_CHARACTERS.issuperset(name)
+    ]
+    return [rules.one_of(calls)] if calls else []
 
 
 def _mistral_ids(message: Message) -> Message:

@@ -3,43 +3,46 @@
 <tool_call><function=NAME><parameter=KEY>VALUE</parameter>...</function></tool_call>
 """
 
-import json
-
-from kogtune.server.tools import json_calls
+from kogtune.engine.structured.constraints import lark_text
 from kogtune.server.tools.format import Message, ToolFormat
 from kogtune.server.tools.parser import CallParser
-from kogtune.server.tools.raw_values import ValueType
-from kogtune.server.tools.reader import LONGEST_RUN, MismatchError, Parsing, Reader
-from kogtune.server.tools.schemas import parameters_of, property_of
+from kogtune.server.tools.reader import MismatchError, Parsing
+from kogtune.server.tools.rules import GAP, Rules
+from kogtune.server.tools.schemas import Schema, parameters_of
+from kogtune.server.tools.xml_grammar import name_text, parameters_rule
+from kogtune.server.tools.xml_parser import END_FUNCTION, END_PARAMETER, PARAMETER, read_name, read_parameters
 
-_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
-_FUNCTION, _END_FUNCTION = "<function=", "</function>"
-_PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
+_OPEN, _CLOSE, _FUNCTION = "<tool_call>", "</tool_call>", "<function="
 
 
 class QwenXml(ToolFormat):
-    markers = _OPEN, _CLOSE, _FUNCTION, _END_FUNCTION, _PARAMETER, _END_PARAMETER
+    markers = _OPEN, _CLOSE, _FUNCTION, END_FUNCTION, PARAMETER, END_PARAMETER
     rereads_broken_calls = False
 
     def is_used_by(self, template: str) -> bool:
-        return all(tag in template for tag in (_OPEN, _FUNCTION, _PARAMETER))
+        return all(tag in template for tag in (_OPEN, _FUNCTION, PARAMETER))
 
     def read_calls(self, reply: CallParser) -> Parsing[None]:
         text = reply.text
         is_wrapped = yield from text.accept(_OPEN)  # Qwen3-Coder sometimes leaves this tag out
         yield from text.expect(_FUNCTION)
-        tool = reply.tools.get(name := (yield from _read_name(text)))
+        tool = reply.tools.get(name := (yield from read_name(text)))
         if not tool and not is_wrapped:
             raise MismatchError
         reply.start_call(name)
-        root, separator = parameters_of(tool) if tool else {}, ""
-        while (yield from text.accept(_PARAMETER)):
-            key = yield from _read_name(text)
-            reply.write(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
-            yield from _read_value(reply, ValueType.of(property_of(root, key), root))
-            separator = ", "
-        yield from text.expect(_END_FUNCTION)
+        yield from read_parameters(reply, parameters_of(tool) if tool else {})
         yield from text.expect_or_end(_CLOSE) if is_wrapped else text.accept(_CLOSE)
+
+    def calls_rule(self, rules: Rules) -> str:
+        return rules.repeated(rules.rule(f"{rules.marker(_OPEN)} {_wrapped(rules)}"))
+
+    def free_rule(self, rules: Rules) -> str:
+        closing = rules.marker(_CLOSE)  # as text, it is part of the free text
+        bare = _function(rules) + ("" if closing == lark_text(_CLOSE) else f" ({GAP} {closing})?")
+        return rules.among_text({_OPEN: _wrapped(rules), _FUNCTION: bare})
+
+    def arguments_rule(self, rules: Rules, schema: Schema) -> str:
+        return parameters_rule(rules, schema)
 
     def arranged(self, messages: list[Message]) -> list[Message]:
         """Make a parameter of any arguments that aren't an object, because the templates loop over their items."""
@@ -51,82 +54,16 @@ class QwenXml(ToolFormat):
         ]
 
 
+def _function(rules: Rules) -> str:
+    """Return the rule for what follows `<function=`."""
+    return rules.one_of(f"{name_text(name)} {arguments}" for name, arguments in rules.arguments.items())
+
+
+def _wrapped(rules: Rules) -> str:
+    return rf'"\n{_FUNCTION}" {_function(rules)} "\n" {rules.marker(_CLOSE)}'
+
+
 def _with_object(call: Message) -> Message:
     if isinstance(arguments := call["function"].get("arguments", {}), dict):
         return call
     return call | {"function": call["function"] | {"arguments": {"arguments": arguments}}}
-
-
-def _read_name(text: Reader) -> Parsing[str]:
-    name = yield from text.take_while(lambda character: character not in ">\n")
-    if (yield from text.take()) != ">" or not name:
-        raise MismatchError
-    return name
-
-
-def _read_value(reply: CallParser, value_type: ValueType) -> Parsing[None]:
-    """Read a value and its closing tag. A string, or JSON that can't be a string, streams as it is written."""
-    text = reply.text
-    yield from text.accept("\n", skips_space=False)
-    if not value_type.allows("string") and (yield from _starts_json(text)):
-        yield from json_calls.read_value(text, reply.write)
-        return (yield from text.expect(_END_PARAMETER))
-    start = text.at
-    if not value_type.is_raw:
-        yield from _skip_json(text)
-    held, is_streaming = list(text.since(start)), False
-    text.is_in_value = True
-    while not (yield from _accept_value_end(text)):
-        character = yield from text.take()
-        if is_streaming:
-            reply.write(_escaped(character))
-            continue
-        held.append(character)
-        if is_streaming := len(held) <= LONGEST_RUN and value_type.is_string("".join(held)):
-            reply.write('"' + _escaped("".join(held)))
-    text.is_in_value = False
-    reply.write('"' if is_streaming else value_type.to_json("".join(held)))
-
-
-def _starts_json(text: Reader) -> Parsing[bool]:
-    """Look ahead for brackets and then a double quote, which tell JSON from a list that Python printed."""
-    start = text.at
-    brackets = yield from text.take_while("[{ \n".__contains__)
-    is_json = brackets.startswith(("[", "{")) and (yield from text.peek()) == '"'
-    text.at = start
-    return is_json
-
-
-def _skip_json(text: Reader) -> Parsing[None]:
-    """Move past any JSON at the cursor, since its strings may hold closing tags."""
-    start = text.at
-    try:
-        if (yield from text.peek()) in ('"', "[", "{"):
-            yield from json_calls.read_value(text, _refuse_newline_in_string)
-    except MismatchError:
-        text.at = start
-
-
-def _refuse_newline_in_string(piece: str) -> None:
-    """Keep an unclosed quote from running on into the next parameter."""
-    if piece == r"\n":  # a raw newline comes escaped, in one piece
-        raise MismatchError
-
-
-def _accept_value_end(text: Reader) -> Parsing[bool]:
-    """Read the tag that ends a value, and one newline before it. Unless a tag follows, it is part of the value."""
-    start = text.at
-    if (yield from text.peek()) not in ("\n", "<"):
-        return False
-    yield from text.accept("\n", skips_space=False)
-    if (yield from text.accept(_END_PARAMETER, skips_space=False)):
-        end = text.at
-        if (yield from text.accept(_PARAMETER)) or (yield from text.accept(_END_FUNCTION)):
-            text.at = end
-            return True
-    text.at = start
-    return False
-
-
-def _escaped(text: str) -> str:
-    return json.encoder.encode_basestring(text)[1:-1]

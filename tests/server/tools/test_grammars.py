@@ -1,0 +1,230 @@
+"""Tests of each format's grammar: what it allows, and that its parser reads every reply as valid calls."""
+
+import json
+import random
+from functools import cache
+
+import numpy as np
+import pytest
+from jsonschema import Draft202012Validator
+
+from kogtune.engine.errors import ConstraintError
+from kogtune.engine.structured.compiler import GrammarCompiler
+from kogtune.engine.structured.constraints import Constraint
+from kogtune.engine.text.fragments import Fragment
+from kogtune.engine.text.thoughts import Thoughts
+from kogtune.server.tools.choice import ToolChoice
+from kogtune.server.tools.formats.hermes import Hermes
+from kogtune.server.tools.formats.llama3 import Llama3
+from kogtune.server.tools.formats.qwen_xml import QwenXml
+from kogtune.server.tools.grammar import tool_constraint
+from kogtune.server.tools.rules import MAX_FORCED_CALLS
+from tests.support.markers import slow_case
+from tests.support.replies import Broken, Called, Vocabulary, calls_in, parser_of, read, tool, with_special
+from tests.support.tool_calls import each_format, each_writer
+
+TAGS = "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+# Tokens that lead a random walk into the parsers' corners.
+WORDS = [
+    *TAGS,
+    *("<function=", "</function>", "<parameter=", "</parameter>", "\n</parameter>", "\n</parameter>\n</function>"),
+    *('{"name": "', '{"name": "find"', "find", "None", "null", "True", "12", '"', '"}', "}", "]", ", ", "\n", "안"),
+]
+REQUIRED, AUTO = ToolChoice(required=True), ToolChoice()
+
+
+def closed(required=None, **properties):
+    return {"properties": properties, "required": required or list(properties), "additionalProperties": False}
+
+
+FIND = closed(["city"], city={"type": "string"}, days={"type": "integer", "minimum": 1, "maximum": 9})
+SCHEMAS = {
+    "find": FIND,
+    "find-all": None,
+    "texts": closed(
+        short={"type": "string", "minLength": 2, "maxLength": 3},
+        unit={"enum": ["1", 'a"\\\n/', None]},
+        code={"type": "string", "pattern": "^[a-c]{2}$"},
+        note={"anyOf": [{"type": "string"}, {"type": "null"}]},
+    ),
+    "unions": closed(
+        plain={"type": ["string", "integer", "array"]},
+        bounded={"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 100, "maximum": 200}]},
+        flag={"type": ["boolean", "null"]},
+        sure={"const": True},
+        anything={},
+    ),
+    "tree": {"$ref": "#/$defs/node", "$defs": {"node": closed(["n"], n={"enum": [1]}, next={"$ref": "#/$defs/node"})}},
+    "lists": closed(a={"type": "array", "items": {"type": "string"}, "maxItems": 2}, b={"$ref": "#/properties/a"}),
+    "counts": {"additionalProperties": {"type": "boolean"}},
+    'a "b" \\ /안/ %json {': closed(**{'"<k\\ /*': {"const": "v"}}),
+}
+STRICT = [tool(name, schema, strict=True) for name, schema in SCHEMAS.items()]
+LOOSE = [tool(name, schema) for name, schema in SCHEMAS.items()]
+PARIS = Called("find", {"city": "Paris"})
+ANSWER = closed(name={"type": "string", "maxLength": 2}, legs={"enum": [2, 4]})
+TYPED = Constraint.json_schema(ANSWER | {"type": "object"})
+
+
+class Model:
+    """A small vocabulary, which follows a grammar at random or along a given text. Token 0 ends a reply."""
+
+    def __init__(self, has_tag_tokens):
+        self.tags = TAGS if has_tag_tokens else ()
+        self.texts = ["<|end|>", *self.tags, *map(chr, range(32, 127)), *WORDS]
+        self.tokenizer = Vocabulary([text.encode() for text in self.texts])
+        self.tokenizer.special_tokens = frozenset(range(len(self.tags) + 1))
+        self.tokenizer.markers = {self.texts[token]: token for token in self.tokenizer.special_tokens}
+        self.compiler = GrammarCompiler(self.tokenizer, len(self.texts), [0])
+
+    def grammar(self, tool_format, tools, choice, response=None):
+        return self.compiler.compile(tool_constraint(tool_format, self.compiler, tools, choice, response))
+
+    def walk(self, grammar, seed):
+        """Return a random reply's fragments, or None if it doesn't end soon."""
+        chance, matcher, fragments = random.Random(seed), grammar.matcher(), []
+        for _ in range(600):
+            allowed = self._allowed(matcher)
+            words = [token for token in allowed if self.texts[token] in WORDS or not token]
+            if not (token := chance.choice(words if words and chance.random() < 0.6 else allowed)):
+                return fragments
+            matcher.consume(token)
+            fragments.append(Fragment(self.texts[token], token in self.tokenizer.special_tokens))
+        return None
+
+    def allows(self, grammar, text):
+        matcher = grammar.matcher()
+        for piece, is_tag in with_special(text, ["<|end|>", *self.tags]):
+            for token in map(self.texts.index, [piece] if is_tag else piece):
+                if token not in self._allowed(matcher):
+                    return False
+                matcher.consume(token)
+        return 0 in self._allowed(matcher)
+
+    def _allowed(self, matcher):
+        words = np.zeros(-(-len(self.texts) // 32), np.int32)
+        matcher.fill_mask(words)
+        assert matcher.error is None
+        return np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little")).tolist()
+
+
+model_with = cache(Model)
+
+
+@pytest.fixture(params=[True, False], ids=["tokens", "text"])
+def speaker(request):
+    return model_with(request.param)
+
+
+def replies(speaker, tool_format, tools, choice, response=None, walks=40):
+    """Parse random replies, check that their calls are valid, and return their blocks."""
+    grammar = speaker.grammar(tool_format, tools, choice, response)
+    walked = [fragments for seed in range(walks) if (fragments := speaker.walk(grammar, seed)) is not None]
+    assert len(walked) > walks / 2
+    for fragments in walked:
+        blocks = read(parser_of(tool_format, tools), fragments)
+        context = "".join(fragment.text for fragment in fragments)
+        assert not any(isinstance(block, Broken) for block in blocks), context
+        for name, arguments in calls_in(blocks):
+            assert Draft202012Validator(SCHEMAS[name] or closed()).is_valid(arguments), context
+        yield blocks
+
+
+@each_format
+@pytest.mark.parametrize("walks", [8, slow_case(200)])
+def test_a_forced_reply_is_only_valid_calls(speaker, tool_format, walks):
+    choices = [LOOSE, *([each] for each in LOOSE)]
+    found = [blocks for tools in choices for blocks in replies(speaker, tool_format, tools, REQUIRED, walks=walks)]
+    assert all(blocks and blocks == calls_in(blocks) for blocks in found)
+    assert max(map(len, found)) > 1
+
+
+@each_format
+@pytest.mark.parametrize("walks", [60, slow_case(600)])
+def test_strict_calls_among_free_text_are_valid(speaker, tool_format, walks):
+    blocks = [block for reply in replies(speaker, tool_format, STRICT, AUTO, walks=walks) for block in reply]
+    assert {type(block) for block in blocks} == {str, Called}
+
+
+@each_format
+def test_a_named_choice_is_one_call_of_that_tool(speaker, tool_format):
+    for blocks in replies(speaker, tool_format, LOOSE, ToolChoice(name="find"), walks=10):
+        assert [call.name for call in blocks] == ["find"]
+
+
+@each_format
+def test_with_a_response_format_a_reply_is_calls_or_the_answer(speaker, tool_format):
+    found = list(replies(speaker, tool_format, STRICT[:2], AUTO, TYPED))
+    answers = [blocks for blocks in found if blocks != calls_in(blocks)]
+    assert 0 < len(answers) < len(found)
+    assert all(Draft202012Validator(ANSWER).is_valid(json.loads(text)) for [text] in answers)
+
+
+@each_writer
+def test_a_grammar_allows_what_models_write_and_lets_them_end(speaker, tool_format, write):
+    one, two, wrong = write([PARIS]), write([PARIS, ("find-all", {})]), write([("find", {"city": "a", "days": 0})])
+    either = speaker.grammar(tool_format, STRICT, AUTO, TYPED)
+    forced, free = (speaker.grammar(tool_format, STRICT, choice) for choice in (REQUIRED, AUTO))
+    for grammar in (either, forced, free):
+        assert [speaker.allows(grammar, text) for text in (one, one + "\n", two, wrong)] == [True, True, True, False]
+    assert speaker.allows(either, '{"name": "fi", "legs": 4}')
+    assert not any(speaker.allows(forced, text) for text in ("", "Hi.", write([PARIS] * (MAX_FORCED_CALLS + 1))))
+    assert all(speaker.allows(free, text) for text in ("", "a < b [1]", '{"name": "Llama"}', one + " Done."))
+    for required in (True, False):
+        single = speaker.grammar(tool_format, STRICT, ToolChoice(required, parallel=False))
+        assert (speaker.allows(single, one), speaker.allows(single, two)) == (True, False)
+
+
+@each_writer
+def test_only_a_strict_tool_is_refused_for_its_schema(tool_format, write):
+    speaker = model_with(True)
+    for unsupported in ({"type": "array", "uniqueItems": True}, {"type": "string", "pattern": "(?=a)"}):
+        tools = [tool("find", FIND), tool("odd", closed(x=unsupported))]
+        grammar = speaker.grammar(tool_format, tools, REQUIRED)
+        assert speaker.allows(grammar, write([("odd", {"y": 1})]))
+        assert not speaker.allows(grammar, write([("find", {"y": 1})]))
+        with pytest.raises(ConstraintError, match="the strict tool 'odd'"):
+            speaker.grammar(tool_format, [tool("odd", closed(x=unsupported), strict=True)], AUTO)
+
+
+@each_writer
+def test_a_tool_that_is_neither_strict_nor_forced_takes_any_object(tool_format, write):
+    speaker = model_with(True)
+    assert tool_constraint(tool_format, speaker.compiler, LOOSE, ToolChoice(parallel=False)) is None
+    assert speaker.allows(speaker.grammar(tool_format, [LOOSE[0], STRICT[1]], AUTO), write([("find", {"y": 1})]))
+
+
+def test_thoughts_stay_free_before_a_forced_call(speaker):
+    constraint = tool_constraint(Hermes(), speaker.compiler, LOOSE, ToolChoice(name="find-all"))
+    grammar = speaker.compiler.compile(constraint.after(Thoughts(are_open=True), speaker.tokenizer))
+    assert speaker.allows(grammar, 'Hm.\n</think>\n\n<tool_call>\n{"name": "find-all", "arguments": {}}\n</tool_call>')
+    assert not speaker.allows(grammar, "Hm.\n</think>\n\nHi.")
+
+
+def test_llama_3_may_spread_a_strict_call_over_lines(speaker):
+    call = json.dumps({"type": "function", "name": "find", "parameters": "ARGUMENTS"}, indent=4)
+    text = "Let me see. <|python_tag|>" + call.replace('"ARGUMENTS"', '{"city": "Paris"}')
+    assert speaker.allows(speaker.grammar(Llama3(), STRICT, AUTO), text)
+
+
+def test_a_strict_xml_value_may_be_raw_text_with_tags_or_a_python_word(speaker):
+    tools = [tool("f", closed(a={"type": "string"}, b={"type": "boolean"}), strict=True)]
+    text = '<function=f>\n<parameter=a>\n  <b>"</parameter>\n\n</parameter>\n<parameter=b>\nTrue\n</parameter>\n</function>'
+    assert speaker.allows(speaker.grammar(QwenXml(), tools, AUTO), text + "\n</tool_call>")
+    assert read(parser_of(QwenXml(), tools), text) == [Called("f", {"a": '  <b>"</parameter>\n', "b": True})]
+
+
+@pytest.mark.parametrize(
+    ("name", "schema", "cause"),
+    [
+        ("a>b", None, "can't hold 'a>b'"),
+        ("f", closed(**{"a\nb": {}}), r"can't hold 'a\\nb'"),
+        ("f", {"anyOf": [FIND, closed()]}, "the top level of a schema"),
+        ("f", {"required": [[]]}, "must be a list of strings"),
+        ("\ud800", None, "not valid Unicode"),
+    ],
+    ids=range(5),
+)
+def test_what_xml_cannot_enforce_is_refused(name, schema, cause):
+    with pytest.raises(ConstraintError, match=cause):
+        model_with(True).grammar(QwenXml(), [tool(name, schema, strict=True)], AUTO)
