@@ -1,24 +1,26 @@
 """The scheduler's blocking client for several requests at once."""
 
+from collections.abc import Collection
 from concurrent import futures
 from concurrent.futures import Future
 
 from kogtune.engine.runtime.core import EngineCore
-from kogtune.engine.runtime.reply import Reply, ReplyBuilder
+from kogtune.engine.runtime.reader import reply_builder
+from kogtune.engine.runtime.reply import Reply
 from kogtune.engine.runtime.request import Request
-from kogtune.engine.runtime.sequence import RunInfo, Token
+from kogtune.engine.runtime.sequence import RunInfo
 
 
-def gather_replies(core: EngineCore, requests: list[Request]) -> list[Reply]:
+def gather_replies(core: EngineCore, requests: list[Request], stop: Collection[str] = ()) -> list[Reply]:
     """Submit the requests together, and return their replies. The first failure, or Ctrl-C, aborts the rest."""
-    tokens: list[list[Token]] = [[] for _ in requests]
+    builders = [reply_builder(core, request, stop) for request in requests]
     runs: list[Future[RunInfo]] = []
     try:
-        runs += core.scheduler.submit_all(zip(requests, (made.append for made in tokens), strict=True))
+        runs += core.scheduler.submit_all(zip(requests, (builder.push for builder in builders), strict=True))
         futures.wait(runs, return_when=futures.FIRST_EXCEPTION)
         if _errors(runs):
             raise _errors(runs)[0]
-        return [_reply(core, *parts) for parts in zip(requests, tokens, runs, strict=True)]
+        return [builder.build(run) for builder, run in zip(builders, runs, strict=True)]
     finally:
         for request in reversed(requests):  # the waiting ones first, so that none of them starts
             core.scheduler.abort(request)
@@ -27,10 +29,3 @@ def gather_replies(core: EngineCore, requests: list[Request]) -> list[Reply]:
 
 def _errors(runs: list[Future[RunInfo]]) -> list[BaseException]:
     return [error for run in runs if run.done() and not run.cancelled() and (error := run.exception())]
-
-
-def _reply(core: EngineCore, request: Request, tokens: list[Token], run: Future[RunInfo]) -> Reply:
-    builder = ReplyBuilder(core, request)
-    for token in tokens:
-        builder.push(token)
-    return builder.build(run)

@@ -1,19 +1,20 @@
 """The scheduler's blocking client: one request, read as an iterator."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Self
 
 from kogtune.engine.runtime.core import EngineCore
-from kogtune.engine.runtime.reply import Reply, ReplyBuilder
+from kogtune.engine.runtime.reader import reply_builder
+from kogtune.engine.runtime.reply import Reply
 from kogtune.engine.runtime.request import Request
 from kogtune.engine.runtime.scheduler import Token
 
 
 class Stream(Iterator[str]):
-    """A reply's text, one piece for each token. A piece is empty while a character is incomplete.
+    """A reply's text, one piece for each token. A piece is empty while a character is incomplete, or held back.
 
     The reply is generated in the background, and is buffered until it is read. Closing or dropping the stream
     cancels the rest.
@@ -21,8 +22,8 @@ class Stream(Iterator[str]):
 
     _is_closed = True  # `__del__` has nothing to cancel if the constructor fails
 
-    def __init__(self, core: EngineCore, request: Request) -> None:
-        self._core, self._request, self._builder = core, request, ReplyBuilder(core, request)
+    def __init__(self, core: EngineCore, request: Request, stop: Collection[str] = ()) -> None:
+        self._core, self._request, self._builder = core, request, reply_builder(core, request, stop)
         self._reading = threading.RLock()
         # The scheduler refers only to this queue, so that it doesn't keep a dropped stream alive. None ends it.
         self._unread = unread = SimpleQueue[Token | None]()
@@ -36,6 +37,8 @@ class Stream(Iterator[str]):
                 raise StopIteration
             try:
                 token = self._unread.get()
+                while token is not None and self._builder.finish_reason:  # made after a stop string
+                    token = self._unread.get()
             except BaseException:  # Ctrl-C, which shouldn't have to wait for a slow step
                 self._abort(wait=False)
                 raise

@@ -2,20 +2,20 @@
 
 import threading
 from collections.abc import Collection
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 from llguidance import LLMatcher, LLTokenizer
 
 from kogtune.engine.errors import ConstraintError
-from kogtune.engine.structured import isolated
 from kogtune.engine.structured.constraints import Constraint
+from kogtune.engine.structured.isolated import run_isolated
 from kogtune.engine.structured.matcher import CompiledGrammar
+from kogtune.engine.structured.native import explained, find_problem, new_matcher
 from kogtune.engine.structured.vocabulary import Vocabulary
+from kogtune.engine.text.synthetic import SyntheticTokenizer
 from kogtune.engine.text.tokenizer import NoTokenizer, Tokenizer
 
 _CACHED_GRAMMARS = 32
-# Otherwise llguidance calls back into Python for the usual tokens of any text that the grammar forces.
-_NO_FORCING = '%llguidance {"no_forcing": true}'
 
 
 class GrammarCompiler:
@@ -29,10 +29,12 @@ class GrammarCompiler:
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def warm_up(self) -> None:
-        """Do the work of a first constraint now. Part of it holds the GIL, so it would pause running streams."""
-        if self._obstacle() is None:
-            self._indexed()
-            isolated.check_compiles('start: ""', "grammar", self._vocabulary)  # starts the child
+        """Do the work of a first constraint now. Part of it holds the GIL, so it would pause running streams.
+
+        A shape skips this, because it is rarely given a constraint and should load quickly.
+        """
+        if self._obstacle() is None and not isinstance(self.tokenizer, SyntheticTokenizer):
+            self._compiled(Constraint.json_object())
 
     def compile(self, constraint: Constraint, stop_tokens: Collection[int] = ()) -> CompiledGrammar:
         """Return the grammar. It allows the model's end tokens, and `stop_tokens`, only after a complete reply."""
@@ -55,13 +57,13 @@ class GrammarCompiler:
         return bool(self.tokenizer.token_bytes(token)) and not self._indexed().is_special_token(token)
 
     def _compile(self, constraint: Constraint) -> LLMatcher:
-        lark = f"{constraint.lark}\n{_NO_FORCING}"
-        isolated.check_compiles(lark, constraint.name, self._vocabulary)
-        matcher = isolated.new_matcher(lark, self._indexed())
-        matcher.compute_bitmask()  # finds a grammar that matches nothing, and saves each reply some work
-        if matcher.is_error():
-            raise ConstraintError(f"the {constraint.name} can't be used: {isolated.explained(matcher.get_error())}")
-        return matcher
+        """Compile it in a child first. A matcher can't be sent between processes, so it is then compiled again."""
+        if not (problem := run_isolated(partial(find_problem, constraint.lark, self._vocabulary), constraint.name)):
+            matcher = new_matcher(constraint.lark, self._indexed())
+            matcher.compute_bitmask()  # finds a grammar that matches nothing, and saves each reply some work
+            if not (problem := explained(matcher.get_error())):
+                return matcher
+        raise ConstraintError(f"the {constraint.name} can't be used: {problem}")
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:

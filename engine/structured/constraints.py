@@ -2,29 +2,29 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Self
 
 from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from kogtune.engine.errors import ConstraintError
-from kogtune.engine.structured.isolated import gbnf_to_lark
+from kogtune.engine.errors import ConstraintError, first_line
+from kogtune.engine.structured.isolated import run_isolated
+from kogtune.engine.structured.native import explained
 from kogtune.engine.structured.schemas import enforceable
 from kogtune.engine.text.thoughts import Thoughts
 from kogtune.engine.text.tokenizer import Tokenizer
 
 MAX_CHARACTERS = 256 * 1024
 
-_JSON_OPTIONS = {
-    # JSON is written on one line, with at most a space after a separator, so that a model can't loop on whitespace.
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    # Without \u escapes a key has one spelling, so an additional property can't overwrite a declared one.
-    "json_allowed_escapes": 'nrbtf"\\',
-}
+# JSON is written on one line, with at most a space after a separator, so that a model can't loop on whitespace.
+_WHITESPACE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Without \u escapes a key has one spelling, so an additional property can't overwrite a declared one. But llguidance
+# then leaves control characters out of constants and patterns, so a schema that may spell one keeps the escapes.
+_SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf"\\'}
+_CONTROL_CHARACTER = re.compile(r"\\u00[01]|\x7f|\\\\[avxuU]")
 _LARK = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start[ \t]*:(?!:=))", re.MULTILINE)
 # llguidance accepts these options of a rule, but they work only if the engine backtracks or changes its temperature.
 _UNSUPPORTED_OPTION = re.compile(r"^[ \t]*[?!]?[\w-]+[ \t]*\[[^\]\n]{0,200}\b(stop|temperature)[ \t]*=", re.MULTILINE)
@@ -39,6 +39,11 @@ class Constraint:
 
     @classmethod
     def json_schema(cls, schema: object) -> Self:
+        """Match the JSON that is valid for a schema, which is a mapping or a pydantic model's class."""
+        if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+            schema = schema.model_json_schema()
+        if not isinstance(schema, Mapping | bool):
+            raise ConstraintError(f"a JSON schema must be an object, not {type(schema).__name__}")
         return cls(f"start: {lark_json(schema)}", "JSON schema")
 
     @classmethod
@@ -65,7 +70,7 @@ class Constraint:
         """Read a Lark grammar, which has a rule `start:`, or else a GBNF one, which has `root ::=`."""
         _check_text(text, "grammar")
         if not _LARK.search(text):
-            return cls(gbnf_to_lark(text))
+            return cls(_converted(_from_gbnf, text, "grammar"))
         if option := _UNSUPPORTED_OPTION.search(text):
             raise ConstraintError(f"the grammar uses {option[1]}=, which isn't supported")
         return cls(text)
@@ -95,13 +100,13 @@ class Constraint:
 def lark_json(schema: object) -> str:
     """Return a Lark expression for the JSON that is valid for a schema. Raise if the schema can't be enforced."""
     try:
-        text = json.dumps(schema, ensure_ascii=False, allow_nan=False, default=dict)
+        text = json.dumps(schema, ensure_ascii=False, allow_nan=False, default=_as_dict)
     except RecursionError:
         raise ConstraintError("the JSON schema is nested too deeply") from None
     except (TypeError, ValueError) as error:
         raise ConstraintError(f"the schema isn't JSON ({error})") from None
     _check_text(text, "JSON schema")
-    return _lark_json(text)
+    return _converted(_from_json_schema, text, "JSON schema")
 
 
 def lark_text(text: str) -> str:
@@ -115,9 +120,31 @@ def lark_marker(tokenizer: Tokenizer, marker: str) -> str:
     return lark_text(marker) if token is None else f"<[{token}]>"
 
 
-@lru_cache(maxsize=256)  # agents send the same tools with every request
-def _lark_json(schema: str) -> str:
-    return f"%json {json.dumps(enforceable(json.loads(schema)) | {'x-guidance': _JSON_OPTIONS})}"
+@lru_cache(maxsize=128)  # agents send the same tools with every request
+def _converted(convert: Callable[[str], str], text: str, name: str) -> str:
+    return run_isolated(partial(convert, text), name)
+
+
+def _from_json_schema(text: str) -> str:
+    schema = enforceable(json.loads(text))
+    if len(rewritten := json.dumps(schema, ensure_ascii=False)) > 4 * MAX_CHARACTERS:
+        raise ConstraintError("the JSON schema is too large once its references are followed")
+    options = _WHITESPACE if _CONTROL_CHARACTER.search(rewritten) else _WHITESPACE | _SHORT_ESCAPES
+    return f"%json {json.dumps(schema | {'x-guidance': options})}"
+
+
+def _from_gbnf(text: str) -> str:
+    try:
+        return gbnf_to_lark(text)
+    except Exception as error:  # the converter raises bare Exceptions
+        cause = explained(first_line(error))
+        raise ConstraintError(f"the grammar has no Lark rule 'start:', and isn't valid GBNF: {cause}") from None
+
+
+def _as_dict(value: object) -> dict[object, object]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it has a {type(value).__name__}")
+    return dict(value)
 
 
 def _check_text(text: object, name: str) -> None:

@@ -2,12 +2,17 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from time import thread_time
 
 import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from kogtune.engine.structured.isolated import explained
+from kogtune.engine.structured.native import explained
+
+# llguidance's limits on a mask count steps, and an ambiguous grammar makes each step slow. The whole batch waits for a
+# mask, so a reply also has a budget of CPU time, which refills with each token.
+_BUDGET_S, _REFILL_S = 0.25, 0.01
 
 
 @dataclass(frozen=True)
@@ -20,24 +25,28 @@ class CompiledGrammar:
 
 
 class GrammarMatcher:
-    """Once the reply is complete, or the matcher has failed, the mask allows only end tokens."""
+    """Once the reply is complete, the mask allows only end tokens."""
 
     def __init__(self, matcher: LLMatcher, stop_tokens: Collection[int]) -> None:
         self._matcher, self._stop_tokens = matcher, stop_tokens
+        self._budget_s = _BUDGET_S
         self.error: str | None = None
 
     def consume(self, token: int) -> None:
         if not self._matcher.consume_token(token):
-            self._fail()
+            self._fail(explained(self._matcher.get_error()))
 
     def fill_mask(self, words: NDArray[np.int32]) -> None:
-        matcher = self._matcher
+        matcher, start = self._matcher, thread_time()
         matcher.unsafe_compute_mask_ptr(words.ctypes.data, words.nbytes)  # it checks the size
+        self._budget_s = min(self._budget_s + _REFILL_S, _BUDGET_S) - (thread_time() - start)
         if matcher.is_error():
-            self._fail()
+            self._fail(explained(matcher.get_error()))
+        elif self._budget_s < 0:
+            self._fail(f"it takes more than {_REFILL_S * 1e3:.0f} ms a token to match; make it less ambiguous")
         elif self._stop_tokens and matcher.is_accepting():
             for token in self._stop_tokens:
                 words.view(np.uint32)[token // 32] |= 1 << token % 32
 
-    def _fail(self) -> None:
-        self.error = f"the reply can't go on under its constraint: {explained(self._matcher.get_error())}"
+    def _fail(self, cause: str) -> None:
+        self.error = self.error or f"the reply can't go on under its constraint: {cause}"

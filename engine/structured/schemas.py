@@ -127,7 +127,6 @@ class _Rewriter:
         objects = [self._followed(branch, path) for branch in branches]
         if not objects or not all(isinstance(it, dict) and it.get("type") == "object" for it in objects):
             return None
-        name: str
         for name in objects[0].get("properties", {}):
             seen: set[str] = set()
             for each in objects:
@@ -136,7 +135,7 @@ class _Rewriter:
                     break
                 seen.update(strings)
             else:
-                return name
+                return str(name)
         return None
 
     def _without_trivial_keywords(self, schema: dict[str, Any], path: str) -> dict[str, Any]:
@@ -146,17 +145,19 @@ class _Rewriter:
             del schema["uniqueItems"]
         if schema.get("propertyNames") in ({}, True, {"type": "string"}):
             del schema["propertyNames"]
-        names = self._strings(schema.get("propertyNames"), path)
-        if names and not schema.keys() & {"properties", "patternProperties"}:  # pydantic's dict with an enum for keys
+        keys = schema.get("propertyNames")  # pydantic writes an enum here for a dict that has one for its keys
+        names = self._strings(keys, path)
+        is_enum = names and all(_has_one_rule(it) for it in (keys, self._followed(keys, path)))
+        if is_enum and not schema.keys() & {"properties", "patternProperties"}:
             del schema["propertyNames"]
             schema["properties"] = dict.fromkeys(names, schema.get("additionalProperties", True))
             schema["additionalProperties"] = False
         return schema
 
     def _strings(self, schema: Any, path: str) -> list[str]:
-        """Return the strings that a schema lists, or nothing if it isn't just a list of strings."""
+        """Return the strings that a schema lists as its values, if it lists only strings."""
         schema = self._followed(schema, path)
-        if not isinstance(schema, dict) or schema.keys() & {"pattern", "format", "allOf", *_COUNTS, *_UNSUPPORTED}:
+        if not isinstance(schema, dict):
             return []
         values = [schema["const"]] if "const" in schema else schema.get("enum")
         return values if isinstance(values, list) and all(isinstance(it, str) for it in values) else []
@@ -194,6 +195,10 @@ def _requiring(schema: Any, name: str | None) -> Any:
     if name is None or not isinstance(required := schema.get("required", []), list):
         return schema
     return schema | {"type": "object", "required": [*required, name]}
+
+
+def _has_one_rule(schema: Any) -> bool:
+    return len(schema.keys() - {"title", "description", "type"}) == 1 and schema.get("type") in (None, "string")
 
 
 def _is_decimal_string(schema: object) -> bool:

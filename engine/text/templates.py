@@ -45,14 +45,14 @@ def render(
     """Apply a template as transformers does, with no special tokens."""
     from transformers.utils.chat_template_utils import render_jinja_template  # slow to import
 
-    texts, _ = render_jinja_template(
+    rendered = render_jinja_template(
         [[dict(message) for message in messages]],
         chat_template=source,
         add_generation_prompt=not continue_final_message,
         continue_final_message=continue_final_message,
         **{"bos_token": "", "eos_token": "", **variables},
     )
-    return str(texts[0])
+    return str(rendered[0][0])  # it returns the texts, and the spans that an assistant wrote
 
 
 @contextmanager

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from kogtune.engine.text.fragments import Fragment, visible_text
 from kogtune.engine.text.stops import StopScanner
+from kogtune.engine.text.thought_parser import ThoughtParser
 from kogtune.engine.text.thoughts import Thoughts
 from kogtune.server.parts import CallEnd, Part, Text, Thought, joined
-from kogtune.server.thought_parser import ThoughtParser
 from kogtune.server.tools.parser import CallParser
 
 
