@@ -12,15 +12,21 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from kogtune.server.access import Uploads, require_access
+from kogtune.server.anthropic.errors import error_body
+from kogtune.server.anthropic.renderer import MessagesRenderer
+from kogtune.server.anthropic.requests import MessagesBody, count_tokens
 from kogtune.server.async_engine import AsyncEngine
 from kogtune.server.delivery import Delivery
-from kogtune.server.errors import ApiError, json_response
+from kogtune.server.errors import ApiError, json_response, unsupported
 from kogtune.server.events import Event, Protocol
 from kogtune.server.input_processor import InputProcessor
 from kogtune.server.metrics import outcome_of
 from kogtune.server.openai.renderer import ChatRenderer, CompletionRenderer
 from kogtune.server.openai.requests import ChatBody, CompletionBody
 from kogtune.server.openai.tokenize import detokenize, tokenize
+from kogtune.server.responses.renderer import ResponsesRenderer
+from kogtune.server.responses.requests import ResponsesBody
+from kogtune.server.responses.store import ResponseStore
 
 _PLAYGROUND = {
     "/": ("index.html", "text/html"),
@@ -35,14 +41,18 @@ class Routes:
     def __init__(self, engine: AsyncEngine, api_key: str | None) -> None:
         self._engine, self._api_key = engine, api_key
         self._started, self._uploads = int(time.time()), Uploads(engine.core.target.placement.max_context)
+        self._responses = store = ResponseStore()
         self._protocols = {
             "/v1/chat/completions": Protocol(ChatBody.parse, ChatRenderer),
             "/v1/completions": Protocol(CompletionBody.parse, CompletionRenderer),
+            "/v1/responses": Protocol(partial(ResponsesBody.parse, store), partial(ResponsesRenderer, store)),
+            "/v1/messages": Protocol(MessagesBody.parse, MessagesRenderer, error_body),
         }
         # These need only the tokenizer. Each takes a body, and returns the response's JSON.
         self._tokenizer_routes: dict[str, Callable[[InputProcessor, bytes], object]] = {
             "/tokenize": tokenize,
             "/detokenize": detokenize,
+            "/v1/messages/count_tokens": count_tokens,
         }
 
     def app(self) -> FastAPI:
@@ -51,6 +61,8 @@ class Routes:
             app.post(path)(self._answer)
         for path in self._tokenizer_routes:
             app.post(path)(self._use_tokenizer)
+        app.get("/v1/responses/{response_id}")(self.stored_response)
+        app.delete("/v1/responses/{response_id}")(self.delete_response)
         app.get("/v1/models")(self.models)
         app.get("/v1/models/{name:path}")(self.model)
         app.api_route("/health", methods=["GET", "HEAD"])(self.health)
@@ -58,6 +70,17 @@ class Routes:
         for path in _PLAYGROUND:
             app.get(path)(_playground)
         return app
+
+    async def stored_response(self, request: Request, response_id: str) -> Response:
+        require_access(request, self._api_key)
+        if request.query_params.get("stream", "false") != "false":
+            raise unsupported("stream", "a stored response can't be streamed again")
+        return Response(self._responses.body(response_id), media_type="application/json")
+
+    async def delete_response(self, request: Request, response_id: str) -> Response:
+        require_access(request, self._api_key)
+        self._responses.delete(response_id)
+        return json_response({"id": response_id, "object": "response", "deleted": True})
 
     async def models(self, request: Request) -> Response:
         require_access(request, self._api_key)

@@ -1,0 +1,1 @@
+"""Anthropic's Messages protocol: requests.py parses it, and renderer.py renders its replies."""
