@@ -62,6 +62,7 @@ class FakeBackend:
         self.placement = SimpleNamespace(
             max_batch=max_batch, cache_layout=layout, pool_pages=pool_pages, prefill_chunk=chunk
         )
+        self.placement.spec = SimpleNamespace(dims=SimpleNamespace(vocab=VOCAB))
         self.windows, self.cache_epoch = layout.table_windows, 0
         self.is_launched = self.is_paused = self.is_abandoned = False
         self.steps_after_pause = 0  # a kernel runs ahead of the host
