@@ -14,6 +14,7 @@ from kogtune.engine.text.thoughts import find_thoughts
 from kogtune.server.errors import ApiError, unsupported
 from kogtune.server.events import Chat, ParsedRequest, Prompt
 from kogtune.server.output import OutputParser
+from kogtune.server.tools.grammar import tool_constraint
 from kogtune.server.tools.registry import format_for
 
 _SEED_STRIDE = 0xD1B54A32D192ED03  # with a stride of 1, one seed's second choice would be the next seed's first
@@ -59,15 +60,13 @@ class InputProcessor:
         """Return the tokens of a request's first prompt. They needn't fit the context, so that a client can trim it."""
         self.model_name(parsed.model)
         with _refusing(parsed, 0):
-            if isinstance(chat := parsed.prompts[0], Chat):
-                messages, variables = self._template_inputs(chat)
+            if isinstance(prompt := parsed.prompts[0], Chat):
+                messages, variables = self._template_inputs(prompt)
                 self._check_encodable(json.dumps([messages, variables], ensure_ascii=False))
-                return self.target.tokenizer.encode_chat(
-                    messages, continue_final_message=chat.continue_final_message, **variables
-                )
-            assert isinstance(text := chat, str)
-            self._check_encodable(text)
-            return self.target.tokenizer.encode(text)
+                return self.target.tokenizer.encode_chat(messages, prompt.continue_final_message, **variables)
+            assert isinstance(prompt, str)
+            self._check_encodable(prompt)
+            return self.target.tokenizer.encode(prompt)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Return the text of a whole prompt, including its special tokens."""
@@ -100,9 +99,7 @@ class InputProcessor:
         answer = parsed.make_constraint() if parsed.make_constraint else None
         if not (chat and chat.tools and self._tool_format):
             return answer
-        if chat.tool_choice.is_forced:
-            raise unsupported("tool_choice", "forcing a call isn't implemented")
-        return answer
+        return tool_constraint(self._tool_format, self.target.source.grammars, chat.tools, chat.tool_choice, answer)
 
     def _parser(self, parsed: ParsedRequest, chat: Prompt, request: Request) -> OutputParser:
         if not isinstance(chat, Chat):

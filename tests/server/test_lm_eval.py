@@ -11,7 +11,7 @@ from tests.support.checkpoints import smollm2_folder
 from tests.support.servers import in_a_process
 
 QUESTIONS = [
-    ("What is the capital of France?", ["Berlin", "Paris", "the city of Madrid"], 1),
+    ("What is the capital of France?", ["The capital", "Paris", "the city of Madrid"], 1),
     ("What do bees make?", ["Honey", "Milk and cheese", "Steel"], 0),
     ("Which word is Korean?", ["bonjour", "안녕하세요", "👩‍🔬"], 1),
     ("What is 2 + 2?", ["5", "22", "4"], 2),

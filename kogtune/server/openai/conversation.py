@@ -33,7 +33,7 @@ def _joined_parts(content: object) -> object:
 
 class CalledFunction(Fields):
     name: str
-    arguments: Annotated[dict[str, Any] | str, BeforeValidator(parsed_arguments)] = {}
+    arguments: Annotated[dict[str, Any] | str, BeforeValidator(parsed_arguments)] = Field({})
 
 
 class PastCall(Fields):

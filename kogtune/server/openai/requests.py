@@ -26,8 +26,7 @@ class OpenAIRequest(ParsedRequest):
 
 def _prompts(prompt: object) -> list[Any]:
     """Return a list of prompts, given one or a list."""
-    is_list = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-    prompts = prompt if is_list and isinstance(prompt, list) else [prompt]
+    prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
     if len(prompts) > MAX_CHOICES:
         raise ValueError(f"there may be at most {MAX_CHOICES} prompts")
     if not all(isinstance(it, str) or (isinstance(it, list) and set(map(type, it)) <= {int}) for it in prompts):
@@ -64,10 +63,10 @@ class _Generation(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[int, float] | None, BeforeValidator(_by_token_id)] = None
+    logit_bias: Annotated[dict[int, Any] | None, BeforeValidator(_by_token_id)] = None
     min_tokens: int | None = None
     stop_token_ids: list[int] | None = Field(None, fail_fast=True)
-    stop: Stops = []
+    stop: Stops = Field([])
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs | None = None
