@@ -10,6 +10,7 @@ ID_BITS = tl.constexpr(24)
 MAX_VOCAB = (1 << 24) - 1  # a count of tokens must fit a word's payload
 _ID_MASK = tl.constexpr(MAX_VOCAB)
 
+UNIT_MASS = tl.constexpr(2.0**36)  # the likeliest token's mass; the largest vocabulary's total fits in 60 bits
 MAX_LOGPROBS = 20  # the most alternatives to a token, as in OpenAI's API
 IN_PROMPT = tl.constexpr(1 << 30)  # added to a token's count in the reply if the prompt has it too
 # The logit of an end token before `min_tokens`. It is finite, so that a grammar that allows nothing else can end.
@@ -44,6 +45,12 @@ def noisy_scores(
     logits: tl.tensor, ids: tl.tensor, position: tl.tensor, temperature: tl.tensor, seed: tl.tensor
 ) -> tl.tensor:
     return logits + temperature * _gumbel_noise(seed, position, ids)
+
+
+@triton.jit
+def to_mass(log_ratios: tl.tensor) -> tl.tensor:
+    """Turn logits, less the highest, into integer weights. Their sum has the same bits in any order."""
+    return (tl.exp(log_ratios) * UNIT_MASS + 0.5).to(tl.int64)
 
 
 @triton.jit

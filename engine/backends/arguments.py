@@ -1,45 +1,22 @@
 """Builds one rank's launch arguments: its weights and cache in the kernel's format, and each batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kogtune.engine.backends.batch import Row
 from kogtune.engine.backends.launcher import Launcher
-from kogtune.engine.kvcache.cache import PageTables
+from kogtune.engine.backends.mailbox import Mailbox, record_entries
 from kogtune.engine.model.weights import Projection
 from kogtune.engine.reference.rank import RankModel
-from kogtune.engine.sampling.sampler import Sampler
-from kogtune.kernels.common.arguments import Batch, Cache, Model, Rows
+from kogtune.kernels.common.arguments import Batch, Cache, Logprobs, Masks, Model, Processors, Rows
 from kogtune.kernels.dimensions import round_up
-from kogtune.kernels.paging import PAGE_SIZE, pages_for
+from kogtune.kernels.paging import PAGE_SIZE
 
 _ALIGNMENT_WORDS = 4  # kernels are compiled for pointers to 16-byte boundaries
-
-
-@dataclass(frozen=True)
-class Row:
-    """One batch row of a launch. It takes `sampler.max_tokens` steps, unless it chooses an end token first."""
-
-    pages: PageTables
-    start: int
-    given: Sequence[int]  # the inputs of its first steps; each later step takes the token just chosen
-    sampler: Sampler
-    stride: int = 1  # the number of adjacent rows that its sequence has
-    behind: int = 0  # how many of them come before this one
-
-    @property
-    def pages_used(self) -> int:
-        return pages_for(self.start + (self.sampler.max_tokens - 1) * self.stride + 1)
-
-
-def spread_over_rows(token_ids: Sequence[int], start: int, pages: PageTables, rows: int) -> list[Row]:
-    """Return up to `rows` rows that take turns with one sequence's known tokens."""
-    turns = (token_ids[row::rows] for row in range(min(rows, len(token_ids))))
-    return [Row(pages, start + row, given, Sampler(len(given)), rows, row) for row, given in enumerate(turns)]
 
 
 class Records(NamedTuple):
@@ -52,54 +29,67 @@ class Records(NamedTuple):
 class RankArguments:
     """One rank's model and cache, placed where its kernel can reach them."""
 
-    def __init__(self, launcher: Launcher, rank: RankModel, batch_rows: int) -> None:
+    def __init__(self, launcher: Launcher, rank: RankModel, mailbox: Mailbox, batch_rows: int) -> None:
         self._launcher, self._sharding, self._batch_rows = launcher, rank.weights.sharding, batch_rows
+        self._mailbox = mailbox
         cache, self.device = rank.cache, rank.cache.keys.device
         self.model = Model(*map(self._place_all, _model(rank)))
         cos, sin, places = map(self._place, (cache.cos, cache.sin, torch.tensor(cache.layout.places).int()))
         self.cache = Cache(cache.keys, cache.values, cos, sin, cache.keys.shape[2] // PAGE_SIZE, places)
-        self._step_logits = self.empty_logits(1)  # the sampling filters read the logits from here
+        self._step_logits, self._processed_logits = self.empty_logits(1), self.empty_logits(1)
+        by_token = batch_rows, self._sharding.whole.vocab
+        self._bias = launcher.empty(by_token, torch.float32, self.device)
+        self._counts = launcher.empty(by_token, torch.int32, self.device)
+        self._masks = launcher.empty(tuple(mailbox.masks.shape), torch.int32, self.device)
         self._ends: tuple[list[frozenset[int]], Tensor] | None = None
 
     def empty_logits(self, steps: int) -> Tensor:
         return self._launcher.empty((steps * self._batch_rows, self._sharding.rank_vocab), torch.float32, self.device)
 
-    def batch(self, rows: Sequence[Row], chosen: Tensor, pause: Tensor, records: Records) -> Batch:
-        vocab, samplers = self._sharding.whole.vocab, [row.sampler for row in rows]
-        settings = [
-            Rows(
-                row.start,
-                row.stride,
-                row.behind,
-                steps=sampler.max_tokens,
-                temperature=sampler.temperature,
-                seed=sampler.seed,
-                top_k=min(sampler.top_k or vocab, vocab),
-                top_p=sampler.top_p,
-                min_p_gap=sampler.min_p_gap,
-            )
-            for row, sampler in zip(rows, samplers, strict=True)
-        ]
+    def batch(self, rows: Sequence[Row], pause: Tensor, timeout_ms: int, records: Records) -> Batch:
+        mailbox, samplers = self._mailbox, [row.sampler for row in rows]
+        settings = [_settings(row, self._sharding.whole.vocab) for row in rows]
+        constrained = _mask([row.matcher is not None for row in rows])
         settings += settings[:1] * (self._batch_rows - len(rows))  # an idle row's settings are never used
         given_steps, table_length = max(len(row.given) for row in rows), max(row.pages_used for row in rows)
         given, page_tables = self._tables(rows, given_steps, table_length)
         return Batch(
             Rows(*zip(*settings, strict=True)),
             live=(1 << len(rows)) - 1,
-            noisy=_mask([sampler.temperature > 0 and not sampler.is_filtered for sampler in samplers]),
+            noisy=_mask(
+                [it.sampler.temperature > 0 and not it.sampler.is_filtered and not it.processor for it in rows]
+            ),
             filtered=_mask([sampler.is_filtered for sampler in samplers]),
+            processors=self._processors(rows),
+            # The wait for the host must end before the other CTAs' wait for this one times out.
+            masks=Masks(constrained, mailbox.masks, mailbox.steps_sent, self._masks, patience_ms=timeout_ms // 2),
+            logprobs=Logprobs(_mask([sampler.logprobs is not None for sampler in samplers]), mailbox.records),
             ends=self._end_masks([sampler.end_tokens for sampler in samplers]),
             given=given,
             given_steps=given_steps,
             page_tables=page_tables,
             table_length=table_length,
-            chosen=chosen,
+            chosen=mailbox.chosen,
             pause=pause,
             logits=self._step_logits if records.logits is None else records.logits,
             keep_logits=int(records.logits is not None),
             trace=records.trace,
             steps=max(sampler.max_tokens for sampler in samplers),
         )
+
+    @torch.inference_mode()  # in which tensors can be written, whichever mode made them
+    def _processors(self, rows: Sequence[Row]) -> Processors:
+        """Copy each row's bias and counts to the device."""
+        biased = penalised = 0
+        for index, row in enumerate(rows):
+            if row.processor and row.sampler.logit_bias:
+                self._bias[index].copy_(torch.from_numpy(row.processor.bias))
+                biased |= 1 << index
+            if row.processor and row.sampler.is_penalised:
+                self._counts[index].copy_(torch.from_numpy(row.processor.counts))
+                penalised |= 1 << index
+        processed = _mask([row.processor is not None for row in rows])
+        return Processors(processed, biased, penalised, self._bias, self._counts, self._processed_logits)
 
     def _tables(self, rows: Sequence[Row], given_steps: int, table_length: int) -> tuple[Tensor, Tensor]:
         """Return the given tokens and the page tables, which reach the device in one copy."""
@@ -128,6 +118,26 @@ class RankArguments:
 
     def _place(self, tensor: Tensor) -> Tensor:
         return self._launcher.place(tensor, self.device)
+
+
+def _settings(row: Row, vocab: int) -> Rows:
+    sampler = row.sampler
+    return Rows(
+        row.start,
+        row.stride,
+        row.behind,
+        steps=sampler.max_tokens,
+        temperature=sampler.temperature,
+        seed=sampler.seed,
+        top_k=min(sampler.top_k or vocab, vocab),
+        top_p=sampler.top_p,
+        min_p_gap=sampler.min_p_gap,
+        presence_penalty=sampler.presence_penalty,
+        frequency_penalty=sampler.frequency_penalty,
+        repetition_penalty=sampler.repetition_penalty,
+        min_steps=row.processor.min_steps if row.processor else 0,
+        logprob_entries=record_entries(row),
+    )
 
 
 def _mask(flags: Sequence[bool]) -> int:

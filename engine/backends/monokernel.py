@@ -12,17 +12,16 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 import triton
-from numpy.typing import NDArray
 from torch import Tensor
 
 from kogtune.db.records import Parameters
-from kogtune.engine.backends.arguments import RankArguments, Records, Row, spread_over_rows
+from kogtune.engine.backends.arguments import RankArguments, Records
 from kogtune.engine.backends.base import Backend
-from kogtune.engine.backends.batch import BatchEntry, StepOutput
+from kogtune.engine.backends.batch import BatchEntry, Row, StepOutput, spread_over_rows
 from kogtune.engine.backends.launcher import GpuLauncher, Launcher
+from kogtune.engine.backends.mailbox import LOGPROB_STEPS, Mailbox
 from kogtune.engine.backends.workspace import Workspace
 from kogtune.engine.errors import KogtuneError, first_line
 from kogtune.engine.kvcache.cache import PageTables
@@ -47,7 +46,6 @@ from kogtune.probes.results import Skipped
 log = logging.getLogger("kogtune")
 
 KERNEL_DTYPES = {"bfloat16": "bf16", "float16": "fp16"}
-_PENDING = -1
 _SHORT_PHASE_NS = 1000  # about what one exchange between CTAs takes
 _POLL_S = 20e-6  # sleeping frees the core and the GIL, and delays a token by about a tenth of a millisecond
 _LOGITS_PER_LAUNCH = 1 << 24  # bounds the GPU memory that `logits` takes
@@ -100,8 +98,8 @@ class MonokernelBackend(Backend[KernelConfig]):
         )
         can_graph = placement.device.is_gpu and not placement.device.is_amd and len(weights) == 1
         self._graphs = GraphedPrefill(self._model, chunk) if can_graph else None
-        self._ranks = [RankArguments(self._launcher, rank, self._rows) for rank in self._model.ranks]
-        self._chosen = empty((capacity, self._rows), torch.int32, None)
+        self._mailbox = Mailbox(self._launcher, capacity, self._rows, placement.spec.dims.vocab)
+        self._ranks = [RankArguments(self._launcher, rank, self._mailbox, self._rows) for rank in self._model.ranks]
         # A launch ends when its flag is set. Only `run` uses the first, so that `pause` cuts nothing else short.
         self._pause, self._cancel = empty((1,), torch.int32, None), empty((1,), torch.int32, None)
         self._bound: dict[Build, list[tuple[Any, ...]]] = {}
@@ -141,11 +139,13 @@ class MonokernelBackend(Backend[KernelConfig]):
 
     def run(self, batch: Sequence[BatchEntry]) -> Generator[list[StepOutput], None, None]:
         inputs, done = {entry: batch[entry].token for entry in range(len(batch))}, 0
+        has_logprobs = any(entry.sampler.logprobs is not None for entry in batch)
+        most = min(self._launcher.max_steps, LOGPROB_STEPS) if has_logprobs else self._launcher.max_steps
         while inputs and not (done and self.is_paused):
-            entries, rows = list(inputs), [self._row(batch[entry], token, done) for entry, token in inputs.items()]
+            entries, rows = list(inputs), [_row(batch[entry], token, done, most) for entry, token in inputs.items()]
             with closing(self._launch(self._build, rows, may_pause=True)) as steps:
-                for tokens in steps:
-                    outputs, done = [StepOutput(entries[row], token) for row, token in tokens.items()], done + 1
+                for by_row in steps:
+                    outputs, done = [StepOutput(entries[row], *output) for row, *output in by_row], done + 1
                     inputs = {entry: token for entry, token, _ in outputs if batch[entry].sampler.goes_on(done, token)}
                     yield outputs
 
@@ -204,11 +204,6 @@ class MonokernelBackend(Backend[KernelConfig]):
             self._workspaces[shape] = unclear or [it for it in found if isinstance(it, Workspace)]
         return self._workspaces[shape]
 
-    def _row(self, entry: BatchEntry, token: int, done: int) -> Row:
-        """Return the row that continues an entry after `done` steps, for as many more as one launch may take."""
-        steps = min(entry.sampler.max_tokens - done, self._launcher.max_steps)
-        return Row(entry.pages, entry.position + done, [token], replace(entry.sampler, max_tokens=steps))
-
     def _finish(self, build: Build, rows: Sequence[Row], records: Sequence[Records] = ()) -> None:
         """Run a launch to its end, for what it writes besides tokens."""
         for _ in self._launch(build, rows, records):
@@ -216,23 +211,24 @@ class MonokernelBackend(Backend[KernelConfig]):
 
     def _launch(
         self, build: Build, rows: Sequence[Row], records: Sequence[Records] = (), may_pause: bool = False
-    ) -> Generator[dict[int, int], None, None]:
-        """Launch, and yield each step's tokens by row as they appear in host memory. Return once the launch ends."""
+    ) -> Generator[list[StepOutput], None, None]:
+        """Launch, and yield each step's outputs by row as they appear in host memory. Return once the launch ends."""
         flag = self._pause if may_pause else self._cancel
-        launcher, chosen, pause = self._launcher, self._chosen.numpy(), flag.numpy()
-        chosen[: max(row.sampler.max_tokens for row in rows)] = _PENDING
+        launcher, mailbox, pause = self._launcher, self._mailbox, flag.numpy()
         pause[0] = 0  # before the two checks, so that no call from another thread is missed
         self._raise_if_abandoned()
         if may_pause and self.is_paused:
             pause[0] = 1
         arguments = self._arguments(rows, flag, records or [Records()] * len(self._ranks))
         try:
+            mailbox.open(rows)
             launcher.start(build, arguments, self._timeout_ms)
             step, live = 0, list(range(len(rows)))
-            while live and (tokens := self._await_step(chosen[step], live)):
-                yield tokens
+            while live and (outputs := self._await_step(step, live)):
                 step += 1
-                live = [row for row, token in tokens.items() if rows[row].sampler.goes_on(step, token)]
+                live = _advance(rows, outputs, step)
+                mailbox.send_masks(step, live)  # before the yield, because the GPU will wait for them
+                yield outputs
         except RuntimeError as error:  # a grid that can't be resident, or a fault on the GPU
             raise KogtuneError(f"the kernel failed: {first_line(error)}") from error
         except KeyboardInterrupt:
@@ -240,13 +236,14 @@ class MonokernelBackend(Backend[KernelConfig]):
             raise
         finally:
             pause[0] = 1
+            mailbox.close()
             with suppress(RuntimeError):  # a fault is raised again by every later call
                 launcher.wait()
 
-    def _await_step(self, chosen: NDArray[np.int32], live: Sequence[int]) -> dict[int, int] | None:
-        """Wait for the tokens of a step's live rows. Return None if the launch paused before that step."""
+    def _await_step(self, step: int, live: Sequence[int]) -> list[StepOutput] | None:
+        """Wait for the outputs of a step's live rows. Return None if the launch ended before that step."""
         has_ended = False
-        while _PENDING in (tokens := {row: int(chosen[row]) for row in live}).values():
+        while (outputs := self._mailbox.read(step, live)) is None:
             if has_ended:
                 self._raise_if_abandoned()
                 self._raise_if_timed_out()
@@ -255,14 +252,14 @@ class MonokernelBackend(Backend[KernelConfig]):
                 if self.is_abandoned:
                     self._launcher.interrupt()
                 time.sleep(_POLL_S)
-        return tokens
+        return outputs
 
     def _arguments(self, rows: Sequence[Row], flag: Tensor, records: Sequence[Records]) -> list[tuple[Any, ...]]:
         """Return each rank's arguments for a launch, and clear its workspace."""
         arguments = []
         each_rank = zip(self._ranks, self._bound[self._build], self._in_use, records, self._peers(), strict=True)
         for rank, bound, workspace, kept, peers in each_rank:
-            batch = rank.batch(rows, self._chosen, flag, kept)
+            batch = rank.batch(rows, flag, self._timeout_ms, kept)
             table = workspace.far if self._far else workspace.near
             arguments.append((*bound, batch, workspace.words.zero_(), table, self._timeout_ms, peers))
         return arguments
@@ -298,6 +295,20 @@ def gpu_builder(backend: type[Backend[Any]], placement: Placement) -> Callable[[
     if placement.device.is_gpu and issubclass(backend, MonokernelBackend):
         return lambda parameters: backend.build(backend.config_type(**parameters), placement)
     return None
+
+
+def _row(entry: BatchEntry, token: int, done: int, most: int) -> Row:
+    """Return the row that continues an entry after `done` steps, for up to `most` more."""
+    sampler = replace(entry.sampler, max_tokens=min(entry.sampler.max_tokens - done, most))
+    return Row(entry.pages, entry.position + done, [token], sampler, processor=entry.processor)
+
+
+def _advance(rows: Sequence[Row], outputs: Sequence[StepOutput], steps: int) -> list[int]:
+    """Tell the rows' processors of a step's tokens, and return the rows that go on."""
+    for row, token, _ in outputs:
+        if processor := rows[row].processor:
+            processor.advance(token)
+    return [row for row, token, _ in outputs if rows[row].sampler.goes_on(steps, token)]
 
 
 def _timeout_ms(default: int) -> int:

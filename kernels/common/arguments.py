@@ -45,6 +45,37 @@ class Rows(NamedTuple):
     top_k: Any  # at most the size of the vocabulary
     top_p: Any
     min_p_gap: Any  # how far a logit may lie below the highest
+    presence_penalty: Any
+    frequency_penalty: Any
+    repetition_penalty: Any
+    min_steps: Any  # how many of its steps must not choose an end token
+    logprob_entries: Any  # how much of its record to write; see ops/logprobs.py
+
+
+class Processors(NamedTuple):
+    """What changes the logits before sampling. See ops/processors.py."""
+
+    rows: Any  # a mask of the rows that have any processor, a grammar included
+    biased: Any  # a mask of the rows that use `bias`
+    penalised: Any  # a mask of the rows that use `counts`
+    bias: Any  # [rows, vocab]
+    counts: Any  # [rows, vocab]: how often the reply has each token, plus IN_PROMPT if the prompt has it
+    logits: Any  # [rows, the rank's vocabulary], for the results
+
+
+class Masks(NamedTuple):
+    """The tokens that each row's grammar allows next. See ops/masks.py."""
+
+    rows: Any  # a mask of the rows that have a grammar
+    on_host: Any  # [rows, mask_words], in pinned host memory
+    steps_sent: Any  # [1], in pinned host memory: how many steps' masks the host has written
+    on_device: Any  # [rows, mask_words]
+    patience_ms: Any  # how long to wait for the host
+
+
+class Logprobs(NamedTuple):
+    rows: Any  # a mask of the rows that want them
+    records: Any  # [steps, rows, *RECORD_SHAPE], in pinned host memory
 
 
 class Batch(NamedTuple):
@@ -52,8 +83,11 @@ class Batch(NamedTuple):
 
     rows: Rows
     live: Any  # a mask of the rows in use
-    noisy: Any  # a mask of the rows that sample from the whole vocabulary
+    noisy: Any  # a mask of the rows that sample from all of the model's own logits
     filtered: Any  # a mask of the rows that sample with top_k, top_p and min_p_gap
+    processors: Processors
+    masks: Masks
+    logprobs: Logprobs
     ends: Any  # [vocab]: for each token, a mask of the rows that it ends
     given: Any  # [given_steps, rows]: input tokens; where there is none, or -1, a row takes the token that it chose
     given_steps: Any
@@ -81,7 +115,8 @@ def signature(dtype: str, sharding: ShardingPlan, batch_rows: int) -> dict[str, 
     stored = f"*{dtype}"
     formats = [matrix.format for matrix in sharding.lane.matrices]
     per_matrix = (stored,) * len(formats)
-    row = Rows("i32", "i32", "i32", "i32", temperature="fp32", seed="u64", top_k="i32", top_p="fp32", min_p_gap="fp32")
+    reals = "temperature", "top_p", "min_p_gap", "presence_penalty", "frequency_penalty", "repetition_penalty"
+    row = Rows(*("fp32" if name in reals else "i32" for name in Rows._fields))._replace(seed="u64")
     return {
         "model": Model(
             weights=tuple("*i32" if held else stored for held in formats),
@@ -100,6 +135,9 @@ def signature(dtype: str, sharding: ShardingPlan, batch_rows: int) -> dict[str, 
             live="i32",
             noisy="i32",
             filtered="i32",
+            processors=Processors("i32", "i32", "i32", bias="*fp32", counts="*i32", logits="*fp32"),
+            masks=Masks("i32", on_host="*i32", steps_sent="*i32", on_device="*i32", patience_ms="i32"),
+            logprobs=Logprobs("i32", records="*i64"),
             ends="*i8",
             given="*i32",
             given_steps="i32",

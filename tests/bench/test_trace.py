@@ -120,4 +120,4 @@ def test_a_traced_build_chooses_the_same_tokens(model, loaded, backend):
     kernel, prompt = loaded(model("qwen3"), backend), list(range(400))
     reply = list(kernel.decode(prompt, Sampler(20)))
     kernel.trace(prompt, 20)
-    assert kernel._chosen[:20, 0].tolist() == reply
+    assert kernel._mailbox.chosen[:20, 0].tolist() == reply

@@ -26,7 +26,7 @@ def test_cancelling_ends_the_kernel_early_and_the_next_request_works(backend, pr
         next(stream)
         assert not torch.cuda.current_stream().query()  # the token came while the kernel ran
     assert torch.cuda.current_stream().query()
-    assert engine._core.backend._chosen[511, 0] == -1  # the last step of its first launch
+    assert engine._core.backend._mailbox.chosen[511, 0] == -1  # the last step of its first launch
     assert engine.generate(prompt, 20).token_ids == expected
 
 
@@ -34,7 +34,7 @@ def test_dropping_a_stream_ends_the_kernel(backend):
     engine = Engine("shape:smollm2-135m", backend=backend)
     next(engine.stream([1, 2, 3], 8000))
     assert torch.cuda.current_stream().query()
-    assert engine._core.backend._chosen[511, 0] == -1
+    assert engine._core.backend._mailbox.chosen[511, 0] == -1
 
 
 def test_the_kernel_itself_stops_at_an_end_token(model, loaded, backend):
@@ -44,7 +44,7 @@ def test_the_kernel_itself_stops_at_an_end_token(model, loaded, backend):
     next(tokens)
     torch.cuda.synchronize()
     last = free.index(free[9])
-    assert kernel._chosen[:50, 0].tolist() == free[: last + 1] + [-1] * (49 - last)
+    assert kernel._mailbox.chosen[:50, 0].tolist() == free[: last + 1] + [-1] * (49 - last)
 
 
 @pytest.mark.parametrize("protocol", ["tagged", "counter"])

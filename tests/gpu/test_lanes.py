@@ -121,7 +121,7 @@ def test_cancelling_ends_every_lane(model, backend, spread):
     with engine.stream([1, 2, 3], 16000) as stream:
         next(stream)
     assert engine._core.backend._launcher.has_ended()
-    assert engine._core.backend._chosen[511, 0] == -1  # the last step of its first launch
+    assert engine._core.backend._mailbox.chosen[511, 0] == -1  # the last step of its first launch
     assert engine.generate([1, 2, 3], 20).token_ids == expected
 
 

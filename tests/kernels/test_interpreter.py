@@ -189,7 +189,7 @@ def test_the_engine_prefills_samples_stops_and_cancels(model, edited):
     tokens = kernel.decode([3], Sampler(8000))
     next(tokens)
     tokens.close()
-    assert kernel._chosen[7999] == -1
+    assert kernel._mailbox.chosen[7999] == -1
 
 
 LEAVES_A_STREAM_OPEN = """

@@ -5,37 +5,44 @@ import random
 from dataclasses import replace
 
 from kogtune.engine.backends.batch import BatchEntry
+from kogtune.engine.sampling.processor import LogitsProcessor
 from kogtune.kernels.paging import PAGE_SIZE, pages_for
 
 
 def prefilled(kernel, requests, seed=0):
-    """Prefill each `(prompt, sampler)`, and return the batch entries that decode them."""
+    """Prefill each `(prompt, sampler)` or `(prompt, sampler, grammar)`, and return the batch entries that decode them."""
     for rank in kernel._model.ranks:
         rank.cache.keys.fill_(math.nan)
         rank.cache.values.fill_(math.nan)
     free = random.Random(seed).sample(range(1, kernel.placement.pool_pages), kernel.placement.pool_pages - 1)
     entries = []
-    for prompt, sampler in requests:
+    for prompt, sampler, *grammar in requests:
         count = pages_for(len(prompt) - 1 + sampler.max_tokens)
         pages = [[free.pop() for _ in range(count)] for _ in range(kernel.placement.cache_layout.tables)]
         kernel.prefill(prompt[:-1], 0, pages)
-        entries.append(BatchEntry(pages, len(prompt) - 1, prompt[-1], sampler))
+        processor = LogitsProcessor.if_needed(sampler, prompt, kernel.placement.spec.dims.vocab, *grammar)
+        entries.append(BatchEntry(pages, len(prompt) - 1, prompt[-1], sampler, processor))
     return entries
+
+
+def outputs_of(kernel, entries):
+    """Return each entry's `StepOutput`s."""
+    replies = [[] for _ in entries]
+    for outputs in kernel.run(entries):
+        for output in outputs:
+            replies[output.entry].append(output)
+    return replies
 
 
 def run(kernel, entries):
     """Return each entry's tokens."""
-    replies = [[] for _ in entries]
-    for outputs in kernel.run(entries):
-        for entry, token, _ in outputs:
-            replies[entry].append(token)
-    return replies
+    return [[output.token for output in reply] for reply in outputs_of(kernel, entries)]
 
 
 def after(entry, tokens):
     """Return the entry that continues one which has made these tokens."""
     sampler = replace(entry.sampler, max_tokens=entry.sampler.max_tokens - len(tokens))
-    return BatchEntry(entry.pages, entry.position + len(tokens), [entry.token, *tokens][-1], sampler)
+    return BatchEntry(entry.pages, entry.position + len(tokens), [entry.token, *tokens][-1], sampler, entry.processor)
 
 
 def written(kernel, entry, count):

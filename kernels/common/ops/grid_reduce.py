@@ -13,6 +13,7 @@ from kogtune.kernels.plan import REDUCE_WORDS
 COLUMNS = tl.constexpr(12)
 ABORTED = tl.constexpr(2**64 - 1)  # returned as the maximum if a wait has timed out
 _CANDIDATE_WORDS = tl.constexpr(4)  # the columns' words follow the candidate's
+_DIGIT_BITS = tl.constexpr(5)  # a wide number is summed as one digit in each column
 
 
 @triton.jit
@@ -44,6 +45,18 @@ def grid_reduce(
         received = gather(cta, REDUCTIONS + reductions % 2, sender, word, _as_words(candidate, counts, word), tag)
         candidate, counts = _add_up(cta, received, word)
     return candidate, counts
+
+
+@triton.jit
+def grid_max_and_sum(
+    cta: CTA, candidate: tl.tensor, amount: tl.tensor, reductions: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the highest `candidate` and the total `amount`, which must fit 60 bits. It is one grid reduce."""
+    column = columns(cta)
+    shift = (_DIGIT_BITS * tl.maximum(column, 0)).to(tl.int64)
+    digits = ((amount >> shift) & ((1 << _DIGIT_BITS) - 1)).to(tl.int32)
+    candidate, digits = grid_reduce(cta, candidate, digits, reductions)
+    return candidate, tl.sum(tl.sum(tl.sum(tl.where(column >= 0, digits.to(tl.int64) << shift, 0), 2), 1), 0)
 
 
 @triton.jit

@@ -1,0 +1,113 @@
+"""Outlines the end of a step: the LM head, sampling, and sending the tokens to the host.
+
+A plain row needs only the head and one grid argmax. Everything else is behind a test of a mask of rows, and works on
+one row at a time from the stored logits.
+"""
+
+import triton
+import triton.language as tl
+
+from kogtune.kernels.common.cta import CTA, has_row, of_row
+from kogtune.kernels.common.ops.filters import best_filtered
+from kogtune.kernels.common.ops.grid_argmax import ABORT, CONTINUE, PAUSE, grid_argmax
+from kogtune.kernels.common.ops.linear import linear
+from kogtune.kernels.common.ops.logprobs import send_logprobs
+from kogtune.kernels.common.ops.masks import fetch_masks
+from kogtune.kernels.common.ops.own_logits import logits_of
+from kogtune.kernels.common.ops.processors import best_processed, count_token, processed_logits_of
+from kogtune.kernels.common.ops.reorder import reorder_inputs
+from kogtune.kernels.common.ops.residual import merge_lanes
+from kogtune.kernels.common.ops.tile_group import my_row_blocks, tile_group_at
+from kogtune.kernels.common.tracing import in_phase
+from kogtune.kernels.sampling import noisy_scores, pack_score
+
+
+@triton.jit
+def choose_tokens(cta: CTA, tag: tl.tensor, reductions: tl.tensor) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
+    """Return each row's next token, a mask of the rows that go on, and the launch's new count of grid reduces."""
+    batch, live = cta.batch, cta.step.live
+    best, verdict = score_vocabulary(in_phase(cta, "head"), tag)
+    cta = in_phase(cta, "election")
+    if (batch.processors.rows | batch.filtered) & live != 0:
+        if batch.masks.rows & live != 0:
+            # Late masks end the launch with no error, and the host launches this step again.
+            verdict, reductions = tl.where(fetch_masks(cta, reductions), verdict, ABORT), reductions + 1
+        best, reductions = rescore_rows(cta, best, reductions)
+    tokens, verdict = grid_argmax(cta, best, verdict, tag)
+    if verdict != ABORT:
+        live = emit(cta, tokens)
+        if (batch.processors.penalised | batch.logprobs.rows) & cta.step.live != 0:
+            reductions = record_rows(cta, tokens, reductions)
+    return tokens, tl.where(verdict == CONTINUE, live, 0), reductions
+
+
+@triton.jit
+def score_vocabulary(cta: CTA, tag: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Run the LM head. Return this CTA's best packed candidates, laid out as results, and its verdict on the step."""
+    matrix: tl.constexpr = cta.plan.head
+    sharding: tl.constexpr = cta.plan.sharding
+    inputs: tl.constexpr = cta.plan.buffers.merged if cta.plan.dims.merges_lanes else cta.plan.buffers.head_input
+    if cta.plan.dims.merges_lanes:
+        merge_lanes(cta, tag)
+    reorder_inputs(cta, matrix, inputs, 0, tag)
+    batch = cta.batch
+    # CTAs that each read the flag could disagree, so only the leader reads it, and tells the rest in the grid argmax.
+    paused = cta.exchange.host_flag(batch.pause, cta.is_leader())
+    best = tile_group_at(cta, matrix, 0).zeros(tl.int64)
+    for first in range(0, my_row_blocks(cta, matrix), matrix.group_blocks):
+        group = tile_group_at(cta, matrix, first)
+        scores, row = linear(cta, group, inputs, 0, tag, None), group.batch_row
+        ids, real = cta.lane() * matrix.outputs + group.outputs, group.real
+        if sharding.lanes * matrix.outputs > sharding.whole.vocab:
+            real &= ids < sharding.whole.vocab
+        if (batch.keep_logits | batch.filtered | batch.processors.rows | batch.logprobs.rows) != 0:
+            tl.store(logits_of(cta, row) + group.outputs, scores, mask=group.real)
+        if batch.noisy != 0:
+            temperature, seed = of_row(batch.rows.temperature, row), of_row(batch.rows.seed, row)
+            noisy = noisy_scores(scores, ids, cta.position(row), temperature, seed)
+            scores = tl.where(has_row(batch.noisy, row), noisy, scores)
+        best = tl.where(real, tl.maximum(best, pack_score(scores, ids)), best)
+    return best, tl.where(paused, PAUSE, CONTINUE)
+
+
+@triton.jit
+def rescore_rows(cta: CTA, best: tl.tensor, reductions: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Replace the candidates of each row that has processors or filters. Return them, and the count of grid reduces."""
+    head: tl.constexpr = cta.plan.head
+    batch = cta.batch
+    for row in tl.range(cta.plan.batch_rows, disable_licm=True):
+        if has_row((batch.processors.rows | batch.filtered) & cta.step.live, row):
+            kept, logits = tl.cast(0, tl.int64), logits_of(cta, row)
+            if has_row(batch.processors.rows, row):
+                tl.debug_barrier()  # other threads stored the logits
+                kept, logits = best_processed(cta, row), processed_logits_of(cta, row)
+            if has_row(batch.filtered, row):
+                tl.debug_barrier()
+                kept, reductions = best_filtered(cta, row, logits, reductions)
+            best = tl.where(tile_group_at(cta, head, 0).batch_row == row, kept, best)
+    return best, reductions
+
+
+@triton.jit
+def emit(cta: CTA, tokens: tl.tuple) -> tl.tensor:
+    """Send the step's tokens to the host, and return a mask of the rows that go on."""
+    batch, step, live = cta.batch, cta.step.number, 0
+    for row in tl.static_range(len(tokens)):
+        # On NVIDIA, `editing_ptx` turns this into `st.relaxed.sys`. On AMD it has system scope as it is.
+        chosen = batch.chosen + step * len(tokens) + row
+        tl.store(chosen, tokens[row], mask=cta.is_leader() & cta.is_live(row), cache_modifier=".wt")
+    for row in tl.static_range(len(tokens)):
+        has_steps = cta.is_live(row) & (step + 1 < batch.rows.steps[row])
+        live |= ~tl.load(batch.ends + tokens[row], mask=has_steps, other=-1).to(tl.int32) & (1 << row)
+    return live
+
+
+@triton.jit
+def record_rows(cta: CTA, tokens: tl.tuple, reductions: tl.tensor) -> tl.tensor:
+    """Count the tokens for the penalties, and send their log-probabilities. Return the count of grid reduces."""
+    for row in tl.range(cta.plan.batch_rows, disable_licm=True):
+        if has_row(cta.batch.processors.penalised & cta.step.live, row):
+            count_token(cta, row, of_row(tokens, row))
+        if has_row(cta.batch.logprobs.rows & cta.step.live, row):
+            reductions = send_logprobs(cta, row, of_row(tokens, row), reductions)
+    return reductions
