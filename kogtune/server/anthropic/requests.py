@@ -28,7 +28,7 @@ class MessagesRequest(ParsedRequest):
 
 class Thinking(Fields):
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
-    budget_tokens: int | None = Field(None, ge=0)
+    budget_tokens: int | None = Field(default=None, ge=0)
     display: Literal["summarized", "omitted"] | None = None
 
 
@@ -60,7 +60,7 @@ class CountTokensBody(Body):
     }
 
     model: str | None = None
-    system: TextBlocks = []
+    system: TextBlocks = Field([])
     messages: list[InputMessage] = Field(min_length=1, max_length=MAX_ITEMS)
     tools: list[AnyTool] = Field([], max_length=MAX_ITEMS)
     tool_choice: Choice = Choice()
@@ -101,7 +101,7 @@ class MessagesBody(CountTokensBody):
     top_p: float | None = None
     min_p: float | None = None
     seed: int | None = None
-    stop_sequences: Stops = []
+    stop_sequences: Stops = Field([])
     stream: bool = False
     prompt_cache_key: str | None = None
 

@@ -6,8 +6,8 @@ from pydantic import model_validator
 
 from kogtune.server.blocks.tagged import by_type
 from kogtune.server.body import Fields
-from kogtune.server.openai.tool_choice import Tool, read_tool_choice
-from kogtune.server.tools.choice import ToolChoice
+from kogtune.server.openai.tool_choice import read_tool_choice
+from kogtune.server.tools.choice import Tool, ToolChoice
 
 
 class CustomTool(Fields):

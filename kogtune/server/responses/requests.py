@@ -40,7 +40,7 @@ class TextFormat(Fields):
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
-    content: dict[str, Any] | None = Field(None, alias="schema")
+    content: dict[str, Any] | None = Field(default=None, alias="schema")
     strict: bool | None = None
 
     @model_validator(mode="after")
@@ -50,8 +50,9 @@ class TextFormat(Fields):
         return self
 
     def constraint_maker(self) -> Callable[[], Constraint] | None:
-        makers = {"json_object": Constraint.json_object, "json_schema": partial(Constraint.json_schema, self.content)}
-        return makers.get(self.type)
+        if self.type == "json_schema":
+            return partial(Constraint.json_schema, self.content)
+        return Constraint.json_object if self.type == "json_object" else None
 
 
 class TextConfig(Fields):
@@ -92,7 +93,7 @@ class ResponsesBody(Body):
 
     model: str | None = None
     instructions: str | None = None
-    input: Annotated[list[Item], Field(max_length=MAX_ITEMS), BeforeValidator(_as_items)] = []
+    input: Annotated[list[Item], Field(max_length=MAX_ITEMS), BeforeValidator(_as_items)] = Field([])
     previous_response_id: str | None = None
     tools: list[AnyTool] = Field([], max_length=MAX_ITEMS)
     tool_choice: Any = "auto"
@@ -110,10 +111,10 @@ class ResponsesBody(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    stop: Stops = []
+    stop: Stops = Field([])
     stream: bool = False
     store: bool = True
-    metadata: dict[str, Any] = {}
+    metadata: dict[str, Any] = Field({})
     prompt_cache_key: str | None = None
 
     @field_validator("tool_choice")

@@ -88,8 +88,8 @@ class ResponseStore:
 
     def _lineage(self, response_id: str | None) -> Iterator[StoredResponse]:
         """Yield a response and then its ancestors, as far as they are stored."""
-        while response_id in self._responses:
-            yield (response := self._responses[response_id])
+        while response_id and (response := self._responses.get(response_id)):
+            yield response
             response_id = response.previous_id
 
     def _use(self, response_id: str) -> list[StoredResponse]:

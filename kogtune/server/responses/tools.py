@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from kogtune.server.blocks.tagged import by_type
 from kogtune.server.body import Fields
-from kogtune.server.openai.tool_choice import Tool
+from kogtune.server.tools.choice import Tool
 
 
 class FunctionTool(Fields):
