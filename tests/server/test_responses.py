@@ -1,6 +1,7 @@
 """`/v1/responses`, through the official client against a real server."""
 
 import json
+import re
 from typing import Literal
 
 import openai
@@ -154,9 +155,8 @@ def test_a_call_that_is_cut_at_any_token_cannot_be_run(post, script):
             if item["type"] == "function_call":
                 unfinished += 1
                 assert item["status"] == "incomplete"
-                assert item["arguments"]
-                with pytest.raises(json.JSONDecodeError):
-                    json.loads(item["arguments"])
+                # LangChain repairs any unfinished JSON, unless it has mismatched brackets outside its strings.
+                assert "{]" in re.sub(r'"[^"]*("|$)', "", item["arguments"])
     assert unfinished > 3
 
 

@@ -13,6 +13,10 @@ from kogtune.server.blocks.json_text import JsonText, json_array, json_object, s
 from kogtune.server.openai.logprobs import chat_logprobs
 from kogtune.server.parts import CallStart
 
+# This ends the arguments of a call that was cut short. Frameworks read no arguments as {}, and LangChain closes any
+# unfinished JSON and runs the call. It gives up at mismatched brackets, and one of these pairs is outside any string.
+_UNREPAIRABLE = ' {]" {]'
+
 
 class EventWriter:
     """Numbers a stream's events."""
@@ -148,10 +152,9 @@ class CallOutput(OutputItem):
         self._call = call
 
     def end(self, text: str, status: str) -> str:
-        if text:
+        if status == "completed":
             return super().end(text, status)
-        # The call was cut short after its name. Frameworks read no arguments as {}, and would run it.
-        return self.extend("{", ()) + super().end("{", status)
+        return self.extend(_UNREPAIRABLE, ()) + super().end(text + _UNREPAIRABLE, status)
 
     def extend(self, text: str, logprobs: Sequence[TokenLogprobs]) -> str:
         fields = f'{self._place}, "delta": {json.dumps(text)}'
