@@ -1,5 +1,6 @@
 """Constraints, forced tools, thoughts and template variables in chat completions."""
 
+import json
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,10 @@ import pytest
 
 from kogtune.engine.structured.constraints import Constraint
 from kogtune.engine.structured.matcher import CompiledGrammar
+from kogtune.engine.text.fragments import Fragment
+from kogtune.server import running
+from kogtune.server.openai.requests import ChatBody
+from kogtune.server.parts import Thought
 from tests.support.servers import Script, in_a_thread
 
 CHAT = "/v1/chat/completions"
@@ -229,3 +234,15 @@ def test_a_final_message_is_continued(served, monkeypatch):
     assert whole_and_streamed(served, **asked).content == " there"
     assert script.prompts[-1].endswith("<|im_start|>assistant\nHello")
     assert prompt_of(served, **asked) == script.prompts[-1]
+
+
+def test_serve_takes_a_template_and_the_flag_for_thoughts(model, tmp_path, kogtune, monkeypatch):
+    engines, template = [], tmp_path / "template.jinja"
+    template.write_text(TEMPLATE)
+    monkeypatch.setattr(running.Server, "run_on", lambda server, *_: engines.append(server._engine))
+    monkeypatch.setattr("sys.setswitchinterval", lambda _seconds: None)
+    flags = "--device", "cpu", "--port", 0, "--chat-template", template, "--separate-reasoning"
+    assert kogtune("serve", model("talker"), *flags).exit_code == 0
+    [choice] = engines[0].inputs.choices(ChatBody.parse(json.dumps({"messages": HELLO["messages"]}).encode()))
+    assert choice.parser.push([Fragment("<think>Hm")]) == [Thought("Hm")]
+    engines[0].close()

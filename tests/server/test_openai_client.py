@@ -19,11 +19,13 @@ SECRET = "a private matter"
 def test_smollm2_from_the_command_line_to_a_signal(monkeypatch):
     """This is one long test, because the server is slow to start."""
     monkeypatch.setenv("KOGTUNE_API_KEY", "sesame")
-    arguments = smollm2_folder(), "--name", "smol", "--dtype", "float32", "--max-context", 256, "--device", "cpu"
-    with in_a_process(*arguments, stderr=subprocess.PIPE) as served:
+    arguments = smollm2_folder(), "--dtype", "float32", "--max-context", 256, "--device", "cpu"
+    with in_a_process(*arguments, "--name", "smol", "--name", "small", stderr=subprocess.PIPE) as served:
         client = served.client("sesame")
         assert served.url.startswith("http://127.0.0.1:")
-        assert [model.id for model in client.models.list()] == [client.models.retrieve("smol").id] == ["smol"]
+        assert [model.id for model in client.models.list()] == [client.models.retrieve("smol").id, "small"]
+        statuses = [served.ask({"prompt": SECRET}, "/tokenize", {"x-api-key": it})[0] for it in ("sesame", "guess", "")]
+        assert statuses == [200, 401, 401]
         check_chat(client)
         check_completion(client)
         check_errors(client)
