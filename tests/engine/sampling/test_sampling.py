@@ -166,9 +166,7 @@ def test_defaults_come_from_the_generation_config(model, edited, warnings):
 
     (folder / "generation_config.json").write_text(json.dumps(recommended | {"top_p": "x", "typical_p": 0.9}))
     assert tokens(Engine(folder, "cpu"), None) == tokens(plain, 3, top_k=9)
-    assert all(
-        name in "".join(warnings()) for name in ("top_p in generation_config.json must be", "typical_p")
-    )
+    assert all(name in "".join(warnings()) for name in ("top_p in generation_config.json must be", "typical_p"))
 
 
 def test_each_sampling_flag_of_the_command_changes_the_tokens(edited, kogtune_json):
