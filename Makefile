@@ -5,6 +5,13 @@ BIN := $(VENV)/bin
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # One thread for each worker, so that the workers don't compete for cores.
 PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal --durations 20
+REAL_MODEL_TESTS := tests/clients/test_real_model.py
+
+ifeq ($(INSTALLER),uv)
+INSTALL := $(BIN)/pip install --quiet uv && $(BIN)/uv pip install --quiet --no-cache --python $(BIN)/python
+else
+INSTALL := $(BIN)/pip install --quiet
+endif
 
 .PHONY: setup demo test test-full lint types
 
@@ -12,12 +19,11 @@ setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-ifeq ($(INSTALLER),uv)
-	$(BIN)/pip install --quiet uv
-	$(BIN)/uv pip install --quiet --no-cache --python $(BIN)/python --editable '.[dev]'
-else
-	$(BIN)/pip install --quiet --editable '.[dev]'
-endif
+	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+$(VENV)/.clients-installed: $(VENV)/.installed
+	$(INSTALL) --editable '.[dev,clients]'
 	touch $@
 
 demo: setup
@@ -28,9 +34,10 @@ demo: setup
 test: setup
 	$(PYTEST_IN_PARALLEL) -m 'not gpu and not slow'
 
-# GPU tests run one at a time, because some fill the card.
-test-full: setup
-	$(PYTEST_IN_PARALLEL) -m 'not gpu'
+# The real model's tests share one server of 7 GB. GPU tests run one at a time, because some fill the card.
+test-full: $(VENV)/.clients-installed
+	$(PYTEST_IN_PARALLEL) -m 'not gpu' --ignore $(REAL_MODEL_TESTS)
+	$(BIN)/pytest $(REAL_MODEL_TESTS)
 	$(BIN)/pytest -m gpu
 
 lint: setup

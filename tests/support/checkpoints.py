@@ -117,10 +117,13 @@ def build(folder, config, dtype=torch.bfloat16, **saving):
 @cache
 def smollm2_folder():
     """Return the folder of SmolLM2-135M-Instruct: the one in KOGTUNE_TEST_SMOLLM2, or else a download."""
-    if folder := os.environ.get("KOGTUNE_TEST_SMOLLM2"):
-        return folder
+    return os.environ.get("KOGTUNE_TEST_SMOLLM2") or download(SMOLLM2)
+
+
+def download(smollm2):
+    """Return the folder of one of SmolLM2's sizes, given its id on the Hub."""
     # Each file is fetched by name, because a mirror of the Hub may serve the files but not a commit's listing.
-    (folder,) = {str(Path(hf_hub_download(SMOLLM2, name)).parent) for name in SMOLLM2_FILES}
+    (folder,) = {str(Path(hf_hub_download(smollm2, name)).parent) for name in SMOLLM2_FILES}
     return folder
 
 
