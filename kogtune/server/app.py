@@ -28,11 +28,12 @@ from kogtune.server.responses.renderer import ResponsesRenderer
 from kogtune.server.responses.requests import ResponsesBody
 from kogtune.server.responses.store import ResponseStore
 
+_SCRIPTS = "playground", "api", "chat", "dom", "markdown", "settings", "turn"
 _PLAYGROUND = {
     "/": ("index.html", "text/html"),
     "/playground.css": ("playground.css", "text/css"),
     "/markdown-it.mjs": ("vendor/markdown-it.mjs", "text/javascript"),
-    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in ("playground", "api", "chat", "markdown")},
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in _SCRIPTS},
 }
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
 

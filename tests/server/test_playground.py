@@ -1,11 +1,12 @@
 """Tests of the playground page, in headless Chromium."""
 
+import json
 from urllib.parse import urlsplit
 
 import pytest
-from fastapi import Response
+from fastapi import FastAPI, Response
 
-from kogtune.server.app import Routes
+from tests.clients.recipes import TEMPLATE
 from tests.support.browsers import DESKTOP, PHONE, Browser
 from tests.support.servers import Script, in_a_thread, until
 
@@ -20,6 +21,7 @@ MARKDOWN = f"""**Bold** `x` [a link](https://example.test/) [no link](javascript
 |---|--:|
 | 1 | 2 |
 """
+CALL = '<tool_call>{"name": "get_weather", "arguments": {"city": "%s"}}</tool_call>'
 
 
 class Playground(Browser):
@@ -53,10 +55,33 @@ class Playground(Browser):
         self.start(text)
         self.wait()
 
+    def answer(self, *results):
+        """Type a result for each open call, and press Enter."""
+        boxes = self.driver.find_elements("css selector", "#chat textarea")
+        for box, result in zip(boxes, results, strict=True):
+            box.send_keys(result)
+        boxes[-1].send_keys("\n")
+        self.wait()
+
+    def record_requests(self):
+        self.run("""
+            const usual = fetch;
+            window.fetch = (path, options) => {
+                if (options.body) window.sent = options.body;
+                return usual(path, options);
+            };""")
+
+    @property
+    def sent(self):
+        """The last request's body, after `record_requests`."""
+        return json.loads(self.run("return window.sent"))
+
 
 @pytest.fixture(scope="module")
 def served(model, tmp_path_factory):
-    with in_a_thread(model("talker"), tmp_path_factory.mktemp("store") / "store.duckdb") as served:
+    folder = tmp_path_factory.mktemp("store")
+    (template := folder / "thinking.jinja").write_text("{# <think></think> #}" + TEMPLATE.read_text())
+    with in_a_thread(model("talker"), folder / "store.duckdb", chat_template=template) as served:
         yield served
 
 
@@ -126,6 +151,87 @@ def test_on_a_phone_the_chat_has_most_of_the_screen(tab, served, script):
     assert not tab.scrolls_sideways()
     assert tab.each("#chat", "it.scrollWidth <= it.clientWidth") == [True]
     assert all(tab.each("#form :is(button, input)", "it.getBoundingClientRect().bottom <= innerHeight"))
+
+    tab["show-settings"].click()
+    assert (tab["seed"].is_displayed(), tab["chat"].is_displayed(), tab.scrolls_sideways()) == (True, False, False)
+    tab.say("Again")
+    assert (tab["seed"].is_displayed(), tab["chat"].is_displayed()) == (False, True)
+    tab.fill("tools", "[")
+    tab.say("Once more")
+    assert tab["tools"].is_displayed()
+
+
+def test_thoughts_unfold_as_they_stream_then_fold_and_are_sent_back(page, script):
+    talk = script(f"<think>one two {HOSTILE}</think>Done", free=5)
+    page.start("Hello")
+    until(lambda: page.said[-1] == "Thinking…|one two")
+    talk.let_go.set()
+    page.wait()
+    assert page.said[-1] == "Thoughts|Done"
+    page.driver.find_element("tag name", "summary").click()
+    assert (page.said[-1], page.each("#chat :is(img, b, script)")) == (f"Thoughts|one two {HOSTILE}|Done", [])
+    page.record_requests()
+    page.say("Again")
+    thoughts = f"one two {HOSTILE}"
+    assert page.sent["messages"][1] == {"role": "assistant", "content": "Done", "reasoning_content": thoughts}
+
+
+def test_calls_stream_and_can_be_answered_even_after_a_reload(page, script):
+    page["tools-example"].click()
+    page.fill("tool_choice", "required")
+    talk = script(CALL % "Paris" + "\n" + CALL % "<img src=x>", free=17)
+    page.start("Hello")
+    until(lambda: page.said[-1].startswith('get_weather {"city'))
+    assert ("}" in page.said[-1], page.each("#chat textarea")) == (False, [])
+    talk.let_go.set()
+    page.wait()
+    page.driver.refresh()
+
+    page.record_requests()
+    talk.text = "Mild"
+    page.answer("<i>sun</i>", "rain")
+    calls = 'get_weather {"city": "Paris"}|<i>sun</i>|get_weather {"city": "<img src=x>"}|rain'
+    assert (page.said, page.each("#chat :is(img, i, textarea)")) == (["Hello", calls, "Mild"], [])
+    _, asked, *results = page.sent["messages"]
+    ids = [call["id"] for call in asked["tool_calls"]]
+    assert [(it["tool_call_id"], it["content"]) for it in results] == [(ids[0], "<i>sun</i>"), (ids[1], "rain")]
+    assert ("tools" in page.sent, "tool_choice" in page.sent) == (True, False)
+
+
+def test_refused_results_are_kept_and_calls_that_get_none_are_not_sent_back(page, script):
+    page["tools-example"].click()
+    script(CALL % "Paris")
+    page.say("Hello")
+    page.fill("temperature", 5000)
+    page.answer("sun")
+    assert (page.error[:12], len(page.said), page.each("#chat textarea", "it.value")) == ("temperature:", 2, ["sun"])
+
+    page.fill("temperature", "")
+    page.fill("max_tokens", 17)
+    page.record_requests()
+    page.say("Never mind")
+    assert page.sent["messages"] == [{"role": "user", "content": "Never mind"}]
+    assert page.said[1].endswith("|Not answered.")
+    assert ("|This call is incomplete.|Cut off" in page.said[3], page.each("#chat textarea")) == (True, [])
+
+
+def test_each_setting_is_sent_and_a_bad_one_is_named(page, script):
+    sampling = {"temperature": 0.5, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "seed": 0, "max_tokens": 30}
+    sampling |= {"presence_penalty": -1, "frequency_penalty": 0.2, "repetition_penalty": 1.1, "reasoning_effort": "low"}
+    for name, value in sampling.items():
+        page.fill(name, value)
+    page["schema-example"].click()
+    page.record_requests()
+    script(typed := '{"city": "*Oslo*", "population": 7}')
+    page.say("Hello")
+    assert (page.error, page.each("#chat pre")) == ("", [typed])
+    assert page.sent.items() >= sampling.items()
+    assert page.sent["response_format"]["json_schema"]["schema"]["required"] == ["city", "population"]
+
+    for name, value, error in [("schema", "{", "JSON schema: this is not valid JSON."), ("seed", "1e17", "Seed: ")]:
+        page.fill(name, value)
+        page.say("Again")
+        assert (page.error.startswith(error), page.draft, len(page.said)) == (True, "Again", 2)
 
 
 def test_a_reply_that_reaches_a_limit_says_which_and_a_full_chat_points_to_new_chat(page, script):
@@ -220,10 +326,7 @@ def test_a_reply_whose_connection_breaks_is_marked(page, served, script):
 
 
 def test_an_error_that_is_not_json_is_shown_by_its_status(page, monkeypatch):
-    async def as_a_proxy(*_):
-        return Response("<html>nginx</html>", 502)
-
-    monkeypatch.setattr(Routes, "_answer", as_a_proxy)
+    monkeypatch.setattr(FastAPI, "__call__", Response("<html>nginx</html>", 502).__call__)
     page.say("Hello")
     assert page.error == "The server answered with an error: 502 Bad Gateway."
 

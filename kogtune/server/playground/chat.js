@@ -1,45 +1,44 @@
 // Keeps and renders the conversation, and saves it so that it survives a reload of this tab.
-import { toHtml } from "./markdown.js";
+import { Turn } from "./turn.js";
 
 const STORAGE_KEY = "kogtune.chat";
 const CUT_BY_RELOAD = "Cut off: the page was reloaded.";
 const AT_END_PX = 2;
 
-const create = (tag, className, textContent = "") =>
-  Object.assign(document.createElement(tag), { className, textContent });
-
 export class Chat {
   #log;
-  #turns = new Map(); // maps { question, reply, note } to its elements; the note is null until the reply ends
+  #turns = new Map(); // maps each Turn to its elements
   #following = true;
   #scrollTop = 0;
   #frame = null;
 
   constructor(log) {
     this.#log = log;
-    for (const turn of JSON.parse(sessionStorage.getItem(STORAGE_KEY)) ?? []) {
-      this.#add({ ...turn, note: turn.note ?? CUT_BY_RELOAD });
+    for (const saved of JSON.parse(sessionStorage.getItem(STORAGE_KEY)) ?? []) {
+      this.#add(new Turn({ ...saved, note: saved.note ?? CUT_BY_RELOAD }));
     }
     addEventListener("pagehide", () => this.#save());
     new ResizeObserver(() => this.#keepingPlace(() => {})).observe(log);
   }
 
-  // Returns the chat's messages. An unanswered question is left out, since chat templates need alternating roles.
   get messages() {
-    return [...this.#turns.keys()].filter((turn) => turn.reply).flatMap((turn) => [
-      { role: "user", content: turn.question },
-      { role: "assistant", content: turn.reply },
-    ]);
+    return [...this.#turns.keys()].flatMap((turn) => turn.messages);
   }
 
-  ask(question) {
+  get last() {
+    return [...this.#turns.keys()].at(-1);
+  }
+
+  // Starts a turn. With a null question, the model replies to the results typed for the last turn's calls.
+  ask(question, isJson) {
+    if (question === null) this.last.takeResults();
     this.#log.scrollTop = this.#log.scrollHeight;
-    return this.#add({ question, reply: "", note: null });
+    return this.#add(new Turn({ question, isJson }));
   }
 
   // Tokens come faster than frames, so the Markdown is rendered once a frame.
-  extend(turn, text) {
-    turn.reply += text;
+  extend(turn, delta) {
+    turn.extend(delta);
     this.#frame ??= requestAnimationFrame(() => this.#render(turn));
   }
 
@@ -50,10 +49,13 @@ export class Chat {
     this.#save();
   }
 
+  // Undoes `ask`.
   remove(turn) {
     for (const element of this.#turns.get(turn)) element.remove();
     this.#turns.delete(turn);
     this.#cancelFrame();
+    if (turn.question === null) this.#keepingPlace(() => this.last.reopenCalls());
+    else if (this.last) this.#render(this.last);
     this.#save();
   }
 
@@ -64,8 +66,9 @@ export class Chat {
   }
 
   #add(turn) {
-    const elements = [create("div", "user", turn.question), create("div", "assistant")];
+    const [previous, elements] = [this.last, turn.createElements()];
     this.#turns.set(turn, elements);
+    if (previous) this.#render(previous);
     this.#keepingPlace(() => this.#log.append(...elements));
     this.#render(turn);
     return turn;
@@ -73,11 +76,7 @@ export class Chat {
 
   #render(turn) {
     this.#cancelFrame();
-    const [, answer] = this.#turns.get(turn);
-    this.#keepingPlace(() => {
-      answer.innerHTML = toHtml(turn.reply);
-      if (turn.note) answer.append(create("p", "cut", turn.note));
-    });
+    this.#keepingPlace(() => turn.render(turn === this.last));
   }
 
   #cancelFrame() {

@@ -1,11 +1,12 @@
 // Runs the page: sends the form's message, streams the reply, and shows its speed and token counts.
 import { fetchModel, openChat } from "./api.js";
 import { Chat } from "./chat.js";
+import { element } from "./dom.js";
+import { readSettings, revealChat } from "./settings.js";
 
 const MODEL_POLL_MS = 3000; // the server may be restarted with another model
 const TOO_LONG = ["context_length_exceeded", "request_too_large"];
 
-const element = (id) => document.getElementById(id);
 const show = (id, text) => { element(id).textContent = text; };
 const rounded = (number) => number.toLocaleString("en", { maximumFractionDigits: number < 100 ? 1 : 0 });
 const apiKey = () => element("key").value.trim();
@@ -51,11 +52,9 @@ function showUsage({ completion_tokens: tokens, prompt_tokens, prompt_tokens_det
 }
 
 // Returns the note for a reply that reached a limit, or "" for a complete reply.
-async function streamReply(turn) {
-  const body = { messages: [...chat.messages, { role: "user", content: turn.question }] };
-  for (const name of ["temperature", "top_p", "max_tokens"]) {
-    if (element(name).value) body[name] = Number(element(name).value);
-  }
+async function streamReply(turn, settings) {
+  const body = { ...settings, messages: [...chat.messages, ...turn.asked], separate_reasoning: true };
+  if (turn.question === null) delete body.tool_choice; // otherwise the model could never stop calling
   const asked = performance.now();
   const chunks = await openChat(body, apiKey(), running.signal);
   const first = { time: performance.now(), tokens: null };
@@ -63,23 +62,25 @@ async function streamReply(turn) {
   let reason, usage;
   for await (const chunk of chunks) {
     show("model", chunk.model);
-    chat.extend(turn, chunk.choices[0]?.delta.content ?? "");
+    chat.extend(turn, chunk.choices[0]?.delta ?? {});
     reason ??= chunk.choices[0]?.finish_reason;
     if (chunk.kogtune) showSetup(chunk.kogtune);
     if (chunk.usage) showUsage((usage = chunk.usage), first);
   }
-  if (reason !== "length") return turn.reply ? "" : "The model's reply was empty.";
+  if (reason !== "length") return turn.reply || turn.calls.length ? "" : "The model's reply was empty.";
   if (usage.completion_tokens === body.max_tokens) return "Cut off at Max tokens. Raise it for longer replies.";
   return `Cut off: this chat has filled ${theContext()}. Press New chat to go on.`;
 }
 
 function endEarly(turn, error) {
-  if (running.signal.aborted) return chat.end(turn, turn.reply ? "Stopped." : "Stopped before the reply began.");
-  if (turn.reply || element("prompt").value) {
-    chat.end(turn, turn.reply ? "Cut off by an error." : "Not answered.");
-  } else { // the input box is empty, so put the question back there to be sent again
+  if (running.signal.aborted) return chat.end(turn, turn.isEmpty ? "Stopped before the reply began." : "Stopped.");
+  if (!turn.isEmpty) {
+    chat.end(turn, "Cut off by an error.");
+  } else if (turn.question !== null && element("prompt").value) {
+    chat.end(turn, "Not answered.");
+  } else { // put the question or the results back in their boxes, to be sent again
     chat.remove(turn);
-    element("prompt").value = turn.question;
+    if (turn.question !== null) element("prompt").value = turn.question;
   }
   showError(error);
 }
@@ -90,21 +91,30 @@ function setRunning(controller) {
   element("stop").disabled = !running;
 }
 
-async function send(event) {
-  event.preventDefault();
-  if (running || !element("prompt").value.trim()) return;
-  const turn = chat.ask(element("prompt").value);
-  element("prompt").value = "";
+// Sends a question, or with null, the results of the last turn's calls.
+async function ask(question) {
+  const settings = readSettings();
+  revealChat();
+  const turn = chat.ask(question, "response_format" in settings);
+  if (question === null) element("prompt").focus();
+  else element("prompt").value = "";
   show("error", "");
   clearFigures();
   setRunning(new AbortController());
   try {
-    chat.end(turn, await streamReply(turn));
+    chat.end(turn, await streamReply(turn, settings));
   } catch (error) {
     endEarly(turn, error);
   } finally {
     setRunning(null);
   }
+}
+
+// Both the message's form and a turn's form of results submit here.
+function submit(event) {
+  event.preventDefault();
+  const question = event.target === element("form") ? element("prompt").value : null;
+  if (!running && question?.trim() !== "") ask(question).catch(showError);
 }
 
 function startOver() {
@@ -116,14 +126,14 @@ function startOver() {
 
 const connect = () => showModel().then(() => show("error", ""), showError);
 
-element("form").addEventListener("submit", send);
+addEventListener("submit", submit);
 element("stop").addEventListener("click", () => running?.abort());
 element("clear").addEventListener("click", startOver);
 element("key").addEventListener("change", connect);
-element("prompt").addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
+addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && !event.shiftKey && !event.isComposing && event.target.matches("form textarea")) {
     event.preventDefault();
-    element("form").requestSubmit();
+    event.target.form.requestSubmit();
   }
 });
 // A failed poll shows no error. Sending the next message will report what is wrong.
