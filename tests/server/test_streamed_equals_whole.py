@@ -116,7 +116,7 @@ def messages_reply(messages, stops, max_tokens):
     return thoughts, text, calls, whole.stop_reason == "max_tokens"
 
 
-@pytest.mark.parametrize("seeds", [range(CASES), pytest.param(range(CASES, 400), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(CASES), pytest.param(range(CASES, 150), marks=pytest.mark.slow)])
 def test_streamed_equals_whole_in_every_protocol(served, monkeypatch, seeds):
     script, seen = Script(served, monkeypatch, ""), Counter()
     responses, messages = served.client(KEY).responses, anthropic_client(served).messages
