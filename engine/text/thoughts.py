@@ -1,11 +1,9 @@
 """Works out from a prompt whether the reply to it has thoughts, and which tags enclose them."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 
-from kogtune.engine.errors import KogtuneError
 from kogtune.engine.text.tokenizer import Tokenizer
 
 _TAGS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
@@ -30,19 +28,13 @@ def find_thoughts(tokenizer: Tokenizer, prompt: Sequence[int], continue_final_me
             return Thoughts(opening, closing, are_open=True)
         if ending.endswith(closing):
             return None
-        if closing in tokenizer.tool_template or _is_one_token(tokenizer, closing):
+        if closing in tokenizer.tool_template or closing in tokenizer.markers:
             if not continue_final_message:
                 return Thoughts(opening, closing)
             said = _last_turn(tokenizer, prompt, (opening, closing))
             are_open = said.rfind(opening) > said.rfind(closing)
             return Thoughts(opening, closing, are_open, have_text=True) if are_open else None
     return None
-
-
-def _is_one_token(tokenizer: Tokenizer, tag: str) -> bool:
-    with suppress(KogtuneError):  # the checkpoint has no tokenizer
-        return any(tokenizer.spell([token]) == tag for token in tokenizer.encode(tag))
-    return False
 
 
 def _last_turn(tokenizer: Tokenizer, prompt: Sequence[int], tags: Sequence[str]) -> str:

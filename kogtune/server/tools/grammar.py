@@ -14,7 +14,7 @@ from kogtune.engine.structured.isolated import TIME_LIMIT_S
 from kogtune.server.tools.choice import Tool, ToolChoice
 from kogtune.server.tools.format import ToolFormat
 from kogtune.server.tools.rules import GAP, Rules
-from kogtune.server.tools.schemas import Schema, parameters_of
+from kogtune.server.tools.schemas import Schema, is_strict_tool, parameters_of
 
 _NAME = "grammar for the tools"
 _ANY_OBJECT = {"type": "object"}
@@ -34,7 +34,7 @@ def tool_constraint(
     callable_tools = {it["function"]["name"]: it for it in tools if choice.name in (None, it["function"]["name"])}
     if choice.is_forced and not callable_tools:
         raise ConstraintError("a call is required, but the request has no such tool")
-    strict = frozenset(name for name, tool in callable_tools.items() if tool["function"].get("strict"))
+    strict = frozenset(name for name, tool in callable_tools.items() if is_strict_tool(tool))
     if not callable_tools or not (choice.is_forced or strict or response):
         return response
     schemas = {name: parameters_of(tool) for name, tool in callable_tools.items()}

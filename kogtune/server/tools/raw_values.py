@@ -9,6 +9,8 @@ from kogtune.server.nesting import load_json
 from kogtune.server.tools.schemas import JSON_TYPES, Schema, alternatives
 
 WORDS = {"true": True, "True": True, "false": False, "False": False, "null": None, "None": None}
+# llguidance runs out of room if it counts many characters while it also watches for a closing tag.
+_MOST_COUNTED = 128
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,7 @@ class ValueType:
 
 def _fits_raw_text(schema: Schema) -> bool:
     limits = {key: value for key, value in schema.items() if key != "type"}
-    are_lengths = all(key in ("minLength", "maxLength") and type(value) is int for key, value in limits.items())
-    return are_lengths or set(limits) == {"enum"}
+    return set(limits) == {"enum"} or (set(limits) == {"minLength"} and limits["minLength"] in range(_MOST_COUNTED))
 
 
 def _parse(text: str) -> tuple[Any, str]:

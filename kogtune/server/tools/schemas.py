@@ -29,6 +29,10 @@ _ASSERTIONS = {
 }
 
 
+def is_strict_tool(tool: Tool) -> bool:
+    return bool(tool["function"].get("strict"))
+
+
 def parameters_of(tool: Tool) -> Schema:
     """Return the schema of the tool's arguments. A tool without one takes none."""
     if not isinstance(schema := tool["function"].get("parameters"), dict):

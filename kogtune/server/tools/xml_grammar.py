@@ -70,4 +70,4 @@ def _value_rule(rules: Rules, value_type: ValueType, schema: Schema) -> str:
 def _string_terminal(schema: Schema) -> str:
     if "enum" in schema:
         return " | ".join(map(lark_text, schema["enum"]))
-    return f"/(?s:.){{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}/"
+    return f"/(?s:.){{{int(schema['minLength'])},}}/"

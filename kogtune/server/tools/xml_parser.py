@@ -3,21 +3,24 @@
 import json
 
 from kogtune.server.tools import json_calls
+from kogtune.server.tools.choice import Tool
 from kogtune.server.tools.parser import CallParser
 from kogtune.server.tools.raw_values import ValueType
 from kogtune.server.tools.reader import LONGEST_RUN, MismatchError, Parsing, Reader
-from kogtune.server.tools.schemas import Schema, property_of
+from kogtune.server.tools.schemas import is_strict_tool, parameters_of, property_of
 
 PARAMETER, END_PARAMETER, END_FUNCTION = "<parameter=", "</parameter>", "</function>"
+_JSON_OPENINGS = '"', "[", "{"
 
 
-def read_parameters(reply: CallParser, schema: Schema) -> Parsing[None]:
+def read_parameters(reply: CallParser, tool: Tool | None) -> Parsing[None]:
     """Read the open call's parameters, and the tag that ends its function."""
+    schema, is_strict = (parameters_of(tool), is_strict_tool(tool)) if tool else ({}, False)
     separator = ""
     while (yield from reply.text.accept(PARAMETER)):
         key = yield from read_name(reply.text)
         reply.write(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
-        yield from _read_value(reply, ValueType.of(property_of(schema, key), schema))
+        yield from _read_value(reply, ValueType.of(property_of(schema, key), schema), is_strict)
         separator = ", "
     yield from reply.text.expect(END_FUNCTION)
 
@@ -29,11 +32,12 @@ def read_name(text: Reader) -> Parsing[str]:
     return name
 
 
-def _read_value(reply: CallParser, value_type: ValueType) -> Parsing[None]:
+def _read_value(reply: CallParser, value_type: ValueType, is_strict: bool) -> Parsing[None]:
     """Read a value and its closing tag. A string, or JSON that can't be a string, streams as it is written."""
     text = reply.text
     yield from text.accept("\n", skips_space=False)
-    if not value_type.allows("string") and (yield from _starts_json(text)):
+    is_sure_json = is_strict and not value_type.is_raw and (yield from text.peek()) in _JSON_OPENINGS  # by the grammar
+    if is_sure_json or (not value_type.allows("string") and (yield from _starts_json(text))):
         yield from json_calls.read_value(text, reply.write)
         return (yield from text.expect(END_PARAMETER))
     start = text.at
@@ -66,7 +70,7 @@ def _skip_json(text: Reader) -> Parsing[None]:
     """Move past any JSON at the cursor, since its strings may hold closing tags."""
     start = text.at
     try:
-        if (yield from text.peek()) in ('"', "[", "{"):
+        if (yield from text.peek()) in _JSON_OPENINGS:
             yield from json_calls.read_value(text, _refuse_newline_in_string)
     except MismatchError:
         text.at = start

@@ -20,8 +20,8 @@ from kogtune.server.tools.formats.qwen_xml import QwenXml
 from kogtune.server.tools.grammar import tool_constraint
 from kogtune.server.tools.rules import MAX_FORCED_CALLS
 from tests.support.markers import slow_case
-from tests.support.replies import Broken, Called, Vocabulary, calls_in, parser_of, read, tool, with_special
-from tests.support.tool_calls import each_format, each_writer
+from tests.support.replies import Broken, Called, Vocabulary, calls_in, parser_of, pushed, read, tool, with_special
+from tests.support.tool_calls import as_xml, each_format, each_writer
 
 TAGS = "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 # Tokens that lead a random walk into the parsers' corners.
@@ -43,6 +43,7 @@ SCHEMAS = {
     "find-all": None,
     "texts": closed(
         short={"type": "string", "minLength": 2, "maxLength": 3},
+        filled={"type": ["string", "null"], "minLength": 5},
         unit={"enum": ["1", 'a"\\\n/', None]},
         code={"type": "string", "pattern": "^[a-c]{2}$"},
         note={"anyOf": [{"type": "string"}, {"type": "null"}]},
@@ -212,6 +213,14 @@ def test_a_strict_xml_value_may_be_raw_text_with_tags_or_a_python_word(speaker):
     text = '<function=f>\n<parameter=a>\n  <b>"</parameter>\n\n</parameter>\n<parameter=b>\nTrue\n</parameter>\n</function>'
     assert speaker.allows(speaker.grammar(QwenXml(), tools, AUTO), text + "\n</tool_call>")
     assert read(parser_of(QwenXml(), tools), text) == [Called("f", {"a": '  <b>"</parameter>\n', "b": True})]
+
+
+def test_a_strict_xml_string_that_the_grammar_has_quoted_still_streams():
+    tools = [tool("f", closed(a={"type": "string", "maxLength": 5000}), strict=True)]
+    text = as_xml("f", {"a": json.dumps("one two\n" * 100)})
+    assert model_with(True).allows(model_with(True).grammar(QwenXml(), tools, AUTO), text)
+    _, *arguments = pushed(parser_of(QwenXml(), tools), text[: text.index(" two")])
+    assert "".join(part.text for part in arguments) == '{"a": "one'
 
 
 @pytest.mark.parametrize(

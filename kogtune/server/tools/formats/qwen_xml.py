@@ -8,7 +8,7 @@ from kogtune.server.tools.format import Message, ToolFormat
 from kogtune.server.tools.parser import CallParser
 from kogtune.server.tools.reader import MismatchError, Parsing
 from kogtune.server.tools.rules import GAP, Rules
-from kogtune.server.tools.schemas import Schema, parameters_of
+from kogtune.server.tools.schemas import Schema
 from kogtune.server.tools.xml_grammar import name_text, parameters_rule
 from kogtune.server.tools.xml_parser import END_FUNCTION, END_PARAMETER, PARAMETER, read_name, read_parameters
 
@@ -30,7 +30,7 @@ class QwenXml(ToolFormat):
         if not tool and not is_wrapped:
             raise MismatchError
         reply.start_call(name)
-        yield from read_parameters(reply, parameters_of(tool) if tool else {})
+        yield from read_parameters(reply, tool)
         yield from text.expect_or_end(_CLOSE) if is_wrapped else text.accept(_CLOSE)
 
     def calls_rule(self, rules: Rules) -> str:
