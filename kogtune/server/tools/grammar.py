@@ -14,7 +14,7 @@ from kogtune.engine.structured.isolated import TIME_LIMIT_S
 from kogtune.server.tools.choice import Tool, ToolChoice
 from kogtune.server.tools.format import ToolFormat
 from kogtune.server.tools.rules import GAP, Rules
-from kogtune.server.tools.schemas import Schema, is_strict_tool, parameters_of
+from kogtune.server.tools.schemas import Schema, closed, is_strict_tool, parameters_of
 
 _NAME = "grammar for the tools"
 _ANY_OBJECT = {"type": "object"}
@@ -37,7 +37,7 @@ def tool_constraint(
     strict = frozenset(name for name, tool in callable_tools.items() if is_strict_tool(tool))
     if not callable_tools or not (choice.is_forced or strict or response):
         return response
-    schemas = {name: parameters_of(tool) for name, tool in callable_tools.items()}
+    schemas = {name: closed(parameters_of(tool)) for name, tool in callable_tools.items()}
     return _constraint(_Grammar(tool_format, compiler, choice, response), json.dumps(schemas), strict)
 
 

@@ -40,6 +40,16 @@ def parameters_of(tool: Tool) -> Schema:
     return schema | {"type": "object"}
 
 
+def closed(schema: Schema) -> Schema:
+    """Allow only the listed properties, if the schema says nothing of others. A weak model would invent some."""
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if not isinstance(properties, dict) or not isinstance(required, list):
+        return schema
+    is_simple = _ASSERTIONS.intersection(schema) <= {"type", "properties", "required"}
+    are_listed = all(isinstance(key, str) and key in properties for key in required)
+    return schema | {"additionalProperties": False} if is_simple and are_listed else schema
+
+
 def property_of(root: Schema, key: str) -> object:
     """Return the schema of one argument, which allows anything if `root` doesn't describe it."""
     if isinstance(own := root.get("properties"), dict) and key in own:
@@ -60,7 +70,8 @@ def alternatives(schema: object, root: Schema) -> tuple[list[Schema], bool]:
     pending, followed, is_exact = [schema], set[int](), True
     while pending:
         if not isinstance(each := pending.pop(), dict):
-            each, is_exact = {}, is_exact and each is True
+            is_exact &= each is True
+            each = {}
         if each.get("nullable") is True:
             found.append({"type": "null"})
         rest = {key: each[key] for key in _ASSERTIONS if key in each}

@@ -195,6 +195,14 @@ def test_a_tool_that_is_neither_strict_nor_forced_takes_any_object(tool_format, 
     assert speaker.allows(speaker.grammar(tool_format, [LOOSE[0], STRICT[1]], AUTO), write([("find", {"y": 1})]))
 
 
+@each_writer
+def test_a_forced_call_has_unlisted_arguments_only_if_its_schema_asks_for_them(tool_format, write):
+    speaker, listed = model_with(True), {"properties": {"a": {"type": "integer"}}}
+    for more, is_allowed in [({}, False), ({"required": ["b"]}, True)]:
+        grammar = speaker.grammar(tool_format, [tool("f", listed | more)], REQUIRED)
+        assert speaker.allows(grammar, write([("f", {"a": 1, "b": 2})])) == is_allowed
+
+
 def test_thoughts_stay_free_before_a_forced_call(speaker):
     constraint = tool_constraint(Hermes(), speaker.compiler, LOOSE, ToolChoice(name="find-all"))
     grammar = speaker.compiler.compile(constraint.after(Thoughts(are_open=True), speaker.tokenizer))
