@@ -77,6 +77,7 @@ def alternatives(schema: object, root: Schema) -> tuple[list[Schema], bool]:
         rest = {key: each[key] for key in _ASSERTIONS if key in each}
         if not (combiner := next((key for key in _COMBINERS if key in rest), None)):
             found += _by_type(rest)
+            is_exact &= "enum" not in rest or (isinstance(rest["enum"], list) and "const" not in rest)
             continue
         branches = rest.pop(combiner)
         if combiner == "$ref":

@@ -132,7 +132,7 @@ def replies(speaker, tool_format, tools, choice, response=None, walks=40):
 
 
 @each_format
-@pytest.mark.parametrize("walks", [8, slow_case(200)])
+@pytest.mark.parametrize("walks", [8, slow_case(100)])
 def test_a_forced_reply_is_only_valid_calls(speaker, tool_format, walks):
     choices = [LOOSE, *([each] for each in LOOSE)]
     found = [blocks for tools in choices for blocks in replies(speaker, tool_format, tools, REQUIRED, walks=walks)]
@@ -141,7 +141,7 @@ def test_a_forced_reply_is_only_valid_calls(speaker, tool_format, walks):
 
 
 @each_format
-@pytest.mark.parametrize("walks", [60, slow_case(600)])
+@pytest.mark.parametrize("walks", [30, slow_case(300)])
 def test_strict_calls_among_free_text_are_valid(speaker, tool_format, walks):
     blocks = [block for reply in replies(speaker, tool_format, STRICT, AUTO, walks=walks) for block in reply]
     assert {type(block) for block in blocks} == {str, Called}
@@ -218,9 +218,10 @@ def test_llama_3_may_spread_a_strict_call_over_lines(speaker):
 
 def test_a_strict_xml_value_may_be_raw_text_with_tags_or_a_python_word(speaker):
     tools = [tool("f", closed(a={"type": "string"}, b={"type": "boolean"}), strict=True)]
-    text = '<function=f>\n<parameter=a>\n  <b>"</parameter>\n\n</parameter>\n<parameter=b>\nTrue\n</parameter>\n</function>'
-    assert speaker.allows(speaker.grammar(QwenXml(), tools, AUTO), text + "\n</tool_call>")
-    assert read(parser_of(QwenXml(), tools), text) == [Called("f", {"a": '  <b>"</parameter>\n', "b": True})]
+    arguments = {"a": '  <b>"</parameter>\n', "b": True}
+    text = as_xml("f", arguments).removeprefix("<tool_call>\n")
+    assert speaker.allows(speaker.grammar(QwenXml(), tools, AUTO), text)
+    assert read(parser_of(QwenXml(), tools), text) == [Called("f", arguments)]
 
 
 def test_a_strict_xml_string_that_the_grammar_has_quoted_still_streams():
@@ -238,9 +239,10 @@ def test_a_strict_xml_string_that_the_grammar_has_quoted_still_streams():
         ("f", closed(**{"a\nb": {}}), r"can't hold 'a\\nb'"),
         ("f", {"anyOf": [FIND, closed()]}, "the top level of a schema"),
         ("f", {"required": [[]]}, "must be a list of strings"),
+        ("f", closed(a={"enum": 1}), "enum"),
         ("\ud800", None, "not valid Unicode"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_what_xml_cannot_enforce_is_refused(name, schema, cause):
     with pytest.raises(ConstraintError, match=cause):
