@@ -9,9 +9,8 @@ from typing import Any, NoReturn
 from urllib.parse import unquote
 
 from kogtune.engine.errors import ConstraintError
+from kogtune.engine.structured.endings import Schema, check_finite, close_objects
 from kogtune.engine.structured.formats import FORMATS, UNSUPPORTED_FORMATS
-
-Schema = dict[str, Any] | bool
 
 MAX_DEPTH = 64  # levels of objects and arrays in the schema's JSON
 
@@ -32,8 +31,9 @@ def enforceable(schema: object) -> dict[str, Any]:
     rewriter = _Rewriter(schema)
     root = rewriter.rewrite(schema, "#")
     definitions = dict(rewriter.definitions())
-    _check_finite(root, definitions)
-    return {"allOf": [root], "$defs": definitions}
+    check_finite(root, definitions)
+    close_objects(whole := {"allOf": [root], "$defs": definitions})
+    return whole
 
 
 class _Rewriter:
@@ -70,6 +70,8 @@ class _Rewriter:
         """Return what a keyword becomes. An unknown one is an annotation, as the specification says."""
         inside = f"{path}/{keyword}"
         match keyword:
+            case "required" if not (isinstance(value, list) and all(isinstance(name, str) for name in value)):
+                raise TypeError
             case "type" | "required" | "pattern" | "multipleOf":
                 return {keyword: value}
             case "const" | "enum":
@@ -244,38 +246,3 @@ def _values(document: object) -> Iterator[tuple[Any, int]]:
 def _check_depth(schema: object) -> None:
     if any(depth > MAX_DEPTH for _, depth in _values(schema)):
         _refuse("#", f"is nested more than {MAX_DEPTH} levels deep")
-
-
-def _check_finite(root: Schema, definitions: dict[str, Schema]) -> None:
-    """Refuse a schema whose every value would have to contain another, because no reply to it could end."""
-    finite: set[str] = set()
-    blocked: dict[str, list[str]] = {}  # for a definition, those to try again once it is known to be finite
-    pending = list(definitions)
-
-    def is_finite(schema: Any, name: str) -> bool:
-        if not isinstance(schema, dict):
-            return True
-        if "$ref" in schema and (target := schema["$ref"].removeprefix("#/$defs/")) not in finite:
-            blocked.setdefault(target, []).append(name)
-            return False
-        unions = (schema[keyword] for keyword in ("anyOf", "oneOf") if schema.get(keyword))
-        return all(is_finite(it, name) for it in _needed(schema)) and all(
-            any(is_finite(it, name) for it in union) for union in unions
-        )
-
-    while pending:
-        if (name := pending.pop()) not in finite and is_finite(definitions[name], name):
-            finite.add(name)
-            pending += dict.fromkeys(blocked.pop(name, []))
-    if not is_finite(root, ""):
-        _refuse("#", "requires itself without end; make the recursive property optional")
-
-
-def _needed(schema: dict[str, Any]) -> Iterator[Schema]:
-    """Yield the subschemas that every value of this one must match, in whole or in part."""
-    yield from schema.get("allOf", [])
-    if schema.get("type") == "object" and isinstance(required := schema.get("required"), list):
-        properties = schema.get("properties", {})
-        yield from (properties.get(name, True) for name in required if isinstance(name, str))
-    if schema.get("type") == "array" and schema.get("minItems"):
-        yield (schema.get("prefixItems") or [schema.get("items", True)])[0]

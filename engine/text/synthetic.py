@@ -45,7 +45,7 @@ class SyntheticTokenizer(ByteTokenizer):
 def _word(random: Random) -> str:
     """Return a word, or the start of one, so that pieces share their prefixes as a BPE's do."""
     choice = random.choice
-    word = "".join(choice(_ONSETS) + choice(_VOWELS) + choice(_CODAS) for _ in range(3))[: random.randint(2, 10)]
+    word = "".join(choice(_ONSETS) + choice(_VOWELS) + choice(_CODAS) for _ in range(4))[: random.randint(2, 12)]
     return choice(("", " ", " ")) + (word.capitalize() if random.random() < 0.3 else word)
 
 

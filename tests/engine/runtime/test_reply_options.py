@@ -24,7 +24,6 @@ SCHEMA = {
     "type": "object",
     "properties": {"name": {"type": "string", "maxLength": 6}, "age": {"type": "integer", "minimum": 0, "maximum": 99}},
     "required": ["name", "age"],
-    "additionalProperties": False,
 }
 
 
@@ -64,7 +63,7 @@ def test_a_reply_to_a_schema_is_valid_and_ends_by_itself(engine, seed):
 
 @pytest.mark.parametrize("prompt", [CHAT, "a<think>"], ids=["may open", "open"])
 def test_thoughts_before_a_typed_answer_come_apart_from_its_text(engine, prompt):
-    class Answer(pydantic.BaseModel, extra="forbid"):
+    class Answer(pydantic.BaseModel):
         sure: bool
 
     stream = engine.stream(prompt, 300, 1.0, 1, schema=Answer, logit_bias={OPENING: 100, CLOSING: 2, SPACE_A: 4})

@@ -114,13 +114,14 @@ class Branch(pydantic.BaseModel):
     ids=lambda kind: str(kind)[:40],
 )
 def test_pydantic_accepts_the_replies_to_its_own_schemas(walker, kind):
-    model = pydantic.create_model("Model", value=(kind, ...), __config__={"extra": "forbid"})
+    model = pydantic.create_model("Model", value=(kind, ...))
     for text in walker.texts(Constraint.json_schema(model)):
         model.model_validate_json(text)
         jsonschema.validate(json.loads(text), model.model_json_schema())
 
 
 INTEGER = {"type": "integer"}
+HAS_A = {"properties": {"a": INTEGER}}
 DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{number}/schema#" for number in (4, 7))
 
 
@@ -129,7 +130,10 @@ DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{number}/schema#" for number
     [
         ({"type": "object"}, ['{"a": [1, 2],"b":3}'], ['{"a":  1}', '{\n"a": 1}', " {}", "{} ", "{}{}", "[]"]),
         ({"type": "object", "x-guidance": {"whitespace_flexible": True}}, ["{}"], ["{ }"]),
-        ({"properties": {"a": INTEGER}}, ['{"a":1,"b":"x"}'], ['{"a":1,"a":"x"}', r'{"a":1,"\u0061":"x"}']),
+        (HAS_A, ['{"a":1}', "{}"], ['{"a":1,"b":2}']),
+        (HAS_A | {"required": ["b"]}, ['{"a":1,"b":2}'], ['{"a":1}']),
+        ({"allOf": [HAS_A, {"properties": {"b": INTEGER}}]}, ['{"a":1,"b":2}'], ['{"b":"x"}']),
+        (HAS_A | {"additionalProperties": True}, ['{"a":1,"b":"x"}'], ['{"a":1,"a":"x"}', r'{"a":1,"\u0061":"x"}']),
         ({"const": "a\x01"}, [r'"a\u0001"'], ['"a"']),
         ({"$schema": DRAFT_4, "const": 1}, ["1"], ["2"]),
         ({"$schema": DRAFT_7, "items": [INTEGER], "additionalItems": False}, ["[1]"], ["[true]", "[1,1]"]),
