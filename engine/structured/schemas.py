@@ -71,7 +71,7 @@ class _Rewriter:
         inside = f"{path}/{keyword}"
         match keyword:
             case "required" if not (isinstance(value, list) and all(isinstance(name, str) for name in value)):
-                raise TypeError
+                _refuse(path, "has a bad 'required', which must be a list of strings")
             case "type" | "required" | "pattern" | "multipleOf":
                 return {keyword: value}
             case "const" | "enum":

@@ -4,16 +4,15 @@ The time that a mask takes depends on the vocabulary's trie, and above all on th
 the kinds of token, and their shares, follow those of a byte-level BPE vocabulary.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from random import Random
 
 from kogtune.engine.text.tokenizer import ByteTokenizer
 
 _END = b"<|end|>"
-_ONSETS = ["", *"bcdfghjklmnprstvwz", *"cdlmnprst", "br", "ch", "cl", "cr", "gr", "pl", "pr", "sh", "st", "th", "tr"]
-_VOWELS = [*"aaeeeiioouy", "ea", "io", "ou"]
-_CODAS = [*[""] * 10, *"dlmnnrrsst", "ng", "nt", "st", "ct"]
+_LETTERS = "eeeetttaaaoooiiinnnsssrrrhlldcumfpgwybvk"
+_PREFERENCE_FOR_EARLY, _LONGEST_STEM = 2, 12
 _PUNCTUATION = [*'"""\'\'()))[]]{}}...,,,::;-_=/\\*<>!?#$%&+@|`']
 _SCRIPTS = range(0x430, 0x450), range(0x627, 0x64B), range(0x3041, 0x3094), range(0x4E00, 0x5600)
 
@@ -37,16 +36,22 @@ class SyntheticTokenizer(ByteTokenizer):
             for _ in range(20 * (goal - len(pieces))):  # a kind may have fewer pieces than its share
                 if len(pieces) < goal:
                     pieces[make(random).encode()] = None
+        words = _words(random)
         while len(pieces) < count:
-            pieces[_word(random).encode()] = None
+            pieces[next(words).encode()] = None
         return [*list(pieces)[:count], _END]
 
 
-def _word(random: Random) -> str:
-    """Return a word, or the start of one, so that pieces share their prefixes as a BPE's do."""
-    choice = random.choice
-    word = "".join(choice(_ONSETS) + choice(_VOWELS) + choice(_CODAS) for _ in range(4))[: random.randint(2, 12)]
-    return choice(("", " ", " ")) + (word.capitalize() if random.random() < 0.3 else word)
+def _words(random: Random) -> Iterator[str]:
+    """Yield words without end. As in a BPE, each is an earlier one with a few more letters, so the trie stays small."""
+    stems = [space + letter for letter in _LETTERS for space in ("", " ", " ")]
+    stems += [stem.upper() for stem in stems[::2]]
+    while True:
+        stem = stems[int(len(stems) * random.random() ** _PREFERENCE_FOR_EARLY)]
+        word = stem + "".join(random.choices(_LETTERS, k=random.randint(1, 3)))
+        if len(word) <= _LONGEST_STEM:
+            stems.append(word)
+        yield word
 
 
 def _foreign_word(random: Random) -> str:
