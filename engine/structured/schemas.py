@@ -30,6 +30,8 @@ def enforceable(schema: object) -> dict[str, Any]:
     _check_depth(schema)
     rewriter = _Rewriter(schema)
     root = rewriter.rewrite(schema, "#")
+    if root == {} and isinstance(schema, dict) and (wrapper := schema.keys() & {"schema", "json_schema"}):
+        _refuse("#", f"is wrapped in another object; give the value of its {min(wrapper)!r}")
     definitions = dict(rewriter.definitions())
     check_finite(root, definitions)
     close_objects(whole := {"allOf": [root], "$defs": definitions})

@@ -12,7 +12,7 @@ from kogtune.engine.text.tokenizer import ByteTokenizer
 
 _END = b"<|end|>"
 _LETTERS = "eeeetttaaaoooiiinnnsssrrrhlldcumfpgwybvk"
-_PREFERENCE_FOR_EARLY, _LONGEST_STEM = 2, 12
+_LONGEST_STEM = 12
 _PUNCTUATION = [*'"""\'\'()))[]]{}}...,,,::;-_=/\\*<>!?#$%&+@|`']
 _SCRIPTS = range(0x430, 0x450), range(0x627, 0x64B), range(0x3041, 0x3094), range(0x4E00, 0x5600)
 
@@ -47,7 +47,7 @@ def _words(random: Random) -> Iterator[str]:
     stems = [space + letter for letter in _LETTERS for space in ("", " ", " ")]
     stems += [stem.upper() for stem in stems[::2]]
     while True:
-        stem = stems[int(len(stems) * random.random() ** _PREFERENCE_FOR_EARLY)]
+        stem = stems[int(len(stems) * random.random() ** 2)]  # the early ones, which are short, more often
         word = stem + "".join(random.choices(_LETTERS, k=random.randint(1, 3)))
         if len(word) <= _LONGEST_STEM:
             stems.append(word)

@@ -179,6 +179,7 @@ REFUSED = {
     "wrong type for 'properties'": {"properties": ["a"]},
     "Invalid type: strin": {"type": "strin"},
     "must be an object, not str": '{"type": "object"}',
+    "is wrapped": {"name": "person", "schema": INTEGER},
     "isn't JSON": {"enum": {1, 2}},
     "not valid Unicode": {"const": "\ud800"},
     "Unsatisfiable.*minimum": INTEGER | {"minimum": 3, "maximum": 2},
