@@ -1,5 +1,6 @@
 """Tests of docs/smollm2-tools.jinja."""
 
+import json
 from functools import partial
 
 import pytest
@@ -26,12 +27,13 @@ def test_calls_are_one_list_and_their_results_one_turn(render):
     calls = [{"function": {"name": "find", "arguments": {"city": city}}} for city in ("Nîmes", "<Oslo>")]
     results = [{"role": "tool", "content": content} for content in ("south", "north")]
     messages = [SYSTEM, USER, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
-    tools = [{"type": "function", "function": {"name": "find"}}]
+    tools = [{"type": "function", "function": {"name": name}} for name in ("find", "finish")]
     system, _, called, answered, _ = render(messages, tools, chat_template=TEMPLATE.read_text()).split("<|im_end|>\n")
     assert system.startswith("<|im_start|>system\nBe brief.\n\n")
-    assert '<tools>[{"type": "function", "function": {"name": "find"}}]</tools>' in system
+    assert f"<tools>{json.dumps(tools)}</tools>" in system
     assert called == (
         '<|im_start|>assistant\n<tool_call>[{"name": "find", "arguments": {"city": "Nîmes"}}, '
         '{"name": "find", "arguments": {"city": "<Oslo>"}}]</tool_call>'
     )
     assert answered.startswith("<|im_start|>user\nThe function returned: south\nThe function returned: north\n")
+    assert answered.endswith("If you must call a function, call finish.")
