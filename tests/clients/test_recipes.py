@@ -29,11 +29,17 @@ TYPED = {
     "litellm": [json.dumps(WEATHER)],
 }
 QUICK = "openai_chat_completions", "openai_responses", "anthropic"
+
+
+def over_chat_completions(client):
+    return recipes.whole(client).replace("OpenAIResponsesModel", "OpenAIChatModel")
+
+
 CASES = [
     (client, form) if client in QUICK and form is recipes.whole else slow_case(client, form)
     for client in recipes.RECIPES
     for form in (recipes.whole, recipes.streamed)
-]
+] + [slow_case("pydantic_ai", over_chat_completions)]
 
 
 class Dialogue(Script):
