@@ -145,7 +145,8 @@ class MonokernelBackend(Backend[KernelConfig]):
             entries, rows = list(inputs), [_row(batch[entry], token, done, most) for entry, token in inputs.items()]
             with closing(self._launch(self._build, rows, may_pause=True)) as steps:
                 for by_row in steps:
-                    outputs, done = [StepOutput(entries[row], *output) for row, *output in by_row], done + 1
+                    outputs = [StepOutput(entries[row], token, logprobs) for row, token, logprobs in by_row]
+                    done += 1
                     inputs = {entry: token for entry, token, _ in outputs if batch[entry].sampler.goes_on(done, token)}
                     yield outputs
 

@@ -68,7 +68,8 @@ def make_request(
     end_tokens = frozenset(token for token in target.source.end_tokens if 0 <= token < vocab and not ignore_end)
     grammar = thoughts = None
     if constraint:
-        _check_may_end(params, ignore_end)
+        if ignore_end:
+            raise ConstraintError("ignore_end (ignore_eos) can't go with a schema or grammar, whose reply must end")
         compiler, thoughts = target.source.grammars, find_thoughts(target.tokenizer, token_ids, continue_final_message)
         whole = constraint.after(thoughts, compiler.tokenizer) if thoughts else constraint
         grammar, end_tokens = compiler.compile(whole, params.stop_token_ids or ()), compiler.end_tokens
@@ -128,12 +129,6 @@ def checked_ids(target: Target, token_ids: Any) -> list[int]:
 def _check_max_tokens(max_tokens: int | None) -> None:
     if max_tokens is not None and (not isinstance(max_tokens, Integral) or max_tokens < 1):
         raise KogtuneError(f"max_tokens must be a whole number of at least 1, not {max_tokens!r}")
-
-
-def _check_may_end(params: SamplingParams, ignore_end: bool) -> None:
-    if ignore_end or params.min_tokens:
-        name = "ignore_end (ignore_eos)" if ignore_end else "min_tokens"
-        raise ConstraintError(f"{name} can't go with a schema or grammar, whose reply must end once it is complete")
 
 
 def _encode(target: Target, prompt: Any, variables: Mapping[str, Any], is_continued: bool) -> tuple[list[int], bool]:

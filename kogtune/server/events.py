@@ -39,6 +39,7 @@ class ParsedRequest:
     # The answer's constraint, as in `partial(Constraint.json_schema, schema)`. Making one can be slow, or fail.
     make_constraint: Callable[[], Constraint] | None = None
     constraint_field: str = "response_format"  # what an error calls the constraint
+    chat_field: str = "messages"  # and what it calls a chat
     separate_reasoning: bool | None = None  # whether thoughts become `Thought` parts; None leaves it to the server
     echo: bool = False  # each choice starts with its prompt
     ignore_eos: bool = False

@@ -151,7 +151,7 @@ def _reseeded(request: Request, nth: int) -> Request:
 @contextmanager
 def _refusing(parsed: ParsedRequest, number: int) -> Iterator[None]:
     """Turn the engine's refusal of one of a request's prompts into a 400."""
-    field = "messages" if isinstance(parsed.prompts[number], Chat) else "prompt"
+    field = parsed.chat_field if isinstance(parsed.prompts[number], Chat) else "prompt"
     place = f"prompt[{number}]: " if len(parsed.prompts) > 1 else ""
     try:
         yield

@@ -7,6 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 
+# This ends the streamed arguments of an incomplete call. Frameworks read no arguments as {}, and LangChain closes any
+# unfinished JSON and runs the call. It gives up at mismatched brackets, and one of these pairs is outside any string.
+UNREPAIRABLE = ' {]" {]'
+
 
 @dataclass(frozen=True, slots=True)
 class Text:

@@ -15,7 +15,7 @@ from kogtune.engine.structured.matcher import CompiledGrammar
 from kogtune.engine.text.fragments import Fragment
 from kogtune.server import running
 from kogtune.server.openai.requests import ChatBody
-from kogtune.server.parts import Thought
+from kogtune.server.parts import UNREPAIRABLE, Thought
 from tests.support.servers import Script, in_a_thread
 
 CHAT = "/v1/chat/completions"
@@ -200,7 +200,8 @@ def test_arguments_stream_as_they_are_written_and_a_cut_call_is_never_valid(serv
     assert len(whole := pieces()) > 5
     assert "".join(whole) == arguments
     cut = "".join(pieces(max_tokens=len(served.engine.core.target.tokenizer.encode(script.text)) - 3))
-    assert arguments[:-1].startswith(cut) and "three" in cut
+    assert cut.endswith(UNREPAIRABLE) and "three" in cut
+    assert arguments[:-1].startswith(cut.removesuffix(UNREPAIRABLE))
 
 
 def prompt_of(served, **asked):

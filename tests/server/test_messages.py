@@ -181,9 +181,19 @@ def test_a_call_that_is_cut_short_is_never_a_tool_use(messages, script):
     assert '"city": "Paris"' in cut.content[0].text
 
 
+@pytest.mark.parametrize(
+    ("max_tokens", "eager", "is_held"), [(4096, None, False), (1024, None, True), (4096, False, True)]
+)
+def test_input_is_held_back_only_near_max_tokens_or_on_request(post, script, max_tokens, eager, is_held):
+    script.text = call_text("weather", city="Paris", note="and so on " * 20)
+    _, events = post(tools=[WEATHER | {"eager_input_streaming": eager}], max_tokens=max_tokens, stream=True)
+    kinds = [event["type"] for event in events]
+    assert kinds[1] == ("ping" if is_held else "content_block_start")
+    assert kinds.count("content_block_delta") > 20
+
+
 def test_eager_input_is_streamed_as_it_is_written_and_fails_if_it_is_cut(post, script):
     script.text = call_text("weather", city="Paris", note="and so on " * 20)
-    assert "ping" in [event["type"] for event in post(tools=[WEATHER], max_tokens=200, stream=True)[1]]
     eager = {"tools": [WEATHER | {"eager_input_streaming": True}], "stream": True}
     pieces = [it["delta"]["partial_json"] for it in post(**eager, max_tokens=200)[1] if "index" in it and "delta" in it]
     assert len(pieces) > 20

@@ -10,7 +10,7 @@ from kogtune.kernels.paging import PAGE_SIZE, pages_for
 
 
 def prefilled(kernel, requests, seed=0):
-    """Prefill each `(prompt, sampler)` or `(prompt, sampler, grammar)`, and return the batch entries that decode them."""
+    """Prefill each `(prompt, sampler)` or `(prompt, sampler, grammar)`, and return their batch entries."""
     for rank in kernel._model.ranks:
         rank.cache.keys.fill_(math.nan)
         rank.cache.values.fill_(math.nan)

@@ -12,9 +12,10 @@ from kogtune.server.blocks.history import pack_thoughts
 from kogtune.server.blocks.json_text import JsonText, json_array, json_object, server_sent_event
 from kogtune.server.blocks.renderer import BlockRenderer, Opening, is_cut_short
 from kogtune.server.errors import ApiError
-from kogtune.server.events import Accepted, Event, RequestOutput
+from kogtune.server.events import Accepted, Delta, Event, RequestOutput
 from kogtune.server.parts import Block, Call, CallStart, Text, Thought
 
+_AMPLE_TOKENS = 1024  # with more than this left of max_tokens, a call is unlikely to be cut short
 _PIECES_PER_PING = 16  # while a block is held back, so that the connection doesn't look idle
 _DELTAS = {
     Text: ("text_delta", "text"),
@@ -24,9 +25,10 @@ _DELTAS = {
 
 
 class MessagesRenderer(BlockRenderer):
-    """Holds a call back until it is complete, unless its tool asks for `eager_input_streaming`.
+    """Streams a call as it is written, unless it may well be cut short. Then it is held back until it is complete.
 
-    A stream can't take a block back, and clients parse half of a call's JSON into an input that looks whole.
+    A stream can't take a block back, and clients parse half of a call's JSON into an input that looks whole. So if a
+    call that is being streamed isn't finished, the stream has to fail.
     """
 
     def __init__(self, accepted: Accepted) -> None:
@@ -37,8 +39,11 @@ class MessagesRenderer(BlockRenderer):
         self._content: list[JsonText] = []  # the blocks that have ended
         self._delta_start = ""  # the open block's delta event, up to its text
         self._is_held = self._has_failed = False
+        self._tokens_left = 0  # of max_tokens, in a stream
 
     def stream(self, event: Event) -> str:
+        if isinstance(event, Delta):
+            self._tokens_left = (self._request.max_tokens or 0) - event.reply_tokens
         return "" if self._has_failed else super().stream(event)
 
     def _start(self) -> str:
@@ -51,7 +56,8 @@ class MessagesRenderer(BlockRenderer):
         fields = f'"type": "content_block_delta", "index": {len(self._content)}, "delta": {{"type": "{kind}", "{key}": '
         self._delta_start = f"event: content_block_delta\ndata: {{{fields}"
         if isinstance(opening, CallStart):
-            self._is_held = opening.name not in self._request.eager_tools
+            is_eager = self._request.eager_streaming.get(opening.name)
+            self._is_held = self._tokens_left <= _AMPLE_TOKENS if is_eager is None else not is_eager
             return "" if self._is_held else self._block_start(_tool_use(opening, "{}"))
         self._is_held = isinstance(opening, Thought) and self._request.omits_thoughts
         return self._block_start(_thinking("", "") if isinstance(opening, Thought) else _text(""))
@@ -71,7 +77,8 @@ class MessagesRenderer(BlockRenderer):
             delta = {"type": "signature_delta", "signature": signature}
             events = server_sent_event("content_block_delta", index=index, delta=delta)
         elif is_complete:
-            events = self._block_start(_tool_use(block, "{}")) + self._delta(block.arguments) if self._is_held else ""
+            if self._is_held:
+                events = self._block_start(_tool_use(block, "{}")) + "".join(map(self._delta, self._pieces))
             self._content.append(_tool_use(block, block.arguments))
         elif self._is_held:
             return ""

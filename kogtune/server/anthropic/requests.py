@@ -1,5 +1,6 @@
 """Parses the bodies of `/v1/messages` and `/v1/messages/count_tokens`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -22,7 +23,7 @@ _KEEP_ALL_THOUGHTS = {"edits": [{"type": "clear_thinking_20251015", "keep": "all
 
 @dataclass(frozen=True, kw_only=True)
 class MessagesRequest(ParsedRequest):
-    eager_tools: frozenset[str]  # their input is streamed before the call is known to be complete
+    eager_streaming: Mapping[str, bool | None]  # each tool's `eager_input_streaming`
     omits_thoughts: bool  # a thinking block has them only in its signature
 
 
@@ -123,7 +124,7 @@ class MessagesBody(CountTokensBody):
             stop=body.stop_sequences,
             cache_key=body.prompt_cache_key,
             stream=body.stream,
-            eager_tools=frozenset(tool.name for tool in body.tools if tool.eager_input_streaming),
+            eager_streaming={tool.name: tool.eager_input_streaming for tool in body.tools},
             omits_thoughts=body.thinking.display == "omitted",
         )
 

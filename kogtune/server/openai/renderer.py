@@ -16,7 +16,7 @@ from kogtune.server.errors import ApiError
 from kogtune.server.events import Accepted, Delta, Event, Renderer, RequestOutput
 from kogtune.server.openai.logprobs import TextOffsets, chat_logprobs, completion_logprobs
 from kogtune.server.openai.requests import OpenAIRequest
-from kogtune.server.parts import Arguments, Call, CallStart, Part, Text, Thought, fold
+from kogtune.server.parts import UNREPAIRABLE, Arguments, Call, CallEnd, CallStart, Part, Text, Thought, fold
 
 Json = dict[str, Any]
 
@@ -146,6 +146,8 @@ class ChatRenderer(_OpenAIRenderer):
         if isinstance(part, CallStart):
             self._calls[delta.index] += 1
             return self._call_content(delta.index, _fields(**_call(part.id, part.name, "")))
+        if isinstance(part, CallEnd) and not part.is_complete:
+            part = Arguments(UNREPAIRABLE)
         if isinstance(part, Arguments):
             return self._call_content(delta.index, f'"function": {{"arguments": {json.dumps(part.text)}}}')
         return None

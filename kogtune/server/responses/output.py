@@ -11,11 +11,7 @@ from kogtune.engine.text.tokenizer import Tokenizer
 from kogtune.server.blocks import history
 from kogtune.server.blocks.json_text import JsonText, json_array, json_object, server_sent_event
 from kogtune.server.openai.logprobs import chat_logprobs
-from kogtune.server.parts import CallStart
-
-# This ends the arguments of a call that was cut short. Frameworks read no arguments as {}, and LangChain closes any
-# unfinished JSON and runs the call. It gives up at mismatched brackets, and one of these pairs is outside any string.
-_UNREPAIRABLE = ' {]" {]'
+from kogtune.server.parts import UNREPAIRABLE, CallStart
 
 
 class EventWriter:
@@ -154,7 +150,7 @@ class CallOutput(OutputItem):
     def end(self, text: str, status: str) -> str:
         if status == "completed":
             return super().end(text, status)
-        return self.extend(_UNREPAIRABLE, ()) + super().end(text + _UNREPAIRABLE, status)
+        return self.extend(UNREPAIRABLE, ()) + super().end(text + UNREPAIRABLE, status)
 
     def extend(self, text: str, logprobs: Sequence[TokenLogprobs]) -> str:
         fields = f'{self._place}, "delta": {json.dumps(text)}'

@@ -137,6 +137,7 @@ class ResponsesBody(Body):
             max_tokens=body.max_output_tokens,
             make_constraint=body.text.format.constraint_maker(),
             constraint_field="text.format",
+            chat_field="input",
             separate_reasoning=True,
             stop=body.stop,
             cache_key=body.prompt_cache_key,

@@ -92,7 +92,6 @@ def test_a_shape_ends_a_constrained_reply_and_no_other(small_shape):
     ("options", "cause"),
     [
         ({"schema": SCHEMA, "ignore_end": True}, "ignore_end"),
-        ({"schema": SCHEMA, "min_tokens": 2}, "min_tokens"),
         ({"schema": SCHEMA, "stop_token_ids": [SPACE_A]}, "stop_token_ids"),
         ({"schema": {"uniqueItems": True}}, "uniqueItems"),
         ({"stop": [1]}, "stop must be"),
@@ -141,6 +140,11 @@ def test_logprobs_are_the_models_own(engine):
     assert [it.top[1][1] for it in reply.logprobs] == pytest.approx(exact.topk(2).values[:, 1].tolist(), abs=0.02)
     assert engine.generate([1], 1).logprobs is None
     assert engine.detokenize([SPACE_A, END]) == " a</s>"
+
+
+def test_a_complete_value_ends_the_reply_before_min_tokens(engine):
+    reply = engine.generate("a", 30, schema={"const": True}, min_tokens=20)
+    assert (reply.text, reply.finish_reason) == ("true", "stop")
 
 
 def test_min_tokens_and_stop_token_ids_reach_the_sampler(engine):
