@@ -1,7 +1,9 @@
 """The whole of SmolLM2-135M-Instruct on a GPU, with real text. It skips unless the checkpoint's files are on disk."""
 
+import json
 import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from huggingface_hub import try_to_load_from_cache
@@ -9,6 +11,8 @@ from huggingface_hub import try_to_load_from_cache
 from kogtune import Engine
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.reference.accuracy import Yardstick
+from kogtune.engine.runtime.request import make_request
+from kogtune.engine.sampling.params import SamplingParams
 from kogtune.engine.sampling.sampler import Sampler
 from tests.support.checkpoints import SMOLLM2, SMOLLM2_FILES, Rule
 
@@ -36,6 +40,26 @@ def folder():
 def test_it_answers_a_question_and_stops(engine):
     reply = engine.generate(QUESTION)
     assert ("Paris" in reply.text, reply.finish_reason) == (True, "stop")
+
+
+def test_it_fills_in_a_schema_in_one_launch(engine, monkeypatch):
+    fields = {"city": {"type": "string", "maxLength": 30}, "is_in_europe": {"type": "boolean"}}
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    launcher = engine._core.backend._launcher
+    monkeypatch.setattr(launcher, "start", Mock(wraps=launcher.start))
+    reply = engine.generate(QUESTION, schema=schema, presence_penalty=0.1, logprobs=2)
+    assert "Paris" in (answer := json.loads(reply.text))["city"]
+    assert (list(answer), reply.finish_reason, launcher.start.call_count) == (list(fields), "stop", 1)
+    assert [it.id for it in reply.logprobs] == reply.token_ids
+
+
+def test_it_scores_a_prompt_as_it_scores_a_reply(engine):
+    target = engine._core.target
+    reply = engine.generate(prompt := target.tokenizer.encode_chat(QUESTION), logprobs=0)
+    made, request = [], make_request(target, prompt + reply.token_ids, 1, SamplingParams(prompt_logprobs=0))
+    engine._core.scheduler.submit(request, made.append).result()
+    scored = made[0].prompt_logprobs[len(prompt) - 1 :]
+    assert [it.logprob for it in scored] == pytest.approx([it.logprob for it in reply.logprobs], abs=0.15)
 
 
 def test_all_30_layers_keep_the_accuracy_rule_through_a_long_reply(engine, folder):
