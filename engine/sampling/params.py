@@ -57,8 +57,11 @@ class SamplingParams:
                 raise KogtuneError(f"{name} must be a whole number from {lowest} to {highest:,}, not {value!r}")
         if self.logit_bias is not None and not _is_bias(self.logit_bias):
             raise KogtuneError(f"logit_bias must map token ids to numbers from -{_MAX_BIAS} to {_MAX_BIAS}")
-        if self.stop_token_ids is not None and not _are_ids(self.stop_token_ids):
-            raise KogtuneError("stop_token_ids must be a list of token ids")
+        if self.stop_token_ids is not None:
+            if not _are_ids(self.stop_token_ids):
+                raise KogtuneError("stop_token_ids must be a list of token ids")
+            # A numpy array's truth doesn't say whether it is empty.
+            object.__setattr__(self, "stop_token_ids", tuple(map(int, self.stop_token_ids)))
         if self.seed is not None and not isinstance(self.seed, Integral):
             raise KogtuneError(f"seed must be a whole number, not {self.seed!r}")
         if self.top_k is not None and not (isinstance(self.top_k, Integral) and self.top_k >= -1):
@@ -103,7 +106,7 @@ class SamplingParams:
             max_tokens,
             temperature if temperature >= _MIN_TEMPERATURE else 0.0,
             secrets.randbits(64) if chosen.seed is None else int(chosen.seed) % 2**64,
-            end_tokens.union(map(int, self.stop_token_ids or ())),
+            end_tokens.union(self.stop_token_ids or ()),
             top_k=max(int(chosen.top_k or 0), 0),
             top_p=1.0 if chosen.top_p is None else float(chosen.top_p),
             min_p=float(chosen.min_p or 0),

@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -71,6 +72,7 @@ def test_a_checkpoints_own_penalty_applies_unless_the_request_has_one(engine, ed
 def test_a_stop_token_ends_the_reply_as_soon_as_min_tokens_allows(engine):
     settings = {"logit_bias": {7: 100}, "stop_token_ids": [7], "ignore_end": True}
     assert engine.generate(PROMPT, 9, **settings).token_ids == [7]
+    assert engine.generate(PROMPT, 9, **settings | {"stop_token_ids": np.array([0, 7])}).token_ids == [7]
     reply = engine.generate(PROMPT, 9, min_tokens=4, **settings)
     assert (reply.token_ids.index(7), len(reply.token_ids), reply.finish_reason) == (4, 5, "stop")
 
