@@ -34,8 +34,8 @@ def is_strict_tool(tool: Tool) -> bool:
 
 
 def parameters_of(tool: Tool) -> Schema:
-    """Return the schema of the tool's arguments. A tool without one takes none."""
-    if not isinstance(schema := tool["function"].get("parameters"), dict):
+    """Return the schema of the tool's arguments. A tool without one, or with an empty one, takes none."""
+    if not isinstance(schema := tool["function"].get("parameters"), dict) or not schema:
         return {"type": "object", "additionalProperties": False}
     return schema | {"type": "object"}
 

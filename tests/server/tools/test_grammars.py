@@ -196,6 +196,13 @@ def test_a_tool_that_is_neither_strict_nor_forced_takes_any_object(tool_format, 
 
 
 @each_writer
+def test_a_forced_call_of_a_tool_with_empty_parameters_has_no_arguments(tool_format, write):
+    speaker = model_with(True)
+    grammar = speaker.grammar(tool_format, [tool("f", {})], REQUIRED)
+    assert [speaker.allows(grammar, write([("f", arguments)])) for arguments in ({}, {"a": 1})] == [True, False]
+
+
+@each_writer
 def test_a_forced_call_has_unlisted_arguments_only_if_its_schema_asks_for_them(tool_format, write):
     speaker, listed = model_with(True), {"properties": {"a": {"type": "integer"}}}
     for more, is_allowed in [({}, False), ({"required": ["b"]}, True)]:
