@@ -69,6 +69,7 @@ class Constraint:
     def grammar(cls, text: str) -> Self:
         """Read a Lark grammar, which has a rule `start:`, or else a GBNF one, which has `root ::=`."""
         _check_text(text, "grammar")
+        text = text.removeprefix("\ufeff")  # a client that reads a file as UTF-8 keeps its BOM
         if not _LARK.search(text):
             return cls(_converted(_from_gbnf, text, "grammar"))
         if option := _UNSUPPORTED_OPTION.search(text):

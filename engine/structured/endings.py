@@ -8,7 +8,22 @@ from kogtune.engine.errors import ConstraintError
 Schema = dict[str, Any] | bool
 
 _CONTAINER_KEYWORDS = {"properties", "additionalProperties", "required", "minProperties", "items", "prefixItems"}
+_IMPLIED_TYPES = {"properties": "object", "items": "array", "prefixItems": "array"}
 _SCALARS = "string", "integer", "number", "boolean", "null"
+
+
+def assume_types(schema: Schema) -> None:
+    """Take a schema with `properties` or `items` and no `type` for an object or array, or a model answers in a string.
+
+    A schema with a choice in a `oneOf` is left as it is, because narrowed branches could hide that they overlap.
+    """
+    subschemas = list(_subschemas(schema))
+    if any(len(each.get("oneOf", [])) > 1 for each in subschemas):
+        return
+    for each in subschemas:
+        kinds = {kind for keyword, kind in _IMPLIED_TYPES.items() if keyword in each}
+        if len(kinds) == 1 and not each.keys() & {"type", "const", "enum"}:
+            each["type"] = kinds.pop()
 
 
 def close_objects(schema: Schema) -> None:

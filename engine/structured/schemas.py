@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from urllib.parse import unquote
 
 from kogtune.engine.errors import ConstraintError
-from kogtune.engine.structured.endings import Schema, check_finite, close_objects
+from kogtune.engine.structured.endings import Schema, assume_types, check_finite, close_objects
 from kogtune.engine.structured.formats import FORMATS, UNSUPPORTED_FORMATS
 
 MAX_DEPTH = 64  # levels of objects and arrays in the schema's JSON
@@ -33,8 +33,9 @@ def enforceable(schema: object) -> dict[str, Any]:
     if root == {} and isinstance(schema, dict) and (wrapper := schema.keys() & {"schema", "json_schema"}):
         _refuse("#", f"is wrapped in another object; give the value of its {min(wrapper)!r}")
     definitions = dict(rewriter.definitions())
+    assume_types(whole := {"allOf": [root], "$defs": definitions})
     check_finite(root, definitions)
-    close_objects(whole := {"allOf": [root], "$defs": definitions})
+    close_objects(whole)
     return whole
 
 
@@ -225,13 +226,13 @@ def _bound(keyword: str, value: float, path: str) -> float:
     return _MAX_EXACT if value > 0 else -_MAX_EXACT
 
 
-def _count(keyword: str, value: int, schema: dict[str, Any], path: str) -> int:
+def _count(keyword: str, value: float, schema: dict[str, Any], path: str) -> float:
     if keyword == "minProperties" and value > len(set(schema.get("required", []))) + 1:
         # A grammar can't keep a model from repeating a key, and a parser counts it once.
         _refuse(path, "has a 'minProperties' that exceeds its required properties by more than 1")
     if keyword.startswith("min") and value > _MAX_COUNT:
         _refuse(path, f"has a {keyword!r} above the limit of {_MAX_COUNT:,}")
-    return min(value, _MAX_COUNT)
+    return min(int(value) if isinstance(value, float) and value.is_integer() else value, _MAX_COUNT)  # 3.0 is 3
 
 
 def _values(document: object) -> Iterator[tuple[Any, int]]:

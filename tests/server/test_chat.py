@@ -75,7 +75,7 @@ def test_a_random_model_gives_typed_replies(served):
         ({"regex": r"\d{3}-[ab]"}, r"\d{3}-[ab]"),
         ({"choice": ["a.b", '"c"'], "json": None, "disable_fallback": False}, r'a\.b|"c"'),
         ({"grammar": 'root ::= "x" [0-9]'}, r"x\d"),
-        ({"json": '{"type": "boolean"}'}, "true|false"),
+        ({"json": '\ufeff{"type": "boolean"}'}, "true|false"),
     ],
     ids=["regex", "choice", "grammar", "json"],
 )

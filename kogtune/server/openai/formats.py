@@ -34,8 +34,8 @@ class ResponseFormat(Fields):
 
 
 def _loaded(schema: object) -> object:
-    """vLLM also takes a schema as JSON text."""
-    return load_json(schema) if isinstance(schema, str) else schema
+    """vLLM also takes a schema as JSON text, which may be a file's, with its BOM."""
+    return load_json(schema.removeprefix("\ufeff")) if isinstance(schema, str) else schema
 
 
 class StructuredOutputs(Fields):

@@ -68,7 +68,7 @@ def test_the_replies_are_exactly_the_choices(each_walker, choices):
     "grammar",
     [
         'start: sum\nsum: DIGIT | "(" sum "+" sum ")"\nDIGIT: /[0-9]/  // a comment ends it',
-        'root ::= sum\r\nsum ::= [0-9] | "(" sum "+" sum ")"\r\n',
+        '\ufeffroot ::= sum\r\nsum ::= [0-9] | "(" sum "+" sum ")"\r\n',
     ],
     ids=["lark", "gbnf"],
 )

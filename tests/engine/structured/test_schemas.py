@@ -131,6 +131,8 @@ DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{number}/schema#" for number
         ({"type": "object"}, ['{"a": [1, 2],"b":3}'], ['{"a":  1}', '{\n"a": 1}', " {}", "{} ", "{}{}", "[]"]),
         ({"type": "object", "x-guidance": {"whitespace_flexible": True}}, ["{}"], ["{ }"]),
         (HAS_A, ['{"a":1}', "{}"], ['{"a":1,"b":2}']),
+        ({"properties": {"a": {"items": HAS_A}}}, ['{"a":[{}]}'], ['"a"', '{"a":"b"}', '{"a":["b"]}']),
+        ({"type": "string", "maxLength": 1.0}, ['"a"'], ['"ab"']),
         (HAS_A | {"required": ["b"]}, ['{"a":1,"b":2}'], ['{"a":1}']),
         ({"allOf": [HAS_A, {"properties": {"b": INTEGER}}]}, ['{"a":1,"b":2}'], ['{"b":"x"}']),
         (HAS_A | {"additionalProperties": True}, ['{"a":1,"b":"x"}'], ['{"a":1,"a":"x"}', r'{"a":1,"\u0061":"x"}']),
@@ -171,6 +173,7 @@ REFUSED = {
     "the format 'regex'": {"type": "string", "format": "regex"},
     "look-around": {"type": "string", "pattern": "(?=a)b"},
     "'oneOf' may overlap": {"oneOf": [INTEGER, {"minimum": 2}]},
+    "branches of a 'oneOf'": {"oneOf": [HAS_A, INTEGER]},  # an integer is valid for both
     "'minProperties'": {"type": "object", "minProperties": 2},
     r"beyond 2\^53": {"const": 2**53 + 1},
     "must point into the schema": {"$ref": "other.json#/a"},
