@@ -29,7 +29,7 @@ def requests_for(kernel, steps):
         ("mistral", 1, {"protocol": "counter", "programs": 7}),
         ("lanes-eight", 1, {}),
         ("split-llama", 2, {}),
-        ("shape:qwen3-0.6b", 1, {}),
+        ("ragged", 1, {}),
     ],
 )
 def test_rows_agree_with_the_twins_and_are_the_same_alone(load, name, ranks, changes):
