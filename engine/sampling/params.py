@@ -115,7 +115,7 @@ class SamplingParams:
             repetition_penalty=float(chosen.repetition_penalty or 1),
             logit_bias=tuple((int(token), float(bias)) for token, bias in (self.logit_bias or {}).items() if bias),
             min_tokens=int(self.min_tokens or 0),
-            logprobs=None if self.logprobs is None else int(self.logprobs),
+            logprobs=None if self.logprobs is None or self.logprobs is False else int(self.logprobs),
             prompt_logprobs=None if self.prompt_logprobs is None else int(self.prompt_logprobs),
         )
 

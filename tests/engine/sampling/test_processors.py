@@ -106,6 +106,11 @@ def test_logprobs_are_the_models_own_for_the_prompt_and_the_reply(engine, refere
         assert dict(it.top) == pytest.approx({int(at): row[at].item() for at in row.topk(3).indices}, abs=1e-4)
 
 
+def test_logprobs_of_false_are_off_and_of_zero_have_no_alternatives(engine):
+    assert not engine.generate(PROMPT, 1, logprobs=False).logprobs
+    assert [it.top for it in engine.generate(PROMPT, 1, logprobs=0).logprobs] == [()]
+
+
 def test_a_preempted_request_keeps_its_penalties_grammar_and_logprobs(engine, model, monkeypatch):
     def replies(engine):
         sampling = {"frequency_penalty": 1, "logprobs": 1, "prompt_logprobs": 1}
