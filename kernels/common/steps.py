@@ -23,9 +23,9 @@ def run_steps(launch: CTA) -> Step:
     """Decode until every row has ended, the host pauses or a wait times out. Return the step that no row takes."""
     tag, step_tag, reductions, number, live = 1, 1, 0, 0, launch.batch.live
     tokens = (tl.cast(0, tl.int32),) * len(launch.batch.rows.start)
-    running = True  # LLVM drops the next hint from a loop that may not run at all
     # Without `disable_licm` here and below, every phase's indices would be hoisted, and the kernels would spill.
-    while tl.condition(running, disable_licm=True):
+    # LLVM drops the hint unless the first test is constant, and Triton drops it if the test is a variable of its own.
+    while tl.condition((number == 0) | (live != 0), disable_licm=True):
         cta = launch.replacing(launch.exchange, launch.stopwatch, Step(number, live))
         cta.tiles.start_step(cta)
         if number < cta.batch.given_steps:
@@ -38,7 +38,6 @@ def run_steps(launch: CTA) -> Step:
             tag = next_tag(tag)
         tokens, live, reductions = choose_tokens(cta, step_tag, reductions)
         step_tag, number = next_tag(step_tag), number + 1
-        running = live != 0
     return Step(number, live)
 
 

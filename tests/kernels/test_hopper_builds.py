@@ -16,7 +16,16 @@ from kogtune.kernels.compiler import WARPS_APART, WARPS_TOGETHER
 from kogtune.kernels.formats import WeightFormat
 from kogtune.kernels.hopper.config import CHOICES, default_config
 from tests.kernels.builds import BUILDS, LANEFORMER, LLAMA, cases, hopper, inlined_ir, on_card
-from tests.support.builds import dimensions, instructions, scattered_reductions, spilled_bytes
+from tests.support.builds import (
+    FENCES,
+    LOGPROB_STORES,
+    MASK_CLOCKS,
+    MASK_POLLS,
+    dimensions,
+    instructions,
+    scattered_reductions,
+    spilled_bytes,
+)
 from tests.support.markers import slow_case
 from tests.support.quantized import FORMATS, packed_as
 
@@ -54,24 +63,24 @@ def test_every_listed_build_fits_in_shared_memory(compiled, name):
 )
 def test_lanes_use_system_scope_between_ranks_only_and_bound_every_wait(compiled, build):
     ptx = compiled(build).asm["ptx"]
-    to_peers = ptx.count("st.relaxed.sys") - build.batch_rows  # each row's token goes to the host
-    assert ("ld.relaxed.sys" in ptx) == (to_peers > 0) == (build.sharding.ranks > 1)
-    assert ptx.count("retry:") == ptx.count("%globaltimer") > 0
+    to_peers = ptx.count("st.relaxed.sys") - build.batch_rows - LOGPROB_STORES  # each row's token goes to the host
+    assert (ptx.count("ld.relaxed.sys") > MASK_POLLS) == (to_peers > 0) == (build.sharding.ranks > 1)
+    assert ptx.count("retry:") == ptx.count("%globaltimer") - MASK_CLOCKS > 0
 
 
 @pytest.mark.parametrize("name", ["hopper", "hopper-batched"])
 def test_polls_are_scoped_and_bounded(compiled, name):
     ptx = compiled(BUILDS[name]).asm["ptx"]
     assert "ld.relaxed.gpu.global.v4.b32" in ptx
-    assert ptx.count("fence.acq_rel.gpu") == ptx.count("fence.proxy.async.global") == 2
-    assert ptx.count("retry:") == ptx.count("%globaltimer") > 0
+    assert ptx.count("fence.acq_rel.gpu") == ptx.count("fence.proxy.async.global") == FENCES
+    assert ptx.count("retry:") == ptx.count("%globaltimer") - MASK_CLOCKS > 0
 
 
 def test_words_and_the_hosts_token_are_published_with_relaxed_stores(compiled):
     ptx = compiled(BUILDS["hopper"]).asm["ptx"]
     assert not re.search(r"st\.global\.(cg|wt)", ptx)
     assert len(re.findall(r"st\.relaxed\.gpu\S* \[ %", ptx)) >= 8  # the waits' stores to the abort flag have no space
-    assert ptx.count("st.relaxed.sys") == 1
+    assert ptx.count("st.relaxed.sys") == 1 + LOGPROB_STORES
 
 
 def ring_events(kernel):
@@ -154,7 +163,7 @@ def test_evict_first_puts_a_cache_hint_on_every_tma_copy(compiled, name, evict_f
 
 def test_only_a_traced_build_reads_the_clock_outside_a_wait_or_uses_atomics(compiled):
     traced = compiled(BUILDS["hopper-traced"])
-    assert traced.asm["ptx"].count("%globaltimer") > traced.asm["ptx"].count("retry:")
+    assert traced.asm["ptx"].count("%globaltimer") - MASK_CLOCKS > traced.asm["ptx"].count("retry:")
     assert re.search(r"\b(atom|red)\.", instructions(traced))
     assert not re.search(r"\b(atom|red)\.", instructions(compiled(BUILDS["hopper"])))
 

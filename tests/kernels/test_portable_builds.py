@@ -1,6 +1,7 @@
 """The portable kernel, compiled for cards that the tests don't have."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 from math import prod
 
@@ -14,7 +15,17 @@ from kogtune.engine.loader.shapes import SHAPES
 from kogtune.engine.model.families import read_spec
 from kogtune.kernels.portable.config import CHOICES, INTERPRETER_CARD, Card, default_config, interpreter_config
 from tests.kernels.builds import BUILDS, DELAYED, LLAMA, QWEN3, RAGGED, SMALL, cases, inlined_ir, on_card, portable
-from tests.support.builds import CARDS, dimensions, instructions, scattered_reductions, spilled_bytes
+from tests.support.builds import (
+    CARDS,
+    FENCES,
+    LOGPROB_STORES,
+    MASK_CLOCKS,
+    MASK_POLLS,
+    dimensions,
+    instructions,
+    scattered_reductions,
+    spilled_bytes,
+)
 from tests.support.markers import slow_case
 from tests.support.quantized import INT4_64, INT4_128, INT4_ROWS, REORDERED, packed_in_turn
 
@@ -120,13 +131,17 @@ def test_on_nvidia_words_have_device_scope_and_weights_come_16_bytes_at_a_time(c
     assert f".target {build.machine.architecture}" in ptx
     scoped = set(re.findall(r"\b(?:ld|st)\.(?:relaxed|volatile)\S*", ptx))
     with_the_host = {"ld.volatile.global.b32", "st.relaxed.sys.global.b32"}  # the cancel flag and the token
+    with_the_host |= {"ld.relaxed.sys.global.b32", "ld.volatile.global.v4.b32", "st.relaxed.sys.global.b64"}
     assert scoped == {"ld.relaxed.gpu.global.b32", "st.relaxed.gpu.global.b32", *with_the_host}
-    assert ptx.count("ld.volatile") == ptx.count("st.relaxed.sys") == 1
-    assert ptx.count("fence.acq_rel.gpu") == 2
+    assert [ptx.count(it) for it in ("ld.volatile", "ld.relaxed.sys")] == [2, MASK_POLLS]  # the flag, and the masks
+    assert ptx.count("st.relaxed.sys") == 1 + LOGPROB_STORES
+    assert ptx.count("fence.acq_rel.gpu") == FENCES
     weights = re.findall(r"ld\.global\S*evict_first\S*", ptx)
     assert len(weights) >= least_weight_loads(build)
     assert all(load.endswith(".v4.b32") for load in weights)
-    assert ptx.count("%globaltimer") == ptx.count("atom.global.gpu.relaxed.max") >= 7  # every wait is bounded
+    assert (
+        ptx.count("%globaltimer") - MASK_CLOCKS == ptx.count("atom.global.gpu.relaxed.max") >= 7
+    )  # every wait is bounded
 
 
 @pytest.mark.parametrize("build", defaults(AMD))
@@ -141,17 +156,19 @@ def test_on_amd_words_have_device_scope_and_weights_come_16_bytes_at_a_time(comp
     for access in ("load", "store"):
         in_source = len(re.findall(rf'{access} atomic i32.*syncscope\("agent"\)', llvm))
         assert accesses.count((f"{access}_dword", "sc1")) >= in_source >= 14
-        assert accesses.count((f"{access}_dword", "sc0 sc1")) == 1  # the cancel flag, and the token for the host
-    assert gcn.count("buffer_wbl2 sc1") == gcn.count("buffer_inv sc1") == 2
+    # The cancel flag, the wait for masks and a thread's words of them (five as compiled), the token, and the logprobs.
+    with_the_host = Counter(name for name, bits in accesses if bits == "sc0 sc1")
+    assert with_the_host == {"load_dword": 1 + MASK_POLLS + 5, "store_dword": 1, "store_dwordx2": LOGPROB_STORES}
+    assert gcn.count("buffer_wbl2 sc1") == gcn.count("buffer_inv sc1") == FENCES
     streamed = [name for name, bits in accesses if "nt" in bits]
     assert len(streamed) >= least_weight_loads(build)
     assert set(streamed) == {"load_dwordx4"}
-    assert gcn.count("s_memrealtime") == gcn.count("HW_REG_XCC_ID") >= 7  # every wait is bounded
+    assert gcn.count("s_memrealtime") - MASK_CLOCKS == gcn.count("HW_REG_XCC_ID") >= 7  # every wait is bounded
 
 
 def test_on_amd_the_counter_protocol_releases_and_acquires_in_every_phase(compiled):
     gcn = instructions(compiled(BUILDS["gfx942-batched-counter"]))
-    assert min(gcn.count("buffer_wbl2 sc1"), gcn.count("buffer_inv sc1")) > 2  # the tagged protocol has two of each
+    assert min(gcn.count("buffer_wbl2 sc1"), gcn.count("buffer_inv sc1")) > FENCES  # the tagged protocol's
     waited = re.findall(r"buffer_wbl2 sc1\s+(?:;;#ASMSTART\s+)?s_waitcnt vmcnt\(0\)", gcn)
     assert len(waited) == gcn.count("buffer_wbl2")  # LLVM alone drops some of these waits
 

@@ -39,6 +39,13 @@ def cuobjdump(kernel, flag):
         return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
 
 
+# What every build has for its traffic with the host, besides the cancel flag and the tokens.
+MASK_CLOCKS = 2  # the wait for masks reads the clock for its deadline, and on each try
+MASK_POLLS = 4  # a thread has four elements of that wait's tensor, of which one at most is read
+LOGPROB_STORES = 2  # an entry of a record
+FENCES = 4  # before and after both the grid argmax and the masks' grid reduce
+
+
 def spilled_bytes(kernel):
     """Return the bytes of registers that each thread spills to local memory."""
     if "cubin" in kernel.asm:
