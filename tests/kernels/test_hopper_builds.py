@@ -161,11 +161,11 @@ def test_evict_first_puts_a_cache_hint_on_every_tma_copy(compiled, name, evict_f
     assert {"L2::cache_hint" in copy for copy in copies} == {evict_first}
 
 
-def test_only_a_traced_build_reads_the_clock_outside_a_wait_or_uses_atomics(compiled):
+def test_only_a_traced_build_reads_the_clock_outside_a_wait_or_uses_atomics_in_a_plain_step(compiled):
     traced = compiled(BUILDS["hopper-traced"])
     assert traced.asm["ptx"].count("%globaltimer") - MASK_CLOCKS > traced.asm["ptx"].count("retry:")
     assert re.search(r"\b(atom|red)\.", instructions(traced))
-    assert not re.search(r"\b(atom|red)\.", instructions(compiled(BUILDS["hopper"])))
+    assert len(re.findall(r"\b(?:atom|red)\.", instructions(compiled(BUILDS["hopper"])))) == 1  # a penalty's count
 
 
 # Each case is the options of a build, and a change to one parameter.

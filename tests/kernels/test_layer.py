@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from kogtune.engine.backends.arguments import RankArguments
+from kogtune.engine.backends.mailbox import Mailbox
 from kogtune.engine.loader.slices import weight_slices
 from kogtune.engine.model.families import read_spec
 from kogtune.engine.model.weights import Weights
@@ -63,7 +64,8 @@ def test_the_weights_the_launch_and_the_reference_follow_the_description(layer):
     reference = Transformer.with_cache(SPEC, [weights], 16, torch.bfloat16)
     assert reference.logits(reference.forward([1, 2], 0)).shape == (2, DIMS.vocab)
 
-    arguments = RankArguments(SimpleNamespace(place=lambda it, _: it, empty=lambda *_: None), reference.ranks[0], 1)
+    launcher = SimpleNamespace(place=lambda it, _: it, empty=lambda shape, dtype, _: torch.empty(shape, dtype=dtype))
+    arguments = RankArguments(launcher, reference.ranks[0], Mailbox(launcher, 1, 1, 1), 1)
     model, matrices = arguments.model, (*layer.matrices, DIMS.head)
     assert [it.shape[2:] for it in model.weights] == [(it.rows, it.padded_width) for it in matrices]
     assert model.norm_weights.shape == (2 * DIMS.layers + 1, DIMS.hidden)

@@ -133,7 +133,7 @@ def test_on_nvidia_words_have_device_scope_and_weights_come_16_bytes_at_a_time(c
     with_the_host = {"ld.volatile.global.b32", "st.relaxed.sys.global.b32"}  # the cancel flag and the token
     with_the_host |= {"ld.relaxed.sys.global.b32", "ld.volatile.global.v4.b32", "st.relaxed.sys.global.b64"}
     assert scoped == {"ld.relaxed.gpu.global.b32", "st.relaxed.gpu.global.b32", *with_the_host}
-    assert [ptx.count(it) for it in ("ld.volatile", "ld.relaxed.sys")] == [2, MASK_POLLS]  # the flag, and the masks
+    assert (ptx.count("ld.volatile"), ptx.count("ld.relaxed.sys")) == (2, MASK_POLLS)  # the flag, and the masks
     assert ptx.count("st.relaxed.sys") == 1 + LOGPROB_STORES
     assert ptx.count("fence.acq_rel.gpu") == FENCES
     weights = re.findall(r"ld\.global\S*evict_first\S*", ptx)
@@ -200,7 +200,8 @@ def test_on_amd_subnormals_are_kept_because_the_int4_gemv_multiplies_them(compil
 def test_words_between_ranks_have_system_scope(compiled, name, scoped):
     kernel = compiled(BUILDS[name])
     check_fit(BUILDS[name], kernel)
-    assert len(re.findall(scoped, instructions(kernel))) >= 17  # four all-reduces with two ranks, and the token
+    for_sampling = MASK_POLLS + (5 if BUILDS[name].machine.is_amd else LOGPROB_STORES)
+    assert len(re.findall(scoped, instructions(kernel))) - for_sampling >= 17  # four all-reduces, and the token
 
 
 # Each case is a card, the options of a build, and a change to one parameter.
