@@ -139,9 +139,8 @@ def test_on_nvidia_words_have_device_scope_and_weights_come_16_bytes_at_a_time(c
     weights = re.findall(r"ld\.global\S*evict_first\S*", ptx)
     assert len(weights) >= least_weight_loads(build)
     assert all(load.endswith(".v4.b32") for load in weights)
-    assert (
-        ptx.count("%globaltimer") - MASK_CLOCKS == ptx.count("atom.global.gpu.relaxed.max") >= 7
-    )  # every wait is bounded
+    # Every wait is bounded.
+    assert ptx.count("%globaltimer") - MASK_CLOCKS == ptx.count("atom.global.gpu.relaxed.max") >= 7
 
 
 @pytest.mark.parametrize("build", defaults(AMD))
