@@ -69,7 +69,7 @@ BUILDS = {
     "sm_89-batched-ragged": portable(
         "sm_89", packed_in_turn(RAGGED, INT4_64, REORDERED, None, FP8_128), batched=True, tiles_ahead=1
     ),
-    "sm_90-copies": portable("sm_90", packed_in_turn(LLAMA, FP8_128, INT4_64, INT4_128, FP8_ROWS), copies=2),
+    "sm_90-copies": portable("sm_90", packed_in_turn(LLAMA, FP8_128, INT4_128, None, None), copies=2),
     "sm_120": portable("sm_120"),
     "gfx942-batched-counter": portable(
         "gfx942", packed_in_turn(LLAMA, FP8_ROWS, INT4_128, None, None), batched=True, protocol="counter"

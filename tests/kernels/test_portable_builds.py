@@ -168,7 +168,8 @@ def test_on_amd_words_have_device_scope_and_weights_come_16_bytes_at_a_time(comp
 def test_on_amd_the_counter_protocol_releases_and_acquires_in_every_phase(compiled):
     gcn = instructions(compiled(BUILDS["gfx942-batched-counter"]))
     assert min(gcn.count("buffer_wbl2 sc1"), gcn.count("buffer_inv sc1")) > FENCES  # the tagged protocol's
-    waited = re.findall(r"buffer_wbl2 sc1\s+(?:;;#ASMSTART\s+)?s_waitcnt vmcnt\(0\)", gcn)
+    # A wait for shared memory may come between a write-back and its own wait.
+    waited = re.findall(r"buffer_wbl2 sc1\s+(?:s_waitcnt lgkmcnt\(0\)\s+)?(?:;;#ASMSTART\s+)?s_waitcnt vmcnt\(0\)", gcn)
     assert len(waited) == gcn.count("buffer_wbl2")  # LLVM alone drops some of these waits
 
 

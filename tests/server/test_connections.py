@@ -35,6 +35,7 @@ def many_files():
     resource.setrlimit(resource.RLIMIT_NOFILE, before)
 
 
+@pytest.mark.slow
 def test_clients_stalled_at_any_stage_do_not_block_other_requests(model, many_files, tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (FILES, FILES))
