@@ -1,7 +1,7 @@
 """Defines the part of a model's description that decides a kernel's code and speed."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from kogtune.kernels.formats import Packed
 from kogtune.kernels.layer import LayerSpec, Matrix, describe_layer
@@ -33,12 +33,37 @@ class Delay:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """A mixture of experts. A router sends each token to the `top_k` FFNs that it scores highest."""
+
+    count: int
+    top_k: int
+    ffn: int  # the width of each
+    layers: tuple[int, ...]  # ascending; the other layers have a dense FFN
+    renormalised: bool = True  # the weights are a softmax over the chosen experts' scores, and not over all
+
+    def expected_distinct(self, tokens: int) -> float:
+        """Return how many experts some tokens choose between them, if each chooses evenly and by itself."""
+        return self.count * (1 - (1 - self.top_k / self.count) ** tokens)
+
+
+@dataclass(frozen=True)
+class Multipliers:
+    """Constant factors that a model applies to its activations."""
+
+    embedding: float = 1.0
+    attention: float | None = None  # of the scores, in place of 1 / sqrt(head_dim)
+    residual: float = 1.0  # of each module's output
+    logits: float = 1.0
+
+
+@dataclass(frozen=True)
 class Dimensions:
     """The sizes and options of a whole model, or of one lane's share of it."""
 
     layers: int
     hidden: int
-    ffn: int
+    ffn: int  # 0 if every layer has experts
     heads: int
     kv_heads: int
     head_dim: int
@@ -50,11 +75,17 @@ class Dimensions:
     ffn_bias: bool = False
     delay: Delay | None = None
     packed: tuple[Packed, ...] = ()  # the quantised matrices; the rest are in the model's dtype
+    experts: Experts | None = None
+    multipliers: Multipliers = Multipliers()
 
     @property
     def group(self) -> int:
         """The number of query heads that share a KV head."""
         return self.heads // self.kv_heads
+
+    @property
+    def attention_scale(self) -> float:
+        return float(self.multipliers.attention or self.head_dim**-0.5)
 
     @property
     def layer(self) -> LayerSpec:
@@ -63,7 +94,8 @@ class Dimensions:
     @property
     def head(self) -> Matrix:
         prescaled = self.delay is not None and self.delay.head == "mean of norms"
-        [head] = self._stacks(Matrix(self.vocab, self.hidden, normed=True, prescaled=prescaled, name="head"), 1)
+        options: dict[str, Any] = {"prescaled": prescaled, "multiplier": self.multipliers.logits}
+        [head] = self._stacks(Matrix(self.vocab, self.hidden, normed=True, name="head", **options), (0,))
         return head
 
     @property
@@ -75,15 +107,16 @@ class Dimensions:
     def matrices(self) -> tuple[Matrix, ...]:
         """A layer's matrices in the order of their use, followed by the LM head.
 
-        A matrix whose format differs between layers appears once for each format, beginning with that of layer 0.
+        A matrix whose format differs between layers appears once for each format, beginning with its first layer's.
         """
-        return *(stack for matrix in self.layer.matrices for stack in self._stacks(matrix, self.layers)), self.head
+        in_layers = ((it.matrix, module.layers) for module in self.layer.modules for it in module.phases if it.matrix)
+        return *(stack for matrix, layers in in_layers for stack in self._stacks(matrix, layers)), self.head
 
     @property
     def norms(self) -> list[tuple[str, int]]:
         """The matrix and the layer of each RMSNorm of the residual, in the order of their use."""
-        names = [matrix.name for matrix in self.layer.matrices if matrix.normed]
-        return [(name, layer) for layer in range(self.layers) for name in names] + [("head", 0)]
+        phases = ((it, at) for at in range(self.layers) for module in self.layer.modules_of(at) for it in module.phases)
+        return [(it.matrix.name, at) for it, at in phases if it.matrix and it.matrix.has_norm_weight] + [("head", 0)]
 
     @property
     def windowed(self) -> bool:
@@ -91,26 +124,36 @@ class Dimensions:
 
     @property
     def streamed_parameters(self) -> int:
-        """The number of weights that each token reads: all except the embedding table."""
-        per_layer = sum(matrix.parameters for matrix in self.layer.matrices) + 2 * self.head_dim * self.qk_norm
-        return self.layers * per_layer + self.head.parameters
+        """The number of weights that each token reads: all except the embedding table and other tokens' experts."""
+        return self.parameters(self.experts.top_k if self.experts else 0)
 
-    def streamed_bytes(self, value_bytes: int) -> int:
-        """Count the bytes of `streamed_parameters`, with their scales. An unquantised value takes `value_bytes`."""
-        matrices = sum(len(matrix.layers) * matrix.bytes(value_bytes) for matrix in self.matrices)
-        return matrices + self.layers * 2 * self.head_dim * self.qk_norm * value_bytes
+    def parameters(self, experts: int) -> int:
+        """Count the weights outside the embedding table, with this many of each sparse layer's experts."""
+        # The columns that pad a lane's share are no weights, so the formats are left out.
+        matrices = replace(self, packed=()).matrices
+        total = sum(len(it.layers) * it.parameters * (experts if it.routed else 1) for it in matrices)
+        return total + self.layers * 2 * self.head_dim * self.qk_norm
+
+    def streamed_bytes(self, value_bytes: int, experts: float | None = None) -> int:
+        """Count the bytes of a step's weights, with their scales. An unquantised value takes `value_bytes`.
+
+        The step reads `experts` of each sparse layer's experts, which by default are those of one token.
+        """
+        experts = experts or (self.experts.top_k if self.experts else 0)
+        total = sum(len(it.layers) * it.bytes(value_bytes) * (experts if it.routed else 1) for it in self.matrices)
+        return round(total) + self.layers * 2 * self.head_dim * self.qk_norm * value_bytes
 
     def cached_values(self, context: int) -> int:
         """Count the K and V elements that one token reads at a context of `context` positions."""
         positions = sum(min(window or context, context) for window in self.windows)
         return 2 * positions * self.kv_heads * self.head_dim
 
-    def _stacks(self, matrix: Matrix, layers: int) -> list[Matrix]:
+    def _stacks(self, matrix: Matrix, layers: tuple[int, ...]) -> list[Matrix]:
         stacks = [
             replace(matrix, width=matrix.width + it.format.spare_columns, layers=it.layers, format=it.format)
             for it in self.packed
             if it.matrix == matrix.name
         ]
-        if rest := tuple(layer for layer in range(layers) if all(layer not in it.layers for it in stacks)):
+        if rest := tuple(layer for layer in layers if all(layer not in it.layers for it in stacks)):
             stacks.append(replace(matrix, layers=rest))
         return sorted(stacks, key=lambda stack: stack.layers)

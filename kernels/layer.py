@@ -5,7 +5,8 @@ stream and multiply the matrices, the torch reference, the bytes read for each t
 """
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
 
 from kogtune.kernels.formats import PACKED_ALIGNMENT, PANEL_ROWS, WeightFormat
 
@@ -18,7 +19,10 @@ ROW_ALIGNMENT = 64  # weight rows are zero-padded to a multiple of this, so that
 # attend:  RoPE, the KV cache update and attention. It has no matrix.
 # swiglu:  a matrix product that gives `gate` and `up`, then `silu(gate) * up`.
 # add:     a matrix product that is added to the residual. It ends a module, and writes the new residual.
-Op = Literal["project", "attend", "swiglu", "add"]
+# route:   a matrix product that scores the experts, then the choice of each token's best.
+# weigh:   an expert's matrix product, times the weight that the router gave that expert.
+# combine: like `add`, for the sum of each token's experts' outputs. It has no matrix.
+Op = Literal["project", "attend", "swiglu", "add", "route", "weigh", "combine"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,10 @@ class Matrix:
     biased: bool = False
     prescaled: bool = False  # its input is already normalised, so only the norm weight is left to apply
     name: str = field(default="", kw_only=True)
+    multiplier: float = field(default=1.0, kw_only=True)  # of its result, bias included
+    # A routed matrix is one expert's, and a layer has `experts` of them. Every size below is that of one.
+    routed: bool = field(default=False, kw_only=True)
+    experts: int = field(default=1, kw_only=True)
     # These two are set in `Dimensions.matrices`, which has a stack of layers for each format that a matrix has.
     layers: tuple[int, ...] = field(default=(0,), kw_only=True)
     format: WeightFormat | None = field(default=None, kw_only=True)  # None: row-major, in the model's dtype
@@ -39,6 +47,11 @@ class Matrix:
     @property
     def rows(self) -> int:
         return self.parts * self.outputs
+
+    @property
+    def has_norm_weight(self) -> bool:
+        """Whether a norm weight is stored with it. Experts share the norm of their router."""
+        return self.normed and not self.routed
 
     @property
     def is_reordered(self) -> bool:
@@ -88,7 +101,7 @@ class Matrix:
     @property
     def parameters(self) -> int:
         """The number of weights, including the bias and the norm weight."""
-        return self.rows * (self.input_width + self.biased) + self.width * self.normed
+        return self.rows * (self.input_width + self.biased) + self.width * self.has_norm_weight
 
     def bytes(self, value_bytes: int) -> int:
         """Count one layer's bytes, scales included. A value that isn't quantised takes `value_bytes`."""
@@ -104,6 +117,7 @@ class Buffer:
 
     name: str
     width: int
+    per_choice: bool = False  # whether a token has one for each of its experts
 
 
 @dataclass(frozen=True)
@@ -118,19 +132,31 @@ class Phase:
 
 
 @dataclass(frozen=True)
-class LayerSpec:
-    """A layer is two modules, each of which reads the residual and adds to it."""
+class Module:
+    """Phases that read the residual and add to it, and the layers that have them."""
 
-    mixer: tuple[Phase, ...]
-    ffn: tuple[Phase, ...]
+    phases: tuple[Phase, ...]
+    layers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """A layer is two modules: the mixer, and one of the FFNs."""
+
+    mixer: Module
+    ffns: tuple[Module, ...]
 
     @property
-    def modules(self) -> tuple[tuple[Phase, ...], ...]:
-        return self.mixer, self.ffn
+    def modules(self) -> tuple[Module, ...]:
+        return self.mixer, *self.ffns
+
+    def modules_of(self, layer: int) -> tuple[Module, ...]:
+        return tuple(module for module in self.modules if layer in module.layers)
 
     @property
     def phases(self) -> tuple[Phase, ...]:
-        return self.mixer + self.ffn
+        """The phases of every module, although a layer runs only those of its own."""
+        return tuple(phase for module in self.modules for phase in module.phases)
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
@@ -138,28 +164,49 @@ class LayerSpec:
 
 
 def describe_layer(dims: "Dimensions") -> LayerSpec:
-    """Return the layer that these dimensions have: attention, then a dense FFN."""
-    layer_input = Buffer("layer_input", dims.hidden)
-    qkv = Buffer("qkv", (dims.heads + 2 * dims.kv_heads) * dims.head_dim)
-    attended = Buffer("attended", dims.heads * dims.head_dim)
-    ffn_input = Buffer("ffn_input", dims.hidden)
-    activations = Buffer("activations", dims.ffn)
+    """Return the layer that these dimensions have: attention, then a dense FFN or a mixture of experts."""
+    layer_input, ffn_input = Buffer("layer_input", dims.hidden), Buffer("ffn_input", dims.hidden)
+    every, sparse = tuple(range(dims.layers)), dims.experts.layers if dims.experts else ()
+    ffns = (_dense_ffn, tuple(layer for layer in every if layer not in sparse)), (_sparse_ffn, sparse)
     return LayerSpec(
-        mixer=(
-            _linear("qkv", "project", layer_input, qkv, matrix="qkv", normed=True, biased=dims.qkv_bias),
-            Phase("attention", "attend", qkv, attended),
-            _linear("out", "add", attended, ffn_input, matrix="out", biased=dims.out_bias),
-        ),
-        ffn=(
-            _linear(
-                "gate and up", "swiglu", ffn_input, activations, matrix="gate_up", normed=True, biased=dims.ffn_bias
-            ),
-            _linear("down", "add", activations, layer_input, matrix="down", biased=dims.ffn_bias),
-        ),
+        Module(_attention(dims, layer_input, ffn_input), every),
+        tuple(Module(describe(dims, ffn_input, layer_input), layers) for describe, layers in ffns if layers),
     )
 
 
-def _linear(name: str, op: Op, reads: Buffer, writes: Buffer, matrix: str, biased: bool, normed: bool = False) -> Phase:
+def _attention(dims: "Dimensions", reads: Buffer, writes: Buffer) -> tuple[Phase, ...]:
+    qkv = Buffer("qkv", (dims.heads + 2 * dims.kv_heads) * dims.head_dim)
+    attended = Buffer("attended", dims.heads * dims.head_dim)
+    return (
+        _linear("qkv", "project", reads, qkv, "qkv", normed=True, biased=dims.qkv_bias),
+        Phase("attention", "attend", qkv, attended),
+        _linear("out", "add", attended, writes, "out", biased=dims.out_bias, multiplier=dims.multipliers.residual),
+    )
+
+
+def _dense_ffn(dims: "Dimensions", reads: Buffer, writes: Buffer) -> tuple[Phase, ...]:
+    activations = Buffer("activations", dims.ffn)
+    return (
+        _linear("gate and up", "swiglu", reads, activations, "gate_up", normed=True, biased=dims.ffn_bias),
+        _linear("down", "add", activations, writes, "down", biased=dims.ffn_bias, multiplier=dims.multipliers.residual),
+    )
+
+
+def _sparse_ffn(dims: "Dimensions", reads: Buffer, writes: Buffer) -> tuple[Phase, ...]:
+    assert dims.experts is not None
+    scores = Buffer("scores", dims.experts.count)
+    activations = Buffer("expert_activations", dims.experts.ffn, per_choice=True)
+    outputs = Buffer("expert_outputs", dims.hidden, per_choice=True)
+    routed = partial(_linear, routed=True, experts=dims.experts.count)
+    return (
+        _linear("router", "route", reads, scores, "router", normed=True),
+        routed("expert gate and up", "swiglu", reads, activations, "expert_gate_up", normed=True),
+        routed("expert down", "weigh", activations, outputs, "expert_down", multiplier=dims.multipliers.residual),
+        Phase("combine", "combine", outputs, writes),
+    )
+
+
+def _linear(name: str, op: Op, reads: Buffer, writes: Buffer, matrix: str, **options: Any) -> Phase:
     """Return a phase whose matrix takes its shape from the two buffers."""
     parts = 2 if op == "swiglu" else 1
-    return Phase(name, op, reads, writes, Matrix(writes.width, reads.width, parts, normed, biased, name=matrix))
+    return Phase(name, op, reads, writes, Matrix(writes.width, reads.width, parts, name=matrix, **options))

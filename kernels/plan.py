@@ -152,8 +152,8 @@ class Plan:
                 matrix=matrix,
                 feeds_matrix=phase.writes not in attended,
             )
-            for module, phases in enumerate(self.dims.layer.modules)
-            for phase in phases
+            for module, it in enumerate(self.dims.layer.modules)
+            for phase in it.phases
             for matrix in ([it for it in self.matrices if it.name == phase.matrix.name] if phase.matrix else [None])
         )
 

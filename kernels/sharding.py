@@ -38,9 +38,10 @@ class ShardingPlan:
         lane = replace(
             whole,
             heads=whole.heads // lanes,
-            kv_heads=whole.kv_heads // lanes,
+            kv_heads=ceil_div(whole.kv_heads, lanes),
             ffn=ceil_div(whole.ffn, lanes),
             vocab=ceil_div(whole.vocab, lanes),
+            experts=whole.experts and replace(whole.experts, ffn=ceil_div(whole.experts.ffn, lanes)),
         )
         if whole.delay:  # each lane's matrices are stored, and quantised, on their own
             return lane

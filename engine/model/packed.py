@@ -15,7 +15,10 @@ SCALE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.flo
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """A quantised matrix for each of a rank's lanes. A stack has a layer axis in front of every tensor."""
+    """A quantised matrix for each of a rank's lanes. A stack has a layer axis in front of every tensor.
+
+    A routed matrix also has an axis of experts, after the lanes. In `order` it comes first.
+    """
 
     matrix: Matrix  # the shape of one lane's share
     format: WeightFormat
@@ -26,7 +29,8 @@ class PackedWeight:
     @classmethod
     def allocate(cls, matrix: Matrix, held: WeightFormat, lanes: int, device: torch.device) -> Self:
         """Return a stack of the matrix's layers. Every scale is zero, so a row that is never filled is too."""
-        rows = len(matrix.layers), lanes, matrix.packed_rows // PANEL_ROWS
+        experts = (matrix.experts,) * matrix.routed
+        rows = len(matrix.layers), lanes, *experts, matrix.packed_rows // PANEL_ROWS
         panels, groups = matrix.packed_width // held.panel_columns, held.groups(matrix.packed_width)
         scale_dtype = SCALE_DTYPES[held.scale_dtype]
         return cls(
@@ -34,13 +38,19 @@ class PackedWeight:
             held,
             torch.zeros(*rows, panels, PANEL_ROWS, PANEL_WORDS, dtype=torch.int32, device=device),
             torch.zeros(*rows, groups, held.scale_entries, PANEL_ROWS, dtype=scale_dtype, device=device),
-            torch.zeros(rows[0], matrix.width, dtype=torch.int32, device=device) if held.reordered else None,
+            torch.zeros(rows[0], *experts, matrix.width, dtype=torch.int32, device=device) if held.reordered else None,
         )
 
     def __getitem__(self, slot: int) -> Self:
         """Return a view of one layer of a stack."""
         order = None if self.order is None else self.order[slot]
         return replace(self, words=self.words[slot], scales=self.scales[slot], order=order)
+
+    def expert(self, index: int) -> Self:
+        """Return a view of one expert of a layer, which is like a matrix that isn't routed."""
+        order = None if self.order is None else self.order[index]
+        matrix = replace(self.matrix, routed=False, experts=1)
+        return replace(self, matrix=matrix, words=self.words[:, index], scales=self.scales[:, index], order=order)
 
     def fill(self, lane: int, rows: Tensor, part: Quantized) -> None:
         """Pack `part` as these rows of a lane's matrix. All the parts of a reordered matrix must have equal `groups`.

@@ -18,7 +18,7 @@ DTYPE_NAMES: dict[str, DType] = {
     "fp16": "float16",
     "fp32": "float32",
 }
-# Each matrix's format in each layer, with None where it isn't quantised. The LM head has one layer.
+# Each matrix's format in each of the model's layers, with None where it is unquantised or absent. The head has one.
 Formats = Mapping[str, Sequence[WeightFormat | None]]
 
 
@@ -107,14 +107,16 @@ class ModelSpec:
         stacks: dict[str, dict[int, WeightFormat | None]] = {}
         for matrix in self.dims.matrices:
             stacks.setdefault(matrix.name, {}).update(dict.fromkeys(matrix.layers, matrix.format))
-        return {name: [layers[layer] for layer in sorted(layers)] for name, layers in stacks.items()}
+        lengths = {name: 1 if name == "head" else self.dims.layers for name in stacks}
+        return {name: [stacks[name].get(layer) for layer in range(length)] for name, length in lengths.items()}
 
     def with_formats(self, formats: Formats) -> Self:
         """Return the spec with these `formats`. A matrix that isn't named is not quantised."""
+        present = {matrix.name: matrix.layers for matrix in replace(self.dims, packed=()).matrices}
         packed = tuple(
-            Packed(name, tuple(layer for layer, it in enumerate(layers) if it == held), held)
+            Packed(name, tuple(layer for layer in present[name] if layers[layer] == held), held)
             for name, layers in formats.items()
-            for held in dict.fromkeys(layers)
+            for held in dict.fromkeys(layers[layer] for layer in present.get(name, ()))
             if held
         )
         return replace(self, dims=replace(self.dims, packed=packed))

@@ -17,7 +17,7 @@ class Linear(NamedTuple):
     """Views of one layer's matrix, and of the vectors that go with it."""
 
     matrix: Matrix
-    weight: Tensor | PackedWeight  # a tensor is [lanes, rows, width]
+    weight: Tensor | PackedWeight  # a tensor is [lanes, rows, width], with an axis of experts after the lanes if routed
     norm_weight: Tensor | None
     bias: Tensor | None
 
@@ -27,19 +27,19 @@ class Projection:
     """One of `Dimensions.matrices`, stacked over its layers and the rank's lanes."""
 
     matrix: Matrix  # the shape of one lane's share
-    stack: Tensor | PackedWeight  # a tensor is [layers, lanes, rows, padded width], and zero in its padding
+    stack: Tensor | PackedWeight  # a tensor is [layers, lanes, (experts,) rows, padded width], and zero in its padding
     norm_weight: Tensor | None  # [layers, width], for the RMSNorm before the matrix
     bias: Tensor | None  # [layers, rows]; only a rank with one lane has biases
 
     @classmethod
     def allocate(cls, matrix: Matrix, lanes: int, like: Tensor) -> Self:
-        layers = len(matrix.layers)
+        layers, experts = len(matrix.layers), (matrix.experts,) * matrix.routed
         return cls(
             matrix,
             PackedWeight.allocate(matrix, matrix.format, lanes, like.device)
             if matrix.format
-            else like.new_zeros(layers, lanes, matrix.rows, matrix.padded_width),
-            like.new_empty(layers, matrix.width) if matrix.normed else None,
+            else like.new_zeros(layers, lanes, *experts, matrix.rows, matrix.padded_width),
+            like.new_empty(layers, matrix.width) if matrix.has_norm_weight else None,
             like.new_zeros(layers, matrix.rows) if matrix.biased else None,
         )
 

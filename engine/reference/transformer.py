@@ -5,7 +5,6 @@ This module has the layer loop and the sums between lanes. A `PerRank` list has 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
 from typing import Self
 
 import torch
@@ -93,7 +92,7 @@ class Transformer:
         embedded = self._all_reduce([rank.embed(token_ids) for rank in self.ranks])
         states = [x.to(self.residual_dtype).expand(self.sharding.local_lanes, -1, -1) for x in embedded]
         dims = self.sharding.whole
-        modules = list(product(range(dims.layers), dims.layer.modules))
+        modules = [(layer, it.phases) for layer in range(dims.layers) for it in dims.layer.modules_of(layer)]
         in_flight: dict[int, PerRank] = {}
         with sdpa_kernel(_ATTENTION_KERNELS):
             for module, (layer, phases) in enumerate(modules[:-1] if cache_only else modules):
@@ -169,7 +168,7 @@ def working_bytes(sharding: ShardingPlan, context: int) -> int:
     """
     dims, in_flight = sharding.lane, sharding.whole.delay.layers if sharding.whole.delay else 0
     lanes = sharding.local_lanes
-    widths = sum(phases[0].writes.width for phases in dims.layer.modules)  # a module's first output is its widest
+    widths = sum(it.phases[0].writes.width for it in dims.layer.modules)  # a module's first output is its widest
     lane_bytes = 2 * 16 * (widths + (1 + in_flight) * dims.hidden)
     gathered_bytes = 2 * 4 * dims.kv_heads * dims.head_dim * context  # in fp32 at most
     chunk_bytes = min(PREFILL_CHUNK, context) * (lanes * lane_bytes + 16 * context)

@@ -29,9 +29,11 @@ DIMS, SHARDING = SPEC.dims, ShardingPlan(SPEC.dims)
 def with_a_bottleneck(dims):
     """Return a layer that no model has: its FFN has one more matrix and one more buffer."""
     layer, narrow = describe_layer(dims), Buffer("narrow", 40)
-    first, last = layer.ffn
+    [ffn] = layer.ffns
+    first, last = ffn.phases
     squeeze = Phase("squeeze", "project", last.reads, narrow, Matrix(40, dims.ffn, biased=True, name="squeeze"))
-    return replace(layer, ffn=(first, squeeze, replace(last, reads=narrow, matrix=replace(last.matrix, width=40))))
+    last = replace(last, reads=narrow, matrix=replace(last.matrix, width=40))
+    return replace(layer, ffns=(replace(ffn, phases=(first, squeeze, last)),))
 
 
 @pytest.fixture(params=[describe_layer, with_a_bottleneck])
@@ -42,7 +44,7 @@ def layer(request, monkeypatch):
 
 def test_each_phase_reads_what_the_last_one_wrote(layer):
     assert all(one.writes == other.reads for one, other in pairwise(layer.phases + layer.phases[:1]))
-    assert [module[-1].op for module in layer.modules] == ["add", "add"]
+    assert [module.phases[-1].op for module in layer.modules] == ["add", "add"]
     assert all(
         (it.matrix.width, it.matrix.outputs) == (it.reads.width, it.writes.width) for it in layer.phases if it.matrix
     )
