@@ -152,5 +152,15 @@ class Backend(ABC, Generic[Config]):
             raise KogtuneError("the work was abandoned")
 
     @abstractmethod
-    def logits(self, token_ids: Sequence[int], prefilled: int = 0, pages: PageTables | None = None) -> Tensor:
-        """Return fp32 logits on the CPU for each position from `prefilled` on, computed by the decode path."""
+    def logits(
+        self,
+        token_ids: Sequence[int],
+        prefilled: int = 0,
+        pages: PageTables | None = None,
+        choices: Tensor | None = None,
+    ) -> Tensor:
+        """Return fp32 logits on the CPU for each position from `prefilled` on, computed by the decode path.
+
+        `choices` is an int64 `[layers, len(token_ids), top_k]` tensor on the CPU. Its sparse layers are filled with the
+        experts that each token used, in any order. That includes the prefilled tokens.
+        """

@@ -14,6 +14,7 @@ from kogtune.engine.kvcache.cache import PageTables
 from kogtune.engine.model.spec import DTYPE_BYTES, DType, ModelSpec
 from kogtune.engine.model.weights import Weights
 from kogtune.engine.parallel.placement import Placement
+from kogtune.engine.reference.routing import Routing
 from kogtune.engine.reference.transformer import Transformer
 from kogtune.engine.sampling.logprobs import token_logprobs
 from kogtune.probes.cpu import using_threads
@@ -52,7 +53,7 @@ class TorchBackend(Backend[TorchConfig]):
         if config.compute_dtype not in (spec.dtype, "float32"):
             return f"a {spec.dtype} model can't be computed in {config.compute_dtype}"
         # Packed weights aren't copied, because they are dequantised at each use.
-        packed = sum(len(it.layers) * it.rows * it.input_width for it in spec.dims.matrices if it.format)
+        packed = sum(len(it.layers) * it.experts * it.rows * it.input_width for it in spec.dims.matrices if it.format)
         widened_bytes = (spec.parameters - packed) * DTYPE_BYTES["float32"] + placement.cache_bytes("float32")
         free_bytes = placement.free_bytes * placement.sharding.ranks
         if config.compute_dtype != spec.dtype and spec.weight_bytes + widened_bytes > free_bytes:
@@ -105,9 +106,17 @@ class TorchBackend(Backend[TorchConfig]):
             if self.is_paused:
                 return
 
-    def logits(self, token_ids: Sequence[int], prefilled: int = 0, pages: PageTables | None = None) -> Tensor:
-        self.prefill(token_ids[:prefilled], 0, pages)
-        return torch.stack([self._step(token_ids[at], at, pages).cpu() for at in range(prefilled, len(token_ids))])
+    def logits(
+        self,
+        token_ids: Sequence[int],
+        prefilled: int = 0,
+        pages: PageTables | None = None,
+        choices: Tensor | None = None,
+    ) -> Tensor:
+        with using_threads(self.config.threads):
+            self._model.prefill(token_ids[:prefilled], 0, pages, choices)
+        routing, decoded = None if choices is None else Routing(choices), range(prefilled, len(token_ids))
+        return torch.stack([self._step(token_ids[at], at, pages, routing).cpu() for at in decoded])
 
     def _choose(self, index: int, entry: BatchEntry, token: int, step: int) -> StepOutput:
         position, sampler, processor = entry.position + step, entry.sampler, entry.processor
@@ -119,10 +128,10 @@ class TorchBackend(Backend[TorchConfig]):
             return StepOutput(index, chosen)
         return StepOutput(index, chosen, *token_logprobs(logits[None], [chosen], sampler.logprobs))
 
-    def _step(self, token: int, position: int, pages: PageTables | None) -> Tensor:
+    def _step(self, token: int, position: int, pages: PageTables | None, routing: Routing | None = None) -> Tensor:
         self._raise_if_abandoned()
         with using_threads(self.config.threads):
-            return self._model.logits(self._model.forward([token], position, pages))[0]
+            return self._model.logits(self._model.forward([token], position, pages, routing))[0]
 
     @torch.inference_mode(False)  # or the cache could be written only in that mode
     def _in_dtype(self, weights: Sequence[Weights], dtype: torch.dtype) -> Transformer:

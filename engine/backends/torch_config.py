@@ -11,6 +11,7 @@ from kogtune.kernels.version import code_digest
 
 _MODEL_SOURCE = "transformer.py", "rank.py", "attention.py", "linear.py"
 _PACKED_SOURCE = "packed_ops.py", "packed_torch.py", "tiling.py"
+_EXPERT_SOURCE = "routing.py", "experts.py"
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class TorchConfig:
 def source_digest() -> str:
     """Return the digest of the code that the `torch` backend decodes with: the reference and the layer it follows."""
     reference = Path(__file__).parents[1] / "reference"
-    return code_digest([*(reference / name for name in _MODEL_SOURCE + _PACKED_SOURCE), Path(layer.__file__)])
+    names = _MODEL_SOURCE + _PACKED_SOURCE + _EXPERT_SOURCE
+    return code_digest([*(reference / name for name in names), Path(layer.__file__)])
 
 
 def thread_limit() -> int | None:

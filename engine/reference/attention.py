@@ -45,7 +45,10 @@ class SdpaMetadata(AttentionMetadata):
         # The KV heads form the batch axis, so a group of query heads shares each without a copy.
         q = torch.unflatten(q, 0, (len(k), -1))
         k, v = (heads[:, None].expand(-1, q.shape[1], -1, -1) for heads in (k, v))
-        attended = functional.scaled_dot_product_attention(q, k, v, visible.mask(), is_causal=visible.is_plainly_causal)
+        scale = self._rank.weights.sharding.lane.attention_scale
+        attended = functional.scaled_dot_product_attention(
+            q, k, v, visible.mask(), is_causal=visible.is_plainly_causal, scale=scale
+        )
         return attended.flatten(0, 1)
 
 

@@ -97,6 +97,7 @@ class FlashMetadata(AttentionMetadata):
             dropout_p=0.0,
             is_causal=not dims.windows[layer],
             return_debug_mask=False,
+            scale=dims.attention_scale,
             window_size_left=dims.windows[layer] - 1,
             window_size_right=0,
         )[0]

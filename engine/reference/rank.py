@@ -10,7 +10,9 @@ from torch.nn import functional
 
 from kogtune.engine.kvcache.cache import KVCache
 from kogtune.engine.model.weights import Linear, Weights
+from kogtune.engine.reference.experts import mix
 from kogtune.engine.reference.linear import linear
+from kogtune.engine.reference.routing import Routing, route
 from kogtune.kernels.layer import Phase
 
 
@@ -43,8 +45,12 @@ class RankModel:
         held = (rows >= 0) & (rows < len(table))
         return torch.where(held[..., None], table[rows * held], 0)
 
-    def run_module(self, phases: Sequence[Phase], x: Tensor, layer: int, metadata: AttentionMetadata) -> Tensor:
+    def run_module(
+        self, phases: Sequence[Phase], x: Tensor, layer: int, metadata: AttentionMetadata, routing: Routing | None
+    ) -> Tensor:
         """Return this rank's output of a layer's mixer or FFN. The caller adds it to the residual `x`."""
+        if phases[0].op == "route":
+            return self._run_experts(phases, x, layer, routing)
         for phase in phases:
             if phase.matrix:
                 x = self._project(x, self.weights.linears[phase.matrix.name, layer])
@@ -65,11 +71,23 @@ class RankModel:
         """Return the `[2, head_dim]` norm weights of a layer's queries and keys, if it has any."""
         return None if self.weights.qk_norm_weight is None else self.weights.qk_norm_weight[layer]
 
+    def _run_experts(self, phases: Sequence[Phase], x: Tensor, layer: int, routing: Routing | None) -> Tensor:
+        """Every rank has the whole router and the same residual, so all choose the same experts."""
+        router, gate_up, down = (self.weights.linears[it.matrix.name, layer] for it in phases if it.matrix)
+        experts = self.weights.sharding.lane.experts
+        assert experts and router.norm_weight is not None and len(x) == 1, "a rank with experts has one lane"
+        [normed] = self._rms_norm(x, router.norm_weight).to(self.cache.keys.dtype)
+        [scores] = linear(normed[None].float(), router.weight, None)
+        routes = route(scores, experts)
+        if routing:
+            routes = routing.apply(layer, scores, routes, experts)
+        return mix(normed, routes, gate_up, down)[None]
+
     def _project(self, x: Tensor, projection: Linear) -> Tensor:
         matrix, weight, norm_weight, bias = projection
         if norm_weight is not None:
             x = x * norm_weight if matrix.prescaled else self._rms_norm(x, norm_weight)
-        return linear(x.to(self.cache.keys.dtype), weight, bias)
+        return scaled(linear(x.to(self.cache.keys.dtype), weight, bias), matrix.multiplier)
 
     def _rms_norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.normalise(x) * weight
@@ -77,3 +95,8 @@ class RankModel:
     def _swiglu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
         return functional.silu(gate) * up
+
+
+def scaled(x: Tensor, multiplier: float) -> Tensor:
+    """Return `x * multiplier`, without a pass over `x` in the models that have no multiplier."""
+    return x if multiplier == 1 else x * multiplier

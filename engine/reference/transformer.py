@@ -18,7 +18,8 @@ from kogtune.engine.model.weights import Weights
 from kogtune.engine.parallel.placement import PREFILL_CHUNK
 from kogtune.engine.reference.attention import SdpaMetadata
 from kogtune.engine.reference.linear import scratch_bytes
-from kogtune.engine.reference.rank import AttentionMetadata, RankModel
+from kogtune.engine.reference.rank import AttentionMetadata, RankModel, scaled
+from kogtune.engine.reference.routing import Routing
 from kogtune.kernels.sharding import ShardingPlan
 
 # cuDNN's kernel is left out, because it builds a plan for every new length.
@@ -62,9 +63,19 @@ class Transformer:
     def sharding(self) -> ShardingPlan:
         return self.ranks[0].weights.sharding
 
-    def prefill(self, token_ids: Sequence[int], start: int = 0, pages: PageTables | None = None) -> None:
+    def prefill(
+        self, token_ids: Sequence[int], start: int = 0, pages: PageTables | None = None, choices: Tensor | None = None
+    ) -> None:
+        """Write the tokens' keys and values, and fill their positions of `choices` as `Backend.logits` does."""
+        self.prefill_routed(token_ids, start, pages, None if choices is None else Routing(choices))
+
+    def prefill_routed(
+        self, token_ids: Sequence[int], start: int, pages: PageTables | None, routing: Routing | None
+    ) -> None:
+        """Like `prefill`. With a `routing`, the last FFN runs too, so that every sparse layer has its choices."""
         for position, chunk in chunks(token_ids, start, self.prefill_chunk):
-            self.run(chunk, self._metadata(position, len(chunk), pages), cache_only=True)
+            span = routing and routing.span(position, len(chunk))
+            self.run(chunk, self._metadata(position, len(chunk), pages), cache_only=not routing, routing=span)
 
     def prefill_logits(self, token_ids: Sequence[int], start: int, pages: PageTables) -> Iterator[Tensor]:
         """Like `prefill`, but also yield the tokens' logits. They come a few rows at a time, as they are large."""
@@ -73,12 +84,15 @@ class Transformer:
             for first in range(0, len(chunk), _LOGITS_ROWS):
                 yield self.logits([x[:, first : first + _LOGITS_ROWS] for x in states])
 
-    def forward(self, token_ids: Sequence[int], start: int, pages: PageTables | None = None) -> PerRank:
+    def forward(
+        self, token_ids: Sequence[int], start: int, pages: PageTables | None = None, routing: Routing | None = None
+    ) -> PerRank:
         """Run the tokens from position `start`, and return their final hidden states.
 
         Their keys and values go to `pages`, which by default are the first ones of the pool.
         """
-        return self.run(token_ids, self._metadata(start, len(token_ids), pages))
+        span = routing and routing.span(start, len(token_ids))
+        return self.run(token_ids, self._metadata(start, len(token_ids), pages), routing=span)
 
     def copy_page(self, source: int, target: int) -> None:
         for rank in self.ranks:
@@ -86,18 +100,26 @@ class Transformer:
 
     @torch.no_grad()
     def run(
-        self, token_ids: Sequence[int] | Tensor, metadata: Sequence[AttentionMetadata], cache_only: bool = False
+        self,
+        token_ids: Sequence[int] | Tensor,
+        metadata: Sequence[AttentionMetadata],
+        cache_only: bool = False,
+        routing: Routing | None = None,
     ) -> PerRank:
-        """Run the layers. `cache_only` leaves out the last FFN, on which no key or value depends."""
-        embedded = self._all_reduce([rank.embed(token_ids) for rank in self.ranks])
-        states = [x.to(self.residual_dtype).expand(self.sharding.local_lanes, -1, -1) for x in embedded]
+        """Run the layers. `cache_only` leaves out the last FFN, on which no key or value depends.
+
+        `routing` has only these tokens' positions.
+        """
         dims = self.sharding.whole
+        embedded = self._all_reduce([rank.embed(token_ids) for rank in self.ranks])
+        embedded = [scaled(x.to(self.residual_dtype), dims.multipliers.embedding) for x in embedded]
+        states = [x.expand(self.sharding.local_lanes, -1, -1) for x in embedded]
         modules = [(layer, it.phases) for layer in range(dims.layers) for it in dims.layer.modules_of(layer)]
         in_flight: dict[int, PerRank] = {}
         with sdpa_kernel(_ATTENTION_KERNELS):
             for module, (layer, phases) in enumerate(modules[:-1] if cache_only else modules):
                 each_rank = zip(self.ranks, states, metadata, strict=True)
-                outputs = [rank.run_module(phases, x, layer, positions) for rank, x, positions in each_rank]
+                outputs = [rank.run_module(phases, x, layer, positions, routing) for rank, x, positions in each_rank]
                 states = _add(states, self._update(outputs, module, in_flight))
         return states
 

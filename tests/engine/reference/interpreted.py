@@ -10,7 +10,7 @@ from kogtune.engine.reference.padded import PaddedPrefill
 from tests.engine.reference.pools import check_paged_prefill, load
 
 
-def flash_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, max_q, max_k, dropout_p, is_causal, _debug, **window):
+def flash_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, max_q, max_k, dropout_p, is_causal, _debug, scale, **window):
     """Stands in for FlashAttention on one sequence, whose last query is aligned with its last key."""
     assert cu_seqlens_q.tolist() == [0, len(q)] == [0, max_q]
     first, keys = cu_seqlens_k.tolist()
@@ -18,7 +18,7 @@ def flash_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, max_q, max_k, dropout_p
     age = torch.arange(keys - len(q), keys)[:, None] - torch.arange(keys)
     mask = (age >= 0) & (age <= (keys if is_causal else window["window_size_left"]))
     heads = (it.transpose(0, 1) for it in (q, k[:keys], v[:keys]))
-    return (functional.scaled_dot_product_attention(*heads, mask, enable_gqa=True).transpose(0, 1),) * 5
+    return (functional.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True).transpose(0, 1),) * 5
 
 
 def check(folder):

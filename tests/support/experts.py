@@ -1,0 +1,62 @@
+"""The accuracy rule for experts, against transformers with its routing forced to a backend's.
+
+check_experts(backend, folder, ids, prefilled=3)
+check_experts(backend, checkpoint.dequantized, ids)    # for a quantised checkpoint
+"""
+
+from functools import partial
+
+import torch
+import transformers
+
+from kogtune.engine.reference.accuracy import routing_problem
+from kogtune.engine.reference.routing import empty_choices
+from tests.support.checkpoints import Rule
+
+
+class ForcedRule(Rule):
+    """The rule for one input, whose tokens use the experts in `choices`, which is `[layers, tokens, top_k]`."""
+
+    def __init__(self, folder, token_ids, choices, device="cpu"):
+        self.choices = choices
+        self.exact, self.exact_scores = forced_transformers(folder, token_ids, choices, torch.float32, device)
+        self.rough, self.rough_scores = forced_transformers(folder, token_ids, choices, torch.bfloat16, device)
+
+    def check_choices(self):
+        for layer, exact in self.exact_scores.items():
+            problem = routing_problem(self.choices[layer], exact, self.rough_scores[layer])
+            assert problem is None, f"in layer {layer}, {problem}"
+
+
+def check_experts(backend, folder, token_ids, prefilled=0, device="cpu"):
+    """Check a loaded backend's logits and choices against the rule, and return both. transformers runs on `device`."""
+    choices = empty_choices(backend.placement.spec.dims, len(token_ids))
+    logits = backend.logits(token_ids, prefilled, choices=choices)
+    rule = ForcedRule(folder, token_ids, choices, device)
+    rule.check_choices()
+    rule.check_logits(torch.cat((rule.exact[:prefilled], logits)), prefilled)
+    return logits, choices
+
+
+@torch.no_grad()
+def forced_transformers(folder, token_ids, choices, dtype, device="cpu"):
+    """Return the logits, and a dict of each sparse layer's `[tokens, experts]` router scores."""
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model, scores = load(folder, dtype=dtype, experts_implementation="eager").to(device), {}
+
+    def force(layer, router, _inputs, outputs):
+        assert choices[layer].min() >= 0, f"layer {layer}'s choices weren't all recorded"
+        logits, chosen = outputs[0], choices[layer].to(device)
+        scores[layer] = logits.float().cpu()
+        weights = logits.float().softmax(1).gather(1, chosen)
+        if getattr(router, "norm_topk_prob", True):
+            weights /= weights.sum(1, keepdim=True)
+        return logits, weights.to(dtype), chosen
+
+    for layer, block in enumerate(model.model.layers):
+        for module in block.modules():
+            if type(module).__name__.endswith("TopKRouter"):
+                module.register_forward_hook(partial(force, layer))
+    logits = model(torch.tensor([token_ids], device=device)).logits[0].float().cpu()
+    assert scores, "found no router"
+    return logits, scores
