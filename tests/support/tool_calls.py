@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from kogtune.server.tools.formats.granite import Granite
 from kogtune.server.tools.formats.hermes import Hermes
 from kogtune.server.tools.formats.llama3 import Llama3
 from kogtune.server.tools.formats.mistral import Mistral
@@ -23,6 +24,7 @@ def as_xml(name, arguments):
 
 
 WRITERS = {
+    "granite": (Granite(), lambda calls: f"<|tool_call|>[{', '.join(as_json(*it) for it in calls)}]"),
     "hermes": (Hermes(), lambda calls: "\n".join(f"<tool_call>\n{as_json(*it)}\n</tool_call>" for it in calls)),
     "hermes-list": (Hermes(), lambda calls: f"<tool_call>[{', '.join(as_json(*it) for it in calls)}]</tool_call>"),
     "llama3": (Llama3(), lambda calls: "; ".join(as_json(*it, "parameters") for it in calls)),

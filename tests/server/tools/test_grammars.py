@@ -14,6 +14,7 @@ from kogtune.engine.structured.constraints import Constraint
 from kogtune.engine.text.fragments import Fragment
 from kogtune.engine.text.thoughts import Thoughts
 from kogtune.server.tools.choice import ToolChoice
+from kogtune.server.tools.formats.granite import Granite
 from kogtune.server.tools.formats.hermes import Hermes
 from kogtune.server.tools.formats.llama3 import Llama3
 from kogtune.server.tools.formats.qwen_xml import QwenXml
@@ -23,7 +24,7 @@ from tests.support.markers import slow_case
 from tests.support.replies import Broken, Called, Vocabulary, calls_in, parser_of, pushed, read, tool, with_special
 from tests.support.tool_calls import as_xml, each_format, each_writer
 
-TAGS = "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+TAGS = "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 # Tokens that lead a random walk into the parsers' corners.
 WORDS = [
     *TAGS,
@@ -215,6 +216,13 @@ def test_thoughts_stay_free_before_a_forced_call(speaker):
     grammar = speaker.compiler.compile(constraint.after(Thoughts(are_open=True), speaker.tokenizer))
     assert speaker.allows(grammar, 'Hm.\n</think>\n\n<tool_call>\n{"name": "find-all", "arguments": {}}\n</tool_call>')
     assert not speaker.allows(grammar, "Hm.\n</think>\n\nHi.")
+
+
+def test_granite_may_spell_its_marker_as_a_tag(speaker):
+    for choice in (REQUIRED, AUTO):
+        grammar = speaker.grammar(Granite(), STRICT, choice)
+        calls = (json.dumps([{"name": "find", "arguments": {"city": city}}]) for city in ("Paris", 1))
+        assert [speaker.allows(grammar, f"<tool_call>{it}") for it in calls] == [True, False]
 
 
 def test_llama_3_may_spread_a_strict_call_over_lines(speaker):

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kogtune.server.parts import Arguments, CallEnd
+from kogtune.server.tools.formats.granite import Granite
 from kogtune.server.tools.formats.hermes import Hermes
 from kogtune.server.tools.formats.llama3 import Llama3
 from kogtune.server.tools.formats.mistral import Mistral
@@ -211,6 +212,20 @@ def test_mistral_calls_are_found_among_text(text, expected):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
+        (f"Let me see.<|tool_call|>[{CALL}, {CALL}]<|end|>", ["Let me see.", FOUND, FOUND]),
+        (f'<tool_call>[{{"arguments": {ARGUMENTS}, "name": "f"}}]<|end|>', [FOUND]),  # as Granite 3.1 really writes it
+        ("<|tool_call|>[{oops", ["[{oops"]),
+        (f"[{CALL}]", None),
+    ],
+    ids=range(4),
+)
+def test_granite_calls_are_found_among_text(text, expected):
+    assert read(parser_of(Granite()), with_special(text, ["<|tool_call|>", "<|end|>"])) == (expected or [text])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
         (f"Let me see.\n\n<tool_call>\n{XML_CALL}\n</tool_call>\n", ["Let me see.", FOUND]),
         (f"<tool_call>{XML_CALL}".replace("\n", ""), [FOUND]),
         (f"{XML_CALL}\n</tool_call>\n{XML_CALL} Done.", [FOUND, FOUND, " Done."]),
@@ -287,4 +302,5 @@ def test_the_template_chooses_the_format():
     signs = "<tool_call>", "[TOOL_CALLS]", "ipython", "<tool_call><function=a><parameter=b>", "ipython <function=a>"
     chosen = [type(format_for("{{ tools }}" + sign)) for sign in signs]
     assert chosen == [Hermes, Mistral, Llama3, QwenXml, type(None)]
+    assert type(format_for("{{ tools }}<|tool_call|>")) is Granite
     assert format_for("<tool_call>") is None

@@ -1,4 +1,4 @@
-"""A reply with thoughts and an XML call, streamed to the openai client and sent back."""
+"""Replies with calls, streamed to the openai client and sent back."""
 
 import json
 import shutil
@@ -7,7 +7,7 @@ import openai
 
 from tests.support.replies import tool
 from tests.support.servers import Script, in_a_thread
-from tests.support.tool_calls import as_xml
+from tests.support.tool_calls import as_json, as_xml
 
 # It lays out an assistant's message as Qwen3.5's template does.
 TEMPLATE = """{{ tools | tojson }}
@@ -54,3 +54,21 @@ def test_a_reply_that_is_sent_back_renders_as_the_model_wrote_it(model, tmp_path
         messages += [whole.message, {"role": "tool", "tool_call_id": call.id, "content": "Done."}]
         chat.create(**asked, max_tokens=1)
         assert script.prompts[-1].startswith(script.prompts[0] + OUTPUT)
+
+
+def test_granite_keeps_a_past_call_although_its_template_writes_only_content(model, tmp_path, db, monkeypatch):
+    folder = shutil.copytree(model("talker"), tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(
+        "Call {{ tools | tojson }} with <|tool_call|>.{% for it in messages %}[{{ it.role }}]{{ it.content }}"
+        "{% endfor %}[assistant]"
+    )
+    output = f"Looking.<|tool_call|>[{as_json('find', {'city': 'Köln'})}, {as_json('find', {})}]"
+    messages = [{"role": "user", "content": "Find it."}]
+    asked = {"model": "it", "tools": [tool("find", {})], "messages": messages}
+
+    with in_a_thread(folder, db) as served:
+        chat, script = served.client().chat.completions, Script(served, monkeypatch, output)
+        reply = chat.create(**asked).choices[0].message
+        messages += [reply, *({"role": "tool", "tool_call_id": it.id, "content": "Here."} for it in reply.tool_calls)]
+        chat.create(**asked, max_tokens=1)
+        assert script.prompts[-1] == script.prompts[0] + output + 2 * "[tool_response]Here." + "[assistant]"
