@@ -31,6 +31,11 @@ class ShardingPlan:
         """The number of lanes in each rank."""
         return self.lanes // self.ranks
 
+    @property
+    def kv_copies(self) -> int:
+        """The number of adjacent ranks that hold each KV head. It is over 1 only if there are more ranks than those."""
+        return ceil_div(self.ranks, self.whole.kv_heads)
+
     @cached_property
     def lane(self) -> Dimensions:
         """The dimensions of one lane's share. If the FFN or the vocabulary doesn't divide, it is padded with zeros."""
@@ -54,10 +59,18 @@ class ShardingPlan:
 
     def problem(self) -> str | None:
         """Return why the model can't be cut this way, or None if it can."""
-        count, parts = (self.lanes, "lanes") if self.whole.delay else (self.whole.kv_heads, "KV heads")
         if self.ranks > MAX_LANES:
             return f"at most {MAX_LANES} devices can share a model, not {self.ranks}"
-        if count % self.ranks:
-            counts = ", ".join(str(ranks) for ranks in range(1, MAX_LANES + 1) if count % ranks == 0)
-            return f"its {count} {parts} don't divide among {self.ranks} devices; use one of these counts: {counts}"
+        if not self._divides_among(self.ranks):
+            whole = self.whole
+            parts = f"{self.lanes} lanes" if whole.delay else f"{whole.heads} query heads and {whole.kv_heads} KV heads"
+            counts = ", ".join(str(ranks) for ranks in range(1, MAX_LANES + 1) if self._divides_among(ranks))
+            return f"its {parts} don't divide among {self.ranks} devices; use one of these counts: {counts}"
         return None
+
+    def _divides_among(self, ranks: int) -> bool:
+        """Return whether each rank would get whole KV heads, or an equal share of one KV head's query heads."""
+        whole = self.whole
+        if whole.delay:
+            return self.lanes % ranks == 0
+        return whole.kv_heads % ranks == 0 or (ranks % whole.kv_heads == 0 and whole.heads % ranks == 0)

@@ -45,7 +45,7 @@ class KVCache:
         """
         dims, layout = spec.dims, CacheLayout(spec.dims.windows)
         slots = (pool_pages or 1 + layout.tables * pages_for(capacity)) * PAGE_SIZE
-        shape = layout.layers_per_table, dims.kv_heads // sharding.ranks, slots, dims.head_dim
+        shape = layout.layers_per_table, sharding.local_lanes * sharding.lane.kv_heads, slots, dims.head_dim
         keys, values = ((empty or _empty)(shape, dtype, device) for _ in "kv")
         angles = torch.arange(capacity, dtype=torch.float32, device=device)[:, None] * _frequencies(spec).to(device)
         scale = spec.rope.attention_factor

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.loader.files import ModelFiles
+from kogtune.engine.loader.layouts import locate
 from kogtune.engine.loader.rounding import round_to_nearest
 from kogtune.engine.loader.schemes.matrices import QuantizedMatrices, refuse_undeclared
 from kogtune.engine.loader.schemes.registry import read_scheme
 from kogtune.engine.loader.slices import HEAD, embedding_name, expected_tensors, weight_slices
 from kogtune.engine.loader.source import ModelSource
-from kogtune.engine.loader.tensors import FLOAT_TYPES, Shards, StoredTensor, StoredTensors
+from kogtune.engine.loader.tensors import FLOAT_TYPES, Shards, StoredTensors
 from kogtune.engine.loader.tokenizer import load_tokenizer
 from kogtune.engine.model.quantized import Quantized
 from kogtune.engine.model.settings import GENERATION_FILE, Config
@@ -62,7 +63,7 @@ class Checkpoint(ModelSource):
                 raise KogtuneError(f"{self.name} is already quantised in part; leave out --quantize")
             for expected in expected_tensors(spec):
                 if expected.name not in quantized.parts:
-                    tensors.expect(_stored_name(expected.name, tensors, spec), FLOAT_TYPES, expected.shape)
+                    locate(expected, tensors, spec).check(tensors)
 
     def load_weights(self, spec: ModelSpec, sharding: ShardingPlan, devices: Sequence[str]) -> list[Weights]:
         with self._shards.open() as tensors:
@@ -101,20 +102,21 @@ class Checkpoint(ModelSource):
 def _fill(weights: Weights, spec: ModelSpec, tensors: StoredTensors, quantized: QuantizedMatrices) -> None:
     formats, device = spec.formats, weights.embedding.device
     for weight_slice in weight_slices(weights):
+        location, held = locate(weight_slice, tensors, spec), weight_slice.format_in(formats)
         for slab in weight_slice.slabs():
             values: Tensor | Quantized
             if part := quantized.parts.get(weight_slice.name):
                 values = part.read(slab, device)
             else:
-                stored, held = tensors[_stored_name(weight_slice.name, tensors, spec)], weight_slice.format_in(formats)
-                values = _rounded(stored, slab, held, device) if held else stored[slab]
+                values = location.read(tensors, slab)
+                values = _rounded(values.to(device), held, weight_slice.name) if held else values
             weight_slice.fill(slab, values)
 
 
-def _rounded(stored: StoredTensor, slab: slice, held: WeightFormat, device: torch.device) -> Quantized:
-    rounded = round_to_nearest(stored[slab].to(device), held)
+def _rounded(values: Tensor, held: WeightFormat, name: str) -> Quantized:
+    rounded = round_to_nearest(values, held)
     if not rounded.scales.isfinite().all():
-        raise KogtuneError(f"{stored.name} has a weight that isn't finite, so it can't be quantised")
+        raise KogtuneError(f"{name} has a weight that isn't finite, so it can't be quantised")
     return rounded
 
 
@@ -123,15 +125,10 @@ def _first_unused(tensors: StoredTensors, spec: ModelSpec) -> str | None:
 
     A bias of zeros doesn't count, because AutoGPTQ saves one for every matrix that has none.
     """
-    strays = sorted(tensors.keys() - {HEAD, *(expected.name for expected in expected_tensors(spec))})
+    used = (name for expected in expected_tensors(spec) for name in locate(expected, tensors, spec).names)
+    strays = sorted(tensors.keys() - {HEAD, *used})
     biases = (name for name in strays if name.endswith(".bias") and tensors[name][...].float().any())
     return min((*biases, *(name for name in strays if name.endswith(".weight"))), default=None)
-
-
-def _stored_name(name: str, tensors: StoredTensors, spec: ModelSpec) -> str:
-    """Return the name that a tensor is stored under. A tied embedding may be saved under the LM head's name."""
-    is_tied_embedding = name == embedding_name(spec.dims) and spec.tied
-    return HEAD if is_tied_embedding and name not in tensors and HEAD in tensors else name
 
 
 def _has_own_head(tensors: StoredTensors, spec: ModelSpec) -> bool:

@@ -18,7 +18,7 @@ _INT4_MAX = 15
 
 
 def rounded_spec(spec: ModelSpec, kind: str) -> ModelSpec:
-    """Return the spec with every layer's matrices in the format that `--quantize kind` gives.
+    """Return the spec with every layer's matrices, except routers, in the format that `--quantize kind` gives.
 
     A model that is quantised already is returned as it is if it has that kind, and refused if not.
     """
@@ -31,7 +31,9 @@ def rounded_spec(spec: ModelSpec, kind: str) -> ModelSpec:
                 f"leave out --quantize {kind}, or name a 16-bit checkpoint"
             )
         return spec
-    return spec.with_formats({it.name: [ROUNDED_FORMATS[kind]] * spec.dims.layers for it in spec.dims.layer.matrices})
+    # A router is small, and an error in its scores changes which experts run.
+    rounded = (phase.matrix for phase in spec.dims.layer.phases if phase.matrix and phase.op != "route")
+    return spec.with_formats({matrix.name: [ROUNDED_FORMATS[kind]] * spec.dims.layers for matrix in rounded})
 
 
 def round_to_nearest(weights: Tensor, held: WeightFormat) -> Quantized:

@@ -54,6 +54,14 @@ _QWEN3: dict[str, object] = {
     "max_position_embeddings": 40960,
     "rope_theta": 1e6,
 }
+_QWEN3_MOE = _QWEN3 | {
+    "model_type": "qwen3_moe",
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
 _LANEFORMER_SIZES = _sized(15, 3072, 12288, 32, 16, tied=False) | {
     "vocab_size": 32000,
     "max_position_embeddings": 4096,
@@ -86,6 +94,7 @@ SHAPES: dict[str, Config] = {
     "llama-3.1-8b": _llama3(8.0) | _sized(32, 4096, 14336, 32, 8, tied=False),
     "qwen3-8b": _QWEN3 | _sized(36, 4096, 12288, 32, 8, tied=False),
     "qwen3-32b": _QWEN3 | _sized(64, 5120, 25600, 64, 8, tied=False),
+    "qwen3-30b-a3b": _QWEN3_MOE | _sized(48, 2048, 6144, 32, 4, tied=False),
 }
 
 

@@ -5,20 +5,30 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from kogtune.engine.loader.views import PackedRows, View, WeightSlice, lane_rows, stacked_rows
+from kogtune.engine.loader.views import PackedRows, View, WeightSlice, expert_rows, lane_rows, stacked_rows
 from kogtune.engine.model.spec import ModelSpec
 from kogtune.engine.model.weights import Linear, Weights
 from kogtune.kernels.dimensions import Dimensions, ceil_div
 from kogtune.kernels.sharding import ShardingPlan
 
 HEAD = "lm_head.weight"
+EVERY_EXPERT = "*"  # stands for the number of the expert in a tensor's name
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A checkpoint's linear module, which is all or part of one of a layer's matrices."""
+
+    name: str
+    length: int  # along the axis that is cut between ranks
+    copies: int = 1  # how many adjacent ranks hold the same share
 
 
 @dataclass(frozen=True)
 class _Stored:
     """What a checkpoint calls one of a layer's matrices."""
 
-    parts: dict[str, int]  # each part's name, and its length along the axis that is cut between ranks
+    parts: list[_Part]
     norm: str | None = None  # the norm before the matrix
 
 
@@ -45,37 +55,55 @@ def weight_slices(weights: Weights) -> Iterator[WeightSlice]:
         yield from (_laneformer_layer if dims.delay else _ordinary_layer)(weights, layer, f"model.layers.{layer}.")
 
 
+def _stored_matrices(sharding: ShardingPlan) -> dict[str, _Stored]:
+    dims, ffn_norm = sharding.whole, "post_attention_layernorm"
+    q_rows, kv_rows = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
+    keys_and_values = (_Part(f"self_attn.{it}_proj", kv_rows, sharding.kv_copies) for it in "kv")
+    matrices = {
+        "qkv": _Stored([_Part("self_attn.q_proj", q_rows), *keys_and_values], "input_layernorm"),
+        "out": _Stored([_Part("self_attn.o_proj", q_rows)]),
+        "gate_up": _Stored([_Part("mlp.gate_proj", dims.ffn), _Part("mlp.up_proj", dims.ffn)], ffn_norm),
+        "down": _Stored([_Part("mlp.down_proj", dims.ffn)]),
+    }
+    if experts := dims.experts:
+        gate, up, down = (_Part(f"mlp.experts.{EVERY_EXPERT}.{it}_proj", experts.ffn) for it in ("gate", "up", "down"))
+        matrices |= {
+            "router": _Stored([_Part("mlp.gate", experts.count, copies=sharding.ranks)], ffn_norm),
+            "expert_gate_up": _Stored([gate, up]),
+            "expert_down": _Stored([down]),
+        }
+    return matrices
+
+
 def _ordinary_layer(weights: Weights, layer: int, prefix: str) -> Iterator[WeightSlice]:
     """Yield a layer's slices. Matrices that read the residual are cut by rows, and those that add to it by columns."""
-    dims, rank = weights.sharding.whole, weights.rank
-    q_rows, kv_rows = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
+    sharding, rank = weights.sharding, weights.rank
 
-    def by_rows(linear: Linear, parts: dict[str, int]) -> Iterator[WeightSlice]:
-        shares = _end_to_end([ceil_div(length, weights.sharding.ranks) for length in parts.values()])
-        for (part, length), rows in zip(parts.items(), shares, strict=True):
-            view = stacked_rows(linear, rows)
-            yield _share(f"{prefix}{part}.weight", view, rank, 0, length, (linear.matrix.name, layer))
+    def weight(linear: Linear, part: _Part, rows: range, axis: int) -> WeightSlice:
+        name, matrix, routed = f"{prefix}{part.name}.weight", (linear.matrix.name, layer), linear.matrix.routed
+        view = (expert_rows if routed else stacked_rows)(linear, rows)
+        return replace(_share(name, view, rank // part.copies, axis + routed, part.length, matrix), is_routed=routed)
+
+    def by_rows(linear: Linear, parts: list[_Part]) -> Iterator[WeightSlice]:
+        shares = _end_to_end([ceil_div(part.length, sharding.ranks // part.copies) for part in parts])
+        for part, rows in zip(parts, shares, strict=True):
+            yield weight(linear, part, rows, 0)
         if linear.bias is not None:
-            for (part, length), rows in zip(parts.items(), shares, strict=True):
-                yield _share(f"{prefix}{part}.bias", linear.bias[rows.start : rows.stop], rank, 0, length)
+            for part, rows in zip(parts, shares, strict=True):
+                bias = linear.bias[rows.start : rows.stop]
+                yield _share(f"{prefix}{part.name}.bias", bias, rank // part.copies, 0, part.length)
 
-    def by_columns(linear: Linear, parts: dict[str, int]) -> Iterator[WeightSlice]:
-        [(part, length)], view = parts.items(), stacked_rows(linear, range(dims.hidden))
-        yield _share(f"{prefix}{part}.weight", view, rank, 1, length, (linear.matrix.name, layer))
+    def by_columns(linear: Linear, parts: list[_Part]) -> Iterator[WeightSlice]:
+        [part] = parts
+        yield weight(linear, part, range(linear.matrix.rows), 1)
         if linear.bias is not None:  # the bias must be added once, so rank 0 gets all of it
-            yield _share(f"{prefix}{part}.bias", linear.bias, rank, 0, dims.hidden)
+            yield _share(f"{prefix}{part.name}.bias", linear.bias, rank, 0, linear.matrix.rows)
 
-    qkv = {"self_attn.q_proj": q_rows, "self_attn.k_proj": kv_rows, "self_attn.v_proj": kv_rows}
-    matrices = {
-        "qkv": _Stored(qkv, "input_layernorm"),
-        "out": _Stored({"self_attn.o_proj": q_rows}),
-        "gate_up": _Stored({"mlp.gate_proj": dims.ffn, "mlp.up_proj": dims.ffn}, "post_attention_layernorm"),
-        "down": _Stored({"mlp.down_proj": dims.ffn}),
-    }
-    for phase in dims.layer.phases:
+    matrices = _stored_matrices(sharding)
+    for phase in (phase for module in sharding.whole.layer.modules_of(layer) for phase in module.phases):
         if phase.matrix:
             linear, stored = weights.linears[phase.matrix.name, layer], matrices[phase.matrix.name]
-            yield from (by_columns if phase.op == "add" else by_rows)(linear, stored.parts)
+            yield from (by_columns if phase.op in ("add", "weigh") else by_rows)(linear, stored.parts)
             yield from _norm_weight(f"{prefix}{stored.norm}", linear)
     if weights.qk_norm_weight is not None:
         yield _whole(f"{prefix}self_attn.q_norm.weight", weights.qk_norm_weight[layer, 0])
@@ -102,7 +130,7 @@ def _laneformer_layer(weights: Weights, layer: int, prefix: str) -> Iterator[Wei
     yield from _norm_weight(f"{prefix}ffn_norm", weights.linears["gate_up", layer])
 
 
-def _by_pairs(view: View, head_dim: int) -> View:
+def _by_pairs(view: Tensor | PackedRows, head_dim: int) -> View:
     """Return each lane's rows in Laneformer's order: its RoPE rotates adjacent pairs, and ours rotates halves.
 
     Queries and keys are reordered alike, which leaves the scores unchanged.

@@ -15,6 +15,7 @@ from kogtune.kernels.dimensions import ceil_div
 from kogtune.kernels.formats import WeightFormat
 
 SLAB_VALUES = 1 << 24  # rounding and packing a slab takes about 10 bytes of working space for each value
+EXPERT_SLAB_VALUES = 1 << 26  # larger, or the launches for a large model's thousands of slabs would take seconds
 
 
 @dataclass(frozen=True)
@@ -45,18 +46,45 @@ class PackedRows:
             self.weight.fill(lane, rows, part.part(slice(first - start, last - start)))
 
 
-View = Tensor | PackedRows
+@dataclass(frozen=True)
+class PackedExperts:
+    """The same rows of every expert of a packed matrix that has one lane."""
+
+    weight: PackedWeight
+    first_row: int
+    shape: tuple[int, ...]  # [experts, rows, columns]
+
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    def narrow(self, axis: int, start: int, length: int) -> Self:
+        assert start == 0
+        return replace(self, shape=(*self.shape[:axis], length, *self.shape[axis + 1 :]))
+
+    def fill(self, experts: slice, part: Quantized) -> None:
+        """Pack `part`, which has these experts' rows one expert after another."""
+        weight = self.weight.experts(experts)
+        every_row = torch.arange(weight.matrix.experts * weight.matrix.rows, device=weight.words.device)
+        rows = every_row.view(-1, weight.matrix.rows).narrow(1, self.first_row, self.shape[1])
+        weight.fill(0, rows.flatten(), part)
+
+
+View = Tensor | PackedRows | PackedExperts
 
 
 @dataclass(frozen=True)
 class WeightSlice:
-    """A slice of a checkpoint tensor, and the view of a rank's weights that it is copied into."""
+    """A slice of a checkpoint tensor, and the view of a rank's weights that it is copied into.
+
+    A layer's experts count as one `[experts, rows, columns]` tensor for each of gate, up and down.
+    """
 
     name: str
     shape: tuple[int, ...]  # the shape of the whole tensor, as it is stored when it isn't quantised
     index: tuple[slice, ...]  # this rank's part of it, which may be empty
     view: View  # the destination, which has the same elements in the same order
     matrix: tuple[str, int] | None  # the name and layer of the matrix that it is a part of
+    is_routed: bool = False
 
     def format_in(self, formats: Formats) -> WeightFormat | None:
         """Return the format of the whole matrix that this is a part of, or None if it isn't quantised."""
@@ -65,7 +93,7 @@ class WeightSlice:
     def slabs(self, whole: bool = False) -> list[slice]:
         """Cut this rank's part of the first axis, or all of that axis, into slabs of about `SLAB_VALUES` values."""
         start, stop = (0, self.shape[0]) if whole else (self.index[0].start, self.index[0].stop)
-        step = max(1, SLAB_VALUES // prod(self.shape[1:]))
+        step = max(1, (EXPERT_SLAB_VALUES if self.is_routed else SLAB_VALUES) // prod(self.shape[1:]))
         return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
 
     def fill(self, slab: slice, values: Tensor | Quantized) -> None:
@@ -79,13 +107,28 @@ class WeightSlice:
             each = prod(self.shape[1:-1])
             rows = slice((first - slab.start) * each, (last - slab.start) * each)
             self.view.fill((first - own.start) * each, values.part(rows, self.index[-1]))
+        elif isinstance(self.view, PackedExperts):
+            assert isinstance(values, Quantized), "the caller rounds a slab to its matrix's format"
+            _, rows, columns = self.index
+            own_rows: slice | Tensor = slice(None)
+            if self.view.shape[1] < self.shape[1]:
+                every_row = torch.arange(len(values.codes), device=values.codes.device)
+                own_rows = every_row.view(-1, self.shape[1])[:, rows].flatten()
+            self.view.fill(slab, values.part(own_rows, columns))
         else:
-            dense = values.dequantize() if isinstance(values, Quantized) else values
+            dense = values.dequantize().view(-1, *self.shape[1:]) if isinstance(values, Quantized) else values
             view = self.view[first - own.start : last - own.start]
             view.copy_(dense[first - slab.start : last - slab.start, *self.index[1:]].reshape(view.shape))
 
 
-def lane_rows(linear: Linear, rows: range) -> View:
+def expert_rows(linear: Linear, rows: range) -> View:
+    """Return an `[experts, rows, columns]` view of these rows of each expert. The rank must have one lane."""
+    if isinstance(weight := linear.weight, Tensor):
+        return weight[0, :, rows.start : rows.stop]
+    return PackedExperts(weight, rows.start, (linear.matrix.experts, len(rows), linear.matrix.input_width))
+
+
+def lane_rows(linear: Linear, rows: range) -> Tensor | PackedRows:
     """Return a `[lanes, rows, columns]` view of these rows of each lane's matrix."""
     if isinstance(weight := linear.weight, Tensor):
         return weight[:, rows.start : rows.stop]

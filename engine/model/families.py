@@ -9,10 +9,11 @@ from typing import Any
 
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.model import laneformer
+from kogtune.engine.model.experts import granite_experts, qwen_experts
 from kogtune.engine.model.rope import read_rope
 from kogtune.engine.model.settings import Config, count, flag, positive
 from kogtune.engine.model.spec import DTYPE_NAMES, DType, ModelSpec
-from kogtune.kernels.dimensions import Dimensions
+from kogtune.kernels.dimensions import Dimensions, Experts, Multipliers
 
 _MAX_LAYERS = 1024
 
@@ -32,6 +33,11 @@ def _qwen_windows(config: Config, layers: int) -> list[int]:
     return _by_layer_type(config, layers, window) or [window * (layer >= first) for layer in range(layers)]
 
 
+def _qwen_moe_windows(config: Config, layers: int) -> list[int]:
+    """Return one window for every layer: unlike Qwen3, this family has no `max_window_layers`."""
+    return [count(config, "sliding_window", 0, least=0) if flag(config, "use_sliding_window", False) else 0] * layers
+
+
 def _by_layer_type(config: Config, layers: int, window: int) -> list[int]:
     """Return each layer's window as `layer_types` gives it, or an empty list if the config has no such list."""
     kinds = config.get("layer_types") or []
@@ -41,6 +47,15 @@ def _by_layer_type(config: Config, layers: int, window: int) -> list[int]:
         if kind not in ("full_attention", "sliding_attention"):
             raise KogtuneError(f"layers of type {kind!r} aren't supported")
     return [window * (kind == "sliding_attention") for kind in kinds]
+
+
+def _granite_multipliers(config: Config) -> Multipliers:
+    return Multipliers(
+        embedding=positive(config, "embedding_multiplier", 1.0),
+        attention=positive(config, "attention_multiplier"),
+        residual=positive(config, "residual_multiplier", 1.0),
+        logits=1 / positive(config, "logits_scaling", 1.0),
+    )
 
 
 @dataclass(frozen=True)
@@ -53,6 +68,8 @@ class Family:
     switches: Mapping[str, str] = field(default_factory=dict)  # maps a flag of Dimensions to its config key
     always: tuple[str, ...] = ()  # flags of Dimensions that this family always sets
     is_laneformer: bool = False
+    experts: Callable[[Config, int], Experts | None] | None = None  # is given the number of layers too
+    multipliers: Callable[[Config], Multipliers] | None = None
 
 
 _ATTENTION_BIAS = {"qkv_bias": "attention_bias", "out_bias": "attention_bias"}
@@ -70,6 +87,22 @@ FAMILIES = {
     "ministral": _MISTRAL,
     "qwen2": Family(("Qwen2ForCausalLM",), _qwen_windows, _QWEN, always=("qkv_bias",)),
     "qwen3": Family(("Qwen3ForCausalLM",), _qwen_windows, _QWEN | {"head_dim": 128}, _ATTENTION_BIAS, ("qk_norm",)),
+    "qwen3_moe": Family(
+        ("Qwen3MoeForCausalLM",),
+        _qwen_moe_windows,
+        {"max_position_embeddings": 32768, "num_key_value_heads": 4, "sliding_window": 4096},
+        _ATTENTION_BIAS,
+        ("qk_norm",),
+        experts=qwen_experts,
+    ),
+    "granitemoe": Family(
+        ("GraniteMoeForCausalLM",),
+        _no_windows,
+        {"max_position_embeddings": 2048, "attention_multiplier": 1.0},
+        _ATTENTION_BIAS,
+        experts=granite_experts,
+        multipliers=_granite_multipliers,
+    ),
     "laneformer": Family(("LaneformerForCausalLM",), laneformer.windows, {}, is_laneformer=True),
     "laneformer_tp": Family(("LaneformerTPForCausalLM",), laneformer.windows, {}, is_laneformer=True),
 }
@@ -136,15 +169,18 @@ def _dimensions(config: Config, family: Family) -> Dimensions:
         raise KogtuneError(f"config.json is inconsistent: {heads} heads of {head_dim} over {kv_heads} KV heads")
     flags: dict[str, Any] = {name: flag(config, key, False) for name, key in family.switches.items()}
     flags |= dict.fromkeys(family.always, True)
+    experts = family.experts(config, layers) if family.experts else None
     dims = Dimensions(
         layers=layers,
         hidden=hidden,
-        ffn=count(config, "intermediate_size"),
+        ffn=0 if experts and len(experts.layers) == layers else count(config, "intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
         vocab=count(config, "vocab_size"),
         windows=tuple(family.windows(config, layers)),
+        experts=experts,
+        multipliers=family.multipliers(config) if family.multipliers else Multipliers(),
         **flags,
     )
     return laneformer.with_delay(config, dims) if family.is_laneformer else dims

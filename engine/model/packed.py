@@ -52,10 +52,17 @@ class PackedWeight:
         matrix = replace(self.matrix, routed=False, experts=1)
         return replace(self, matrix=matrix, words=self.words[:, index], scales=self.scales[:, index], order=order)
 
+    def experts(self, run: slice) -> Self:
+        """Return a view of some adjacent experts of a layer."""
+        order = None if self.order is None else self.order[run]
+        matrix = replace(self.matrix, experts=run.stop - run.start)
+        return replace(self, matrix=matrix, words=self.words[:, run], scales=self.scales[:, run], order=order)
+
     def fill(self, lane: int, rows: Tensor, part: Quantized) -> None:
         """Pack `part` as these rows of a lane's matrix. All the parts of a reordered matrix must have equal `groups`.
 
-        The part may have fewer columns than the matrix, and its groups may be any multiple of the format's.
+        The part may have fewer columns than the matrix, and its groups may be any multiple of the format's. In a routed
+        matrix, each expert's rows are numbered after those of the one before, and every expert takes the part's order.
         """
         part, rows = part.to(self.words.device), rows.to(self.words.device)
         sources, is_real = self._arrange(part.groups)
@@ -69,8 +76,8 @@ class PackedWeight:
         codes[:, padding] = 0 if part.kind == "fp8" else zeros[:, padded_groups]
         entries = [it[:, groups].to(self.scales.dtype) for it in (part.scales, zeros)[: self.format.scale_entries]]
         block, row = self._locate(rows)
-        self.words[lane][block, :, row] = _to_words(codes, self.format)
-        self.scales[lane][block, :, :, row] = torch.stack(entries, 2)
+        self.words[lane].flatten(0, -4)[block, :, row] = _to_words(codes, self.format)
+        self.scales[lane].flatten(0, -4)[block, :, :, row] = torch.stack(entries, 2)
 
     def reordered(self, inputs: Tensor) -> Tensor:
         """Return inputs in the order of the stored columns."""

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar
 
 from kogtune.kernels.dimensions import Dimensions
 from kogtune.kernels.formats import Packed, WeightFormat
@@ -20,6 +20,7 @@ DTYPE_NAMES: dict[str, DType] = {
 }
 # Each matrix's format in each of the model's layers, with None where it is unquantised or absent. The head has one.
 Formats = Mapping[str, Sequence[WeightFormat | None]]
+_Kind = TypeVar("_Kind")
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,14 @@ class ModelSpec:
                 "early": delay.early,
                 "head": delay.head,
             }
+        if experts := dims.experts:
+            entries["experts"] = {
+                "count": experts.count,
+                "top_k": experts.top_k,
+                "ffn": experts.ffn,
+                "layers": _run_lengths(layer in experts.layers for layer in range(dims.layers)),
+                "renormalised": experts.renormalised,
+            }
         if dims.packed:
             formats = {name: [held and held.name for held in layers] for name, layers in self.formats.items()}
             entries["formats"] = {name: _run_lengths(layers) for name, layers in formats.items() if any(layers)}
@@ -112,7 +121,7 @@ class ModelSpec:
 
     def with_formats(self, formats: Formats) -> Self:
         """Return the spec with these `formats`. A matrix that isn't named is not quantised."""
-        present = {matrix.name: matrix.layers for matrix in replace(self.dims, packed=()).matrices}
+        present = _layers_of_matrices(self.dims)
         packed = tuple(
             Packed(name, tuple(layer for layer in present[name] if layers[layer] == held), held)
             for name, layers in formats.items()
@@ -122,30 +131,50 @@ class ModelSpec:
         return replace(self, dims=replace(self.dims, packed=packed))
 
     def with_layers(self, count: int) -> Self:
-        """Return the spec cut to `count` layers, picked at even steps to keep the mix of windows and of formats."""
+        """Return the spec cut to `count` layers, picked at even steps to keep the mix of windows, FFNs and formats."""
         windows = tuple(self.dims.windows[index * self.dims.layers // count] for index in range(count))
-        formats = {name: layers if name == "head" else _sample(layers, count) for name, layers in self.formats.items()}
-        return replace(self, dims=replace(self.dims, layers=count, windows=windows)).with_formats(formats)
+        dims = replace(self.dims, layers=count, windows=windows, packed=())
+        if experts := dims.experts:
+            is_sparse = _sample([layer in experts.layers for layer in range(self.dims.layers)], count)
+            sparse = tuple(layer for layer in range(count) if is_sparse[layer]) or (0,)  # a lone layer has experts
+            dims = replace(dims, experts=replace(experts, layers=sparse), ffn=dims.ffn if len(sparse) < count else 0)
+        before, held, formats = _layers_of_matrices(self.dims), self.formats, {}
+        for name, layers in _layers_of_matrices(dims).items():
+            picked = dict(zip(layers, _sample([held[name][it] for it in before[name]], len(layers)), strict=True))
+            formats[name] = [picked.get(layer) for layer in range(count)]
+        return replace(self, dims=dims).with_formats(formats)
 
     @property
     def parameters(self) -> int:
-        return self.dims.streamed_parameters + (not self.tied) * self.dims.vocab * self.dims.hidden
+        return self.dims.parameters(self._experts) + self._embedding_parameters
 
     @property
     def weight_bytes(self) -> int:
-        embedding = (not self.tied) * self.dims.vocab * self.dims.hidden
-        return self.dims.streamed_bytes(DTYPE_BYTES[self.dtype]) + embedding * DTYPE_BYTES[self.dtype]
+        value_bytes = DTYPE_BYTES[self.dtype]
+        return self.dims.streamed_bytes(value_bytes, self._experts) + self._embedding_parameters * value_bytes
+
+    @property
+    def _experts(self) -> int:
+        return self.dims.experts.count if self.dims.experts else 0
+
+    @property
+    def _embedding_parameters(self) -> int:
+        return 0 if self.tied else self.dims.vocab * self.dims.hidden
+
+
+def _layers_of_matrices(dims: Dimensions) -> dict[str, tuple[int, ...]]:
+    return {matrix.name: matrix.layers for matrix in replace(dims, packed=()).matrices}
 
 
 def _run_lengths(values: Iterable[object]) -> list[tuple[object, int]]:
     return [(value, len(list(run))) for value, run in groupby(values)]
 
 
-def _sample(formats: Sequence[WeightFormat | None], count: int) -> list[WeightFormat | None]:
-    """Pick `count` formats at even steps. A rare one displaces the commonest, because each has code in the kernel."""
-    picked = [formats[index * len(formats) // count] for index in range(count)]
-    for held in dict.fromkeys(formats):
+def _sample(kinds: Sequence[_Kind], count: int) -> list[_Kind]:
+    """Pick `count` kinds at even steps. A rare one displaces the commonest, because each has code in the kernel."""
+    picked = [kinds[index * len(kinds) // count] for index in range(count)]
+    for kind in dict.fromkeys(kinds):
         [(commonest, times)] = Counter(picked).most_common(1)
-        if held not in picked and times > 1:
-            picked[count - 1 - picked[::-1].index(commonest)] = held
+        if kind not in picked and times > 1:
+            picked[count - 1 - picked[::-1].index(commonest)] = kind
     return picked

@@ -55,7 +55,8 @@ class Placement:
     def page_bytes(self, dtype: DType) -> int:
         """Return the bytes of one page's keys and values, on all ranks together."""
         dims = self.spec.dims
-        return 2 * self.cache_layout.layers_per_table * dims.kv_heads * PAGE_SIZE * dims.head_dim * DTYPE_BYTES[dtype]
+        heads = dims.kv_heads * self.sharding.kv_copies
+        return 2 * self.cache_layout.layers_per_table * heads * PAGE_SIZE * dims.head_dim * DTYPE_BYTES[dtype]
 
     def cache_bytes(self, dtype: DType) -> int:
         """Return the bytes of the KV pool on all ranks together, and of one copy of the RoPE tables."""

@@ -91,7 +91,33 @@ MINIATURES = {
     "mini-shallow": sized("llama", 16, 16, 1, 1, vocab=32, num_hidden_layers=1),
 }
 
-EVERY = MODELS | DIVISIBLE | MINIATURES
+
+def qwen3_moe(hidden, ffn, heads, kv_heads, experts, top_k, expert_ffn, **rest):
+    routing = {"num_experts": experts, "num_experts_per_tok": top_k, "moe_intermediate_size": expert_ffn}
+    return sized("qwen3_moe", hidden, ffn, heads, kv_heads, **{"norm_topk_prob": True, **routing, **rest})
+
+
+def granitemoe(hidden, heads, kv_heads, experts, top_k, expert_ffn, **rest):
+    routing = {"num_local_experts": experts, "num_experts_per_tok": top_k, "tie_word_embeddings": True}
+    multipliers = {"embedding_multiplier": 6.0, "attention_multiplier": 0.125, "residual_multiplier": 0.4}
+    return sized("granitemoe", hidden, expert_ffn, heads, kv_heads, logits_scaling=3.0, **routing | multipliers | rest)
+
+
+# Mixtures of experts. Each has two KV heads and shards over two or four ranks. The minis suit Triton's interpreter.
+SPARSE = {
+    # No size is a multiple of a tile, and the second of four layers is dense.
+    "qwen3-moe": qwen3_moe(
+        200, 301, 4, 2, 21, 5, 139, vocab=515, head_dim=64, num_hidden_layers=4, mlp_only_layers=[1]
+    ),
+    "granitemoe": granitemoe(384, 12, 2, 32, 8, 128, vocab=515, attention_bias=True),
+    # A dense layer, then a sparse one whose routing weights are not renormalised.
+    "mini-qwen3-moe": qwen3_moe(
+        40, 53, 4, 2, 5, 2, 27, vocab=41, head_dim=8, decoder_sparse_step=2, norm_topk_prob=False
+    ),
+    "mini-granitemoe": granitemoe(32, 4, 2, 6, 3, 24, vocab=41, attention_bias=True),
+}
+
+EVERY = MODELS | DIVISIBLE | MINIATURES | SPARSE
 
 
 def build(folder, config, dtype=torch.bfloat16, **saving):
@@ -109,7 +135,7 @@ def build(folder, config, dtype=torch.bfloat16, **saving):
             elif "bias" in name:
                 weight.normal_(0.0, 0.3)
             else:
-                weight.normal_(0.0, (1.5 if "q_proj" in name or "k_proj" in name else 1.0) * weight.shape[1] ** -0.5)
+                weight.normal_(0.0, (1.5 if "q_proj" in name or "k_proj" in name else 1.0) * weight.shape[-1] ** -0.5)
     model.to(dtype).save_pretrained(folder, **saving)
     return folder
 

@@ -44,7 +44,7 @@ def test_a_new_field_of_the_dimensions_or_the_delay_leaves_the_key_unchanged():
 
     @dataclass(frozen=True)
     class LaterDimensions(Dimensions):
-        experts: int = 0
+        sinks: int = 0
 
     later = LaterDimensions(**vars(SPEC.dims) | {"delay": LaterDelay(**vars(SPEC.dims.delay))})
     assert replace(SPEC, dims=later).key == SPEC.key

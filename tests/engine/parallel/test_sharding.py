@@ -18,8 +18,10 @@ from kogtune.kernels.sharding import ShardingPlan
 from tests.support.builds import dimensions
 from tests.support.checkpoints import DIVISIBLE, Rule, random_ids, relative_error, transformers_logits
 
+KEYS_AND_VALUES = "k_proj.weight", "v_proj.weight"
 
-@pytest.mark.parametrize(("name", "ranks"), [*zip(DIVISIBLE, (8, 2, 4, 8), strict=True), ("llama3", 3)])
+
+@pytest.mark.parametrize(("name", "ranks"), [*zip(DIVISIBLE, (8, 2, 4, 8), strict=True), ("llama3", 3), ("qwen3", 4)])
 def test_every_family_matches_transformers(model, device, name, ranks):
     ids = random_ids(24, 509)
     engine = Engine(model(name), dtype="float32", devices=[device] * ranks)
@@ -48,7 +50,7 @@ def test_a_shape_is_the_same_model_on_any_number_of_ranks(monkeypatch, name):
 
 @settings(max_examples=30)
 @given(dimensions(), st.integers(1, 8), st.booleans())
-def test_the_ranks_take_each_element_of_a_matrix_exactly_once(dims, ranks, tied):
+def test_the_ranks_take_each_element_of_a_matrix_once_unless_they_share_it(dims, ranks, tied):
     ranks = max(count for count in range(1, ranks + 1) if not ShardingPlan(dims, count).problem())
     spec, taken, sizes = ModelSpec(dims, Rope(1e4), 1e-5, tied, 8, "bfloat16"), Counter(), {}
     for rank in range(ranks):
@@ -56,7 +58,8 @@ def test_the_ranks_take_each_element_of_a_matrix_exactly_once(dims, ranks, tied)
             stored = torch.empty(weight_slice.shape, device="meta")
             assert stored[weight_slice.index].shape == weight_slice.view.shape
             taken[weight_slice.name] += weight_slice.view.numel()
-            sizes[weight_slice.name] = stored.numel() * (ranks if "norm" in weight_slice.name else 1)
+            kv_copies = max(1, ranks // dims.kv_heads) if weight_slice.name.endswith(KEYS_AND_VALUES) else 1
+            sizes[weight_slice.name] = stored.numel() * (ranks if "norm" in weight_slice.name else kv_copies)
     assert taken == sizes
 
 

@@ -1,0 +1,78 @@
+"""Finds the stored tensors that hold each of a model's weights.
+
+slices.py gives every weight one name, but checkpoints differ. They have several names for a router, and they store a
+layer's experts either one by one or fused into one tensor.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kogtune.engine.loader.slices import EVERY_EXPERT, HEAD, embedding_name
+from kogtune.engine.loader.tensors import FLOAT_TYPES, StoredTensors
+from kogtune.engine.loader.views import WeightSlice
+from kogtune.engine.model.spec import ModelSpec
+
+_BLOCKS = "mlp", "block_sparse_moe"
+_ROUTERS = "mlp.gate", "block_sparse_moe.router.layer", "block_sparse_moe.router"
+_ROUTER_SUFFIXES = "weight", "qweight", "weight_packed"
+# Gate and up as [experts, 2 * ffn, hidden], and down as [experts, hidden, ffn].
+_FUSED = (
+    ("mlp.experts.gate_up_proj", "mlp.experts.down_proj"),
+    ("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
+    ("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj"),
+)
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a weight is stored: in one tensor, or in one for each expert."""
+
+    names: tuple[str, ...]
+    shape: tuple[int, ...]  # of each tensor, if it isn't quantised
+    fused_rows: slice | None = None  # the weight's rows of each expert, in a tensor that has all the experts
+    one_by_one: bool = False
+
+    def check(self, tensors: StoredTensors) -> None:
+        for name in self.names:
+            tensors.expect(name, FLOAT_TYPES, self.shape)
+
+    def read(self, tensors: StoredTensors, slab: slice) -> Tensor:
+        """Read part of the first axis of a weight that isn't quantised."""
+        if self.one_by_one:
+            return torch.stack([tensors[name][...] for name in self.names[slab]])
+        return tensors[self.names[0]][slab if self.fused_rows is None else (slab, self.fused_rows)]
+
+
+def locate(weight: WeightSlice, tensors: StoredTensors, spec: ModelSpec) -> Location:
+    """Return where a weight is stored, or where it most likely should be if it is missing."""
+    name, (matrix, layer) = weight.name, weight.matrix or (None, 0)
+    prefix = f"model.layers.{layer}."
+    if weight.is_routed:
+        return _locate_experts(weight, tensors, prefix)
+    if matrix == "router":
+        stored = (it for it in _ROUTERS if any(f"{prefix}{it}.{suffix}" in tensors for suffix in _ROUTER_SUFFIXES))
+        name = f"{prefix}{next(stored, _ROUTERS[_is_granite(tensors, prefix)])}.weight"
+    elif name == embedding_name(spec.dims) and spec.tied and name not in tensors and HEAD in tensors:
+        name = HEAD  # a tied embedding may be saved under the LM head's name
+    return Location((name,), weight.shape)
+
+
+def _locate_experts(weight: WeightSlice, tensors: StoredTensors, prefix: str) -> Location:
+    experts, rows, columns = weight.shape
+    part = weight.name.partition(f".{EVERY_EXPERT}.")[2]
+    for gate_up, down in _FUSED:
+        if prefix + gate_up in tensors or prefix + down in tensors:
+            if part == "down_proj.weight":
+                return Location((prefix + down,), weight.shape, slice(0, rows))
+            first = rows * (part == "up_proj.weight")
+            return Location((prefix + gate_up,), (experts, 2 * rows, columns), slice(first, first + rows))
+    block = _BLOCKS[_is_granite(tensors, prefix)]
+    names = tuple(f"{prefix}{block}.experts.{expert}.{part}" for expert in range(experts))
+    return Location(names, (rows, columns), one_by_one=True)
+
+
+def _is_granite(tensors: StoredTensors, prefix: str) -> bool:
+    names = *(f"{router}.{suffix}" for router in _ROUTERS[1:] for suffix in _ROUTER_SUFFIXES), *_FUSED[1], *_FUSED[2]
+    return any(prefix + name in tensors for name in names)

@@ -1,0 +1,43 @@
+"""Reads the settings in `config.json` that describe a mixture of experts."""
+
+from kogtune.engine.errors import KogtuneError
+from kogtune.engine.model.settings import Config, Whole, count, flag, typed
+from kogtune.kernels.dimensions import Experts
+
+_MAX_EXPERTS = 1 << 16
+
+
+def qwen_experts(config: Config, layers: int) -> Experts | None:
+    """Return Qwen3 MoE's experts, or None if its settings leave every layer dense."""
+    total, step = _total(config, default=128, least=0), count(config, "decoder_sparse_step", 1)
+    dense = typed(config, "mlp_only_layers", list[Whole], "a list of layers", [])
+    if any(layer < 0 for layer in dense):  # those past the end are allowed, because a model may be cut short
+        raise KogtuneError(f"mlp_only_layers in config.json must count layers from 0, not {dense!r:.80}")
+    sparse = tuple(layer for layer in range(step - 1, layers, step) if layer not in dense)
+    if not total or not sparse:
+        return None
+    ffn, renormalised = count(config, "moe_intermediate_size", 768), flag(config, "norm_topk_prob", False)
+    return Experts(total, _top_k(config, total, default=8), ffn, sparse, renormalised)
+
+
+def granite_experts(config: Config, layers: int) -> Experts:
+    total = _total(config, default=8, least=1)
+    return Experts(total, _top_k(config, total, default=2), count(config, "intermediate_size"), tuple(range(layers)))
+
+
+def _total(config: Config, default: int, least: int) -> int:
+    """Return the number of experts in a layer. Qwen's configs say `num_experts`, and transformers saves the other."""
+    for key in ("shared_expert_intermediate_size", "shared_intermediate_size"):
+        if count(config, key, 0, least=0):
+            raise KogtuneError(f"{key} isn't supported: kogtune has no shared expert")
+    keys = [key for key in ("num_experts", "num_local_experts") if config.get(key) is not None]
+    total, *others = {count(config, key, least=least, most=_MAX_EXPERTS) for key in keys} or {default}
+    if others:
+        raise KogtuneError("config.json is inconsistent: num_experts and num_local_experts differ")
+    return total
+
+
+def _top_k(config: Config, total: int, default: int) -> int:
+    if (top_k := count(config, "num_experts_per_tok", default)) > total:
+        raise KogtuneError(f"config.json is inconsistent: num_experts_per_tok is {top_k}, but it has {total} experts")
+    return top_k
