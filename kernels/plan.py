@@ -2,7 +2,7 @@
 
 A plan covers one lane, and all lanes use the same plan. A row block is `tile_rows` rows of a matrix, and a tile is
 `tile_width` columns of a row block. Row blocks go to CTAs round-robin, because memory is fastest when neighbouring CTAs
-read neighbouring addresses.
+read neighbouring addresses. An expert's row blocks go in the same way to a team, which is a run of adjacent CTAs.
 
 A step has `batch_rows` rows, each of which is one token of some sequence. With one, the products are GEMVs in fp32.
 With eight, they are GEMMs on the tensor cores, however many of the rows are live.
@@ -10,7 +10,7 @@ With eight, they are GEMMs on the tensor cores, however many of the rows are liv
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, groupby
+from itertools import accumulate
 from types import SimpleNamespace
 
 import triton
@@ -18,7 +18,7 @@ import triton.language as tl
 
 from kogtune.kernels.dimensions import Dimensions, ceil_div, power_of_two_above, round_up
 from kogtune.kernels.hardware import MMA_COLUMNS, MMA_ROWS, PAGE_WORDS
-from kogtune.kernels.layer import Matrix, Op
+from kogtune.kernels.layer import Matrix, Module, Op
 from kogtune.kernels.paging import CacheLayout
 from kogtune.kernels.sharding import ShardingPlan
 
@@ -31,6 +31,7 @@ MAX_CHUNK_WIDTH = 2 * PAGE_WORDS  # a batch row's chunk of inputs must lie withi
 _MAX_HEAD_SPLITS = 16
 _MAX_GROUP_SPLITS = 31  # a batch's total must fit a byte
 _FEWEST_SQUARE_WORDS = 128  # so that every thread has some to poll
+_FEWEST_SCORE_WORDS = 128  # so that a warp holds one row's
 _FOLDS = 1, 2, 4
 _TILES_PER_WAIT = 2  # the polls for each further tile width of inputs cost about as much as this many tiles
 _NARROWEST_FOLDED = 256  # 16 bytes for each thread of a warp
@@ -46,14 +47,18 @@ class Tiled(Matrix):
     index: int = 0  # in `Dimensions.matrices`, and so in the launch's tuples of weights
     batch_rows: int = 1
     chunk_tiles: int = 1  # a CTA waits for the inputs of this many tile widths at once
-    first_norm: int = 0  # the row of `Model.norm_weights` that layer 0 uses, if the matrix is normed
+    first_norm: int = 0  # the row of `Model.norm_weights` that it would use in layer 0, if it is normed
     reordered_at: int | None = None  # the workspace offset of its own copy of the inputs, if it is reordered
 
     @property
-    def runs(self) -> tuple[tuple[int, int], ...]:
-        """The `(first, count)` of each run of adjacent layers that this stack holds."""
-        runs = (list(run) for _, run in groupby(enumerate(self.layers), lambda entry: entry[1] - entry[0]))
-        return tuple((run[0][1], len(run)) for run in runs)
+    def reads_per_choice(self) -> bool:
+        """Whether the phase before it gave each of a batch row's experts different inputs."""
+        return self.routed and not self.normed
+
+    @property
+    def inputs_per_choice(self) -> bool:
+        """The same for the inputs that it multiplies. Each expert has its own order of columns."""
+        return self.reads_per_choice or (self.routed and self.is_reordered)
 
     @property
     def group_blocks(self) -> int:
@@ -96,11 +101,20 @@ class PlannedPhase:
 
     name: str
     op: Op
-    module: int  # 0 for the mixer, 1 for the FFN
+    module: Module
+    module_number: int  # in a layer: 0 for the mixer, 1 for the FFN
     reads: int
     writes: int
     matrix: Tiled | None
-    feeds_matrix: bool  # whether a matrix multiplies what it writes; otherwise attention reads it
+    feeds_matrix: bool  # whether a matrix multiplies what it writes; otherwise it writes whole words
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return (self.matrix or self.module).layers
+
+    @property
+    def reads_residual(self) -> bool:
+        return self.matrix is not None and self.matrix.normed
 
 
 @dataclass(frozen=True)
@@ -141,21 +155,50 @@ class Plan:
     def phases(self) -> tuple[PlannedPhase, ...]:
         """The layer's phases. One whose matrix has several formats appears once for each, and a layer runs only one."""
         at = vars(self.buffers)
-        attended = [phase.reads for phase in self.dims.layer.phases if phase.op == "attend"]
+        multiplied = [phase.reads for phase in self.dims.layer.phases if phase.matrix]
         return tuple(
             PlannedPhase(
                 phase.name,
                 phase.op,
                 module,
+                module_number=int(module != self.dims.layer.mixer),
                 reads=at[phase.reads.name],
                 writes=at[phase.writes.name],
                 matrix=matrix,
-                feeds_matrix=phase.writes not in attended,
+                feeds_matrix=phase.writes in multiplied,
             )
-            for module, it in enumerate(self.dims.layer.modules)
-            for phase in it.phases
+            for module in self.dims.layer.modules
+            for phase in module.phases
             for matrix in ([it for it in self.matrices if it.name == phase.matrix.name] if phase.matrix else [None])
         )
+
+    @property
+    def unrouted_phases(self) -> int:
+        """The number of `phases` before the first that needs to know the chosen experts."""
+        routed = (at for at, phase in enumerate(self.phases) if phase.matrix and phase.matrix.routed)
+        return next(routed, len(self.phases))
+
+    @property
+    def teams(self) -> int:
+        """The number of teams. One batch row gives each an expert."""
+        return min(self._top_k, self.ctas)
+
+    @property
+    def team_size(self) -> int:
+        return self.ctas // self.teams
+
+    @property
+    def expert_blocks(self) -> int:
+        """The most row blocks that any of an expert's matrices has to deal out."""
+        return max(matrix.output_blocks for matrix in self.matrices if matrix.routed)
+
+    @property
+    def padded_experts(self) -> int:
+        return max(power_of_two_above(self.dims.experts.count), _FEWEST_SCORE_WORDS) if self.dims.experts else 1
+
+    @property
+    def padded_top_k(self) -> int:
+        return max(power_of_two_above(self._top_k), 2)  # a tile group alone may have fewer words than there are threads
 
     @property
     def attention(self) -> PlannedPhase:
@@ -251,10 +294,14 @@ class Plan:
         residual_words = input_words(dims.hidden, rows) + self.square_words
         for phase in dims.layer.phases:
             words = input_words(phase.reads.width, rows) if phase.matrix else phase.reads.width
-            sizes[phase.reads.name] = rows * (residual_words if phase.matrix and phase.matrix.normed else words)
+            words = residual_words if phase.matrix and phase.matrix.normed else words
+            sizes[phase.reads.name] = rows * words * (self._top_k if phase.reads.per_choice else 1)
         for index, matrix in enumerate(dims.matrices):
             if matrix.is_reordered:
-                sizes[f"reordered_{index}"] = rows * input_words(matrix.width, rows)
+                copies = self._top_k if matrix.routed else 1
+                sizes[f"reordered_{index}"] = rows * copies * input_words(matrix.width, rows)
+        if dims.experts:
+            sizes["scores"] = rows * self.padded_experts
         sizes |= {
             "head_input": rows * residual_words,  # the residual after the last layer
             "merged": rows * residual_words * dims.merges_lanes,
@@ -267,6 +314,10 @@ class Plan:
         offsets = accumulate((round_up(size, alignment) for size in sizes.values()), initial=0)
         return SimpleNamespace(**dict(zip([*sizes, "end"], offsets, strict=True)))
 
+    @property
+    def _top_k(self) -> int:
+        return self.dims.experts.top_k if self.dims.experts else 1
+
     def _cheapest_fold(self, matrices: list[Matrix]) -> int:
         folds = [fold for fold in _FOLDS if fold == 1 or (self.fold and self.tile_width // fold >= _NARROWEST_FOLDED)]
         return min(folds, key=lambda fold: sum(self._tiled(matrix, fold).cost for matrix in matrices))
@@ -278,15 +329,17 @@ class Plan:
             width = width * 16 // bits
         # A ring has its tiles ready, so it would drain at the pace of the polls if each tile took one.
         is_paired = self.has_ring and self.batch_rows > 1 and bits > 4 and width < min(matrix.width, MAX_CHUNK_WIDTH)
+        is_mixers = any(it.matrix and it.matrix.name == matrix.name for it in self.dims.layer.mixer.phases)
+        first_norm = 2 * self.dims.layers if matrix.name == "head" else int(not is_mixers)
         return Tiled(
             **vars(matrix),
             tile_rows=rows,
             tile_width=width,
-            ctas=self.ctas,
+            ctas=self.team_size if matrix.routed else self.ctas,
             index=index,
             batch_rows=self.batch_rows,
             chunk_tiles=2 if is_paired else 1,
-            first_norm=self.dims.norms.index((matrix.name, 0)) if matrix.normed else 0,
+            first_norm=first_norm,
             reordered_at=vars(self.buffers).get(f"reordered_{index}"),
         )
 
@@ -297,7 +350,9 @@ def input_words(width: int, batch_rows: int) -> int:
 
     A batch packs two values in each, and starts each row on a page, so that a thread's polls need only one route.
     """
-    return width if batch_rows == 1 else (width + 2 * PAGE_WORDS - 1) // (2 * PAGE_WORDS) * PAGE_WORDS
+    if batch_rows == 1:
+        return width + -width % GROUP_WORDS
+    return (width + 2 * PAGE_WORDS - 1) // (2 * PAGE_WORDS) * PAGE_WORDS
 
 
 @triton.constexpr_function
@@ -307,38 +362,21 @@ def padded_inputs(width: int, batch_rows: int) -> int:
 
 
 @triton.jit
-def runs_in(plan: tl.constexpr, phase: tl.constexpr, layer: tl.tensor) -> tl.tensor:
-    """Return whether a layer runs `plan.phases[phase]`."""
-    matrix: tl.constexpr = plan.phases[phase].matrix
-    found = tl.cast(True, tl.int1)
-    if matrix is not None and len(matrix.layers) < plan.dims.layers:
-        runs: tl.constexpr = matrix.runs
-        found = tl.cast(False, tl.int1)
-        for index in tl.static_range(len(runs)):
-            found |= (layer >= runs[index][0]) & (layer < runs[index][0] + runs[index][1])
-    return found
-
-
-@triton.jit
-def slot_of(matrix: tl.constexpr, layer: tl.tensor) -> tl.tensor:
-    """Return a layer's index in a stack that holds it."""
-    runs: tl.constexpr = matrix.runs
-    slot = tl.cast(layer - runs[0][0], tl.int32)
-    for index in tl.static_range(1, len(runs)):
-        slot -= tl.where(layer >= runs[index][0], runs[index][0] - runs[index - 1][0] - runs[index - 1][1], 0)
-    return slot
+def member_of(matrix: tl.constexpr, cta: tl.tensor) -> tl.tensor:
+    """Return a CTA's index among those that share a matrix: its team, or its whole lane."""
+    return cta % matrix.ctas if matrix.routed else cta
 
 
 @triton.jit
 def row_block_count(matrix: tl.constexpr, cta: tl.tensor) -> tl.tensor:
     """Count a CTA's row blocks of a matrix."""
-    return (matrix.output_blocks + matrix.ctas - 1 - cta) // matrix.ctas * matrix.parts
+    return (matrix.output_blocks + matrix.ctas - 1 - member_of(matrix, cta)) // matrix.ctas * matrix.parts
 
 
 @triton.jit
 def row_block_output(matrix: tl.constexpr, cta: tl.tensor, block: tl.tensor) -> tl.tensor:
     """Return the first output of a CTA's row block. The gate and up rows of the same outputs are adjacent blocks."""
-    return (block // matrix.parts * matrix.ctas + cta) * matrix.tile_rows
+    return (block // matrix.parts * matrix.ctas + member_of(matrix, cta)) * matrix.tile_rows
 
 
 @triton.jit

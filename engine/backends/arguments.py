@@ -23,6 +23,7 @@ class Records(NamedTuple):
     """The tensors that a launch should fill besides its tokens."""
 
     logits: Tensor | None = None
+    choices: Tensor | None = None  # with the logits of a model that has experts
     trace: Tensor | None = None
 
 
@@ -36,15 +37,23 @@ class RankArguments:
         self.model = Model(*map(self._place_all, _model(rank)))
         cos, sin, places = map(self._place, (cache.cos, cache.sin, torch.tensor(cache.layout.places).int()))
         self.cache = Cache(cache.keys, cache.values, cos, sin, cache.keys.shape[2] // PAGE_SIZE, places)
-        self._step_logits, self._processed_logits = self.empty_logits(1), self.empty_logits(1)
+        self._step_logits, self._processed_logits = self._empty_logits(1), self._empty_logits(1)
         by_token = batch_rows, self._sharding.whole.vocab
         self._bias = launcher.empty(by_token, torch.float32, self.device)
         self._counts = launcher.empty(by_token, torch.int32, self.device)
         self._masks = launcher.empty(tuple(mailbox.masks.shape), torch.int32, self.device)
         self._ends: tuple[list[frozenset[int]], Tensor] | None = None
 
-    def empty_logits(self, steps: int) -> Tensor:
+    def _empty_logits(self, steps: int) -> Tensor:
         return self._launcher.empty((steps * self._batch_rows, self._sharding.rank_vocab), torch.float32, self.device)
+
+    def empty_records(self, steps: int) -> Records:
+        """Return room for the logits of some steps, and for the experts that they choose."""
+        dims, choices = self._sharding.whole, None
+        if dims.experts:
+            shape = steps * self._batch_rows, dims.layers, dims.experts.top_k
+            choices = self._launcher.empty(shape, torch.int32, self.device)
+        return Records(self._empty_logits(steps), choices)
 
     def batch(self, rows: Sequence[Row], pause: Tensor, timeout_ms: int, records: Records) -> Batch:
         mailbox, samplers = self._mailbox, [row.sampler for row in rows]
@@ -73,6 +82,7 @@ class RankArguments:
             pause=pause,
             logits=self._step_logits if records.logits is None else records.logits,
             keep_logits=int(records.logits is not None),
+            choices=records.choices,
             trace=records.trace,
             steps=max(sampler.max_tokens for sampler in samplers),
         )

@@ -158,18 +158,31 @@ class MonokernelBackend(Backend[KernelConfig]):
         super().abandon()
         self._pause.numpy()[0] = self._cancel.numpy()[0] = 1
 
-    def logits(self, token_ids: Sequence[int], prefilled: int = 0, pages: PageTables | None = None) -> Tensor:
-        pages = pages or self.own_pages(len(token_ids))
-        self.prefill(token_ids[:prefilled], 0, pages)
+    def logits(
+        self,
+        token_ids: Sequence[int],
+        prefilled: int = 0,
+        pages: PageTables | None = None,
+        choices: Tensor | None = None,
+    ) -> Tensor:
+        pages, experts = pages or self.own_pages(len(token_ids)), self.placement.spec.dims.experts
+        if choices is None:
+            self.prefill(token_ids[:prefilled], 0, pages)
+        else:
+            self._model.prefill(token_ids[:prefilled], 0, pages, choices=choices)
         vocab = min(self.placement.spec.dims.vocab, len(self._ranks) * self.placement.sharding.rank_vocab)
         result = torch.empty(len(token_ids) - prefilled, vocab, dtype=torch.float32)
         stride = min(max(_LOGITS_PER_LAUNCH // vocab // self._rows, 1), self._launcher.max_steps) * self._rows
         for start in range(prefilled, len(token_ids), stride):
             given = token_ids[start : start + stride]
             rows = spread_over_rows(given, start, pages, self._rows)
-            logits = [rank.empty_logits(rows[0].sampler.max_tokens) for rank in self._ranks]
-            self._finish(self._build, rows, [Records(it) for it in logits])
+            records = [rank.empty_records(rows[0].sampler.max_tokens) for rank in self._ranks]
+            self._finish(self._build, rows, records)
+            logits = [it.logits for it in records if it.logits is not None]
             result[start - prefilled :][: len(given)] = join_logits(logits, vocab)[: len(given)]
+            if choices is not None and experts and (chosen := records[0].choices) is not None:
+                sparse = list(experts.layers)
+                choices[sparse, start : start + len(given)] = chosen[: len(given), sparse].transpose(0, 1).cpu().long()
         return result
 
     def trace(self, prompt: Sequence[int], steps: int, sequences: int = 1) -> Tensor:

@@ -8,9 +8,9 @@ from kogtune.kernels.sharding import ShardingPlan
 class Model(NamedTuple):
     """A rank's weights. A tensor that the model doesn't have is None, and the kernel never reads it."""
 
-    weights: Any  # a tuple in the order of `Dimensions.matrices`; each is [layers, local lanes, rows, padded width]
+    weights: Any  # a tuple like `Dimensions.matrices`; each is [layers, local lanes, (experts,) rows, padded width]
     scales: Any  # a tuple like `weights`, for its quantised matrices. kernels/formats.py has the layout of both
-    orders: Any  # a tuple like `weights`; each is [layers, width], the input of each column of a reordered matrix
+    orders: Any  # a tuple like `weights`; each is [layers, (experts,) width], the input of each reordered column
     embedding: Any  # [the rank's vocabulary, padded hidden]
     norm_weights: Any  # [2 * layers + 1, hidden], in the order of `Dimensions.norms`
     qk_norm_weight: Any  # [layers, 2, head_dim]
@@ -97,6 +97,7 @@ class Batch(NamedTuple):
     pause: Any  # [1], in pinned host memory; once it is set, the launch ends after a step
     logits: Any  # [steps, rows, the rank's vocabulary]; only one step's unless `keep_logits` is set
     keep_logits: Any
+    choices: Any  # [steps, rows, layers, top_k]: the chosen experts; written only with `keep_logits`
     trace: Any  # [CTAs, steps, phases, 3], zeroed; only a traced build writes it
     steps: Any  # the most that any row takes
 
@@ -147,6 +148,7 @@ def signature(dtype: str, sharding: ShardingPlan, batch_rows: int) -> dict[str, 
             pause="*i32",
             logits="*fp32",
             keep_logits="i32",
+            choices="*i32",
             trace="*i64",
             steps="i32",
         ),

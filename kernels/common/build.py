@@ -18,6 +18,8 @@ from kogtune.kernels.sharding import MAX_LANES, ShardingPlan
 from kogtune.kernels.vendor import Machine
 
 MAX_HEAD_DIM = 256  # a warp holds one key, eight values to a thread
+MAX_EXPERTS = 512  # a warp holds a row's scores, and a key has room for the expert's id
+MAX_TOP_K = 15  # a row has four bits of `Task.choices`
 MAX_LAYERS = 250  # a step writes Laneformer's slots once, and their tag must differ from the last step's
 
 
@@ -73,6 +75,8 @@ def unsupported(dims: Dimensions) -> str | None:
         return f"it has more than {MAX_LAYERS} layers"
     if dims.delay and dims.delay.lanes > MAX_LANES:
         return f"it has more than {MAX_LANES} lanes"
+    if dims.experts and (dims.experts.count > MAX_EXPERTS or dims.experts.top_k > MAX_TOP_K):
+        return f"it has more than {MAX_EXPERTS} experts in a layer, or more than {MAX_TOP_K} for each token"
     if dims.vocab > MAX_VOCAB:
         return f"its vocabulary is larger than {MAX_VOCAB:,}"
     return None

@@ -10,6 +10,8 @@ from kogtune.kernels.common.sync.cta_index import CTAIndex
 from kogtune.kernels.common.sync.routes import Routes
 from kogtune.kernels.compiler import record
 
+CHOICE_BITS = tl.constexpr(4)  # that a batch row has in `Task.choices`
+
 
 @runtime_checkable
 class Tiles(Protocol):
@@ -21,6 +23,9 @@ class Tiles(Protocol):
 
     def start_step(self, cta: Any) -> None:
         """Take note of the rows and positions of the step that is about to run."""
+
+    def start_experts(self, places: tl.tensor) -> None:
+        """Take note of the experts that a layer's router chose, given as `Routing.places`."""
 
     def begin(self, group: Any, weights: Any) -> Any:
         """Return the state in which a tile group starts. This is called before the wait for the group's inputs."""
@@ -174,6 +179,18 @@ class Step:
 
 
 @record
+class Task:
+    """The expert whose matrix a CTA is multiplying. Only a routed matrix has one."""
+
+    expert: tl.tensor
+    choices: tl.tensor  # for each batch row, 1 if the expert is its best, 2 if its second best, and so on; or else 0
+
+    @triton.jit
+    def choice(self, row: tl.tensor) -> tl.tensor:
+        return (self.choices >> CHOICE_BITS * row) & (1 << CHOICE_BITS) - 1
+
+
+@record
 class CTA:
     """Everything that a phase needs: the launch's arguments, this CTA's index, and the kernel's three parts."""
 
@@ -187,12 +204,25 @@ class CTA:
     layouts: Layouts
     stopwatch: Stopwatch
     step: Step
+    task: Task
     plan: tl.constexpr
     peer_buffer: tl.constexpr
     config: tl.constexpr  # has `keys_per_thread`, `split_positions` and `collective`; with a ring, `stream_positions`
 
     @triton.jit
     def replacing(self, exchange: "Exchange", stopwatch: Stopwatch, step: Step) -> "CTA":
+        return self._with(exchange, stopwatch, step, self.task)
+
+    @triton.jit
+    def for_task(self, task: Task) -> "CTA":
+        """Return this CTA at work on an expert. Only the rows that chose it are live."""
+        live = 0
+        for row in tl.static_range(tl.constexpr(self.plan.batch_rows)):
+            live |= (task.choice(row) != 0).to(tl.int32) << row
+        return self._with(self.exchange, self.stopwatch, Step(self.step.number, live), task)
+
+    @triton.jit
+    def _with(self, exchange: "Exchange", stopwatch: Stopwatch, step: Step, task: Task) -> "CTA":
         return CTA(
             self.model,
             self.cache,
@@ -204,6 +234,7 @@ class CTA:
             self.layouts,
             stopwatch,
             step,
+            task,
             self.plan,
             self.peer_buffer,
             self.config,
@@ -223,6 +254,19 @@ class CTA:
         for earlier in tl.static_range(1, tl.constexpr(self.plan.batch_rows)):
             first += (self.step.live & (1 << earlier) - 1 == 0).to(tl.int32)
         return tl.where(self.is_live(row), row, first)
+
+    @triton.jit
+    def buffer_row(self, row: tl.tensor, per_choice: tl.constexpr) -> tl.tensor:
+        """Return which of a buffer's vectors is a live row's. With `per_choice`, that depends on the task's expert."""
+        if per_choice:
+            return row * self.plan.dims.experts.top_k + self.task.choice(row) - 1
+        else:
+            return row
+
+    @triton.jit
+    def expert_index(self, matrix: tl.constexpr, index: tl.tensor) -> tl.tensor:
+        """Turn an index into a stack's layers into one that also selects the task's expert, if it has experts."""
+        return index * matrix.experts + self.task.expert if matrix.routed else index
 
     @triton.jit
     def position(self, row: tl.tensor) -> tl.tensor:

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from kogtune.kernels.dimensions import Dimensions, ceil_div, power_of_two_above
+from kogtune.kernels.layer import Matrix
 from kogtune.kernels.sharding import ShardingPlan
 
 WEIGHT_BYTES = 2
@@ -64,8 +65,13 @@ def cta_count_choices(dims: Dimensions, sm_count: int) -> tuple[int, ...]:
 def most_even_cta_count(dims: Dimensions, sm_count: int, tile_rows: int) -> int:
     """Return the smallest CTA count that minimises the bytes of a layer that the busiest CTA reads."""
 
+    def share(matrix: Matrix, ctas: int) -> int:
+        experts = dims.experts.top_k if dims.experts and matrix.routed else 1
+        teams = min(experts, ctas)
+        blocks = ceil_div(experts, teams) * ceil_div(matrix.outputs, tile_rows * (ctas // teams))
+        return blocks * matrix.parts * matrix.width
+
     def longest_share(ctas: int) -> int:
-        layer = dims.layer.matrices
-        return sum(ceil_div(matrix.outputs, tile_rows * ctas) * matrix.parts * matrix.width for matrix in layer)
+        return sum(share(matrix, ctas) for matrix in dims.layer.matrices)
 
     return min(cta_count_choices(dims, sm_count), key=longest_share)

@@ -9,13 +9,14 @@ import triton.language as tl
 from kogtune.kernels.common.attention.phase import attend
 from kogtune.kernels.common.choose import choose_tokens
 from kogtune.kernels.common.cta import CTA, Step
-from kogtune.kernels.common.ops.linear import linear
+from kogtune.kernels.common.layer_sets import has_layer, is_in_every_layer, own_tag
+from kogtune.kernels.common.ops.experts import project_experts
+from kogtune.kernels.common.ops.linear import project
 from kogtune.kernels.common.ops.reorder import reorder_inputs
 from kogtune.kernels.common.ops.residual import add_to_residual, embed
-from kogtune.kernels.common.ops.tile_group import my_row_blocks, tile_group_at
+from kogtune.kernels.common.ops.routing import Routing, choose_experts
 from kogtune.kernels.common.sync.words import next_tag
-from kogtune.kernels.common.tracing import in_phase
-from kogtune.kernels.plan import runs_in
+from kogtune.kernels.common.tracing import in_phase, still_in_phase
 
 
 @triton.jit
@@ -32,9 +33,7 @@ def run_steps(launch: CTA) -> Step:
             tokens = given_tokens(cta, tokens)
         embed(in_phase(cta, "embed"), tokens, tag)
         for layer in tl.range(cta.plan.dims.layers, disable_licm=True):
-            for index in tl.static_range(len(cta.plan.phases)):
-                if runs_in(cta.plan, index, layer):
-                    run_phase(cta, index, layer, tag, step_tag)
+            run_layer(cta, layer, tag, step_tag)
             tag = next_tag(tag)
         tokens, live, reductions = choose_tokens(cta, step_tag, reductions)
         step_tag, number = next_tag(step_tag), number + 1
@@ -52,33 +51,45 @@ def given_tokens(cta: CTA, chosen: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def run_phase(cta: CTA, index: tl.constexpr, layer: tl.tensor, tag: tl.tensor, step_tag: tl.tensor) -> None:
-    """Run one phase of the layer that `describe_layer` lays out. The branch is chosen at compile time."""
-    phase: tl.constexpr = cta.plan.phases[index]
-    cta = in_phase(cta, tl.constexpr(phase.name), layer)
-    matrix: tl.constexpr = phase.matrix
-    if matrix is not None:
-        reorder_inputs(cta, matrix, phase.reads, layer, tag)
-    if phase.op == "attend":
-        attend(cta, layer, tag)
-    elif phase.op == "add":
-        add_to_residual(cta, phase, layer, tag, step_tag)
-    else:
-        project(cta, phase, layer, tag)
+def run_layer(cta: CTA, layer: tl.tensor, tag: tl.tensor, step_tag: tl.tensor) -> None:
+    """Run those of the phases of `describe_layer` that this layer has."""
+    plan: tl.constexpr = cta.plan
+    experts: tl.constexpr = plan.dims.experts
+    for index in tl.static_range(tl.constexpr(plan.unrouted_phases)):
+        if has_layer(plan, tl.constexpr(plan.phases[index]), layer):
+            run_phase(cta, index, None, layer, tag, step_tag)
+    if experts is not None and has_layer(plan, experts, layer):
+        routing = choose_experts(still_in_phase(cta, "router", layer), layer, _module_tag(cta, experts, layer, tag))
+        for index in tl.static_range(tl.constexpr(plan.unrouted_phases), len(plan.phases)):
+            if has_layer(plan, tl.constexpr(plan.phases[index]), layer):
+                run_phase(cta, index, routing, layer, tag, step_tag)
 
 
 @triton.jit
-def project(cta: CTA, phase: tl.constexpr, layer: tl.tensor, tag: tl.tensor) -> None:
-    """Run a `project` or `swiglu` phase: multiply this CTA's rows of the matrix, and publish the results."""
+def run_phase(
+    cta: CTA, index: tl.constexpr, routing: Routing | None, layer: tl.tensor, tag: tl.tensor, step_tag: tl.tensor
+) -> None:
+    """Run one phase. The branch is chosen at compile time."""
+    phase: tl.constexpr = cta.plan.phases[index]
+    cta = in_phase(cta, tl.constexpr(phase.name), layer)
     matrix: tl.constexpr = phase.matrix
-    for first in range(0, my_row_blocks(cta, matrix), matrix.group_blocks):
-        group = tile_group_at(cta, matrix, first)
-        values = linear(cta, group, phase.reads, layer, tag, None)
-        if phase.op == "swiglu":
-            gate, up = values, cta.layouts.from_neighbour(values)  # even row blocks hold the gate; only they publish
-            values = gate / (1.0 + tl.exp(-gate)) * up
-        if phase.feeds_matrix:
-            group.publish(cta, phase.writes, values, tag)
+    module_tag = _module_tag(cta, tl.constexpr(phase.module), layer, tag)
+    reads_tag = tag if phase.reads_residual else module_tag
+    if matrix is not None and not matrix.routed:
+        reorder_inputs(cta, matrix, phase.reads, layer, reads_tag)
+    if phase.op == "attend":
+        attend(cta, layer, tag)
+    elif phase.op == "add" or phase.op == "combine":
+        add_to_residual(cta, phase, layer, reads_tag, tag, step_tag)
+    else:
+        if matrix.routed:
+            project_experts(cta, phase, routing, layer, reads_tag, module_tag)
         else:
-            group.publish_words(cta, phase.writes, values, tag)
-    cta.exchange.end_phase()
+            project(cta, phase, layer, reads_tag, module_tag, None)
+        cta.exchange.end_phase()
+
+
+@triton.jit
+def _module_tag(cta: CTA, module: tl.constexpr, layer: tl.tensor, tag: tl.tensor) -> tl.tensor:
+    """Return the tag of the buffers between a module's phases."""
+    return tag if is_in_every_layer(cta.plan, module) else own_tag(module, cta.step.number, layer)

@@ -12,7 +12,10 @@ from kogtune.kernels.dimensions import Dimensions
 
 @triton.constexpr_function
 def phases(dims: Dimensions) -> tuple[str, ...]:
-    """Return the names of one step's phases, in order. `election` is the trace's name for the grid argmax."""
+    """Return the names of one step's phases, in order. `election` is the trace's name for the grid argmax.
+
+    Every layer lists the phases of all the modules. The entries of those that it doesn't run stay zero.
+    """
     return "embed", *[phase.name for phase in dims.layer.phases] * dims.layers, "head", "election"
 
 
@@ -25,12 +28,20 @@ def _entry_of(name: str | None, dims: Dimensions) -> int:
 @triton.jit
 def in_phase(cta: CTA, name: tl.constexpr, layer: tl.tensor = 0) -> CTA:
     """Record the start of a phase, and return a CTA that charges its waits to that phase. Untraced, return `cta`."""
+    cta = still_in_phase(cta, name, layer)
+    if cta.stopwatch.on:
+        tl.store(cta.stopwatch.entry + BEGAN, cta.stopwatch.now())
+    return cta
+
+
+@triton.jit
+def still_in_phase(cta: CTA, name: tl.constexpr, layer: tl.tensor) -> CTA:
+    """Like `in_phase`, for a phase that has begun already."""
     if cta.stopwatch.on:
         dims: tl.constexpr = cta.plan.dims
         entry = (tl.program_id(0) * cta.batch.steps + cta.step.number) * _entry_of(None, dims)
         entry += _entry_of(name, dims) + layer * len(dims.layer.phases)
         stopwatch = Stopwatch(cta.batch.trace + entry * ENTRY_FIELDS, True, cta.stopwatch.machine)
-        tl.store(stopwatch.entry + BEGAN, stopwatch.now())
         exchange = _TimedExchange(cta.exchange, cta.exchange.routes, cta.config, stopwatch)
         return cta.replacing(exchange, stopwatch, cta.step)
     else:

@@ -138,7 +138,7 @@ def attend(ring: Ring, cta: CTA, share: Share, queries: gl.tensor) -> Softmax:
         cursor = ring.release(cursor)
         start = tile + key // box_keys * box_keys
         real = tile + key - _overhang(share, start, box_keys) >= gl.maximum(start, share.cached.oldest)
-        scores = gl.where(real, scores * cta.plan.dims.head_dim**-0.5, float("-inf"))
+        scores = gl.where(real, scores * cta.plan.dims.attention_scale, float("-inf"))
         before, top = top, gl.maximum(top, gl.max(scores, 1, keep_dims=True))
         weights, rescale = gl.exp(scores - top).to(dtype), gl.exp(before - top)
         totals = totals * rescale + weights.to(gl.float32)

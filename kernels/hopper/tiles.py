@@ -6,15 +6,18 @@ from triton.experimental.gluon import language as gl
 from kogtune.kernels.common.attention.shares import Share
 from kogtune.kernels.common.attention.softmax import Softmax
 from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.layer_sets import slot_of
+from kogtune.kernels.common.ops.routing import expert_at, team_places
 from kogtune.kernels.common.ops.tile_group import Stored, TileGroup
 from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.common.sync.cta_index import CTAIndex
 from kogtune.kernels.compiler import record
 from kogtune.kernels.hopper import mma, streamed_kv
+from kogtune.kernels.hopper.chosen import ExpertChannel
 from kogtune.kernels.hopper.layouts import result_layout
 from kogtune.kernels.hopper.positions import PositionChannel
 from kogtune.kernels.hopper.ring import Ring
-from kogtune.kernels.plan import RESULT_COLUMNS, Plan, Tiled, row_block_count, row_block_start, slot_of
+from kogtune.kernels.plan import RESULT_COLUMNS, Plan, Tiled, row_block_count, row_block_start
 
 _ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
@@ -25,12 +28,24 @@ class WeightStream:
 
     descriptors: gl.tuple  # for each of `Plan.matrices`, and then for the scales of each that has groups
     index: CTAIndex
+    chosen: ExpertChannel
 
     @gluon.jit
     def stream(self, ring: Ring, cursor: gl.tensor, layer: gl.tensor, matrix: gl.constexpr) -> gl.tensor:
-        """Copy this CTA's tiles of one layer's matrix into the ring."""
-        blocks = row_block_count(matrix, self.index.in_lane)
-        first_row = self.index.stack_index(slot_of(matrix, layer)) * matrix.packed_rows
+        """Copy this CTA's tiles of one layer's matrix into the ring. Those of a routed one follow `project_experts`."""
+        index = self.index.stack_index(slot_of(matrix, layer))
+        if matrix.routed:
+            first, end = team_places(self.index, self.chosen.read()[0])
+            for place in range(first, end, self.index.plan.teams):
+                places, experts = self.chosen.read()
+                cursor = self._stream(ring, cursor, index * matrix.experts + expert_at(places, experts, place), matrix)
+        else:
+            cursor = self._stream(ring, cursor, index, matrix)
+        return cursor
+
+    @gluon.jit
+    def _stream(self, ring: Ring, cursor: gl.tensor, index: gl.tensor, matrix: gl.constexpr) -> gl.tensor:
+        blocks, first_row = row_block_count(matrix, self.index.in_lane), index * matrix.packed_rows
         for first in range(0, blocks, matrix.group_blocks):
             for start in range(0, matrix.width, matrix.chunk_width):
                 for block in range(first, gl.minimum(first + matrix.group_blocks, blocks)):
@@ -67,10 +82,15 @@ class RingTiles:
 
     ring: Ring
     positions: PositionChannel
+    chosen: ExpertChannel
 
     @gluon.jit
     def start_step(self, cta: CTA) -> None:
         self.positions.send(cta)
+
+    @gluon.jit
+    def start_experts(self, places: gl.tensor) -> None:
+        self.chosen.send(places)
 
     @gluon.jit
     def begin(self, group: TileGroup, weights: Stored) -> gl.tensor:

@@ -43,6 +43,10 @@ class RegisterTiles:
         """Do nothing, as no load runs ahead of its phase."""
 
     @triton.jit
+    def start_experts(self, places: tl.tensor) -> None:
+        """Do nothing, for the same reason."""
+
+    @triton.jit
     def begin(self, group: TileGroup, weights: Stored) -> tl.tuple:
         tiles = ()
         for block in tl.static_range(_tiles_ahead(self.build, group.matrix)):
@@ -129,7 +133,7 @@ class RegisterTiles:
         for start in range(share.start, share.end, share.stride):
             positions = start + key
             keys, values = share.cached.load(cta, positions[:, None], share.covers(positions[:, None]), dim)
-            scores = tl.dot(queries, keys.trans(1, 0)) * cta.plan.dims.head_dim**-0.5
+            scores = tl.dot(queries, keys.trans(1, 0)) * cta.plan.dims.attention_scale
             scores = tl.where(share.covers(positions[None, :]), scores, float("-inf"))
             before, top = top, tl.maximum(top, tl.max(scores, 1, keep_dims=True))
             weights, rescale = tl.exp(scores - top).to(dtype), tl.exp(before - top)

@@ -54,7 +54,7 @@ def _attend_share(cta: CTA, layer: tl.tensor, share: Share, tag: tl.tensor) -> N
     nothing = (member * 0).to(tl.float32)
     softmax = Softmax(nothing + NO_SCORE, nothing, zeros)
     if is_last:
-        scaled = queries * dims.head_dim**-0.5
+        scaled = queries * dims.attention_scale
         own = Softmax(tl.sum(scaled * key.to(tl.float32), 2, keep_dims=True), nothing + 1, value.to(tl.float32))
         softmax = own.absorb(scaled, keys, values, recent)
     softmax = softmax.merge(cta.tiles.attend(cta, share, queries))

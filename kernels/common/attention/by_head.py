@@ -60,7 +60,7 @@ def _attend_split(
     if (split == 0) & (head % dims.group == 0):
         _append_to_cache(cta, entry, fresh)
     query, key, value = _spread(cta, fresh)
-    query *= dims.head_dim**-0.5
+    query *= dims.attention_scale
 
     takes_new = (group == 0) & (split == 0)
     softmax = Softmax(

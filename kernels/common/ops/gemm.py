@@ -9,11 +9,12 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.layer_sets import slot_of
 from kogtune.kernels.common.ops import norm
 from kogtune.kernels.common.ops.reorder import inputs_of
 from kogtune.kernels.common.ops.tile_group import TileGroup
 from kogtune.kernels.common.sync.words import pair_tag, pair_tag_mask, untag_pairs
-from kogtune.kernels.plan import RESULT_COLUMNS, input_words, slot_of
+from kogtune.kernels.plan import RESULT_COLUMNS, input_words
 
 
 @triton.jit
@@ -26,7 +27,7 @@ def gemm(
     rescaled: tl.constexpr = matrix.normed and not matrix.prescaled
     dtype: tl.constexpr = cta.model.embedding.dtype.element_ty
     slot = slot_of(matrix, layer)
-    source, source_tag = inputs_of(cta, matrix, reads, slot, tag)
+    source, source_tag = inputs_of(cta, matrix, reads, layer, tag)
     weights = group.weights(cta, slot)
     blocks: tl.constexpr = min(matrix.most_blocks, matrix.group_blocks)
     sums = (cta.tiles.zero_products(group),) * blocks
@@ -56,6 +57,8 @@ def gemm(
         results *= row_scale.to(tl.float32)
     if matrix.biased:
         results += bias.to(tl.float32)
+    if matrix.multiplier != 1:
+        results *= matrix.multiplier
     if addend is not None:
         results += added
     return results
@@ -78,10 +81,9 @@ def _start_read(
     dtype: tl.constexpr = cta.model.embedding.dtype.element_ty
     width: tl.constexpr = matrix.width
     row, word = cta.layouts.batch_columns(matrix, 2)
+    held = cta.buffer_row(cta.live_row(row), tl.constexpr(matrix.inputs_per_choice))
     # A row's chunk lies within one page, so it needs only one route.
-    first = cta.exchange.routes.to_poll(
-        reads + cta.live_row(row) * input_words(width, cta.plan.batch_rows) + start // 2
-    )
+    first = cta.exchange.routes.to_poll(reads + held * input_words(width, cta.plan.batch_rows) + start // 2)
     wanted = (row * 0 == 0) if width % matrix.chunk_width == 0 else start + 2 * word < width
     return first, cta.exchange.start_read(first + word, pair_tag(tag, dtype), wanted)
 

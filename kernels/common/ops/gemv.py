@@ -4,11 +4,12 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.layer_sets import slot_of
 from kogtune.kernels.common.ops.norm import load_norm_weights
 from kogtune.kernels.common.ops.reorder import inputs_of, source_columns
 from kogtune.kernels.common.ops.tile_group import TileGroup
 from kogtune.kernels.common.sync.words import TAG_MASK, per_round, to_values
-from kogtune.kernels.plan import slot_of
+from kogtune.kernels.plan import input_words
 
 
 @triton.jit
@@ -20,7 +21,9 @@ def gemv(
     tile_width: tl.constexpr = matrix.tile_width
     rescaled: tl.constexpr = matrix.normed and not matrix.prescaled
     slot = slot_of(matrix, layer)
-    reads, tag = inputs_of(cta, matrix, reads, slot, tag)
+    reads, tag = inputs_of(cta, matrix, reads, layer, tag)
+    if matrix.inputs_per_choice:
+        reads += cta.buffer_row(0, True) * input_words(matrix.width, 1)
     weights, routes = group.weights(cta, slot), cta.exchange.routes
     columns = cta.layouts.columns(tile_width)
     if not cta.plan.has_ring:
@@ -57,6 +60,8 @@ def gemv(
         sums *= row_scale.to(tl.float32)
     if matrix.biased:
         sums += bias.to(tl.float32)
+    if matrix.multiplier != 1:
+        sums *= matrix.multiplier
     if addend is not None:
         sums += added
     return sums

@@ -6,14 +6,36 @@ import triton.language as tl
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.gemm import gemm
 from kogtune.kernels.common.ops.gemv import gemv
-from kogtune.kernels.common.ops.tile_group import TileGroup
+from kogtune.kernels.common.ops.tile_group import TileGroup, my_row_blocks, tile_group_at
+
+
+@triton.jit
+def project(
+    cta: CTA, phase: tl.constexpr, layer: tl.tensor, reads_tag: tl.tensor, tag: tl.tensor, weights: tl.tensor | None
+) -> None:
+    """Multiply this CTA's rows of a phase's matrix, and publish the results, times any `weights`."""
+    matrix: tl.constexpr = phase.matrix
+    for first in range(0, my_row_blocks(cta, matrix), matrix.group_blocks):
+        group = tile_group_at(cta, matrix, first)
+        values = linear(cta, group, phase.reads, layer, reads_tag, None)
+        if phase.op == "swiglu":
+            gate, up = values, cta.layouts.from_neighbour(values)  # even row blocks hold the gate; only they publish
+            values = gate / (1.0 + tl.exp(-gate)) * up
+        if weights is not None:
+            values *= weights
+        if phase.feeds_matrix:
+            group.publish(cta, phase.writes, values, tag)
+        elif phase.op == "route":
+            group.publish_scores(cta, phase.writes, values, tag)
+        else:
+            group.publish_words(cta, phase.writes, values, tag)
 
 
 @triton.jit
 def linear(
     cta: CTA, group: TileGroup, reads: tl.constexpr, layer: tl.tensor, tag: tl.tensor, addend: tl.tensor | None
 ) -> tl.tensor:
-    """Return `weights @ rmsnorm(inputs) + bias` for a tile group, plus the values that `addend` points to.
+    """Return `(weights @ rmsnorm(inputs) + bias) * multiplier` for a tile group, plus what `addend` points to.
 
     `reads` is the workspace offset of the inputs. The norm and the bias apply only if the matrix has them.
     `reorder_inputs` must have run first.

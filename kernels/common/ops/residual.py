@@ -8,13 +8,14 @@ import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA, of_row
 from kogtune.kernels.common.ops import collectives
+from kogtune.kernels.common.ops.experts import combine
 from kogtune.kernels.common.ops.linear import linear
 from kogtune.kernels.common.ops.norm import inverse_rms, publish_residual, writers_weights
 from kogtune.kernels.common.ops.tile_group import TileGroup, my_row_blocks, tile_group_at
 from kogtune.kernels.common.sync.peer_buffer import EMBEDDING, MERGE, MODULES
 from kogtune.kernels.common.sync.words import earlier_tag, next_tag
 
-_FFN = tl.constexpr(1)  # a value of `PlannedPhase.module`
+_FFN = tl.constexpr(1)  # a value of `PlannedPhase.module_number`
 
 
 @triton.jit
@@ -32,6 +33,8 @@ def embed(cta: CTA, tokens: tl.tuple, tag: tl.tensor) -> None:
             row, held = token - cta.peers.first_lane * vocab, token // vocab == cta.lane()
         embedding = cta.model.embedding + row.to(tl.int64) * cta.plan.head.padded_width
         values = tl.load(embedding + group.outputs, mask=group.real & held, other=0.0).to(tl.float32)
+        if cta.plan.dims.multipliers.embedding != 1:
+            values *= cta.plan.dims.multipliers.embedding
         if ranks > 1:
             values = collectives.all_reduce(cta, EMBEDDING, group, values, tag)
         publish_residual(cta, group, cta.plan.buffers.layer_input, values, norm_weights, tag)
@@ -40,24 +43,26 @@ def embed(cta: CTA, tokens: tl.tuple, tag: tl.tensor) -> None:
 
 
 @triton.jit
-def add_to_residual(cta: CTA, phase: tl.constexpr, layer: tl.tensor, tag: tl.tensor, step_tag: tl.tensor) -> None:
-    """Run an `add` phase: multiply by a module's last matrix, add that to the residual, and publish the residual."""
-    matrix: tl.constexpr = phase.matrix
+def add_to_residual(
+    cta: CTA, phase: tl.constexpr, layer: tl.tensor, reads_tag: tl.tensor, tag: tl.tensor, step_tag: tl.tensor
+) -> None:
+    """Run a module's last phase: compute its output, add that to the residual, and publish the residual."""
+    matrix: tl.constexpr = phase.matrix if phase.op == "add" else cta.plan.residual
     result, result_tag = phase.writes, tag
-    if phase.module == _FFN:  # its result is the input of the next layer, or of the head
+    if phase.module_number == _FFN:  # its result is the input of the next layer, or of the head
         is_last = layer == cta.plan.dims.layers - 1
         result = tl.where(is_last, cta.plan.buffers.head_input, result)
         result_tag = tl.where(is_last, step_tag, next_tag(tag))
     for first in range(0, my_row_blocks(cta, matrix), matrix.group_blocks):
         group = tile_group_at(cta, matrix, first)
-        norm_weights = writers_weights(cta, group, 2 * layer + phase.module + 1)
+        norm_weights = writers_weights(cta, group, 2 * layer + phase.module_number + 1)
         if cta.plan.sharding.lanes == 1:
-            residual = linear(cta, group, phase.reads, layer, tag, _residual(cta, group))
+            residual = _output(cta, phase, group, layer, reads_tag, _residual(cta, group))
         else:
             residual = tl.load(_residual(cta, group), mask=group.real, other=0.0)
             if cta.plan.dims.delay is None:
-                output = linear(cta, group, phase.reads, layer, tag, None)
-                residual += collectives.all_reduce(cta, MODULES + phase.module, group, output, tag)
+                output = _output(cta, phase, group, layer, reads_tag, None)
+                residual += collectives.all_reduce(cta, MODULES + phase.module_number, group, output, tag)
             else:
                 residual += _delayed_update(cta, phase, group, layer, tag)
         publish_residual(cta, group, result, residual, norm_weights, result_tag)
@@ -81,11 +86,24 @@ def merge_lanes(cta: CTA, tag: tl.tensor) -> None:
 
 
 @triton.jit
+def _output(
+    cta: CTA, phase: tl.constexpr, group: TileGroup, layer: tl.tensor, tag: tl.tensor, addend: tl.tensor | None
+) -> tl.tensor:
+    """Return this lane's output of a module, plus the values that `addend` points to."""
+    if phase.op == "add":
+        return linear(cta, group, phase.reads, layer, tag, addend)
+    elif addend is None:
+        return combine(cta, group, phase.reads, tag)
+    else:
+        return tl.load(addend, mask=group.real, other=0.0) + combine(cta, group, phase.reads, tag)
+
+
+@triton.jit
 def _delayed_update(cta: CTA, phase: tl.constexpr, group: TileGroup, layer: tl.tensor, tag: tl.tensor) -> tl.tensor:
     """Return what a Laneformer lane adds to its residual: its output, and the others' from `delay.layers` ago."""
     delay: tl.constexpr = cta.plan.dims.delay
-    sends: tl.constexpr = delay.ffn if phase.module == _FFN else delay.attention
-    slot = MODULES + 2 * layer + phase.module
+    sends: tl.constexpr = delay.ffn if phase.module_number == _FFN else delay.attention
+    slot = MODULES + 2 * layer + phase.module_number
     # A lane that receives nothing scales its own output by sqrt(lanes), as if all outputs were independent.
     late, weight = group.zeros(tl.float32), cta.plan.sharding.lanes**0.5
     if sends and layer >= delay.layers:  # these words are old, so read them while the inputs are on their way

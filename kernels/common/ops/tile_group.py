@@ -42,7 +42,7 @@ class TileGroup:
     @triton.jit
     def weights(self, cta: CTA, slot: tl.tensor) -> Stored:
         matrix: tl.constexpr = self.matrix
-        index = cta.index.stack_index(slot).to(tl.int64)
+        index = cta.expert_index(matrix, cta.index.stack_index(slot)).to(tl.int64)
         values, scales = cta.model.weights[matrix.index], cta.model.scales[matrix.index]
         return Stored(values + index * matrix.stored_elements, scales + index * matrix.scale_elements)
 
@@ -59,18 +59,30 @@ class TileGroup:
     @triton.jit
     def publish(self, cta: CTA, buffer: tl.tensor, values: tl.tensor, tag: tl.tensor) -> None:
         """Publish the results as the inputs of another matrix."""
-        values = tl.where(self.real, values, 0.0)
+        width: tl.constexpr = self.matrix.outputs
+        values, row = tl.where(self.real, values, 0.0), self._buffer_row(cta)
         if cta.plan.batch_rows > 1:  # a pair is two adjacent outputs
-            row, outputs, wanted = self.batch_row.trans(1, 0), self.outputs.trans(1, 0), self.published.trans(1, 0)
-            publish_pairs(cta, buffer, tl.constexpr(self.matrix.outputs), row, outputs, values.trans(1, 0), wanted, tag)
+            outputs, wanted = self.outputs.trans(1, 0), self.published.trans(1, 0)
+            publish_pairs(cta, buffer, width, row.trans(1, 0), outputs, values.trans(1, 0), wanted, tag)
         else:
-            cta.exchange.publish(buffer + self.outputs, to_words(values), tag, self.published)
+            offsets = buffer + row * input_words(width, 1) + self.outputs
+            cta.exchange.publish(offsets, to_words(values), tag, self.published)
 
     @triton.jit
     def publish_words(self, cta: CTA, buffer: tl.constexpr, values: tl.tensor, tag: tl.tensor) -> None:
-        """Publish the results with a word for each, as attention reads them."""
-        offsets = buffer + self.batch_row * self.matrix.outputs + self.outputs
+        """Publish the results with a word for each, for a phase that has no matrix."""
+        offsets = buffer + self._buffer_row(cta) * self.matrix.outputs + self.outputs
         cta.exchange.publish(offsets, to_words(values), tag, self.real)
+
+    @triton.jit
+    def publish_scores(self, cta: CTA, buffer: tl.constexpr, values: tl.tensor, tag: tl.tensor) -> None:
+        """Like `publish_words`, with each row's words aligned and padded to whole groups."""
+        offsets = buffer + self.batch_row * cta.plan.padded_experts + self.outputs
+        cta.exchange.publish(offsets, to_words(values), tag, self.published)
+
+    @triton.jit
+    def _buffer_row(self, cta: CTA) -> tl.tensor:
+        return cta.buffer_row(self.batch_row, tl.constexpr(self.matrix.routed))
 
 
 @triton.jit
