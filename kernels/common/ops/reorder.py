@@ -37,9 +37,7 @@ def gather_inputs(cta: CTA, matrix: tl.constexpr, reads: tl.constexpr, layer: tl
         real = published & (column < matrix.width)
         source = source_columns(cta, matrix, slot_of(matrix, layer), column)
         source_row = cta.buffer_row(row, tl.constexpr(matrix.reads_per_choice))
-        first = reads + source_row * input_words(
-            matrix.input_width, rows
-        )
+        first = reads + source_row * input_words(matrix.input_width, rows)
         buffer, its_tag = inputs_of(cta, matrix, reads, layer, tag)
         row = cta.buffer_row(row, tl.constexpr(matrix.inputs_per_choice))
         if rows > 1:
