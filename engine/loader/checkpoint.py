@@ -7,24 +7,21 @@ from functools import cached_property
 from math import prod
 
 import torch
-from torch import Tensor
 
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.loader.files import ModelFiles
+from kogtune.engine.loader.filling import fill_weights
 from kogtune.engine.loader.layouts import locate
-from kogtune.engine.loader.rounding import round_to_nearest
 from kogtune.engine.loader.schemes.matrices import QuantizedMatrices, refuse_undeclared
 from kogtune.engine.loader.schemes.registry import read_scheme
-from kogtune.engine.loader.slices import HEAD, embedding_name, expected_tensors, weight_slices
+from kogtune.engine.loader.slices import HEAD, embedding_name, expected_tensors
 from kogtune.engine.loader.source import ModelSource
 from kogtune.engine.loader.tensors import FLOAT_TYPES, Shards, StoredTensors
 from kogtune.engine.loader.tokenizer import load_tokenizer
-from kogtune.engine.model.quantized import Quantized
 from kogtune.engine.model.settings import GENERATION_FILE, Config
 from kogtune.engine.model.spec import DType, ModelSpec
 from kogtune.engine.model.weights import Weights
 from kogtune.engine.text.tokenizer import Tokenizer
-from kogtune.kernels.formats import WeightFormat
 from kogtune.kernels.sharding import ShardingPlan
 
 log = logging.getLogger("kogtune")
@@ -62,8 +59,10 @@ class Checkpoint(ModelSource):
             if quantized.parts and quantized.spec.formats != spec.formats:
                 raise KogtuneError(f"{self.name} is already quantised in part; leave out --quantize")
             for expected in expected_tensors(spec):
-                if expected.name not in quantized.parts:
-                    locate(expected, tensors, spec).check(tensors)
+                location = locate(expected, tensors, spec)
+                for name in location.names:
+                    if name not in quantized.parts:
+                        tensors.expect(name, FLOAT_TYPES, location.shape)
 
     def load_weights(self, spec: ModelSpec, sharding: ShardingPlan, devices: Sequence[str]) -> list[Weights]:
         with self._shards.open() as tensors:
@@ -74,14 +73,13 @@ class Checkpoint(ModelSource):
             quantized = QuantizedMatrices(self._scheme, tensors, spec)
             if unpacked := quantized.unpacked:
                 log.warning(
-                    "%d of the quantised tensors, such as %s, are held in 16 bits, because each is fused with a "
-                    "tensor that is stored in another way.",
+                    "%d of the quantised tensors, such as %s, are held in 16 bits, because each shares a matrix, or "
+                    "a layer's experts, with a tensor that is stored in another way.",
                     len(unpacked),
                     unpacked[0],
                 )
             ranks = [Weights.allocate(spec, sharding, rank, device) for rank, device in enumerate(devices)]
-            for weights in ranks:
-                _fill(weights, spec, tensors, quantized)
+            fill_weights(ranks, spec, tensors, quantized.parts)
         return ranks
 
     def load_tokenizer(self) -> Tokenizer:
@@ -97,27 +95,6 @@ class Checkpoint(ModelSource):
             floats = (it for it in tensors.values() if it.name.endswith(".weight") and it.dtype in FLOAT_TYPES)
             largest = max(floats, key=lambda tensor: prod(tensor.shape), default=None)
             return FLOAT_TYPES[largest.dtype] if largest else "bfloat16"
-
-
-def _fill(weights: Weights, spec: ModelSpec, tensors: StoredTensors, quantized: QuantizedMatrices) -> None:
-    formats, device = spec.formats, weights.embedding.device
-    for weight_slice in weight_slices(weights):
-        location, held = locate(weight_slice, tensors, spec), weight_slice.format_in(formats)
-        for slab in weight_slice.slabs():
-            values: Tensor | Quantized
-            if part := quantized.parts.get(weight_slice.name):
-                values = part.read(slab, device)
-            else:
-                values = location.read(tensors, slab)
-                values = _rounded(values.to(device), held, weight_slice.name) if held else values
-            weight_slice.fill(slab, values)
-
-
-def _rounded(values: Tensor, held: WeightFormat, name: str) -> Quantized:
-    rounded = round_to_nearest(values, held)
-    if not rounded.scales.isfinite().all():
-        raise KogtuneError(f"{name} has a weight that isn't finite, so it can't be quantised")
-    return rounded
 
 
 def _first_unused(tensors: StoredTensors, spec: ModelSpec) -> str | None:

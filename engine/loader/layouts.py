@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kogtune.engine.loader.slices import EVERY_EXPERT, HEAD, embedding_name
-from kogtune.engine.loader.tensors import FLOAT_TYPES, StoredTensors
+from kogtune.engine.loader.tensors import StoredTensors
 from kogtune.engine.loader.views import WeightSlice
 from kogtune.engine.model.spec import ModelSpec
 
@@ -23,6 +23,7 @@ _FUSED = (
     ("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
     ("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj"),
 )
+_FUSED_STEMS = tuple(name.removesuffix(".weight") for pair in _FUSED for name in pair)
 
 
 @dataclass(frozen=True)
@@ -34,15 +35,14 @@ class Location:
     fused_rows: slice | None = None  # the weight's rows of each expert, in a tensor that has all the experts
     one_by_one: bool = False
 
-    def check(self, tensors: StoredTensors) -> None:
-        for name in self.names:
-            tensors.expect(name, FLOAT_TYPES, self.shape)
-
-    def read(self, tensors: StoredTensors, slab: slice) -> Tensor:
+    def read(self, tensors: StoredTensors, slab: slice, device: torch.device) -> Tensor:
         """Read part of the first axis of a weight that isn't quantised."""
         if self.one_by_one:
-            return torch.stack([tensors[name][...] for name in self.names[slab]])
-        return tensors[self.names[0]][slab if self.fused_rows is None else (slab, self.fused_rows)]
+            return torch.stack([tensors[name][...].to(device) for name in self.names[slab]])
+        stored = tensors[self.names[0]]
+        if self.fused_rows is None:
+            return stored[slab].to(device)
+        return torch.stack([expert.to(device) for expert in stored[slab, self.fused_rows]])  # each is contiguous
 
 
 def locate(weight: WeightSlice, tensors: StoredTensors, spec: ModelSpec) -> Location:
@@ -57,6 +57,11 @@ def locate(weight: WeightSlice, tensors: StoredTensors, spec: ModelSpec) -> Loca
     elif name == embedding_name(spec.dims) and spec.tied and name not in tensors and HEAD in tensors:
         name = HEAD  # a tied embedding may be saved under the LM head's name
     return Location((name,), weight.shape)
+
+
+def is_fused(name: str) -> bool:
+    """Return whether a tensor has the weights, codes or scales of all of a layer's experts."""
+    return any(stem in name for stem in _FUSED_STEMS)
 
 
 def _locate_experts(weight: WeightSlice, tensors: StoredTensors, prefix: str) -> Location:

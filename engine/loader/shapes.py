@@ -9,8 +9,9 @@ from torch import Tensor
 
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.loader.rounding import round_to_nearest
-from kogtune.engine.loader.slices import weight_slices
+from kogtune.engine.loader.slices import embedding_name, weight_slices
 from kogtune.engine.loader.source import ModelSource
+from kogtune.engine.loader.views import WeightSlice
 from kogtune.engine.model.quantized import Quantized
 from kogtune.engine.model.settings import Config, count
 from kogtune.engine.model.spec import ModelSpec
@@ -134,14 +135,23 @@ def _randomised(weights: Weights, spec: ModelSpec) -> Weights:
     like, formats = weights.embedding, spec.formats
     generator = torch.Generator(like.device).manual_seed(0)
     for weight_slice in weight_slices(weights):
-        # Each GEMV keeps its input's scale, and the norm weights aren't all 1, so that kernel bugs show in the logits.
-        mean, deviation = (1.0, 0.1) if "norm" in weight_slice.name else (0.0, weight_slice.shape[-1] ** -0.5)
-        held = weight_slice.format_in(formats)
-        for slab in weight_slice.slabs(whole=True):
+        (mean, deviation), held = _distribution(weight_slice, spec), weight_slice.format_in(formats)
+        for slab in weight_slice.slabs():
             values = like.new_empty(slab.stop - slab.start, *weight_slice.shape[1:])
             values.normal_(mean, deviation, generator=generator)
             weight_slice.fill(slab, _quantized(values, held) if held else values)
     return weights
+
+
+def _distribution(weight: WeightSlice, spec: ModelSpec) -> tuple[float, float]:
+    """Return the mean and the standard deviation of a tensor's values."""
+    dims = spec.dims
+    if dims.experts and not spec.tied and weight.name == embedding_name(dims):
+        # Random attention amplifies whatever a sequence's tokens have in common, until they all choose the same
+        # experts. An embedding as large as all the layers' outputs together keeps the tokens apart.
+        return 0.0, dims.layers**0.5 * dims.multipliers.residual / dims.multipliers.embedding
+    # Each GEMV keeps its input's scale, and the norm weights aren't all 1, so that kernel bugs show in the logits.
+    return (1.0, 0.1) if "norm" in weight.name else (0.0, weight.shape[-1] ** -0.5)
 
 
 def _quantized(values: Tensor, held: WeightFormat) -> Quantized:

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
+from pathlib import Path
 from types import EllipsisType
 from typing import Any
 
@@ -23,6 +25,7 @@ FLOAT_TYPES: dict[str, DType] = {"BF16": "bfloat16", "F16": "float16", "F32": "f
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_SMALL_VALUES = 1 << 22  # reading this many costs about as much as parsing a large shard's header again
 
 
 @dataclass(frozen=True)
@@ -30,19 +33,31 @@ class StoredTensor:
     """A tensor in an open file. Indexing it reads that part, and `[...]` reads it all."""
 
     name: str
-    file: Any
+    path: Path
+    file: Any  # it reads with pread, which takes in a whole tensor even for a slice
 
-    @property
+    @cached_property
     def dtype(self) -> str:
         """The dtype as safetensors names it, such as `BF16` or `F8_E4M3`."""
         return str(self.file.get_slice(self.name).get_dtype())
 
-    @property
+    @cached_property
     def shape(self) -> list[int]:
         return list(self.file.get_slice(self.name).get_shape())
 
     def __getitem__(self, index: slice | tuple[slice, ...] | EllipsisType) -> Tensor:
-        values: Tensor = self.file.get_tensor(self.name) if index is ... else self.file.get_slice(self.name)[index]
+        """Read values. A large tensor's file is mapped anew for each read, and only while the result lives.
+
+        A lasting map would keep every page that was read in the process's resident memory.
+        """
+        try:
+            if prod(self.shape) <= _SMALL_VALUES:
+                values: Tensor = self.file.get_tensor(self.name)[index]
+            else:
+                with safe_open(self.path, "pt") as mapped:
+                    values = mapped.get_tensor(self.name)[index]
+        except (SafetensorError, OSError) as error:
+            raise KogtuneError(f"can't read {self.name} from {self.path} ({first_line(error)})") from None
         return values
 
 
@@ -92,11 +107,13 @@ class Shards:
                     )
                 if tensor in copies:
                     shard_of[tensor] = name
-            yield StoredTensors(self._model, {it: StoredTensor(it, shards[name]) for it, name in shard_of.items()})
+            paths = {name: self._files.folder / name for name in shards}
+            stored = {tensor: StoredTensor(tensor, paths[name], shards[name]) for tensor, name in shard_of.items()}
+            yield StoredTensors(self._model, stored)
 
     def _open_shard(self, name: str, stack: ExitStack) -> Any:
         try:
-            return stack.enter_context(safe_open(self._files.folder / name, "pt"))
+            return stack.enter_context(safe_open(self._files.folder / name, "pt", backend="pread"))
         except (SafetensorError, OSError) as error:
             raise KogtuneError(f"can't read {name} of {self._model} ({first_line(error)}); download it again") from None
 

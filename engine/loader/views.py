@@ -90,18 +90,20 @@ class WeightSlice:
         """Return the format of the whole matrix that this is a part of, or None if it isn't quantised."""
         return formats[self.matrix[0]][self.matrix[1]] if self.matrix else None
 
-    def slabs(self, whole: bool = False) -> list[slice]:
-        """Cut this rank's part of the first axis, or all of that axis, into slabs of about `SLAB_VALUES` values."""
-        start, stop = (0, self.shape[0]) if whole else (self.index[0].start, self.index[0].stop)
+    def slabs(self) -> list[slice]:
+        """Cut the whole tensor's first axis into slabs of about `SLAB_VALUES` values, alike for every rank."""
         step = max(1, (EXPERT_SLAB_VALUES if self.is_routed else SLAB_VALUES) // prod(self.shape[1:]))
-        return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
+        return [slice(first, min(first + step, self.shape[0])) for first in range(0, self.shape[0], step)]
+
+    def needs(self, slab: slice) -> bool:
+        return max(slab.start, self.index[0].start) < min(slab.stop, self.index[0].stop) and self.view.numel() > 0
 
     def fill(self, slab: slice, values: Tensor | Quantized) -> None:
         """Copy this rank's part of a slab. A `Quantized` slab has every axis but the last flattened into its rows."""
+        if not self.needs(slab):
+            return
         own = self.index[0]
         first, last = max(slab.start, own.start), min(slab.stop, own.stop)
-        if first >= last or not self.view.numel():
-            return
         if isinstance(self.view, PackedRows):
             assert isinstance(values, Quantized), "the caller rounds a slab to its matrix's format"
             each = prod(self.shape[1:-1])

@@ -1,5 +1,6 @@
 """Holds a quantised matrix in its plainest form, through which every checkpoint format passes as it loads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +18,13 @@ class Quantized:
     scales: Tensor  # [rows, groups]
     zeros: Tensor | None  # uint8 [rows, groups]; None for FP8 and for symmetric INT4
     groups: Tensor  # int64 [columns]: each column's group
+
+    @staticmethod
+    def stacked(parts: "Sequence[Quantized]") -> "Quantized":
+        """Return one matrix with the rows of each part in turn. The parts must have the same format and groups."""
+        zeros = [it.zeros for it in parts if it.zeros is not None]
+        codes, scales = torch.cat([it.codes for it in parts]), torch.cat([it.scales for it in parts])
+        return Quantized(parts[0].kind, codes, scales, torch.cat(zeros) if zeros else None, parts[0].groups)
 
     def part(self, rows: slice | Tensor, columns: slice = slice(None)) -> "Quantized":
         zeros = None if self.zeros is None else self.zeros[rows]

@@ -175,7 +175,8 @@ def random_ids(count, vocab, seed=0):
 
 @torch.no_grad()
 def transformers_logits(folder, token_ids, dtype, device="cpu"):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+    options = {"dtype": dtype, "experts_implementation": "eager"}  # its grouped GEMM refuses awkward sizes
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options).to(device)
     return model(torch.tensor([token_ids], device=device)).logits[0].float().cpu()
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from kogtune.engine.loader.slices import weight_slices
+from kogtune.engine.loader.slices import EVERY_EXPERT, weight_slices
 from kogtune.engine.model.weights import Weights
 from kogtune.kernels.sharding import ShardingPlan
 from tests.support.quantized import as_multiplied
@@ -21,11 +21,19 @@ def loaded_matrices(source, spec, ranks=1):
             if it.matrix:
                 part = matrices.setdefault(it.name, torch.zeros(it.shape))[it.index]
                 part.copy_(it.view.reshape(part.shape))
-    return matrices
+    return {name: it for key, whole in matrices.items() for name, it in _one_by_one(key, whole).items()}
+
+
+def _one_by_one(name, weight):
+    if EVERY_EXPERT not in name:
+        return {name: weight}
+    return {name.replace(EVERY_EXPERT, str(index)): expert for index, expert in enumerate(weight)}
 
 
 def _dense(weight):
-    """Return the `[lanes, rows, columns]` weights that a matrix applies to inputs in their own order."""
+    """Return the `[lanes, (experts,) rows, columns]` weights that a matrix applies to inputs in their own order."""
     if isinstance(weight, torch.Tensor):
         return weight
+    if weight.matrix.routed:
+        return torch.stack([_dense(weight.expert(index)) for index in range(weight.matrix.experts)], 1)
     return torch.stack([as_multiplied(weight, lane) for lane in range(len(weight.words))])

@@ -24,7 +24,7 @@ from torch.nn.functional import pad
 
 from kogtune import Engine
 from kogtune.engine.loader.rounding import ROUNDED_FORMATS, round_to_nearest
-from tests.support.checkpoints import Rule, build, sized
+from tests.support.checkpoints import Rule, build, qwen3_moe, sized
 
 RECORDED = {f"gptqmodel-{path.name}": path for path in sorted((Path(__file__).parent.parent / "data/gptq").iterdir())}
 EVERY_LAYER = r"model\.layers\."
@@ -143,8 +143,38 @@ ROUNDED = {f"rounded-{kind}": kind for kind in ROUNDED_FORMATS}  # 16-bit checkp
 NAMES = [*RECIPES, *RECORDED, *ROUNDED]
 
 
+def sparse(size, ffn):
+    """Return a dense layer and two sparse ones. They have whole words, and a cut between two ranks splits a group."""
+    return qwen3_moe(
+        2 * size, size, 4, 2, 8, 3, ffn, vocab=104, head_dim=size // 4, num_hidden_layers=3, mlp_only_layers=[0]
+    )
+
+
+_ROUTER = r".*\.mlp\.gate$"
+_OWN_ORDERS = {rf".*\.experts\.{index}\.": int4(32, symmetric=False, shuffle=index) for index in range(1, 8)}
+_MIXED_EXPERTS = {
+    r".*\.1\.mlp\.experts\.2\.": int4(32, torch.float32, symmetric=False),
+    r".*\.1\.mlp\.experts\.5\.": int4(64, shuffle=0),
+    r".*\.2\.mlp\.experts\.3\.down": None,
+    r".*\.2\.mlp\.experts\.4\.up": fp8(1, 0),
+    EVERY_LAYER: int4(64),
+}
+# Mixtures of experts, which are kept out of `NAMES` because their accuracy rule is another.
+SPARSE_RECIPES = {
+    "moe-qwen-fp8": Recipe("fp8", sparse(64, 139), {_ROUTER: None, EVERY_LAYER: fp8(128, 128)}),
+    "moe-ct-fp8-channel": _everywhere("ct", sparse(32, 43), fp8(1, 0)),  # the routers too
+    "moe-ct-int4-g32": Recipe("ct", sparse(32, 96), {_ROUTER: None, EVERY_LAYER: int4(32, torch.bfloat16)}),
+    "moe-ct-mixed": Recipe("ct", sparse(64, 128), _MIXED_EXPERTS),
+    "moe-awq-g64": _everywhere("awq", sparse(64, 192), int4(64, symmetric=False), torch.float16),
+    # The first expert has its columns in their own order, as if calibration had sent it no token.
+    "moe-gptq-desc-act": Recipe(
+        "gptq", sparse(32, 104), _OWN_ORDERS | {EVERY_LAYER: int4(32, symmetric=False)}, torch.float16
+    ),
+}
+
+
 def write(folder, name):
-    """Write the checkpoint called `name`, which is one of `NAMES`, and its dequantised copy."""
+    """Write the checkpoint called `name`, which is one of `NAMES` or `SPARSE_RECIPES`, and its dequantised copy."""
     stored, options = folder / "stored", {}
     if name in RECORDED:
         shutil.copytree(RECORDED[name], stored)
@@ -154,7 +184,7 @@ def write(folder, name):
         tensors = load_file(build(stored, RAGGED) / "model.safetensors")
         weights = {key: round_to_nearest(it, held).dequantize() for key, it in tensors.items() if "proj.weight" in key}
     else:
-        weights = _quantize(stored, RECIPES[name])
+        weights = _quantize(stored, (RECIPES | SPARSE_RECIPES)[name])
     return QuantizedCheckpoint(stored, _write_dequantized(folder / "dequantized", stored, weights), options)
 
 
@@ -190,7 +220,7 @@ def _quantize(folder, recipe):
     """Write a recipe's checkpoint, and return the oracle's weights for its quantised modules."""
     tensors = load_file(build(folder, recipe.model, recipe.dtype) / "model.safetensors")
     (write_module, describe), weights = _WRITERS[recipe.method], {}
-    for name in [name for name in tensors if name.endswith(("proj.weight", "lm_head.weight"))]:
+    for name in [name for name in tensors if name.endswith(("proj.weight", "mlp.gate.weight", "lm_head.weight"))]:
         module = name.removesuffix(".weight")
         if way := next((way for pattern, way in recipe.ways.items() if re.match(pattern, module)), None):
             stored, weights[name] = write_module(tensors.pop(name).float(), way)
@@ -277,7 +307,7 @@ def _describe_ct(ways):
     targets = {f"re:(?#{place}){pattern}": way for place, (pattern, way) in enumerate(ways.items())}
     groups = {f"group_{place}": way.scheme([target]) for place, (target, way) in enumerate(targets.items()) if way}
     if len(groups) == 1:
-        groups["group_0"].targets = ["Linear"]
+        next(iter(groups.values())).targets = ["Linear"]
     layouts = {group.format for group in groups.values()}
     has_head = any(re.match(pattern, "lm_head") for pattern in ways)
     return QuantizationConfig(
@@ -289,7 +319,7 @@ def _describe_ct(ways):
 
 
 def _describe_qwen(ways):
-    [way] = ways.values()
+    [way] = filter(None, ways.values())
     return {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": way.block}
 
 
@@ -299,7 +329,7 @@ def _describe_awq(ways):
 
 
 def _describe_gptq(ways):
-    [way] = ways.values()
+    way = next(iter(ways.values()))  # the others may differ only in their order
     options = {"group_size": way.block[1], "sym": way.symmetric, "desc_act": way.shuffle is not None}
     return {"quant_method": "gptq", "bits": 4, **options}
 

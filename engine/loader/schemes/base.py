@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -55,7 +56,12 @@ class Module:
 
     def adjacent_groups(self, size: int) -> Tensor:
         """Return each column's group, for groups of `size` adjacent columns. A size of 0 is the whole row."""
-        return torch.arange(self.columns) // (size or self.columns)
+        return _adjacent_groups(self.columns, size)
+
+
+@cache  # thousands of experts share each result
+def _adjacent_groups(columns: int, size: int) -> Tensor:
+    return torch.arange(columns) // (size or columns)
 
 
 class Scheme(ABC):

@@ -53,7 +53,9 @@ def column_groups(module: Module, suffix: str, size: int, required: bool) -> Ten
     if not required and not module.get(suffix):
         return adjacent
     stored = module.expect(suffix, INDICES, [module.columns])
-    if not torch.equal((groups := stored[...].long()).sort().values, adjacent):
+    if torch.equal(groups := stored[...].long(), adjacent):
+        return adjacent
+    if not torch.equal(groups.sort().values, adjacent):
         raise damaged(stored, f"indices that don't make groups of {size or module.columns} columns")
     return groups
 

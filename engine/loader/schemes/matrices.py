@@ -7,9 +7,10 @@ from dataclasses import replace
 import torch
 
 from kogtune.engine.errors import KogtuneError
+from kogtune.engine.loader.layouts import is_fused, locate
 from kogtune.engine.loader.schemes.base import Module, Scheme, StoredMatrix, unsupported
 from kogtune.engine.loader.slices import embedding_name, expected_tensors
-from kogtune.engine.loader.tensors import StoredTensors
+from kogtune.engine.loader.tensors import FLOAT_TYPES, StoredTensors
 from kogtune.engine.model.spec import ModelSpec
 from kogtune.kernels.formats import GROUP_SIZES, WeightFormat
 
@@ -25,37 +26,53 @@ class QuantizedMatrices:
         self.spec = spec  # with the formats that the checkpoint gives it
         if scheme is None:
             return
-        fused: dict[tuple[str, int], list[str]] = defaultdict(list)
-        for expected in expected_tensors(replace(spec, tied=False)):
+        _refuse_quantized_fused_experts(tensors)
+        fused: dict[tuple[str, int], list[tuple[str, ...]]] = defaultdict(
+            list
+        )  # each part's names, one for each expert
+        for expected in expected_tensors(untied := replace(spec, tied=False)):
             if expected.name == embedding_name(spec.dims):
                 _refuse_quantized_embedding(_module(tensors, expected.name, expected.shape))
-            elif expected.matrix:
-                fused[expected.matrix].append(expected.name)
-                if part := scheme.open(_module(tensors, expected.name, expected.shape)):
-                    self.parts[expected.name] = part
-        formats: dict[str, list[WeightFormat | None]] = {name: [] for name in spec.formats}
-        for (matrix, _), names in fused.items():
-            parts = [self.parts[name] for name in names if name in self.parts]
-            formats[matrix].append(held := shared_format(parts) if len(parts) == len(names) else None)
-            self.unpacked += [name for name in names if name in self.parts and not held]
+            elif expected.matrix and (location := locate(expected, tensors, untied)).fused_rows is None:
+                fused[expected.matrix].append(location.names)
+                opened = {name: scheme.open(_module(tensors, name, location.shape)) for name in location.names}
+                self.parts |= {name: part for name, part in opened.items() if part}
+        formats: dict[str, list[WeightFormat | None]] = {name: [None] * len(it) for name, it in spec.formats.items()}
+        for (matrix, layer), parts in fused.items():
+            formats[matrix][layer] = self._format(parts)
         self.spec = replace(spec.with_formats(formats), tied=spec.tied and not any(formats["head"]))
 
+    def _format(self, parts: Sequence[Sequence[str]]) -> WeightFormat | None:
+        """Return the format of a layer's matrix. If it has none, note its quantised parts in `unpacked`."""
+        held, quantized = None, [name for names in parts for name in names if name in self.parts]
+        if len(quantized) == sum(map(len, parts)):
+            held = _shared_format([[self.parts[name] for name in names] for names in zip(*parts, strict=True)])
+        self.unpacked += [] if held else quantized
+        return held
 
-def shared_format(parts: Sequence[StoredMatrix]) -> WeightFormat | None:
-    """Return the smallest format that holds every part exactly, or None if there is none."""
-    first, formats = parts[0], [part.format for part in parts]
-    if any(it.kind != first.format.kind for it in formats):
+
+def _shared_format(experts: Sequence[Sequence[StoredMatrix]]) -> WeightFormat | None:
+    """Return the smallest format that holds each expert's parts exactly, or None if there is none.
+
+    A matrix that isn't routed counts as one expert.
+    """
+    formats = [part.format for parts in experts for part in parts]
+    if len({it.kind for it in formats}) > 1 or not all(map(_have_one_order, experts)):
         return None
-    if any(it.reordered for it in formats) and not all(torch.equal(it.groups, first.groups) for it in parts):
-        return None  # a matrix's inputs have one order
     zero_points = any(it.zero_points for it in formats)
     coarsest = max(GROUP_SIZES) if zero_points else 0  # the kernels have no zero point for a whole row
     return replace(
-        first.format,
+        formats[0],
         group=min((it.group for it in formats if it.group), default=coarsest),
-        scale_dtype=first.format.scale_dtype if len({it.scale_dtype for it in formats}) == 1 else "fp32",
+        scale_dtype=formats[0].scale_dtype if len({it.scale_dtype for it in formats}) == 1 else "fp32",
         zero_points=zero_points,
+        reordered=any(it.reordered for it in formats),
     )
+
+
+def _have_one_order(parts: Sequence[StoredMatrix]) -> bool:
+    """Return whether the parts can share their inputs."""
+    return not any(it.format.reordered for it in parts) or all(torch.equal(it.groups, parts[0].groups) for it in parts)
 
 
 def _module(tensors: StoredTensors, weight: str, shape: Sequence[int]) -> Module:
@@ -70,6 +87,13 @@ def refuse_undeclared(tensors: StoredTensors) -> None:
             f"{tensors.model} has the quantised tensor {name}, but its config.json has no quantization_config; if a "
             "file such as quantize_config.json has the settings, copy them there, with a quant_method"
         )
+
+
+def _refuse_quantized_fused_experts(tensors: StoredTensors) -> None:
+    if name := min(
+        (name for name, it in tensors.items() if is_fused(name) and it.dtype not in FLOAT_TYPES), default=None
+    ):
+        raise unsupported(f"fused experts ({name})", "quantised experts that are stored one by one")
 
 
 def _refuse_quantized_embedding(module: Module) -> None:
