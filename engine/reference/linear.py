@@ -32,7 +32,7 @@ def linear(x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None) -> Ten
     if bias is not None and (padding := matrix.part_rows - matrix.outputs):
         bias = functional.pad(bias.view(matrix.parts, -1), (0, padding)).flatten()
     with torch.cuda.device(x.get_device()):  # Triton launches on the current one; a CPU's -1 changes nothing
-        if not _runs_triton(x.device):
+        if not runs_triton(x.device):
             stored = _by_slabs(packed_torch.arranged(x, weight), weight, bias, packed_torch.dequantize, _CPU_SLAB_BYTES)
         elif tiling := _tiling(x, weight):
             stored = packed_ops.gemm(x.expand(len(weight.words), -1, -1), weight, bias, tiling)
@@ -42,14 +42,18 @@ def linear(x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None) -> Ten
 
 
 def scratch_bytes(dims: Dimensions, lanes: int) -> int:
-    """Return the size of the largest slab that `linear` dequantises for a rank with `lanes` lanes of `dims`."""
+    """Return the size of the largest slab that `linear` dequantises for a rank with `lanes` lanes of `dims`.
+
+    Experts go through it one at a time, so one that isn't quantised counts as a slab in fp32.
+    """
     slabs = (
         lanes * _slab_rows(matrix, lanes * size, _SLAB_BYTES) * matrix.packed_width * size
         for matrix in dims.matrices
         if matrix.format
         for size in (2, 4)
     )
-    return max(slabs, default=0)
+    experts = (4 * it.rows * it.width for it in dims.matrices if it.routed and not it.format)
+    return max((*slabs, *experts), default=0)
 
 
 def _dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -75,14 +79,18 @@ def _slab_rows(matrix: Matrix, value_bytes: int, slab_bytes: int) -> int:
     return min(round_up(ceil_div(matrix.packed_rows, slabs), _SLAB_ALIGNMENT), matrix.packed_rows)
 
 
-def _runs_triton(device: torch.device) -> bool:
+def runs_triton(device: torch.device) -> bool:
     """Whether the device is a GPU with bfloat16, which NVIDIA's have from sm_80."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def architecture(device: torch.device) -> str:
+    card = torch.cuda.get_device_properties(device)
+    return str(card.gcnArchName) if torch.version.hip else f"sm_{card.major}{card.minor}"
 
 
 def _tiling(x: Tensor, weight: PackedWeight) -> Tiling | None:
     if x.dtype == torch.float32:  # the reference, which tensor cores would round
         return None
-    card = torch.cuda.get_device_properties(x.device)
-    architecture = card.gcnArchName if torch.version.hip else f"sm_{card.major}{card.minor}"
-    return choose_tiling(weight, x.shape[1], architecture, card.multi_processor_count)
+    sms = torch.cuda.get_device_properties(x.device).multi_processor_count
+    return choose_tiling(weight, x.shape[1], architecture(x.device), sms)

@@ -45,20 +45,35 @@ def gemm(x: Tensor, weight: PackedWeight, bias: Tensor | None, tiling: Tiling) -
     """Return `[lanes, tokens, stored rows]` products. `x` is `[lanes, tokens, input width]`, in its own order."""
     (lanes, tokens, _), matrix, held = x.shape, weight.matrix, weight.format
     rows, width, splits = matrix.packed_rows, matrix.packed_width, tiling.splits
-    arranged = x.new_empty(lanes, tokens, width)
-    _arrange[width // formats.PACKED_ALIGNMENT, ceil_div(tokens, _ARRANGED_TOKENS), lanes](
-        x.contiguous(), weight.order, arranged, tokens, matrix.input_width, matrix.width, held.kind, _ARRANGED_TOKENS
-    )
     sums = x.new_empty(splits, lanes, tokens, rows, dtype=torch.float32 if splits > 1 else x.dtype)
     _gemm[ceil_div(tokens, tiling.tokens), ceil_div(rows, tiling.rows), splits * lanes](
-        *(arranged, weight.words, weight.scales, bias, sums, lanes, tokens, rows, width),
+        *(arrange(x, weight), weight.words, weight.scales, bias, sums, lanes, tokens, rows, width),
         *(held.kind, held.group, held.scale_entries, tiling.rows, tiling.tokens, tiling.columns),
         num_stages=tiling.stages,
     )
-    if splits == 1:
-        return sums[0]
-    result = x.new_empty(lanes, tokens, rows)
-    _sum_splits[(ceil_div(result.numel(), _SUM_BLOCK),)](sums, result, result.numel(), splits, _SUM_BLOCK)
+    return sums[0] if splits == 1 else sum_splits(sums, x.dtype)
+
+
+def arrange(x: Tensor, weight: PackedWeight, experts: Tensor | None = None) -> Tensor:
+    """Return `[lanes, tokens, packed width]` inputs in the order in which a GEMM unpacks the weights' columns.
+
+    Reordered experts each have their own order. The result then has a row for each entry of `experts`, which names that
+    row's expert, and the rows of `x` repeat to fill it.
+    """
+    (lanes, tokens, _), matrix = x.shape, weight.matrix
+    rows = tokens if experts is None else experts.numel()
+    arranged = x.new_empty(lanes, rows, matrix.packed_width)
+    _arrange[matrix.packed_width // formats.PACKED_ALIGNMENT, ceil_div(rows, _ARRANGED_TOKENS), lanes](
+        *(x.contiguous(), weight.order, experts, arranged, tokens, rows),
+        *(matrix.input_width, matrix.width, weight.format.kind, _ARRANGED_TOKENS),
+    )
+    return arranged
+
+
+def sum_splits(sums: Tensor, dtype: torch.dtype) -> Tensor:
+    """Add up the first axis in fp32."""
+    result = sums.new_empty(sums.shape[1:], dtype=dtype)
+    _sum_splits[(ceil_div(result.numel(), _SUM_BLOCK),)](sums, result, result.numel(), len(sums), _SUM_BLOCK)
     return result
 
 
@@ -79,7 +94,7 @@ def _dequantize(
     row = tl.program_id(1) * tile_rows + tl.arange(0, tile_rows)[:, None]
     block, place = _locate(lane * lane_rows, row, rows)
     dtype: tl.constexpr = result.dtype.element_ty
-    values = _load_tile(words, scales, block, place, step, width, kind, group, entries, _COLUMNS, dtype)
+    values = load_tile(words, scales, block, place, step, width, kind, group, entries, _COLUMNS, dtype)
     if not group:
         values = values.to(tl.float32) * tl.load(scales + block * _PANEL_ROWS + place).to(tl.float32)
     column = step * _COLUMNS + tl.arange(0, _COLUMNS)[None, :]
@@ -115,8 +130,8 @@ def _gemm(
     dtype: tl.constexpr = x.dtype.element_ty
     total = tl.zeros((tile_rows, tile_tokens), tl.float32)
     for step in range(split * steps // splits, (split + 1) * steps // splits):
-        values = _load_tile(words, scales, block, place, step, width, kind, group, entries, columns, dtype)
-        total = _awaited(tl.dot(_in_mma_order(values, kind), tl.load(x + step * columns + inputs), total))
+        values = load_tile(words, scales, block, place, step, width, kind, group, entries, columns, dtype)
+        total = awaited(tl.dot(in_mma_order(values, kind), tl.load(x + step * columns + inputs), total))
     if not group:
         total *= tl.load(scales + block * _PANEL_ROWS + place).to(tl.float32)
     if bias is not None:
@@ -126,7 +141,7 @@ def _gemm(
 
 
 @triton.jit
-def _awaited(product: tl.tensor) -> tl.tensor:
+def awaited(product: tl.tensor) -> tl.tensor:
     """Make Hopper finish a product now, by giving it a use that costs no instruction.
 
     Otherwise Triton 3.6 unpacks the next tile into registers that a wgmma may still be reading (triton#9433).
@@ -143,7 +158,7 @@ def _locate(first: tl.tensor, row: tl.tensor, rows: tl.tensor) -> tuple[tl.tenso
 
 
 @triton.jit
-def _load_tile(
+def load_tile(
     words: tl.tensor,
     scales: tl.tensor,
     block: tl.tensor,
@@ -177,7 +192,7 @@ def _load_tile(
 
 
 @triton.jit
-def _in_mma_order(tile: tl.tensor, kind: tl.constexpr) -> tl.tensor:
+def in_mma_order(tile: tl.tensor, kind: tl.constexpr) -> tl.tensor:
     """Permute each run's columns, so that the eight that a thread unpacks are the eight that the MMA wants from it."""
     runs = tile.reshape(tile.shape[0], tile.shape[1] // _RUN, 4, 2, 2, 2)
     if kind == "fp8":  # a word's first and third columns are unpacked into one register
@@ -185,25 +200,31 @@ def _in_mma_order(tile: tl.tensor, kind: tl.constexpr) -> tl.tensor:
     return runs.permute(0, 1, 3, 4, 2, 5).reshape(tile.shape)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "rows"])
 def _arrange(
     x: tl.tensor,
     order: tl.tensor | None,
+    experts: tl.tensor | None,
     arranged: tl.tensor,
     tokens: tl.tensor,
+    rows: tl.tensor,
     input_width: tl.tensor,
     width: tl.tensor,
     kind: tl.constexpr,
     tile_tokens: tl.constexpr,
 ) -> None:
-    """Copy the inputs in the order in which `_gemm` has the weights' columns, with zeros for the padding."""
+    """Copy the inputs in the order in which a GEMM has the weights' columns, with zeros for the padding."""
     column = tl.program_id(0) * _COLUMNS + tl.arange(0, _COLUMNS)[None, :]
-    token = tl.program_id(1) * tile_tokens + tl.arange(0, tile_tokens)[:, None]
-    row = tl.program_id(2).to(tl.int64) * tokens + token
+    row, lane = tl.program_id(1) * tile_tokens + tl.arange(0, tile_tokens)[:, None], tl.program_id(2).to(tl.int64)
+    token = row
+    if experts is not None:
+        token = row % tokens
+        order += tl.load(experts + row, mask=row < rows, other=0) * width
     source = column if order is None else tl.load(order + column, mask=column < width, other=0)
-    values = tl.load(x + row * input_width + source, mask=(token < tokens) & (column < width), other=0.0)
-    arranged += row * (tl.num_programs(0) * _COLUMNS) + column
-    tl.store(arranged, _in_mma_order(values, kind), mask=token < tokens)
+    x += (lane * tokens + token) * input_width
+    values = tl.load(x + source, mask=(row < rows) & (column < width), other=0.0)
+    arranged += (lane * rows + row) * (tl.num_programs(0) * _COLUMNS) + column
+    tl.store(arranged, in_mma_order(values, kind), mask=row < rows)
 
 
 @triton.jit(do_not_specialize=["splits"])

@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from kogtune.engine.kvcache.cache import KVCache
 from kogtune.engine.model.weights import Linear, Weights
-from kogtune.engine.reference.experts import mix
+from kogtune.engine.reference.experts import mix, route, router_scores
 from kogtune.engine.reference.linear import linear
-from kogtune.engine.reference.routing import Routing, route
+from kogtune.engine.reference.routing import Routing
 from kogtune.kernels.layer import Phase
 
 
@@ -77,8 +77,8 @@ class RankModel:
         experts = self.weights.sharding.lane.experts
         assert experts and router.norm_weight is not None and len(x) == 1, "a rank with experts has one lane"
         [normed] = self._rms_norm(x, router.norm_weight).to(self.cache.keys.dtype)
-        [scores] = linear(normed[None].float(), router.weight, None)
-        routes = route(scores, experts)
+        scores = router_scores(normed, router)
+        routes = route(normed, scores, experts)
         if routing:
             routes = routing.apply(layer, scores, routes, experts)
         return mix(normed, routes, gate_up, down)[None]

@@ -192,6 +192,8 @@ def working_bytes(sharding: ShardingPlan, context: int) -> int:
     lanes = sharding.local_lanes
     widths = sum(it.phases[0].writes.width for it in dims.layer.modules)  # a module's first output is its widest
     lane_bytes = 2 * 16 * (widths + (1 + in_flight) * dims.hidden)
+    if experts := dims.experts:  # one expert may get every token, and each choice has two 16-bit copies of its vectors
+        lane_bytes += 2 * (16 + 4 * experts.top_k) * (experts.ffn + dims.hidden)
     gathered_bytes = 2 * 4 * dims.kv_heads * dims.head_dim * context  # in fp32 at most
     chunk_bytes = min(PREFILL_CHUNK, context) * (lanes * lane_bytes + 16 * context)
     return chunk_bytes + lanes * gathered_bytes + 2 * scratch_bytes(dims, lanes)

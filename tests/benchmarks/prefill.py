@@ -1,9 +1,10 @@
 """Times a prompt's prefill on one NVIDIA GPU, with 16-bit weights and with each `--quantize`.
 
-    python -m tests.benchmarks.prefill [MODEL] [--tokens N ...] [--max-batch N ...]
+    python -m tests.benchmarks.prefill [MODEL] [--tokens N ...] [--max-batch N ...] [--quantize [FORMAT ...]]
 
 It replays the CUDA graphs that the monokernel backends prefill with, and compiles no monokernel. `--max-batch` decides
 the size of a chunk. Each time is the median of warm runs, and is followed by its ratio to the 16-bit one.
+`--quantize` with no format times only 16-bit weights, which saves loading a large model again.
 """
 
 import argparse
@@ -46,13 +47,14 @@ if __name__ == "__main__":
     parser.add_argument("model", nargs="?", default="shape:qwen3-8b")
     parser.add_argument("--tokens", type=int, nargs="+", default=[64, 4096])
     parser.add_argument("--max-batch", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--quantize", nargs="*", choices=list(ROUNDED_FORMATS), default=list(ROUNDED_FORMATS))
     arguments, columns = parser.parse_args(), {}
     torch.manual_seed(0)
-    for quantize in (None, *ROUNDED_FORMATS):
+    for quantize in (None, *arguments.quantize):
         columns[quantize] = measure(arguments.model, quantize, arguments.tokens, arguments.max_batch)
         free_memory()
     print(f"{arguments.model} on {torch.cuda.get_device_name()}, in ms")
-    print(f"| max_batch | Tokens | 16-bit | {' | '.join(ROUNDED_FORMATS)} |")
+    print("|", " | ".join(("max_batch", "Tokens", "16-bit", *arguments.quantize)), "|")
     for (max_batch, tokens), plain in columns.pop(None).items():
         cells = (f"{it[max_batch, tokens]:.1f} ({it[max_batch, tokens] / plain:.2f}x)" for it in columns.values())
-        print(f"| {max_batch} | {tokens:,} | {plain:.1f} | {' | '.join(cells)} |")
+        print("|", " | ".join((str(max_batch), f"{tokens:,}", f"{plain:.1f}", *cells)), "|")

@@ -20,7 +20,7 @@ def patch_tensor_for_loops(tensor, scope):
 if __name__ == "__main__":
     interpreter._patch_lang_tensor = patch_tensor_for_loops
     packed_ops.cuda_capability_geq = lambda _: False  # whatever GPU the host has
-    linear._runs_triton = lambda _: True
+    linear.runs_triton = lambda _: True
     for index, held in enumerate([*FORMATS, FORMATS[3].cut(900, 300)]):
         if not held.spare_columns:
             check_dequantize(packed_ops.dequantize, held, torch.float32 if index % 2 else torch.float16)

@@ -18,11 +18,11 @@ from tests.support.markers import slow_case
 
 
 def test_the_padded_prefill_matches_the_reference_in_the_interpreter(model):
-    folders = [model(name) for name in ("mini-qwen2", "mini-qwen3", "lanes-mini-early")]
+    folders = [model(name) for name in ("mini-qwen2", "mini-qwen3", "lanes-mini-early", "mini-granitemoe")]
     command = sys.executable, "-m", "tests.engine.reference.interpreted", *folders
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     result = subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True)
-    assert result.stdout == "checked 3 models\n", result.stderr
+    assert result.stdout == "checked 4 models\n", result.stderr
 
 
 @pytest.mark.parametrize("name", ["mini-qwen3", slow_case("mini-ragged")])
@@ -69,6 +69,16 @@ def test_graphs_match_sdpa_wherever_the_pages_are_and_whatever_the_pool_holds(on
     spans = [(0, 1), (0, 33), (63, 130), (70, last - 200), (last - 130, last), (last - 1, last)]
     check_paged_prefill(reference, graphs.prefill, spans, tolerance=0.02)
     assert graphs._graphs and not graphs._uncapturable
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "quantize"), [("granitemoe", None), ("qwen3-moe", "fp8")])
+def test_graphs_capture_the_experts_and_follow_each_chunks_routing(on_gpu, name, quantize):
+    """A capture fails if the host waits for the GPU. The tolerance allows for near ties that go the other way."""
+    reference = on_gpu(name, quantize=quantize)
+    graphs = GraphedPrefill(reference, 512)
+    check_paged_prefill(reference, graphs.prefill, [(0, 300), (70, 1000)], tolerance=0.06)
+    assert list(graphs._graphs) == [512] and not graphs._uncapturable
 
 
 @pytest.mark.gpu

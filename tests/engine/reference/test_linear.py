@@ -107,6 +107,10 @@ def test_the_working_space_counts_a_bounded_slab_for_the_graphs_and_another_outs
     assert 2 * (150 << 20) < packed - plain < 2 * (200 << 20)
 
 
+def test_the_scratch_space_counts_one_expert_in_float32():
+    assert linear.scratch_bytes(placement_of("qwen3-30b-a3b", None).spec.dims, 1) == 4 * 2 * 768 * 2048
+
+
 def test_computing_in_float32_needs_no_memory_for_a_copy_of_packed_weights():
     placement = placement_of("llama-3.2-1b", "int4")
     config, dims = replace(TorchBackend.default_config(placement), compute_dtype="float32"), placement.spec.dims
