@@ -16,6 +16,7 @@ Origin = Literal["tuned", "import", "shipped", "rollback", "pin", "release"]
 CONTEXT_RANGES = {"1k": 1024, "8k": 8192, "long": float("inf")}
 ANY_CONTEXT = "any"  # the context range of a key with `max_batch` above 1, as a batch mixes all lengths
 _FORMAT_NAME = re.compile(r'"((?:fp8|int4)-[a-z0-9-]+)"')
+_EXPERTS = re.compile(r'"experts": \{"count": (\d+), "top_k": (\d+)')
 
 
 class StoreError(Exception):
@@ -55,6 +56,11 @@ class Key:
         This is for display. It doesn't parse `model`, which in an imported key may be any text.
         """
         return "+".join(sorted(set(_FORMAT_NAME.findall(self.model)))) or None
+
+    @property
+    def experts(self) -> str | None:
+        """Return the routing that `model` names, such as `8 of 128 experts`, or None. This too is for display."""
+        return f"{found[2]} of {found[1]} experts" if (found := _EXPERTS.search(self.model)) else None
 
     @property
     def scope(self) -> str:

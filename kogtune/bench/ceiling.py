@@ -8,12 +8,17 @@ from kogtune.probes.measure import measure_bandwidth
 from kogtune.probes.results import Bandwidth
 
 
-def bytes_per_token(placement: Placement, dtype: DType, workload: Workload, requests: int = 1) -> int:
-    """Return the mean bytes read for one token: a share of the step's weights and scales, and its own KV."""
-    sharding, batches = placement.sharding, ceil_div(requests, placement.max_batch)
-    weights = sharding.lanes * sharding.lane.streamed_bytes(DTYPE_BYTES[dtype]) * batches // requests
-    cached = sharding.whole.cached_values(workload.prompt_tokens + workload.new_tokens // 2) * DTYPE_BYTES[dtype]
-    return on_devices(weights + cached, placement)
+def bytes_per_token(
+    placement: Placement, dtype: DType, workload: Workload, requests: int = 1, experts: float | None = None
+) -> int:
+    """Return the mean bytes read for one token: a share of the step's weights and scales, and its own KV.
+
+    A step reads `experts` of each sparse layer's experts. The default is those of one token.
+    """
+    lane, batches = placement.sharding.lane, ceil_div(requests, placement.max_batch)
+    weights = placement.sharding.lanes * lane.streamed_bytes(DTYPE_BYTES[dtype], experts) * batches // requests
+    cached = placement.sharding.lanes * lane.cached_values(workload.prompt_tokens + workload.new_tokens // 2)
+    return on_devices(weights + cached * DTYPE_BYTES[dtype], placement)
 
 
 def measure_gb_per_s(placement: Placement) -> float | None:

@@ -34,11 +34,11 @@ def compare_placements(
         return {"reason": "the buffers couldn't be mapped to chiplets"}
 
     configs = {"none": unplaced(config), "near": placed, "far": placed}
-    prompt = workload.prompt(target.placement.spec.dims.vocab)
+    prompts = workload.prompts(target.placement.spec.dims, sequences)
 
     def tokens_per_s(name: str) -> float:
         backend.configure(configs[name], far=name == "far")
-        return workload.decode_batch(backend, prompt, sequences)[1]
+        return workload.decode_batch(backend, prompts)[1]
 
     _cold, *warm = ({name: tokens_per_s(name) for name in configs} for _ in range(runs + 1))
     return {name: median(speeds[name] for speeds in warm) for name in configs}

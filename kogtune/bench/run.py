@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kogtune.bench.ceiling import bytes_per_token, measure_gb_per_s, on_devices
+from kogtune.bench.experts import experts_per_step
 from kogtune.bench.placements import compare_placements
 from kogtune.bench.trace import trace_decode
 from kogtune.bench.workload import Workload
@@ -34,6 +36,7 @@ class _Run(NamedTuple):
     tokens_per_s: float  # one request's from its first token, or several requests' together from their submission
     request_tokens_per_s: float  # the median request's, from its first token
     first_token_ms: float  # the median request's, from its submission
+    sequences: Sequence[list[int]] = ()  # each prompt with its reply, if there are several
 
 
 def bench(
@@ -59,7 +62,8 @@ def bench(
 
     # The engine has been freed, so there is memory for the bandwidth probe.
     ceiling = measure_gb_per_s(target.placement)
-    read = bytes_per_token(target.placement, target.backend.compute_dtype(choice.config, spec), workload, batch)
+    dtype = target.backend.compute_dtype(choice.config, spec)
+    read = bytes_per_token(target.placement, dtype, workload, batch, figures["experts_per_step"])
     rows = min(batch, options.max_batch)
     if options.rehearsal:  # a rehearsal's prefill leaves out the links, so its time means nothing
         figures |= dict.fromkeys(("first_token_ms", "cold_first_token_ms"))
@@ -68,6 +72,7 @@ def bench(
         "random_weights": target.source.random_weights,
         "dtype": spec.dtype,
         "quantization": target.key(1).quantization,
+        "experts": spec.dims.experts and spec.dims.experts.count,
         "device": device.name,
         "devices": target.placement.addresses,
         "lanes": target.placement.lanes_key,
@@ -112,15 +117,29 @@ def _time_engine(
         "weight_bytes": len(placement.devices) * rank_weight_bytes(placement),
         "cache_bytes": on_devices(placement.cache_bytes(placement.spec.dtype), placement),
         "peak_gpu_bytes": sum(peaks) if placement.device.is_gpu else None,
+        "experts_per_step": _experts_read(core, warm[-1], workload),  # last, as it may raise the peak
     }
+
+
+def _experts_read(core: EngineCore, run: _Run, workload: Workload) -> float | None:
+    """Return how many of a sparse layer's experts a step of this run read, or None for a dense model."""
+    placement = core.target.placement
+    if (experts := placement.spec.dims.experts) is None:
+        return None
+    if not run.sequences or placement.max_batch == 1:
+        return experts.top_k
+    core.close()  # the count needs the backend and its KV pool to itself
+    core.backend.is_abandoned = False
+    return experts_per_step(core.backend, run.sequences, workload.new_tokens)
 
 
 def _time_requests(core: EngineCore, workload: Workload, batch: int, number: int) -> _Run:
     """Submit `batch` requests at once, and time them."""
     target, greedy = core.target, SamplingParams(temperature=0.0)
-    prompt = workload.prompt(target.placement.spec.dims.vocab)
-    keys = [f"{number}.{index}" for index in range(batch)]  # a cache key of its own makes every request prefill
-    requests = [make_request(target, prompt, workload.new_tokens, greedy, True, cache_key=key) for key in keys]
+    requests = [  # a cache key of its own makes every request prefill
+        make_request(target, prompt, workload.new_tokens, greedy, True, cache_key=f"{number}.{index}")
+        for index, prompt in enumerate(workload.prompts(target.placement.spec.dims, batch))
+    ]
     return _time_stream(core, *requests) if batch == 1 else _time_together(core, requests)
 
 
@@ -135,17 +154,20 @@ def _time_stream(core: EngineCore, request: Request) -> _Run:
 def _time_together(core: EngineCore, requests: list[Request]) -> _Run:
     """Time several requests from their submission to the last token that the scheduler hands over."""
     arrivals: list[list[float]] = [[] for _ in requests]
+    sequences = [list(request.prompt) for request in requests]
 
-    def record(times: list[float], _token: Token) -> None:
-        times.append(time.perf_counter())
+    def record(index: int, token: Token) -> None:
+        arrivals[index].append(time.perf_counter())
+        sequences[index].append(token.id)
 
     submitted = time.perf_counter()
-    for run in core.scheduler.submit_all(zip(requests, (partial(record, times) for times in arrivals), strict=True)):
+    for run in core.scheduler.submit_all((request, partial(record, index)) for index, request in enumerate(requests)):
         run.result()
     return _Run(
         tokens_per_s=sum(map(len, arrivals)) / (max(times[-1] for times in arrivals) - submitted),
         request_tokens_per_s=median(map(decode_speed, arrivals)),
         first_token_ms=median(times[0] - submitted for times in arrivals) * 1e3,
+        sequences=sequences,
     )
 
 

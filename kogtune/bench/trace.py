@@ -28,7 +28,8 @@ _MOST_STEPS = 10
 class Trace:
     """The times of a traced launch. Each tensor is `[ranks, CTAs, steps, phases]`, in nanoseconds."""
 
-    dims: Dimensions
+    names: tuple[str, ...]
+    layers: tuple[int | None, ...]  # of each phase; None for those outside the layers
     began: Tensor
     lasted: Tensor
     parts: dict[str, Tensor]  # these add up to `lasted`
@@ -38,19 +39,19 @@ class Trace:
         """Build a trace from the kernel's entries. `sees_memory` says whether the kernel timed its waits for tiles.
 
         A phase ends when the next begins, so the last step serves only to end the one before it. The first step starts
-        cold, and is dropped too unless no other would be left.
+        cold, and is dropped too unless no other would be left. Every layer has entries for both kinds of FFN, and
+        those that it didn't run are zero.
         """
-        began, memory, peers = (entries[..., field.value] for field in (BEGAN, MEMORY, PEERS))
+        ran = entries[..., BEGAN.value].flatten(0, 2).any(0).nonzero().flatten().tolist()
+        names, in_layer = phases(dims), [phase.name for phase in dims.layer.phases]
+        layers = tuple((at - 1) // len(in_layer) if names[at] in in_layer else None for at in ran)
+        began, memory, peers = (entries[..., ran, field.value] for field in (BEGAN, MEMORY, PEERS))
         lasted = began.flatten(2).diff(append=began[:, :, -1, -1:]).view_as(began)
         parts = {"weights": memory} if sees_memory else {}
         parts |= {"peers": peers, "computing": lasted - memory - peers}
         kept = slice(1 if began.shape[2] > 2 else 0, -1)
         parts = {name: times[:, :, kept] for name, times in parts.items()}
-        return cls(dims, began[:, :, kept], lasted[:, :, kept], parts)
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(phases(self.dims))
+        return cls(tuple(names[at] for at in ran), layers, began[:, :, kept], lasted[:, :, kept], parts)
 
     def breakdown(self) -> dict[str, dict[str, float]]:
         """Return microseconds per step for each kind of phase and for "all", averaged over CTAs and steps."""
@@ -62,7 +63,6 @@ class Trace:
     def events(self) -> Iterator[dict[str, Any]]:
         """Yield the last step in Chrome's trace format, with a track for each CTA. Each rank has its own clock."""
         ranks, ctas = self.began.shape[:2]
-        in_layer = [phase.name for phase in self.dims.layer.phases]
         for rank in range(ranks):
             yield {"ph": "M", "name": "process_name", "pid": rank + 1, "args": {"name": f"rank {rank}"}}
         for rank, cta in product(range(ranks), range(ctas)):
@@ -72,8 +72,8 @@ class Trace:
             began = (self.began[rank, cta, -1] - self.began[rank, :, -1].min()).tolist()
             lasted = self.lasted[rank, cta, -1].tolist()
             parts = {f"{part}_ns": times[rank, cta, -1].tolist() for part, times in self.parts.items()}
-            for at, name in enumerate(self.names):
-                details = {"layer": (at - 1) // len(in_layer)} if name in in_layer else {}
+            for at, (name, layer) in enumerate(zip(self.names, self.layers, strict=True)):
+                details = {} if layer is None else {"layer": layer}
                 details |= {part: times[at] for part, times in parts.items()}
                 yield {
                     "ph": "X",
@@ -110,12 +110,16 @@ def trace_decode(target: Target, config: Any, workload: Workload, path: Path, se
 
 
 def weight_bytes(placement: Placement) -> dict[str, int]:
-    """Return the bytes of weights and scales that a rank reads in a step, for each phase that has any and for "all"."""
+    """Return the bytes of weights and scales that a rank reads in a step, for each phase that has any and for "all".
+
+    The traced sequences are copies, so a step reads the experts of one token.
+    """
     lane, lanes = placement.sharding.lane, placement.sharding.local_lanes
     phase_of = {phase.matrix.name: phase.name for phase in lane.layer.phases if phase.matrix} | {"head": "head"}
     read = dict.fromkeys(phase_of.values(), 0)
     for matrix in lane.matrices:
-        read[phase_of[matrix.name]] += lanes * len(matrix.layers) * matrix.bytes(WEIGHT_BYTES)
+        experts = lane.experts.top_k if lane.experts and matrix.routed else 1
+        read[phase_of[matrix.name]] += lanes * len(matrix.layers) * experts * matrix.bytes(WEIGHT_BYTES)
     return read | {"all": sum(read.values())}
 
 

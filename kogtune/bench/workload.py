@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain
@@ -11,6 +12,7 @@ from kogtune.engine.backends.base import Backend
 from kogtune.engine.backends.batch import BatchEntry
 from kogtune.engine.sampling.sampler import Sampler
 from kogtune.engine.tuning.reporter import decode_speed
+from kogtune.kernels.dimensions import Dimensions
 
 
 @dataclass(frozen=True)
@@ -24,30 +26,31 @@ class Workload:
     def context(self) -> int:
         return self.prompt_tokens + self.new_tokens
 
-    def token_ids(self, vocab: int) -> list[int]:
+    def token_ids(self, vocab: int, seed: int = 0) -> list[int]:
         """Return `context` random token ids, the same on every call. The prompt is the first of them."""
-        return random.Random(0).choices(range(vocab), k=self.context)
+        return random.Random(seed).choices(range(vocab), k=self.context)
 
-    def prompt(self, vocab: int) -> list[int]:
-        return self.token_ids(vocab)[: self.prompt_tokens]
+    def prompt(self, vocab: int, seed: int = 0) -> list[int]:
+        return self.token_ids(vocab, seed)[: self.prompt_tokens]
 
-    def decode(self, backend: Backend[Any], prompt: list[int]) -> tuple[list[int], float]:
-        """Decode `prompt` greedily. Return the reply's tokens and its tokens/s."""
-        [reply], tokens_per_s = self.decode_batch(backend, prompt, sequences=1)
-        return reply, tokens_per_s
+    def prompts(self, dims: Dimensions, sequences: int) -> list[list[int]]:
+        """Return a batch's prompts. With experts they differ, because copies would all read the same few experts."""
+        return [self.prompt(dims.vocab, seed if dims.experts else 0) for seed in range(sequences)]
 
-    def decode_batch(self, backend: Backend[Any], prompt: list[int], sequences: int) -> tuple[list[list[int]], float]:
-        """Decode copies of `prompt` together, greedily. Return each reply, and the tokens/s of all of them.
+    def decode_batch(self, backend: Backend[Any], prompts: Sequence[list[int]]) -> tuple[list[list[int]], float]:
+        """Decode the prompts together, greedily. Return each reply, and the tokens/s of all of them.
 
-        The prompt is prefilled once and its pages are copied, so each sequence still reads a KV cache of its own.
+        A copy of the first prompt gets copies of its pages, so each sequence still reads a KV cache of its own.
         """
-        position = len(prompt) - 1
-        first, *others = (backend.own_pages(position + self.new_tokens, sequence) for sequence in range(sequences))
-        backend.prefill(prompt[:-1], 0, first)
-        for pages in others:
-            for source, target in zip(chain(*first), chain(*pages), strict=True):
-                backend.copy_page(source, target)
-        batch = [BatchEntry(pages, position, prompt[-1], Sampler(self.new_tokens)) for pages in (first, *others)]
+        batch: list[BatchEntry] = []
+        for sequence, prompt in enumerate(prompts):
+            pages = backend.own_pages(len(prompt) - 1 + self.new_tokens, sequence)
+            if batch and prompt == prompts[0]:
+                for source, target in zip(chain(*batch[0].pages), chain(*pages), strict=True):
+                    backend.copy_page(source, target)
+            else:
+                backend.prefill(prompt[:-1], 0, pages)
+            batch.append(BatchEntry(pages, len(prompt) - 1, prompt[-1], Sampler(self.new_tokens)))
         replies: list[list[int]] = [[] for _ in batch]
         times = []
         with closing(backend.run(batch)) as steps:
@@ -55,4 +58,4 @@ class Workload:
                 times.append(time.perf_counter())
                 for entry, token, _ in outputs:
                     replies[entry].append(token)
-        return replies, sequences * decode_speed(times)
+        return replies, len(prompts) * decode_speed(times)

@@ -157,6 +157,7 @@ def _describe(result: dict[str, Any]) -> dict[str, object]:
             f"{speed:,.1f} tokens/s (median of {len(runs)}: {min(runs):,.1f} to {max(runs):,.1f})"
         ),
         "Each request": line("{request_tokens_per_s:,.1f} tokens/s") if result["batch"] > 1 else None,
+        "Experts": line("{experts_per_step:.3g} of each layer's {experts} are read in a step", "experts"),
         "Read": line("{gb_per_token:.3f} GB a token" + " by this GPU" * result["projection"]),
         "Ceiling": line("{ceiling_fraction:.1%} of {ceiling_gb_per_s:,.1f} GB/s", "ceiling_fraction") or "not measured",
         "First token": line(

@@ -63,7 +63,10 @@ def _describe(prediction: "Prediction | Skipped", context: int, target: "Target"
     if isinstance(prediction, Skipped):
         return f"no prediction: {prediction.reason}"
     unit = "step" if target.tuned_batch > 1 else "token"
-    if target.placement.spec.dims.packed:
+    routing = f", waiting for routers {prediction.routing_us:,.0f}" if prediction.routing_us else ""
+    if target.placement.spec.dims.experts:
+        caveat = "; a projection, not fitted to experts"
+    elif target.placement.spec.dims.packed:
         caveat = "; a projection, not fitted to quantised weights"
     elif target.tuned_batch > 1:
         caveat = "; a projection, not fitted to the batched kernel"
@@ -72,7 +75,7 @@ def _describe(prediction: "Prediction | Skipped", context: int, target: "Target"
     return (
         f"{speed_at(prediction.tokens_per_s, context, target.tuned_batch)}, limited by {_LIMITS[prediction.limit]} "
         f"(microseconds per {unit}: weights {prediction.stream_us:,.0f}, KV cache {prediction.attention_us:,.0f}, "
-        f"sync {prediction.sync_us:,.0f}){caveat}"
+        f"sync {prediction.sync_us:,.0f}{routing}){caveat}"
     )
 
 

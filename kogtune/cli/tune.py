@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import click
@@ -37,10 +38,23 @@ if TYPE_CHECKING:
     metavar="N",
     help="Tune for N tokens of prompt and reply together.  [default: 160; 1024 for a batch; 48 on a CPU]",
 )
+@click.option(
+    "--layers",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Search on N layers with random weights, which takes less time and memory.  [default: the whole model]",
+)
 @click.option("--compare", is_flag=True, help="Tune every monokernel that can run, each with all trials and budget.")
 @with_store
 def tune(
-    options: "Options", trials: int, budget: float, context: int | None, compare: bool, store: "Store", as_json: bool
+    options: "Options",
+    trials: int,
+    budget: float,
+    context: int | None,
+    layers: int | None,
+    compare: bool,
+    store: "Store",
+    as_json: bool,
 ) -> None:
     """Search for MODEL's fastest config, confirm it and store it. Probes the device first if needed.
 
@@ -52,7 +66,7 @@ def tune(
 
     outcomes, projected = [], options.rehearsal is not None
     try:
-        for variant in options_to_tune(options, store, context, compare):
+        for variant in options_to_tune(replace(options, layers=layers), store, context, compare):
             with _progress_bar(projected) as progress:
                 outcomes.append(run(variant, store, trials, budget, context, progress))
     except KeyboardInterrupt:
@@ -80,6 +94,7 @@ def tune(
                 "projection": projected,
                 "context": tuning.context,
                 "max_batch": tuning.key.max_batch,
+                "layers": tuning.layers,
                 "quantization": tuning.key.quantization,
                 "config": tuning.config,
                 "tokens_per_s": tuning.tokens_per_s,
@@ -104,6 +119,7 @@ def tune(
                 f"{speed_at(tuning.tokens_per_s, tuning.context, tuning.key.max_batch)} (default: {default})"
             ),
             "Weights": weights_line(tuning.key.quantization, tuning.key.dtype),
+            "Timed on": tuning.layers and f"{tuning.layers} of its layers",
             "Lanes": lanes_line(tuning.key.lanes, outcome.devices),
             "Config": f"{tuning.key.backend}: {settings(tuning.config)}",
             "Compared": "; ".join(compared) if len(outcomes) > 1 else None,

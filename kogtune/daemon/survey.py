@@ -13,10 +13,10 @@ from kogtune.engine.parallel.devices import opening_gpus
 from kogtune.engine.tuning.selection import Tunings
 from kogtune.probes.identity import Device, host_devices, identify, locator
 from kogtune.probing import usable_probe
+from kogtune.tuner.stand_in import can_stand_in
 from kogtune.tuner.tune import workload_for
 
 _PROCESS_BYTES = 768 << 20  # a CUDA context or torch itself, in each of a job's two processes
-_MIN_LAYERS = 2  # one layer wouldn't time the step from one layer's weights to the next's
 
 
 def survey(deployments: Sequence[Deployment], store: Store) -> Survey:
@@ -91,12 +91,10 @@ def _deployment_state(deployment: Deployment, target: Target, store: Store) -> D
 def _fewer_layers(target: Target) -> list[int]:
     """Return the smaller layer counts that a job may use, largest first.
 
-    They are powers of two, so that a small change in the free memory resumes the same search. Each has room for all
-    the formats of a matrix, or the winner might be illegal for the whole model.
+    They are powers of two, so that a small change in the free memory resumes the same search.
     """
-    dims, formats = target.placement.spec.dims, target.placement.spec.formats
-    least = max(_MIN_LAYERS, 2 * dims.delay.layers if dims.delay else 0, *(len(set(it)) for it in formats.values()))
-    return [1 << power for power in reversed(range(dims.layers.bit_length())) if least <= 1 << power < dims.layers]
+    spec = target.placement.spec
+    return [1 << power for power in reversed(range(spec.dims.layers.bit_length())) if can_stand_in(spec, 1 << power)]
 
 
 def _job_bytes(target: Target, layers: int | None) -> int:
@@ -104,6 +102,6 @@ def _job_bytes(target: Target, layers: int | None) -> int:
     spec, context = target.placement.spec, target.placement.max_context
     placement = replace(target.placement, spec=(spec := spec.with_layers(layers) if layers else spec))
     engine = needed_bytes(placement, target.backend.copied_bytes(spec, placement.device), context)
-    # The accuracy check has an fp32 KV cache, and casts one matrix at a time to fp32. The allocator may keep two.
+    # The accuracy check has an fp32 KV cache, and casts one matrix or expert at a time. The allocator may keep two.
     check = context * bytes_per_position(spec, 4) + 2 * 4 * max(matrix.parameters for matrix in spec.dims.matrices)
     return (engine + check // placement.sharding.ranks) * placement.crowding + 2 * _PROCESS_BYTES

@@ -14,7 +14,7 @@ from kogtune.kernels.common.parameters import allows_two_shot
 from kogtune.kernels.sharding import ShardingPlan
 from kogtune.probes.identity import Device
 from kogtune.probes.results import Bandwidth, Figure, Links, Measurements, Skipped
-from kogtune.tuner.prediction import exchange_costs_us
+from kogtune.tuner.prediction import exchange_costs_us, layer_phases
 
 _WORD_BYTES = 4
 _PRUNE_RATIO = 1.5  # kept low, because each placement that is kept costs a whole search
@@ -79,8 +79,7 @@ def _token_us(target: Target, probes: Measurements, bandwidth: Bandwidth, matrix
     stream_us = rank_bytes / bandwidth.read_gb_per_s / 1e3
     exchange_us = min(exchange_costs_us(probes, target.backend.name, copies=1).values(), default=0.0)
     collectives_us = _blocking_collectives(sharding) * _all_reduce_us(target.placement.devices, sharding, matrix)
-    phases = len(spec.dims.layer.phases) * spec.dims.layers
-    return max(stream_us, phases * exchange_us) + collectives_us
+    return max(stream_us, layer_phases(spec.dims) * exchange_us) + collectives_us
 
 
 def _groups_by_link_cost(pool: Sequence[Device], sharding: ShardingPlan, matrix: LinkMatrix) -> list[list[Device]]:

@@ -3,8 +3,8 @@
 *Stream* is the time to read the weights and the KV cache from memory. *Sync* is the time for each layer's chain of
 phases, where every phase waits for the previous one and then consumes its tiles of weights or KV. The probes give the
 bandwidth, the clock rate and the cost of an exchange between CTAs. The cycle counts of the kernels' own code were
-fitted to benchmarks on Hopper; docs/probes.md has the method. They were not fitted to the batched builds, or to
-quantised weights.
+fitted to benchmarks on Hopper; docs/probes.md has the method. They were not fitted to the batched builds, to
+quantised weights or to experts.
 """
 
 from dataclasses import dataclass
@@ -29,6 +29,7 @@ class _KernelCosts:
 
 
 _KERNEL_COSTS = {"hopper": _KernelCosts(400, 14, 20), "portable": _KernelCosts(2300, 14, None)}
+_PHASES_TO_ROUTE = 4  # attention, the output projection, the router and the choice each wait for an exchange
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Prediction:
     stream_us: float  # reading the weights
     sync_us: float
     attention_us: float  # reading the KV cache
+    routing_us: float = 0.0  # the ring's wait for the routers, without which it can't know which experts to read
 
 
 def predict(target: Target, config: Any, probes: Measurements | Skipped, context: int) -> Prediction | Skipped:
@@ -69,11 +71,16 @@ def exchange_costs_us(probes: Measurements, kernel: str, copies: int) -> dict[st
     return {cost.protocol: cost.latency_us for cost in measured if (cost.kernel, cost.loaded, cost.placement) == wanted}
 
 
+def layer_phases(dims: Dimensions) -> int:
+    """Count the phases that a step runs in all of its layers."""
+    return sum(len(module.phases) * len(module.layers) for module in dims.layer.modules)
+
+
 def cpu_token_times_us(streamed_bytes: int, dims: Dimensions, probes: Measurements) -> dict[int, tuple[float, float]]:
     """Return one token's (stream, sync) times for each probed number of threads."""
     if isinstance(probes.bandwidth, Skipped) or isinstance(probes.sync, Skipped):
         return {}
-    rates, forks = dict(probes.bandwidth.curve), len(dims.layer.phases) * dims.layers
+    rates, forks = dict(probes.bandwidth.curve), layer_phases(dims)
     return {
         cost.participants: (streamed_bytes / rates[cost.participants] / 1e3, forks * cost.latency_us)
         for cost in probes.sync
@@ -90,10 +97,11 @@ def _on_gpu(
     dims, costs, cycles_per_us = plan.dims, _KERNEL_COSTS[kernel], probes.latency.clock_mhz
     bytes_per_us = probes.bandwidth.read_gb_per_s * 1e3
     head_bytes = dims.head.bytes(WEIGHT_BYTES)
-    layers_bytes = dims.streamed_bytes(WEIGHT_BYTES) - head_bytes
+    experts = dims.experts.expected_distinct(sequences) if dims.experts else None
+    layers_bytes = dims.streamed_bytes(WEIGHT_BYTES, experts) - head_bytes
 
     phase_us = exchanges[config.protocol] + costs.phase_cycles / cycles_per_us
-    sync_us = (len(dims.layer.phases) * dims.layers + 2) * phase_us  # 2 for the LM head and the grid argmax
+    sync_us = (layer_phases(dims) + 2) * phase_us  # 2 for the LM head and the grid argmax
     stream_us = (layers_bytes + head_bytes) / bytes_per_us
     cache_bytes = sequences * dims.cached_values(context) * WEIGHT_BYTES
     streams_cache = costs.ring_bytes_per_cycle is not None and (batched or context >= config.stream_positions)
@@ -104,7 +112,8 @@ def _on_gpu(
     split_bytes = cache_bytes / (sequences * dims.kv_heads * splits)
     busiest_cta_bytes = split_bytes * ceil_div(sequences * heads * splits, plan.ctas)
     attention_us = busiest_cta_bytes / costs.key_bytes_per_cycle / cycles_per_us
-    sync_us += (streams_cache or splits > 1) * dims.layers * phase_us  # the split-KV merge
+    merges = streams_cache or splits > 1  # split-KV adds a phase
+    sync_us += merges * dims.layers * phase_us
     if costs.ring_bytes_per_cycle is None:
         attention_us = max(attention_us, cache_bytes / bytes_per_us)
         return _prediction(stream_us + sync_us + attention_us, stream_us, sync_us, attention_us, sequences)
@@ -112,11 +121,30 @@ def _on_gpu(
     # to overlap its reads with, so they count in both.
     ring_bytes_per_us = costs.ring_bytes_per_cycle * cycles_per_us
     sync_us += layers_bytes / plan.ctas / ring_bytes_per_us + head_bytes / bytes_per_us
+    chain_us = (_PHASES_TO_ROUTE + merges) * phase_us
+    routing_us = _routing_us(plan, chain_us, config.ring_kib * 1024, bytes_per_us, ring_bytes_per_us)
     if not streams_cache:
-        return _prediction(max(stream_us, sync_us) + attention_us, stream_us, sync_us, attention_us)
+        step_us = max(stream_us + routing_us, sync_us) + attention_us
+        return _prediction(step_us, stream_us, sync_us, attention_us, routing_us=routing_us)
     attention_us = cache_bytes / bytes_per_us
     sync_us += busiest_cta_bytes / ring_bytes_per_us
-    return _prediction(max(stream_us + attention_us, sync_us), stream_us, sync_us, attention_us, sequences)
+    step_us = max(stream_us + routing_us + attention_us, sync_us)
+    return _prediction(step_us, stream_us, sync_us, attention_us, sequences, routing_us)
+
+
+def _routing_us(plan: Plan, chain_us: float, ring_bytes: int, bytes_per_us: float, ring_bytes_per_us: float) -> float:
+    """Return how long memory idles in a step because the experts aren't chosen yet.
+
+    In a sparse layer, the chain of phases from the end of the QKV matrix to the choice takes `chain_us`. Memory can
+    fill the rings with the output projection meanwhile, but the chain then has to consume those tiles too. `ring_bytes`
+    and `ring_bytes_per_us` are one CTA's.
+    """
+    if plan.dims.experts is None:
+        return 0.0
+    out = next(matrix for matrix in plan.dims.matrices if matrix.name == "out")
+    held = min(out.bytes(WEIGHT_BYTES) / plan.ctas, ring_bytes)
+    idle_us = chain_us + held / ring_bytes_per_us - held * plan.ctas / bytes_per_us
+    return len(plan.dims.experts.layers) * max(idle_us, 0.0)
 
 
 def _on_cpu(dims: Dimensions, config: Any, probes: Measurements, context: int) -> Prediction | None:
@@ -129,7 +157,7 @@ def _on_cpu(dims: Dimensions, config: Any, probes: Measurements, context: int) -
 
 
 def _prediction(
-    step_us: float, stream_us: float, sync_us: float, attention_us: float, sequences: int = 1
+    step_us: float, stream_us: float, sync_us: float, attention_us: float, sequences: int = 1, routing_us: float = 0.0
 ) -> Prediction:
-    limit: Literal["stream", "sync"] = "stream" if stream_us + attention_us >= sync_us else "sync"
-    return Prediction(sequences * 1e6 / step_us, limit, stream_us, sync_us, attention_us)
+    limit: Literal["stream", "sync"] = "stream" if stream_us + attention_us + routing_us >= sync_us else "sync"
+    return Prediction(sequences * 1e6 / step_us, limit, stream_us, sync_us, attention_us, routing_us)

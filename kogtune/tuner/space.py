@@ -11,6 +11,7 @@ from kogtune.engine.backends.hopper import HopperBackend
 from kogtune.engine.backends.portable import PortableBackend
 from kogtune.engine.backends.torch_backend import TorchBackend
 from kogtune.engine.backends.torch_config import thread_limit
+from kogtune.engine.model.spec import DTYPE_BYTES
 from kogtune.engine.parallel.placement import Placement
 from kogtune.kernels.common.parameters import WEIGHT_BYTES, allows_two_shot, cta_count_choices
 from kogtune.kernels.dimensions import power_of_two_above
@@ -152,7 +153,7 @@ def _monokernel_start(
     dims = placement.sharding.lane
     ctas = cta_count_choices(dims, placement.lane_units) if placement.device.is_gpu else (default["programs"],)
     # Narrower tiles than these only add polls, and wider ones only add padding.
-    narrowest = min(dims.hidden // 2, 1024, default["tile_width"])
+    narrowest = min(dims.hidden // 2, dims.experts.ffn // 2 if dims.experts else 1024, 1024, default["tile_width"])
     widest = max(power_of_two_above(max(matrix.width for matrix in dims.matrices)), default["tile_width"])
     widths = (width for width in legal["tile_width"] if narrowest <= width <= widest)
     # Streamed KV and a batch split a KV head's context. Plain loads split a query head's, which needs two CTAs for it.
@@ -195,7 +196,8 @@ def torch_space(placement: Placement, probes: Measurements, context: int, link: 
     cores = placement.device.hardware.units
     most = min(thread_limit() or cores, cores)
     threads, best = (default.threads,) if placement.device.is_gpu else thread_counts(most), default.threads
-    if not placement.device.is_gpu and (times := cpu_token_times_us(spec.weight_bytes, spec.dims, probes)):
+    streamed_bytes = spec.dims.streamed_bytes(DTYPE_BYTES[spec.dtype])
+    if not placement.device.is_gpu and (times := cpu_token_times_us(streamed_bytes, spec.dims, probes)):
         token_us = {min(count, most): sum(times[count]) for count in sorted(times, reverse=True)}
         threads = tuple(sorted(_worth_trying(token_us)))
         best = min(threads, key=token_us.__getitem__)

@@ -25,6 +25,7 @@ from kogtune.tuner.multi_gpu import LinkMatrix, promising_placements
 from kogtune.tuner.pins import refuse_if_pinned
 from kogtune.tuner.search import Search, config_key
 from kogtune.tuner.space import SPACES
+from kogtune.tuner.stand_in import require_stand_in
 from kogtune.tuner.trial import TrialRunner
 
 log = logging.getLogger("kogtune")
@@ -72,6 +73,8 @@ def tune(
     options = _with_tuned_batch(options)
     whole = Tunings(_resolve(replace(options, layers=None), context, check_memory=not options.layers), store).target
     whole, options = replace(whole, candidates=(whole.backend,)), replace(options, backend=whole.backend.name)
+    if options.layers:
+        require_stand_in(whole.placement.spec, options.layers)
     target = _resolve(options, context) if options.layers else whole
     workload, placement, progress = workload_for(target, context), target.placement, progress or (lambda *_: None)
     target.source.check(placement.spec)
@@ -127,6 +130,8 @@ def options_to_tune(options: Options, store: Store, context: int | None, compare
     """
     if compare and options.backend is not None:
         raise KogtuneError("--compare tunes every backend that can run, so leave out --backend")
+    if options.layers and (compare or options.devices_are_open):
+        raise KogtuneError("--compare and --devices auto choose by the whole model's speed, so leave out --layers")
     if not compare and not options.devices_are_open:
         return [options]
     targets = [target := _resolve(options, context)]
@@ -244,7 +249,10 @@ def _executor(
 
 
 def _trial_timeout_s(target: Target, workload: Workload, probes: Measurements) -> float:
-    """Return a minute plus ten times what a trial's three requests should take at the probed bandwidth."""
+    """Return a minute plus ten times what a trial's three requests should take at the probed bandwidth.
+
+    Every expert counts in every step. That leaves time for a batch, and for the reference that such a trial may run.
+    """
     prefill_speedup = 64 if target.placement.device.is_gpu else 1
     passes = 3 * (workload.new_tokens + workload.prompt_tokens / prefill_speedup)
     gb_per_s = probes.bandwidth.read_gb_per_s if isinstance(probes.bandwidth, Bandwidth) else 1.0

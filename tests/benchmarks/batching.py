@@ -3,6 +3,7 @@
 python -m tests.benchmarks.batching shape:llama-3.2-1b 32/512
 python -m tests.benchmarks.batching shape:qwen3-8b 64/1024 --cached 8192/256 --pause 16384
 python -m tests.benchmarks.batching shape:qwen3-8b 64/1024 --quantize fp8
+python -m tests.benchmarks.batching shape:qwen3-30b-a3b 64/1024
 
 One server runs all the rows. Other options, such as --db and --max-context, go to `kogtune serve`. Prompts are token
 ids, replies are greedy and ignore end tokens, and nothing is cached unless the row says so.
@@ -93,9 +94,12 @@ def prepare_ceiling(model, quantize):
 
     def show_fraction(tokens_per_s, cached_tokens, new_tokens, max_batch):
         placement = resolve(Options(model, max_batch=max_batch, quantize=quantize), check_memory=False).placement
-        read = bytes_per_token(placement, placement.spec.dtype, Workload(cached_tokens, new_tokens), CLIENTS)
+        # The replies' tokens aren't known here. `kogtune bench --batch` counts the experts that were really chosen.
+        experts = placement.spec.dims.experts and placement.spec.dims.experts.expected_distinct(min(CLIENTS, max_batch))
+        read = bytes_per_token(placement, placement.spec.dtype, Workload(cached_tokens, new_tokens), CLIENTS, experts)
         rate = measure_gb_per_s(placement)
         figures = {"row": "the cached row's ceiling", "ceiling_fraction": round(tokens_per_s * read / (rate * 1e9), 4)}
+        figures |= {"experts_if_chosen_evenly": round(experts, 1)} if experts else {}
         print(json.dumps(figures | {"bytes_per_token": read, "gb_per_s": rate, "device": placement.device.name}))
 
     return show_fraction

@@ -1,6 +1,7 @@
 """Prints this card's rows of the decode table in docs/benchmarks.md. Each config must keep the accuracy rule.
 
-With `--quantize fp8` or `--quantize int4`, it prints that format's rows instead.
+With `--quantize fp8` or `--quantize int4`, it prints that format's rows instead. `--only TEXT` keeps the rows whose
+name, such as `qwen3-30b-a3b 64/1024`, has that text. `--layers N` tunes and checks N layers, and times the whole model.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import gc
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import torch
 
@@ -27,17 +29,20 @@ ROWS = {
         ("llama-3.2-1b", Workload(8192, 128)),
         ("llama-3.2-1b", Workload(32768, 128)),
         ("qwen3-8b", Workload(64, 1024)),
+        ("qwen3-30b-a3b", Workload(64, 1024)),
+        ("qwen3-30b-a3b", Workload(32768, 128)),
     ],
     "H200": [
         ("smollm2-135m", SHORT),
         ("qwen3-0.6b", SHORT),
         ("llama-3.2-1b", SHORT),
         ("qwen3-32b", Workload(64, 256)),
+        ("qwen3-30b-a3b", Workload(64, 1024)),
     ],
 }
 QUANTIZED_ROWS = {
     "fp8": {
-        "H100": [("llama-3.2-1b", SHORT), ("qwen3-8b", Workload(64, 1024))],
+        "H100": [("llama-3.2-1b", SHORT), ("qwen3-8b", Workload(64, 1024)), ("qwen3-30b-a3b", Workload(64, 1024))],
         "H200": [("qwen3-32b", Workload(64, 256))],
     },
     "int4": {"H100": [("qwen3-8b", Workload(64, 1024)), ("qwen3-32b", Workload(64, 256))]},
@@ -45,18 +50,19 @@ QUANTIZED_ROWS = {
 RUNS, LONG_RUNS, LONG_REPLY = 5, 3, 256
 
 
-def tune(model, quantize, workload):
+def tune(model, quantize, workload, layers):
     arguments = "tune", model, "--backend", BACKEND, "--context", str(workload.context)
     arguments += ("--quantize", quantize) if quantize else ()
+    arguments += ("--layers", str(layers)) if layers else ()
     subprocess.run((sys.executable, "-P", "-m", "kogtune", *arguments), stdout=sys.stderr, check=True)
 
 
-def measure(model, quantize, workload, baseline):
+def measure(model, quantize, workload, baseline, layers):
     options = Options(model, backend=BACKEND, max_context=workload.context, quantize=quantize)
     runs = RUNS if workload.new_tokens < LONG_REPLY else LONG_RUNS
     figures = bench(options, Store(), workload, runs, baseline, placement=False, trace=None)
     free_memory()
-    trial = TrialRunner(options, Workload(workload.context - 2, 2))(figures["config"], runs=1)
+    trial = TrialRunner(replace(options, layers=layers), Workload(workload.context - 2, 2))(figures["config"], runs=1)
     free_memory()
     if trial.outcome != "ok":
         sys.exit(f"{model} is {trial.outcome}: {trial.detail}")
@@ -88,15 +94,20 @@ if __name__ == "__main__":
     parser.add_argument("--tune", action="store_true", help="run `kogtune tune` for each row first")
     parser.add_argument("--baseline", action="store_true", help="also time transformers under torch.compile")
     parser.add_argument("--quantize", choices=QUANTIZED_ROWS, help="time the rows of this format")
+    parser.add_argument("--only", default="", metavar="TEXT", help="keep the rows whose name has this text")
+    parser.add_argument("--layers", type=int, metavar="N", help="tune and check the accuracy on N layers")
     arguments = parser.parse_args()
     rows = QUANTIZED_ROWS.get(arguments.quantize, ROWS)
     name = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     card = next((card for card in rows if card in name), None)
     if card is None:
         sys.exit(f"The table is for an {' or '.join(rows)}, and this host has {name}.")
-    for shape, workload in rows[card]:
+    kept = [(shape, it) for shape, it in rows[card] if arguments.only in f"{shape} {it.prompt_tokens}/{it.new_tokens}"]
+    if not kept:
+        sys.exit(f"No row for an {card} has {arguments.only!r} in its name.")
+    for shape, workload in kept:
         if arguments.tune:
-            tune(f"shape:{shape}", arguments.quantize, workload)
-        figures = measure(f"shape:{shape}", arguments.quantize, workload, arguments.baseline)
+            tune(f"shape:{shape}", arguments.quantize, workload, arguments.layers)
+        figures = measure(f"shape:{shape}", arguments.quantize, workload, arguments.baseline, arguments.layers)
         print(json.dumps(figures), file=sys.stderr)
         print(row(shape, card, figures), flush=True)

@@ -3,7 +3,7 @@
     python -m tests.benchmarks.retime CARD.parquet
 
 It doesn't search. Each config must keep the accuracy rule, and is timed against the default as the tuner's finalists
-are. The card's shipped probe is exported unchanged.
+are. A tuning that came from a few layers is timed on as many. The card's shipped probe is exported unchanged.
 """
 
 import sys
@@ -24,10 +24,11 @@ from tests.benchmarks.decode import free_memory
 
 
 def target_of(tuning):
+    """Return the model that the tuning was timed on, which may have only a few layers."""
     key = tuning.key
     options = Options(tuning.model_name, backend=key.backend, max_context=tuning.context, max_batch=key.max_batch)
     quantize = key.quantization and key.quantization.partition("-")[0]  # every shipped tuning is of a shape
-    return resolve(replace(options, quantize=quantize), check_memory=False)
+    return resolve(replace(options, quantize=quantize, layers=tuning.layers), check_memory=False)
 
 
 def configs_of(tuning):
@@ -56,7 +57,7 @@ def retimed(tuning):
     timed = time_interleaved(configs, run)  # one entry, if the tuning kept the default
     return replace(
         tuning,
-        key=target.key(tuning.context),
+        key=target_of(replace(tuning, layers=None)).key(tuning.context),
         tokens_per_s=timed[0].tokens_per_s,
         default_tokens_per_s=timed[-1].tokens_per_s,
         driver=target.placement.device.driver,

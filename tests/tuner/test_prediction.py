@@ -88,6 +88,24 @@ def test_streamed_kv_adds_no_sync_time_until_the_splits_run_out():
     assert more > few
 
 
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+def test_a_step_streams_only_the_experts_that_its_tokens_choose(backend):
+    one, eight = (predicted("qwen3-30b-a3b", backend, max_batch=size) for size in (1, 8))
+    bytes_per_us, expert_bytes = PROBES.bandwidth.read_gb_per_s * 1e3, 48 * 3 * 768 * 2048 * 2
+    assert one.stream_us * bytes_per_us == pytest.approx(6.08e9, rel=2e-3)
+    more_experts = (eight.stream_us - one.stream_us) * bytes_per_us / expert_bytes
+    assert 8 + more_experts == pytest.approx(128 * (1 - (15 / 16) ** 8))
+
+
+def test_the_ring_idles_for_the_exchanges_before_each_router_has_chosen():
+    slower = tuple(replace(cost, latency_us=cost.latency_us + 1) for cost in PROBES.exchange)
+    usual, slowed = (predicted("qwen3-30b-a3b", context=1000, exchange=it) for it in (PROBES.exchange, slower))
+    assert slowed.routing_us - usual.routing_us == pytest.approx(48 * 5)
+    assert slowed.sync_us - usual.sync_us == pytest.approx(48 * (7 + 1) + 2)
+    assert 1e6 / usual.tokens_per_s == pytest.approx(usual.stream_us + usual.attention_us + usual.routing_us)
+    assert predicted("qwen3-8b").routing_us == predicted("qwen3-30b-a3b", "portable").routing_us == 0
+
+
 def test_torch_on_a_gpu_is_not_predicted():
     assert isinstance(predicted("qwen3-0.6b", "torch"), Skipped)
 
