@@ -185,17 +185,18 @@ class MonokernelBackend(Backend[KernelConfig]):
                 choices[sparse, start : start + len(given)] = chosen[: len(given), sparse].transpose(0, 1).cpu().long()
         return result
 
-    def trace(self, prompt: Sequence[int], steps: int, sequences: int = 1) -> Tensor:
-        """Decode copies of a prompt with a build that times itself. Return `[ranks, CTAs, steps, phases, fields]`."""
+    def trace(self, prompts: Sequence[Sequence[int]], steps: int) -> Tensor:
+        """Decode the prompts together with a build that times itself. Return `[ranks, CTAs, steps, phases, fields]`."""
         self._warn_of_coarse_clock("the trace's short phases", _SHORT_PHASE_NS)
         build = replace(self._build, traced=True)
         self._launcher.prepare(build)
         shape = build.plan.grid_size, steps, len(phases(build.plan.dims)), ENTRY_FIELDS.value
         traces = [self._launcher.empty(shape, torch.int64, rank.device).zero_() for rank in self._ranks]
-        each_pages = [self.own_pages(len(prompt) - 1 + steps, sequence) for sequence in range(sequences)]
-        for pages in each_pages:
+        rows = []
+        for sequence, prompt in enumerate(prompts):
+            pages = self.own_pages(len(prompt) - 1 + steps, sequence)
             self.prefill(prompt[:-1], 0, pages)
-        rows = [Row(pages, len(prompt) - 1, prompt[-1:], Sampler(steps)) for pages in each_pages]
+            rows.append(Row(pages, len(prompt) - 1, prompt[-1:], Sampler(steps)))
         self._finish(build, rows, [Records(trace=it) for it in traces])
         return torch.stack([trace.cpu() for trace in traces])
 

@@ -63,8 +63,8 @@ def bench(
     # The engine has been freed, so there is memory for the bandwidth probe.
     ceiling = measure_gb_per_s(target.placement)
     dtype = target.backend.compute_dtype(choice.config, spec)
-    read = bytes_per_token(target.placement, dtype, workload, batch, figures["experts_per_step"])
-    rows = min(batch, options.max_batch)
+    rows, experts = min(batch, options.max_batch), figures["experts_per_step"]
+    read = bytes_per_token(target.placement, dtype, workload, batch, experts)
     if options.rehearsal:  # a rehearsal's prefill leaves out the links, so its time means nothing
         figures |= dict.fromkeys(("first_token_ms", "cold_first_token_ms"))
     return {
@@ -89,7 +89,7 @@ def bench(
         "bytes_per_token": read,
         "ceiling_gb_per_s": ceiling,
         "ceiling_fraction": ceiling and figures["tokens_per_s"] * read / (ceiling * 1e9),
-        "trace": trace_decode(target, choice.config, workload, trace, rows) if trace else None,
+        "trace": trace_decode(target, choice.config, workload, trace, rows, experts) if trace else None,
         "baseline": _baseline(target, workload, runs) if baseline else None,
         "placement": compare_placements(target, choice.config, store, workload, runs, rows) if placement else None,
     }

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any, Self
@@ -85,10 +85,12 @@ class Trace:
                 }
 
 
-def trace_decode(target: Target, config: Any, workload: Workload, path: Path, sequences: int = 1) -> dict[str, Any]:
+def trace_decode(
+    target: Target, config: Any, workload: Workload, path: Path, sequences: int = 1, experts: float | None = None
+) -> dict[str, Any]:
     """Trace a few steps from the middle of `sequences` replies, write one to `path`, and return the breakdown.
 
-    If anything fails, the result has a "reason".
+    `experts` is as for `weight_bytes`. If anything fails, the result has a "reason".
     """
     if not issubclass(target.backend, MonokernelBackend):
         return {"reason": f"the {target.backend.name} backend has no kernel to trace"}
@@ -100,7 +102,7 @@ def trace_decode(target: Target, config: Any, workload: Workload, path: Path, se
     result = {
         "steps": trace.began.shape[2],
         "phases": trace.breakdown(),
-        "weight_bytes": weight_bytes(target.placement),
+        "weight_bytes": weight_bytes(target.placement, experts),
     }
     try:
         write_output(path, json.dumps({"displayTimeUnit": "ns", "traceEvents": list(trace.events())}).encode())
@@ -109,17 +111,17 @@ def trace_decode(target: Target, config: Any, workload: Workload, path: Path, se
     return result | {"path": str(path)}
 
 
-def weight_bytes(placement: Placement) -> dict[str, int]:
+def weight_bytes(placement: Placement, experts: float | None = None) -> dict[str, int]:
     """Return the bytes of weights and scales that a rank reads in a step, for each phase that has any and for "all".
 
-    The traced sequences are copies, so a step reads the experts of one token.
+    `experts` is how many of a sparse layer's a step reads. It defaults to one token's.
     """
     lane, lanes = placement.sharding.lane, placement.sharding.local_lanes
     phase_of = {phase.matrix.name: phase.name for phase in lane.layer.phases if phase.matrix} | {"head": "head"}
     read = dict.fromkeys(phase_of.values(), 0)
     for matrix in lane.matrices:
-        experts = lane.experts.top_k if lane.experts and matrix.routed else 1
-        read[phase_of[matrix.name]] += lanes * len(matrix.layers) * experts * matrix.bytes(WEIGHT_BYTES)
+        count = (experts or lane.experts.top_k) if lane.experts and matrix.routed else 1
+        read[phase_of[matrix.name]] += round(lanes * len(matrix.layers) * count * matrix.bytes(WEIGHT_BYTES))
     return read | {"all": sum(read.values())}
 
 
@@ -128,6 +130,6 @@ def _record(target: Target, config: Any, workload: Workload, sequences: int) -> 
     assert isinstance(backend, MonokernelBackend)
     backend.configure(config)
     steps = min(workload.new_tokens, _MOST_STEPS)
-    prompt = workload.token_ids(dims.vocab)[: workload.prompt_tokens + (workload.new_tokens - steps) // 2]
+    halfway = replace(workload, prompt_tokens=workload.prompt_tokens + (workload.new_tokens - steps) // 2)
     has_ring = backend.build(config, target.placement).plan.has_ring
-    return Trace.of(backend.trace(prompt, steps, sequences=sequences), dims, sees_memory=has_ring)
+    return Trace.of(backend.trace(halfway.prompts(dims, sequences), steps), dims, sees_memory=has_ring)

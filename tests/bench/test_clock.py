@@ -27,7 +27,7 @@ def test_a_trace_warns_of_a_coarse_timer(model, loaded, timer, warnings, step_ns
     timer(step_ns)
     kernel = loaded(model("mini-qwen3"), "portable", "cpu")
     assert warnings() == []
-    kernel.trace([1, 2], 2)
+    kernel.trace([[1, 2]], 2)
     assert [f"{step_ns} ns" in it and "trace" in it for it in warnings()] == [True] * warns
 
 

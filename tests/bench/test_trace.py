@@ -89,7 +89,7 @@ def test_the_speed_is_kept_if_the_trace_fails(model, kogtune_json, tmp_path, mon
 def test_the_trace_shows_the_other_ctas_waiting_for_a_slow_one(model, loaded, monkeypatch):
     monkeypatch.setattr(interpreter, "interpreter_entry", sabotage.one_slow_cta)
     kernel = loaded(model("mini-qwen3"), "portable", "cpu", programs=3, tile_rows=16)
-    waits = Trace.of(kernel.trace([1, 2], 2), TWO_LAYERS, sees_memory=False).parts["peers"].sum((0, 2, 3))
+    waits = Trace.of(kernel.trace([[1, 2]], 2), TWO_LAYERS, sees_memory=False).parts["peers"].sum((0, 2, 3))
     assert waits.argmin() == sabotage.SLOW_CTA
 
 
@@ -119,5 +119,5 @@ def test_a_gpu_is_traced_at_a_long_context(model, backend, kogtune_json, tmp_pat
 def test_a_traced_build_chooses_the_same_tokens(model, loaded, backend):
     kernel, prompt = loaded(model("qwen3"), backend), list(range(400))
     reply = list(kernel.decode(prompt, Sampler(20)))
-    kernel.trace(prompt, 20)
+    kernel.trace([prompt], 20)
     assert kernel._mailbox.chosen[:20, 0].tolist() == reply
