@@ -49,6 +49,11 @@ class Matrix:
         return self.parts * self.outputs
 
     @property
+    def rescales(self) -> bool:
+        """Whether its result is divided by its input's RMS."""
+        return self.normed and not self.prescaled
+
+    @property
     def has_norm_weight(self) -> bool:
         """Whether a norm weight is stored with it. Experts share the norm of their router."""
         return self.normed and not self.routed

@@ -1,8 +1,6 @@
 """Plans which CTA works on what, and where the words that CTAs exchange are kept.
 
-A plan covers one lane, and all lanes use the same plan. A row block is `tile_rows` rows of a matrix, and a tile is
-`tile_width` columns of a row block. Row blocks go to CTAs round-robin, because memory is fastest when neighbouring CTAs
-read neighbouring addresses. An expert's row blocks go in the same way to a team, which is a run of adjacent CTAs.
+A plan covers one lane, and all lanes use the same plan.
 
 A step has `batch_rows` rows, each of which is one token of some sequence. With one, the products are GEMVs in fp32.
 With eight, they are GEMMs on the tensor cores, however many of the rows are live.
@@ -21,8 +19,8 @@ from kogtune.kernels.hardware import MMA_COLUMNS, MMA_ROWS, PAGE_WORDS
 from kogtune.kernels.layer import Matrix, Module, Op
 from kogtune.kernels.paging import CacheLayout
 from kogtune.kernels.sharding import ShardingPlan
+from kogtune.kernels.tiled import Tiled
 
-RESULT_COLUMNS = tl.constexpr(32)  # a tile group's results have a column for each row block and batch row
 GROUP_WORDS = 4  # words are polled 16 bytes at a time
 REDUCE_WORDS = tl.constexpr(16)  # what each CTA sends in a grid reduce
 BUFFER_ALIGNMENT_WORDS = 64  # no two buffers share a cache line
@@ -33,66 +31,7 @@ _MAX_GROUP_SPLITS = 31  # a batch's total must fit a byte
 _FEWEST_SQUARE_WORDS = 128  # so that every thread has some to poll
 _FEWEST_SCORE_WORDS = 128  # so that a warp holds one row's
 _FOLDS = 1, 2, 4
-_TILES_PER_WAIT = 2  # the polls for each further tile width of inputs cost about as much as this many tiles
 _NARROWEST_FOLDED = 256  # 16 bytes for each thread of a warp
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tiled(Matrix):
-    """A matrix with its tile shape, and the number of CTAs that share it."""
-
-    tile_rows: int
-    tile_width: int
-    ctas: int
-    index: int = 0  # in `Dimensions.matrices`, and so in the launch's tuples of weights
-    batch_rows: int = 1
-    chunk_tiles: int = 1  # a CTA waits for the inputs of this many tile widths at once
-    first_norm: int = 0  # the row of `Model.norm_weights` that it would use in layer 0, if it is normed
-    reordered_at: int | None = None  # the workspace offset of its own copy of the inputs, if it is reordered
-
-    @property
-    def reads_per_choice(self) -> bool:
-        """Whether the phase before it gave each of a batch row's experts different inputs."""
-        return self.routed and not self.normed
-
-    @property
-    def inputs_per_choice(self) -> bool:
-        """The same for the inputs that it multiplies. Each expert has its own order of columns."""
-        return self.reads_per_choice or (self.routed and self.is_reordered)
-
-    @property
-    def group_blocks(self) -> int:
-        """The number of row blocks in a tile group. A CTA holds their results at once."""
-        return int(RESULT_COLUMNS) // self.batch_rows
-
-    @property
-    def chunk_width(self) -> int:
-        return self.chunk_tiles * self.tile_width
-
-    @property
-    def tile_columns(self) -> int:
-        """The number of tiles in a row block."""
-        return ceil_div(self.width, self.tile_width)
-
-    @property
-    def most_blocks(self) -> int:
-        """The number of row blocks that the busiest CTA has."""
-        return ceil_div(self.output_blocks, self.ctas) * self.parts
-
-    @property
-    def has_odd_share(self) -> bool:
-        """Whether any CTA has an odd number of row blocks."""
-        return self.parts % 2 == 1 and self.output_blocks % (2 * self.ctas) != 0
-
-    @property
-    def output_blocks(self) -> int:
-        """The number of row blocks in each of the matrix's `parts`."""
-        return ceil_div(self.outputs, self.tile_rows)
-
-    @property
-    def cost(self) -> int:
-        """The busiest CTA's time, in tiles: those that it multiplies, plus its waits for their inputs."""
-        return (self.most_blocks + _TILES_PER_WAIT) * self.tile_columns
 
 
 @dataclass(frozen=True)
@@ -339,6 +278,7 @@ class Plan:
             index=index,
             batch_rows=self.batch_rows,
             chunk_tiles=2 if is_paired else 1,
+            streamed=self.has_ring,
             first_norm=first_norm,
             reordered_at=vars(self.buffers).get(f"reordered_{index}"),
         )
@@ -359,27 +299,3 @@ def input_words(width: int, batch_rows: int) -> int:
 def padded_inputs(width: int, batch_rows: int) -> int:
     """Return how many inputs a matrix's readers load. They take four words at a time, so zeros must fill the last."""
     return width + -width % (GROUP_WORDS * min(batch_rows, 2))
-
-
-@triton.jit
-def member_of(matrix: tl.constexpr, cta: tl.tensor) -> tl.tensor:
-    """Return a CTA's index among those that share a matrix: its team, or its whole lane."""
-    return cta % matrix.ctas if matrix.routed else cta
-
-
-@triton.jit
-def row_block_count(matrix: tl.constexpr, cta: tl.tensor) -> tl.tensor:
-    """Count a CTA's row blocks of a matrix."""
-    return (matrix.output_blocks + matrix.ctas - 1 - member_of(matrix, cta)) // matrix.ctas * matrix.parts
-
-
-@triton.jit
-def row_block_output(matrix: tl.constexpr, cta: tl.tensor, block: tl.tensor) -> tl.tensor:
-    """Return the first output of a CTA's row block. The gate and up rows of the same outputs are adjacent blocks."""
-    return (block // matrix.parts * matrix.ctas + member_of(matrix, cta)) * matrix.tile_rows
-
-
-@triton.jit
-def row_block_start(matrix: tl.constexpr, cta: tl.tensor, block: tl.tensor) -> tl.tensor:
-    """Return the first stored row of a CTA's row block, within its lane's matrix of one layer."""
-    return block % matrix.parts * matrix.part_rows + row_block_output(matrix, cta, block)

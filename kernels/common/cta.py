@@ -250,9 +250,8 @@ class CTA:
     @triton.jit
     def live_row(self, row: tl.tensor) -> tl.tensor:
         """Return a batch row, or the first live one if it is idle. Reading that twice costs less than a mask."""
-        first = 0
-        for earlier in tl.static_range(1, tl.constexpr(self.plan.batch_rows)):
-            first += (self.step.live & (1 << earlier) - 1 == 0).to(tl.int32)
+        lowest_bit = (self.step.live & -self.step.live).to(tl.float32)
+        first = (lowest_bit.to(tl.int32, bitcast=True) >> 23) - 127  # its exponent
         return tl.where(self.is_live(row), row, first)
 
     @triton.jit

@@ -40,7 +40,6 @@ class HopperBuild(Build):
             copy_bytes=config.copy_kib * 1024,
             in_flight=config.in_flight_kib // config.copy_kib,
             catch_up=config.catch_up_kib // config.copy_kib,
-            producer_fences=self.batch_rows > 1,
             scale_bytes=config.scale_bytes(self.plan.dims),
         )
 

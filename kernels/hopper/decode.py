@@ -22,7 +22,7 @@ from kogtune.kernels.hopper.layouts import HopperLayouts
 from kogtune.kernels.hopper.positions import PositionChannel, allocate_channel
 from kogtune.kernels.hopper.ring import PRODUCER_REGISTERS, Ring, allocate_ring
 from kogtune.kernels.hopper.tiles import RingTiles, WeightStream
-from kogtune.kernels.plan import row_block_count
+from kogtune.kernels.tiled import row_block_count
 
 
 @gluon.jit

@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from kogtune.kernels.compiler import record
 from kogtune.kernels.formats import PACKED_ALIGNMENT
 from kogtune.kernels.hopper import ptx
-from kogtune.kernels.plan import RESULT_COLUMNS
+from kogtune.kernels.tiled import RESULT_COLUMNS
 
 TURN_COLUMNS = gl.constexpr(32)  # the inputs of a GEMM that a warp takes in one turn: 16 bytes for each of four threads
 PACKED_COLUMNS = gl.constexpr(PACKED_ALIGNMENT)  # the adjacent columns of packed weights that go to one warp

@@ -187,6 +187,12 @@ def _fp8_asm(dtype: gl.dtype) -> str:
 
 
 @gluon.jit
+def opaque(value: gl.tensor) -> gl.tensor:
+    """Return an integer whose value LLVM can't see, so that it won't unroll a loop that ends there."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [gl.to_tensor(value)], gl.int32, True, 1)
+
+
+@gluon.jit
 def unpack_fp8(words: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
     """Return each word's e4m3 codes as two pairs of 16-bit values. In bfloat16, they are 2**120 times too small."""
     return gl.inline_asm_elementwise(_fp8_asm(dtype), "=&r,=&r,r", [words], (gl.int32, gl.int32), True, 1)

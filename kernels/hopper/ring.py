@@ -31,9 +31,6 @@ class RingShape(Constants):
     copy_bytes: int
     in_flight: int  # the most copies in flight
     catch_up: int  # the same limit while the consumers are short of tiles
-    # A proxy fence orders a stage's reads before the TMA's next write. It also waits for the thread's loads in flight,
-    # and a batch's consumers always have some, so there the producer issues it.
-    producer_fences: bool = False
     scale_bytes: int = 0  # the room that each stage has for its tile's scales
 
     @property
@@ -77,8 +74,8 @@ class Ring:
         stage, parity = self._locate(cursor)
         # A new barrier counts its previous phase as complete, so no wait blocks on the first lap.
         mbarrier.wait(self.freed.index(stage), parity ^ 1)
-        if shape.producer_fences:
-            fence_async_shared()
+        # This orders the stage's reads before the TMA's write. On the consumers, it would wait for their polls too.
+        fence_async_shared()
         in_flight = gl.where(self._lead(cursor) <= shape.short_lead, shape.catch_up, shape.in_flight)
         for part in gl.static_range(gl.constexpr(shape.copies_per_tile)):
             self._await_copy(cursor * shape.copies_per_tile + part + 2 * shape.copies - in_flight)
@@ -115,6 +112,12 @@ class Ring:
         since = stopwatch.now()
         stage = self.await_stage(cursor)
         stopwatch.add(MEMORY, since)
+        return self.tile(stage, rows, width, layout)
+
+    @gluon.jit
+    def tile(
+        self, stage: gl.tensor, rows: gl.constexpr, width: gl.constexpr, layout: gl.constexpr
+    ) -> gl.shared_memory_descriptor:
         return self.memory._reinterpret(self.memory.dtype, [self.shape.stages, rows, width], layout).index(stage)
 
     @gluon.jit
@@ -134,8 +137,6 @@ class Ring:
         """
         following = self.advance(cursor)
         self.progress.store(_one_word(following))
-        if not self.shape.producer_fences:
-            fence_async_shared()  # a barrier alone doesn't order these threads' reads before the TMA's next write
         gl.thread_barrier()  # one thread arrives for all the warps, once they have read the tile
         mbarrier.arrive(self.freed.index(self._locate(cursor)[0]), count=gl.num_warps())
         return following
@@ -159,7 +160,6 @@ class Ring:
     @gluon.jit
     def release_by_warp(self, cursor: gl.tensor, tiles: gl.constexpr) -> gl.tensor:
         """Release the tiles of `await_by_warp`, and return the next cursor. A stage is free once every warp has."""
-        gl.static_assert(self.shape.producer_fences)
         ptx.warps_apart(True)
         for _ in gl.static_range(tiles):
             mbarrier.arrive(self.freed.index(self._locate(cursor)[0]))

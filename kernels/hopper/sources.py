@@ -8,7 +8,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kogtune.kernels.compiler import descriptor_type
 from kogtune.kernels.formats import PANEL_ROWS, PANEL_WORDS
-from kogtune.kernels.plan import Tiled
+from kogtune.kernels.tiled import Tiled
 
 _LONGEST_SIDE = 256  # of a TMA box, so a long run of memory is described as several segments
 

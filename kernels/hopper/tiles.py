@@ -12,12 +12,13 @@ from kogtune.kernels.common.ops.tile_group import Stored, TileGroup
 from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.common.sync.cta_index import CTAIndex
 from kogtune.kernels.compiler import record
-from kogtune.kernels.hopper import mma, streamed_kv
+from kogtune.kernels.hopper import mma, ptx, streamed_kv
 from kogtune.kernels.hopper.chosen import ExpertChannel
 from kogtune.kernels.hopper.layouts import result_layout
 from kogtune.kernels.hopper.positions import PositionChannel
 from kogtune.kernels.hopper.ring import Ring
-from kogtune.kernels.plan import RESULT_COLUMNS, Plan, Tiled, row_block_count, row_block_start
+from kogtune.kernels.plan import Plan
+from kogtune.kernels.tiled import RESULT_COLUMNS, Tiled, row_block_count, row_block_start
 
 _ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
@@ -45,14 +46,14 @@ class WeightStream:
 
     @gluon.jit
     def _stream(self, ring: Ring, cursor: gl.tensor, index: gl.tensor, matrix: gl.constexpr) -> gl.tensor:
-        blocks, first_row = row_block_count(matrix, self.index.in_lane), index * matrix.packed_rows
+        # With these loops unrolled, a layer of experts would overflow the instruction cache.
+        blocks, width = ptx.opaque(row_block_count(matrix, self.index.in_lane)), ptx.opaque(matrix.width)
         for first in range(0, blocks, matrix.group_blocks):
-            for start in range(0, matrix.width, matrix.chunk_width):
+            for start in range(0, width, matrix.chunk_width):
                 for block in range(first, gl.minimum(first + matrix.group_blocks, blocks)):
-                    row = first_row + row_block_start(matrix, self.index.in_lane, block)
-                    for column in gl.static_range(0, gl.constexpr(matrix.chunk_width), gl.constexpr(matrix.tile_width)):
-                        if column == 0 or start + column < matrix.width:
-                            cursor = self._copy_tile(ring, cursor, matrix, row, start + column)
+                    row = index * matrix.packed_rows + row_block_start(matrix, self.index.in_lane, block)
+                    for column in range(start, gl.minimum(start + matrix.chunk_width, width), matrix.tile_width):
+                        cursor = self._copy_tile(ring, cursor, matrix, row, column)
         return cursor
 
     @gluon.jit
@@ -116,10 +117,12 @@ class RingTiles:
         inputs = gl.convert_layout(inputs, gl.SliceLayout(0, tile_layout))[None, :]  # every warp gets all inputs
         partial = _fold_row(gl.zeros([rows, width], gl.float32, tile_layout))
         for block in range(group.size):
-            tile = self.ring.await_tile(cursor, rows, width, _ROW_MAJOR, stopwatch).load(tile_layout)
-            cursor = self.ring.release(cursor)
+            stages = self.ring.await_by_warp(cursor, 1, stopwatch)
+            tile = self.ring.tile(stages[0], rows, width, _ROW_MAJOR).load(tile_layout)
+            cursor = self.ring.release_by_warp(cursor, 1)
             sums = _add_to_block(sums, block - 1, partial)  # this tile's shuffles overlap the next one's multiplies
             partial = _fold_row(tile.to(gl.float32) * inputs)
+        gl.thread_barrier()  # the warps went on by themselves since the barrier that shared the inputs
         return _add_to_block(sums, group.size - 1, partial), cursor
 
     @gluon.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from kogtune.kernels.compiler import record
 from kogtune.kernels.paging import MAX_BATCH
-from kogtune.kernels.plan import RESULT_COLUMNS
+from kogtune.kernels.tiled import RESULT_COLUMNS
 
 _BATCH_ROWS = tl.constexpr(MAX_BATCH)
 

@@ -21,7 +21,6 @@ from kogtune.kernels.common.ops.gemm import add_to_block
 from kogtune.kernels.common.ops.tile_group import Stored, TileGroup
 from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.compiler import record
-from kogtune.kernels.plan import RESULT_COLUMNS, Tiled, row_block_output, row_block_start
 from kogtune.kernels.portable.packed import (
     as_gemm_inputs,
     as_gemv_inputs,
@@ -31,6 +30,7 @@ from kogtune.kernels.portable.packed import (
     panel_groups,
     pieces,
 )
+from kogtune.kernels.tiled import RESULT_COLUMNS, Tiled, row_block_output, row_block_start
 
 
 @record

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from kogtune.kernels.hopper.config import CHOICES
 from kogtune.kernels.hopper.ring import PRODUCER_REGISTERS, Ring, RingShape, allocate_ring
 from kogtune.kernels.hopper.sources import Source
-from kogtune.kernels.plan import Tiled
+from kogtune.kernels.tiled import Tiled
 from kogtune.probes.gpu.harness import Gpu, Kernel
 from kogtune.probes.results import Bandwidth, Figure
 

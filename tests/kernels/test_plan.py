@@ -14,8 +14,9 @@ from kogtune.kernels.hardware import MMA_ROWS, PAGE_WORDS
 from kogtune.kernels.hopper import streamed_kv
 from kogtune.kernels.hopper.config import CHOICES
 from kogtune.kernels.paging import MAX_BATCH, PAGE_SIZE
-from kogtune.kernels.plan import RESULT_COLUMNS, Plan, Tiled, input_words
+from kogtune.kernels.plan import Plan, input_words
 from kogtune.kernels.sharding import ShardingPlan
+from kogtune.kernels.tiled import RESULT_COLUMNS, Tiled
 from tests.support.builds import dimensions
 
 

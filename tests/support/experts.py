@@ -46,12 +46,13 @@ def forced_transformers(folder, token_ids, choices, dtype, device="cpu"):
 
     def force(layer, router, _inputs, outputs):
         assert choices[layer].min() >= 0, f"layer {layer}'s choices weren't all recorded"
-        logits, chosen = outputs[0], choices[layer].to(device)
+        is_reversed = not outputs[0].is_floating_point()  # Granite's router, in transformers 5.17
+        logits, chosen = outputs[-1 if is_reversed else 0], choices[layer].to(device)
         scores[layer] = logits.float().cpu()
         weights = logits.float().softmax(1).gather(1, chosen)
         if getattr(router, "norm_topk_prob", True):
             weights /= weights.sum(1, keepdim=True)
-        return logits, weights.to(dtype), chosen
+        return (logits, weights.to(dtype), chosen)[:: -1 if is_reversed else 1]
 
     for layer, block in enumerate(model.model.layers):
         for module in block.modules():

@@ -60,7 +60,7 @@ def _attend_share(cta: CTA, layer: tl.tensor, share: Share, tag: tl.tensor) -> N
     softmax = softmax.merge(cta.tiles.attend(cta, share, queries))
     head, real = share.kv_head * dims.group + member, member < dims.group
     if share.splits == 1:
-        publish_heads(cta, share.row, head, dim, real, softmax, tag)
+        publish_heads(cta, share.row, head, dim, real, softmax.output(), tag)
     else:
         publish_split(cta, share.row, head, share.split, dim, real, softmax, tag)
 

@@ -34,7 +34,7 @@ def attend_by_head(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
         softmax = _attend_split(cta, layer, cached, head, split, splits, tag)
         _, _, dim = head_grid(cta, 1, _KEY_RUN)
         if splits == 1:
-            publish_heads(cta, 0, head, dim, True, softmax, tag)
+            publish_heads(cta, 0, head, dim, True, softmax.output(), tag)
         else:
             publish_split(cta, 0, head, split, dim, True, softmax, tag)
 

@@ -34,8 +34,9 @@ def _merge(cta: CTA, most_splits: tl.tensor, tag: tl.tensor) -> None:
     plan: tl.constexpr = cta.plan
     heads: tl.constexpr = plan.dims.heads
     for task in tl.range(cta.index.in_lane, plan.batch_rows * heads, plan.ctas, disable_licm=True):
-        splits = split_count(cta.config, cta.position(task // heads), most_splits)
-        if splits > 1:
-            merge_splits(cta, task // heads, task % heads, splits, tag)
+        if cta.is_live(task // heads):
+            splits = split_count(cta.config, cta.position(task // heads), most_splits)
+            if splits > 1:
+                merge_splits(cta, task // heads, task % heads, splits, tag)
     if plan.batch_rows > 1 or split_count(cta.config, cta.position(0), most_splits) > 1:
         cta.exchange.end_phase()

@@ -54,6 +54,10 @@ class Softmax:
         total, weighted = tl.sum(parts.total, axis, keep_dims=True), tl.sum(parts.weighted, axis, keep_dims=True)
         return Softmax(parts.top, total, weighted)
 
+    @triton.jit
+    def output(self) -> tl.tensor:
+        return self.weighted / self.total
+
 
 @triton.jit
 def head_grid(cta: CTA, rows: tl.constexpr, run: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -62,15 +66,15 @@ def head_grid(cta: CTA, rows: tl.constexpr, run: tl.constexpr) -> tuple[tl.tenso
 
 @triton.jit
 def publish_heads(
-    cta: CTA, row: tl.tensor, head: tl.tensor, dim: tl.tensor, real: tl.tensor, softmax: Softmax, tag: tl.tensor
+    cta: CTA, row: tl.tensor, head: tl.tensor, dim: tl.tensor, real: tl.tensor, values: tl.tensor, tag: tl.tensor
 ) -> None:
-    """Normalise a finished softmax, and publish it as the attention phase's output for a batch row.
+    """Publish the attention phase's output for a batch row.
 
     `head` is one head, or a column of heads of which `real` selects some.
     """
     head_dim: tl.constexpr = cta.plan.dims.head_dim
     width: tl.constexpr = cta.plan.dims.heads * head_dim
-    values, wanted = softmax.weighted / softmax.total, real & (dim < head_dim)
+    wanted = real & (dim < head_dim)
     if cta.plan.batch_rows > 1:
         publish_pairs(cta, cta.plan.attention.writes, width, row, head * head_dim + dim, values, wanted, tag)
     else:
@@ -99,22 +103,61 @@ def publish_split(
 @triton.jit
 def merge_splits(cta: CTA, row: tl.tensor, head: tl.tensor, splits: tl.tensor, tag: tl.tensor) -> None:
     """Wait for a head's split-KV partial results, combine them, and publish the head's output."""
+    if cta.plan.has_ring:
+        output = _merge_within_warps(cta, row, head, splits, tag)
+    else:
+        output = _merge_across_warps(cta, row, head, splits, tag)
+    tl.debug_barrier()  # publishing allows the partials to be overwritten, so every warp must have read them
+    _, _, dim = head_grid(cta, 1, WORD_RUN)
+    publish_heads(cta, row, head, dim, True, output, tag)
+
+
+@triton.jit
+def _merge_across_warps(cta: CTA, row: tl.tensor, head: tl.tensor, splits: tl.tensor, tag: tl.tensor) -> tl.tensor:
     head_dim: tl.constexpr = cta.plan.dims.head_dim
     split, _, dim = head_grid(cta, tl.constexpr(cta.plan.padded_splits), WORD_RUN)
     partial, used = _partial_at(cta, row, head, split), split < splits
-    if cta.plan.has_ring:  # read both parts in one wait; plain Triton would spread the extra axis over warps
-        _, part, _ = cta.layouts.grid(split.shape[0], 2, dim.shape[2], WORD_RUN)
-        wanted = used & (dim < tl.where(part == 0, head_dim, WORD_RUN))
-        received = to_values(cta.exchange.receive(partial + part * head_dim + dim, tag, wanted))
-        weighted = tl.sum(tl.where(part == 0, received, 0.0), 1, keep_dims=True)
-        summary = tl.sum(tl.where(part == 1, received, 0.0), 1, keep_dims=True)
-    else:
-        weighted = to_values(cta.exchange.receive(partial + dim, tag, used & (dim < head_dim)))
-        summary = to_values(cta.exchange.receive(partial + head_dim + dim, tag, used & (dim < WORD_RUN)))
+    weighted = to_values(cta.exchange.receive(partial + dim, tag, used & (dim < head_dim)))
+    summary = to_values(cta.exchange.receive(partial + head_dim + dim, tag, used & (dim < WORD_RUN)))
     top = tl.where(used, tl.sum(tl.where(dim == 0, summary, 0.0), 2, keep_dims=True), NO_SCORE)
     total = tl.sum(tl.where(dim == 1, summary, 0.0), 2, keep_dims=True)
-    tl.debug_barrier()  # publishing allows the partials to be overwritten, so every warp must have read them
-    publish_heads(cta, row, head, dim, True, Softmax(top, total, weighted).merge_along(0), tag)
+    return Softmax(top, total, weighted).merge_along(0).output()
+
+
+@triton.jit
+def _merge_within_warps(cta: CTA, row: tl.tensor, head: tl.tensor, splits: tl.tensor, tag: tl.tensor) -> tl.tensor:
+    """Give each warp a piece of the head from every split, which needs explicit layouts.
+
+    Triton's sum across warps conflicts in shared memory's banks, and would take a microsecond.
+    """
+    head_dim: tl.constexpr = cta.plan.dims.head_dim
+    width: tl.constexpr = cta.plan.padded_head_dim
+    piece: tl.constexpr = max(32 * width // cta.layouts.threads, WORD_RUN)
+    pieces: tl.constexpr = width // piece
+    abreast: tl.constexpr = 32 * WORD_RUN // piece  # the splits that a warp reads with one load
+    loads: tl.constexpr = max(cta.plan.padded_splits // abreast, 1)
+    at, part, column = cta.layouts.grid(loads * pieces * abreast, 2, piece, WORD_RUN)  # the values, and the summary
+    split, dim = at // (pieces * abreast) * abreast + at % abreast, at // abreast % pieces * piece + column
+    wanted = (split < splits) & tl.where(part == 0, dim < head_dim, column < WORD_RUN)
+    offsets = _partial_at(cta, row, head, split) + tl.where(part == 0, dim, head_dim + column)
+    received = to_values(cta.exchange.receive(offsets, tag, wanted))
+
+    weighted = tl.sum(tl.where(part == 0, received, 0.0), 1, keep_dims=True)
+    summary = tl.sum(tl.where(part == 1, received, 0.0), 1, keep_dims=True)
+    top = _by_piece(tl.where(column == 0, tl.where(split < splits, summary, NO_SCORE), 0.0), loads, pieces)
+    total = _by_piece(tl.where(column == 1, summary, 0.0), loads, pieces)
+    parts = Softmax(
+        tl.sum(top, 2, keep_dims=True), tl.sum(total, 2, keep_dims=True), _by_piece(weighted, loads, pieces)
+    )
+    return cta.layouts.regrid(parts.merge_along(1).output().reshape(1, 1, width), width, WORD_RUN)
+
+
+@triton.jit
+def _by_piece(values: tl.tensor, loads: tl.constexpr, pieces: tl.constexpr) -> tl.tensor:
+    """View what `_merge_within_warps` received as `[pieces, splits, piece]`."""
+    splits: tl.constexpr = values.shape[0] // pieces
+    by_load = values.reshape(loads, pieces, splits // loads, values.shape[2])
+    return by_load.permute(1, 0, 2, 3).reshape(pieces, splits, values.shape[2])
 
 
 @triton.jit

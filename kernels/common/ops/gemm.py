@@ -14,17 +14,40 @@ from kogtune.kernels.common.ops import norm
 from kogtune.kernels.common.ops.reorder import inputs_of
 from kogtune.kernels.common.ops.tile_group import TileGroup
 from kogtune.kernels.common.sync.words import pair_tag, pair_tag_mask, untag_pairs
-from kogtune.kernels.plan import RESULT_COLUMNS, input_words
+from kogtune.kernels.compiler import record
+from kogtune.kernels.plan import input_words
+from kogtune.kernels.tiled import RESULT_COLUMNS
+
+
+@record
+class HeldInputs:
+    """All of a matrix's inputs, received once for several tile groups. See `Tiled.holds_inputs`."""
+
+    values: tl.tensor
+    inverse_rms: tl.tensor  # 1 unless the matrix rescales
+
+
+@triton.jit
+def receive_inputs(cta: CTA, matrix: tl.constexpr, reads: tl.constexpr, layer: tl.tensor, tag: tl.tensor) -> HeldInputs:
+    source, source_tag = inputs_of(cta, matrix, reads, layer, tag)
+    reading = _start_read(cta, matrix, source, 0, source_tag)
+    inverse_rms = norm.inverse_rms(cta, reads, tag) if matrix.rescales else tl.cast(1.0, tl.float32)
+    return HeldInputs(_finish_read(cta, matrix, reading, source_tag), inverse_rms)
 
 
 @triton.jit
 def gemm(
-    cta: CTA, group: TileGroup, reads: tl.constexpr, layer: tl.tensor, tag: tl.tensor, addend: tl.tensor | None
+    cta: CTA,
+    group: TileGroup,
+    reads: tl.constexpr,
+    layer: tl.tensor,
+    tag: tl.tensor,
+    addend: tl.tensor | None,
+    held: HeldInputs | None = None,
 ) -> tl.tensor:
     """Compute `linear` for a batch. If the matrix is normed, its inputs were weighted as they were published."""
     matrix: tl.constexpr = group.matrix
     chunk: tl.constexpr = matrix.chunk_width
-    rescaled: tl.constexpr = matrix.normed and not matrix.prescaled
     dtype: tl.constexpr = cta.model.embedding.dtype.element_ty
     slot = slot_of(matrix, layer)
     source, source_tag = inputs_of(cta, matrix, reads, layer, tag)
@@ -32,27 +55,31 @@ def gemm(
     blocks: tl.constexpr = min(matrix.most_blocks, matrix.group_blocks)
     sums = (cta.tiles.zero_products(group),) * blocks
     state = cta.tiles.begin(group, weights)
-    reading = _start_read(cta, matrix, source, 0, source_tag)
+    if held is None:
+        reading = _start_read(cta, matrix, source, 0, source_tag)
     if matrix.has_row_scales:
         row_scale = group.row_scale(weights)
     if matrix.biased:
         bias = group.bias(cta, slot)
     if addend is not None:
         added = tl.load(addend, mask=group.real, other=0.0)
-    if rescaled:
-        squares = norm.unread_squares(cta)
-    for start in range(0, matrix.width, chunk):
-        inputs = cta.layouts.as_inputs(_finish_read(cta, matrix, reading, source_tag), dtype)
-        if start + chunk < matrix.width:  # the next chunk is in flight while this one is multiplied
-            reading = _start_read(cta, matrix, source, start + chunk, source_tag)
-        elif rescaled:
-            squares = norm.start_read_squares(cta, reads, tag)
-        sums, state = cta.tiles.multiply(state, group, weights, start, inputs, sums, cta.stopwatch)
+    if held is None:
+        if matrix.rescales:
+            squares = norm.unread_squares(cta)
+        for start in range(0, matrix.width, chunk):
+            inputs = _finish_read(cta, matrix, reading, source_tag)
+            if start + chunk < matrix.width:  # the next chunk is in flight while this one is multiplied
+                reading = _start_read(cta, matrix, source, start + chunk, source_tag)
+            elif matrix.rescales:
+                squares = norm.start_read_squares(cta, reads, tag)
+            sums, state = cta.tiles.multiply(state, group, weights, start, inputs, sums, cta.stopwatch)
+    else:
+        sums, _ = cta.tiles.multiply(state, group, weights, 0, held.values, sums, cta.stopwatch)
     results = cta.layouts.sum_warps(_join_blocks(sums))
     if matrix.normed and dtype == tl.float16:
         results *= norm.FLOAT16_HEADROOM
-    if rescaled:
-        results *= norm.finish_inverse_rms(cta, reads, squares, tag)
+    if matrix.rescales:
+        results *= norm.finish_inverse_rms(cta, reads, squares, tag) if held is None else held.inverse_rms
     if matrix.has_row_scales:
         results *= row_scale.to(tl.float32)
     if matrix.biased:
@@ -90,12 +117,12 @@ def _start_read(
 
 @triton.jit
 def _finish_read(cta: CTA, matrix: tl.constexpr, reading: tl.tuple, tag: tl.tensor) -> tl.tensor:
-    """Wait for a chunk, and return its `[batch rows, chunk / 2]` pairs of values. Any past its end are about zero."""
+    """Wait for a chunk, and return its `[batch rows, chunk]` values. Any past its end are about zero."""
     dtype: tl.constexpr = cta.model.embedding.dtype.element_ty
     first, words = reading
     _, word = cta.layouts.batch_columns(matrix, 2)
     words = cta.exchange.finish_read(first + word, words, pair_tag(tag, dtype), pair_tag_mask(dtype))
-    return untag_pairs(words, pair_tag(tag, dtype), dtype)
+    return cta.layouts.as_inputs(untag_pairs(words, pair_tag(tag, dtype), dtype), dtype)
 
 
 @triton.jit

@@ -19,7 +19,6 @@ def gemv(
     """Compute `linear` for one batch row. Every warp multiplies its own rows of a tile by all the inputs."""
     matrix: tl.constexpr = group.matrix
     tile_width: tl.constexpr = matrix.tile_width
-    rescaled: tl.constexpr = matrix.normed and not matrix.prescaled
     slot = slot_of(matrix, layer)
     reads, tag = inputs_of(cta, matrix, reads, layer, tag)
     if matrix.inputs_per_choice:
@@ -47,14 +46,14 @@ def gemv(
         if matrix.width > tile_width:  # the next chunk is in flight while this one is multiplied
             ahead = chunk + tile_width
             words = cta.exchange.start_read(routes.to_poll(reads + ahead), tag, ahead < matrix.width)
-        if rescaled:
+        if matrix.rescales:
             chunk_squares = cta.layouts.begin_sum(inputs * inputs)
         if matrix.normed:
             inputs *= norm_weight.to(tl.float32)
         sums, state = cta.tiles.accumulate(state, group, weights, start, inputs, sums, cta.stopwatch)
-        if rescaled:
+        if matrix.rescales:
             squares += cta.layouts.end_sum(chunk_squares)
-    if rescaled:
+    if matrix.rescales:
         sums *= tl.rsqrt(squares / matrix.width + cta.model.norm_eps)
     if matrix.has_row_scales:
         sums *= row_scale.to(tl.float32)

@@ -7,8 +7,8 @@ from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.collectives import gather
 from kogtune.kernels.common.sync.peer_buffer import CANDIDATES
 from kogtune.kernels.common.sync.words import TAG_BITS
-from kogtune.kernels.plan import RESULT_COLUMNS
 from kogtune.kernels.sampling import unpack_id
+from kogtune.kernels.tiled import RESULT_COLUMNS
 
 # A step's verdict. After PAUSE its tokens count, but no step follows. After ABORT they are invalid.
 CONTINUE, PAUSE, ABORT = (tl.constexpr(verdict) for verdict in range(3))

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA
-from kogtune.kernels.common.ops.gemm import gemm
+from kogtune.kernels.common.ops.gemm import gemm, receive_inputs
 from kogtune.kernels.common.ops.gemv import gemv
 from kogtune.kernels.common.ops.tile_group import TileGroup, my_row_blocks, tile_group_at
 
@@ -15,9 +15,14 @@ def project(
 ) -> None:
     """Multiply this CTA's rows of a phase's matrix, and publish the results, times any `weights`."""
     matrix: tl.constexpr = phase.matrix
+    if matrix.holds_inputs:
+        held = receive_inputs(cta, matrix, phase.reads, layer, reads_tag)
     for first in range(0, my_row_blocks(cta, matrix), matrix.group_blocks):
         group = tile_group_at(cta, matrix, first)
-        values = linear(cta, group, phase.reads, layer, reads_tag, None)
+        if matrix.holds_inputs:
+            values = gemm(cta, group, phase.reads, layer, reads_tag, None, held)
+        else:
+            values = linear(cta, group, phase.reads, layer, reads_tag, None)
         if phase.op == "swiglu":
             gate, up = values, cta.layouts.from_neighbour(values)  # even row blocks hold the gate; only they publish
             values = gate / (1.0 + tl.exp(-gate)) * up

@@ -9,7 +9,7 @@ import triton.language as tl
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.tile_group import my_row_blocks
 from kogtune.kernels.compiler import record
-from kogtune.kernels.plan import row_block_output
+from kogtune.kernels.tiled import row_block_output
 
 
 @record

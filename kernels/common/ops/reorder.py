@@ -10,7 +10,8 @@ from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.layer_sets import own_tag, slot_of
 from kogtune.kernels.common.ops.tile_group import publish_pairs
 from kogtune.kernels.common.sync.words import TAG_MASK, pair_tag, pair_tag_mask, untag_pairs
-from kogtune.kernels.plan import input_words, member_of, padded_inputs
+from kogtune.kernels.plan import input_words, padded_inputs
+from kogtune.kernels.tiled import member_of
 
 
 @triton.jit

@@ -55,7 +55,9 @@ def choose_experts(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> Routing:
     for number in tl.static_range(1, experts.top_k + 1):
         is_best = keys == tl.max(keys, 2, keep_dims=True)
         keys, choice = tl.where(is_best, _TAKEN, keys), tl.where(is_best & live, number, choice)
-    choices = tl.sum(choice << CHOICE_BITS * row, 0, keep_dims=True)
+    # Each thread gets every row's choices, because Triton's sum across warps conflicts in shared memory's banks.
+    by_row = cta.layouts.regrid((choice << CHOICE_BITS * row).permute(1, 0, 2), expert.shape[2], 4)
+    choices = tl.sum(by_row, 1, keep_dims=True)
     if cta.plan.batch_rows > 1:
         places = tl.where(choices != 0, tl.cumsum((choices != 0).to(tl.int32), 2), 0) - 1
     else:

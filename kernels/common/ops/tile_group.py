@@ -11,7 +11,8 @@ import triton.language as tl
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.sync.words import pair_tag, to_pairs, to_words
 from kogtune.kernels.compiler import record
-from kogtune.kernels.plan import input_words, padded_inputs, row_block_count, row_block_output, row_block_start
+from kogtune.kernels.plan import input_words, padded_inputs
+from kogtune.kernels.tiled import row_block_count, row_block_output, row_block_start
 
 
 @record
@@ -48,7 +49,8 @@ class TileGroup:
 
     @triton.jit
     def row_scale(self, weights: Stored) -> tl.tensor:
-        return tl.load(weights.scales + self.rows, mask=self.real, other=0.0)
+        """Load the scales one by one. A pair would be unpacked at once, which waits for memory."""
+        return tl.load(tl.max_contiguous(weights.scales + self.rows, [1, 1]), mask=self.real, other=0.0)
 
     @triton.jit
     def bias(self, cta: CTA, slot: tl.tensor) -> tl.tensor:
