@@ -97,7 +97,7 @@ class RingTiles:
     def begin(self, group: TileGroup, weights: Stored) -> gl.tensor:
         cursor = self.ring.consumer_cursor()
         if group.matrix.batch_rows > 1:
-            gl.thread_barrier()  # the warps go on by themselves, until `sum_warps`
+            gl.thread_barrier()  # the warps go on by themselves until `sum_warps`; a GEMV's meet to share its inputs
         return cursor
 
     @gluon.jit
@@ -122,7 +122,7 @@ class RingTiles:
             cursor = self.ring.release_by_warp(cursor, 1)
             sums = _add_to_block(sums, block - 1, partial)  # this tile's shuffles overlap the next one's multiplies
             partial = _fold_row(tile.to(gl.float32) * inputs)
-        gl.thread_barrier()  # the warps went on by themselves since the barrier that shared the inputs
+        gl.thread_barrier()  # the warps have drifted apart
         return _add_to_block(sums, group.size - 1, partial), cursor
 
     @gluon.jit

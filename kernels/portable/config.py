@@ -95,10 +95,11 @@ class PortableConfig:
 
 
 def default_config(dims: Dimensions, card: Card, batched: bool = False) -> PortableConfig:
-    """Return a config with tiles as wide as the model's rows, cut down until it fits the card."""
+    """Return a config with tiles as wide as the model's rows or its experts', cut down until it fits the card."""
     rows = MMA_ROWS if batched else 8
     ctas = most_even_cta_count(dims, card.sm_count, rows)
-    widest = min(max(power_of_two_above(dims.hidden), 8 * card.warp_size), 16384 // rows)
+    columns = min(dims.hidden, dims.experts.ffn) if dims.experts else dims.hidden
+    widest = min(max(power_of_two_above(columns), 8 * card.warp_size), 16384 // rows)
     wanted = PortableConfig(
         tile_width=widest,
         tile_rows=rows,

@@ -15,6 +15,7 @@ from triton._C.libtriton import ir
 from triton.compiler import make_backend
 
 from kogtune.engine.backends.portable import PortableBackend
+from kogtune.engine.loader.rounding import rounded_spec
 from kogtune.engine.loader.shapes import SHAPES
 from kogtune.engine.model.families import read_spec
 from kogtune.engine.parallel.placement import Placement
@@ -29,6 +30,7 @@ from tests.support.quantized import FP8_128, FP8_ROWS, INT4_64, INT4_128, INT4_R
 MAX_BUILDS = 25
 
 LLAMA, QWEN3, LANEFORMER = (read_spec(SHAPES[name]) for name in ("llama-3.2-1b", "qwen3-8b", "laneformer-2b"))
+SPARSE = read_spec(SHAPES["qwen3-30b-a3b"])
 RAGGED = replace(read_spec(MODELS["ragged"]), dtype="float16")
 WIDEST_HEADS = read_spec(MODELS["one-kv-head"])
 SMALL = replace(LLAMA, dims=replace(LLAMA.dims, hidden=256, ffn=512))
@@ -59,6 +61,7 @@ def portable(architecture, spec=LLAMA, ranks=1, batched=False, **changes):
 BUILDS = {
     "hopper": hopper(),
     "hopper-quantized": hopper(packed_in_turn(LLAMA, FP8_ROWS, INT4_64, INT4_128, REORDERED)),
+    "hopper-experts": hopper(rounded_spec(SPARSE, "fp8")),
     "hopper-traced": hopper(QWEN3, traced=True, evict_first=False),
     "hopper-ragged": hopper(RAGGED, dtype="fp16", ring_kib=208),
     "hopper-widest": hopper(WIDEST_HEADS, warps=16, tile_width=512, ring_kib=208, keys_per_thread=4),

@@ -99,17 +99,18 @@ def ring_events(kernel):
     return "".join(letters[it] for it in re.findall("|".join(map(re.escape, letters)), ptx))
 
 
-def test_with_one_row_the_consumers_fence_between_reading_a_stage_and_freeing_it(compiled):
-    events = ring_events(compiled(BUILDS["hopper"]))
-    assert events.count("fa") == events.count("a") >= 7  # five matrices, the keys and the values
-
-
-@pytest.mark.parametrize("name", ["hopper-batched", "hopper-batched-two-shot"])
-def test_in_a_batch_the_producer_fences_before_it_fills_a_stage(compiled, name):
+@pytest.mark.parametrize("name", ["hopper", "hopper-batched", "hopper-batched-two-shot"])
+def test_the_producer_fences_before_it_fills_a_stage(compiled, name):
     events = ring_events(compiled(build := BUILDS[name])).replace("r", "")
     unfenced, fills = re.subn("f" + "ec+" * build.ring.copies_per_tile, "", events)
     assert fills >= 7
     assert "c" not in unfenced
+
+
+def test_the_producer_has_one_copy_of_each_matrixs_loop(compiled):
+    """Unrolled, they would push a layer out of the instruction cache. The first matrix is streamed in three places."""
+    build = BUILDS["hopper-experts"]
+    assert ring_events(compiled(build)).count("e") == len(build.plan.matrices) + 2 + 2  # and the keys and values
 
 
 @pytest.mark.parametrize(("name", "products"), [("hopper", 2), ("hopper-batched", 7), ("hopper-batched-two-shot", 7)])
@@ -122,12 +123,13 @@ def test_attention_uses_the_tensor_cores_and_in_a_batch_so_does_every_matrix(com
     assert dots >= products if build.batch_rows > 1 else dots == products
 
 
-@pytest.mark.parametrize("name", ["hopper-batched", "hopper-quantized"])
-def test_a_gemms_warps_wait_for_tiles_and_free_them_with_no_cta_barrier(compiled, name):
+@pytest.mark.parametrize("name", ["hopper", "hopper-batched", "hopper-quantized"])
+def test_warps_wait_for_tiles_and_free_them_with_no_cta_barrier(compiled, name):
     stretches = "".join(re.findall(f"{WARPS_APART}.*?{WARPS_TOGETHER}", compiled(BUILDS[name]).asm["ptx"], re.DOTALL))
     assert "bar.sync" not in stretches
-    assert stretches.count("elect.sync") == stretches.count("mbarrier.arrive") == stretches.count("try_wait")
-    assert stretches.count("try_wait") >= len(BUILDS[name].plan.matrices)
+    waits = stretches.count("try_wait") // BUILDS[name].ring.copies_per_tile
+    assert stretches.count("elect.sync") == stretches.count("mbarrier.arrive") == waits
+    assert waits >= len(BUILDS[name].plan.matrices)
 
 
 def test_quantised_weights_unpack_in_registers_for_the_same_16_bit_mma(compiled):

@@ -1,5 +1,6 @@
 """How a plan assigns rows, streamed KV positions and buffers to CTAs."""
 
+from dataclasses import replace
 from itertools import count, pairwise
 from types import SimpleNamespace
 
@@ -7,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kogtune.kernels import plan as planning
+from kogtune.kernels import tiled
 from kogtune.kernels.common.sync.peer_buffer import PeerBuffer
-from kogtune.kernels.dimensions import round_up
+from kogtune.kernels.dimensions import Experts, round_up
 from kogtune.kernels.hardware import MMA_ROWS, PAGE_WORDS
 from kogtune.kernels.hopper import streamed_kv
 from kogtune.kernels.hopper.config import CHOICES
@@ -20,27 +21,48 @@ from kogtune.kernels.tiled import RESULT_COLUMNS, Tiled
 from tests.support.builds import dimensions
 
 
+def in_python(function, *arguments):
+    """Run one of tiled.py's device functions, which are plain arithmetic."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("member_of", "row_block_output"):
+            patch.setattr(tiled, name, getattr(tiled, name).fn)
+        return function.fn(*arguments)
+
+
+def rows_of(matrix, ctas):
+    rows = []
+    for cta in ctas:
+        for block in range(in_python(tiled.row_block_count, matrix, cta)):
+            start, output = (
+                in_python(it, matrix, cta, block) for it in (tiled.row_block_start, tiled.row_block_output)
+            )
+            rows += range(start, start + min(matrix.tile_rows, matrix.outputs - output))
+    return sorted(rows)
+
+
 @given(st.integers(1, 3000), st.sampled_from([1, 2]), st.integers(1, 160), st.sampled_from([*CHOICES["warps"], 64]))
 def test_every_row_is_assigned_to_exactly_one_cta(outputs, parts, ctas, tile_rows):
     matrix = Tiled(outputs, 64, parts, tile_rows=tile_rows, tile_width=256, ctas=ctas)
-    # The device functions are plain arithmetic, so they also run as Python.
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(planning, "row_block_output", planning.row_block_output.fn)
-        rows = [
-            planning.row_block_start.fn(matrix, cta, block) + row
-            for cta in range(ctas)
-            for block in range(planning.row_block_count.fn(matrix, cta))
-            for row in range(tile_rows)
-            if planning.row_block_output(matrix, cta, block) + row < outputs
-        ]
-    assert sorted(rows) == list(range(matrix.rows))
+    assert rows_of(matrix, range(ctas)) == list(range(matrix.rows))
+
+
+@given(dimensions(), st.integers(1, 160), st.integers(1, 15), st.integers(1, 900))
+def test_every_team_covers_an_experts_rows(dims, ctas, top_k, ffn):
+    sparse = replace(dims, hidden=dims.hidden % 900 + 1, experts=Experts(16, top_k, ffn, (0, 1)))
+    plan = Plan(ShardingPlan(sparse), ctas, MMA_ROWS, 512, has_ring=True, batch_rows=MAX_BATCH)
+    assert plan.teams <= top_k and 0 < plan.teams * plan.team_size <= ctas
+    last_team = range((plan.teams - 1) * plan.team_size, plan.teams * plan.team_size)
+    for matrix in (it for it in plan.matrices if it.routed):
+        assert rows_of(matrix, last_team) == list(range(matrix.rows))
+        if matrix.holds_inputs:  # a CTA that polled for them and published nothing could miss a round
+            assert all(in_python(tiled.row_block_count, matrix, cta) for cta in last_team)
 
 
 @given(dimensions(), st.integers(1, 160), st.sampled_from([(16, 256), (16, 1024), (64, 128)]), st.booleans())
 def test_a_batchs_tile_groups_and_chunks_of_inputs_cover_each_matrix(dims, ctas, tile, has_ring):
     plan = Plan(ShardingPlan(dims), ctas, *tile, has_ring=has_ring, batch_rows=MAX_BATCH)
     for matrix in plan.matrices:
-        blocks = [planning.row_block_count.fn(matrix, cta) for cta in range(ctas)]
+        blocks = [in_python(tiled.row_block_count, matrix, cta) for cta in range(ctas)]
         assert (sum(blocks), max(blocks)) == (matrix.output_blocks * matrix.parts, matrix.most_blocks)
         assert 0 <= matrix.output_blocks * matrix.tile_rows - matrix.outputs < matrix.tile_rows
         assert 0 <= matrix.tile_columns * matrix.tile_width - matrix.width < matrix.tile_width
@@ -114,5 +136,5 @@ def test_folded_tiles_fill_a_stage_and_each_residual_row_has_one_cta_and_fits_th
     assert all(matrix.tile_rows * matrix.tile_width == 8 * width for matrix in plan.matrices)
     assert sum(matrix.cost for matrix in plan.matrices) <= sum(matrix.cost for matrix in plain.matrices)
     assert {it.matrix.tile_rows for it in plan.phases if it.op == "add"} == {plan.residual.tile_rows}
-    assert PeerBuffer(plan).row_blocks_per_cta == planning.row_block_count.fn(plan.residual, 0)
+    assert PeerBuffer(plan).row_blocks_per_cta == in_python(tiled.row_block_count, plan.residual, 0)
     assert PeerBuffer(plan).section_words >= max(dims.hidden, 4)

@@ -14,7 +14,19 @@ from kogtune.engine.loader.rounding import rounded_spec
 from kogtune.engine.loader.shapes import SHAPES
 from kogtune.engine.model.families import read_spec
 from kogtune.kernels.portable.config import CHOICES, INTERPRETER_CARD, Card, default_config, interpreter_config
-from tests.kernels.builds import BUILDS, DELAYED, LLAMA, QWEN3, RAGGED, SMALL, cases, inlined_ir, on_card, portable
+from tests.kernels.builds import (
+    BUILDS,
+    DELAYED,
+    LLAMA,
+    QWEN3,
+    RAGGED,
+    SMALL,
+    SPARSE,
+    cases,
+    inlined_ir,
+    on_card,
+    portable,
+)
 from tests.support.builds import (
     CARDS,
     FENCES,
@@ -87,7 +99,7 @@ def test_the_default_config_fits_the_card(compiled, build):
         {
             f"{architecture}-{name}": portable(architecture, spec)
             for architecture in ("sm_89", "gfx942")
-            for name, spec in (("qwen3-8b", QWEN3), ("ragged", RAGGED))
+            for name, spec in (("qwen3-8b", QWEN3), ("ragged", RAGGED), ("experts", SPARSE))
         }
         | {
             f"{architecture}-{kind}": portable(architecture, rounded_spec(LLAMA, kind))

@@ -146,9 +146,8 @@ def _merge_within_warps(cta: CTA, row: tl.tensor, head: tl.tensor, splits: tl.te
     summary = tl.sum(tl.where(part == 1, received, 0.0), 1, keep_dims=True)
     top = _by_piece(tl.where(column == 0, tl.where(split < splits, summary, NO_SCORE), 0.0), loads, pieces)
     total = _by_piece(tl.where(column == 1, summary, 0.0), loads, pieces)
-    parts = Softmax(
-        tl.sum(top, 2, keep_dims=True), tl.sum(total, 2, keep_dims=True), _by_piece(weighted, loads, pieces)
-    )
+    top, total = tl.sum(top, 2, keep_dims=True), tl.sum(total, 2, keep_dims=True)
+    parts = Softmax(top, total, _by_piece(weighted, loads, pieces))
     return cta.layouts.regrid(parts.merge_along(1).output().reshape(1, 1, width), width, WORD_RUN)
 
 
