@@ -104,7 +104,7 @@ def _first_unused(tensors: StoredTensors, spec: ModelSpec) -> str | None:
     """
     used = (name for expected in expected_tensors(spec) for name in locate(expected, tensors, spec).names)
     strays = sorted(tensors.keys() - {HEAD, *used})
-    biases = (name for name in strays if name.endswith(".bias") and tensors[name][...].float().any())
+    biases = (name for name in strays if name.endswith((".bias", "_bias")) and tensors[name][...].float().any())
     return min((*biases, *(name for name in strays if name.endswith(".weight"))), default=None)
 
 

@@ -31,7 +31,7 @@ def fill_weights(ranks: Sequence[Weights], spec: ModelSpec, tensors: StoredTenso
             if device is None:  # a rehearsal loads only the first rank
                 continue
             for run, stored in _read(location, tensors, parts, slab, device):
-                values = _rounded(stored, held, whole.name) if held and isinstance(stored, Tensor) else stored
+                values = _rounded(stored, held, location, run) if held and isinstance(stored, Tensor) else stored
                 for weight_slice in slices:
                     weight_slice.fill(run, values)
 
@@ -52,8 +52,10 @@ def _read(
         start = run.stop
 
 
-def _rounded(values: Tensor, held: WeightFormat, name: str) -> Quantized:
+def _rounded(values: Tensor, held: WeightFormat, location: Location, run: slice) -> Quantized:
     rounded = round_to_nearest(values, held)
-    if not rounded.scales.isfinite().all():
+    if not (is_finite := rounded.scales.isfinite()).all():
+        first = run.start + int(is_finite.reshape(len(values), -1).all(1).int().argmin())
+        name = location.names[first if location.one_by_one else 0]
         raise KogtuneError(f"{name} has a weight that isn't finite, so it can't be quantised")
     return rounded
