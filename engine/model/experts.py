@@ -26,7 +26,7 @@ def granite_experts(config: Config, layers: int) -> Experts:
 
 
 def _total(config: Config, default: int, least: int) -> int:
-    """Return the number of experts in a layer. Qwen's configs say `num_experts`, and transformers saves the other."""
+    """Return the number of experts in a layer. Qwen's configs and those that transformers saves use two keys."""
     for key in ("shared_expert_intermediate_size", "shared_intermediate_size"):
         if count(config, key, 0, least=0):
             raise KogtuneError(f"{key} isn't supported: kogtune has no shared expert")

@@ -68,7 +68,7 @@ class Family:
     switches: Mapping[str, str] = field(default_factory=dict)  # maps a flag of Dimensions to its config key
     always: tuple[str, ...] = ()  # flags of Dimensions that this family always sets
     is_laneformer: bool = False
-    experts: Callable[[Config, int], Experts | None] | None = None  # is given the number of layers too
+    experts: Callable[[Config, int], Experts | None] | None = None  # takes the config and the number of layers
     multipliers: Callable[[Config], Multipliers] | None = None
 
 

@@ -142,7 +142,7 @@ class ModelSpec:
         for name, layers in _layers_of_matrices(dims).items():
             picked = dict(zip(layers, _sample([held[name][it] for it in before[name]], len(layers)), strict=True))
             formats[name] = [picked.get(layer) for layer in range(count)]
-        # With a tied head, the large embedding of a sparse shape would make each token predict itself.
+        # Random experts are chosen evenly only with a large embedding. Tied to the head, it would repeat every token.
         return replace(self, dims=dims, tied=self.tied and not experts).with_formats(formats)
 
     @property

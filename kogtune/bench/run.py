@@ -129,7 +129,7 @@ def _experts_read(core: EngineCore, run: _Run, workload: Workload) -> float | No
     if not run.sequences or placement.max_batch == 1:
         return experts.top_k
     core.close()  # the count needs the backend and its KV pool to itself
-    core.backend.is_abandoned = False
+    core.backend.is_abandoned = False  # closing abandoned its work
     return experts_per_step(core.backend, run.sequences, workload.new_tokens)
 
 

@@ -35,7 +35,7 @@ class TrialRunner:
     def __call__(self, parameters: Parameters, runs: int) -> Trial:
         """Check the config's logits if it is new, then time `runs` batches, in which a prompt's reply must not vary.
 
-        So a fault in any row shows as a reply that differs. Prompts that aren't copies move on by a row in each run.
+        The rows either share a prompt or swap prompts between runs, so a fault in any row shows as a differing reply.
         """
         context = self._workload.context
         config = self._backend.config_type(**parameters)
@@ -48,9 +48,7 @@ class TrialRunner:
         for run in range(runs):
             moved, tokens_per_s = self._workload.decode_batch(self._backend, _rotated(self._prompts, run))
             replies = _rotated(moved, -run)
-            if any(
-                it != replies[self._prompts.index(prompt)] for it, prompt in zip(replies, self._prompts, strict=True)
-            ):
+            if replies != [replies[self._prompts.index(prompt)] for prompt in self._prompts]:
                 return Trial(parameters, context, "wrong", detail="two rows with one prompt gave different tokens")
             if replies != self._replies.setdefault(config, replies):
                 return Trial(parameters, context, "wrong", detail="two runs gave different tokens")

@@ -27,18 +27,17 @@ class QuantizedMatrices:
         if scheme is None:
             return
         _refuse_quantized_fused_experts(tensors)
-        fused: dict[tuple[str, int], list[tuple[str, ...]]] = defaultdict(
-            list
-        )  # each part's names, one for each expert
+        # The parts of each layer's matrix. A routed part has a name for each expert.
+        parts_of: dict[tuple[str, int], list[tuple[str, ...]]] = defaultdict(list)
         for expected in expected_tensors(untied := replace(spec, tied=False)):
             if expected.name == embedding_name(spec.dims):
                 _refuse_quantized_embedding(_module(tensors, expected.name, expected.shape))
             elif expected.matrix and (location := locate(expected, tensors, untied)).fused_rows is None:
-                fused[expected.matrix].append(location.names)
+                parts_of[expected.matrix].append(location.names)
                 opened = {name: scheme.open(_module(tensors, name, location.shape)) for name in location.names}
                 self.parts |= {name: part for name, part in opened.items() if part}
         formats: dict[str, list[WeightFormat | None]] = {name: [None] * len(it) for name, it in spec.formats.items()}
-        for (matrix, layer), parts in fused.items():
+        for (matrix, layer), parts in parts_of.items():
             formats[matrix][layer] = self._format(parts)
         self.spec = replace(spec.with_formats(formats), tied=spec.tied and not any(formats["head"]))
 
@@ -90,9 +89,8 @@ def refuse_undeclared(tensors: StoredTensors) -> None:
 
 
 def _refuse_quantized_fused_experts(tensors: StoredTensors) -> None:
-    if name := min(
-        (name for name, it in tensors.items() if is_fused(name) and it.dtype not in FLOAT_TYPES), default=None
-    ):
+    coded = (name for name, it in tensors.items() if is_fused(name) and it.dtype not in FLOAT_TYPES)
+    if name := min(coded, default=None):
         raise unsupported(f"fused experts ({name})", "quantised experts that are stored one by one")
 
 
