@@ -1,7 +1,7 @@
 """Passes each layer's chosen experts from the consumers to the producer, through shared memory.
 
-One table is enough. The consumers can't reach the next router before the producer has streamed their experts, and
-after that it has no more use for the table.
+One table is enough. The consumers can't reach the next router before the producer has streamed their last tile, and
+whatever it reads from the table after that leads to no tile.
 """
 
 from triton.experimental import gluon

@@ -1,6 +1,6 @@
 """Implements a ring of tiles in shared memory, which the TMA fills.
 
-The producer warp never waits for activations, so memory stays busy through every exchange. The producer and the
+The producer warp runs ahead of the activations, so memory stays busy through the exchanges. The producer and the
 consumers each keep a cursor that counts tiles modulo twice the ring's length. It gives both the stage and the parity of
 that stage's mbarriers.
 

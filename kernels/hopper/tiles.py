@@ -96,8 +96,7 @@ class RingTiles:
     @gluon.jit
     def begin(self, group: TileGroup, weights: Stored) -> gl.tensor:
         cursor = self.ring.consumer_cursor()
-        if group.matrix.batch_rows > 1:
-            gl.thread_barrier()  # the warps go on by themselves until `sum_warps`; a GEMV's meet to share its inputs
+        gl.thread_barrier()  # from here the warps go on by themselves, and move the cursor
         return cursor
 
     @gluon.jit

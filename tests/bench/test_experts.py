@@ -26,8 +26,8 @@ def test_the_ceiling_counts_the_experts_that_the_steps_chose(model, kogtune_json
     folder, sparse_layers = model("qwen3-moe"), 3
     decoded, usual = [], run._time_requests
 
-    def route(scores, experts, usual=rank.route):
-        routes = usual(scores, experts)
+    def route(x, scores, experts, usual=rank.route):
+        routes = usual(x, scores, experts)
         decoded.extend(routes.choices if len(scores) == 1 else ())
         return routes
 

@@ -41,7 +41,7 @@ def test_the_reference_runs_again_only_for_other_choices(options, monkeypatch):
 
 
 def test_a_config_that_chooses_the_wrong_experts_is_wrong(options, monkeypatch):
-    monkeypatch.setattr(rank, "route", lambda scores, experts: route(-scores, experts))
+    monkeypatch.setattr(rank, "route", lambda _, scores, experts: route(-scores, experts))
     trial = TrialRunner(options, WORKLOAD)(config_of(options), runs=1)
     assert (trial.outcome, "passed over an expert" in trial.detail) == ("wrong", True)
 

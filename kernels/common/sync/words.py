@@ -15,6 +15,8 @@ order of a layer's phases ensures that, provided that a CTA with no rows in a ph
 Tag 0 marks the cleared workspace, and tags wrap from 254 to 1, so their lowest bit always alternates. A layer's buffers
 count layers, and those that a step writes once count steps. An old tag could pass for a new one if a word missed a
 round. So a batch row that goes idle stays idle until the launch ends, and until then its splits never get fewer.
+An expert's buffers change writers and readers with the routing, so a reader may not have seen the previous round's
+words. They rely on a store reaching every copy within the several exchanges of a layer.
 """
 
 import triton
