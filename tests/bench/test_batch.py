@@ -46,9 +46,9 @@ def test_what_a_batch_cannot_do_is_refused_by_name(model, kogtune, refused):
 def test_a_trace_runs_the_whole_batch(model, kogtune_json, tmp_path, monkeypatch):
     traced, usual = [], MonokernelBackend.trace
 
-    def trace(self, prompt, steps, sequences):
-        traced.append(sequences)
-        return usual(self, prompt, steps, sequences)
+    def trace(self, prompts, steps):
+        traced.append(len(prompts))
+        return usual(self, prompts, steps)
 
     monkeypatch.setattr(MonokernelBackend, "trace", trace)
     flags = "--backend", "portable", "--new-tokens", 2, "--batch", 2, "--trace", "-o", tmp_path / "trace.json"

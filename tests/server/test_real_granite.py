@@ -46,8 +46,8 @@ def test_it_answers_as_transformers_does(folder, answered):
 
 def test_it_keeps_the_accuracy_rule_for_experts(folder, answered):
     _, prompt, reply, _ = answered
-    backend = Engine(folder, "cpu", max_context=256)._core.backend
-    _, choices = check_experts(backend, folder, prompt + reply, prefilled=len(prompt) - 1)
+    engine = Engine(folder, "cpu", max_context=256)
+    _, choices = check_experts(engine._core.backend, folder, prompt + reply, prefilled=len(prompt) - 1)
     assert len(choices.unique()) == 32
 
 
