@@ -30,6 +30,8 @@ class _KernelCosts:
 
 _KERNEL_COSTS = {"hopper": _KernelCosts(400, 14, 20), "portable": _KernelCosts(2300, 14, None)}
 _PHASES_TO_ROUTE = 4  # attention, the output projection, the router and the choice each wait for an exchange
+# Fitted: memory also idles while the experts' first tiles are on their way, and while the slowest CTAs finish theirs.
+_EXPERT_RAMP_CYCLES = 15_000
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ def _on_gpu(
     # to overlap its reads with, so they count in both.
     ring_bytes_per_us = costs.ring_bytes_per_cycle * cycles_per_us
     sync_us += layers_bytes / plan.ctas / ring_bytes_per_us + head_bytes / bytes_per_us
-    chain_us = (_PHASES_TO_ROUTE + merges) * phase_us
+    chain_us = (_PHASES_TO_ROUTE + merges) * phase_us + _EXPERT_RAMP_CYCLES / cycles_per_us
     routing_us = _routing_us(plan, chain_us, config.ring_kib * 1024, bytes_per_us, ring_bytes_per_us)
     if not streams_cache:
         step_us = max(stream_us + routing_us, sync_us) + attention_us
@@ -135,7 +137,7 @@ def _on_gpu(
 def _routing_us(plan: Plan, chain_us: float, ring_bytes: int, bytes_per_us: float, ring_bytes_per_us: float) -> float:
     """Return how long memory idles in a step because the experts aren't chosen yet.
 
-    In a sparse layer, the chain of phases from the end of the QKV matrix to the choice takes `chain_us`. Memory can
+    In a sparse layer, the phases from the QKV matrix to the choice, and the experts' ramps, take `chain_us`. Memory can
     fill the rings with the output projection meanwhile, but the chain then has to consume those tiles too. `ring_bytes`
     and `ring_bytes_per_us` are one CTA's.
     """
