@@ -41,7 +41,6 @@ def grouped_gemm(x: Tensor, routed: Linear, groups: Groups, factors: Tensor | No
         *(factors, matrix.multiplier, result, matrix.experts, power_of_two_above(matrix.experts)),
         *(matrix.parts, matrix.part_rows, matrix.outputs, tiling.rows, tiling.tokens, tiling.columns),
         num_stages=tiling.stages,
-        num_warps=tiling.warps,
     )
     return result
 

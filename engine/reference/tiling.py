@@ -1,4 +1,6 @@
-"""Chooses the tiles of prefill's GEMMs on packed weights and on experts. Only Hopper's were timed.
+"""Chooses the tiles of prefill's GEMMs on packed weights and on experts.
+
+The first were chosen by timing on an H200, and on no other architecture. The experts' are rules of thumb.
 
 A CTA unpacks and multiplies in turn, so the tensor cores stay busy only if several CTAs share an SM. Every tiling
 leaves shared memory for that on Hopper. There are few of them, because each is compiled when it is first used.
@@ -32,7 +34,6 @@ class GroupedTiling(NamedTuple):
     tokens: int
     columns: int
     stages: int
-    warps: int = 4
 
 
 # For each kind of weights, the tilings for experts that get up to so many tokens on average. The last also serves more.

@@ -65,7 +65,7 @@ def _describe(prediction: "Prediction | Skipped", context: int, target: "Target"
     unit = "step" if target.tuned_batch > 1 else "token"
     routing = f", waiting for routers {prediction.routing_us:,.0f}" if prediction.routing_us else ""
     if target.placement.spec.dims.experts:
-        caveat = "; a projection, not fitted to experts"
+        caveat = "; a projection, fitted to only one mixture of experts"
     elif target.placement.spec.dims.packed:
         caveat = "; a projection, not fitted to quantised weights"
     elif target.tuned_batch > 1:

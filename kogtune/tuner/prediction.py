@@ -3,8 +3,8 @@
 *Stream* is the time to read the weights and the KV cache from memory. *Sync* is the time for each layer's chain of
 phases, where every phase waits for the previous one and then consumes its tiles of weights or KV. The probes give the
 bandwidth, the clock rate and the cost of an exchange between CTAs. The cycle counts of the kernels' own code were
-fitted to benchmarks on Hopper; docs/probes.md has the method. They were not fitted to the batched builds, to
-quantised weights or to experts.
+fitted to benchmarks on Hopper; docs/probes.md has the method. They were not fitted to the batched builds or to
+quantised weights, and one constant was fitted to a single mixture of experts.
 """
 
 from dataclasses import dataclass
