@@ -26,6 +26,8 @@ REDUCE_WORDS = tl.constexpr(16)  # what each CTA sends in a grid reduce
 BUFFER_ALIGNMENT_WORDS = 64  # no two buffers share a cache line
 SWIZZLE_COLUMNS = 64  # the TMA lays keys out for the tensor cores in runs of 128 bytes
 MAX_CHUNK_WIDTH = 2 * PAGE_WORDS  # a batch row's chunk of inputs must lie within one page
+MAX_QUERY_SETS = tl.constexpr(4)
+_MAX_QUERY_VALUES = 4096  # in all the sets together; with more, a warp's queries and sums wouldn't fit in registers
 _MAX_HEAD_SPLITS = 16
 _MAX_GROUP_SPLITS = 31  # a batch's total must fit a byte
 _FEWEST_SQUARE_WORDS = 128  # so that every thread has some to poll
@@ -198,6 +200,28 @@ class Plan:
     @property
     def padded_group(self) -> int:
         return max(power_of_two_above(self.dims.group), MMA_COLUMNS)
+
+    @property
+    def row_queries(self) -> int:
+        """The columns that each row takes when several attend to the same tiles."""
+        return power_of_two_above(self.dims.group)
+
+    @property
+    def query_sets(self) -> int:
+        """How many sets of `padded_group` queries a tile may be multiplied by. Tiles in registers leave room for one."""
+        room = _MAX_QUERY_VALUES // (self.padded_group * self.key_width) if self.has_ring else 1
+        return max(1, min(self.batch_rows * self.row_queries // self.padded_group, room, int(MAX_QUERY_SETS)))
+
+    @property
+    def shared_rows(self) -> int:
+        """The most rows of one sequence that share a read of its keys and values."""
+        rows = min(self.query_sets * self.padded_group // self.row_queries, self.batch_rows)
+        return rows if self.group_splits >= self.sharing_splits else 1
+
+    @property
+    def sharing_splits(self) -> int:
+        """The fewest splits at which rows share. Below it, their own shares take a CTA at most two turns."""
+        return max(2 * self.ctas // (self.batch_rows * self.dims.kv_heads) + 1, 2)
 
     @property
     def padded_lanes(self) -> int:

@@ -56,6 +56,8 @@ class Engine:
         max_batch: the most requests that are decoded together, from 1 to 8.
         quantize: "fp8" or "int4" rounds a 16-bit model's layers as they load. A quantised checkpoint needs no option.
         chat_template: a Jinja file that replaces the checkpoint's own chat templates.
+        speculate: how to draft tokens, which never changes a reply: "off", "ngram", "auto" (now the same), or a smaller
+            model with the same tokenizer.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class Engine:
         max_batch: int = 1,
         quantize: str | None = None,
         chat_template: str | os.PathLike[str] | None = None,
+        speculate: str | os.PathLike[str] = "off",
     ) -> None:
         options = Options(
             model,
@@ -81,6 +84,7 @@ class Engine:
             max_batch=max_batch,
             quantize=quantize,
             chat_template=chat_template,
+            speculate=speculate,
         )
         store = Store(db)
         with loading(store.folder):

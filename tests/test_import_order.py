@@ -17,7 +17,7 @@ MAY_IMPORT = {
 ORDER = {
     "kernels": "* common hopper portable",
     "kernels/common": "sync stopwatch layer_sets cta ops attention *",
-    "engine": "* model text sampling structured kvcache parallel reference backends loader tuning runtime",
+    "engine": "* model text sampling structured kvcache parallel reference backends loader tuning speculation runtime",
     "kogtune": "* bench tuner fleet daemon report server cli __main__",
 }
 

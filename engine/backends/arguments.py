@@ -1,10 +1,12 @@
 """Builds one rank's launch arguments: its weights and cache in the kernel's format, and each batch."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kogtune.engine.backends.batch import Row
@@ -12,8 +14,9 @@ from kogtune.engine.backends.launcher import Launcher
 from kogtune.engine.backends.mailbox import Mailbox, record_entries
 from kogtune.engine.model.weights import Projection
 from kogtune.engine.reference.rank import RankModel
-from kogtune.kernels.common.arguments import Batch, Cache, Logprobs, Masks, Model, Processors, Rows
+from kogtune.kernels.common.arguments import Batch, Cache, Drafts, Logprobs, Masks, Model, Processors, Rows
 from kogtune.kernels.dimensions import round_up
+from kogtune.kernels.drafts import MAX_MATCH
 from kogtune.kernels.paging import PAGE_SIZE
 
 _ALIGNMENT_WORDS = 4  # kernels are compiled for pointers to 16-byte boundaries
@@ -41,7 +44,7 @@ class RankArguments:
         by_token = batch_rows, self._sharding.whole.vocab
         self._bias = launcher.empty(by_token, torch.float32, self.device)
         self._counts = launcher.empty(by_token, torch.int32, self.device)
-        self._masks = launcher.empty(tuple(mailbox.masks.shape), torch.int32, self.device)
+        self._masks = launcher.empty((2, *mailbox.masks.shape), torch.int32, self.device)
         self._ends: tuple[list[frozenset[int]], Tensor] | None = None
 
     def _empty_logits(self, steps: int) -> Tensor:
@@ -55,16 +58,22 @@ class RankArguments:
             choices = self._launcher.empty(shape, torch.int32, self.device)
         return Records(self._empty_logits(steps), choices)
 
-    def batch(self, rows: Sequence[Row], pause: Tensor, timeout_ms: int, records: Records) -> Batch:
+    def batch(self, rows: Sequence[Row], steps: int, pause: Tensor, timeout_ms: int, records: Records) -> Batch:
         mailbox, samplers = self._mailbox, [row.sampler for row in rows]
-        settings = [_settings(row, self._sharding.whole.vocab) for row in rows]
+        histories, starts = _histories(rows)
+        settings = [_settings(row, self._sharding.whole.vocab, start) for row, start in zip(rows, starts, strict=True)]
         constrained = _mask([row.matcher is not None for row in rows])
         settings += settings[:1] * (self._batch_rows - len(rows))  # an idle row's settings are never used
-        given_steps, table_length = max(len(row.given) for row in rows), max(row.pages_used for row in rows)
-        given, page_tables = self._tables(rows, given_steps, table_length)
+        # A kernel that drafts writes its later steps' inputs among the given ones.
+        given_steps = steps if len(histories) else min(max(len(row.given) for row in rows), steps)
+        table_length = max(row.pages_used for row in rows)
+        given, page_tables, on_device = self._place_together(
+            self._given(rows, given_steps), _page_tables(rows, table_length), histories
+        )
         return Batch(
             Rows(*zip(*settings, strict=True)),
-            live=(1 << len(rows)) - 1,
+            live=_mask([len(row.given) > 0 for row in rows]),
+            continuing=_mask([row.behind > 0 for row in rows]),
             noisy=_mask(
                 [it.sampler.temperature > 0 and not it.sampler.is_filtered and not it.processor for it in rows]
             ),
@@ -73,6 +82,7 @@ class RankArguments:
             # The wait for the host must end before the other CTAs' wait for this one times out.
             masks=Masks(constrained, mailbox.masks, mailbox.steps_sent, self._masks, patience_ms=timeout_ms // 2),
             logprobs=Logprobs(_mask([sampler.logprobs is not None for sampler in samplers]), mailbox.records),
+            drafts=Drafts(_mask([row.is_draft for row in rows]), on_device, mailbox.drafts, mailbox.times_ns),
             ends=self._end_masks([sampler.end_tokens for sampler in samplers]),
             given=given,
             given_steps=given_steps,
@@ -84,32 +94,36 @@ class RankArguments:
             keep_logits=int(records.logits is not None),
             choices=records.choices,
             trace=records.trace,
-            steps=max(sampler.max_tokens for sampler in samplers),
+            steps=steps,
         )
 
     @torch.inference_mode()  # in which tensors can be written, whichever mode made them
     def _processors(self, rows: Sequence[Row]) -> Processors:
-        """Copy each row's bias and counts to the device."""
-        biased = penalised = 0
+        """Copy each sequence's bias and counts to the device, at its first row."""
         for index, row in enumerate(rows):
-            if row.processor and row.sampler.logit_bias:
+            if row.processor and row.sampler.logit_bias and not row.is_draft:
                 self._bias[index].copy_(torch.from_numpy(row.processor.bias))
-                biased |= 1 << index
-            if row.processor and row.sampler.is_penalised:
+            if row.processor and row.sampler.is_penalised and not row.is_draft:
                 self._counts[index].copy_(torch.from_numpy(row.processor.counts))
-                penalised |= 1 << index
+        biased = _mask([bool(row.processor and row.sampler.logit_bias) for row in rows])
+        penalised = _mask([bool(row.processor and row.sampler.is_penalised) for row in rows])
         processed = _mask([row.processor is not None for row in rows])
         return Processors(processed, biased, penalised, self._bias, self._counts, self._processed_logits)
 
-    def _tables(self, rows: Sequence[Row], given_steps: int, table_length: int) -> tuple[Tensor, Tensor]:
-        """Return the given tokens and the page tables, which reach the device in one copy."""
-        given = np.full((round_up(given_steps, _ALIGNMENT_WORDS), self._batch_rows), -1, np.int32)
-        tables = np.zeros((len(rows), len(rows[0].pages), table_length), np.int32)
+    def _given(self, rows: Sequence[Row], steps: int) -> NDArray[np.int32]:
+        given = np.full((steps, self._batch_rows), -1, np.int32)
         for index, row in enumerate(rows):
-            given[: len(row.given), index] = row.given
-            tables[index, :, : row.pages_used] = [table[: row.pages_used] for table in row.pages]
-        both = self._place(torch.from_numpy(np.concatenate((given, tables), axis=None)))
-        return both, both[given.size :]
+            given[: len(row.given), index] = row.given[:steps]
+        return given
+
+    def _place_together(self, *tables: NDArray[np.int32]) -> list[Tensor]:
+        """Place several tables on the device in one copy."""
+        starts = list(accumulate((round_up(table.size, _ALIGNMENT_WORDS) for table in tables), initial=0))
+        joined = np.empty(starts[-1] + 1, np.int32)  # an empty table still needs an address
+        for table, start in zip(tables, starts, strict=False):
+            joined[start : start + table.size] = table.ravel()
+        placed = self._place(torch.from_numpy(joined))
+        return [placed[start:] for start in starts[:-1]]
 
     def _end_masks(self, end_tokens: list[frozenset[int]]) -> Tensor:
         """Return `Batch.ends`. The last table is kept, as the next launch mostly has the same."""
@@ -130,13 +144,34 @@ class RankArguments:
         return self._launcher.place(tensor, self.device)
 
 
-def _settings(row: Row, vocab: int) -> Rows:
+def _page_tables(rows: Sequence[Row], length: int) -> NDArray[np.int32]:
+    tables = np.zeros((len(rows), len(rows[0].pages), length), np.int32)
+    for index, row in enumerate(rows):
+        if row.is_draft:
+            tables[index] = tables[index - 1]
+        else:
+            tables[index, :, : row.pages_used] = [table[: row.pages_used] for table in row.pages]
+    return tables
+
+
+def _histories(rows: Sequence[Row]) -> tuple[NDArray[np.int32], list[int]]:
+    """Return `Drafts.histories`, and where each row's starts. No token matches the padding before a history."""
+    parts, starts = [np.empty(0, np.int32)], []
+    for row in rows:
+        starts.append(sum(map(len, parts)) + MAX_MATCH.value)
+        if row.lookup and not row.is_draft:
+            parts.append(history := np.full(MAX_MATCH.value + row.last_position + 1, -1, np.int32))
+            history[MAX_MATCH.value :][: row.start + 1] = row.lookup.history
+    return np.concatenate(parts), starts
+
+
+def _settings(row: Row, vocab: int, history: int) -> Rows:
     sampler = row.sampler
     return Rows(
         row.start,
         row.stride,
         row.behind,
-        steps=sampler.max_tokens,
+        last_position=row.last_position,
         temperature=sampler.temperature,
         seed=sampler.seed,
         top_k=min(sampler.top_k or vocab, vocab),
@@ -145,8 +180,10 @@ def _settings(row: Row, vocab: int) -> Rows:
         presence_penalty=sampler.presence_penalty,
         frequency_penalty=sampler.frequency_penalty,
         repetition_penalty=sampler.repetition_penalty,
-        min_steps=row.processor.min_steps if row.processor else 0,
+        min_position=row.start - row.behind + row.processor.min_steps if row.processor else 0,
         logprob_entries=record_entries(row),
+        history=history,
+        least_match=row.lookup.least_matches[row.behind - 1] if row.lookup and row.is_draft else 0,
     )
 
 

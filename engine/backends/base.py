@@ -8,7 +8,7 @@ from typing import ClassVar, Generic, TypeVar
 from torch import Tensor
 
 from kogtune.db.records import Parameters
-from kogtune.engine.backends.batch import BatchEntry, StepOutput
+from kogtune.engine.backends.batch import BatchEntry, Draft, Lookup, StepOutput, VerifiedStep
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.kvcache.cache import PageTables
 from kogtune.engine.model.spec import DType, ModelSpec
@@ -120,8 +120,23 @@ class Backend(ABC, Generic[Config]):
         `pause`, but it takes at least one step. Closing the generator cancels the rest.
         """
 
+    @abstractmethod
+    def verify(
+        self,
+        batch: Sequence[BatchEntry],
+        drafts: Sequence[Draft],
+        steps: int = 1,
+        lookups: Sequence[Lookup] | None = None,
+    ) -> Generator[VerifiedStep, None, None]:
+        """Take a step that also checks each sequence's draft. The tokens and the cache are those that `run` gives.
+
+        A backend that runs ahead goes on for up to `steps` steps, and drafts for them by `lookups`. Without those,
+        only a single step may have drafts. Sequences and drafts together must fit `MAX_BATCH` rows, and a draft must
+        be shorter than its `max_tokens`. The call may end after any step, or before the first if a mask is late.
+        """
+
     def pause(self) -> None:
-        """Make `run` end within a step or two, without losing a token. Any thread may call this."""
+        """Make `run` or `verify` end within a step or two, without losing a token. Any thread may call this."""
         self.is_paused = True
 
     def decode(self, prompt: Sequence[int], sampler: Sampler, cached: int = 0) -> Generator[int, None, None]:

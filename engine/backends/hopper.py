@@ -30,7 +30,7 @@ class HopperBackend(MonokernelBackend[HopperConfig]):
         lane, sm_count = placement.sharding.lane, placement.lane_units
         if placement.max_batch > 1:
             return default_config(lane, sm_count, batched=True)
-        if lane.packed:  # one request leaves most CTAs free to take a split
+        if HopperBackend.batch_rows(placement) > 1:  # one request leaves most CTAs free to take a split
             return replace(default_config(lane, sm_count, batched=True), split_positions=128)
         folding = replace(default_config(lane, sm_count), fold=True)
         return replace(folding, fold=HopperBuild(placement.sharding, "bf16", folding).plan.is_folded)

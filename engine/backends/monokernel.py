@@ -5,6 +5,7 @@ On a GPU with a watchdog, a long run is split into short launches, which give th
 
 import logging
 import os
+import sys
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -19,7 +20,16 @@ from torch import Tensor
 from kogtune.db.records import Parameters
 from kogtune.engine.backends.arguments import RankArguments, Records
 from kogtune.engine.backends.base import Backend
-from kogtune.engine.backends.batch import BatchEntry, Row, StepOutput, spread_over_rows
+from kogtune.engine.backends.batch import (
+    BatchEntry,
+    Draft,
+    Lookup,
+    Row,
+    StepOutput,
+    VerifiedStep,
+    rows_with_drafts,
+    spread_over_rows,
+)
 from kogtune.engine.backends.launcher import GpuLauncher, Launcher
 from kogtune.engine.backends.mailbox import LOGPROB_STEPS, Mailbox
 from kogtune.engine.backends.workspace import Workspace
@@ -36,6 +46,7 @@ from kogtune.kernels.common.parameters import unplaced
 from kogtune.kernels.common.stopwatch import ENTRY_FIELDS
 from kogtune.kernels.common.sync.routes import RouteShape
 from kogtune.kernels.common.tracing import phases
+from kogtune.kernels.drafts import MAX_DRAFTING_STEPS
 from kogtune.kernels.hopper.config import HopperConfig
 from kogtune.kernels.paging import MAX_BATCH
 from kogtune.kernels.portable.config import PortableConfig
@@ -81,8 +92,8 @@ class MonokernelBackend(Backend[KernelConfig]):
 
     @staticmethod
     def batch_rows(placement: Placement) -> int:
-        """Return the batch rows of the kernel to build. One build serves every batch of more than one sequence."""
-        return 1 if placement.max_batch == 1 else MAX_BATCH
+        """Return the batch rows of the kernel to build. One build serves every engine that batches or drafts."""
+        return MAX_BATCH if placement.has_several_rows else 1
 
     @staticmethod
     def launcher(devices: Sequence[Device]) -> Launcher:
@@ -144,11 +155,28 @@ class MonokernelBackend(Backend[KernelConfig]):
         while inputs and not (done and self.is_paused):
             entries, rows = list(inputs), [_row(batch[entry], token, done, most) for entry, token in inputs.items()]
             with closing(self._launch(self._build, rows, may_pause=True)) as steps:
-                for by_row in steps:
-                    outputs = [StepOutput(entries[row], token, logprobs) for row, token, logprobs in by_row]
+                for step in steps:
+                    outputs = [StepOutput(entries[row], token, logprobs) for row, token, logprobs, _ in step.outputs]
                     done += 1
-                    inputs = {entry: token for entry, token, _ in outputs if batch[entry].sampler.goes_on(done, token)}
+                    inputs = {it.entry: it.token for it in outputs if batch[it.entry].sampler.goes_on(done, it.token)}
                     yield outputs
+
+    def verify(
+        self,
+        batch: Sequence[BatchEntry],
+        drafts: Sequence[Draft],
+        steps: int = 1,
+        lookups: Sequence[Lookup] | None = None,
+    ) -> Generator[VerifiedStep, None, None]:
+        rows, entries = list[Row](), {}
+        for index, (entry, draft) in enumerate(zip(batch, drafts, strict=True)):
+            entries[len(rows)] = index
+            rows += rows_with_drafts(entry, draft, lookups[index] if lookups else None)
+        most = min(steps, self._launcher.max_steps, MAX_DRAFTING_STEPS)
+        with closing(self._launch(self._build, rows, may_pause=True, drafting_steps=most)) as launched:
+            for outputs, checked, seconds in launched:
+                outputs = [StepOutput(entries[row], *rest) for row, *rest in outputs]
+                yield VerifiedStep(outputs, {entries[row]: draft for row, draft in checked.items()}, seconds)
 
     def pause(self) -> None:
         super().pause()
@@ -225,25 +253,27 @@ class MonokernelBackend(Backend[KernelConfig]):
             pass
 
     def _launch(
-        self, build: Build, rows: Sequence[Row], records: Sequence[Records] = (), may_pause: bool = False
-    ) -> Generator[list[StepOutput], None, None]:
-        """Launch, and yield each step's outputs by row as they appear in host memory. Return once the launch ends."""
+        self,
+        build: Build,
+        rows: Sequence[Row],
+        records: Sequence[Records] = (),
+        may_pause: bool = False,
+        drafting_steps: int | None = None,
+    ) -> Generator[VerifiedStep, None, None]:
+        """Launch, and yield each step by row as it appears in host memory. Return once the launch ends."""
+        steps = min(max(row.sampler.max_tokens for row in rows), drafting_steps or sys.maxsize)
         flag = self._pause if may_pause else self._cancel
         launcher, mailbox, pause = self._launcher, self._mailbox, flag.numpy()
         pause[0] = 0  # before the two checks, so that no call from another thread is missed
         self._raise_if_abandoned()
         if may_pause and self.is_paused:
             pause[0] = 1
-        arguments = self._arguments(rows, flag, records or [Records()] * len(self._ranks))
+        arguments = self._arguments(rows, steps, flag, records or [Records()] * len(self._ranks))
         try:
-            mailbox.open(rows)
+            mailbox.open(rows, steps, is_timed=drafting_steps is not None)
             launcher.start(build, arguments, self._timeout_ms)
-            step, live = 0, list(range(len(rows)))
-            while live and (outputs := self._await_step(step, live)):
-                step += 1
-                live = _advance(rows, outputs, step)
-                mailbox.send_masks(step, live)  # before the yield, because the GPU will wait for them
-                yield outputs
+            while mailbox.live and (step := self._await_step()):
+                yield step
         except RuntimeError as error:  # a grid that can't be resident, or a fault on the GPU
             raise KogtuneError(f"the kernel failed: {first_line(error)}") from error
         except KeyboardInterrupt:
@@ -255,10 +285,10 @@ class MonokernelBackend(Backend[KernelConfig]):
             with suppress(RuntimeError):  # a fault is raised again by every later call
                 launcher.wait()
 
-    def _await_step(self, step: int, live: Sequence[int]) -> list[StepOutput] | None:
-        """Wait for the outputs of a step's live rows. Return None if the launch ended before that step."""
+    def _await_step(self) -> VerifiedStep | None:
+        """Wait for the launch's next step. Return None if the launch ended before it."""
         has_ended = False
-        while (outputs := self._mailbox.read(step, live)) is None:
+        while (step := self._mailbox.read()) is None:
             if has_ended:
                 self._raise_if_abandoned()
                 self._raise_if_timed_out()
@@ -267,14 +297,16 @@ class MonokernelBackend(Backend[KernelConfig]):
                 if self.is_abandoned:
                     self._launcher.interrupt()
                 time.sleep(_POLL_S)
-        return outputs
+        return step
 
-    def _arguments(self, rows: Sequence[Row], flag: Tensor, records: Sequence[Records]) -> list[tuple[Any, ...]]:
+    def _arguments(
+        self, rows: Sequence[Row], steps: int, flag: Tensor, records: Sequence[Records]
+    ) -> list[tuple[Any, ...]]:
         """Return each rank's arguments for a launch, and clear its workspace."""
         arguments = []
         each_rank = zip(self._ranks, self._bound[self._build], self._in_use, records, self._peers(), strict=True)
         for rank, bound, workspace, kept, peers in each_rank:
-            batch = rank.batch(rows, flag, self._timeout_ms, kept)
+            batch = rank.batch(rows, steps, flag, self._timeout_ms, kept)
             table = workspace.far if self._far else workspace.near
             arguments.append((*bound, batch, workspace.words.zero_(), table, self._timeout_ms, peers))
         return arguments
@@ -315,15 +347,13 @@ def gpu_builder(backend: type[Backend[Any]], placement: Placement) -> Callable[[
 def _row(entry: BatchEntry, token: int, done: int, most: int) -> Row:
     """Return the row that continues an entry after `done` steps, for up to `most` more."""
     sampler = replace(entry.sampler, max_tokens=min(entry.sampler.max_tokens - done, most))
-    return Row(entry.pages, entry.position + done, [token], sampler, processor=entry.processor)
-
-
-def _advance(rows: Sequence[Row], outputs: Sequence[StepOutput], steps: int) -> list[int]:
-    """Tell the rows' processors of a step's tokens, and return the rows that go on."""
-    for row, token, _ in outputs:
-        if processor := rows[row].processor:
-            processor.advance(token)
-    return [row for row, token, _ in outputs if rows[row].sampler.goes_on(steps, token)]
+    return Row(
+        entry.pages,
+        entry.position + done,
+        [entry.token, *entry.known][done:] or [token],
+        sampler,
+        processor=entry.processor,
+    )
 
 
 def _timeout_ms(default: int) -> int:

@@ -53,7 +53,7 @@ class PortableBackend(MonokernelBackend[PortableConfig]):
 
     @staticmethod
     def default_config(placement: Placement) -> PortableConfig:
-        sharding, device, batched = placement.sharding, placement.device, placement.max_batch > 1
+        sharding, device, batched = placement.sharding, placement.device, placement.has_several_rows
         if device.is_gpu:
             return default_config(sharding.lane, card_of(placement), batched)
         lanes = sharding.local_lanes * len(placement.devices)
@@ -61,7 +61,9 @@ class PortableBackend(MonokernelBackend[PortableConfig]):
 
     @staticmethod
     def problem(config: PortableConfig, placement: Placement) -> str | None:
-        return config.problem(card_of(placement), placement.max_batch > 1) or lane_problem(config, placement.sharding)
+        return config.problem(card_of(placement), placement.has_several_rows) or lane_problem(
+            config, placement.sharding
+        )
 
     @staticmethod
     def build(config: PortableConfig, placement: Placement) -> PortableBuild:

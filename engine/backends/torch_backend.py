@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kogtune.engine.backends.base import Backend
-from kogtune.engine.backends.batch import BatchEntry, StepOutput
+from kogtune.engine.backends.batch import BatchEntry, Draft, Lookup, StepOutput, VerifiedStep
 from kogtune.engine.backends.torch_config import TorchConfig, source_digest, thread_limit
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.kvcache.cache import PageTables
@@ -100,11 +100,32 @@ class TorchBackend(Backend[TorchConfig]):
         inputs, step = {index: entry.token for index, entry in enumerate(batch)}, 0
         while inputs:
             outputs = [self._choose(index, batch[index], token, step) for index, token in inputs.items()]
+            inputs = {
+                index: batch[index].known[step] if step < len(batch[index].known) else token
+                for index, token, *_ in outputs
+                if batch[index].sampler.goes_on(step + 1, token)
+            }
             step += 1
-            inputs = {index: token for index, token, _ in outputs if batch[index].sampler.goes_on(step, token)}
             yield outputs
             if self.is_paused:
                 return
+
+    def verify(
+        self,
+        batch: Sequence[BatchEntry],
+        drafts: Sequence[Draft],
+        steps: int = 1,
+        lookups: Sequence[Lookup] | None = None,
+    ) -> Generator[VerifiedStep, None, None]:
+        """Check each drafted token in turn, for the same reason. So drafts save steps here, but no time."""
+        outputs = []
+        for index, (entry, draft) in enumerate(zip(batch, drafts, strict=True)):
+            token = entry.token
+            for step, guess in enumerate([*draft.tokens, None]):
+                outputs.append(self._choose(index, entry, token, step)._replace(drafted=len(draft.tokens)))
+                if (token := outputs[-1].token) != guess or not entry.sampler.goes_on(step + 1, token):
+                    break
+        yield VerifiedStep(outputs, dict(enumerate(drafts)))
 
     def logits(
         self,

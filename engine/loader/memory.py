@@ -25,15 +25,19 @@ def rank_weight_bytes(placement: Placement) -> int:
 def needed_bytes(placement: Placement, copied_bytes: int, context: int) -> int:
     """Return the memory that each rank needs for its weights, KV pool and working space.
 
-    `copied_bytes` counts the weights that the backend holds a second time.
+    `copied_bytes` counts the weights that the backend holds a second time. The first rank also holds any draft model.
     """
-    shared_out = copied_bytes + replace(placement, max_context=context).cache_bytes(placement.spec.dtype)
-    return rank_weight_bytes(placement) + shared_out // placement.sharding.ranks + spare_bytes(placement, context)
+    placement = replace(placement, max_context=context)
+    shared_out = copied_bytes + placement.cache_bytes(placement.spec.dtype)
+    drafts = rank_weight_bytes(draft) + draft.cache_bytes(draft.spec.dtype) if (draft := placement.draft) else 0
+    own = rank_weight_bytes(placement) + shared_out // placement.sharding.ranks
+    return own + drafts + spare_bytes(placement, context)
 
 
 def spare_bytes(placement: Placement, context: int) -> int:
     """Return the part of `needed_bytes` that is allocated only when a request needs it."""
-    return working_bytes(placement.sharding, context) + _HEADROOM_BYTES // placement.crowding
+    drafts = working_bytes(draft.sharding, context) if (draft := placement.draft) else 0
+    return working_bytes(placement.sharding, context) + drafts + _HEADROOM_BYTES // placement.crowding
 
 
 def fit_context(name: str, placement: Placement, copied_bytes: int, may_cut: bool) -> Placement:
@@ -58,7 +62,9 @@ def fit_context(name: str, placement: Placement, copied_bytes: int, may_cut: boo
             f"{device} has memory for a context of {fits:,}, not {wanted:,}; lower --max-context{rounding}"
         )
     share = _GPU_POOL_SHARE if placement.device.is_gpu else _CPU_POOL_SHARE
-    more_pages = int(share * (free - needed(fits))) * sharding.ranks // placement.page_bytes(placement.spec.dtype)
+    page_bytes = placement.page_bytes(placement.spec.dtype)
+    page_bytes += sharding.ranks * draft.page_bytes(draft.spec.dtype) if (draft := placement.draft) else 0
+    more_pages = int(share * (free - needed(fits))) * sharding.ranks // page_bytes
     return replace(placement, max_context=fits, max_pool_pages=replace(alone, max_context=fits).pool_pages + more_pages)
 
 

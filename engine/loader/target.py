@@ -18,11 +18,13 @@ import triton
 
 from kogtune.db.records import ANY_CONTEXT, Key, context_range
 from kogtune.engine.backends.base import Backend
+from kogtune.engine.backends.monokernel import MonokernelBackend
 from kogtune.engine.backends.registry import BACKENDS, MONOKERNELS
 from kogtune.engine.backends.torch_backend import TorchBackend
 from kogtune.engine.errors import ContextError, KogtuneError, first_line
 from kogtune.engine.loader import shapes
 from kogtune.engine.loader.checkpoint import Checkpoint
+from kogtune.engine.loader.draft import CHOICES, OFF, DraftModel, draft_model_name, pair
 from kogtune.engine.loader.memory import fit_context
 from kogtune.engine.loader.rounding import rounded_spec
 from kogtune.engine.loader.source import ModelSource
@@ -66,6 +68,7 @@ class Options:
     max_batch: int = 1
     quantize: str | None = None  # "fp8" or "int4": round a 16-bit model to this as it loads
     chat_template: str | os.PathLike[str] | None = None  # a Jinja file that replaces the checkpoint's own templates
+    speculate: str | os.PathLike[str] = OFF  # a way to draft, or a draft model
 
     @property
     def devices_are_open(self) -> bool:
@@ -83,6 +86,7 @@ class Target:
     candidates: tuple[type[Backend[Any]], ...]  # every allowed backend that can run the model, including `backend`
     options: Options
     pool: tuple[Device, ...] = ()  # with "auto", the devices that the model may move to
+    draft_model: DraftModel | None = None
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -90,8 +94,24 @@ class Target:
 
     @property
     def tuned_batch(self) -> int:
-        """Return the batch size in this target's keys. The torch backend steps sequences in turn, so its is 1."""
-        return self.placement.max_batch if self.backend in MONOKERNELS else 1
+        """Return the batch size in this target's keys. The torch backend steps sequences in turn, so its is 1.
+
+        If drafts alone need the batched build, the engine takes a full batch's tunings, which are for that build.
+        """
+        if not issubclass(self.backend, MonokernelBackend):
+            return 1
+        rows = self.backend.batch_rows
+        is_for_drafts = rows(self.placement) > rows(replace(self.placement, has_drafts=False))
+        return MAX_BATCH if is_for_drafts else self.placement.max_batch
+
+    @property
+    def draft(self) -> "Target | None":
+        """Return the draft model as a target of its own. It takes the caller's choice of backend, and nothing else."""
+        if not (self.draft_model and (placement := self.placement.draft)):
+            return None
+        source, backends = self.draft_model.source, _backends(self.options.backend, placement)
+        options = Options(source.name, max_context=placement.max_context, max_batch=placement.max_batch)
+        return Target(source, placement, backends[0], backends, options)
 
     def key(self, context: int) -> Key:
         """Return the store's key for this target's tunings at a context length.
@@ -113,16 +133,16 @@ class Target:
             max_batch=self.tuned_batch,
         )
 
-    def with_max_batch(self, max_batch: int) -> "Target":
+    def with_rows(self, max_batch: int, has_drafts: bool = False) -> "Target":
         """Return the same model, devices and backend for another batch size. The memory isn't fitted again."""
-        placement, options = replace(self.placement, max_batch=max_batch), replace(self.options, max_batch=max_batch)
-        return replace(self, placement=placement, options=options)
+        placement = replace(self.placement, max_batch=max_batch, has_drafts=has_drafts)
+        return replace(self, placement=placement, options=replace(self.options, max_batch=max_batch))
 
     def moved_to(self, devices: Sequence[Device]) -> "Target | None":
         """Return the same model placed on other devices of the pool, or None if it can't run there."""
         with suppress(KogtuneError):
             if not mismatch(devices):
-                moved = _place(self.source, self.placement.spec, devices, self.options, check_memory=True)
+                moved = _place(self.source, self.placement.spec, self.draft_model, devices, self.options, True)
                 return replace(moved, pool=self.pool)
         return None
 
@@ -161,6 +181,7 @@ def resolve(options: Options, check_memory: bool = True) -> Target:
     name = os.fspath(options.model)
     if type(options.max_batch) is not int or not 1 <= options.max_batch <= MAX_BATCH:
         raise KogtuneError(f"max_batch must be a whole number from 1 to {MAX_BATCH}, not {options.max_batch!r}")
+    draft_name = draft_model_name(options.speculate)
     if options.devices is None:
         devices: tuple[Device, ...] = (find_device(options.device),)
     elif options.device is not None or options.rehearsal:
@@ -176,10 +197,11 @@ def resolve(options: Options, check_memory: bool = True) -> Target:
     if options.layers:
         source, spec = shapes.Shape(name, source.config), spec.with_layers(options.layers)
     spec = replace(spec, dtype=_dtype(options, spec, devices[0]))
+    draft = pair(source, spec, *_open_draft(draft_name, options, devices[0])) if draft_name else None
     if options.devices_are_open:
-        target = replace(_place_on_fewest(source, spec, devices, options, check_memory), pool=devices)
+        target = replace(_place_on_fewest(source, spec, draft, devices, options, check_memory), pool=devices)
     else:
-        target = _place(source, spec, devices, options, check_memory)
+        target = _place(source, spec, draft, devices, options, check_memory)
     if devices[0].is_gpu and options.backend is None and target.backend is TorchBackend:
         reason = MONOKERNELS[-1].unsupported(target.placement)
         log.warning("Using the slower torch backend, as no monokernel can run this: %s.", reason)
@@ -193,8 +215,23 @@ def _open(name: str, options: Options) -> ModelSource:
     return Checkpoint(name, options.prefer_cache, template)
 
 
+def _open_draft(name: str, options: Options, device: Device) -> tuple[ModelSource, ModelSpec]:
+    own = Options(name, backend=options.backend, dtype=options.dtype, prefer_cache=options.prefer_cache)
+    try:
+        source = _open(name, own)
+        spec = source.with_stored_formats(read_spec(source.config, source.stored_dtype))
+    except KogtuneError as error:
+        raise KogtuneError(f"speculate takes {CHOICES}, and {name!r} can't be opened as a model: {error}") from None
+    return source, replace(spec, dtype=_dtype(own, spec, device))
+
+
 def _place_on_fewest(
-    source: ModelSource, spec: ModelSpec, pool: Sequence[Device], options: Options, check_memory: bool
+    source: ModelSource,
+    spec: ModelSpec,
+    draft: DraftModel | None,
+    pool: Sequence[Device],
+    options: Options,
+    check_memory: bool,
 ) -> Target:
     """Place the model on the fewest devices that hold the whole context, or else on those that hold the most of it.
 
@@ -204,16 +241,21 @@ def _place_on_fewest(
     cut = []
     for devices in groups:
         with suppress(KogtuneError):
-            target = _place(source, spec, devices, options, check_memory=True)
+            target = _place(source, spec, draft, devices, options, check_memory=True)
             if target.placement.max_context == _wanted_context(options.max_context, spec):
                 return target
             cut.append(target)
     roomiest = max(cut, key=lambda target: target.placement.max_context, default=None)
-    return roomiest or _place(source, spec, groups[-1], options, check_memory)  # nothing fits, so report why
+    return roomiest or _place(source, spec, draft, groups[-1], options, check_memory)  # nothing fits, so report why
 
 
 def _place(
-    source: ModelSource, spec: ModelSpec, devices: Sequence[Device], options: Options, check_memory: bool
+    source: ModelSource,
+    spec: ModelSpec,
+    draft: DraftModel | None,
+    devices: Sequence[Device],
+    options: Options,
+    check_memory: bool,
 ) -> Target:
     """Place the model on exactly these devices, or raise if it can't run there."""
     try:
@@ -225,6 +267,7 @@ def _place(
         raise KogtuneError(f"can't open {', '.join(it.address for it in devices)} ({first_line(error)})") from None
     context = _wanted_context(options.max_context, spec)
     placement = Placement(spec, tuple(devices), context, free, options.rehearsal, options.max_batch)
+    placement = replace(placement, has_drafts=options.speculate != OFF, draft_spec=draft.spec if draft else None)
     if problem := placement.sharding.problem():
         raise KogtuneError(f"{source.name} can't be sharded this way: {problem}")
     backends = _backends(options.backend, placement)
@@ -235,7 +278,7 @@ def _place(
         placement = fit_context(source.name, placement, copied, may_cut=options.max_context is None)
     else:  # an engine's pool shrinks to fit, so assume the smallest, or a config could be rejected for its memory
         placement = replace(placement, max_pool_pages=replace(placement, max_batch=1).pool_pages)
-    return Target(source, placement, backends[0], backends, options)
+    return Target(source, placement, backends[0], backends, options, draft_model=draft)
 
 
 def _dtype(options: Options, spec: ModelSpec, device: Device) -> DType:

@@ -1,7 +1,7 @@
 """`Placement`: which devices a model runs on, decided before anything is loaded."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kogtune.engine.model.spec import DTYPE_BYTES, DType, ModelSpec
@@ -31,6 +31,22 @@ class Placement:
     rehearsal: Rehearsal | None = None
     max_batch: int = 1  # the most sequences that are decoded together
     max_pool_pages: int | None = None  # what the memory allows, if it has been counted
+    has_drafts: bool = False
+    draft_spec: ModelSpec | None = None  # a draft model, which runs on the first device
+    shared_pool_pages: int | None = None  # in a draft model's own placement: the size of the model's pool
+
+    @property
+    def has_several_rows(self) -> bool:
+        """Return whether a step may have more than one token."""
+        return self.max_batch > 1 or self.has_drafts
+
+    @property
+    def draft(self) -> "Placement | None":
+        """Return the draft model's placement. Its KV pool has a page for each of the model's."""
+        if self.draft_spec is None:
+            return None
+        own = Placement(self.draft_spec, self.devices[:1], self.max_context, self.free_bytes, max_batch=self.max_batch)
+        return replace(own, shared_pool_pages=self.pool_pages)
 
     @cached_property
     def cache_layout(self) -> CacheLayout:
@@ -45,7 +61,7 @@ class Placement:
         """
         per_context = self.cache_layout.tables * (pages_for(self.max_context) + 1)
         wanted = 1 + self.max_batch * per_context
-        return max(1 + per_context, min(wanted, self.max_pool_pages or wanted))
+        return self.shared_pool_pages or max(1 + per_context, min(wanted, self.max_pool_pages or wanted))
 
     @property
     def pool_tokens(self) -> int:

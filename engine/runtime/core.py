@@ -11,6 +11,10 @@ import torch
 from kogtune.db.store import Store
 from kogtune.engine.loader.target import Target
 from kogtune.engine.runtime.scheduler import Scheduler
+from kogtune.engine.speculation.draft_model import ModelDrafter
+from kogtune.engine.speculation.drafter import Drafter
+from kogtune.engine.speculation.ngram import NgramDrafter
+from kogtune.engine.speculation.speculator import Speculator
 from kogtune.engine.tuning.device_locks import loading
 from kogtune.engine.tuning.live_config import LiveConfig
 from kogtune.engine.tuning.reporter import UsageReporter
@@ -27,7 +31,8 @@ class EngineCore:
     Clients may read `backend` and `config`, but do all work through `scheduler`.
     """
 
-    def __init__(self, target: Target, store: Store) -> None:
+    def __init__(self, target: Target, store: Store, may_draft: bool = True) -> None:
+        """Without `may_draft`, it has the kernel and config that drafts would use, but makes none."""
         _check_files(target)
         tunings = Tunings(target, store)
         _log_fallbacks(tunings, store)
@@ -36,18 +41,33 @@ class EngineCore:
         with nullcontext() if self.target.placement.device.is_gpu else using_threads(1):
             self.backend, _ = self.target.load()
             self.config = LiveConfig(self.backend, tunings)
+            drafter = load_drafter(self.target, store) if may_draft else None
         _finish_loading(self.target)
         reporter = UsageReporter(self.target, store.folder)
-        self.scheduler = Scheduler(self.backend, self.config, reporter)
+        speculator = Speculator(self.backend, drafter) if drafter else None
+        self.scheduler = Scheduler(self.backend, self.config, reporter, speculator)
         # Neither thread refers to the core, so dropping it runs the finalizer.
         watcher = TuningWatcher(tunings, store, reporter, partial(_switch, self.scheduler, self.config, store.folder))
         self.close = weakref.finalize(self, _stop, self.scheduler, watcher)
+
+
+def load_drafter(target: Target, store: Store) -> Drafter | None:
+    if not (target.draft_model and (draft := target.draft)):
+        return NgramDrafter() if target.placement.has_drafts else None
+    tunings = Tunings(draft, store)
+    if (choice := tunings.choose(context=1)).source == "default":
+        log.warning("Using the default config for the draft model %s: %s.", draft.source.name, choice.reason)
+    backend, _ = tunings.target.load()
+    vocab = target.placement.spec.dims.vocab
+    return ModelDrafter(backend, LiveConfig(backend, tunings), target.draft_model.tables, vocab)
 
 
 def _check_files(target: Target) -> None:
     """Read every small file now, so that a bad one is reported before the weights load."""
     target.source.check(target.placement.spec)
     _ = target.source.end_tokens, target.source.sampling_defaults
+    if draft := target.draft:
+        draft.source.check(draft.placement.spec)
 
 
 def _log_fallbacks(tunings: Tunings, store: Store) -> None:

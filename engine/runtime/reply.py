@@ -31,6 +31,8 @@ class Reply:
     queue_ms: float = 0.0  # the wait for a place in the batch, before prefill began
     logprobs: list[TokenLogprobs] | None = None  # one for each of `token_ids`, if they were asked for
     reasoning: str | None = None  # the thoughts before a constrained answer, which `text` leaves out
+    steps: int = 0  # the model's decode passes: one for each token, less the drafts that were accepted
+    drafted_tokens: int = 0  # the drafts that those passes checked
 
 
 class ReplyBuilder:
@@ -70,6 +72,8 @@ class ReplyBuilder:
             cached_tokens=info.cached_tokens,
             queue_ms=info.queue_ms,
             logprobs=[token.logprobs for token in self.tokens if token.logprobs] if has_logprobs else None,
+            steps=self.tokens[-1].steps if times else 0,
+            drafted_tokens=self.tokens[-1].drafted if times else 0,
         )
 
 

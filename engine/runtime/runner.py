@@ -1,6 +1,7 @@
 """Runs the policy's decisions on the backend. Everything here is on the scheduler's thread."""
 
 import time
+from collections.abc import Generator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -17,13 +18,22 @@ from kogtune.engine.runtime.policy import Policy
 from kogtune.engine.runtime.sequence import RunInfo, Sequence, Stretch
 from kogtune.engine.sampling.logprobs import token_logprobs
 from kogtune.engine.sampling.processor import LogitsProcessor
+from kogtune.engine.speculation.speculator import Speculator
 from kogtune.engine.tuning.live_config import LiveConfig
 from kogtune.engine.tuning.reporter import TokenTimes, UsageReporter
 
 
 class Runner:
-    def __init__(self, backend: Backend[Any], config: LiveConfig, reporter: UsageReporter, queue: JobQueue) -> None:
+    def __init__(
+        self,
+        backend: Backend[Any],
+        config: LiveConfig,
+        reporter: UsageReporter,
+        queue: JobQueue,
+        speculator: Speculator | None,
+    ) -> None:
         self._backend, self._config, self._reporter, self._queue = backend, config, reporter, queue
+        self._speculator, self._drafter = speculator, speculator.drafter if speculator else None
         self.policy = Policy(backend.placement)
         self.admissible_tokens = 0  # a new prompt up to this long should pause the launch; any thread may read this
         self._cache_epoch = backend.cache_epoch
@@ -86,13 +96,22 @@ class Runner:
                 sequence.stretch = Stretch(self._config.in_use, len(sequence.tokens), TokenTimes())
                 request, vocab = sequence.request, self._backend.placement.spec.dims.vocab
                 sequence.processor = LogitsProcessor.if_needed(request.sampler, request.prompt, vocab, request.grammar)
-            self.policy.admit(sequence, self._backend.copy_page)
+                if self._speculator:
+                    sequence.draft_state = self._speculator.new_state(request.prompt)
+            self.policy.admit(sequence, self._copy_page)
         except BaseException as error:
             self._fail(sequence, error)
+
+    def _copy_page(self, source: int, target: int) -> None:
+        self._backend.copy_page(source, target)
+        if self._drafter:
+            self._drafter.copy_page(source, target)
 
     def _apply_config(self, context: int) -> None:
         self._config.apply(context)
         self._follow_cache_epoch()
+        if self._drafter and self._drafter.configure(context):
+            self.policy.reset_cache()
 
     def _follow_cache_epoch(self) -> None:
         if self._cache_epoch != self._backend.cache_epoch:
@@ -108,6 +127,8 @@ class Runner:
                 self._score_prompt(sequence, start, end)
             else:
                 write(sequence.tokens[start:end], start, sequence.pages.tables)
+            if self._drafter:
+                self._drafter.prefill(sequence.tokens[start:end], start, sequence.pages.tables)
         except BaseException as error:
             self._fail(sequence, error)
             if is_replay:  # which is a launch, as in `_decode`
@@ -130,7 +151,7 @@ class Runner:
         self._backend.is_paused = False  # an arrival whose pause this undoes is still in the queue's news
         self._publish_room()
         try:
-            with closing(self._backend.run(entries)) as steps:
+            with closing(self._run(entries, batch)) as steps:
                 for outputs in times.timed(steps):
                     if self._emit(outputs, live, times) or self._queue.has_news():
                         self._react(live, times)
@@ -145,12 +166,19 @@ class Runner:
                 self._leave_launch(sequence, times)
         self.admissible_tokens = 0
 
+    def _run(self, entries: list[BatchEntry], batch: list[Sequence]) -> Generator[list[StepOutput], None, None]:
+        if self._speculator:
+            return self._speculator.run(entries, [sequence.draft_state for sequence in batch])
+        return self._backend.run(entries)
+
     def _emit(self, outputs: list[StepOutput], live: dict[int, Sequence], times: TokenTimes) -> bool:
         """Pass one step's tokens to their clients, and return whether a sequence has ended. This is the hot path."""
-        now, count = times.arrivals[-1], len(live)
-        for entry, token, logprobs in outputs:
+        now, count, previous = times.arrivals[-1], len(live), None
+        for entry, token, logprobs, drafted in outputs:
             if (sequence := live.get(entry)) is None:
                 continue
+            if entry != previous:
+                sequence.steps, sequence.drafted, previous = sequence.steps + 1, sequence.drafted + drafted, entry
             try:
                 if sequence.processor and (reason := sequence.processor.error):
                     raise ConstraintError(reason)
@@ -222,6 +250,8 @@ class Runner:
             case WarmUp():
                 self.policy.reset_cache()
                 self._backend.warm_up()
+                if self._drafter:
+                    self._drafter.warm_up()
         return None
 
     def _logits(self, token_ids: list[int]) -> Tensor:

@@ -21,6 +21,7 @@ from kogtune.engine.runtime.jobs import Job, JobQueue, Logits, NewTunings, WarmU
 from kogtune.engine.runtime.request import Request
 from kogtune.engine.runtime.runner import Runner
 from kogtune.engine.runtime.sequence import RunInfo, Sequence, Token
+from kogtune.engine.speculation.speculator import Speculator
 from kogtune.engine.tuning.live_config import LiveConfig
 from kogtune.engine.tuning.reporter import UsageReporter
 from kogtune.engine.tuning.selection import Tunings
@@ -43,8 +44,10 @@ class SchedulerStats:
 
 
 class Scheduler:
-    def __init__(self, backend: Backend[Any], config: LiveConfig, reporter: UsageReporter) -> None:
-        self._backend, self._config, self._reporter = backend, config, reporter
+    def __init__(
+        self, backend: Backend[Any], config: LiveConfig, reporter: UsageReporter, speculator: Speculator | None = None
+    ) -> None:
+        self._backend, self._config, self._reporter, self._speculator = backend, config, reporter, speculator
         self._thread: threading.Thread | None = None  # started by the first job
         self._queue = JobQueue(backend)
         self._runner = self._new_runner()
@@ -117,7 +120,7 @@ class Scheduler:
         return None if holds_lock or thread is threading.current_thread() else thread
 
     def _new_runner(self) -> Runner:
-        return Runner(self._backend, self._config, self._reporter, self._queue)
+        return Runner(self._backend, self._config, self._reporter, self._queue, self._speculator)
 
     def _loop(self) -> None:
         while not (self._runner.is_idle and self._queue.is_closed):

@@ -10,6 +10,7 @@ from kogtune.engine.kvcache.prefix_cache import Hit, PrefixCache, TokenChain
 from kogtune.engine.runtime.request import Request
 from kogtune.engine.sampling.logprobs import TokenLogprobs
 from kogtune.engine.sampling.processor import LogitsProcessor
+from kogtune.engine.speculation.drafter import DraftState
 from kogtune.engine.tuning.reporter import TokenTimes
 from kogtune.engine.tuning.selection import Choice
 from kogtune.kernels.paging import PAGE_SIZE
@@ -20,6 +21,8 @@ class Token(NamedTuple):
     elapsed_s: float  # since the request's prefill began
     logprobs: TokenLogprobs | None = None
     prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # on a reply's first token, for the prompt's tokens but the first
+    steps: int = 0  # the reply's decode steps so far, with the one that made this token
+    drafted: int = 0  # the drafts that they checked
 
 
 class RunInfo(NamedTuple):
@@ -43,6 +46,7 @@ class Sequence:
 
     stretch: Stretch  # the longest so far; set on admission
     processor: LogitsProcessor | None = None  # set on admission, if the request needs one
+    draft_state: DraftState  # set on admission, if the engine drafts
 
     def __init__(self, request: Request, on_token: Callable[[Token], object]) -> None:
         self.request, self.on_token = request, on_token
@@ -54,6 +58,7 @@ class Sequence:
         self.submitted_at = time.perf_counter()
         self.started_at = 0.0  # when the backend first worked on it
         self.prompt_logprobs: list[TokenLogprobs] = []
+        self.steps = self.drafted = 0
         self.is_aborted = False
 
     @property
@@ -80,7 +85,8 @@ class Sequence:
         """Add a token to the reply, and pass it to the client."""
         is_first = len(self.tokens) == len(self.request.prompt)
         self.tokens.append(token)
-        self.on_token(Token(token, now - self.started_at, logprobs, tuple(self.prompt_logprobs) if is_first else ()))
+        scores = tuple(self.prompt_logprobs) if is_first else ()
+        self.on_token(Token(token, now - self.started_at, logprobs, scores, self.steps, self.drafted))
 
     def steps_within(self, horizon: int) -> int:
         return min(horizon, self.max_length - len(self.tokens))

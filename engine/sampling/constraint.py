@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 
 class Matcher(Protocol):
-    """Follows one reply through a grammar. The GPU waits for both methods at every token, and neither raises."""
+    """Follows one reply through a grammar. The GPU waits for its methods at every token, and none raises."""
 
     @property
     def error(self) -> str | None:
@@ -18,6 +18,12 @@ class Matcher(Protocol):
 
     def fill_mask(self, words: NDArray[np.int32]) -> None:
         """Write which tokens may come next, at least one: bit `id % 32` of word `id // 32`."""
+
+    def fork(self) -> "Matcher":
+        """Return a copy that can follow a draft. Whatever happens to it, this matcher is unchanged."""
+
+    def forced_tokens(self) -> list[int]:
+        """Return a likely spelling of the text that must come next. The masks allow other spellings too."""
 
 
 class Grammar(Protocol):

@@ -46,7 +46,7 @@ class GrammarCompiler:
                 f"stop_token_ids has {text}, which is ordinary text and could cut a constrained reply short; "
                 "give only special tokens"
             )
-        return CompiledGrammar(self._compiled(constraint), own)
+        return CompiledGrammar(self._compiled(constraint), self._indexed(), own)
 
     def _obstacle(self) -> str | None:
         if isinstance(self.tokenizer, NoTokenizer):

@@ -53,6 +53,9 @@ class PretrainedTokenizer(Tokenizer):
         self._last_turns = known = {turn: known.get(turn) or self._encode_turn(turn) for turn in set(turns)}
         return [token for turn in turns for token in known[turn]]
 
+    def vocabulary(self) -> dict[int, str]:
+        return {token: name for name, token in self._tokenizer.get_vocab().items()}
+
     def token_bytes(self, token: int, is_first: bool = False) -> bytes | None:
         if (token, is_first) not in self._known_bytes:
             self._known_bytes[token, is_first] = self._find_bytes(token, is_first)

@@ -35,6 +35,10 @@ class Tokenizer(ABC):
         `is_first` marks the first token of a text, whose leading space SentencePiece drops.
         """
 
+    def vocabulary(self) -> Mapping[int, str] | None:
+        """Return each token's name, by which two tokenizers can be compared, or None if the tokens mean nothing."""
+        return None
+
     def spell(self, token_ids: Sequence[int]) -> str:
         """Return the text of these tokens, including special tokens."""
         return b"".join(filter(None, map(self.token_bytes, token_ids))).decode(errors="replace")

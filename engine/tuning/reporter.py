@@ -34,23 +34,32 @@ class TokenTimes:
         self.arrivals: list[float] = []
         self.waits: list[float] = []
         self.is_alone = True  # whether every step had only one sequence
+        self.with_drafts: set[int] = set()  # the steps that checked any
+        self.accepted = 0  # drafts, while it is alone
 
     def timed(self, steps: Iterable[list[StepOutput]]) -> Iterator[list[StepOutput]]:
         asked = time.perf_counter()
         for outputs in steps:
             self.arrivals.append(time.perf_counter())
             self.waits.append(self.arrivals[-1] - asked)
-            self.is_alone &= len(outputs) == 1
+            self.is_alone &= outputs[0].entry == outputs[-1].entry
+            if outputs[0].drafted:
+                self.with_drafts.add(len(self.arrivals) - 1)
+                self.accepted += len(outputs) - 1
             yield outputs
             asked = time.perf_counter()
 
     def backend_speed(self, runs_ahead: bool) -> float | None:
-        """Return tokens/s without the scheduler's work between tokens, or None if that can't be separated."""
-        if len(self.arrivals) < _LEAST_TOKENS:
+        """Return steps/s without the scheduler's work between steps, or None if that can't be separated.
+
+        A tuning times plain steps, so those with drafts are left out, and so is the step after each.
+        """
+        steps = [step for step in range(1, len(self.arrivals)) if self.with_drafts.isdisjoint((step - 1, step))]
+        if len(steps) + 1 < _LEAST_TOKENS:
             return None
         if not runs_ahead:
-            return (len(self.arrivals) - 1) / sum(self.waits[1:])
-        speed = decode_speed(self.arrivals)
+            return len(steps) / sum(self.waits[step] for step in steps)
+        speed = len(steps) / sum(self.arrivals[step] - self.arrivals[step - 1] for step in steps)
         return speed if self.waits[-1] > 0.1 / speed else None  # a host that kept up had to wait for the last token
 
 
@@ -98,7 +107,7 @@ class UsageReporter:
         if times.is_alone and (speed := times.backend_speed(self._target.backend.runs_ahead)):
             sample = Sample(
                 at=time.time(),
-                position=prompt_tokens + len(times.arrivals) // 2,
+                position=prompt_tokens + (len(times.arrivals) + times.accepted) // 2,
                 config=asdict(choice.config),
                 tokens_per_s=speed,
                 cause="another engine's request" if self._was_shared or self._is_shared() else None,

@@ -61,12 +61,12 @@ class Tunings:
         candidates = [replace(it, backend=backend) for it in self._placed(target) for backend in it.candidates]
         if target.tuned_batch == 1:
             return self._pinned(candidates) or self._fastest(candidates) or self._first_tuned(candidates, target)
-        singles = [candidate.with_max_batch(1) for candidate in candidates]
+        singles = [candidate.with_rows(1) for candidate in candidates]
         if not (chosen := self._pinned(candidates) or self._pinned(singles) or self._fastest(candidates)):
             usual = self._fastest(singles) or self._first_tuned(singles, target)
             # A shipped tuning for a batch must not move the model off the GPUs that this host found fastest.
             chosen = self._first_tuned([it for it in candidates if self._has_stored_tuning(it)], usual)
-        return chosen.with_max_batch(target.tuned_batch)
+        return chosen.with_rows(target.placement.max_batch, target.placement.has_drafts)
 
     def _pinned(self, candidates: Sequence[Target]) -> Target | None:
         """Return the candidate that the newest applicable pin is for."""

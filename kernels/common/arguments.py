@@ -33,13 +33,13 @@ class Cache(NamedTuple):
 class Rows(NamedTuple):
     """The settings of each batch row. On the device, each field is a tuple with an entry for each row.
 
-    A sequence may take several adjacent rows, if its tokens are given. They hold consecutive positions.
+    A sequence may take several adjacent rows, if its tokens are given or drafted. They hold consecutive positions.
     """
 
     start: Any  # the row's position in the first step
-    stride: Any  # how far its position moves in a step: the number of rows that its sequence has
+    stride: Any  # how far its position moves in a step: 1, or the number of rows among which given tokens are spread
     behind: Any  # how many of the rows before it belong to its sequence
-    steps: Any
+    last_position: Any
     temperature: Any
     seed: Any
     top_k: Any  # at most the size of the vocabulary
@@ -48,8 +48,10 @@ class Rows(NamedTuple):
     presence_penalty: Any
     frequency_penalty: Any
     repetition_penalty: Any
-    min_steps: Any  # how many of its steps must not choose an end token
+    min_position: Any  # the first position at which it may choose an end token
     logprob_entries: Any  # how much of its record to write; see ops/logprobs.py
+    history: Any  # where its sequence's tokens start in `Drafts.histories`
+    least_match: Any  # the shortest n-gram match that gives this row a draft
 
 
 class Processors(NamedTuple):
@@ -67,9 +69,9 @@ class Masks(NamedTuple):
     """The tokens that each row's grammar allows next. See ops/masks.py."""
 
     rows: Any  # a mask of the rows that have a grammar
-    on_host: Any  # [rows, mask_words], in pinned host memory
+    on_host: Any  # [rows, mask_words + FORCED_WORDS], in pinned host memory
     steps_sent: Any  # [1], in pinned host memory: how many steps' masks the host has written
-    on_device: Any  # [rows, mask_words]
+    on_device: Any  # [2, rows, mask_words + FORCED_WORDS]
     patience_ms: Any  # how long to wait for the host
 
 
@@ -78,16 +80,27 @@ class Logprobs(NamedTuple):
     records: Any  # [steps, rows, *RECORD_SHAPE], in pinned host memory
 
 
+class Drafts(NamedTuple):
+    """The rows that check drafts, and what the kernel needs to draft for itself. See ops/drafts.py."""
+
+    rows: Any  # a mask; each sequence's first row isn't in it
+    histories: Any  # each drafting sequence's tokens, with room for more
+    sent: Any  # [steps, rows], in pinned host memory: the next step's drafts, and in a first row the match's length
+    times_ns: Any  # [steps], in pinned host memory: when each step ended
+
+
 class Batch(NamedTuple):
     """What one launch is to decode, how it samples, and where it writes its results. A mask has a bit for each row."""
 
     rows: Rows
-    live: Any  # a mask of the rows in use
+    live: Any  # a mask of the rows that take the first step
+    continuing: Any  # a mask of the rows that belong to the same sequence as the row before
     noisy: Any  # a mask of the rows that sample from all of the model's own logits
     filtered: Any  # a mask of the rows that sample with top_k, top_p and min_p_gap
     processors: Processors
     masks: Masks
     logprobs: Logprobs
+    drafts: Drafts
     ends: Any  # [vocab]: for each token, a mask of the rows that it ends
     given: Any  # [given_steps, rows]: input tokens; where there is none, or -1, a row takes the token that it chose
     given_steps: Any
@@ -99,7 +112,7 @@ class Batch(NamedTuple):
     keep_logits: Any
     choices: Any  # [steps, rows, layers, top_k]: the chosen experts; written only with `keep_logits`
     trace: Any  # [CTAs, steps, phases, 3], zeroed; only a traced build writes it
-    steps: Any  # the most that any row takes
+    steps: Any  # the most that the launch takes
 
 
 class Peers(NamedTuple):
@@ -134,11 +147,13 @@ def signature(dtype: str, sharding: ShardingPlan, batch_rows: int) -> dict[str, 
         "batch": Batch(
             rows=Rows(*((kind,) * batch_rows for kind in row)),
             live="i32",
+            continuing="i32",
             noisy="i32",
             filtered="i32",
             processors=Processors("i32", "i32", "i32", bias="*fp32", counts="*i32", logits="*fp32"),
             masks=Masks("i32", on_host="*i32", steps_sent="*i32", on_device="*i32", patience_ms="i32"),
             logprobs=Logprobs("i32", records="*i64"),
+            drafts=Drafts("i32", histories="*i32", sent="*i32", times_ns="*i64"),
             ends="*i8",
             given="*i32",
             given_steps="i32",

@@ -1,4 +1,4 @@
-"""Outlines the end of a step: the LM head, sampling, and sending the tokens to the host.
+"""Outlines the end of a step: the LM head, sampling, verifying drafts, and sending the tokens to the host.
 
 A plain row needs only the head and one grid argmax. Everything else is behind a test of a mask of rows, and works on
 one row at a time from the stored logits.
@@ -7,7 +7,9 @@ one row at a time from the stored logits.
 import triton
 import triton.language as tl
 
-from kogtune.kernels.common.cta import CTA, has_row, of_row
+from kogtune.kernels import vendor
+from kogtune.kernels.common.cta import CTA, Step, has_row, of_row
+from kogtune.kernels.common.ops.drafts import accepted_rows, with_new_drafts
 from kogtune.kernels.common.ops.filters import best_filtered
 from kogtune.kernels.common.ops.grid_argmax import ABORT, CONTINUE, PAUSE, grid_argmax
 from kogtune.kernels.common.ops.linear import linear
@@ -19,12 +21,13 @@ from kogtune.kernels.common.ops.reorder import reorder_inputs
 from kogtune.kernels.common.ops.residual import merge_lanes
 from kogtune.kernels.common.ops.tile_group import my_row_blocks, tile_group_at
 from kogtune.kernels.common.tracing import in_phase
+from kogtune.kernels.drafts import REJECTED
 from kogtune.kernels.sampling import noisy_scores, pack_score
 
 
 @triton.jit
-def choose_tokens(cta: CTA, tag: tl.tensor, reductions: tl.tensor) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
-    """Return each row's next token, a mask of the rows that go on, and the launch's new count of grid reduces."""
+def choose_tokens(cta: CTA, tag: tl.tensor, reductions: tl.tensor) -> tuple[tl.tuple, Step, tl.tensor]:
+    """Return each row's next token, the next step, and the launch's new count of grid reduces."""
     batch, live = cta.batch, cta.step.live
     best, verdict = score_vocabulary(in_phase(cta, "head"), tag)
     cta = in_phase(cta, "election")
@@ -34,11 +37,18 @@ def choose_tokens(cta: CTA, tag: tl.tensor, reductions: tl.tensor) -> tuple[tl.t
             verdict, reductions = tl.where(fetch_masks(cta, reductions), verdict, ABORT), reductions + 1
         best, reductions = rescore_rows(cta, best, reductions)
     tokens, verdict = grid_argmax(cta, best, verdict, tag)
+    following = following_step(cta)
     if verdict != ABORT:
-        live = emit(cta, tokens)
-        if (batch.processors.penalised | batch.logprobs.rows) & cta.step.live != 0:
-            reductions = record_rows(cta, tokens, reductions)
-    return tokens, tl.where(verdict == CONTINUE, live, 0), reductions
+        going_on, accepted = rows_going_on(cta, tokens), live
+        if cta.plan.batch_rows > 1 and batch.drafts.rows & live != 0:
+            accepted = accepted_rows(cta, tokens, going_on)
+        emit(cta, tokens, accepted)
+        if (batch.processors.penalised | batch.logprobs.rows) & accepted != 0:
+            reductions = record_rows(cta, tokens, accepted, reductions)
+        following = following.with_live(tl.where(following.number < batch.steps, going_on & accepted, 0))
+        if cta.plan.batch_rows > 1 and batch.drafts.rows != 0:
+            following = with_new_drafts(cta, following, tokens, accepted)
+    return tokens, following.with_live(tl.where(verdict == CONTINUE, following.live, 0)), reductions
 
 
 @triton.jit
@@ -89,25 +99,43 @@ def rescore_rows(cta: CTA, best: tl.tensor, reductions: tl.tensor) -> tuple[tl.t
 
 
 @triton.jit
-def emit(cta: CTA, tokens: tl.tuple) -> tl.tensor:
-    """Send the step's tokens to the host, and return a mask of the rows that go on."""
-    batch, step, live = cta.batch, cta.step.number, 0
-    for row in tl.static_range(len(tokens)):
-        # On NVIDIA, `editing_ptx` turns this into `st.relaxed.sys`. On AMD it has system scope as it is.
-        chosen = batch.chosen + step * len(tokens) + row
-        tl.store(chosen, tokens[row], mask=cta.is_leader() & cta.is_live(row), cache_modifier=".wt")
-    for row in tl.static_range(len(tokens)):
-        has_steps = cta.is_live(row) & (step + 1 < batch.rows.steps[row])
-        live |= ~tl.load(batch.ends + tokens[row], mask=has_steps, other=-1).to(tl.int32) & (1 << row)
-    return live
+def following_step(cta: CTA) -> Step:
+    """Return the next step, with no row live yet."""
+    step, positions = cta.step, ()
+    for row in tl.static_range(len(step.positions)):
+        positions += (step.positions[row] + cta.batch.rows.stride[row],)  # type: ignore[assignment]
+    return Step(step.number + 1, tl.cast(0, tl.int32), positions, step.live | ~step.ready)
 
 
 @triton.jit
-def record_rows(cta: CTA, tokens: tl.tuple, reductions: tl.tensor) -> tl.tensor:
+def rows_going_on(cta: CTA, tokens: tl.tuple) -> tl.tensor:
+    """Return a mask of the live rows whose token is neither an end token nor their last."""
+    batch, going_on = cta.batch, 0
+    for row in tl.static_range(len(tokens)):
+        has_room = cta.is_live(row) & (cta.step.positions[row] < batch.rows.last_position[row])
+        going_on |= ~tl.load(batch.ends + tokens[row], mask=has_room, other=-1).to(tl.int32) & (1 << row)
+    return going_on
+
+
+@triton.jit
+def emit(cta: CTA, tokens: tl.tuple, accepted: tl.tensor) -> None:
+    """Send the step's tokens to the host. A batch also sends the time, by which the host prices a draft."""
+    batch, step = cta.batch, cta.step.number
+    for row in tl.static_range(len(tokens)):
+        # On NVIDIA, `editing_ptx` turns this into `st.relaxed.sys`. On AMD it has system scope as it is.
+        chosen, token = batch.chosen + step * len(tokens) + row, tl.where(has_row(accepted, row), tokens[row], REJECTED)
+        tl.store(chosen, token, mask=cta.is_leader() & cta.is_live(row), cache_modifier=".wt")
+    if len(tokens) > 1:
+        now_ns = vendor.now_ns(tl.constexpr(cta.exchange.routes.shape.machine))
+        tl.store(batch.drafts.times_ns + step, now_ns, mask=cta.is_leader(), cache_modifier=".wt")
+
+
+@triton.jit
+def record_rows(cta: CTA, tokens: tl.tuple, accepted: tl.tensor, reductions: tl.tensor) -> tl.tensor:
     """Count the tokens for the penalties, and send their log-probabilities. Return the count of grid reduces."""
     for row in tl.range(cta.plan.batch_rows, disable_licm=True):
-        if has_row(cta.batch.processors.penalised & cta.step.live, row):
+        if has_row(cta.batch.processors.penalised & accepted, row):
             count_token(cta, row, of_row(tokens, row))
-        if has_row(cta.batch.logprobs.rows & cta.step.live, row):
+        if has_row(cta.batch.logprobs.rows & accepted, row):
             reductions = send_logprobs(cta, row, of_row(tokens, row), reductions)
     return reductions

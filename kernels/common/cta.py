@@ -57,8 +57,11 @@ class Tiles(Protocol):
     ) -> tuple[tl.tuple, Any]:
         """Like `accumulate`, for a chunk of a batch's inputs. `sums` has a `zero_products` for each row block."""
 
-    def attend(self, cta: Any, share: Any, queries: tl.tensor) -> Any:
-        """Return the `Softmax` of `[query heads, 1, key width]` queries over a share's tiles, laid out as they are."""
+    def attend(self, cta: Any, share: Any, queries: tl.tuple, row_queries: tl.constexpr) -> tl.tuple:
+        """Return a `Softmax` over a share's tiles for each set of `[queries, 1, key width]`, laid out as they are.
+
+        Counting through the sets, each of the share's rows has `row_queries` of them.
+        """
 
 
 @runtime_checkable
@@ -172,10 +175,33 @@ def has_row(mask: tl.tensor, row: tl.tensor) -> tl.tensor:
     return (mask >> row) & 1 != 0
 
 
+@triton.jit
+def first_row(mask: tl.tensor) -> tl.tensor:
+    """Return the first row of a mask that has any."""
+    return ((mask & -mask).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127  # the lowest bit's exponent
+
+
+@triton.jit
+def rows_after(mask: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Return how many rows of a mask follow `row` without a gap."""
+    return first_row(~(mask >> row + 1))
+
+
 @record
 class Step:
     number: tl.tensor  # counted from the launch's start
     live: tl.tensor  # a mask of the batch rows that take this step
+    positions: tl.tuple  # of each live row
+    ready: tl.tensor  # a mask of the rows that could take it; see sync/words.py for when an idle row may wake
+
+    @triton.jit
+    def with_live(self, live: tl.tensor) -> "Step":
+        return Step(self.number, live, self.positions, self.ready)
+
+
+@triton.jit
+def first_step(batch: tl.tuple) -> Step:
+    return Step(tl.cast(0, tl.int32), batch.live, batch.rows.start, tl.cast(-1, tl.int32))
 
 
 @record
@@ -219,7 +245,7 @@ class CTA:
         live = 0
         for row in tl.static_range(tl.constexpr(self.plan.batch_rows)):
             live |= (task.choice(row) != 0).to(tl.int32) << row
-        return self._with(self.exchange, self.stopwatch, Step(self.step.number, live), task)
+        return self._with(self.exchange, self.stopwatch, self.step.with_live(live), task)
 
     @triton.jit
     def _with(self, exchange: "Exchange", stopwatch: Stopwatch, step: Step, task: Task) -> "CTA":
@@ -250,9 +276,7 @@ class CTA:
     @triton.jit
     def live_row(self, row: tl.tensor) -> tl.tensor:
         """Return a batch row, or the first live one if it is idle. Reading that twice costs less than a mask."""
-        lowest_bit = (self.step.live & -self.step.live).to(tl.float32)
-        first = (lowest_bit.to(tl.int32, bitcast=True) >> 23) - 127  # its exponent
-        return tl.where(self.is_live(row), row, first)
+        return tl.where(self.is_live(row), row, first_row(self.step.live))
 
     @triton.jit
     def buffer_row(self, row: tl.tensor, per_choice: tl.constexpr) -> tl.tensor:
@@ -270,8 +294,19 @@ class CTA:
     @triton.jit
     def position(self, row: tl.tensor) -> tl.tensor:
         """Return a batch row's position in this step, or -1 if it is idle."""
-        rows = self.batch.rows
-        return tl.where(self.is_live(row), of_row(rows.start, row) + self.step.number * of_row(rows.stride, row), -1)
+        return tl.where(self.is_live(row), of_row(self.step.positions, row), -1)
+
+    @triton.jit
+    def each_position(self) -> tl.tuple:
+        positions = ()
+        for row in tl.static_range(len(self.step.positions)):
+            positions += (self.position(row),)  # type: ignore[assignment]
+        return positions
+
+    @triton.jit
+    def given(self, row: tl.tensor) -> tl.tensor:
+        """Return the address of a batch row's given input in this step."""
+        return self.batch.given + self.step.number * self.plan.batch_rows + row
 
     @triton.jit
     def lane(self) -> tl.tensor:

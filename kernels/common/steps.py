@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.common.attention.phase import attend
+from kogtune.kernels.common.attention.shares import Deal, deal_shares
 from kogtune.kernels.common.choose import choose_tokens
 from kogtune.kernels.common.cta import CTA, Step
 from kogtune.kernels.common.layer_sets import has_layer, is_in_every_layer, own_tag
@@ -22,52 +23,59 @@ from kogtune.kernels.common.tracing import in_phase, still_in_phase
 @triton.jit
 def run_steps(launch: CTA) -> Step:
     """Decode until every row has ended, the host pauses or a wait times out. Return the step that no row takes."""
-    tag, step_tag, reductions, number, live = 1, 1, 0, 0, launch.batch.live
+    tag, step_tag, reductions, step = 1, 1, 0, launch.step
     tokens = (tl.cast(0, tl.int32),) * len(launch.batch.rows.start)
     # Without `disable_licm` here and below, every phase's indices would be hoisted, and the kernels would spill.
     # LLVM drops the hint unless the first test is constant, and Triton drops it if the test is a variable of its own.
-    while tl.condition((number == 0) | (live != 0), disable_licm=True):
-        cta = launch.replacing(launch.exchange, launch.stopwatch, Step(number, live))
+    while tl.condition((step.number == 0) | (step.live != 0), disable_licm=True):
+        cta = launch.replacing(launch.exchange, launch.stopwatch, step)
         cta.tiles.start_step(cta)
-        if number < cta.batch.given_steps:
+        if step.number < cta.batch.given_steps:
             tokens = given_tokens(cta, tokens)
         embed(in_phase(cta, "embed"), tokens, tag)
+        deal = deal_shares(cta.plan, cta.config, cta.each_position(), cta.batch.continuing)
         for layer in tl.range(cta.plan.dims.layers, disable_licm=True):
-            run_layer(cta, layer, tag, step_tag)
+            run_layer(cta, deal, layer, tag, step_tag)
             tag = next_tag(tag)
-        tokens, live, reductions = choose_tokens(cta, step_tag, reductions)
-        step_tag, number = next_tag(step_tag), number + 1
-    return Step(number, live)
+        tokens, step, reductions = choose_tokens(cta, step_tag, reductions)
+        step_tag = next_tag(step_tag)
+    return step
 
 
 @triton.jit
 def given_tokens(cta: CTA, chosen: tl.tuple) -> tl.tuple:
-    """Return each row's input: the token that the host gave for this step, or else the one that the row chose."""
+    """Return each row's input: the token that was given for this step, or else the one that the row chose."""
     tokens = ()
     for row in tl.static_range(len(chosen)):
-        given = tl.load(cta.batch.given + cta.step.number * len(chosen) + row)
+        given = tl.load(cta.given(row))
         tokens += (tl.where(given >= 0, given, chosen[row]),)  # type: ignore[assignment]
     return tokens
 
 
 @triton.jit
-def run_layer(cta: CTA, layer: tl.tensor, tag: tl.tensor, step_tag: tl.tensor) -> None:
+def run_layer(cta: CTA, deal: Deal, layer: tl.tensor, tag: tl.tensor, step_tag: tl.tensor) -> None:
     """Run those of the phases of `describe_layer` that this layer has."""
     plan: tl.constexpr = cta.plan
     experts: tl.constexpr = plan.dims.experts
     for index in tl.static_range(tl.constexpr(plan.unrouted_phases)):
         if has_layer(plan, tl.constexpr(plan.phases[index]), layer):
-            run_phase(cta, index, None, layer, tag, step_tag)
+            run_phase(cta, index, deal, None, layer, tag, step_tag)
     if experts is not None and has_layer(plan, experts, layer):
         routing = choose_experts(still_in_phase(cta, "router", layer), layer, _module_tag(cta, experts, layer, tag))
         for index in tl.static_range(tl.constexpr(plan.unrouted_phases), len(plan.phases)):
             if has_layer(plan, tl.constexpr(plan.phases[index]), layer):
-                run_phase(cta, index, routing, layer, tag, step_tag)
+                run_phase(cta, index, deal, routing, layer, tag, step_tag)
 
 
 @triton.jit
 def run_phase(
-    cta: CTA, index: tl.constexpr, routing: Routing | None, layer: tl.tensor, tag: tl.tensor, step_tag: tl.tensor
+    cta: CTA,
+    index: tl.constexpr,
+    deal: Deal,
+    routing: Routing | None,
+    layer: tl.tensor,
+    tag: tl.tensor,
+    step_tag: tl.tensor,
 ) -> None:
     """Run one phase. The branch is chosen at compile time."""
     phase: tl.constexpr = cta.plan.phases[index]
@@ -78,7 +86,7 @@ def run_phase(
     if matrix is not None and not matrix.routed:
         reorder_inputs(cta, matrix, phase.reads, layer, reads_tag)
     if phase.op == "attend":
-        attend(cta, layer, tag)
+        attend(cta, deal, layer, tag)
     elif phase.op == "add" or phase.op == "combine":
         add_to_residual(cta, phase, layer, reads_tag, tag, step_tag)
     else:

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from kogtune.kernels.common.attention.pages import page_tables
-from kogtune.kernels.common.cta import CTA, Step, Task
+from kogtune.kernels.common.cta import CTA, Task, first_step
 from kogtune.kernels.common.layer_sets import has_layer, round_of
 from kogtune.kernels.common.ops.routing import is_in_team
 from kogtune.kernels.common.steps import run_steps
@@ -58,14 +58,14 @@ def decode(
         exchange,
         layouts,
         stopwatch,
-        Step(gl.to_tensor(0), batch.live),
+        first_step(batch),
         Task(gl.to_tensor(0), gl.to_tensor(0)),
         build.plan,
         build.peer_buffer,
         build.config,
     )
     weights = WeightStream(matrices, index, chosen)
-    cached = streamed_kv.CacheStream(keys, values, page_tables(cta), build.config)
+    cached = streamed_kv.CacheStream(keys, values, page_tables(cta), batch.continuing, build.config)
     gl.warp_specialize([(consume, (cta, ring)), (produce, (ring, channel, weights, cached))], [1], [PRODUCER_REGISTERS])
 
 

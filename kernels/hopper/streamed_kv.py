@@ -1,8 +1,7 @@
 """Streams keys and values through the ring, between the weights, and multiplies them on the tensor cores.
 
 A tile is copied as boxes, each from one page. Past the share's end a page may hold anything, and even a weight of 0
-would spread a NaN. So a box that overhangs the end is shifted back until it ends there, and the TMA gives zeros for
-whatever then lies before its page. A box that is wholly outside the share is all zeros, and reads no memory.
+would spread a NaN, so the consumers clear those values. A box that is wholly outside the share reads no memory.
 """
 
 from typing import Any
@@ -14,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kogtune.kernels.common.attention.pages import PAGE_SIZE, PageTables
-from kogtune.kernels.common.attention.shares import Deal, Share, first_task, packed_splits
+from kogtune.kernels.common.attention.shares import Deal, Share, deal_shares, first_task
 from kogtune.kernels.common.attention.softmax import NO_SCORE, WORD_RUN, Softmax
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.parameters import WEIGHT_BYTES
@@ -26,6 +25,7 @@ from kogtune.kernels.plan import SWIZZLE_COLUMNS, Plan
 
 _COPY_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=2 * SWIZZLE_COLUMNS, element_bitwidth=16, rank=3)
 _MOST_PARTIAL_VALUES = 4096  # 16 KiB, which is about what the largest ring leaves
+_QUERY_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 2, 0]))
 _TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=2 * SWIZZLE_COLUMNS, element_bitwidth=16, rank=2))
 
 
@@ -56,18 +56,20 @@ class CacheStream:
     keys: tma.tensor_descriptor
     values: tma.tensor_descriptor
     tables: PageTables
+    continuing: gl.tensor  # as in `Batch`
     config: gl.constexpr
 
     @gluon.jit
     def deal(self, positions: Positions) -> Deal:
         """Return the step's shares, which are none while the consumers attend by head."""
         plan: gl.constexpr = self.tables.index.plan
-        splits = gl.cast(0, gl.int64)
+        streaming = ()
         for row in gl.static_range(gl.constexpr(plan.batch_rows)):
-            splits |= packed_splits(plan, self.config, row, positions.of(row))
-        if plan.batch_rows == 1:
-            splits = gl.where(positions.of(0) >= self.config.stream_positions, splits, 0)
-        return Deal(splits, self.tables)
+            position = positions.of(row)
+            if plan.batch_rows == 1:
+                position = gl.where(position >= self.config.stream_positions, position, -1)
+            streaming += (position,)  # type: ignore[assignment]
+        return deal_shares(plan, self.config, streaming, self.continuing)
 
     @gluon.jit
     def stream(self, ring: Ring, cursor: gl.tensor, layer: gl.tensor, deal: Deal, positions: Positions) -> gl.tensor:
@@ -76,7 +78,7 @@ class CacheStream:
         if plan.attends_by_group:
             for task in range(first_task(self.tables.index), deal.count(), plan.ctas):
                 row = deal.row(task)
-                cursor = self._stream_share(ring, cursor, deal.share(task, layer, row, positions.of(row)))
+                cursor = self._stream_share(ring, cursor, deal.share(task, self.tables, layer, row, positions.of(row)))
         return cursor
 
     @gluon.jit
@@ -90,16 +92,10 @@ class CacheStream:
                 for key in gl.static_range(0, gl.constexpr(plan.tile_keys), keys):
                     start = tile + key
                     wanted = (start + keys > share.cached.oldest) & (start < share.end)
-                    first = gl.where(wanted, start % PAGE_SIZE - _overhang(share, start, keys), -keys)
+                    first = gl.where(wanted, start % PAGE_SIZE, -keys)
                     origins += ((share.cached.page(start), first, column),)  # type: ignore[assignment]
             cursor = ring.fill(ring.fill(cursor, self.keys, origins), self.values, origins)
         return cursor
-
-
-@gluon.jit
-def _overhang(share: Share, start: gl.tensor, keys: gl.constexpr) -> gl.tensor:
-    """Return how far the box from position `start` would reach past the share's end."""
-    return gl.maximum(start + keys - share.end, 0)
 
 
 @gluon.constexpr_function
@@ -109,46 +105,92 @@ def _slices(keys: int, width: int, heads: int, warps: int) -> int:
 
 
 @gluon.jit
-def attend(ring: Ring, cta: CTA, share: Share, queries: gl.tensor) -> Softmax:
-    """Return the softmax over a share's tiles.
+def attend(ring: Ring, cta: CTA, share: Share, query_sets: gl.tuple, row_queries: gl.constexpr) -> gl.tuple:
+    """Return the softmax over a share's tiles for each set of queries.
 
     Each slice of a tile's keys has a softmax of its own until the end, so that warps seldom wait for each other. Scores
-    are `[slices, keys, query heads]`, so that few of an MMA's columns are padding.
+    are `[slices, keys, queries]`, so that few of an MMA's columns are padding. Until the end, a softmax's `total` is
+    not summed over the keys.
     """
-    heads: gl.constexpr = queries.shape[0]
-    width: gl.constexpr = queries.shape[2]
+    heads: gl.constexpr = query_sets[0].shape[0]
+    width: gl.constexpr = query_sets[0].shape[2]
     tile_keys: gl.constexpr = cta.plan.tile_keys
     slices: gl.constexpr = _slices(tile_keys, width, heads, gl.num_warps())
     keys: gl.constexpr = tile_keys // slices
-    box_keys: gl.constexpr = _box_keys(tile_keys, gl.constexpr(ring.shape.copy_bytes))
     dtype: gl.constexpr = ring.memory.dtype
     layout: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [slices, gl.num_warps() // slices, 1], [1, 16, 8])
     left: gl.constexpr = gl.DotOperandLayout(0, layout, k_width=2)
     right: gl.constexpr = gl.DotOperandLayout(1, layout, k_width=2)
-    queries = gl.convert_layout(queries.to(dtype).permute(1, 2, 0), right).broadcast_to(slices, width, heads)
-    key = gl.arange(0, keys, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :][:, :, None]
-    key += keys * gl.arange(0, slices, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None, None]
-    top = gl.full([slices, 1, heads], NO_SCORE, gl.float32, layout)
-    totals = gl.zeros([slices, keys, heads], gl.float32, layout)  # summed across threads only at the end
-    weighted = gl.zeros([slices, width, heads], gl.float32, layout)
+    queries = ()
+    for index in gl.static_range(len(query_sets)):
+        queries += (_hold(query_sets[index].to(dtype).permute(1, 2, 0), right, len(query_sets) == 1),)  # type: ignore[assignment]
+    key = keys * _along(0, slices, layout) + _along(1, keys, layout)
+    zeros, no_score = (
+        gl.zeros([slices, keys, heads], gl.float32, layout),
+        gl.full([slices, 1, heads], NO_SCORE, gl.float32, layout),
+    )
+    running = (Softmax(no_score, zeros, gl.zeros([slices, width, heads], gl.float32, layout)),) * len(queries)
     cursor = ring.consumer_cursor()
     for tile in range(share.start, share.end, share.stride):
         entries = ring.await_tile(cursor, tile_keys, width, _TILE_LAYOUT, cta.stopwatch)
-        scores = mma_v2(entries.reshape([slices, keys, width]).load(left), queries, gl.zeros_like(totals))
+        tile_of_keys, scores = entries.reshape([slices, keys, width]).load(left), ()
+        for index in gl.static_range(len(queries)):
+            operand = queries[index] if len(queries) == 1 else queries[index].load(right)
+            scores += (mma_v2(tile_of_keys, operand.broadcast_to(slices, width, heads), zeros),)  # type: ignore[assignment]
         cursor = ring.release(cursor)
-        start = tile + key // box_keys * box_keys
-        real = tile + key - _overhang(share, start, box_keys) >= gl.maximum(start, share.cached.oldest)
-        scores = gl.where(real, scores * cta.plan.dims.attention_scale, float("-inf"))
-        before, top = top, gl.maximum(top, gl.max(scores, 1, keep_dims=True))
-        weights, rescale = gl.exp(scores - top).to(dtype), gl.exp(before - top)
-        totals = totals * rescale + weights.to(gl.float32)
-        weights = gl.convert_layout(weights, right)
+        rescaled, weights = (), ()
+        for index in gl.static_range(len(queries)):
+            is_visible = share.is_visible(tile + key, (index * heads + _along(2, heads, layout)) // row_queries)
+            visible = gl.where(is_visible, scores[index] * cta.plan.dims.attention_scale, float("-inf"))
+            softmax, its_weights = _weigh(running[index], visible, dtype)
+            rescaled, weights = rescaled + (softmax,), weights + (gl.convert_layout(its_weights, right),)  # type: ignore[assignment]  # noqa: RUF005
         entries = ring.await_tile(cursor, tile_keys, width, _TILE_LAYOUT, cta.stopwatch)
         values = entries.reshape([slices, keys, width]).permute([0, 2, 1]).load(left)
-        weighted = mma_v2(values, weights, weighted * rescale)
-        cursor = ring.release(cursor)
-    total = gl.sum(totals, 1, keep_dims=True)
-    return Softmax(_by_head(cta, top), _by_head(cta, total), _by_head(cta, weighted)).merge_along(1)
+        if tile + tile_keys > share.end:
+            is_written = tile + keys * _along(0, slices, left) + _along(2, keys, left) < share.end
+            values = gl.where(is_written, values, gl.zeros_like(values))
+        absorbed = ()
+        for index in gl.static_range(len(queries)):
+            weighted = mma_v2(values, weights[index], rescaled[index].weighted)
+            absorbed += (Softmax(rescaled[index].top, rescaled[index].total, weighted),)  # type: ignore[assignment]
+        running, cursor = absorbed, ring.release(cursor)
+    merged = ()
+    for index in gl.static_range(len(queries)):
+        merged += (_merge_slices(cta, running[index]),)  # type: ignore[assignment]
+    return merged
+
+
+@gluon.jit
+def _hold(queries: gl.tensor, layout: gl.constexpr, in_registers: gl.constexpr) -> Any:
+    """Keep a set of queries for the loop over tiles. Several sets don't fit in registers."""
+    if in_registers:
+        return gl.convert_layout(queries, layout)
+    else:
+        return gl.allocate_shared_memory(queries.dtype, queries.shape, _QUERY_LAYOUT, queries)
+
+
+@gluon.jit
+def _weigh(running: Softmax, scores: gl.tensor, dtype: gl.constexpr) -> tuple[Softmax, gl.tensor]:
+    """Return the softmax with these scores in all but its weighted values, and their weights."""
+    top = gl.maximum(running.top, gl.max(scores, 1, keep_dims=True))
+    weights, rescale = gl.exp(scores - top).to(dtype), gl.exp(running.top - top)
+    return Softmax(top, running.total * rescale + weights.to(gl.float32), running.weighted * rescale), weights
+
+
+@gluon.jit
+def _merge_slices(cta: CTA, running: Softmax) -> Softmax:
+    total = gl.sum(running.total, 1, keep_dims=True)
+    return Softmax(_by_head(cta, running.top), _by_head(cta, total), _by_head(cta, running.weighted)).merge_unfused(1)
+
+
+@gluon.jit
+def _along(axis: gl.constexpr, size: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
+    """Return the indices of one of a layout's three axes, ready to broadcast."""
+    first: gl.constexpr = 1 if axis == 0 else 0
+    second: gl.constexpr = 1 if axis == 2 else 2
+    return (
+        gl.arange(0, size, gl.SliceLayout(first, gl.SliceLayout(second, layout))).expand_dims(first).expand_dims(second)
+    )
 
 
 @gluon.jit

@@ -4,7 +4,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from kogtune.kernels.common.attention.shares import Share
-from kogtune.kernels.common.attention.softmax import Softmax
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.layer_sets import slot_of
 from kogtune.kernels.common.ops.routing import expert_at, team_places
@@ -142,8 +141,8 @@ class RingTiles:
         return mma.multiply(self.ring, cursor, group, start, inputs, sums, stopwatch)
 
     @gluon.jit
-    def attend(self, cta: CTA, share: Share, queries: gl.tensor) -> Softmax:
-        return streamed_kv.attend(self.ring, cta, share, queries)
+    def attend(self, cta: CTA, share: Share, queries: gl.tuple, row_queries: gl.constexpr) -> gl.tuple:
+        return streamed_kv.attend(self.ring, cta, share, queries, row_queries)
 
 
 @gluon.constexpr_function

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kogtune.kernels.common.cta import CTA, Step, Task
+from kogtune.kernels.common.cta import CTA, Task, first_step
 from kogtune.kernels.common.steps import run_steps
 from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.common.sync.cta_index import find_cta_index
@@ -42,7 +42,7 @@ def decode(
             exchange,
             layouts,
             stopwatch,
-            Step(tl.cast(0, tl.int32), batch.live),
+            first_step(batch),
             Task(tl.cast(0, tl.int32), tl.cast(0, tl.int32)),
             build.plan,
             build.peer_buffer,

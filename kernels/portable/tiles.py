@@ -121,25 +121,27 @@ class RegisterTiles:
         return sums, tiles
 
     @triton.jit
-    def attend(self, cta: CTA, share: Share, queries: tl.tensor) -> Softmax:
-        """Attend with plain loads. Scores are `[query heads, keys]`."""
+    def attend(self, cta: CTA, share: Share, query_sets: tl.tuple, row_queries: tl.constexpr) -> tl.tuple:
+        """Attend with plain loads, and one set of queries. Scores are `[queries, keys]`."""
+        (queries,) = query_sets
         heads: tl.constexpr = queries.shape[0]
         width: tl.constexpr = queries.shape[2]
         dtype: tl.constexpr = cta.cache.k.dtype.element_ty
         queries = queries.reshape(heads, width).to(dtype)
         key, dim = tl.arange(0, cta.plan.tile_keys), tl.arange(0, width)[None, :]
+        ahead = tl.arange(0, heads)[:, None] // row_queries
         top, total = tl.full([heads, 1], NO_SCORE, tl.float32), tl.zeros([heads, 1], tl.float32)
         weighted = tl.zeros([heads, width], tl.float32)
         for start in range(share.start, share.end, share.stride):
             positions = start + key
             keys, values = share.cached.load(cta, positions[:, None], share.covers(positions[:, None]), dim)
             scores = tl.dot(queries, keys.trans(1, 0)) * cta.plan.dims.attention_scale
-            scores = tl.where(share.covers(positions[None, :]), scores, float("-inf"))
+            scores = tl.where(share.is_visible(positions[None, :], ahead), scores, float("-inf"))
             before, top = top, tl.maximum(top, tl.max(scores, 1, keep_dims=True))
             weights, rescale = tl.exp(scores - top).to(dtype), tl.exp(before - top)
             total = total * rescale + tl.sum(weights.to(tl.float32), 1, keep_dims=True)
             weighted = tl.dot(weights, values, weighted * rescale)
-        return Softmax(top[:, None, :], total[:, None, :], weighted[:, None, :])
+        return (Softmax(top[:, None, :], total[:, None, :], weighted[:, None, :]),)
 
     @triton.jit
     def _dot(self, tile: tl.tensor, inputs: tl.tensor) -> tl.tensor:

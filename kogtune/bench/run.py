@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kogtune.bench.ceiling import bytes_per_token, measure_gb_per_s, on_devices
+from kogtune.bench.drafts import time_drafts
 from kogtune.bench.experts import experts_per_step
 from kogtune.bench.placements import compare_placements
 from kogtune.bench.trace import trace_decode
@@ -26,7 +27,7 @@ from kogtune.engine.runtime.scheduler import Token
 from kogtune.engine.runtime.stream import Stream
 from kogtune.engine.sampling.params import SamplingParams
 from kogtune.engine.tuning.reporter import decode_speed
-from kogtune.engine.tuning.selection import Tunings
+from kogtune.engine.tuning.selection import Choice, Tunings
 from kogtune.probes.identity import conditions
 
 log = logging.getLogger("kogtune")
@@ -49,11 +50,14 @@ def bench(
     trace: Path | None,
     batch: int = 1,
 ) -> dict[str, Any]:
-    """Return the figures that `kogtune bench --json` prints, for `batch` requests at once."""
+    """Return the figures that `kogtune bench --json` prints, for `batch` requests at once.
+
+    The prompt is random, so the speed is timed without drafts, and `drafts` has only the time of a step with them.
+    """
     started = time.perf_counter()
     target = resolve(replace(options, max_context=options.max_context or workload.context))
     target.require_context(workload.context, f"{workload.prompt_tokens:,} tokens in and {workload.new_tokens:,} out")
-    spec, device = target.placement.spec, target.placement.device
+    spec = target.placement.spec
     resolved = time.perf_counter()
     tunings = Tunings(target, store)
     target, choice = tunings.target, tunings.choose(workload.context)
@@ -67,20 +71,7 @@ def bench(
     read = bytes_per_token(target.placement, dtype, workload, batch, experts)
     if options.rehearsal:  # a rehearsal's prefill leaves out the links, so its time means nothing
         figures |= dict.fromkeys(("first_token_ms", "cold_first_token_ms"))
-    return {
-        "model": target.source.name,
-        "random_weights": target.source.random_weights,
-        "dtype": spec.dtype,
-        "quantization": target.key(1).quantization,
-        "experts": spec.dims.experts and spec.dims.experts.count,
-        "device": device.name,
-        "devices": target.placement.addresses,
-        "lanes": target.placement.lanes_key,
-        "projection": options.rehearsal is not None,
-        "driver": device.driver,
-        "backend": target.backend.name,
-        "version": target.backend.version(),
-        "config_source": choice.source,
+    return describe_target(target, choice) | {
         **asdict(workload),
         "batch": batch,
         "max_batch": options.max_batch,
@@ -90,8 +81,30 @@ def bench(
         "ceiling_gb_per_s": ceiling,
         "ceiling_fraction": ceiling and figures["tokens_per_s"] * read / (ceiling * 1e9),
         "trace": trace_decode(target, choice.config, workload, trace, rows, experts) if trace else None,
+        "drafts": time_drafts(target, choice.config, store, workload) if target.placement.has_drafts else None,
         "baseline": _baseline(target, workload, runs) if baseline else None,
         "placement": compare_placements(target, choice.config, store, workload, runs, rows) if placement else None,
+    }
+
+
+def describe_target(target: Target, choice: Choice) -> dict[str, Any]:
+    """Return the figures that say what was timed."""
+    spec, device = target.placement.spec, target.placement.device
+    return {
+        "model": target.source.name,
+        "random_weights": target.source.random_weights,
+        "dtype": spec.dtype,
+        "quantization": target.key(1).quantization,
+        "experts": spec.dims.experts and spec.dims.experts.count,
+        "device": device.name,
+        "devices": target.placement.addresses,
+        "lanes": target.placement.lanes_key,
+        "projection": target.options.rehearsal is not None,
+        "driver": device.driver,
+        "backend": target.backend.name,
+        "version": target.backend.version(),
+        "config_source": choice.source,
+        "speculate": str(target.options.speculate),
     }
 
 
@@ -99,7 +112,7 @@ def _time_engine(
     target: Target, store: Store, workload: Workload, batch: int, runs: int, started: float
 ) -> dict[str, Any]:
     placement = target.placement
-    core = EngineCore(target, store)
+    core = EngineCore(target, store, may_draft=False)
     ready_s = time.perf_counter() - started
     cold, *warm = (_time_requests(core, workload, batch, number) for number in range(runs + 1))
     speeds = [run.tokens_per_s for run in warm]

@@ -56,6 +56,6 @@ class Workload:
         with closing(backend.run(batch)) as steps:
             for outputs in steps:
                 times.append(time.perf_counter())
-                for entry, token, _ in outputs:
+                for entry, token, *_ in outputs:
                     replies[entry].append(token)
         return replies, len(prompts) * decode_speed(times)

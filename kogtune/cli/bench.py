@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
-from kogtune.cli.options import max_batch_option, with_model, with_rehearsal, with_store
+from kogtune.cli.options import max_batch_option, with_model, with_rehearsal, with_speculation, with_store
 from kogtune.cli.output import lanes_line, print_fields, print_json, print_tables, settings, speed_label, weights_line
 
 if TYPE_CHECKING:
@@ -21,6 +22,13 @@ _PARTS = {"weights_us": "Waiting for weights", "peers_us": "Waiting for peers", 
 @click.command()
 @with_model
 @with_rehearsal
+@with_speculation()
+@click.option(
+    "--prompts",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Time replies to these prompts, of up to --new-tokens: one on each line, or JSON in a .json or .jsonl file.",
+)
 @click.option(
     "--prompt-tokens", type=click.IntRange(min=1), default=32, show_default=True, metavar="N", help="Prompt length."
 )
@@ -50,6 +58,7 @@ _PARTS = {"weights_us": "Waiting for weights", "peers_us": "Waiting for peers", 
 @with_store
 def bench(
     options: "Options",
+    prompts: Path | None,
     prompt_tokens: int,
     new_tokens: int,
     runs: int,
@@ -79,6 +88,8 @@ def bench(
         raise click.UsageError("--output goes with --trace")
     trace_path = _checked_path(_TRACE_FILE if output is None else output, store) if trace else None
     options = replace(options, max_batch=max_batch or min(batch, MAX_BATCH))
+    if prompts:
+        return _bench_prompts(options, prompts, new_tokens, runs, store, as_json)
     # Block daemon jobs for the whole run, because the bandwidth and the baseline are timed after the engine is freed.
     with loading(store.folder):
         result = run(options, store, Workload(prompt_tokens, new_tokens), runs, baseline, placement, trace_path, batch)
@@ -89,6 +100,27 @@ def bench(
         if trace and "phases" in result["trace"]:
             click.echo()
             print_tables("Inside the kernel", [_breakdown(result["trace"], result["request_tokens_per_s"])])
+
+
+def _bench_prompts(options: "Options", path: Path, new_tokens: int, runs: int, store: "Store", as_json: bool) -> None:
+    from kogtune.bench.prompts import read_prompts
+    from kogtune.bench.replies import bench_prompts
+    from kogtune.engine.tuning.device_locks import loading
+
+    for name in ("prompt_tokens", "batch", "baseline", "placement", "trace", "rehearse_lanes"):
+        if click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT:
+            raise click.UsageError(f"--{name.replace('_', '-')} is for a random prompt, so it can't go with --prompts")
+    prompts = read_prompts(path)
+    with loading(store.folder):
+        result = bench_prompts(options, store, prompts, new_tokens, runs)
+    if as_json:
+        print_json(result)
+        return
+    loops = "; {loops} left out for looping" * bool(result["loops"])
+    replies = "{prompts}, greedy, of up to {new_tokens:,} tokens; {reply_tokens:,} tokens timed" + loops
+    speed = "{tokens_per_s:,.1f} tokens/s" if result["tokens_per_s"] else "not measured"
+    lines = {"Replies": replies.format_map(result), "Speed": speed.format_map(result), "Drafts": _drafts_line(result)}
+    print_fields(_describe_model(result) | _describe_setup(result) | lines)
 
 
 def _checked_path(output: str, store: "Store") -> Path:
@@ -145,18 +177,16 @@ def _describe(result: dict[str, Any]) -> dict[str, object]:
         baseline = baseline["reason"]
     if placement := result["placement"]:
         placement = placement.get("reason") or ", ".join(f"{name} {rate:,.1f}" for name, rate in placement.items())
+    request = line("{prompt_tokens:,} tokens in, {new_tokens:,} out, batch {batch}" + limit + ", greedy")
     return {
-        "Model": f"{result['model']}, {result['dtype']}{', random weights' * result['random_weights']}",
-        "Weights": weights_line(result["quantization"], result["dtype"]),
-        "Request": line("{prompt_tokens:,} tokens in, {new_tokens:,} out, batch {batch}" + limit + ", greedy"),
-        "Device": result["device"] + (line(", driver {driver}", "driver") or ""),
-        "Lanes": lanes_line(result["lanes"], result["devices"]),
-        "Conditions": settings(result["conditions"]) or None,
-        "Config": f"{result['backend']}, {result['config_source']}: {settings(result['config'])}",
+        **_describe_model(result),
+        "Request": request,
+        **_describe_setup(result),
         speed_label(result["projection"]): (
             f"{speed:,.1f} tokens/s (median of {len(runs)}: {min(runs):,.1f} to {max(runs):,.1f})"
         ),
         "Each request": line("{request_tokens_per_s:,.1f} tokens/s") if result["batch"] > 1 else None,
+        "Drafts": _drafts_line(result),
         "Experts": line("{experts_per_step:.3g} of each layer's {experts} are read in a step", "experts"),
         "Read": line("{gb_per_token:.3f} GB a token" + " by this GPU" * result["projection"]),
         "Ceiling": line("{ceiling_fraction:.1%} of {ceiling_gb_per_s:,.1f} GB/s", "ceiling_fraction") or "not measured",
@@ -173,3 +203,35 @@ def _describe(result: dict[str, Any]) -> dict[str, object]:
         "Placement": placement and "projected: " * result["projection"] + placement,
         "Trace": result["trace"] and (result["trace"].get("reason") or result["trace"]["path"]),
     }
+
+
+def _describe_model(result: dict[str, Any]) -> dict[str, object]:
+    return {
+        "Model": f"{result['model']}, {result['dtype']}{', random weights' * result['random_weights']}",
+        "Weights": weights_line(result["quantization"], result["dtype"]),
+    }
+
+
+def _describe_setup(result: dict[str, Any]) -> dict[str, object]:
+    return {
+        "Device": result["device"] + (f", driver {result['driver']}" if result["driver"] else ""),
+        "Lanes": lanes_line(result["lanes"], result["devices"]),
+        "Conditions": settings(result.get("conditions", {})) or None,
+        "Config": f"{result['backend']}, {result['config_source']}: {settings(result['config'])}",
+    }
+
+
+def _drafts_line(result: dict[str, Any]) -> str | None:
+    if not (drafts := result["drafts"]):
+        return None
+    if "speedup" in drafts:
+        line = "{speedup:.2f} times the {plain_tokens_per_s:,.1f} tokens/s without; {tokens_per_step:.2f} tokens a step"
+        line += ", {acceptance:.0%} accepted" * (drafts["acceptance"] is not None)
+        line += "; {changed_replies} replies CHANGED" * bool(drafts["changed_replies"])
+    elif "step_ms" in drafts:
+        line = (
+            "a step with {drafted} takes {step_ms:.3f} ms, or {plain_steps:.3f} plain steps; the speed is without them"
+        )
+    else:
+        line = "not timed, as {reason}"
+    return f"{result['speculate']}: {line.format_map(drafts)}"

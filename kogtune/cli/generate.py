@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
-from kogtune.cli.options import with_chat_template, with_model, with_store
+from kogtune.cli.options import with_chat_template, with_model, with_speculation, with_store
 from kogtune.cli.output import print_json
 from kogtune.engine.errors import KogtuneError, first_line
 
@@ -30,6 +30,7 @@ def temperature_or_auto(text: str) -> float | None:
 
 @click.command()
 @with_model
+@with_speculation()
 @with_chat_template
 @click.argument("prompt")
 @click.option("--max-tokens", type=int, default=256, show_default=True, metavar="N", help="The longest reply.")
@@ -106,7 +107,8 @@ def generate(
     if schema and reply.finish_reason == "length":
         log.warning("The reply was cut short, so its JSON may be incomplete; raise --max-tokens.")
     speed = f" at {reply.tokens_per_s:,.1f} tokens/s" if reply.tokens_per_s else ""
-    log.info("%d tokens%s (%s backend, %s config).", len(reply.token_ids), speed, backend, reply.config_source)
+    steps = f" in {reply.steps} steps" if core.target.placement.has_drafts else ""
+    log.info("%d tokens%s (%s backend, %s config).", len(reply.token_ids), steps + speed, backend, reply.config_source)
 
 
 def _read_schema(file: BinaryIO) -> "Constraint":

@@ -83,6 +83,29 @@ def with_chat_template(command: Command) -> Command:
     return run
 
 
+def with_speculation(when_batching: str = "off") -> Callable[[Command], Command]:
+    """Return a decorator that adds --speculate, which sets `options.speculate`. Put it below `with_max_batch`.
+
+    A single request has a kernel of its own, which drafts would give up, so its default is always off.
+    """
+    default = "off" if when_batching == "off" else f"{when_batching}, or off with --max-batch 1"
+
+    def decorate(command: Command) -> Command:
+        @click.option(
+            "--speculate",
+            metavar="HOW",
+            help=f"Draft tokens: off, auto, ngram, or a smaller MODEL with the same tokenizer.  [default: {default}]",
+        )
+        @wraps(command)
+        def run(options: "Options", speculate: str | None, **rest: Any) -> None:
+            usual = when_batching if options.max_batch > 1 else "off"
+            command(options=replace(options, speculate=usual if speculate is None else speculate), **rest)
+
+        return run
+
+    return decorate
+
+
 def with_max_batch(default: int = 1) -> Callable[[Command], Command]:
     """Return a decorator that adds --max-batch, which sets `options.max_batch`. Put it below `with_model`."""
 

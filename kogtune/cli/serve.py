@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from kogtune.cli.options import with_chat_template, with_max_batch, with_model, with_store
+from kogtune.cli.options import with_chat_template, with_max_batch, with_model, with_speculation, with_store
 from kogtune.cli.output import print_json
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ _GIL_SWITCH_S = 0.0005
 @click.command()
 @with_model
 @with_max_batch(8)
+@with_speculation("auto")
 @with_chat_template
 @click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Where to listen.")
 @click.option(

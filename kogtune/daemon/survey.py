@@ -57,7 +57,7 @@ def _target(deployment: Deployment, by_uuid: dict[str, Device], store: Store) ->
             raise KogtuneError(f"an engine runs it on GPU {hidden}, which the daemon can't see")
         options = replace(options, devices=[by_uuid[uuid].address for uuid in deployment.uuids])
     target = Tunings(resolve(options, check_memory=False), store).target
-    return replace(target.with_max_batch(target.tuned_batch), candidates=(target.backend,))
+    return replace(target.with_rows(target.tuned_batch), candidates=(target.backend,))
 
 
 def _context(deployment: Deployment, target: Target, store: Store) -> int:

@@ -55,6 +55,7 @@ class AsyncEngine:
             "config_source": self.core.config.in_use.source,
             "config": asdict(self.core.backend.config),
             "max_batch": self.core.target.placement.max_batch,
+            "speculate": str(self.core.target.options.speculate),
             "quantization": self.quantization,
             "random_weights": self.core.target.source.random_weights,
         }

@@ -20,7 +20,7 @@ _TOKENS = {
 }
 _FIRST_TOKEN_S = 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 20
 _QUEUE_S = 0.001, *_FIRST_TOKEN_S, 60, 300
-_TOKENS_PER_S = 10, 20, 50, 100, 200, 500, 1000, 1500, 2000, 3000, 5000
+_TOKENS_PER_S = 10, 20, 50, 100, 200, 500, 1000, 1500, 2000, 3000, 5000, 10_000
 
 
 def outcome_of(error: ApiError) -> Outcome:
@@ -65,6 +65,9 @@ class Metrics:
         self._tokens_by_kind = Counter(
             "kogtune_tokens", "Deprecated: use kogtune_KIND_tokens_total.", ["kind"], registry=registry
         )
+        self._steps = Counter("kogtune_decode_steps", "Decode steps, counted for each reply.", registry=registry)
+        self._drafted = Counter("kogtune_drafted_tokens", "Drafts that were checked.", registry=registry)
+        self._accepted = Counter("kogtune_accepted_tokens", "Drafts that joined a reply.", registry=registry)
         self._cache_hits = Counter("kogtune_cache_hits", "Requests that reused cached tokens.", registry=registry)
         self._queue = Histogram(
             "kogtune_queue_seconds", "Time in the queue, before prefill.", buckets=_QUEUE_S, registry=registry
@@ -87,6 +90,9 @@ class Metrics:
         for kind, count in counts.items():
             self._tokens[kind].inc(count)
             self._tokens_by_kind.labels(kind).inc(count)
+        self._steps.inc(reply.steps)
+        self._drafted.inc(reply.drafted_tokens)
+        self._accepted.inc(len(reply.token_ids) - reply.steps)
         self._cache_hits.inc(bool(reply.cached_tokens))
         self._queue.observe(reply.queue_ms / 1e3)
         if reply.first_token_ms:

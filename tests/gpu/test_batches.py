@@ -86,7 +86,7 @@ def come_and_go(kernel, entries):
         chosen, last = draws.sample(left, min(len(left), draws.randint(1, 8))), draws.randint(0, 80)
         steps, kernel.is_paused = kernel.run([batches.after(entries[at], replies[at]) for at in chosen]), False
         for step, outputs in enumerate(steps):
-            for entry, token, _ in outputs:
+            for entry, token, *_ in outputs:
                 replies[chosen[entry]].append(token)
             if step == last:
                 draws.choice([kernel.pause, steps.close])()

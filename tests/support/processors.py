@@ -1,6 +1,6 @@
 """Checks a monokernel's logits processors and log-probabilities against their torch twins."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -28,6 +28,12 @@ class Sieve:
     def fill_mask(self, words):
         halves = np.random.default_rng([1, *self.history]).integers(-(2**31), 2**31, (2, len(words)), np.int32)
         words[:] = halves[0] & halves[1] | 1
+
+    def fork(self):
+        return replace(self)
+
+    def forced_tokens(self):
+        return []
 
 
 def every_kind(vocab, steps):
@@ -68,16 +74,16 @@ def check_with_twins(kernel, requests):
 
 def check_late_masks(kernel, monkeypatch):
     """Hold back each mask until the kernel has given up on it. Every step then takes a launch, and none is lost."""
-    request, send, late = ([4], Sampler(3, 1.0, logprobs=1), Sieve()), kernel._mailbox.send_masks, []
+    request, send, late = ([4], Sampler(3, 1.0, logprobs=1), Sieve()), kernel._mailbox._send_masks, []
     expected = batches.outputs_of(kernel, batches.prefilled(kernel, [request]))
 
-    def send_late(step, live):
-        if step and live:
+    def send_late():
+        if kernel._mailbox._step and kernel._mailbox.live:
             until(kernel._launcher.has_ended)
-            late.append(step)
-        send(step, live)
+            late.append(kernel._mailbox._step)
+        send()
 
-    monkeypatch.setattr(kernel._mailbox, "send_masks", send_late)
+    monkeypatch.setattr(kernel._mailbox, "_send_masks", send_late)
     assert batches.outputs_of(kernel, batches.prefilled(kernel, [request])) == expected
     assert late == [1, 1]
 

@@ -9,25 +9,25 @@ import triton.language as tl
 
 from kogtune.kernels.common.attention.pages import page_tables
 from kogtune.kernels.common.attention.rope import receive_heads
-from kogtune.kernels.common.attention.shares import RECENT, Deal, Share, first_task, packed_splits
+from kogtune.kernels.common.attention.shares import RECENT, Deal, Share, first_task
 from kogtune.kernels.common.attention.softmax import NO_SCORE, WORD_RUN, Softmax, publish_heads, publish_split
 from kogtune.kernels.common.cta import CTA, of_row
+from kogtune.kernels.plan import MAX_QUERY_SETS
 
 
 @triton.jit
-def attend_by_group(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
-    plan: tl.constexpr = cta.plan
-    splits = tl.cast(0, tl.int64)
-    for row in tl.static_range(tl.constexpr(plan.batch_rows)):
-        splits |= packed_splits(plan, cta.config, row, cta.position(row))
-    deal = Deal(splits, page_tables(cta))
-    for task in tl.range(first_task(cta.index), deal.count(), plan.ctas, disable_licm=True):
+def attend_by_group(cta: CTA, deal: Deal, layer: tl.tensor, tag: tl.tensor) -> None:
+    for task in tl.range(first_task(cta.index), deal.count(), cta.plan.ctas, disable_licm=True):
         owner = deal.row(task)
-        _attend_share(cta, layer, deal.share(task, layer, owner, cta.position(owner)), tag)
+        share = deal.share(task, page_tables(cta), layer, owner, cta.position(owner))
+        if cta.plan.shared_rows > 1 and share.rows > 1:
+            _attend_for_rows(cta, layer, share, tag)
+        else:
+            _attend_for_row(cta, layer, share, tag)
 
 
 @triton.jit
-def _attend_share(cta: CTA, layer: tl.tensor, share: Share, tag: tl.tensor) -> None:
+def _attend_for_row(cta: CTA, layer: tl.tensor, share: Share, tag: tl.tensor) -> None:
     dims: tl.constexpr = cta.plan.dims
     member, age, dim = _grid(cta, RECENT)
     cached, is_last = share.cached, share.split == share.splits - 1
@@ -36,28 +36,29 @@ def _attend_share(cta: CTA, layer: tl.tensor, share: Share, tag: tl.tensor) -> N
     # These loads are in flight while the CTA waits for its queries.
     keys, values = cached.load(cta, positions, recent, dim)
 
-    # The sequence's earlier rows of this step may not be in the cache yet, so the last split writes them too. One loop
-    # handles them and its own row, which makes sure that every CTA writes the same bits.
-    behind = tl.where(is_last & (cta.plan.batch_rows > 1), of_row(cta.batch.rows.behind, share.row), 0)
-    zeros = (member * dim * 0).to(tl.float32)
-    queries, key, value = zeros, zeros.to(keys.dtype), zeros.to(keys.dtype)
-    for back in tl.range(behind, -1, -1, disable_licm=True):
-        entry = cached.offsets(cta, cached.position - back) + dim
-        queries, key, value = _receive(cta, layer, share, back, is_last, tag)
-        appends = is_last & (cached.position - back >= cached.oldest) & (member == 0) & (dim < dims.head_dim)
-        tl.store(cta.cache.k + entry + member * 0, key, mask=appends)
-        tl.store(cta.cache.v + entry + member * 0, value, mask=appends)
+    # The sequence's earlier rows of this step may not be in the cache yet, so the last split writes them too. Each
+    # member takes the key and value of one row. They all run the same code, so every CTA writes the same bits.
+    behind, back = 0, 0
+    if cta.plan.batch_rows > 1:
+        behind = tl.where(is_last, of_row(cta.batch.rows.behind, share.row), 0)
+        back = tl.where(member <= behind, member, 0)
+    entry = cached.offsets(cta, cached.position - back) + dim + member * 0
+    appends = is_last & (member <= behind) & (cached.position - back >= cached.oldest) & (dim < dims.head_dim)
+    queries, key, value = _receive(cta, layer, share, back, is_last, tag)
+    tl.store(cta.cache.k + entry, key, mask=appends)
+    tl.store(cta.cache.v + entry, value, mask=appends)
     if behind > 0:
         tl.debug_barrier()
         keys, values = cached.load(cta, positions, recent, dim)
+        key, value = cached.load(cta, cached.position + member * 0, member < dims.group, dim)
 
     nothing = (member * 0).to(tl.float32)
-    softmax = Softmax(nothing + NO_SCORE, nothing, zeros)
+    softmax = Softmax(nothing + NO_SCORE, nothing, (member * dim * 0).to(tl.float32))
     if is_last:
         scaled = queries * dims.attention_scale
         own = Softmax(tl.sum(scaled * key.to(tl.float32), 2, keep_dims=True), nothing + 1, value.to(tl.float32))
         softmax = own.absorb(scaled, keys, values, recent)
-    softmax = softmax.merge(cta.tiles.attend(cta, share, queries))
+    softmax = softmax.merge(cta.tiles.attend(cta, share, (queries,), tl.constexpr(cta.plan.padded_group))[0])
     head, real = share.kv_head * dims.group + member, member < dims.group
     if share.splits == 1:
         publish_heads(cta, share.row, head, dim, real, softmax.output(), tag)
@@ -67,7 +68,7 @@ def _attend_share(cta: CTA, layer: tl.tensor, share: Share, tag: tl.tensor) -> N
 
 @triton.jit
 def _receive(cta: CTA, layer: tl.tensor, share: Share, back: tl.tensor, is_last: tl.tensor, tag: tl.tensor) -> tl.tuple:
-    """Wait for the queries of the row `back` before the share's, and for its key and value if the share needs them.
+    """Wait for the share's queries, and in the last split for the key and the value of the row `back` before its own.
 
     The key and the value are rounded as the cache rounds them.
     """
@@ -76,13 +77,42 @@ def _receive(cta: CTA, layer: tl.tensor, share: Share, back: tl.tensor, is_last:
     member, part, dim = _grid(cta, 4)  # the query, the key and the value
     query = share.kv_head * dims.group + member
     source = tl.where(part == 0, query, dims.heads + (part - 1) * dims.kv_heads + share.kv_head)
-    wanted = (member < dims.group) & (part < tl.where(is_last, 3, 1))
+    wanted = ((member < dims.group) | ((part > 0) & (back > 0))) & (part < tl.where(is_last, 3, 1))
+    if cta.plan.batch_rows > 1:
+        back = tl.where(part == 0, 0, back)
     fresh = receive_heads(cta, layer, share.row - back, share.cached.position - back, source, wanted, dim, tag)
-    return (
-        tl.sum(tl.where(part == 0, fresh, 0.0), 1, keep_dims=True),
-        tl.sum(tl.where(part == 1, fresh, 0.0), 1, keep_dims=True).to(dtype),
-        tl.sum(tl.where(part == 2, fresh, 0.0), 1, keep_dims=True).to(dtype),
-    )
+    return _part(fresh, part, 0), _part(fresh, part, 1).to(dtype), _part(fresh, part, 2).to(dtype)
+
+
+@triton.jit
+def _attend_for_rows(cta: CTA, layer: tl.tensor, share: Share, tag: tl.tensor) -> None:
+    """Attend to a share's tiles for several rows. Each gets the bits that it would get from `_attend_for_row`."""
+    plan: tl.constexpr = cta.plan
+    member, query_set, dim = _grid(cta, MAX_QUERY_SETS)
+    ahead, head, real = _query_at(cta, share, query_set, member)
+    fresh = receive_heads(cta, layer, share.row + ahead, share.cached.position + ahead, head, real, dim, tag)
+    queries = ()
+    for index in tl.static_range(tl.constexpr(plan.query_sets)):
+        queries += (_part(fresh, query_set, index),)  # type: ignore[assignment]
+    softmaxes = cta.tiles.attend(cta, share, queries, tl.constexpr(plan.row_queries))
+    for index in tl.static_range(len(softmaxes)):
+        its_ahead, its_head, is_real = _query_at(cta, share, index, member)
+        softmax = softmaxes[index].relative_to(softmaxes[index].top)  # as `Softmax.merge` would leave it
+        publish_split(cta, share.row + its_ahead, its_head, share.split, dim, is_real, softmax, tag)
+
+
+@triton.jit
+def _query_at(cta: CTA, share: Share, query_set: tl.tensor, member: tl.tensor) -> tl.tuple:
+    """Return how far ahead of the share's first row a query is, its head, and whether there is such a query."""
+    plan: tl.constexpr = cta.plan
+    ahead, in_group = (query_set * plan.padded_group + member) // plan.row_queries, member % plan.row_queries
+    real = (ahead < share.rows) & (in_group < plan.dims.group)
+    return tl.where(real, ahead, 0), share.kv_head * plan.dims.group + in_group + ahead * 0, real
+
+
+@triton.jit
+def _part(values: tl.tensor, parts: tl.tensor, part: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.where(parts == part, values, 0.0), 1, keep_dims=True)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from kogtune.kernels.common.sync.cta_index import CTAIndex
 from kogtune.kernels.compiler import record
 
 PAGE_SIZE = tl.constexpr(paging.PAGE_SIZE)
+_NO_WINDOW = tl.constexpr(-(2**30))
 
 
 @record
@@ -17,7 +18,8 @@ class CachedHead:
 
     table: tl.tensor  # the address of its page table
     first_page: tl.tensor  # where its page 0 is, with the pool seen as `[pages of every layer and head, ...]`
-    oldest: tl.tensor  # the first position in the layer's sliding window
+    window_start: tl.tensor  # where the layer's sliding window begins, which may be before position 0
+    oldest: tl.tensor  # the first position in the window
     position: tl.tensor  # the row's own
     machine: tl.constexpr
 
@@ -68,15 +70,15 @@ class PageTables:
     def head(self, layer: tl.tensor, row: tl.tensor, kv_head: tl.tensor, position: tl.tensor) -> CachedHead:
         plan: tl.constexpr = self.index.plan
         machine: tl.constexpr = self.machine
-        table, place, oldest = row * plan.cache_layout.tables, layer, 0
+        table, place, start = row * plan.cache_layout.tables, layer, _NO_WINDOW
         if plan.cache_layout.tables > 1:
             table += vendor.read_constant(machine, self.places + 2 * layer)
             place = vendor.read_constant(machine, self.places + 2 * layer + 1)
         if plan.dims.windowed:
             window = vendor.read_constant(machine, self.windows + layer)
-            oldest = tl.where(window > 0, tl.maximum(position + 1 - window, 0), 0)
+            start = tl.where(window > 0, position + 1 - window, start)
         first_page = (self.index.stack_index(place) * plan.dims.kv_heads + kv_head) * self.pool_pages
-        return CachedHead(self.tables + table * self.length, first_page, oldest, position, machine)
+        return CachedHead(self.tables + table * self.length, first_page, start, tl.maximum(start, 0), position, machine)
 
 
 @triton.jit

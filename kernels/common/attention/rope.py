@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA
-from kogtune.kernels.common.sync.words import to_values
+from kogtune.kernels.common.sync.words import to_values, unfused
 
 
 @triton.jit
@@ -20,7 +20,8 @@ def receive_heads(
 ) -> tl.tensor:
     """Wait for a batch row's heads, and return one for each `source`, after QK norm and RoPE.
 
-    `source` numbers the query heads first, then the keys, then the values. Values are returned unchanged.
+    `source` numbers the query heads first, then the keys, then the values. Values are returned unchanged. No
+    product is left for the compiler to fuse as it likes, so every copy of this code gives the same bits.
     """
     dims: tl.constexpr = cta.plan.dims
     half: tl.constexpr = dims.head_dim // 2
@@ -36,9 +37,9 @@ def receive_heads(
     offsets = cta.plan.attention.reads + (row * (dims.heads + 2 * dims.kv_heads) + source) * dims.head_dim + dim
     fresh = to_values(cta.exchange.receive(offsets, tag, real & wanted))
     if dims.qk_norm:
-        scale = tl.rsqrt(tl.sum(fresh * fresh, 2, keep_dims=True) / dims.head_dim + cta.model.norm_eps)
+        scale = tl.rsqrt(tl.sum(unfused(fresh * fresh), 2, keep_dims=True) / dims.head_dim + cta.model.norm_eps)
         norm_weight = tl.where(source < dims.heads, query_weight, key_weight).to(tl.float32)
         fresh = tl.where(is_value, fresh, fresh * scale * norm_weight)
     across, _ = tl.broadcast((dim + half) % dims.head_dim, source)
     partner = tl.gather(fresh, across, 2)
-    return tl.where(is_value, fresh, fresh * cos + tl.where(dim < half, -partner, partner) * sin)
+    return tl.where(is_value, fresh, tl.fma(fresh, cos, tl.where(dim < half, -partner, partner) * sin))

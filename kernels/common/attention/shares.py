@@ -3,6 +3,9 @@
 A context is cut into splits by its own length alone, so its arithmetic never depends on the rest of the batch. A longer
 one has more splits, and all the splits of a step go to the CTAs round-robin, which balances long contexts against
 short ones.
+
+Adjacent rows of one long sequence read its keys and values once. The first of them takes the tiles for its *followers*
+too, and each follower takes only its last split, which at such lengths has just the recent positions.
 """
 
 import triton
@@ -10,6 +13,7 @@ import triton.language as tl
 
 from kogtune.kernels import paging
 from kogtune.kernels.common.attention.pages import CachedHead, PageTables
+from kogtune.kernels.common.cta import has_row, rows_after
 from kogtune.kernels.common.sync.cta_index import CTAIndex
 from kogtune.kernels.compiler import record
 
@@ -21,9 +25,10 @@ _EVERY_BYTE = tl.constexpr(0x0101010101010101)  # multiplying by this gives the 
 
 @record
 class Share:
-    """One split of one KV head's context: every `splits`-th tile of keys and values."""
+    """One split of one KV head's context, for `rows` adjacent rows of a sequence."""
 
     row: tl.tensor
+    rows: tl.tensor
     kv_head: tl.tensor
     split: tl.tensor
     splits: tl.tensor
@@ -37,17 +42,16 @@ class Share:
     def covers(self, positions: tl.tensor) -> tl.tensor:
         return (positions >= self.cached.oldest) & (positions < self.end)
 
+    @triton.jit
+    def is_visible(self, positions: tl.tensor, ahead: tl.tensor) -> tl.tensor:
+        """Return whether the row that is `ahead` of the first attends to these positions of a tile."""
+        return (positions - ahead >= self.cached.window_start) & (positions - ahead < self.cached.position - RECENT)
+
 
 @triton.jit
 def split_count(config: tl.constexpr, position: tl.tensor, most: tl.tensor) -> tl.tensor:
     """Return a context's number of splits, or 0 for an idle row. It ignores the window, so that it never falls."""
     return tl.minimum(((position + config.split_positions).to(tl.uint32) // config.split_positions).to(tl.int32), most)
-
-
-@triton.jit
-def packed_splits(plan: tl.constexpr, config: tl.constexpr, row: tl.constexpr, position: tl.tensor) -> tl.tensor:
-    """Return a batch row's byte of `Deal.splits`."""
-    return split_count(config, position, plan.group_splits).to(tl.int64) << 8 * row
 
 
 @triton.jit
@@ -60,32 +64,55 @@ def first_task(index: CTAIndex) -> tl.tensor:
 class Deal:
     """The shares of a step's rows, numbered by row, then split, then KV head."""
 
-    splits: tl.tensor  # each row's number of splits, as one byte of 64 bits, which saves registers
-    tables: PageTables
+    taken: tl.tensor  # how many splits each row takes, as one byte of 64 bits, which saves registers
+    followers: tl.tensor  # a mask of rows
+    plan: tl.constexpr
+    config: tl.constexpr
 
     @triton.jit
     def count(self) -> tl.tensor:
-        plan: tl.constexpr = self.tables.index.plan
-        return plan.dims.kv_heads * _byte(self.splits * _EVERY_BYTE, plan.batch_rows - 1)
+        return self.plan.dims.kv_heads * _byte(self.taken * _EVERY_BYTE, self.plan.batch_rows - 1)
 
     @triton.jit
     def row(self, task: tl.tensor) -> tl.tensor:
         """Return the batch row that a share belongs to."""
-        plan: tl.constexpr = self.tables.index.plan
         row = 0
-        for earlier in tl.static_range(tl.constexpr(plan.batch_rows - 1)):
-            row += (_byte(self.splits * _EVERY_BYTE, earlier) <= task // plan.dims.kv_heads).to(tl.int32)
+        for earlier in tl.static_range(tl.constexpr(self.plan.batch_rows - 1)):
+            row += (_byte(self.taken * _EVERY_BYTE, earlier) <= task // self.plan.dims.kv_heads).to(tl.int32)
         return row
 
     @triton.jit
-    def share(self, task: tl.tensor, layer: tl.tensor, row: tl.tensor, position: tl.tensor) -> Share:
-        plan: tl.constexpr = self.tables.index.plan
-        kv_head, splits = task % plan.dims.kv_heads, _byte(self.splits, row)
-        split = task // plan.dims.kv_heads + splits - _byte(self.splits * _EVERY_BYTE, row)
-        cached = self.tables.head(layer, row, kv_head, position)
-        end = tl.where(position - RECENT > cached.oldest, position - RECENT, 0)
-        start = (cached.oldest // plan.tile_keys + split) * plan.tile_keys
-        return Share(row, kv_head, split, splits, cached, start, end, splits * plan.tile_keys)
+    def share(
+        self, task: tl.tensor, tables: PageTables, layer: tl.tensor, row: tl.tensor, position: tl.tensor
+    ) -> Share:
+        plan: tl.constexpr = self.plan
+        kv_head, splits = task % plan.dims.kv_heads, split_count(self.config, position, plan.group_splits)
+        split = task // plan.dims.kv_heads + splits - _byte(self.taken * _EVERY_BYTE, row)
+        cached, rows, tiled_splits = tables.head(layer, row, kv_head, position), 1, splits
+        if plan.shared_rows > 1:
+            tiled_splits -= (splits >= plan.sharing_splits).to(tl.int32)
+            rows += tl.where(split < tiled_splits, rows_after(self.followers, row), 0)
+        end, tile = position + rows - 1 - RECENT, split
+        if plan.dims.windowed:  # a tile stays in its split as the window moves, so that rows can share it
+            tile += (cached.oldest // plan.tile_keys + tiled_splits - 1 - split) // tiled_splits * tiled_splits
+        end = tl.where((end > cached.oldest) & (split < tiled_splits), end, 0)
+        start, stride = tile * plan.tile_keys, tiled_splits * plan.tile_keys
+        return Share(row, rows, kv_head, split, splits, cached, start, end, stride)
+
+
+@triton.jit
+def deal_shares(plan: tl.constexpr, config: tl.constexpr, positions: tl.tuple, continuing: tl.tensor) -> Deal:
+    """Deal a step's shares. An idle row's position is -1, and `continuing` is `Batch.continuing`."""
+    taken, followers, run, before = tl.cast(0, tl.int64), 0, 0, 0
+    for row in tl.static_range(len(positions)):
+        splits = split_count(config, positions[row], plan.group_splits)
+        if plan.shared_rows > 1:
+            can_share = has_row(continuing, row) & (splits == before) & (splits >= plan.sharing_splits)
+            follows = can_share & (run < plan.shared_rows)
+            followers, run, before = followers | follows.to(tl.int32) << row, tl.where(follows, run + 1, 1), splits
+            splits = tl.where(follows, 1, splits)
+        taken |= splits.to(tl.int64) << 8 * row
+    return Deal(taken, followers, plan, config)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.tile_group import publish_pairs
-from kogtune.kernels.common.sync.words import to_values, to_words
+from kogtune.kernels.common.sync.words import to_values, to_words, unfused
 from kogtune.kernels.compiler import record
 from kogtune.kernels.plan import GROUP_WORDS
 
@@ -53,6 +53,13 @@ class Softmax:
         parts = self.relative_to(tl.max(self.top, axis, keep_dims=True))
         total, weighted = tl.sum(parts.total, axis, keep_dims=True), tl.sum(parts.weighted, axis, keep_dims=True)
         return Softmax(parts.top, total, weighted)
+
+    @triton.jit
+    def merge_unfused(self, axis: tl.constexpr) -> "Softmax":
+        """Like `merge_along`, but every copy of this code gives the same bits."""
+        parts = self.relative_to(tl.max(self.top, axis, keep_dims=True))
+        total, weighted = unfused(parts.total), unfused(parts.weighted)
+        return Softmax(parts.top, tl.sum(total, axis, keep_dims=True), tl.sum(weighted, axis, keep_dims=True))
 
     @triton.jit
     def output(self) -> tl.tensor:

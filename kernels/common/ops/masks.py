@@ -2,7 +2,8 @@
 
 A CTA's tokens are spread over the whole vocabulary, and scattered reads of host memory are slow. So a few CTAs copy the
 masks to the device in long runs, and the rest wait for them. The host writes the next masks only once it has this
-step's tokens, by when every CTA has read these.
+step's tokens, by when every CTA has read these. Steps alternate between two copies on the device, because the forced
+tokens after a mask are read once its step has ended.
 """
 
 import triton
@@ -12,6 +13,7 @@ from kogtune.kernels import vendor
 from kogtune.kernels.common.cta import CTA, has_row
 from kogtune.kernels.common.ops.grid_reduce import grid_max_and_sum
 from kogtune.kernels.common.ops.own_logits import Chunk, chunk_indices
+from kogtune.kernels.drafts import FORCED_WORDS
 from kogtune.kernels.sampling import mask_words
 
 _WAITING, _LATE, _READY = (tl.constexpr(state) for state in range(3))
@@ -22,7 +24,7 @@ def fetch_masks(cta: CTA, reductions: tl.tensor) -> tl.tensor:
     """Copy this step's masks to the device, and return whether they came in time. It takes one grid reduce."""
     masks, index = cta.batch.masks, chunk_indices(cta)
     machine: tl.constexpr = cta.exchange.routes.shape.machine
-    words: tl.constexpr = mask_words(cta.plan.sharding.whole.vocab)
+    words: tl.constexpr = mask_words(cta.plan.sharding.whole.vocab) + FORCED_WORDS
     size: tl.constexpr = 4 * cta.layouts.threads
     runs: tl.constexpr = (words + size - 1) // size
     is_late = tl.cast(0, tl.int64)
@@ -31,7 +33,7 @@ def fetch_masks(cta: CTA, reductions: tl.tensor) -> tl.tensor:
         if has_row(masks.rows & cta.step.live, row) & (is_late == 0):
             is_late = (_await_host(cta) == _LATE).to(tl.int64)
             sent = vendor.read_outside(machine, masks.on_host + row * words + word, word < words)
-            tl.store(masks.on_device + row * words + word, sent, mask=word < words)  # every lane stores the same
+            tl.store(_mask_of(cta, row) + word, sent, mask=word < words)  # every lane stores the same
     tl.debug_barrier()  # every thread's stores come before the fence
     cta.exchange.fence()
     is_any_late, _ = grid_max_and_sum(cta, is_late, is_late * 0, reductions)
@@ -42,10 +44,21 @@ def fetch_masks(cta: CTA, reductions: tl.tensor) -> tl.tensor:
 @triton.jit
 def is_allowed(cta: CTA, row: tl.tensor, chunk: Chunk) -> tl.tensor:
     """Return which tokens a batch row's grammar allows. A row with no grammar allows all."""
-    masks = cta.batch.masks
-    first = masks.on_device + row * mask_words(cta.plan.sharding.whole.vocab)
-    words = tl.load(first + (chunk.ids >> 5), mask=chunk.real & has_row(masks.rows, row), other=-1)
+    has_mask = chunk.real & has_row(cta.batch.masks.rows, row)
+    words = tl.load(_mask_of(cta, row) + (chunk.ids >> 5), mask=has_mask, other=-1)
     return (words >> (chunk.ids & 31)) & 1 != 0
+
+
+@triton.jit
+def forced_tokens_of(cta: CTA, row: tl.tensor) -> tl.tensor:
+    """Return the address of the tokens that a row's grammar forces. kernels/drafts.py has their format."""
+    return _mask_of(cta, row) + mask_words(cta.plan.sharding.whole.vocab)
+
+
+@triton.jit
+def _mask_of(cta: CTA, row: tl.tensor) -> tl.tensor:
+    words: tl.constexpr = mask_words(cta.plan.sharding.whole.vocab) + FORCED_WORDS
+    return cta.batch.masks.on_device + (cta.step.number % 2 * cta.plan.batch_rows + row) * words
 
 
 @triton.jit

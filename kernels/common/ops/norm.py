@@ -10,7 +10,7 @@ import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.tile_group import TileGroup
-from kogtune.kernels.common.sync.words import TAG_MASK, to_values, to_words
+from kogtune.kernels.common.sync.words import TAG_MASK, to_values, to_words, unfused
 from kogtune.kernels.hardware import PAGE_WORDS
 from kogtune.kernels.plan import input_words, padded_inputs
 
@@ -40,8 +40,7 @@ def publish_residual(
         matrix: tl.constexpr = group.matrix
         headroom: tl.constexpr = FLOAT16_HEADROOM if weights.dtype == tl.float16 else 1.0
         group.publish(cta, buffer, values * weights.to(tl.float32) * (1 / headroom), tag)
-        # Cutting each square to a word keeps it out of an FMA, which could round differently for two batch rows.
-        squares = tl.sum(tl.where(group.real, to_values(to_words(values * values)), 0.0), 0, keep_dims=True)
+        squares = tl.sum(tl.where(group.real, unfused(values * values), 0.0), 0, keep_dims=True)
         # A block's first row publishes its sum. The next rows of the last block fill up the last group of four words.
         block, row = group.outputs // matrix.tile_rows, group.outputs % matrix.tile_rows
         pads = (block == matrix.output_blocks - 1) & (block + row < padded_inputs(matrix.output_blocks, 1))

@@ -38,7 +38,7 @@ def best_processed(cta: CTA, row: tl.tensor) -> tl.tensor:
 @triton.jit
 def count_token(cta: CTA, row: tl.tensor, token: tl.tensor) -> None:
     """Add a row's new token to its counts. The CTA that will read that count does so, and so needs no fence."""
-    counts = cta.batch.processors.counts + row * cta.plan.sharding.whole.vocab
+    counts = cta.batch.processors.counts + _first_row(cta, row) * cta.plan.sharding.whole.vocab
     tl.atomic_add(counts + token, 1, mask=owns(cta, token), sem="relaxed")
 
 
@@ -46,12 +46,15 @@ def count_token(cta: CTA, row: tl.tensor, token: tl.tensor) -> None:
 def _process(cta: CTA, row: tl.tensor, chunk: Chunk, logits: tl.tensor) -> tl.tensor:
     """Return a chunk's processed logits. A load that the row doesn't need gives a value that changes nothing."""
     rows, tables = cta.batch.rows, cta.batch.processors
-    entries = row * cta.plan.sharding.whole.vocab + chunk.ids
+    entries = _first_row(cta, row) * cta.plan.sharding.whole.vocab + chunk.ids
     bias = tl.load(tables.bias + entries, mask=chunk.real & has_row(tables.biased, row), other=0.0)
     counts = tl.load(tables.counts + entries, mask=chunk.real & has_row(tables.penalised, row), other=0)
-    is_early = cta.step.number < of_row(rows.min_steps, row)
+    is_early = cta.position(row) < of_row(rows.min_position, row)
     ends = tl.load(cta.batch.ends + chunk.ids, mask=chunk.real & is_early, other=0).to(tl.int32)
     allowed = is_allowed(cta, row, chunk)
+    if cta.plan.batch_rows > 1 and has_row(tables.penalised, row):
+        for draft in range(_first_row(cta, row) + 1, row + 1):  # the tables count only accepted tokens
+            counts += (chunk.ids == tl.load(cta.given(draft))).to(tl.int32)
 
     logits += bias
     factor, repeats = of_row(rows.repetition_penalty, row), (counts & (IN_PROMPT - 1)).to(tl.float32)
@@ -60,3 +63,9 @@ def _process(cta: CTA, row: tl.tensor, chunk: Chunk, logits: tl.tensor) -> tl.te
     logits -= tl.where(repeats > 0, of_row(rows.presence_penalty, row), 0.0)
     logits = tl.where(has_row(ends, row), DISCOURAGED, logits)
     return tl.where(allowed, logits, _FORBIDDEN)
+
+
+@triton.jit
+def _first_row(cta: CTA, row: tl.tensor) -> tl.tensor:
+    """Return the first row of a row's sequence, whose tables they all use."""
+    return row - of_row(cta.batch.rows.behind, row)

@@ -14,7 +14,9 @@ order of a layer's phases ensures that, provided that a CTA with no rows in a ph
 
 Tag 0 marks the cleared workspace, and tags wrap from 254 to 1, so their lowest bit always alternates. A layer's buffers
 count layers, and those that a step writes once count steps. An old tag could pass for a new one if a word missed a
-round. So a batch row that goes idle stays idle until the launch ends, and until then its splits never get fewer.
+round. So within a launch a batch row's splits never get fewer, and an idle row wakes only after an even number of
+steps: it has then missed an even number of rounds, and its old tags differ from the new one in their lowest bit.
+A slot that holds one layer's tag for a whole step would repeat it after 127 steps, so a launch that drafts is shorter.
 An expert's buffers change writers and readers with the routing, so a reader may not have seen the previous round's
 words. They rely on a store reaching every copy within the several exchanges of a layer.
 """
@@ -60,6 +62,12 @@ def to_words(values: tl.tensor) -> tl.tensor:
 @triton.jit
 def to_values(words: tl.tensor) -> tl.tensor:
     return (words & ~TAG_MASK).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def unfused(products: tl.tensor) -> tl.tensor:
+    """Cut products to a word's precision before a sum. Otherwise the compiler picks which to fuse into an FMA."""
+    return to_values(to_words(products))
 
 
 @triton.constexpr_function

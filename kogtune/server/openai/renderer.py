@@ -202,4 +202,5 @@ def _call(call_id: str, name: str, arguments: str) -> Json:
 
 def _extension(output: RequestOutput) -> Json:
     """Return the `kogtune` object that is added to OpenAI's format."""
-    return output.setup | {name: getattr(output.reply, name) for name in ("queue_ms", "first_token_ms", "tokens_per_s")}
+    names = "queue_ms", "first_token_ms", "tokens_per_s", "steps", "drafted_tokens"
+    return output.setup | {name: getattr(output.reply, name) for name in names}

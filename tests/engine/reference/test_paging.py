@@ -47,7 +47,7 @@ def batch(model):
 
 def replies(backend, entries):
     outputs = [output for step in backend.run(entries) for output in step]
-    return [[token for entry, token, _ in outputs if entry == index] for index in range(len(entries))]
+    return [[token for entry, token, *_ in outputs if entry == index] for index in range(len(entries))]
 
 
 def test_each_sequence_of_a_batch_gets_the_reply_that_it_gets_alone(batch):

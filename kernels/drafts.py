@@ -1,0 +1,16 @@
+"""Holds what the host and the kernels agree on about drafts."""
+
+import triton.language as tl
+
+MAX_MATCH = tl.constexpr(16)  # a longer n-gram match counts as this long
+CONTENDERS = tl.constexpr(4)  # how many different continuations of a match are counted, from the latest back
+# The most steps in a launch that drafts. With more, a row that wakes could find its tag on old words; see sync/words.py.
+MAX_DRAFTING_STEPS = 126
+
+# These stand where the kernel would send a token.
+REJECTED = tl.constexpr(-2)  # the row followed a wrong draft, or the end of the reply
+NO_DRAFT = tl.constexpr(-3)  # the row is idle in the next step
+
+# A grammar's mask is followed by this many words: the tokens that the grammar forces next, and then `NO_DRAFT`s. If the
+# first is `REJECTED`, the grammar couldn't follow the drafts, and the row's token doesn't count.
+FORCED_WORDS = tl.constexpr(8)
