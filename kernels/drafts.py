@@ -4,8 +4,9 @@ import triton.language as tl
 
 MAX_MATCH = tl.constexpr(16)  # a longer n-gram match counts as this long
 CONTENDERS = tl.constexpr(4)  # how many different continuations of a match are counted, from the latest back
-# The most steps in a launch that drafts. With more, a row that wakes could find its tag on old words; see sync/words.py.
-MAX_DRAFTING_STEPS = 126
+MAX_DRAFTING_STEPS = 126  # in one launch; with more, a row that wakes could find its tag on old words
+# Each drafting sequence counts its accepted drafts in a field of `Step.accepted`, and the other rows share the first.
+ACCEPTED_BITS = tl.constexpr(12)
 
 # These stand where the kernel would send a token.
 REJECTED = tl.constexpr(-2)  # the row followed a wrong draft, or the end of the reply

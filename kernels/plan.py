@@ -208,7 +208,7 @@ class Plan:
 
     @property
     def query_sets(self) -> int:
-        """How many sets of `padded_group` queries a tile may be multiplied by. Tiles in registers leave room for one."""
+        """How many sets of `padded_group` queries may share a tile. Tiles in registers leave room for only one."""
         room = _MAX_QUERY_VALUES // (self.padded_group * self.key_width) if self.has_ring else 1
         return max(1, min(self.batch_rows * self.row_queries // self.padded_group, room, int(MAX_QUERY_SETS)))
 

@@ -16,7 +16,7 @@ from kogtune.engine.model.weights import Projection
 from kogtune.engine.reference.rank import RankModel
 from kogtune.kernels.common.arguments import Batch, Cache, Drafts, Logprobs, Masks, Model, Processors, Rows
 from kogtune.kernels.dimensions import round_up
-from kogtune.kernels.drafts import MAX_MATCH
+from kogtune.kernels.drafts import ACCEPTED_BITS, MAX_MATCH
 from kogtune.kernels.paging import PAGE_SIZE
 
 _ALIGNMENT_WORDS = 4  # kernels are compiled for pointers to 16-byte boundaries
@@ -60,8 +60,8 @@ class RankArguments:
 
     def batch(self, rows: Sequence[Row], steps: int, pause: Tensor, timeout_ms: int, records: Records) -> Batch:
         mailbox, samplers = self._mailbox, [row.sampler for row in rows]
-        histories, starts = _histories(rows)
-        settings = [_settings(row, self._sharding.whole.vocab, start) for row, start in zip(rows, starts, strict=True)]
+        histories, places = _histories(rows)
+        settings = [_settings(row, self._sharding.whole.vocab, *place) for row, place in zip(rows, places, strict=True)]
         constrained = _mask([row.matcher is not None for row in rows])
         settings += settings[:1] * (self._batch_rows - len(rows))  # an idle row's settings are never used
         # A kernel that drafts writes its later steps' inputs among the given ones.
@@ -154,18 +154,19 @@ def _page_tables(rows: Sequence[Row], length: int) -> NDArray[np.int32]:
     return tables
 
 
-def _histories(rows: Sequence[Row]) -> tuple[NDArray[np.int32], list[int]]:
-    """Return `Drafts.histories`, and where each row's starts. No token matches the padding before a history."""
-    parts, starts = [np.empty(0, np.int32)], []
+def _histories(rows: Sequence[Row]) -> tuple[NDArray[np.int32], list[tuple[int, int]]]:
+    """Return `Drafts.histories`, and for each row its sequence's number among them, from 1, and where that starts."""
+    parts, places, start = [np.empty(0, np.int32)], [], 0
     for row in rows:
-        starts.append(sum(map(len, parts)) + MAX_MATCH.value)
         if row.lookup and not row.is_draft:
+            start = sum(map(len, parts)) + MAX_MATCH.value  # no token matches the padding before it
             parts.append(history := np.full(MAX_MATCH.value + row.last_position + 1, -1, np.int32))
             history[MAX_MATCH.value :][: row.start + 1] = row.lookup.history
-    return np.concatenate(parts), starts
+        places.append((len(parts) - 1, start) if row.lookup else (0, 0))
+    return np.concatenate(parts), places
 
 
-def _settings(row: Row, vocab: int, history: int) -> Rows:
+def _settings(row: Row, vocab: int, drafting: int, history: int) -> Rows:
     sampler = row.sampler
     return Rows(
         row.start,
@@ -182,6 +183,7 @@ def _settings(row: Row, vocab: int, history: int) -> Rows:
         repetition_penalty=sampler.repetition_penalty,
         min_position=row.start - row.behind + row.processor.min_steps if row.processor else 0,
         logprob_entries=record_entries(row),
+        accepted_shift=drafting * ACCEPTED_BITS.value,
         history=history,
         least_match=row.lookup.least_matches[row.behind - 1] if row.lookup and row.is_draft else 0,
     )

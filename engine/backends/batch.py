@@ -1,7 +1,7 @@
 """The records that pass between the scheduler and a backend, and the rows that a monokernel makes of them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -68,7 +68,7 @@ class Row:
     stride: int = 1  # the number of adjacent rows over which its sequence's given tokens are spread
     behind: int = 0  # how many of its sequence's rows come before this one
     processor: LogitsProcessor | None = None
-    draft: Draft = Draft()  # what the rows after this one check in the first step
+    draft: Draft = field(default_factory=Draft)  # what the rows after this one check in the first step
     lookup: Lookup | None = None  # for the sequence's later drafts
     is_draft: bool = False  # if so, it is idle in a step that has no draft for it
 

@@ -175,7 +175,7 @@ class MonokernelBackend(Backend[KernelConfig]):
         most = min(steps, self._launcher.max_steps, MAX_DRAFTING_STEPS)
         with closing(self._launch(self._build, rows, may_pause=True, drafting_steps=most)) as launched:
             for outputs, checked, seconds in launched:
-                outputs = [StepOutput(entries[row], *rest) for row, *rest in outputs]
+                outputs = [StepOutput(entries[output.entry], *output[1:]) for output in outputs]
                 yield VerifiedStep(outputs, {entries[row]: draft for row, draft in checked.items()}, seconds)
 
     def pause(self) -> None:

@@ -147,7 +147,7 @@ class TorchBackend(Backend[TorchConfig]):
             processor.advance(chosen)
         if sampler.logprobs is None:
             return StepOutput(index, chosen)
-        return StepOutput(index, chosen, *token_logprobs(logits[None], [chosen], sampler.logprobs))
+        return StepOutput(index, chosen, token_logprobs(logits[None], [chosen], sampler.logprobs)[0])
 
     def _step(self, token: int, position: int, pages: PageTables | None, routing: Routing | None = None) -> Tensor:
         self._raise_if_abandoned()

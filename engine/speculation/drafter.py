@@ -22,7 +22,7 @@ class DraftState:
 class DraftRequest(NamedTuple):
     entry: BatchEntry
     state: DraftState
-    count: int  # the most tokens to draft; at least 1
+    length: int  # the most tokens to draft; at least 1
 
 
 class Drafter(ABC):

@@ -18,7 +18,7 @@ class NgramDrafter(Drafter):
     runs_in_kernel = True
 
     def propose(self, requests: Sequence[DraftRequest]) -> list[Draft]:
-        return [look_up(np.array(request.state.tokens), request.count) for request in requests]
+        return [look_up(np.array(request.state.tokens), request.length) for request in requests]
 
     def prior(self, evidence: int) -> float:
         return evidence / (evidence + 2.5)  # about what SmolLM2 gives, between editing and chat

@@ -62,7 +62,7 @@ class Speculator:
                 steps += 1
                 is_whole_round = most_steps == 1 and self._backend.runs_ahead
                 self._learn(step, states, time.perf_counter() - started if is_whole_round else step.seconds)
-                yield [StepOutput(indices[entry], *rest) for entry, *rest in step.outputs]
+                yield [StepOutput(indices[output.entry], *output[1:]) for output in step.outputs]
         for state in states:
             state.acceptance.age(steps)
 
@@ -94,12 +94,12 @@ class Speculator:
 
     def _draft(self, requests: Sequence[DraftRequest], cost: float) -> list[Draft]:
         """Return each request's draft: the tokens that its grammar forces, or else the drafter's."""
-        drafts = [_forced_draft(request.entry) if request.count else Draft() for request in requests]
-        if asked := [index for index, request in enumerate(requests) if request.count and not drafts[index].tokens]:
+        drafts = [_forced_draft(request.entry) if request.length else Draft() for request in requests]
+        if asked := [index for index, request in enumerate(requests) if request.length and not drafts[index].tokens]:
             for index, draft in zip(asked, self.drafter.propose([requests[index] for index in asked]), strict=True):
                 drafts[index] = draft
         return [
-            Draft(tokens[: request.state.acceptance.best_length(match, request.count, cost)], match)
+            Draft(tokens[: request.state.acceptance.best_length(match, request.length, cost)], match)
             for request, (tokens, match) in zip(requests, drafts, strict=True)
         ]
 

@@ -50,6 +50,7 @@ class Rows(NamedTuple):
     repetition_penalty: Any
     min_position: Any  # the first position at which it may choose an end token
     logprob_entries: Any  # how much of its record to write; see ops/logprobs.py
+    accepted_shift: Any  # where its sequence's field of `Step.accepted` starts
     history: Any  # where its sequence's tokens start in `Drafts.histories`
     least_match: Any  # the shortest n-gram match that gives this row a draft
 

@@ -37,7 +37,7 @@ def choose_tokens(cta: CTA, tag: tl.tensor, reductions: tl.tensor) -> tuple[tl.t
             verdict, reductions = tl.where(fetch_masks(cta, reductions), verdict, ABORT), reductions + 1
         best, reductions = rescore_rows(cta, best, reductions)
     tokens, verdict = grid_argmax(cta, best, verdict, tag)
-    following = following_step(cta)
+    following = Step(cta.step.number + 1, tl.cast(0, tl.int32), cta.step.accepted, live | ~cta.step.ready)
     if verdict != ABORT:
         going_on, accepted = rows_going_on(cta, tokens), live
         if cta.plan.batch_rows > 1 and batch.drafts.rows & live != 0:
@@ -99,20 +99,11 @@ def rescore_rows(cta: CTA, best: tl.tensor, reductions: tl.tensor) -> tuple[tl.t
 
 
 @triton.jit
-def following_step(cta: CTA) -> Step:
-    """Return the next step, with no row live yet."""
-    step, positions = cta.step, ()
-    for row in tl.static_range(len(step.positions)):
-        positions += (step.positions[row] + cta.batch.rows.stride[row],)  # type: ignore[assignment]
-    return Step(step.number + 1, tl.cast(0, tl.int32), positions, step.live | ~step.ready)
-
-
-@triton.jit
 def rows_going_on(cta: CTA, tokens: tl.tuple) -> tl.tensor:
     """Return a mask of the live rows whose token is neither an end token nor their last."""
     batch, going_on = cta.batch, 0
     for row in tl.static_range(len(tokens)):
-        has_room = cta.is_live(row) & (cta.step.positions[row] < batch.rows.last_position[row])
+        has_room = cta.is_live(row) & (cta.position(row) < batch.rows.last_position[row])
         going_on |= ~tl.load(batch.ends + tokens[row], mask=has_room, other=-1).to(tl.int32) & (1 << row)
     return going_on
 

@@ -9,6 +9,7 @@ from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.common.sync.cta_index import CTAIndex
 from kogtune.kernels.common.sync.routes import Routes
 from kogtune.kernels.compiler import record
+from kogtune.kernels.drafts import ACCEPTED_BITS
 
 CHOICE_BITS = tl.constexpr(4)  # that a batch row has in `Task.choices`
 
@@ -191,17 +192,17 @@ def rows_after(mask: tl.tensor, row: tl.tensor) -> tl.tensor:
 class Step:
     number: tl.tensor  # counted from the launch's start
     live: tl.tensor  # a mask of the batch rows that take this step
-    positions: tl.tuple  # of each live row
+    accepted: tl.tensor  # the drafts accepted so far, packed in 64 bits, as a position for each row would spill
     ready: tl.tensor  # a mask of the rows that could take it; see sync/words.py for when an idle row may wake
 
     @triton.jit
     def with_live(self, live: tl.tensor) -> "Step":
-        return Step(self.number, live, self.positions, self.ready)
+        return Step(self.number, live, self.accepted, self.ready)
 
 
 @triton.jit
 def first_step(batch: tl.tuple) -> Step:
-    return Step(tl.cast(0, tl.int32), batch.live, batch.rows.start, tl.cast(-1, tl.int32))
+    return Step(tl.cast(0, tl.int32), batch.live, tl.cast(0, tl.int64), tl.cast(-1, tl.int32))
 
 
 @record
@@ -294,12 +295,16 @@ class CTA:
     @triton.jit
     def position(self, row: tl.tensor) -> tl.tensor:
         """Return a batch row's position in this step, or -1 if it is idle."""
-        return tl.where(self.is_live(row), of_row(self.step.positions, row), -1)
+        rows = self.batch.rows
+        position = of_row(rows.start, row) + self.step.number * of_row(rows.stride, row)
+        if self.plan.batch_rows > 1:
+            position += (self.step.accepted >> of_row(rows.accepted_shift, row)).to(tl.int32) & (1 << ACCEPTED_BITS) - 1
+        return tl.where(self.is_live(row), position, -1)
 
     @triton.jit
     def each_position(self) -> tl.tuple:
         positions = ()
-        for row in tl.static_range(len(self.step.positions)):
+        for row in tl.static_range(tl.constexpr(self.plan.batch_rows)):
             positions += (self.position(row),)  # type: ignore[assignment]
         return positions
 

@@ -16,7 +16,7 @@ from kogtune.kernels.common.ops.linear import project
 from kogtune.kernels.common.ops.reorder import reorder_inputs
 from kogtune.kernels.common.ops.residual import add_to_residual, embed
 from kogtune.kernels.common.ops.routing import Routing, choose_experts
-from kogtune.kernels.common.sync.words import next_tag
+from kogtune.kernels.common.sync.words import next_tag, per_round
 from kogtune.kernels.common.tracing import in_phase, still_in_phase
 
 
@@ -37,6 +37,9 @@ def run_steps(launch: CTA) -> Step:
         for layer in tl.range(cta.plan.dims.layers, disable_licm=True):
             run_layer(cta, deal, layer, tag, step_tag)
             tag = next_tag(tag)
+        # Otherwise what the step's start worked out for each row would be kept through the layers, and spill.
+        step = Step(per_round(step.number, tag), per_round(step.live, tag), per_round(step.accepted, tag), step.ready)
+        cta = cta.replacing(cta.exchange, cta.stopwatch, step)
         tokens, step, reductions = choose_tokens(cta, step_tag, reductions)
         step_tag = next_tag(step_tag)
     return step

@@ -121,43 +121,30 @@ def attend(ring: Ring, cta: CTA, share: Share, query_sets: gl.tuple, row_queries
     layout: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [slices, gl.num_warps() // slices, 1], [1, 16, 8])
     left: gl.constexpr = gl.DotOperandLayout(0, layout, k_width=2)
     right: gl.constexpr = gl.DotOperandLayout(1, layout, k_width=2)
-    queries = ()
-    for index in gl.static_range(len(query_sets)):
-        queries += (_hold(query_sets[index].to(dtype).permute(1, 2, 0), right, len(query_sets) == 1),)  # type: ignore[assignment]
+    sets: gl.constexpr = len(query_sets)
+    queries = [_hold(each.to(dtype).permute(1, 2, 0), right, sets == 1) for each in query_sets]
     key = keys * _along(0, slices, layout) + _along(1, keys, layout)
-    zeros, no_score = (
-        gl.zeros([slices, keys, heads], gl.float32, layout),
-        gl.full([slices, 1, heads], NO_SCORE, gl.float32, layout),
-    )
-    running = (Softmax(no_score, zeros, gl.zeros([slices, width, heads], gl.float32, layout)),) * len(queries)
+    no_score = gl.full([slices, 1, heads], NO_SCORE, gl.float32, layout)
+    zeros = gl.zeros([slices, keys, heads], gl.float32, layout)
+    running = (Softmax(no_score, zeros, gl.zeros([slices, width, heads], gl.float32, layout)),) * sets
     cursor = ring.consumer_cursor()
     for tile in range(share.start, share.end, share.stride):
         entries = ring.await_tile(cursor, tile_keys, width, _TILE_LAYOUT, cta.stopwatch)
-        tile_of_keys, scores = entries.reshape([slices, keys, width]).load(left), ()
-        for index in gl.static_range(len(queries)):
-            operand = queries[index] if len(queries) == 1 else queries[index].load(right)
-            scores += (mma_v2(tile_of_keys, operand.broadcast_to(slices, width, heads), zeros),)  # type: ignore[assignment]
-        cursor = ring.release(cursor)
-        rescaled, weights = (), ()
-        for index in gl.static_range(len(queries)):
+        tile_of_keys = entries.reshape([slices, keys, width]).load(left)
+        scores = [mma_v2(tile_of_keys, _operand(held, right, sets == 1, slices), zeros) for held in queries]
+        cursor, weighed = ring.release(cursor), ()
+        for index in gl.static_range(sets):
             is_visible = share.is_visible(tile + key, (index * heads + _along(2, heads, layout)) // row_queries)
             visible = gl.where(is_visible, scores[index] * cta.plan.dims.attention_scale, float("-inf"))
-            softmax, its_weights = _weigh(running[index], visible, dtype)
-            rescaled, weights = rescaled + (softmax,), weights + (gl.convert_layout(its_weights, right),)  # type: ignore[assignment]  # noqa: RUF005
+            weighed += (_weigh(running[index], visible, dtype, right),)  # type: ignore[assignment]
         entries = ring.await_tile(cursor, tile_keys, width, _TILE_LAYOUT, cta.stopwatch)
         values = entries.reshape([slices, keys, width]).permute([0, 2, 1]).load(left)
         if tile + tile_keys > share.end:
             is_written = tile + keys * _along(0, slices, left) + _along(2, keys, left) < share.end
             values = gl.where(is_written, values, gl.zeros_like(values))
-        absorbed = ()
-        for index in gl.static_range(len(queries)):
-            weighted = mma_v2(values, weights[index], rescaled[index].weighted)
-            absorbed += (Softmax(rescaled[index].top, rescaled[index].total, weighted),)  # type: ignore[assignment]
-        running, cursor = absorbed, ring.release(cursor)
-    merged = ()
-    for index in gl.static_range(len(queries)):
-        merged += (_merge_slices(cta, running[index]),)  # type: ignore[assignment]
-    return merged
+        running = [_add_values(pair[0], pair[1], values) for pair in weighed]  # type: ignore[var-annotated]
+        cursor = ring.release(cursor)
+    return [_merge_slices(cta, softmax) for softmax in running]
 
 
 @gluon.jit
@@ -170,11 +157,23 @@ def _hold(queries: gl.tensor, layout: gl.constexpr, in_registers: gl.constexpr) 
 
 
 @gluon.jit
-def _weigh(running: Softmax, scores: gl.tensor, dtype: gl.constexpr) -> tuple[Softmax, gl.tensor]:
-    """Return the softmax with these scores in all but its weighted values, and their weights."""
+def _operand(held: gl.base_value, layout: gl.constexpr, in_registers: gl.constexpr, slices: gl.constexpr) -> gl.tensor:
+    queries = held if in_registers else held.load(layout)
+    return queries.broadcast_to(slices, queries.shape[1], queries.shape[2])
+
+
+@gluon.jit
+def _weigh(running: Softmax, scores: gl.tensor, dtype: gl.constexpr, layout: gl.constexpr) -> tuple[Softmax, gl.tensor]:
+    """Return the softmax with these scores in all but its weighted values, and their weights as an operand."""
     top = gl.maximum(running.top, gl.max(scores, 1, keep_dims=True))
     weights, rescale = gl.exp(scores - top).to(dtype), gl.exp(running.top - top)
-    return Softmax(top, running.total * rescale + weights.to(gl.float32), running.weighted * rescale), weights
+    total = running.total * rescale + weights.to(gl.float32)
+    return Softmax(top, total, running.weighted * rescale), gl.convert_layout(weights, layout)
+
+
+@gluon.jit
+def _add_values(running: Softmax, weights: gl.tensor, values: gl.tensor) -> Softmax:
+    return Softmax(running.top, running.total, mma_v2(values, weights, running.weighted))
 
 
 @gluon.jit

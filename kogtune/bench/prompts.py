@@ -12,7 +12,7 @@ _FORMS = 'a string, a list of messages, or an object with "prompt" or "messages"
 
 
 def read_prompts(path: Path) -> dict[str, str | Messages]:
-    """Return each prompt under its place in the file. A `.json` or `.jsonl` file has JSON, and any other plain lines."""
+    """Return each prompt under its place in the file. Unless it is `.json` or `.jsonl`, each line is a prompt."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             if len(text := file.read(_MAX_CHARACTERS + 1)) > _MAX_CHARACTERS:

@@ -17,10 +17,13 @@ from kogtune.kernels.formats import WeightFormat
 from kogtune.kernels.hopper.config import CHOICES, default_config
 from tests.kernels.builds import BUILDS, LANEFORMER, LLAMA, cases, hopper, inlined_ir, on_card
 from tests.support.builds import (
+    DRAFT_STORES,
     FENCES,
     LOGPROB_STORES,
     MASK_CLOCKS,
     MASK_POLLS,
+    STEP_CLOCKS,
+    cuobjdump,
     dimensions,
     instructions,
     scattered_reductions,
@@ -64,8 +67,9 @@ def test_every_listed_build_fits_in_shared_memory(compiled, name):
 def test_lanes_use_system_scope_between_ranks_only_and_bound_every_wait(compiled, build):
     ptx = compiled(build).asm["ptx"]
     to_peers = ptx.count("st.relaxed.sys") - build.batch_rows - LOGPROB_STORES  # each row's token goes to the host
+    to_peers -= DRAFT_STORES * (build.batch_rows > 1)
     assert (ptx.count("ld.relaxed.sys") > MASK_POLLS) == (to_peers > 0) == (build.sharding.ranks > 1)
-    assert ptx.count("retry:") == ptx.count("%globaltimer") - MASK_CLOCKS > 0
+    assert ptx.count("retry:") == ptx.count("%globaltimer") - MASK_CLOCKS - STEP_CLOCKS * (build.batch_rows > 1) > 0
 
 
 @pytest.mark.parametrize("name", ["hopper", "hopper-batched"])
@@ -73,7 +77,12 @@ def test_polls_are_scoped_and_bounded(compiled, name):
     ptx = compiled(BUILDS[name]).asm["ptx"]
     assert "ld.relaxed.gpu.global.v4.b32" in ptx
     assert ptx.count("fence.acq_rel.gpu") == ptx.count("fence.proxy.async.global") == FENCES
-    assert ptx.count("retry:") == ptx.count("%globaltimer") - MASK_CLOCKS > 0
+    assert ptx.count("retry:") == ptx.count("%globaltimer") - MASK_CLOCKS - STEP_CLOCKS * ("batched" in name) > 0
+
+
+@pytest.mark.parametrize("name", ["hopper", "hopper-batched"])
+def test_the_assembler_knows_that_warps_are_converged_at_every_shuffle(compiled, name):
+    assert "BRA.DIV" not in cuobjdump(compiled(BUILDS[name]), "-sass")
 
 
 def test_words_and_the_hosts_token_are_published_with_relaxed_stores(compiled):

@@ -43,6 +43,8 @@ def cuobjdump(kernel, flag):
 MASK_CLOCKS = 2  # the wait for masks reads the clock for its deadline, and on each try
 MASK_POLLS = 4  # a thread has four elements of that wait's tensor, of which one at most is read
 LOGPROB_STORES = 2  # an entry of a record
+STEP_CLOCKS = 1  # a batched build sends the time of each step
+DRAFT_STORES = 1 + 4  # that time, and a thread's four elements of the tensor that holds the next drafts
 FENCES = 4  # before and after both the grid argmax and the masks' grid reduce
 
 

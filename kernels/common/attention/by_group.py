@@ -47,7 +47,7 @@ def _attend_for_row(cta: CTA, layer: tl.tensor, share: Share, tag: tl.tensor) ->
     queries, key, value = _receive(cta, layer, share, back, is_last, tag)
     tl.store(cta.cache.k + entry, key, mask=appends)
     tl.store(cta.cache.v + entry, value, mask=appends)
-    if behind > 0:
+    if cta.plan.batch_rows > 1 and behind > 0:
         tl.debug_barrier()
         keys, values = cached.load(cta, positions, recent, dim)
         key, value = cached.load(cta, cached.position + member * 0, member < dims.group, dim)

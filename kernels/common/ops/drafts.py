@@ -32,30 +32,24 @@ def accepted_rows(cta: CTA, tokens: tl.tuple, going_on: tl.tensor) -> tl.tensor:
 def with_new_drafts(cta: CTA, following: Step, tokens: tl.tuple, accepted: tl.tensor) -> Step:
     """Return the `following` step, with each drafting sequence moved on past its accepted tokens and given drafts."""
     drafts = cta.batch.drafts.rows
-    live, positions = following.live & ~(drafts | drafts >> 1), following.positions
+    live, counts = following.live & ~(drafts | drafts >> 1), following.accepted
     for first in tl.range(len(tokens), disable_licm=True):
         last = first + rows_after(accepted & drafts, first)
         if has_row(drafts >> 1 & ~drafts, first) & has_row(following.live, last):
-            position = cta.position(last) + 1
-            rows = _draft(cta, tokens, first, last, position, drafts & following.ready) << first
-            live, moved = live | rows, ()
-            for row in tl.static_range(len(tokens)):
-                moved += (tl.where(has_row(rows, row), position + row - first, positions[row]),)  # type: ignore[assignment]
-            positions = moved
+            live |= _draft(cta, tokens, first, last, drafts & following.ready) << first
+            counts += (last - first).to(tl.int64) << of_row(cta.batch.rows.accepted_shift, first)
     tl.debug_barrier()  # other threads read the inputs that `_draft` stored
-    return Step(following.number, live, positions, following.ready)
+    return Step(following.number, live, counts, following.ready)
 
 
 @triton.jit
-def _draft(
-    cta: CTA, tokens: tl.tuple, first: tl.tensor, last: tl.tensor, position: tl.tensor, usable: tl.tensor
-) -> tl.tensor:
+def _draft(cta: CTA, tokens: tl.tuple, first: tl.tensor, last: tl.tensor, usable: tl.tensor) -> tl.tensor:
     """Give a sequence the inputs of its next step. Return a mask of the rows that they take, counted from `first`.
 
     Every CTA stores the same history and the same inputs, and so needs no fence before it reads them.
     """
     rows: tl.constexpr = cta.plan.batch_rows
-    settings, ahead = cta.batch.rows, cta.layouts.columns(rows)
+    settings, ahead, position = cta.batch.rows, _rows_ahead(cta), cta.position(last) + 1
     history, row = cta.batch.drafts.histories + of_row(settings.history, first), first + ahead
     tl.store(history + position + row - last, of_row(tokens, row), mask=row <= last)
     tl.debug_barrier()
@@ -63,7 +57,7 @@ def _draft(
     if has_row(usable, first + 1) & (of_row(settings.least_match, first + 1) <= MAX_MATCH):
         match, inputs = _guess(cta, history, position, last, inputs)
 
-    is_wanted = has_row(usable, row) & (match >= of_row(settings.least_match, row)) & (inputs >= 0)
+    is_wanted = has_row(usable, tl.minimum(row, rows)) & (match >= of_row(settings.least_match, row)) & (inputs >= 0)
     is_wanted &= position + ahead <= of_row(settings.last_position, first)
     count = tl.min(tl.where(is_wanted | (ahead == 0), rows, ahead), 0)
     tl.store(cta.given(row) + rows, inputs, mask=ahead < count)
@@ -79,11 +73,21 @@ def _guess(
     cta: CTA, history: tl.tensor, position: tl.tensor, row: tl.tensor, chosen: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return a match's length, and the token that `row` chose followed by drafts. Forced ones count as a full match."""
-    ahead = cta.layouts.columns(tl.constexpr(cta.plan.batch_rows))
-    forced = tl.load(forced_tokens_of(cta, row) + ahead, mask=has_row(cta.batch.masks.rows, row), other=NO_DRAFT)
+    ahead = _rows_ahead(cta)
+    is_row = ahead < cta.plan.batch_rows
+    forced = tl.load(forced_tokens_of(cta, row) + ahead, is_row & has_row(cta.batch.masks.rows, row), other=NO_DRAFT)
     match, inputs = tl.cast(MAX_MATCH, tl.int32), forced
     if tl.max(tl.where(ahead == 0, forced != chosen, (ahead == 1) & (forced < 0)).to(tl.int32), 0) != 0:
         match, end = best_match(cta, history, position)
         period = position - end  # a match that runs into the end of the history repeats
-        inputs = tl.load(history + end + 1 + (ahead + period - 1) % period)
+        inputs = tl.load(history + end + 1 + (ahead + period - 1) % period, mask=is_row, other=NO_DRAFT)
     return match, inputs
+
+
+@triton.jit
+def _rows_ahead(cta: CTA) -> tl.tensor:
+    """Return indices that count rows from a sequence's first, and go on until every thread has some.
+
+    The compiler can't tell that threads agree on a reduction within a warp, and would then guard every later shuffle.
+    """
+    return cta.layouts.columns(4 * cta.layouts.threads)

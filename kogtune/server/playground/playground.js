@@ -39,7 +39,7 @@ function showError(error) {
 }
 
 function clearFigures() {
-  for (const id of ["speed", "first-token", "tokens", "cached"]) show(id, "–");
+  for (const id of ["speed", "first-token", "tokens", "cached", "drafts"]) show(id, "–");
 }
 
 // Speed is timed in the browser. A chunk may hold several tokens, so the count comes from its `usage` field.
@@ -59,14 +59,16 @@ async function streamReply(turn, settings) {
   const chunks = await openChat(body, apiKey(), running.signal);
   const first = { time: performance.now(), tokens: null };
   show("first-token", rounded(first.time - asked));
-  let reason, usage;
+  let reason, usage, drafts;
   for await (const chunk of chunks) {
     show("model", chunk.model);
     chat.extend(turn, chunk.choices[0]?.delta ?? {});
     reason ??= chunk.choices[0]?.finish_reason;
     if (chunk.kogtune) showSetup(chunk.kogtune);
     if (chunk.usage) showUsage((usage = chunk.usage), first);
+    if (chunk.kogtune?.drafted_tokens) drafts = chunk.kogtune;
   }
+  if (drafts) show("drafts", `${usage.completion_tokens - drafts.steps} / ${drafts.drafted_tokens}`);
   if (reason !== "length") return turn.reply || turn.calls.length ? "" : "The model's reply was empty.";
   if (usage.completion_tokens === body.max_tokens) return "Cut off at Max tokens. Raise it for longer replies.";
   return `Cut off: this chat has filled ${theContext()}. Press New chat to go on.`;
