@@ -347,3 +347,13 @@ def test_the_page_handles_api_keys_and_a_restart_with_another_model(tab, model, 
     assert (tab.error.startswith("The server can't be reached"), tab.draft) == (True, "Hello")
     with in_a_thread(model("talker"), db, name="another", port=urlsplit(served.url).port):
         until(lambda: tab["model"].text == "another")
+
+
+def test_the_header_shows_how_many_drafts_were_kept_and_fits_a_phone(tab, model, tmp_path):
+    with in_a_thread(model("talker"), tmp_path / "store.duckdb", speculate=model("talker"), max_context=100) as served:
+        tab.visit(served, PHONE)
+        tab.say("Hello")
+        served.until_admitted(0)
+        kept, drafted = (round(served.metric(f"kogtune_{it}_tokens_total")) for it in ("accepted", "drafted"))
+        assert (tab["drafts"].text, kept > 0) == (f"{kept} / {drafted}", True)
+        assert tab.run("const it = document.querySelector('dl'); return it.scrollWidth <= it.clientWidth")

@@ -9,12 +9,14 @@ from itertools import count
 from types import SimpleNamespace
 
 from kogtune import KogtuneError
-from kogtune.engine.backends.batch import StepOutput
+from kogtune.engine.backends.batch import StepOutput, VerifiedStep
 from kogtune.engine.runtime.request import Request
 from kogtune.engine.runtime.scheduler import Scheduler
 from kogtune.engine.sampling.sampler import Sampler
+from kogtune.engine.speculation.draft_model import ModelDrafter
+from kogtune.engine.speculation.speculator import Speculator
 from kogtune.engine.tuning.selection import Choice
-from kogtune.kernels.paging import NULL_PAGE, PAGE_SIZE, CacheLayout, pages_for
+from kogtune.kernels.paging import MAX_BATCH, NULL_PAGE, PAGE_SIZE, CacheLayout, pages_for
 
 TIMEOUT_S = 60
 VOCAB = 200
@@ -56,15 +58,19 @@ class Slot:
 
 
 class FakeBackend:
+    runs_ahead = False
+
     def __init__(self, max_batch, max_context, windows, chunk, pool_pages):
         layout = CacheLayout(windows)
         pool_pages = pool_pages or 1 + max_batch * layout.tables * (pages_for(max_context) + 1)
         self.placement = SimpleNamespace(
             max_batch=max_batch, cache_layout=layout, pool_pages=pool_pages, prefill_chunk=chunk
         )
-        self.placement.spec = SimpleNamespace(dims=SimpleNamespace(vocab=VOCAB))
+        self.placement.spec = SimpleNamespace(dims=SimpleNamespace(vocab=VOCAB, experts=None))
         self.windows, self.cache_epoch = layout.table_windows, 0
         self.is_launched = self.is_paused = self.is_abandoned = False
+        self.holds_old_pages = False  # between the launches of a speculator's run, the scheduler can't take any back
+        self.spoil = lambda token: token
         self.steps_after_pause = 0  # a kernel runs ahead of the host
         self.calls = []  # ("prefill" or "replay", start, end) and ("run", the batch's seeds, steps)
         self.keys, self.bits_seen = {}, defaultdict(set)  # by the request's seed
@@ -80,7 +86,7 @@ class FakeBackend:
         return [call[1:] for call in self.calls if call[0] == kind]
 
     def prefill(self, token_ids, start, pages):
-        assert 0 < len(token_ids) <= self.placement.prefill_chunk
+        assert 0 < len(token_ids) <= self.placement.prefill_chunk or self.holds_old_pages
         self._fill("prefill", token_ids, start, pages, (start, start + len(token_ids)))
 
     def replay(self, token_ids, start, pages):
@@ -105,8 +111,8 @@ class FakeBackend:
                 for index, (token, before) in list(live.items()):
                     entry = batch[index]
                     history = self._write(entry.pages, entry.position + step, before, token, DECODED)
-                    outputs.append(StepOutput(index, history % VOCAB))
-                    live[index] = history % VOCAB, history
+                    outputs.append(StepOutput(index, self.spoil(history % VOCAB)))
+                    live[index] = entry.known[step] if step < len(entry.known) else outputs[-1].token, history
                     if step + 1 == entry.sampler.max_tokens or history % VOCAB in entry.sampler.end_tokens:
                         del live[index]
                 call[2] += 1
@@ -119,6 +125,22 @@ class FakeBackend:
             raise
         finally:
             self.is_launched = False
+
+    def verify(self, batch, drafts, steps, lookups):
+        """Write every row, as a kernel does, so that rejected drafts leave wrong entries behind."""
+        assert len(batch) + sum(len(draft.tokens) for draft in drafts) <= MAX_BATCH
+        self.calls.append(("verify", [len(draft.tokens) for draft in drafts]))
+        self.before_work("step")
+        outputs = []
+        for index, (entry, draft) in enumerate(zip(batch, drafts, strict=True)):
+            assert len(draft.tokens) < entry.sampler.max_tokens
+            history, chosen, counts = self._enter(entry), entry.token, True
+            for step, token in enumerate([entry.token, *draft.tokens]):
+                counts &= token == chosen and not (step and token in entry.sampler.end_tokens)
+                history = self._write(entry.pages, entry.position + step, history, token, DECODED)
+                chosen = history % VOCAB
+                outputs += [StepOutput(index, chosen, None, len(draft.tokens))] * counts
+        yield VerifiedStep(outputs, dict(enumerate(drafts)))
 
     def logits(self, token_ids, pages):
         self._fill("logits", token_ids, 0, pages, DECODED)
@@ -165,7 +187,9 @@ class FakeBackend:
         for table, window in enumerate(self.windows):
             start = max(end + 1 - window, 0) if window else 0
             assert NULL_PAGE not in pages[table][start // PAGE_SIZE :]
-            assert not any(pages[table][: start // PAGE_SIZE]), "a page outside the window is still held"
+            assert self.holds_old_pages or not any(pages[table][: start // PAGE_SIZE]), (
+                "a page outside the window is still held"
+            )
             slots = [self.pool[pages[table][at // PAGE_SIZE]][at % PAGE_SIZE] for at in range(start, end)]
             history = slots[0].before if start else 0
             for slot in slots:
@@ -231,9 +255,19 @@ class FakeReporter:
 class Harness:
     """A scheduler and its fakes. A job's seed is its number, counted from 0."""
 
-    def __init__(self, max_batch=1, max_context=2048, windows=(0,), chunk=512, pool_pages=None):
+    def __init__(self, max_batch=1, max_context=2048, windows=(0,), chunk=512, pool_pages=None, accuracy=None):
+        """With `accuracy`, a second fake backend drafts, and that share of its tokens is right."""
         self.backend, self.reporter = FakeBackend(max_batch, max_context, windows, chunk, pool_pages), FakeReporter()
-        self.scheduler = Scheduler(self.backend, FakeConfig(self.backend), self.reporter)
+        speculator = None
+        if accuracy is not None:
+            draft, draws = FakeBackend(max_batch, max_context, windows, chunk, pool_pages), random.Random(0)
+            draft.keys, draft.before_write = self.backend.keys, self._check_sole_holder
+            draft.spoil = lambda token: token if draws.random() < accuracy else (token + 1) % VOCAB
+            draft.holds_old_pages = self.backend.holds_old_pages = True
+            speculator = Speculator(
+                self.backend, ModelDrafter(draft, FakeConfig(draft), range(len(draft.windows)), VOCAB)
+            )
+        self.scheduler = Scheduler(self.backend, FakeConfig(self.backend), self.reporter, speculator)
         self.backend.before_write = self._check_sole_holder
         self._seeds = count()
 

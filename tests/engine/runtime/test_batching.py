@@ -16,12 +16,14 @@ CONTEXT = 400
 class Traffic:
     """Random arrivals, aborts, failures, logits and new tunings, on a random small engine."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, has_drafts):
         self.chance = chance = random.Random(seed)
         windows = chance.choice([(0,), (0,), (70,), (0, 20), (0, 64, 130)])
         tables = CacheLayout(windows).tables
         pool_pages = 1 + tables * (pages_for(CONTEXT) + 1) + chance.choice([0, 0, 3, 4 * tables])
-        self.harness = Harness(chance.choice([1, 3, 8, 8]), CONTEXT, windows, chance.choice([48, 64, 150]), pool_pages)
+        max_batch, chunk = chance.choice([1, 3, 8, 8]), chance.choice([48, 64, 150])
+        accuracy = chance.choice([0, 0.5, 0.9, 1]) if has_drafts else None
+        self.harness = Harness(max_batch, CONTEXT, windows, chunk, pool_pages, accuracy)
         self.harness.backend.steps_after_pause = chance.randrange(3)
         self.harness.backend.before_work = self.before_work
         self.failure_rate = chance.choice([0, 0, 0.01])
@@ -62,11 +64,12 @@ class Traffic:
         self.harness.scheduler.close()
 
 
-@pytest.mark.parametrize("seeds", [range(30), slow_case(range(30, 600))], ids=["quick", "long"])
-def test_random_traffic_never_leaks_or_mixes_up_a_page_and_each_reply_is_the_one_alone(seeds):
+@pytest.mark.parametrize("has_drafts", [False, True], ids=["plain", "drafts"])
+@pytest.mark.parametrize("seeds", [range(70), slow_case(range(70, 600))], ids=["quick", "long"])
+def test_random_traffic_never_leaks_or_mixes_up_a_page_and_each_reply_is_the_one_alone(seeds, has_drafts):
     preemptions = replays = hits = failures = 0
     for seed in seeds:
-        (traffic := Traffic(seed)).run()
+        (traffic := Traffic(seed, has_drafts)).run()
         harness = traffic.harness
         for job in traffic.jobs:
             was_aborted, sampler = job.request.sampler.seed in traffic.aborted, job.request.sampler
@@ -101,6 +104,24 @@ def test_eight_short_prompts_share_one_launch_even_if_they_arrive_during_prefill
     harness.finish(*harness.submit_all(jobs[:1]), *jobs[1:])
     assert harness.backend.calls_of("run") == [[list(range(8)), 100]]
     assert harness.reporter.recorded == [(65, 100)] * 8
+
+
+def test_requests_get_rows_before_drafts_do(harness_with):
+    harness = harness_with(max_batch=8, accuracy=1)
+    later = [harness.job([seed], 30) for seed in range(7)]
+    first = harness.job([9], 200, on_token=lambda made: made == 40 and harness.submit_all(later))
+    harness.finish(*harness.submit_all([first]), *later)
+    lengths = [drafts for [drafts] in harness.backend.calls_of("verify")]
+    assert [7] in lengths[: lengths.index([0] * 8)]
+    assert (lengths.count([0] * 8), lengths[-2]) == (30, [7])
+
+
+def test_a_drafter_that_is_always_wrong_is_seldom_asked_and_no_reply_stops_trying(harness_with):
+    harness = harness_with(accuracy=0)
+    harness.finish(harness.submit([1], 1500))
+    lengths = [length for [[length]] in harness.backend.calls_of("verify")]
+    assert lengths[1] > 3
+    assert 0 < sum(lengths[-500:]) < 500
 
 
 def test_a_long_reply_takes_a_launch_for_each_horizon_and_reports_one_of_them(harness):

@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,6 +16,7 @@ from transformers import LlamaTokenizer
 
 from kogtune.engine.errors import ConstraintError
 from kogtune.engine.structured import isolated
+from kogtune.engine.structured.compiler import GrammarCompiler
 from kogtune.engine.structured.constraints import Constraint, lark_json, lark_marker
 from kogtune.engine.text.pretrained import PretrainedTokenizer
 from kogtune.engine.text.synthetic import SyntheticTokenizer
@@ -191,3 +193,19 @@ def test_a_stop_token_is_allowed_only_after_a_complete_reply(sentencepiece):
 def test_a_synthetic_vocabulary_is_repeatable_distinct_and_starts_with_the_bytes(size):
     tokens, again = (list(map(SyntheticTokenizer(size).token_bytes, range(size))) for _ in range(2))
     assert tokens == again and len(set(tokens)) == size and b"".join(tokens[:256]) == bytes(range(256))
+
+
+def test_a_fork_and_the_forced_tokens_leave_a_matcher_as_it_was():
+    tokenizer = SyntheticTokenizer(1000)
+    matcher = GrammarCompiler(tokenizer, 1000, [999]).compile(Constraint.regex("the été (cat|dog)")).matcher()
+    before, after = np.zeros((2, 32), np.int32)
+    matcher.fill_mask(before)
+    forced = matcher.forced_tokens()
+    assert tokenizer.spell(forced) == "the été "
+    fork = matcher.fork()
+    for token in (*forced, ord("d")):
+        fork.consume(token)
+    assert (tokenizer.spell(fork.forced_tokens()), fork.error) == ("og", None)
+    fork.consume(ord("x"))
+    matcher.fill_mask(after)
+    assert (bool(fork.error), matcher.error, after.tolist()) == (True, None, before.tolist())

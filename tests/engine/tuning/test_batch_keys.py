@@ -152,3 +152,28 @@ def test_the_daemon_tunes_a_reported_batch_with_memory_for_all_of_it_and_keeps_i
 def test_the_daemon_tunes_the_torch_backend_for_one_sequence_whatever_the_settings_say():
     [state] = survey([Deployment(MODEL, "cpu", context=4000, max_batch=8)], Store()).states.values()
     assert (state.deployment.max_batch, state.key) == (1, resolve(Options(MODEL, "cpu")).key(4000))
+
+
+def test_drafts_for_one_request_take_the_tunings_of_the_build_that_they_need():
+    single, eight = store(1), store(8)
+    drafting = tunings(1, speculate="ngram")
+    assert [drafting.choose(context).tuning for context in (160, 9000)] == [eight, eight]
+    assert (drafting.target.placement.max_batch, drafting.target.placement.has_drafts) == (1, True)
+    assert Tunings(tunings(1, speculate=MODEL).target.draft, Store()).choose(160).tuning == single
+    packed = store(1, quantize="fp8")  # which has the batched build already, and so keeps its bits
+    assert tunings(1, speculate="ngram", quantize="fp8").choose(160).tuning == packed
+
+
+def test_the_watch_on_speed_times_only_steps_without_drafts(monkeypatch):
+    plain, drafting = (0.001, [StepOutput(0, 1)]), (0.004, [StepOutput(0, 1, None, 7)] * 8)
+    now, times = [0.0], TokenTimes()
+    monkeypatch.setattr("time.perf_counter", lambda: now[0])
+
+    def steps():
+        for seconds, outputs in ([drafting] * 3 + [plain] * 4) * 3:
+            now[0] += seconds
+            yield outputs
+
+    assert len(list(times.timed(steps()))) == 21
+    assert (times.is_alone, times.accepted) == (True, 63)
+    assert [times.backend_speed(runs_ahead) for runs_ahead in (True, False)] == pytest.approx([1000, 1000])
