@@ -8,6 +8,7 @@ import triton.language as tl
 from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.common.sync.cta_index import CTAIndex
 from kogtune.kernels.common.sync.routes import Routes
+from kogtune.kernels.common.sync.words import per_round
 from kogtune.kernels.compiler import record
 from kogtune.kernels.drafts import ACCEPTED_BITS
 
@@ -238,7 +239,18 @@ class CTA:
 
     @triton.jit
     def replacing(self, exchange: "Exchange", stopwatch: Stopwatch, step: Step) -> "CTA":
-        return self._with(exchange, stopwatch, step, self.task)
+        return self._with(self.index, exchange, stopwatch, step, self.task)
+
+    @triton.jit
+    def afresh(self, tag: tl.tensor) -> "CTA":
+        """Return the same CTA in a form that seems to change with the tag, for code that runs once in a step.
+
+        Otherwise the compiler would work out that code's addresses and positions early, and spill them.
+        """
+        number, live = per_round(self.step.number, tag), per_round(self.step.live, tag)
+        step = Step(number, live, per_round(self.step.accepted, tag), self.step.ready)
+        index = CTAIndex(per_round(self.index.local_lane, tag), per_round(self.index.in_lane, tag), self.plan)
+        return self._with(index, self.exchange, self.stopwatch, step, self.task)
 
     @triton.jit
     def for_task(self, task: Task) -> "CTA":
@@ -246,16 +258,16 @@ class CTA:
         live = 0
         for row in tl.static_range(tl.constexpr(self.plan.batch_rows)):
             live |= (task.choice(row) != 0).to(tl.int32) << row
-        return self._with(self.exchange, self.stopwatch, self.step.with_live(live), task)
+        return self._with(self.index, self.exchange, self.stopwatch, self.step.with_live(live), task)
 
     @triton.jit
-    def _with(self, exchange: "Exchange", stopwatch: Stopwatch, step: Step, task: Task) -> "CTA":
+    def _with(self, index: CTAIndex, exchange: "Exchange", stopwatch: Stopwatch, step: Step, task: Task) -> "CTA":
         return CTA(
             self.model,
             self.cache,
             self.batch,
             self.peers,
-            self.index,
+            index,
             self.tiles,
             exchange,
             self.layouts,

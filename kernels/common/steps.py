@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.common.attention.phase import attend
-from kogtune.kernels.common.attention.shares import Deal, deal_shares
 from kogtune.kernels.common.choose import choose_tokens
 from kogtune.kernels.common.cta import CTA, Step
 from kogtune.kernels.common.layer_sets import has_layer, is_in_every_layer, own_tag
@@ -16,7 +15,7 @@ from kogtune.kernels.common.ops.linear import project
 from kogtune.kernels.common.ops.reorder import reorder_inputs
 from kogtune.kernels.common.ops.residual import add_to_residual, embed
 from kogtune.kernels.common.ops.routing import Routing, choose_experts
-from kogtune.kernels.common.sync.words import next_tag, per_round
+from kogtune.kernels.common.sync.words import next_tag
 from kogtune.kernels.common.tracing import in_phase, still_in_phase
 
 
@@ -32,15 +31,11 @@ def run_steps(launch: CTA) -> Step:
         cta.tiles.start_step(cta)
         if step.number < cta.batch.given_steps:
             tokens = given_tokens(cta, tokens)
-        embed(in_phase(cta, "embed"), tokens, tag)
-        deal = deal_shares(cta.plan, cta.config, cta.each_position(), cta.batch.continuing)
+        embed(in_phase(cta.afresh(tag), "embed"), tokens, tag)
         for layer in tl.range(cta.plan.dims.layers, disable_licm=True):
-            run_layer(cta, deal, layer, tag, step_tag)
+            run_layer(cta, layer, tag, step_tag)
             tag = next_tag(tag)
-        # Otherwise what the step's start worked out for each row would be kept through the layers, and spill.
-        step = Step(per_round(step.number, tag), per_round(step.live, tag), per_round(step.accepted, tag), step.ready)
-        cta = cta.replacing(cta.exchange, cta.stopwatch, step)
-        tokens, step, reductions = choose_tokens(cta, step_tag, reductions)
+        tokens, step, reductions = choose_tokens(cta.afresh(tag), step_tag, reductions)
         step_tag = next_tag(step_tag)
     return step
 
@@ -56,29 +51,23 @@ def given_tokens(cta: CTA, chosen: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def run_layer(cta: CTA, deal: Deal, layer: tl.tensor, tag: tl.tensor, step_tag: tl.tensor) -> None:
+def run_layer(cta: CTA, layer: tl.tensor, tag: tl.tensor, step_tag: tl.tensor) -> None:
     """Run those of the phases of `describe_layer` that this layer has."""
     plan: tl.constexpr = cta.plan
     experts: tl.constexpr = plan.dims.experts
     for index in tl.static_range(tl.constexpr(plan.unrouted_phases)):
         if has_layer(plan, tl.constexpr(plan.phases[index]), layer):
-            run_phase(cta, index, deal, None, layer, tag, step_tag)
+            run_phase(cta, index, None, layer, tag, step_tag)
     if experts is not None and has_layer(plan, experts, layer):
         routing = choose_experts(still_in_phase(cta, "router", layer), layer, _module_tag(cta, experts, layer, tag))
         for index in tl.static_range(tl.constexpr(plan.unrouted_phases), len(plan.phases)):
             if has_layer(plan, tl.constexpr(plan.phases[index]), layer):
-                run_phase(cta, index, deal, routing, layer, tag, step_tag)
+                run_phase(cta, index, routing, layer, tag, step_tag)
 
 
 @triton.jit
 def run_phase(
-    cta: CTA,
-    index: tl.constexpr,
-    deal: Deal,
-    routing: Routing | None,
-    layer: tl.tensor,
-    tag: tl.tensor,
-    step_tag: tl.tensor,
+    cta: CTA, index: tl.constexpr, routing: Routing | None, layer: tl.tensor, tag: tl.tensor, step_tag: tl.tensor
 ) -> None:
     """Run one phase. The branch is chosen at compile time."""
     phase: tl.constexpr = cta.plan.phases[index]
@@ -89,7 +78,7 @@ def run_phase(
     if matrix is not None and not matrix.routed:
         reorder_inputs(cta, matrix, phase.reads, layer, reads_tag)
     if phase.op == "attend":
-        attend(cta, deal, layer, tag)
+        attend(cta, layer, tag)
     elif phase.op == "add" or phase.op == "combine":
         add_to_residual(cta, phase, layer, reads_tag, tag, step_tag)
     else:

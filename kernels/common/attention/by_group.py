@@ -9,14 +9,15 @@ import triton.language as tl
 
 from kogtune.kernels.common.attention.pages import page_tables
 from kogtune.kernels.common.attention.rope import receive_heads
-from kogtune.kernels.common.attention.shares import RECENT, Deal, Share, first_task
+from kogtune.kernels.common.attention.shares import RECENT, Share, deal_shares, first_task
 from kogtune.kernels.common.attention.softmax import NO_SCORE, WORD_RUN, Softmax, publish_heads, publish_split
 from kogtune.kernels.common.cta import CTA, of_row
 from kogtune.kernels.plan import MAX_QUERY_SETS
 
 
 @triton.jit
-def attend_by_group(cta: CTA, deal: Deal, layer: tl.tensor, tag: tl.tensor) -> None:
+def attend_by_group(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
+    deal = deal_shares(cta.plan, cta.config, cta.each_position(), cta.batch.continuing)
     for task in tl.range(first_task(cta.index), deal.count(), cta.plan.ctas, disable_licm=True):
         owner = deal.row(task)
         share = deal.share(task, page_tables(cta), layer, owner, cta.position(owner))

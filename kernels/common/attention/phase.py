@@ -9,17 +9,17 @@ import triton.language as tl
 
 from kogtune.kernels.common.attention.by_group import attend_by_group
 from kogtune.kernels.common.attention.by_head import attend_by_head
-from kogtune.kernels.common.attention.shares import Deal, split_count
+from kogtune.kernels.common.attention.shares import split_count
 from kogtune.kernels.common.attention.softmax import merge_splits
 from kogtune.kernels.common.cta import CTA
 
 
 @triton.jit
-def attend(cta: CTA, deal: Deal, layer: tl.tensor, tag: tl.tensor) -> None:
+def attend(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
     plan: tl.constexpr = cta.plan
     most_splits = plan.group_splits
     if plan.batch_rows > 1 or (plan.attends_by_group and cta.position(0) >= cta.config.stream_positions):
-        attend_by_group(cta, deal, layer, tag)
+        attend_by_group(cta, layer, tag)
     else:
         attend_by_head(cta, layer, tag)
         most_splits = plan.head_splits
