@@ -249,7 +249,7 @@ class CTA:
         """
         number, live = per_round(self.step.number, tag), per_round(self.step.live, tag)
         step = Step(number, live, per_round(self.step.accepted, tag), self.step.ready)
-        index = CTAIndex(per_round(self.index.local_lane, tag), per_round(self.index.in_lane, tag), self.plan)
+        index = CTAIndex(per_round(self.index.in_lane, tag), per_round(self.index.local_lane, tag), self.plan)
         return self._with(index, self.exchange, self.stopwatch, step, self.task)
 
     @triton.jit
