@@ -16,7 +16,7 @@ import secrets
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
-from tests.benchmarks.streams import stream_all, together
+from tests.benchmarks.streams import NO_DRAFTS, stream_all, together
 from tests.support.servers import in_a_process
 
 CLIENTS = 8
@@ -110,7 +110,7 @@ def main(arguments, serve_options):
         serve_options += "--quantize", arguments.quantize
     with ThreadPoolExecutor(1) as pool:  # prepares the ceiling while the server starts
         ceiling = arguments.cached and pool.submit(prepare_ceiling, arguments.model, arguments.quantize)
-        with in_a_process(arguments.model, *serve_options) as served:
+        with in_a_process(arguments.model, *NO_DRAFTS, *serve_options) as served:
             pool.shutdown()
             card, url, runs = served.ask(None, "/v1/models")[1]["data"][0], served.url, arguments.runs
             print(

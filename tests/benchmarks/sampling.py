@@ -12,6 +12,7 @@ from collections import defaultdict
 from statistics import median
 
 from tests.benchmarks.batching import CLIENTS, fresh, lengths, run, show
+from tests.benchmarks.streams import NO_DRAFTS
 from tests.support.servers import in_a_process
 
 RECORD = {
@@ -52,7 +53,7 @@ def groups():
 
 
 def main(arguments, serve_options):
-    with in_a_process(arguments.model, *serve_options) as served:
+    with in_a_process(arguments.model, *NO_DRAFTS, *serve_options) as served:
         card, speeds = served.ask(None, "/v1/models")[1]["data"][0], defaultdict(list)
         print(json.dumps({"model": card["id"], **card["kogtune"]}), flush=True)
         for turn in range(1 + arguments.runs):

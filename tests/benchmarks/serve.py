@@ -14,6 +14,7 @@ from statistics import median
 
 import psutil
 
+from tests.benchmarks.streams import NO_DRAFTS
 from tests.support.servers import Crowd, chunks_of, in_a_process, until
 
 RUNS, CONTEXT, NEW_TOKENS = 9, 8192, 128
@@ -53,7 +54,9 @@ def streamed(served, prompt, max_tokens, **sampling):
 
 
 def serving(model, quantize, max_context):
-    return in_a_process(model, "--max-context", max_context, *(("--quantize", quantize) if quantize else ()))
+    return in_a_process(
+        model, *NO_DRAFTS, "--max-context", max_context, *(("--quantize", quantize) if quantize else ())
+    )
 
 
 def speed(model, quantize):

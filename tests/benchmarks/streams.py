@@ -14,6 +14,8 @@ GREEDY_STREAM = {
     "stream_options": {"include_usage": True, "continuous_usage_stats": True},
 }
 
+NO_DRAFTS = "--speculate", "off"  # random weights write loops, which drafts would make look fast
+
 
 class Timeline(NamedTuple):
     """One reply as its client saw it."""
