@@ -57,6 +57,8 @@ def load_drafter(target: Target, store: Store) -> Drafter | None:
     tunings = Tunings(draft, store)
     if (choice := tunings.choose(context=1)).source == "default":
         log.warning("Using the default config for the draft model %s: %s.", draft.source.name, choice.reason)
+    if target.backend.runs_ahead and not draft.backend.runs_ahead:
+        log.warning("Drafting on the slower torch backend, as no monokernel can run %s.", draft.source.name)
     backend, _ = tunings.target.load()
     vocab = target.placement.spec.dims.vocab
     return ModelDrafter(backend, LiveConfig(backend, tunings), target.draft_model.tables, vocab)

@@ -179,6 +179,8 @@ class Runner:
                 continue
             if entry != previous:
                 sequence.steps, sequence.drafted, previous = sequence.steps + 1, sequence.drafted + drafted, entry
+            elif sequence.is_aborted:  # by a stop string in an earlier token of this step
+                continue
             try:
                 if sequence.processor and (reason := sequence.processor.error):
                     raise ConstraintError(reason)

@@ -18,7 +18,7 @@ _MEMORY = 0.99  # of an observation, after each step. Forgetting lets a request 
 _DENSE_COST, _SPARSE_COST = 0.03, 0.25
 _LEAST_TIMINGS, _KEPT_TIMINGS = 5, 101
 _LEAST_COST = 0.002  # noise can make a row look free
-_MOST_COST = 0.6  # the surest drafts must still be tried, or a cost that was timed too high would never be corrected
+_STALE_STEPS = 4096  # after this many without drafts, the cost is timed afresh, or one that was too high would stay
 
 
 class Acceptance:
@@ -66,6 +66,7 @@ class DraftCost:
         self._assumed = _SPARSE_COST if dims.experts else _DENSE_COST
         self._timings: deque[float] = deque(maxlen=_KEPT_TIMINGS)
         self._plain: tuple[int, float] | None = None  # the last plain step's sequences and seconds
+        self._plain_steps = 0  # since the last with drafts
 
     @property
     def needs_plain_step(self) -> bool:
@@ -75,13 +76,16 @@ class DraftCost:
     def value(self) -> float:
         if len(self._timings) < _LEAST_TIMINGS:
             return self._assumed
-        return min(max(median(self._timings), _LEAST_COST), _MOST_COST)
+        return max(median(self._timings), _LEAST_COST)
 
     def start_batch(self) -> None:
         """Forget the last plain step, as other sequences take other times."""
         self._plain = None
 
     def record(self, sequences: int, drafted: int, seconds: float) -> None:
+        self._plain_steps = 0 if drafted else self._plain_steps + 1
+        if self._plain_steps == _STALE_STEPS:
+            self._timings.clear()
         if not drafted:
             self._plain = (sequences, seconds) if seconds > 0 else self._plain  # a coarse timer may not have moved
         elif self._plain and self._plain[0] == sequences:

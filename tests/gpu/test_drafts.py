@@ -15,7 +15,7 @@ from tests.support.processors import every_kind
 
 pytestmark = pytest.mark.gpu
 
-FEW = tuple((token, 30.0) for token in (1, 2, 3))  # keeps a reply among three tokens, so that n-grams are often right
+FEW = tuple((token, 60.0) for token in (1, 2, 3))  # keeps a reply among three tokens, so that n-grams are often right
 CASES = {
     "groups-of-three": ("llama3", {}, {"copies": 2, "split_positions": 64}),
     "window-and-counter": ("mistral", {}, {"protocol": "counter", "programs": 7, "split_positions": 64}),

@@ -7,14 +7,14 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.common.attention.pages import PageTables
-from kogtune.kernels.common.attention.shares import Deal, first_task, split_count
+from kogtune.kernels.common.attention.shares import deal_shares, first_task
 from kogtune.kernels.common.sync.cta_index import CTAIndex
 from kogtune.kernels.common.sync.words import next_tag, pair_tag, pair_tag_mask, to_pairs, untag_pairs
 from kogtune.kernels.interpreter import run_cta
 from kogtune.kernels.unpack import unpack
 
 PAIRS, TAGS, MAX_CTAS, MAX_SHARES = (tl.constexpr(size) for size in (1 << 16, 256, 256, 2048))
-SHARE_FIELDS = "row", "kv_head", "split", "splits", "start", "end", "stride", "oldest"
+SHARE_FIELDS = "row", "kv_head", "split", "splits", "start", "end", "stride", "oldest", "rows"
 
 
 def entry():
@@ -37,20 +37,20 @@ def next_tags(following):
 
 
 @triton.jit
-def deal_shares(positions, layer, places, windows, count, firsts, shares, build: tl.constexpr):
+def list_shares(positions, continuing, layer, places, windows, count, firsts, shares, build: tl.constexpr):
     """Store the number of a step's shares, each CTA's first share, and the `SHARE_FIELDS` of every share."""
     plan: tl.constexpr = build.plan
-    rows, ctas = tl.arange(0, plan.batch_rows), tl.arange(0, MAX_CTAS)
-    splits = split_count(build.config, tl.load(positions + rows), plan.group_splits)
+    ctas, each = tl.arange(0, MAX_CTAS), tuple(tl.load(positions + row) for row in range(plan.batch_rows))
     tables = PageTables(places, 0, 0, places, windows, CTAIndex(ctas, 0, plan), build.machine)  # no page is looked up
-    deal = Deal(tl.sum(splits.to(tl.int64) << 8 * rows, 0), tables)
+    deal = deal_shares(plan, build.config, each, continuing)
     tl.store(count, deal.count())
     tl.store(firsts + ctas, first_task(tables.index))
 
     task = tl.arange(0, MAX_SHARES)
     row = deal.row(task) + 0 * task
-    share = deal.share(task, layer, row, tl.load(positions + row))
+    share = deal.share(task, tables, layer, row, tl.load(positions + row))
     fields = row, share.kv_head, share.split, share.splits, share.start, share.end, share.stride, share.cached.oldest
+    fields += (share.rows,)
     for field in tl.static_range(len(fields)):
         tl.store(shares + task * len(fields) + field, fields[field])
 

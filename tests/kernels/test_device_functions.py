@@ -116,12 +116,13 @@ def attention_build(kv_heads, ctas, window, split_positions, keys_per_thread):
     return PortableBuild(ShardingPlan(dims), "bf16", config, Machine(INTERPRETER), batch_rows=MAX_BATCH)
 
 
-def dealt(interpret, build, positions):
+def dealt(interpret, build, positions, continuing=0):
     """Return each CTA's shares of the second layer, in a step with these positions."""
     plan = build.plan
     tensors = interpret(
-        "deal_shares",
+        "list_shares",
         positions=ints(positions),
+        continuing=continuing,
         layer=1,
         places=ints(plan.cache_layout.places),
         windows=ints(plan.dims.windows),
@@ -165,6 +166,8 @@ def test_tiles_and_recent_positions_cover_each_rows_window_once_in_even_shares(i
         assert {(share.splits, share.oldest) for share in shares} == {(len(shares), oldest)}
         assert len(shares) <= plan.most_splits
         tiles = [range(share.start, share.end, share.stride) for share in shares]
+        if plan.shared_rows > 1 and len(shares) >= plan.sharing_splits:
+            assert not tiles.pop(next(at for at, share in enumerate(shares) if share.split == len(shares) - 1))
         assert max(map(len, tiles)) - min(map(len, tiles)) <= 1
         covered = Counter(range(max(position - int(RECENT), oldest), position + 1))
         for starts in tiles:
@@ -180,6 +183,30 @@ def test_a_rows_shares_are_the_same_as_when_it_is_alone(interpret, build, positi
         return sorted(it[1:] for shares in dealt(interpret, build, positions) for it in shares if it.row == row)
 
     assert shares_of(row, positions) == shares_of(0, [positions[row]] + [-1] * (MAX_BATCH - 1))
+
+
+@settings(max_examples=40)
+@given(attention_builds, lengths, st.integers(2, MAX_BATCH), st.integers(0, MAX_BATCH - 1))
+@example(attention_build(2, 16, 100, 64, 2), 380, MAX_BATCH, 5)  # its rows have two numbers of splits
+def test_rows_that_share_tiles_each_see_the_ones_that_they_see_alone(interpret, build, start, rows, row):
+    row, window = row % rows, build.plan.dims.windows[1]
+    oldest, end = max(start + row + 1 - window, 0) if window else 0, start + row - int(RECENT)
+
+    def seen(row, positions, continuing):
+        shares = [it for each in dealt(interpret, build, positions, continuing) for it in each]
+        assert all(it.rows <= build.plan.shared_rows for it in shares)
+        return sorted(
+            (it.kv_head, it.split, it.splits, [(tile, min(it.end, end)) for tile in tiles_of(it)])
+            for it in shares
+            if it.row <= row < it.row + it.rows
+        )
+
+    def tiles_of(share):
+        tiles = range(share.start, share.end, share.stride)
+        return [tile for tile in tiles if max(tile, oldest) < min(tile + build.plan.tile_keys, end)]
+
+    together = [start + at if at < rows else -1 for at in range(MAX_BATCH)]
+    assert seen(row, together, (1 << rows) - 2) == seen(0, [start + row] + [-1] * (MAX_BATCH - 1), 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)

@@ -116,6 +116,13 @@ def test_requests_get_rows_before_drafts_do(harness_with):
     assert (lengths.count([0] * 8), lengths[-2]) == (30, [7])
 
 
+def test_a_request_that_a_token_aborts_gets_no_later_token_of_that_step(harness_with):
+    harness = harness_with(accuracy=1)
+    (job := harness.submit([9], 50, abort_after=4)).run.result(TIMEOUT_S)
+    assert job.tokens == reply_alone([9], 4)
+    assert harness.cached_tokens([9, *reply_alone([9], 20)]) == 4
+
+
 def test_a_drafter_that_is_always_wrong_is_seldom_asked_and_no_reply_stops_trying(harness_with):
     harness = harness_with(accuracy=0)
     harness.finish(harness.submit([1], 1500))

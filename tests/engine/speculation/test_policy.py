@@ -63,3 +63,6 @@ def test_a_rows_cost_is_the_median_against_plain_steps_of_the_same_batch():
     for drafted, seconds in [(1, 0.012), (4, 0.018), (2, 0.014), (7, 0.024), (1, 9.0), (3, 0.016)]:
         cost.record(2, drafted, seconds)
     assert cost.value == pytest.approx(0.2)
+    for _ in range(5000):
+        cost.record(2, 0, 0.010)
+    assert cost.value == assumed
