@@ -1,6 +1,7 @@
 """Drafts on a GPU: a reply, its log-probabilities and its cache have the same bits with them and without."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from kogtune.engine.speculation.ngram import NgramDrafter
 from tests.support.checkpoints import random_ids
 from tests.support.drafts import Script, check_drafts, check_lookups, oracle_for, plain_replies
 from tests.support.processors import every_kind
+from tests.support.servers import in_a_thread
 
 pytestmark = pytest.mark.gpu
 
@@ -65,3 +67,27 @@ def test_an_engine_drafts_with_a_second_model_and_its_own_noise(model, backend):
         expected, replies = (it.generate_many(prompts, 40, temperature, 1, ignore_end=True) for it in (plain, drafting))
         assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in expected]
         assert sum(40 - reply.steps for reply in replies) > 0.9 * sum(reply.drafted_tokens for reply in replies) - 6
+
+
+def test_a_servers_answers_are_the_same_with_each_drafter(tmp_path):
+    shape, key = "shape:smollm2-135m", "a key that is long enough to be forced"
+    schema = {"type": "object", "properties": {key: {"type": "string"}}, "required": [key]}
+    typed = {"response_format": {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}}}
+    few = {"logit_bias": dict.fromkeys(map(str, b"abc"), 60), "temperature": 2}
+    kinds = {}, typed, typed | {"temperature": 1}, few | {"stop": "abcab"}, few | {"logprobs": True, "top_p": 0.9}
+
+    def ask(served, number):
+        body = {"messages": [{"role": "user", "content": "abc" * (1 + number**2)}], "max_tokens": 50 + 10 * number}
+        body |= {"temperature": 0, "seed": number, "prompt_cache_key": str(number), **kinds[number % len(kinds)]}
+        status, answer = served.ask(body, "/v1/chat/completions")
+        assert status == 200, answer
+        return answer["choices"], answer["usage"]
+
+    answers, accepted = [], []
+    for speculate in ("off", "auto", shape):
+        options = {"device": "cuda", "max_context": 4096, "speculate": speculate}
+        with in_a_thread(shape, tmp_path / "store.duckdb", **options) as served, ThreadPoolExecutor(3) as pool:
+            answers.append(list(pool.map(ask, [served] * 30, range(30))))
+            accepted.append(served.metric("kogtune_accepted_tokens_total") > 0)
+    assert answers[0] == answers[1] == answers[2]
+    assert accepted == [False, True, True]

@@ -74,28 +74,26 @@ def test_a_batchs_tile_groups_and_chunks_of_inputs_cover_each_matrix(dims, ctas,
 
 
 @given(st.sampled_from([16, 64, 256]), st.sampled_from([16, 32, 64]), st.integers(0, 400), st.integers(1, 400))
-def test_the_tma_copies_each_position_of_a_share_once_and_none_past_its_end(tile_keys, box_keys, oldest, length):
+def test_the_tma_copies_each_position_of_a_share_once_and_no_other_page(tile_keys, box_keys, oldest, length):
     box_keys, end, origins = min(box_keys, tile_keys), oldest + length, []
     plan = SimpleNamespace(tile_keys=tile_keys, key_width=64)
     keys, tables = SimpleNamespace(block_shape=[1, box_keys, 64]), SimpleNamespace(index=SimpleNamespace(plan=plan))
     cached = SimpleNamespace(oldest=oldest, page=lambda position: position // PAGE_SIZE)
     share = SimpleNamespace(cached=cached, start=oldest // tile_keys * tile_keys, end=end, stride=tile_keys)
     ring = SimpleNamespace(fill=lambda _, source, boxes: origins.extend(boxes if source is keys else ()))
-    language = SimpleNamespace(
-        where=lambda test, yes, no: yes if test else no, maximum=max, static_range=range, constexpr=int
-    )
+    language = SimpleNamespace(where=lambda test, yes, no: yes if test else no, static_range=range, constexpr=int)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(streamed_kv, "gl", language)
         patch.setattr(streamed_kv, "PAGE_SIZE", PAGE_SIZE)
-        patch.setattr(streamed_kv, "_overhang", streamed_kv._overhang.fn)
         stream = SimpleNamespace(keys=keys, values=None, tables=tables)
         streamed_kv.CacheStream._stream_share.fn(stream, ring, 0, share)
     used = []
     for start, (page, first, _) in zip(count(share.start, box_keys), origins):
         assert first + box_keys <= PAGE_SIZE
         copied = [page * PAGE_SIZE + slot for slot in range(max(first, 0), first + box_keys)]
-        assert all(oldest // PAGE_SIZE * PAGE_SIZE <= at < end for at in copied)  # others may hold a NaN
-        used += [at for at in copied if at >= max(start, oldest)]
+        assert copied in ([], list(range(start, start + box_keys)))  # a key's place in a tile never depends on `end`
+        assert all(oldest // PAGE_SIZE <= at // PAGE_SIZE <= (end - 1) // PAGE_SIZE for at in copied)
+        used += [at for at in copied if oldest <= at < end]
     assert used == list(range(oldest, end))
 
 
