@@ -132,7 +132,7 @@ class Backend(ABC, Generic[Config]):
 
         A backend that runs ahead goes on for up to `steps` steps, and drafts for them by `lookups`. Without those,
         only a single step may have drafts. Sequences and drafts together must fit `MAX_BATCH` rows, and a draft must
-        be shorter than its `max_tokens`. The call may end after any step, or before the first if a mask is late.
+        be shorter than its `max_tokens`. The call may end after any step.
         """
 
     def pause(self) -> None:

@@ -111,20 +111,23 @@ class Mailbox:
 
 
 def _write_masks(masks: NDArray[np.int32], row: Row, matcher: Matcher, draft: Sequence[int]) -> None:
-    """Write the mask of each of a sequence's rows, and after it the forced tokens. A fork follows the draft."""
-    for index, words in enumerate(masks):
-        if index:
-            token = draft[index - 1]
-            if is_allowed := masks[index - 1, token // 32] >> token % 32 & 1 and token not in row.sampler.end_tokens:
-                matcher = matcher.fork() if index == 1 else matcher
-                matcher.consume(token)
-        if not index or is_allowed:
-            matcher.fill_mask(words[:-_FORCED_WORDS])
-        if index and (not is_allowed or matcher.error):
+    """Write the mask of each of a sequence's rows. A fork of its matcher follows the draft as far as it can."""
+    _write_mask(masks[0], row, matcher)
+    fork = matcher.fork() if draft else matcher
+    for index, token in enumerate(draft, 1):
+        if is_allowed := masks[index - 1, token // 32] >> token % 32 & 1 and token not in row.sampler.end_tokens:
+            fork.consume(token)
+            _write_mask(masks[index], row, fork)
+        if not is_allowed or fork.error:
             masks[index:] = _REJECTED  # as a mask, this allows nearly any token
             return
-        forced = matcher.forced_tokens()[:_FORCED_WORDS] if row.lookup else []
-        words[-_FORCED_WORDS:] = [*forced, *[_NO_DRAFT] * (_FORCED_WORDS - len(forced))]
+
+
+def _write_mask(words: NDArray[np.int32], row: Row, matcher: Matcher) -> None:
+    """Write one row's mask, and after it the forced tokens, if the kernel drafts for itself."""
+    matcher.fill_mask(words[:-_FORCED_WORDS])
+    forced = matcher.forced_tokens()[:_FORCED_WORDS] if row.lookup else []
+    words[-_FORCED_WORDS:] = [*forced, *[_NO_DRAFT] * (_FORCED_WORDS - len(forced))]
 
 
 def record_entries(row: Row) -> int:
