@@ -155,7 +155,10 @@ def _page_tables(rows: Sequence[Row], length: int) -> NDArray[np.int32]:
 
 
 def _histories(rows: Sequence[Row]) -> tuple[NDArray[np.int32], list[tuple[int, int]]]:
-    """Return `Drafts.histories`, and for each row its sequence's number among them, from 1, and where that starts."""
+    """Return `Drafts.histories`, and for each row the number and the offset of its sequence's history.
+
+    Histories are numbered from 1. A row that has none gets (0, 0).
+    """
     parts, places, start = [np.empty(0, np.int32)], [], 0
     for row in rows:
         if row.lookup and not row.is_draft:

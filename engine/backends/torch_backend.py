@@ -117,7 +117,7 @@ class TorchBackend(Backend[TorchConfig]):
         steps: int = 1,
         lookups: Sequence[Lookup] | None = None,
     ) -> Generator[VerifiedStep, None, None]:
-        """Check each drafted token in turn, for the same reason. So drafts save steps here, but no time."""
+        """Check drafts one at a time, as one matmul for all would change their bits. This saves steps, but no time."""
         outputs = []
         for index, (entry, draft) in enumerate(zip(batch, drafts, strict=True)):
             token = entry.token

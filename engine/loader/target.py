@@ -106,7 +106,7 @@ class Target:
 
     @property
     def draft(self) -> "Target | None":
-        """Return the draft model as a target of its own. It takes the caller's choice of backend, and nothing else."""
+        """Return the draft model as a target of its own. It obeys the caller's choice of backend."""
         if not (self.draft_model and (placement := self.placement.draft)):
             return None
         source, backends = self.draft_model.source, _backends(self.options.backend, placement)

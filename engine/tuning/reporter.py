@@ -35,7 +35,7 @@ class TokenTimes:
         self.waits: list[float] = []
         self.is_alone = True  # whether every step had only one sequence
         self.with_drafts: set[int] = set()  # the steps that checked any
-        self.accepted = 0  # drafts, while it is alone
+        self.accepted = 0  # the accepted drafts; this count is right only if `is_alone`
 
     def timed(self, steps: Iterable[list[StepOutput]]) -> Iterator[list[StepOutput]]:
         asked = time.perf_counter()
