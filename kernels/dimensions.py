@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from kogtune.kernels.formats import Packed
+from kogtune.kernels.formats import ROUNDED_FORMATS, Packed
 from kogtune.kernels.layer import LayerSpec, Matrix, describe_layer
+from kogtune.kernels.states import DeltaNet
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -41,6 +42,12 @@ class Experts:
     ffn: int  # the width of each
     layers: tuple[int, ...]  # ascending; the other layers have a dense FFN
     renormalised: bool = True  # the weights are a softmax over the chosen experts' scores, and not over all
+    shared_ffn: int = 0  # the width of an expert that every token also uses, times a sigmoid gate
+
+    @property
+    def scores(self) -> int:
+        """The number of the router's outputs: one for each expert, and then the shared expert's gate."""
+        return self.count + (self.shared_ffn > 0)
 
     def expected_distinct(self, tokens: int) -> float:
         """Return how many experts some tokens choose between them, if each chooses evenly and by itself."""
@@ -61,7 +68,7 @@ class Multipliers:
 class Dimensions:
     """The sizes and options of a whole model, or of one lane's share of it."""
 
-    layers: int
+    layers: int  # including the MTP head's
     hidden: int
     ffn: int  # 0 if every layer has experts
     heads: int
@@ -77,6 +84,37 @@ class Dimensions:
     packed: tuple[Packed, ...] = ()  # the quantised matrices; the rest are in the model's dtype
     experts: Experts | None = None
     multipliers: Multipliers = Multipliers()
+    deltanet: DeltaNet | None = None
+    unrotated: int = 0  # RoPE leaves out this many of a head's last dimensions
+    attention_gate: bool = False  # each query head is followed by a gate, whose sigmoid multiplies the head's output
+    norm_offset: float = 0.0  # is added to every RMSNorm's weight but DeltaNet's own
+    mtp: bool = False  # whether the last layer is not the model's, but that of a head which drafts for it
+
+    @property
+    def model_layers(self) -> int:
+        return self.layers - self.mtp
+
+    @property
+    def model_sparse_layers(self) -> list[int]:
+        return [layer for layer in self.experts.layers if layer < self.model_layers] if self.experts else []
+
+    @property
+    def attention_layers(self) -> tuple[int, ...]:
+        return tuple(layer for layer in range(self.layers) if not (self.deltanet and layer in self.deltanet.layers))
+
+    @property
+    def attention_windows(self) -> tuple[int, ...]:
+        """The window of each layer that has attention. The KV cache counts only those layers."""
+        return tuple(self.windows[layer] for layer in self.attention_layers)
+
+    @property
+    def qkv_heads(self) -> int:
+        """The number of heads that the QKV matrix gives, counting each gate as one."""
+        return self.heads * (1 + self.attention_gate) + 2 * self.kv_heads
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.head_dim - self.unrotated
 
     @property
     def group(self) -> int:
@@ -99,24 +137,41 @@ class Dimensions:
         return head
 
     @property
+    def mtp_matrices(self) -> tuple[Matrix, ...]:
+        """The MTP head's matrices outside its layer: its input projection, and a quantised copy of the LM head.
+
+        The projection's half for the embedding counts as its layer 0, and that for the hidden state as layer 1.
+        """
+        if not self.mtp:
+            return ()
+        held = ROUNDED_FORMATS["int4" if any(it.format.kind == "int4" for it in self.packed) else "fp8"]
+        return (
+            Matrix(self.hidden, self.hidden, normed=True, name="mtp_input", layers=(0, 1)),
+            Matrix(self.vocab, self.hidden, normed=True, name="mtp_head", format=held),
+        )
+
+    @property
     def merges_lanes(self) -> bool:
         """Whether the lanes' residuals differ and the head reads all of them."""
         return self.delay is not None and self.delay.head != "own lane"
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
-        """A layer's matrices in the order of their use, followed by the LM head.
+        """A layer's matrices in the order of their use, then any `mtp_matrices`, and then the LM head.
 
         A matrix whose format differs between layers appears once for each format, beginning with its first layer's.
         """
         in_layers = ((it.matrix, module.layers) for module in self.layer.modules for it in module.phases if it.matrix)
-        return *(stack for matrix, layers in in_layers for stack in self._stacks(matrix, layers)), self.head
+        stacks = (stack for matrix, layers in in_layers for stack in self._stacks(matrix, layers))
+        return *stacks, *self.mtp_matrices, self.head
 
     @property
     def norms(self) -> list[tuple[str, int]]:
-        """The matrix and the layer of each RMSNorm of the residual, in the order of their use."""
-        phases = ((it, at) for at in range(self.layers) for module in self.layer.modules_of(at) for it in module.phases)
-        return [(it.matrix.name, at) for it, at in phases if it.matrix and it.matrix.has_norm_weight] + [("head", 0)]
+        """The matrix and the layer of each RMSNorm of the residual. That after the last layer follows the layers'."""
+        layer = self.layer
+        in_layers = [(it.phases[0].matrix, at) for at in range(self.layers) for it in layer.modules_of(at)]
+        rest = ("mtp_head", 0), ("head", 0), ("mtp_input", 0), ("mtp_input", 1)
+        return [*((matrix.name, at) for matrix, at in in_layers if matrix), *(rest if self.mtp else rest[1:2])]
 
     @property
     def windowed(self) -> bool:
@@ -130,9 +185,9 @@ class Dimensions:
     def parameters(self, experts: int) -> int:
         """Count the weights outside the embedding table, with this many of each sparse layer's experts."""
         # The columns that pad a lane's share are no weights, so the formats are left out.
-        matrices = replace(self, packed=()).matrices
+        matrices = replace(self, packed=()).streamed_matrices
         total = sum(len(it.layers) * it.parameters * (experts if it.routed else 1) for it in matrices)
-        return total + self.layers * 2 * self.head_dim * self.qk_norm
+        return total + self._qk_norm_parameters + (self.deltanet.parameters if self.deltanet else 0)
 
     def streamed_bytes(self, value_bytes: int, experts: float | None = None) -> int:
         """Count the bytes of a step's weights, with their scales. An unquantised value takes `value_bytes`.
@@ -140,13 +195,28 @@ class Dimensions:
         The step reads `experts` of each sparse layer's experts, which by default are those of one token.
         """
         experts = experts or (self.experts.top_k if self.experts else 0)
-        total = sum(len(it.layers) * it.bytes(value_bytes) * (experts if it.routed else 1) for it in self.matrices)
-        return round(total) + self.layers * 2 * self.head_dim * self.qk_norm * value_bytes
+        matrices = self.streamed_matrices
+        total = sum(len(it.layers) * it.bytes(value_bytes) * (experts if it.routed else 1) for it in matrices)
+        vectors = self._qk_norm_parameters * value_bytes + (4 * self.deltanet.parameters if self.deltanet else 0)
+        return round(total) + vectors
 
     def cached_values(self, context: int) -> int:
         """Count the K and V elements that one token reads at a context of `context` positions."""
-        positions = sum(min(window or context, context) for window in self.windows)
+        positions = sum(min(window or context, context) for window in self.attention_windows)
         return 2 * positions * self.kv_heads * self.head_dim
+
+    def state_bytes(self, value_bytes: int) -> int:
+        """Count the bytes of DeltaNet's state that one token reads."""
+        return self.deltanet.read_bytes(value_bytes) if self.deltanet else 0
+
+    @property
+    def streamed_matrices(self) -> list[Matrix]:
+        """The matrices of a step that makes no draft."""
+        return [matrix for matrix in self.matrices if matrix.name != "mtp_head"]
+
+    @property
+    def _qk_norm_parameters(self) -> int:
+        return len(self.attention_layers) * 2 * self.head_dim * self.qk_norm
 
     def _stacks(self, matrix: Matrix, layers: tuple[int, ...]) -> list[Matrix]:
         stacks = [

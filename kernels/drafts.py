@@ -5,6 +5,7 @@ import triton.language as tl
 MAX_MATCH = tl.constexpr(16)  # a longer n-gram match counts as this long
 CONTENDERS = tl.constexpr(4)  # how many different continuations of a match are counted, from the latest back
 MAX_DRAFTING_STEPS = 126  # in one launch; with more, a row that wakes could find its tag on old words
+MAX_DRAFTING_PASSES = 252  # the same limit for the passes of those steps, with an MTP head
 # Each drafting sequence counts its accepted drafts in a field of `Step.accepted`, and the other rows share the first.
 ACCEPTED_BITS = tl.constexpr(12)
 

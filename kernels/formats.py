@@ -77,6 +77,10 @@ class WeightFormat:
         return replace(self, group=GROUP_SIZES[0], reordered=True, spare_columns=touched * (GROUP_SIZES[0] - 1))
 
 
+# What 16-bit weights are rounded to. The scales are bfloat16, because an FP8 scale is often too small for float16.
+ROUNDED_FORMATS = {"fp8": WeightFormat("fp8", 0, "bf16"), "int4": WeightFormat("int4", 128, "bf16")}
+
+
 @dataclass(frozen=True)
 class Packed:
     """Says that a matrix has a quantised format in some layers. The LM head counts as layer 0 of "head"."""

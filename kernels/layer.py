@@ -6,6 +6,7 @@ stream and multiply the matrices, the torch reference, the bytes read for each t
 
 from dataclasses import dataclass, field
 from functools import partial
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Literal
 
 from kogtune.kernels.formats import PACKED_ALIGNMENT, PANEL_ROWS, WeightFormat
@@ -22,7 +23,8 @@ ROW_ALIGNMENT = 64  # weight rows are zero-padded to a multiple of this, so that
 # route:   a matrix product that scores the experts, then the choice of each token's best.
 # weigh:   an expert's matrix product, times the weight that the router gave that expert.
 # combine: like `add`, for the sum of each token's experts' outputs. It has no matrix.
-Op = Literal["project", "attend", "swiglu", "add", "route", "weigh", "combine"]
+# recur:   DeltaNet's convolution, gates, delta rule and gated norm. It has no matrix.
+Op = Literal["project", "attend", "swiglu", "add", "route", "weigh", "combine", "recur"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Matrix:
     prescaled: bool = False  # its input is already normalised, so only the norm weight is left to apply
     name: str = field(default="", kw_only=True)
     multiplier: float = field(default=1.0, kw_only=True)  # of its result, bias included
+    shares_norm: bool = field(default=False, kw_only=True)  # with an earlier matrix that has the same input
     # A routed matrix is one expert's, and a layer has `experts` of them. Every size below is that of one.
     routed: bool = field(default=False, kw_only=True)
     experts: int = field(default=1, kw_only=True)
@@ -55,8 +58,8 @@ class Matrix:
 
     @property
     def has_norm_weight(self) -> bool:
-        """Whether a norm weight is stored with it. Experts share the norm of their router."""
-        return self.normed and not self.routed
+        """Whether a norm weight is stored with it."""
+        return self.normed and not self.shares_norm
 
     @property
     def is_reordered(self) -> bool:
@@ -146,14 +149,14 @@ class Module:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """A layer is two modules: the mixer, and one of the FFNs."""
+    """A layer is two modules: one of the mixers, and one of the FFNs."""
 
-    mixer: Module
+    mixers: tuple[Module, ...]  # the first layer's comes first
     ffns: tuple[Module, ...]
 
     @property
     def modules(self) -> tuple[Module, ...]:
-        return self.mixer, *self.ffns
+        return *self.mixers, *self.ffns
 
     def modules_of(self, layer: int) -> tuple[Module, ...]:
         return tuple(module for module in self.modules if layer in module.layers)
@@ -169,23 +172,38 @@ class LayerSpec:
 
 
 def describe_layer(dims: "Dimensions") -> LayerSpec:
-    """Return the layer that these dimensions have: attention, then a dense FFN or a mixture of experts."""
+    """Return the layer that these dimensions have: attention or DeltaNet, then a dense FFN or a mixture of experts."""
     layer_input, ffn_input = Buffer("layer_input", dims.hidden), Buffer("ffn_input", dims.hidden)
-    every, sparse = tuple(range(dims.layers)), dims.experts.layers if dims.experts else ()
-    ffns = (_dense_ffn, tuple(layer for layer in every if layer not in sparse)), (_sparse_ffn, sparse)
+    recurrent, sparse = (it.layers if it else () for it in (dims.deltanet, dims.experts))
+    mixers = sorted([(dims.attention_layers, _attention), (recurrent, _deltanet)], key=itemgetter(0))
+    ffns = (tuple(layer for layer in range(dims.layers) if layer not in sparse), _dense_ffn), (sparse, _sparse_ffn)
     return LayerSpec(
-        Module(_attention(dims, layer_input, ffn_input), every),
-        tuple(Module(describe(dims, ffn_input, layer_input), layers) for describe, layers in ffns if layers),
+        tuple(Module(describe(dims, layer_input, ffn_input), layers) for layers, describe in mixers if layers),
+        tuple(Module(describe(dims, ffn_input, layer_input), layers) for layers, describe in ffns if layers),
     )
 
 
 def _attention(dims: "Dimensions", reads: Buffer, writes: Buffer) -> tuple[Phase, ...]:
-    qkv = Buffer("qkv", (dims.heads + 2 * dims.kv_heads) * dims.head_dim)
+    qkv = Buffer("qkv", dims.qkv_heads * dims.head_dim)
     attended = Buffer("attended", dims.heads * dims.head_dim)
     return (
         _linear("qkv", "project", reads, qkv, "qkv", normed=True, biased=dims.qkv_bias),
         Phase("attention", "attend", qkv, attended),
         _linear("out", "add", attended, writes, "out", biased=dims.out_bias, multiplier=dims.multipliers.residual),
+    )
+
+
+def _deltanet(dims: "Dimensions", reads: Buffer, writes: Buffer) -> tuple[Phase, ...]:
+    """The gates have a matrix of their own, because checkpoints leave it in 16 bits. `recur` reads both outputs."""
+    net = dims.deltanet
+    assert net is not None
+    qkvz, gates = Buffer("delta_qkvz", net.channels + net.value_width), Buffer("delta_gates", 2 * net.value_heads)
+    recalled = Buffer("recalled", net.value_width)
+    return (
+        _linear("delta qkvz", "project", reads, qkvz, "delta_qkvz", normed=True),
+        _linear("delta gates", "project", reads, gates, "delta_gates", normed=True, shares_norm=True),
+        Phase("delta rule", "recur", qkvz, recalled),
+        _linear("delta out", "add", recalled, writes, "delta_out", multiplier=dims.multipliers.residual),
     )
 
 
@@ -198,14 +216,21 @@ def _dense_ffn(dims: "Dimensions", reads: Buffer, writes: Buffer) -> tuple[Phase
 
 
 def _sparse_ffn(dims: "Dimensions", reads: Buffer, writes: Buffer) -> tuple[Phase, ...]:
+    """A shared expert needs no routing, so it runs while the router chooses. Its gate is the router's last output."""
     assert dims.experts is not None
-    scores = Buffer("scores", dims.experts.count)
+    scores = Buffer("scores", dims.experts.scores)
     activations = Buffer("expert_activations", dims.experts.ffn, per_choice=True)
     outputs = Buffer("expert_outputs", dims.hidden, per_choice=True)
+    shared, shared_output = Buffer("shared_activations", dims.experts.shared_ffn), Buffer("shared_output", dims.hidden)
     routed = partial(_linear, routed=True, experts=dims.experts.count)
+    shared_expert = (
+        _linear("shared gate and up", "swiglu", reads, shared, "shared_gate_up", normed=True, shares_norm=True),
+        _linear("shared down", "project", shared, shared_output, "shared_down", multiplier=dims.multipliers.residual),
+    )
     return (
         _linear("router", "route", reads, scores, "router", normed=True),
-        routed("expert gate and up", "swiglu", reads, activations, "expert_gate_up", normed=True),
+        *(shared_expert if shared.width else ()),
+        routed("expert gate and up", "swiglu", reads, activations, "expert_gate_up", normed=True, shares_norm=True),
         routed("expert down", "weigh", activations, outputs, "expert_down", multiplier=dims.multipliers.residual),
         Phase("combine", "combine", outputs, writes),
     )

@@ -25,7 +25,10 @@ def pages_for(positions: int) -> int:
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """Where each layer's keys and values are. `windows` has each layer's sliding window, or 0 for none."""
+    """Where each layer's keys and values are. It counts only the layers that have attention.
+
+    `windows` has each one's sliding window, or 0 for none.
+    """
 
     windows: tuple[int, ...]
 

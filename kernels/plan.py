@@ -27,6 +27,7 @@ BUFFER_ALIGNMENT_WORDS = 64  # no two buffers share a cache line
 SWIZZLE_COLUMNS = 64  # the TMA lays keys out for the tensor cores in runs of 128 bytes
 MAX_CHUNK_WIDTH = 2 * PAGE_WORDS  # a batch row's chunk of inputs must lie within one page
 MAX_QUERY_SETS = tl.constexpr(4)
+DELTA_WIDTH = tl.constexpr(128)  # the widest DeltaNet head; narrower ones are padded to it in registers
 _MAX_QUERY_VALUES = 4096  # in all the sets together; with more, a warp's queries and sums wouldn't fit in registers
 _MAX_HEAD_SPLITS = 16
 _MAX_GROUP_SPLITS = 31  # a batch's total must fit a byte
@@ -95,14 +96,14 @@ class Plan:
     @cached_property
     def phases(self) -> tuple[PlannedPhase, ...]:
         """The layer's phases. One whose matrix has several formats appears once for each, and a layer runs only one."""
-        at = vars(self.buffers)
+        at, mixers = vars(self.buffers), self.dims.layer.mixers
         multiplied = [phase.reads for phase in self.dims.layer.phases if phase.matrix]
         return tuple(
             PlannedPhase(
                 phase.name,
                 phase.op,
                 module,
-                module_number=int(module != self.dims.layer.mixer),
+                module_number=int(module not in mixers),
                 reads=at[phase.reads.name],
                 writes=at[phase.writes.name],
                 matrix=matrix,
@@ -115,7 +116,15 @@ class Plan:
 
     @property
     def unrouted_phases(self) -> int:
-        """The number of `phases` before the first that needs to know the chosen experts."""
+        """The number of `phases` before the experts are chosen.
+
+        A shared expert's down matrix comes after the choice, to fill the wait for the chosen experts' first tiles.
+        """
+        later = (at for at, it in enumerate(self.phases) if it.matrix and it.matrix.name == "shared_down")
+        return next(later, self.first_routed_phase)
+
+    @property
+    def first_routed_phase(self) -> int:
         routed = (at for at, phase in enumerate(self.phases) if phase.matrix and phase.matrix.routed)
         return next(routed, len(self.phases))
 
@@ -138,8 +147,10 @@ class Plan:
         return max(power_of_two_above(self.dims.experts.count), _FEWEST_SCORE_WORDS) if self.dims.experts else 1
 
     @property
-    def padded_top_k(self) -> int:
-        return max(power_of_two_above(self._top_k), 2)  # a tile group alone may have fewer words than there are threads
+    def combined_words(self) -> int:
+        """The words that `combine` reads for an output: each expert's, and a shared expert's with its gate."""
+        shared = 2 if self.dims.experts and self.dims.experts.shared_ffn else 0
+        return max(power_of_two_above(self._top_k + shared), 2)  # with one, some threads might have nothing to poll
 
     @property
     def attention(self) -> PlannedPhase:
@@ -155,12 +166,24 @@ class Plan:
         return self.matrices[-1]
 
     @property
+    def head_reads(self) -> int:
+        return int(self.buffers.merged if self.dims.merges_lanes else self.buffers.head_input)
+
+    @property
+    def mtp_input(self) -> Tiled:
+        return self.matrices[-3]
+
+    @property
+    def mtp_head(self) -> Tiled:
+        return self.matrices[-2]
+
+    @property
     def is_folded(self) -> bool:
         return any(matrix.tile_rows != self.tile_rows for matrix in self.matrices)
 
     @cached_property
     def cache_layout(self) -> CacheLayout:
-        return CacheLayout(self.dims.windows)
+        return CacheLayout(self.dims.attention_windows)
 
     @property
     def padded_hidden(self) -> int:
@@ -256,15 +279,18 @@ class Plan:
         }
         residual_words = input_words(dims.hidden, rows) + self.square_words
         for phase in dims.layer.phases:
-            words = input_words(phase.reads.width, rows) if phase.matrix else phase.reads.width
+            words = input_words(phase.reads.width, rows) if phase.matrix else row_words(phase.reads.width)
             words = residual_words if phase.matrix and phase.matrix.normed else words
             sizes[phase.reads.name] = rows * words * (self._top_k if phase.reads.per_choice else 1)
+        for phase in dims.layer.phases:  # those that are read beside a phase's main input
+            sizes.setdefault(phase.writes.name, rows * row_words(phase.writes.width))
         for index, matrix in enumerate(dims.matrices):
             if matrix.is_reordered:
                 copies = self._top_k if matrix.routed else 1
                 sizes[f"reordered_{index}"] = rows * copies * input_words(matrix.width, rows)
-        if dims.experts:
-            sizes["scores"] = rows * self.padded_experts
+        if dims.mtp:
+            sizes |= dict.fromkeys(("mtp_embedding", "mtp_hidden"), rows * residual_words)
+            sizes["mtp_kept"] = rows * dims.hidden  # like `residual`: each row's hidden state for the next pass
         sizes |= {
             "head_input": rows * residual_words,  # the residual after the last layer
             "merged": rows * residual_words * dims.merges_lanes,
@@ -292,8 +318,6 @@ class Plan:
             width = width * 16 // bits
         # A ring has its tiles ready, so it would drain at the pace of the polls if each tile took one.
         is_paired = self.has_ring and self.batch_rows > 1 and bits > 4 and width < min(matrix.width, MAX_CHUNK_WIDTH)
-        is_mixers = any(it.matrix and it.matrix.name == matrix.name for it in self.dims.layer.mixer.phases)
-        first_norm = 2 * self.dims.layers if matrix.name == "head" else int(not is_mixers)
         return Tiled(
             **vars(matrix),
             tile_rows=rows,
@@ -303,9 +327,31 @@ class Plan:
             batch_rows=self.batch_rows,
             chunk_tiles=2 if is_paired else 1,
             streamed=self.has_ring,
-            first_norm=first_norm,
+            first_norm=self._first_norm(matrix),
+            first_cta=self._first_cta(matrix, rows),
             reordered_at=vars(self.buffers).get(f"reordered_{index}"),
         )
+
+    def _first_norm(self, matrix: Matrix) -> int:
+        if module := self._module_of(matrix):
+            return int(module not in self.dims.layer.mixers)
+        return self.dims.norms.index((matrix.name, 0))
+
+    def _first_cta(self, matrix: Matrix, tile_rows: int) -> int:
+        """Deal a matrix on from where the one before it ended, if both have the same input and so can run together."""
+        module = self._module_of(matrix)
+        before = module.phases[0].matrix if module and matrix.shares_norm and not matrix.routed else None
+        return ceil_div(before.outputs, tile_rows) % self.ctas if before else 0
+
+    def _module_of(self, matrix: Matrix) -> Module | None:
+        phases = ((module, phase) for module in self.dims.layer.modules for phase in module.phases)
+        return next((module for module, it in phases if it.matrix and it.matrix.name == matrix.name), None)
+
+
+@triton.constexpr_function
+def row_words(width: int) -> int:
+    """Return the words that one batch row takes in a buffer that has a word for each value, with room for padding."""
+    return width + -width % (2 * GROUP_WORDS)
 
 
 @triton.constexpr_function

@@ -39,14 +39,17 @@ class ShardingPlan:
     @cached_property
     def lane(self) -> Dimensions:
         """The dimensions of one lane's share. If the FFN or the vocabulary doesn't divide, it is padded with zeros."""
-        whole, lanes = self.whole, self.lanes
+        whole, lanes, experts, net = self.whole, self.lanes, self.whole.experts, self.whole.deltanet
+        if experts:
+            experts = replace(experts, ffn=ceil_div(experts.ffn, lanes), shared_ffn=ceil_div(experts.shared_ffn, lanes))
         lane = replace(
             whole,
             heads=whole.heads // lanes,
             kv_heads=ceil_div(whole.kv_heads, lanes),
             ffn=ceil_div(whole.ffn, lanes),
             vocab=ceil_div(whole.vocab, lanes),
-            experts=whole.experts and replace(whole.experts, ffn=ceil_div(whole.experts.ffn, lanes)),
+            experts=experts,
+            deltanet=net and replace(net, key_heads=net.key_heads // lanes, value_heads=net.value_heads // lanes),
         )
         if whole.delay:  # each lane's matrices are stored, and quantised, on their own
             return lane
@@ -64,6 +67,7 @@ class ShardingPlan:
         if not self._divides_among(self.ranks):
             whole = self.whole
             parts = f"{self.lanes} lanes" if whole.delay else f"{whole.heads} query heads and {whole.kv_heads} KV heads"
+            parts += f", and its {whole.deltanet.key_heads} DeltaNet key heads," if whole.deltanet else ""
             counts = ", ".join(str(ranks) for ranks in range(1, MAX_LANES + 1) if self._divides_among(ranks))
             return f"its {parts} don't divide among {self.ranks} devices; use one of these counts: {counts}"
         return None
@@ -73,4 +77,6 @@ class ShardingPlan:
         whole = self.whole
         if whole.delay:
             return self.lanes % ranks == 0
+        if whole.deltanet and whole.deltanet.key_heads % ranks:
+            return False
         return whole.kv_heads % ranks == 0 or (ranks % whole.kv_heads == 0 and whole.heads % ranks == 0)

@@ -29,6 +29,7 @@ class Tiled(Matrix):
     chunk_tiles: int = 1  # a CTA waits for the inputs of this many tile widths at once
     streamed: bool = False  # whether its tiles come through a ring
     first_norm: int = 0  # the row of `Model.norm_weights` that it would use in layer 0, if it is normed
+    first_cta: int = 0  # the CTA that gets its first row block
     reordered_at: int | None = None  # the workspace offset of its own copy of the inputs, if it is reordered
 
     @property
@@ -88,6 +89,8 @@ class Tiled(Matrix):
 @triton.jit
 def member_of(matrix: tl.constexpr, cta: tl.tensor) -> tl.tensor:
     """Return a CTA's index among those that share a matrix: its team, or its whole lane."""
+    if matrix.first_cta > 0:
+        cta = tl.where(cta < matrix.first_cta, cta + matrix.ctas, cta) - matrix.first_cta
     return cta % matrix.ctas if matrix.routed else cta
 
 

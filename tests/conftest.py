@@ -96,9 +96,10 @@ def loaded():
     A list of devices shards the model, with one rank for each entry.
     """
 
-    def load(folder, name, device=None, rehearsal=None, max_batch=1, **changes):
+    def load(folder, name, device=None, rehearsal=None, max_batch=1, speculate="off", **changes):
         where = {"devices" if isinstance(device, list) else "device": device}
-        target = resolve(Options(folder, backend=name, rehearsal=rehearsal, max_batch=max_batch, **where))
+        options = Options(folder, backend=name, rehearsal=rehearsal, max_batch=max_batch, speculate=speculate, **where)
+        target = resolve(options)
         backend, _ = target.load()
         backend.configure(replace(backend.default_config(target.placement), **changes))
         return backend

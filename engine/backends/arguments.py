@@ -14,10 +14,21 @@ from kogtune.engine.backends.launcher import Launcher
 from kogtune.engine.backends.mailbox import Mailbox, record_entries
 from kogtune.engine.model.weights import Projection
 from kogtune.engine.reference.rank import RankModel
-from kogtune.kernels.common.arguments import Batch, Cache, Drafts, Logprobs, Masks, Model, Processors, Rows
+from kogtune.kernels.common.arguments import (
+    Batch,
+    Cache,
+    DeltaWeights,
+    Drafts,
+    Logprobs,
+    Masks,
+    Model,
+    Processors,
+    Rows,
+)
 from kogtune.kernels.dimensions import round_up
 from kogtune.kernels.drafts import ACCEPTED_BITS, MAX_MATCH
 from kogtune.kernels.paging import PAGE_SIZE
+from kogtune.kernels.states import States
 
 _ALIGNMENT_WORDS = 4  # kernels are compiled for pointers to 16-byte boundaries
 
@@ -39,7 +50,8 @@ class RankArguments:
         cache, self.device = rank.cache, rank.cache.keys.device
         self.model = Model(*map(self._place_all, _model(rank)))
         cos, sin, places = map(self._place, (cache.cos, cache.sin, torch.tensor(cache.layout.places).int()))
-        self.cache = Cache(cache.keys, cache.values, cos, sin, cache.keys.shape[2] // PAGE_SIZE, places)
+        states = cache.states or States(None, None, None, None)
+        self.cache = Cache(cache.keys, cache.values, cos, sin, cache.keys.shape[2] // PAGE_SIZE, places, states)
         self._step_logits, self._processed_logits = self._empty_logits(1), self._empty_logits(1)
         by_token = batch_rows, self._sharding.whole.vocab
         self._bias = launcher.empty(by_token, torch.float32, self.device)
@@ -82,7 +94,14 @@ class RankArguments:
             # The wait for the host must end before the other CTAs' wait for this one times out.
             masks=Masks(constrained, mailbox.masks, mailbox.steps_sent, self._masks, patience_ms=timeout_ms // 2),
             logprobs=Logprobs(_mask([sampler.logprobs is not None for sampler in samplers]), mailbox.records),
-            drafts=Drafts(_mask([row.is_draft for row in rows]), on_device, mailbox.drafts, mailbox.times_ns),
+            drafts=Drafts(
+                _mask([row.is_draft for row in rows]),
+                on_device,
+                mailbox.drafts,
+                mailbox.times_ns,
+                depth=mtp_depth(rows),
+                sampled=_mask([sampler.temperature > 0 for sampler in samplers]),
+            ),
             ends=self._end_masks([sampler.end_tokens for sampler in samplers]),
             given=given,
             given_steps=given_steps,
@@ -111,9 +130,11 @@ class RankArguments:
         return Processors(processed, biased, penalised, self._bias, self._counts, self._processed_logits)
 
     def _given(self, rows: Sequence[Row], steps: int) -> NDArray[np.int32]:
-        given = np.full((steps, self._batch_rows), -1, np.int32)
+        given = np.full((steps + 1, self._batch_rows), -1, np.int32)
         for index, row in enumerate(rows):
-            given[: len(row.given), index] = row.given[:steps]
+            given[: min(len(row.given), steps), index] = row.given[:steps]
+            if row.next_token is not None:
+                given.flat[(len(row.given) - 1) * self._batch_rows + index + 1] = row.next_token
         return given
 
     def _place_together(self, *tables: NDArray[np.int32]) -> list[Tensor]:
@@ -142,6 +163,10 @@ class RankArguments:
 
     def _place(self, tensor: Tensor) -> Tensor:
         return self._launcher.place(tensor, self.device)
+
+
+def mtp_depth(rows: Sequence[Row]) -> int:
+    return max((row.lookup.mtp_depth for row in rows if row.lookup), default=0)
 
 
 def _page_tables(rows: Sequence[Row], length: int) -> NDArray[np.int32]:
@@ -189,6 +214,7 @@ def _settings(row: Row, vocab: int, drafting: int, history: int) -> Rows:
         accepted_shift=drafting * ACCEPTED_BITS.value,
         history=history,
         least_match=row.lookup.least_matches[row.behind - 1] if row.lookup and row.is_draft else 0,
+        state=row.state,
     )
 
 
@@ -208,8 +234,9 @@ def _model(rank: RankModel) -> Model:
         norm_weights=torch.stack([it for it in norm_weights if it is not None]),
         qk_norm_weight=weights.qk_norm_weight,
         biases=tuple(projection.bias for projection in weights.projections),
-        windows=torch.tensor(weights.sharding.whole.windows, dtype=torch.int32),
+        windows=torch.tensor(weights.sharding.whole.attention_windows, dtype=torch.int32),
         norm_eps=rank.norm_eps,
+        deltanet=weights.deltanet or DeltaWeights(None, None, None, None),
     )
 
 

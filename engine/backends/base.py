@@ -11,6 +11,7 @@ from kogtune.db.records import Parameters
 from kogtune.engine.backends.batch import BatchEntry, Draft, Lookup, StepOutput, VerifiedStep
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.kvcache.cache import PageTables
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.model.spec import DType, ModelSpec
 from kogtune.engine.model.weights import Weights
 from kogtune.engine.parallel.placement import Placement
@@ -25,7 +26,7 @@ Config = TypeVar("Config")
 class Backend(ABC, Generic[Config]):
     """Holds the weights and the KV pool, and decodes batches. The static methods need no loaded model.
 
-    The caller owns the pool's pages. A method that is given no `pages` takes the first ones, whatever they hold.
+    The caller owns the pools' pages and slots. A method that is given none takes the first ones, whatever they hold.
     """
 
     name: ClassVar[str]
@@ -94,23 +95,24 @@ class Backend(ABC, Generic[Config]):
         """Use this config from the next request on, compiling it if need be."""
 
     @abstractmethod
-    def prefill(self, token_ids: Sequence[int], start: int = 0, pages: PageTables | None = None) -> None:
-        """Write these tokens' keys and values to the pages, from position `start`.
-
-        The pages must hold every earlier position. No other position of theirs is written.
-        """
+    def prefill(self, run: TokenRun) -> None:
+        """Write these tokens' keys and values, and take the state through them. No other position is written."""
 
     @abstractmethod
-    def prefill_logits(self, token_ids: Sequence[int], start: int, pages: PageTables) -> Iterator[Tensor]:
+    def prefill_logits(self, run: TokenRun) -> Iterator[Tensor]:
         """Like `prefill`, but also yield the tokens' logits, a few rows at a time."""
 
     @abstractmethod
-    def replay(self, token_ids: Sequence[int], start: int, pages: PageTables) -> None:
+    def replay(self, run: TokenRun) -> None:
         """Like `prefill`, but write the same bits that decoding these tokens wrote. This is much slower."""
 
     @abstractmethod
     def copy_page(self, source: int, target: int) -> None:
-        """Copy one page of the pool to another."""
+        """Copy one page of the KV pool to another."""
+
+    @abstractmethod
+    def copy_state(self, source: int, target: int) -> None:
+        """Copy one slot of the state pool to another."""
 
     @abstractmethod
     def run(self, batch: Sequence[BatchEntry]) -> Generator[list[StepOutput], None, None]:
@@ -135,6 +137,10 @@ class Backend(ABC, Generic[Config]):
         be shorter than its `max_tokens`. The call may end after any step.
         """
 
+    def guess(self, entry: BatchEntry, length: int) -> Draft:
+        """Return the MTP head's draft for a sequence that has just taken a step, if that needs no launch."""
+        return Draft()
+
     def pause(self) -> None:
         """Make `run` or `verify` end within a step or two, without losing a token. Any thread may call this."""
         self.is_paused = True
@@ -142,7 +148,7 @@ class Backend(ABC, Generic[Config]):
     def decode(self, prompt: Sequence[int], sampler: Sampler, cached: int = 0) -> Generator[int, None, None]:
         """Prefill one prompt in the first pages, of which `cached` tokens are there already, and yield its reply."""
         pages = self.own_pages(len(prompt) - 1 + sampler.max_tokens)
-        self.prefill(prompt[cached:-1], cached, pages)
+        self.prefill(TokenRun(prompt[cached:-1], cached, pages, next_token=prompt[-1]))
         processor = LogitsProcessor.if_needed(sampler, prompt, self.placement.spec.dims.vocab)
         with closing(self.run([BatchEntry(pages, len(prompt) - 1, prompt[-1], sampler, processor)])) as steps:
             yield from (output.token for [output] in steps)
@@ -173,6 +179,7 @@ class Backend(ABC, Generic[Config]):
         prefilled: int = 0,
         pages: PageTables | None = None,
         choices: Tensor | None = None,
+        state: int = 0,
     ) -> Tensor:
         """Return fp32 logits on the CPU for each position from `prefilled` on, computed by the decode path.
 

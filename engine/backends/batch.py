@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogtune.engine.kvcache.cache import PageTables
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.sampling.constraint import Matcher
 from kogtune.engine.sampling.logprobs import TokenLogprobs
 from kogtune.engine.sampling.processor import LogitsProcessor
@@ -25,6 +26,7 @@ class BatchEntry:
     sampler: Sampler  # its `max_tokens` limits this call, which may be only a part of the reply
     processor: LogitsProcessor | None = None
     known: Sequence[int] = ()  # in `Backend.run`, the inputs of the next steps, in place of the tokens just chosen
+    state: int = 0  # its slot in the state pool, if the model has one
 
 
 class StepOutput(NamedTuple):
@@ -40,15 +42,16 @@ class Draft(NamedTuple):
     """A guess at a sequence's next tokens."""
 
     tokens: Sequence[int] = ()
-    match: int = 0  # the length of the n-gram match that it came from, if any
+    match: int = 0  # the length of the n-gram match that it came from, or 0 if it came from none
 
 
 @dataclass(frozen=True)
 class Lookup:
-    """What a monokernel needs to draft for a sequence by n-grams."""
+    """What a monokernel needs to draft for a sequence."""
 
     history: NDArray[np.int32]  # the sequence's tokens, up to its entry's `token`
     least_matches: Sequence[int]  # for each row that its drafts may take, the shortest match that is worth that row
+    mtp_depth: int = 0  # the drafts that the MTP head makes where n-grams give fewer; the same for a whole launch
 
 
 class VerifiedStep(NamedTuple):
@@ -71,6 +74,8 @@ class Row:
     draft: Draft = field(default_factory=Draft)  # what the rows after this one check in the first step
     lookup: Lookup | None = None  # for the sequence's later drafts
     is_draft: bool = False  # if so, it is idle in a step that has no draft for it
+    state: int = 0
+    next_token: int | None = None  # the one after its last input, if that is the last of a `TokenRun`
 
     @property
     def matcher(self) -> Matcher | None:
@@ -85,10 +90,15 @@ class Row:
         return pages_for(self.last_position + 1)
 
 
-def spread_over_rows(token_ids: Sequence[int], start: int, pages: PageTables, rows: int) -> list[Row]:
-    """Return up to `rows` rows that take turns with one sequence's known tokens."""
-    turns = (token_ids[row::rows] for row in range(min(rows, len(token_ids))))
-    return [Row(pages, start + row, given, Sampler(len(given)), rows, row) for row, given in enumerate(turns)]
+def spread_over_rows(run: TokenRun, pages: PageTables, rows: int) -> list[Row]:
+    """Return up to `rows` rows that take turns with one sequence's known tokens. `pages` are the run's."""
+    turns = (run.token_ids[row::rows] for row in range(min(rows, len(run.token_ids))))
+    spread = [
+        Row(pages, run.start + at, it, Sampler(len(it)), rows, at, state=run.state) for at, it in enumerate(turns)
+    ]
+    last = (len(run.token_ids) - 1) % rows
+    spread[last] = replace(spread[last], next_token=run.next_token)
+    return spread
 
 
 def rows_with_drafts(entry: BatchEntry, draft: Draft, lookup: Lookup | None) -> list[Row]:
@@ -100,4 +110,4 @@ def rows_with_drafts(entry: BatchEntry, draft: Draft, lookup: Lookup | None) -> 
         sampler = replace(entry.sampler, max_tokens=entry.sampler.max_tokens - behind)
         given, start = draft.tokens[behind - 1 : behind], entry.position + behind
         rows.append(Row(entry.pages, start, given, sampler, 1, behind, entry.processor, lookup=lookup, is_draft=True))
-    return rows
+    return [replace(row, state=entry.state) for row in rows] if entry.state else rows

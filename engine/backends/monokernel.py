@@ -18,7 +18,7 @@ import triton
 from torch import Tensor
 
 from kogtune.db.records import Parameters
-from kogtune.engine.backends.arguments import RankArguments, Records
+from kogtune.engine.backends.arguments import RankArguments, Records, mtp_depth
 from kogtune.engine.backends.base import Backend
 from kogtune.engine.backends.batch import (
     BatchEntry,
@@ -35,9 +35,11 @@ from kogtune.engine.backends.mailbox import LOGPROB_STEPS, Mailbox
 from kogtune.engine.backends.workspace import Workspace
 from kogtune.engine.errors import KogtuneError, first_line
 from kogtune.engine.kvcache.cache import PageTables
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.model.weights import Weights
 from kogtune.engine.parallel.placement import Placement
 from kogtune.engine.reference.graphs import GraphedPrefill
+from kogtune.engine.reference.routing import Routing
 from kogtune.engine.reference.transformer import Transformer, join_logits
 from kogtune.engine.sampling.sampler import Sampler
 from kogtune.kernels.common.arguments import Peers
@@ -46,7 +48,7 @@ from kogtune.kernels.common.parameters import unplaced
 from kogtune.kernels.common.stopwatch import ENTRY_FIELDS
 from kogtune.kernels.common.sync.routes import RouteShape
 from kogtune.kernels.common.tracing import phases
-from kogtune.kernels.drafts import MAX_DRAFTING_STEPS
+from kogtune.kernels.drafts import MAX_DRAFTING_PASSES, MAX_DRAFTING_STEPS
 from kogtune.kernels.hopper.config import HopperConfig
 from kogtune.kernels.paging import MAX_BATCH
 from kogtune.kernels.portable.config import PortableConfig
@@ -104,9 +106,7 @@ class MonokernelBackend(Backend[KernelConfig]):
         self._timeout_ms = _timeout_ms(self._launcher.default_timeout_ms)
         self._rows, chunk = self.batch_rows(placement), placement.prefill_chunk
         capacity, dtype, empty = placement.max_context, weights[0].embedding.dtype, self._launcher.empty
-        self._model = Transformer.with_cache(
-            placement.spec, weights, capacity, dtype, empty=empty, pool_pages=placement.pool_pages, prefill_chunk=chunk
-        )
+        self._model = Transformer.placed(placement, weights, dtype, empty)
         can_graph = placement.device.is_gpu and not placement.device.is_amd and len(weights) == 1
         self._graphs = GraphedPrefill(self._model, chunk) if can_graph else None
         self._mailbox = Mailbox(self._launcher, capacity, self._rows, placement.spec.dims.vocab)
@@ -134,19 +134,24 @@ class MonokernelBackend(Backend[KernelConfig]):
         if self._graphs:
             self._graphs.warm_up()
 
-    def prefill(self, token_ids: Sequence[int], start: int = 0, pages: PageTables | None = None) -> None:
-        (self._graphs or self._model).prefill(token_ids, start, pages or self.own_pages(start + len(token_ids)))
+    def prefill(self, run: TokenRun) -> None:
+        self._model.settle(run)
+        (self._graphs or self._model).prefill(run)
 
-    def prefill_logits(self, token_ids: Sequence[int], start: int, pages: PageTables) -> Iterator[Tensor]:
-        return self._model.prefill_logits(token_ids, start, pages)
+    def prefill_logits(self, run: TokenRun) -> Iterator[Tensor]:
+        self._model.settle(run)
+        return self._model.prefill_logits(run)
 
-    def replay(self, token_ids: Sequence[int], start: int, pages: PageTables) -> None:
-        stride = self._launcher.max_steps * self._rows
-        for done in range(0, len(token_ids), stride):
-            self._finish(self._build, spread_over_rows(token_ids[done:][:stride], start + done, pages, self._rows))
+    def replay(self, run: TokenRun) -> None:
+        pages = run.pages or self.own_pages(run.start + len(run.token_ids))
+        for chunk in run.chunks(self._launcher.max_steps * self._rows):
+            self._finish(self._build, spread_over_rows(chunk, pages, self._rows))
 
     def copy_page(self, source: int, target: int) -> None:
         self._model.copy_page(source, target)
+
+    def copy_state(self, source: int, target: int) -> None:
+        self._model.copy_state(source, target)
 
     def run(self, batch: Sequence[BatchEntry]) -> Generator[list[StepOutput], None, None]:
         inputs, done = {entry: batch[entry].token for entry in range(len(batch))}, 0
@@ -172,7 +177,7 @@ class MonokernelBackend(Backend[KernelConfig]):
         for index, (entry, draft) in enumerate(zip(batch, drafts, strict=True)):
             entries[len(rows)] = index
             rows += rows_with_drafts(entry, draft, lookups[index] if lookups else None)
-        most = min(steps, self._launcher.max_steps, MAX_DRAFTING_STEPS)
+        most = min(steps, self._launcher.max_steps, MAX_DRAFTING_STEPS, MAX_DRAFTING_PASSES // (1 + mtp_depth(rows)))
         with closing(self._launch(self._build, rows, may_pause=True, drafting_steps=most)) as launched:
             for outputs, checked, seconds in launched:
                 outputs = [StepOutput(entries[output.entry], *output[1:]) for output in outputs]
@@ -192,24 +197,24 @@ class MonokernelBackend(Backend[KernelConfig]):
         prefilled: int = 0,
         pages: PageTables | None = None,
         choices: Tensor | None = None,
+        state: int = 0,
     ) -> Tensor:
-        pages, experts = pages or self.own_pages(len(token_ids)), self.placement.spec.dims.experts
+        pages, sparse = pages or self.own_pages(len(token_ids)), self.placement.spec.dims.model_sparse_layers
+        prompt, decoded = TokenRun(token_ids, 0, pages, state).split(prefilled)
         if choices is None:
-            self.prefill(token_ids[:prefilled], 0, pages)
+            self.prefill(prompt)
         else:
-            self._model.prefill(token_ids[:prefilled], 0, pages, choices=choices)
+            self._model.prefill(prompt, Routing(choices))
         vocab = min(self.placement.spec.dims.vocab, len(self._ranks) * self.placement.sharding.rank_vocab)
         result = torch.empty(len(token_ids) - prefilled, vocab, dtype=torch.float32)
         stride = min(max(_LOGITS_PER_LAUNCH // vocab // self._rows, 1), self._launcher.max_steps) * self._rows
-        for start in range(prefilled, len(token_ids), stride):
-            given = token_ids[start : start + stride]
-            rows = spread_over_rows(given, start, pages, self._rows)
+        for chunk in decoded.chunks(stride):
+            start, given, rows = chunk.start, chunk.token_ids, spread_over_rows(chunk, pages, self._rows)
             records = [rank.empty_records(rows[0].sampler.max_tokens) for rank in self._ranks]
             self._finish(self._build, rows, records)
             logits = [it.logits for it in records if it.logits is not None]
             result[start - prefilled :][: len(given)] = join_logits(logits, vocab)[: len(given)]
-            if choices is not None and experts and (chosen := records[0].choices) is not None:
-                sparse = list(experts.layers)
+            if choices is not None and (chosen := records[0].choices) is not None:
                 choices[sparse, start : start + len(given)] = chosen[: len(given), sparse].transpose(0, 1).cpu().long()
         return result
 
@@ -223,8 +228,8 @@ class MonokernelBackend(Backend[KernelConfig]):
         rows = []
         for sequence, prompt in enumerate(prompts):
             pages = self.own_pages(len(prompt) - 1 + steps, sequence)
-            self.prefill(prompt[:-1], 0, pages)
-            rows.append(Row(pages, len(prompt) - 1, prompt[-1:], Sampler(steps)))
+            self.prefill(TokenRun(prompt[:-1], 0, pages, sequence, prompt[-1]))
+            rows.append(Row(pages, len(prompt) - 1, prompt[-1:], Sampler(steps), state=sequence))
         self._finish(build, rows, [Records(trace=it) for it in traces])
         return torch.stack([trace.cpu() for trace in traces])
 
@@ -353,6 +358,7 @@ def _row(entry: BatchEntry, token: int, done: int, most: int) -> Row:
         [entry.token, *entry.known][done:] or [token],
         sampler,
         processor=entry.processor,
+        state=entry.state,
     )
 
 

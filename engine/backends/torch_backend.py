@@ -11,11 +11,12 @@ from kogtune.engine.backends.batch import BatchEntry, Draft, Lookup, StepOutput,
 from kogtune.engine.backends.torch_config import TorchConfig, source_digest, thread_limit
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.kvcache.cache import PageTables
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.model.spec import DTYPE_BYTES, DType, ModelSpec
 from kogtune.engine.model.weights import Weights
 from kogtune.engine.parallel.placement import Placement
 from kogtune.engine.reference.routing import Routing
-from kogtune.engine.reference.transformer import Transformer
+from kogtune.engine.reference.transformer import PerRank, Transformer
 from kogtune.engine.sampling.logprobs import token_logprobs
 from kogtune.probes.cpu import using_threads
 
@@ -68,6 +69,7 @@ class TorchBackend(Backend[TorchConfig]):
         self.placement = placement
         self.config = self.default_config(placement)
         self._model = self._in_dtype(weights, weights[0].embedding.dtype)
+        self._guessed: dict[int, tuple[int, PerRank]] = {}  # by slot: the next position, and the MTP head's output
 
     def configure(self, config: TorchConfig) -> None:
         if problem := self.problem(config, self.placement):
@@ -78,22 +80,24 @@ class TorchBackend(Backend[TorchConfig]):
             self._model = self._in_dtype([part.weights for part in self._model.ranks], dtype)
             self.cache_epoch += 1
 
-    def prefill(self, token_ids: Sequence[int], start: int = 0, pages: PageTables | None = None) -> None:
+    def prefill(self, run: TokenRun) -> None:
         with using_threads(self.config.threads):
-            self._model.prefill(token_ids, start, pages)
+            self._model.prefill(run)
 
-    def prefill_logits(self, token_ids: Sequence[int], start: int, pages: PageTables) -> Iterator[Tensor]:
+    def prefill_logits(self, run: TokenRun) -> Iterator[Tensor]:
         with using_threads(self.config.threads):
-            yield from self._model.prefill_logits(token_ids, start, pages)
+            yield from self._model.prefill_logits(run)
 
-    def replay(self, token_ids: Sequence[int], start: int, pages: PageTables) -> None:
-        with using_threads(self.config.threads):
-            for position, token in enumerate(token_ids, start):
-                self._raise_if_abandoned()
-                self._model.prefill([token], position, pages)
+    def replay(self, run: TokenRun) -> None:
+        for token in run.chunks(1):
+            self._raise_if_abandoned()
+            self.prefill(token)
 
     def copy_page(self, source: int, target: int) -> None:
         self._model.copy_page(source, target)
+
+    def copy_state(self, source: int, target: int) -> None:
+        self._model.copy_state(source, target)
 
     def run(self, batch: Sequence[BatchEntry]) -> Generator[list[StepOutput], None, None]:
         """Step each sequence in turn. One matmul for all would make a reply's bits depend on its neighbours."""
@@ -127,41 +131,51 @@ class TorchBackend(Backend[TorchConfig]):
                     break
         yield VerifiedStep(outputs, dict(enumerate(drafts)))
 
+    def guess(self, entry: BatchEntry, length: int) -> Draft:
+        position, states = self._guessed.pop(entry.state, (None, []))
+        tokens: list[int] = []
+        with using_threads(self.config.threads):
+            for at in range(entry.position, entry.position + length) if position == entry.position else ():
+                if tokens:
+                    run = TokenRun([entry.token], at - 1, entry.pages, entry.state, next_token=tokens[-1])
+                    states = self._model.guess(states, run, "mtp_head")
+                tokens.append(entry.sampler.choose(self._model.logits(states, "mtp_head")[0], at))
+        return Draft(tokens)
+
     def logits(
         self,
         token_ids: Sequence[int],
         prefilled: int = 0,
         pages: PageTables | None = None,
         choices: Tensor | None = None,
+        state: int = 0,
     ) -> Tensor:
+        prompt, decoded = TokenRun(token_ids, 0, pages, state).split(prefilled)
+        routing = None if choices is None else Routing(choices)
         with using_threads(self.config.threads):
-            self._model.prefill(token_ids[:prefilled], 0, pages, choices)
-        routing, decoded = None if choices is None else Routing(choices), range(prefilled, len(token_ids))
-        return torch.stack([self._step(token_ids[at], at, pages, routing).cpu() for at in decoded])
+            self._model.prefill(prompt, routing)
+        return torch.stack([self._step(token, routing)[1].cpu() for token in decoded.chunks(1)])
 
     def _choose(self, index: int, entry: BatchEntry, token: int, step: int) -> StepOutput:
         position, sampler, processor = entry.position + step, entry.sampler, entry.processor
-        logits = self._step(token, position, entry.pages)
+        states, logits = self._step(run := TokenRun([token], position, entry.pages, entry.state))
         chosen = sampler.choose(processor(logits) if processor else logits, position)
+        if self.placement.spec.dims.mtp:
+            with using_threads(self.config.threads):
+                self._guessed[entry.state] = position + 1, self._model.guess(states, run._replace(next_token=chosen))
         if processor:
             processor.advance(chosen)
         if sampler.logprobs is None:
             return StepOutput(index, chosen)
         return StepOutput(index, chosen, token_logprobs(logits[None], [chosen], sampler.logprobs)[0])
 
-    def _step(self, token: int, position: int, pages: PageTables | None, routing: Routing | None = None) -> Tensor:
+    def _step(self, token: TokenRun, routing: Routing | None = None) -> tuple[PerRank, Tensor]:
+        """Return one token's final hidden states and its logits."""
         self._raise_if_abandoned()
         with using_threads(self.config.threads):
-            return self._model.logits(self._model.forward([token], position, pages, routing))[0]
+            states = self._model.forward(token, routing)
+            return states, self._model.logits(states)[0]
 
     @torch.inference_mode(False)  # or the cache could be written only in that mode
     def _in_dtype(self, weights: Sequence[Weights], dtype: torch.dtype) -> Transformer:
-        placement, converted = self.placement, [part.to(dtype) for part in weights]
-        return Transformer.with_cache(
-            placement.spec,
-            converted,
-            placement.max_context,
-            dtype,
-            pool_pages=placement.pool_pages,
-            prefill_chunk=placement.prefill_chunk,
-        )
+        return Transformer.placed(self.placement, [part.to(dtype) for part in weights], dtype)

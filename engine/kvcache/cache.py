@@ -1,4 +1,4 @@
-"""One rank's KV pool, with the RoPE tables for a sequence's positions."""
+"""One rank's KV pool and state pool, with the RoPE tables for a sequence's positions."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ from torch import Tensor
 from kogtune.engine.model.spec import ModelSpec, YarnBand
 from kogtune.kernels.paging import PAGE_SIZE, CacheLayout, pages_for
 from kogtune.kernels.sharding import ShardingPlan
+from kogtune.kernels.states import States
 
 Allocator = Callable[[tuple[int, ...], torch.dtype, torch.device], Tensor]
 # A sequence's pages: for each table of the `CacheLayout`, the page that holds each run of PAGE_SIZE positions, counted
@@ -24,9 +25,10 @@ class KVCache:
 
     keys: Tensor  # [layers per table, kv_heads, pool_pages * PAGE_SIZE, head_dim]
     values: Tensor
-    cos: Tensor  # [capacity, head_dim / 2], fp32
+    cos: Tensor  # [capacity, rotary_dim / 2], fp32
     sin: Tensor
     layout: CacheLayout
+    states: States | None = None  # for a model with DeltaNet
 
     @classmethod
     def allocate(
@@ -38,18 +40,23 @@ class KVCache:
         device: torch.device,
         empty: Allocator | None = None,
         pool_pages: int | None = None,
+        state_slots: int = 1,
     ) -> Self:
         """Allocate a pool for sequences of up to `capacity` positions. Without `pool_pages`, it holds one.
 
         A backend that needs special memory for the keys and values passes its own `empty`.
         """
-        dims, layout = spec.dims, CacheLayout(spec.dims.windows)
+        dims, layout = spec.dims, CacheLayout(spec.dims.attention_windows)
         slots = (pool_pages or 1 + layout.tables * pages_for(capacity)) * PAGE_SIZE
         shape = layout.layers_per_table, sharding.local_lanes * sharding.lane.kv_heads, slots, dims.head_dim
         keys, values = ((empty or _empty)(shape, dtype, device) for _ in "kv")
         angles = torch.arange(capacity, dtype=torch.float32, device=device)[:, None] * _frequencies(spec).to(device)
-        scale = spec.rope.attention_factor
-        return cls(keys, values, angles.cos().mul_(scale), angles.sin_().mul_(scale), layout)
+        scale, states = spec.rope.attention_factor, None
+        if net := sharding.lane.deltanet:
+            dtypes = States(matrices=torch.float32, positions=torch.int32, updates=torch.float32, inputs=dtype)
+            fields = zip(net.shapes(state_slots), dtypes, strict=True)
+            states = States(*((empty or _empty)(*field, device) for field in fields))
+        return cls(keys, values, angles.cos().mul_(scale), angles.sin_().mul_(scale), layout, states)
 
     @property
     def capacity(self) -> int:
@@ -66,11 +73,15 @@ class KVCache:
         for pool in (self.keys, self.values):
             pool.narrow(2, target * PAGE_SIZE, PAGE_SIZE).copy_(pool.narrow(2, source * PAGE_SIZE, PAGE_SIZE))
 
+    def copy_state(self, source: int, target: int) -> None:
+        for pool in self.states or ():
+            pool[target].copy_(pool[source])
+
 
 def bytes_per_position(spec: ModelSpec, value_bytes: int) -> int:
     """Return the bytes of one position's keys, values and RoPE tables."""
     dims = spec.dims
-    return (2 * dims.layers * dims.kv_heads * value_bytes + 4) * dims.head_dim
+    return dims.cached_values(1) * value_bytes + 4 * dims.rotary_dim
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -79,12 +90,12 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
 
 def _frequencies(spec: ModelSpec) -> Tensor:
     """Return RoPE's frequencies in fp32, as in training. More precision would give other angles at long context."""
-    rope, head_dim = spec.rope, spec.dims.head_dim
-    frequencies: Tensor = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    rope, rotated = spec.rope, spec.dims.rotary_dim
+    frequencies: Tensor = 1.0 / rope.theta ** (torch.arange(0, rotated, 2, dtype=torch.float32) / rotated)
     if rope.band is None:
         return frequencies / rope.factor
     if isinstance(rope.band, YarnBand):
-        kept = 1 - _yarn_ramp(rope.band, rope.theta, head_dim)
+        kept = 1 - _yarn_ramp(rope.band, rope.theta, rotated)
     else:
         turns = rope.band.trained_context / (2 * math.pi / frequencies)
         kept = ((turns - rope.band.low) / (rope.band.high - rope.band.low)).clamp(0, 1)
@@ -92,12 +103,12 @@ def _frequencies(spec: ModelSpec) -> Tensor:
     return blended
 
 
-def _yarn_ramp(band: YarnBand, theta: float, head_dim: int) -> Tensor:
+def _yarn_ramp(band: YarnBand, theta: float, rotated: int) -> Tensor:
     """Return how much YaRN interpolates each frequency, from 0 to 1. The ramp is linear in the frequency's index."""
     first, last = (
-        head_dim / 2 * math.log(band.trained_context / (2 * math.pi * turns), theta) for turns in (band.high, band.low)
+        rotated / 2 * math.log(band.trained_context / (2 * math.pi * turns), theta) for turns in (band.high, band.low)
     )
     if band.truncate:
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, head_dim - 1)
-    return ((torch.arange(head_dim // 2, dtype=torch.float32) - first) / (last - first or 1e-3)).clamp(0, 1)
+    first, last = max(first, 0), min(last, rotated - 1)
+    return ((torch.arange(rotated // 2, dtype=torch.float32) - first) / (last - first or 1e-3)).clamp(0, 1)

@@ -1,11 +1,22 @@
-"""Gives each sequence its pages, from the pool or from the prefix cache, and takes them back."""
+"""Gives each sequence its pages, from the pool or from the prefix cache, and takes them back.
 
-from collections.abc import Callable, Iterator
+A model with DeltaNet also needs a slot for each sequence's state, which snapshots.py provides.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from kogtune.engine.kvcache.page_pool import PagePool
 from kogtune.engine.kvcache.prefix_cache import Hit, PrefixCache, TokenChain, first_page
+from kogtune.engine.kvcache.snapshots import Snapshots
 from kogtune.kernels.paging import NULL_PAGE, PAGE_SIZE, pages_for
+
+
+class Copier(Protocol):
+    def copy_page(self, source: int, target: int) -> None: ...
+
+    def copy_state(self, source: int, target: int) -> None: ...
 
 
 @dataclass(eq=False)
@@ -14,8 +25,11 @@ class Allocation:
 
     chain: TokenChain
     prompt_length: int = 0
+    forks: tuple[int, ...] = ()  # the lengths at which its state is worth a snapshot
     tables: list[list[int]] = field(default_factory=list)  # as `PageTables`; empty while it holds nothing
     computed: int = 0  # how many tokens have their keys and values written
+    state: int = 0  # its slot in the state pool, if `has_state`
+    has_state: bool = False
 
     @property
     def width(self) -> int:
@@ -24,11 +38,12 @@ class Allocation:
 
 
 class KVCacheManager:
-    def __init__(self, pool_pages: int, windows: tuple[int, ...], chunk: int) -> None:
+    def __init__(self, pool_pages: int, windows: tuple[int, ...], chunk: int, state_slots: int = 0) -> None:
         """`windows` has each table's sliding window, and `chunk` is the most tokens that are prefilled at once."""
         self._windows, self._chunk = windows, chunk
         self.pool = PagePool(pool_pages)
         self.cache = PrefixCache(self.pool, windows)
+        self.snapshots = Snapshots(state_slots) if state_slots else None
 
     @property
     def cached_pages(self) -> int:
@@ -61,17 +76,47 @@ class KVCacheManager:
         copied = len(self._windows) if hit.length % PAGE_SIZE else 0
         return self._peak_pages(hit.length, end) - in_use + copied
 
-    def attach(self, allocation: Allocation, hit: Hit, copy_page: Callable[[int, int], None]) -> None:
-        """Start a sequence from a hit. It shares the whole pages, and gets a copy of the one that it will write to."""
+    def match(self, chain: TokenChain, limit: int, foreign_limit: int) -> Hit:
+        """Like `PrefixCache.match`. With a state, the prefix must also end at a snapshot."""
+        if not self.snapshots:
+            return self.cache.match(chain, limit, foreign_limit)
+        lengths = *self.snapshots.lengths(chain, limit, foreign_limit), 0
+        hits = ((length, self.cache.match(chain, length, foreign_limit)) for length in lengths)
+        return next(hit for length, hit in hits if hit.length == length)
+
+    def attach(self, allocation: Allocation, hit: Hit, copier: Copier) -> None:
+        """Start a sequence from a hit. It shares the whole pages, and gets copies of what it will write to."""
         allocation.tables, allocation.computed = hit.tables, hit.length
         for _, index, pages in self._held(allocation):
             self.cache.retain(pages[index])
         for pages in allocation.tables if hit.length % PAGE_SIZE else ():
             source, pages[-1] = pages[-1], self._allocate()
             try:
-                copy_page(source, pages[-1])
+                copier.copy_page(source, pages[-1])
             finally:
                 self.cache.release(source)
+        if self.snapshots:
+            # Its forks outlive the snapshot that it starts from, which its own end will supersede.
+            sources = self.snapshots.use(allocation.chain, (hit.length, *allocation.forks))
+            allocation.state, allocation.has_state = self.snapshots.allocate(), True
+            if hit.length:
+                copier.copy_state(sources[0], allocation.state)
+
+    def snapshot_if_at_fork(self, allocation: Allocation, copier: Copier) -> None:
+        if self.snapshots and allocation.computed in allocation.forks:
+            slot = self.snapshots.allocate()
+            try:
+                copier.copy_state(allocation.state, slot)
+            except BaseException:
+                self.snapshots.release(slot)
+                raise
+            self.snapshots.keep(allocation.chain, allocation.computed, slot)
+
+    def drop_state(self, allocation: Allocation) -> None:
+        """Give back the state's slot, and keep no snapshot in it."""
+        if self.snapshots and allocation.has_state:
+            self.snapshots.release(allocation.state)
+        allocation.has_state = False
 
     def grow(self, allocation: Allocation, end: int) -> None:
         """Add pages for the positions before `end`, evicting if need be. The caller checks that there are enough."""
@@ -97,14 +142,24 @@ class KVCacheManager:
     def free(self, allocation: Allocation, is_sound: bool = True) -> None:
         """Give back every page, the last first, so that a conversation is evicted from its end.
 
-        Unless `is_sound`, nothing is added to the cache.
+        Its state becomes a snapshot. Unless `is_sound`, nothing is added to the cache.
         """
+        if self.snapshots and allocation.has_state and allocation.computed and is_sound:
+            self.snapshots.keep(allocation.chain, allocation.computed, allocation.state)
+            allocation.has_state = False
+        self.drop_state(allocation)
         for table, index, pages in self._held(allocation):
             # A written page is uncached if another had the same tokens. That one is refreshed, or else replaced.
             if is_sound and pages[index] not in self.cache and index < pages_for(allocation.computed):
                 self.cache.insert(allocation.chain, table, index, allocation.computed, pages[index])
             self.cache.release(pages[index])
         allocation.tables, allocation.computed = [], 0
+
+    def clear(self) -> None:
+        """Forget what every page and every snapshot holds."""
+        self.cache.clear()
+        if self.snapshots:
+            self.snapshots.clear()
 
     def _allocate(self) -> int:
         if not self.pool.free_pages:

@@ -48,6 +48,11 @@ class TokenChain:
             self._hashes.append(hashlib.sha256(self._hashes[-1] + self.content(known - 1, known * PAGE_SIZE)).digest())
         return self._hashes[index]
 
+    def hash_of(self, length: int) -> bytes:
+        """Return a hash of the cache key and of the first `length` tokens."""
+        index = length // PAGE_SIZE
+        return hashlib.sha256(self.hash_before(index) + self.content(index, length)).digest()
+
 
 class Hit(NamedTuple):
     """A cached prefix. Its last page may match only in part, and pages before a table's window are NULL_PAGE."""

@@ -11,13 +11,14 @@ import torch
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.loader.files import ModelFiles
 from kogtune.engine.loader.filling import fill_weights
-from kogtune.engine.loader.layouts import locate
+from kogtune.engine.loader.layouts import locate, stored_name
 from kogtune.engine.loader.schemes.matrices import QuantizedMatrices, refuse_undeclared
 from kogtune.engine.loader.schemes.registry import read_scheme
-from kogtune.engine.loader.slices import HEAD, embedding_name, expected_tensors
+from kogtune.engine.loader.slices import HEAD, MTP, embedding_name, expected_tensors
 from kogtune.engine.loader.source import ModelSource
 from kogtune.engine.loader.tensors import FLOAT_TYPES, Shards, StoredTensors
 from kogtune.engine.loader.tokenizer import load_tokenizer
+from kogtune.engine.model.families import text_config
 from kogtune.engine.model.settings import GENERATION_FILE, Config
 from kogtune.engine.model.spec import DType, ModelSpec
 from kogtune.engine.model.weights import Weights
@@ -25,6 +26,8 @@ from kogtune.engine.text.tokenizer import Tokenizer
 from kogtune.kernels.sharding import ShardingPlan
 
 log = logging.getLogger("kogtune")
+
+_OPTIONAL = "model.visual.", MTP  # tensors that are left out on purpose: images are refused, and drafts are a choice
 
 
 class Checkpoint(ModelSource):
@@ -37,7 +40,15 @@ class Checkpoint(ModelSource):
         config = self._files.read_json("config.json")
         if config is None:
             raise KogtuneError(f"{name} has no config.json; name a checkpoint in the Hugging Face layout")
-        self.config, self._scheme, self._shards = config, read_scheme(config), Shards(self._files)
+        self.config = text_config(config)
+        self._scheme, self._shards = read_scheme(self.config), Shards(self._files)
+
+    def mtp_problem(self) -> str | None:
+        """Also look for the tensors, because transformers drops them and keeps the config's setting."""
+        if problem := super().mtp_problem():
+            return problem
+        with self._shards.open() as tensors:
+            return None if any(name.startswith(MTP) for name in tensors) else f"it has no {MTP}* tensors"
 
     def with_stored_formats(self, spec: ModelSpec) -> ModelSpec:
         """Open the weights only if the config says that some are quantised. The tensors say which ones are."""
@@ -103,7 +114,7 @@ def _first_unused(tensors: StoredTensors, spec: ModelSpec) -> str | None:
     A bias of zeros doesn't count, because AutoGPTQ saves one for every matrix that has none.
     """
     used = (name for expected in expected_tensors(spec) for name in locate(expected, tensors, spec).names)
-    strays = sorted(tensors.keys() - {HEAD, *used})
+    strays = sorted(name for name in tensors.keys() - {HEAD, *used} if not name.startswith(_OPTIONAL))
     biases = (name for name in strays if name.endswith((".bias", "_bias")) and tensors[name][...].float().any())
     return min((*biases, *(name for name in strays if name.endswith(".weight"))), default=None)
 
@@ -113,7 +124,7 @@ def _has_own_head(tensors: StoredTensors, spec: ModelSpec) -> bool:
 
     Some fine-tunes train the head separately but leave the config saying tied. transformers unties them too.
     """
-    head, embedding = tensors.get(HEAD), tensors.get(embedding_name(spec.dims))
+    head, embedding = tensors.get(HEAD), tensors.get(stored_name(embedding_name(spec.dims), tensors))
     if not head or not embedding:
         return False
     return head.shape == embedding.shape and not torch.equal(head[...], embedding[...])

@@ -24,18 +24,27 @@ def draft_model_name(speculate: object) -> str | None:
     """Return the draft model that the option names, or None if it names a method that needs none."""
     if not isinstance(speculate, str | os.PathLike) or not speculate:
         raise KogtuneError(f"speculate must be {CHOICES}, not {speculate!r}")
-    if speculate == MTP:
-        raise KogtuneError(f"no model that kogtune runs has an MTP head; speculate with {NGRAM} or a draft model")
-    return None if speculate in (OFF, AUTO, NGRAM) else str(os.fspath(speculate))
+    return None if speculate in (OFF, AUTO, NGRAM, MTP) else str(os.fspath(speculate))
+
+
+def uses_mtp(speculate: object, source: ModelSource) -> bool:
+    """Return whether the model's MTP head is to draft. Raise if it was asked for by name and can't."""
+    if speculate not in (AUTO, MTP):
+        return False
+    if (problem := source.mtp_problem()) and speculate == MTP:
+        raise KogtuneError(f"{source.name} has no MTP head, as {problem}; speculate with {NGRAM} or a draft model")
+    return problem is None
 
 
 def pair(source: ModelSource, spec: ModelSpec, draft_source: ModelSource, draft_spec: ModelSpec) -> DraftModel:
     """Return the draft model, or raise if it can't draft for this model."""
     refusal = f"{draft_source.name} can't draft for {source.name}"
+    if draft_spec.dims.deltanet:
+        raise KogtuneError(f"{refusal}, because its DeltaNet state can't go back over several steps; use {MTP}")
     if difference := _tokenizer_difference(source, spec.dims.vocab, draft_source, draft_spec.dims.vocab):
         raise KogtuneError(f"{refusal}, because its tokenizer differs: {difference}")
-    unused, tables = dict(enumerate(CacheLayout(spec.dims.windows).table_windows)), []
-    for window in CacheLayout(draft_spec.dims.windows).table_windows:
+    unused, tables = dict(enumerate(CacheLayout(spec.dims.attention_windows).table_windows)), []
+    for window in CacheLayout(draft_spec.dims.attention_windows).table_windows:
         # A table with a sliding window gives its old pages back.
         table = next((table for table, held in unused.items() if not held or 0 < window <= held), None)
         if table is None:

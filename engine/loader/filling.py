@@ -31,6 +31,8 @@ def fill_weights(ranks: Sequence[Weights], spec: ModelSpec, tensors: StoredTenso
             if device is None:  # a rehearsal loads only the first rank
                 continue
             for run, stored in _read(location, tensors, parts, slab, device):
+                if whole.matrix == ("mtp_head", 0) and isinstance(stored, Quantized):  # this copy has its own format
+                    stored = stored.dequantize()
                 values = _rounded(stored, held, location, run) if held and isinstance(stored, Tensor) else stored
                 for weight_slice in slices:
                     weight_slice.fill(run, values)

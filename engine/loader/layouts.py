@@ -1,7 +1,7 @@
 """Finds the stored tensors that hold each of a model's weights.
 
-slices.py gives every weight one name, but checkpoints differ. They have several names for a router, and they store a
-layer's experts either one by one or fused into one tensor.
+slices.py gives every weight one name, but checkpoints differ. They have several names for a router, they store a
+layer's experts either one by one or fused into one tensor, and a multimodal one has its text model a level down.
 """
 
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from kogtune.engine.loader.tensors import StoredTensors
 from kogtune.engine.loader.views import WeightSlice
 from kogtune.engine.model.spec import ModelSpec
 
+_MODEL, _TEXT_MODEL = "model.", "model.language_model."
 _BLOCKS = "mlp", "block_sparse_moe"
 _ROUTERS = "mlp.gate", "block_sparse_moe.router.layer", "block_sparse_moe.router"
 _ROUTER_SUFFIXES = "weight", "qweight", "weight_packed"
@@ -47,16 +48,22 @@ class Location:
 
 def locate(weight: WeightSlice, tensors: StoredTensors, spec: ModelSpec) -> Location:
     """Return where a weight is stored, or where it most likely should be if it is missing."""
-    name, (matrix, layer) = weight.name, weight.matrix or (None, 0)
-    prefix = f"model.layers.{layer}."
+    name = stored_name(weight.name, tensors)
+    prefix = name.partition("mlp.")[0]  # of the layer, for a weight of an FFN
     if weight.is_routed:
         return _locate_experts(weight, tensors, prefix)
-    if matrix == "router":
+    if name == f"{prefix}{_ROUTERS[0]}.weight":
         stored = (it for it in _ROUTERS if any(f"{prefix}{it}.{suffix}" in tensors for suffix in _ROUTER_SUFFIXES))
         name = f"{prefix}{next(stored, _ROUTERS[_is_granite(tensors, prefix)])}.weight"
-    elif name == embedding_name(spec.dims) and spec.tied and name not in tensors and HEAD in tensors:
+    elif weight.name == embedding_name(spec.dims) and spec.tied and name not in tensors and HEAD in tensors:
         name = HEAD  # a tied embedding may be saved under the LM head's name
     return Location((name,), weight.shape)
+
+
+def stored_name(name: str, tensors: StoredTensors) -> str:
+    """Return a tensor's name in this checkpoint, given its name in one that has only a text model."""
+    is_nested = name.startswith(_MODEL) and f"{_TEXT_MODEL}layers.0.input_layernorm.weight" in tensors
+    return _TEXT_MODEL + name.removeprefix(_MODEL) if is_nested else name
 
 
 def is_fused(name: str) -> bool:

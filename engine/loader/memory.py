@@ -5,9 +5,10 @@ from dataclasses import replace
 from functools import partial
 
 from kogtune.engine.errors import KogtuneError
-from kogtune.engine.loader.rounding import ROUNDED_FORMATS, rounded_spec
+from kogtune.engine.loader.rounding import rounded_spec
 from kogtune.engine.parallel.placement import Placement
 from kogtune.engine.reference.transformer import working_bytes
+from kogtune.kernels.formats import ROUNDED_FORMATS
 
 _MIN_CONTEXT = 256  # a model that leaves room for fewer tokens is refused as too big
 _HEADROOM_BYTES = 512 << 20  # for libraries' own workspaces
@@ -43,10 +44,12 @@ def spare_bytes(placement: Placement, context: int) -> int:
 def fit_context(name: str, placement: Placement, copied_bytes: int, may_cut: bool) -> Placement:
     """Return the placement with its context and its KV pool cut to what fits in memory. The context comes first.
 
+    Snapshots of the state may take half of the room that the pool has to grow in.
+
     Raise if the model is too big, or if the context needs cutting and `may_cut` is false.
     """
     sharding, free, wanted = placement.sharding, placement.free_bytes, placement.max_context
-    alone = replace(placement, max_batch=1)
+    alone = placement.with_smallest_pools
     needed = partial(needed_bytes, alone, copied_bytes)
     fits, device = bisect_right(range(1, wanted + 1), free, key=needed), placement.device.name
     if fits < (least := min(wanted, _MIN_CONTEXT)):
@@ -64,8 +67,12 @@ def fit_context(name: str, placement: Placement, copied_bytes: int, may_cut: boo
     share = _GPU_POOL_SHARE if placement.device.is_gpu else _CPU_POOL_SHARE
     page_bytes = placement.page_bytes(placement.spec.dtype)
     page_bytes += sharding.ranks * draft.page_bytes(draft.spec.dtype) if (draft := placement.draft) else 0
-    more_pages = int(share * (free - needed(fits))) * sharding.ranks // page_bytes
-    return replace(placement, max_context=fits, max_pool_pages=replace(alone, max_context=fits).pool_pages + more_pages)
+    room, smallest = int(share * (free - needed(fits))) * sharding.ranks, replace(alone, max_context=fits)
+    slot_bytes = placement.slot_bytes(placement.spec.dtype)
+    more_slots = min(placement.state_slots - smallest.state_slots, room // 2 // max(slot_bytes, 1))
+    more_pages = (room - more_slots * slot_bytes) // page_bytes
+    slots = smallest.state_slots + more_slots
+    return replace(smallest, max_pool_pages=smallest.pool_pages + more_pages, max_state_slots=slots)
 
 
 def _rounding_advice(placement: Placement, copied_bytes: int, context: int) -> str:

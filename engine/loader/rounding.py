@@ -8,17 +8,16 @@ from kogtune.engine.errors import KogtuneError
 from kogtune.engine.model.packed import SCALE_DTYPES
 from kogtune.engine.model.quantized import Quantized
 from kogtune.engine.model.spec import ModelSpec
-from kogtune.kernels.formats import SYMMETRIC_ZERO, WeightFormat
+from kogtune.kernels.formats import ROUNDED_FORMATS, SYMMETRIC_ZERO, WeightFormat
 
-# The scales are bfloat16 whatever the model's dtype, because an FP8 scale is often too small for float16.
-ROUNDED_FORMATS = {"fp8": WeightFormat("fp8", 0, "bf16"), "int4": WeightFormat("int4", 128, "bf16")}
-
+# These are small, and an error in them changes which experts run, or how long a state remembers.
+_NEVER_ROUNDED = "router", "delta_gates"
 _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 _INT4_MAX = 15
 
 
 def rounded_spec(spec: ModelSpec, kind: str) -> ModelSpec:
-    """Return the spec with every layer's matrices, except routers, in the format that `--quantize kind` gives.
+    """Return the spec with every layer's matrices, except routers and gates, in the format that `--quantize kind` gives.
 
     A model that is quantised already is returned as it is if it has that kind, and refused if not.
     """
@@ -31,8 +30,7 @@ def rounded_spec(spec: ModelSpec, kind: str) -> ModelSpec:
                 f"leave out --quantize {kind}, or name a 16-bit checkpoint"
             )
         return spec
-    # A router is small, and an error in its scores changes which experts run.
-    rounded = (phase.matrix for phase in spec.dims.layer.phases if phase.matrix and phase.op != "route")
+    rounded = (matrix for matrix in spec.dims.layer.matrices if matrix.name not in _NEVER_ROUNDED)
     return spec.with_formats({matrix.name: [ROUNDED_FORMATS[kind]] * spec.dims.layers for matrix in rounded})
 
 

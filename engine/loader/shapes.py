@@ -63,6 +63,20 @@ _QWEN3_MOE = _QWEN3 | {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
+_QWEN3_5: dict[str, object] = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "max_position_embeddings": 262144,
+    "rope_theta": 1e7,
+    "mtp_num_hidden_layers": 1,
+}
+_QWEN3_5_MOE = _QWEN3_5 | {
+    "model_type": "qwen3_5_moe_text",
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 _LANEFORMER_SIZES = _sized(15, 3072, 12288, 32, 16, tied=False) | {
     "vocab_size": 32000,
     "max_position_embeddings": 4096,
@@ -96,6 +110,9 @@ SHAPES: dict[str, Config] = {
     "qwen3-8b": _QWEN3 | _sized(36, 4096, 12288, 32, 8, tied=False),
     "qwen3-32b": _QWEN3 | _sized(64, 5120, 25600, 64, 8, tied=False),
     "qwen3-30b-a3b": _QWEN3_MOE | _sized(48, 2048, 6144, 32, 4, tied=False),
+    "qwen3.5-0.8b": _QWEN3_5 | _sized(24, 1024, 3584, 8, 2, tied=True) | {"linear_num_value_heads": 16},
+    "qwen3.5-27b": _QWEN3_5 | _sized(64, 5120, 17408, 24, 4, tied=False) | {"linear_num_value_heads": 48},
+    "qwen3.5-35b-a3b": _QWEN3_5_MOE | _sized(40, 2048, 512, 16, 2, tied=False) | {"linear_num_value_heads": 32},
 }
 
 
@@ -149,9 +166,12 @@ def _distribution(weight: WeightSlice, spec: ModelSpec) -> tuple[float, float]:
     if dims.experts and not spec.tied and weight.name == embedding_name(dims):
         # Random attention amplifies whatever a sequence's tokens have in common, until they all choose the same
         # experts. An embedding as large as all the layers' outputs together keeps the tokens apart.
-        return 0.0, dims.layers**0.5 * dims.multipliers.residual / dims.multipliers.embedding
-    # Each GEMV keeps its input's scale, and the norm weights aren't all 1, so that kernel bugs show in the logits.
-    return (1.0, 0.1) if "norm" in weight.name else (0.0, weight.shape[-1] ** -0.5)
+        return 0.0, dims.model_layers**0.5 * dims.multipliers.residual / dims.multipliers.embedding
+    if weight.name.endswith("A_log"):  # some heads remember for tens of tokens, and some for hundreds
+        return -3.0, 1.0
+    # Each GEMV keeps its input's scale, and the norms' gains aren't all 1, so that kernel bugs show in the logits.
+    offset = 0.0 if "linear_attn" in weight.name else dims.norm_offset
+    return (1.0 - offset, 0.1) if "norm" in weight.name else (0.0, weight.shape[-1] ** -0.5)
 
 
 def _quantized(values: Tensor, held: WeightFormat) -> Quantized:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from kogtune.engine.loader.views import PackedRows, View, WeightSlice, expert_rows, lane_rows, stacked_rows
@@ -10,8 +11,10 @@ from kogtune.engine.model.spec import ModelSpec
 from kogtune.engine.model.weights import Linear, Weights
 from kogtune.kernels.dimensions import Dimensions, ceil_div
 from kogtune.kernels.sharding import ShardingPlan
+from kogtune.kernels.states import DeltaNet
 
 HEAD = "lm_head.weight"
+MTP = "mtp."  # starts the name of each of the MTP head's tensors
 EVERY_EXPERT = "*"  # stands for the number of the expert in a tensor's name
 
 
@@ -22,6 +25,8 @@ class _Part:
     name: str
     length: int  # along the axis that is cut between ranks
     copies: int = 1  # how many adjacent ranks hold the same share
+    # If the module's rows are several runs that are each cut between ranks: those before this run, and those after.
+    around: tuple[int, int] = (0, 0)
 
 
 @dataclass(frozen=True)
@@ -51,38 +56,73 @@ def weight_slices(weights: Weights) -> Iterator[WeightSlice]:
     elif weights.untied_embedding is not None:
         yield _share(HEAD, stacked_rows(head, range(head.matrix.rows)), rank, 0, dims.vocab, ("head", 0))
     yield from _norm_weight("model.norm", head)
-    for layer in range(dims.layers):
+    for layer in range(dims.model_layers):
         yield from (_laneformer_layer if dims.delay else _ordinary_layer)(weights, layer, f"model.layers.{layer}.")
+    if dims.mtp:
+        yield from _mtp_head(weights)
+
+
+def _mtp_head(weights: Weights) -> Iterator[WeightSlice]:
+    """Yield the MTP head's slices. Every rank has all of its input projection."""
+    dims, head = weights.sharding.whole, weights.linears["mtp_head", 0]
+    for half, name in enumerate(("embedding", "hidden")):
+        linear = weights.linears["mtp_input", half]
+        view = stacked_rows(linear, range(dims.hidden))
+        yield _share(f"{MTP}fc.weight", view, half, 1, 2 * dims.hidden, ("mtp_input", half))
+        yield from _norm_weight(f"{MTP}pre_fc_norm_{name}", linear)
+    yield from _ordinary_layer(weights, dims.model_layers, f"{MTP}layers.0.")
+    yield from _norm_weight(f"{MTP}norm", head)
+    original = embedding_name(dims) if weights.untied_embedding is None else HEAD
+    yield _share(original, stacked_rows(head, range(head.matrix.rows)), weights.rank, 0, dims.vocab, ("mtp_head", 0))
 
 
 def _stored_matrices(sharding: ShardingPlan) -> dict[str, _Stored]:
     dims, ffn_norm = sharding.whole, "post_attention_layernorm"
     q_rows, kv_rows = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
+    queries = _Part("self_attn.q_proj", q_rows * (1 + dims.attention_gate))
     keys_and_values = (_Part(f"self_attn.{it}_proj", kv_rows, sharding.kv_copies) for it in "kv")
     matrices = {
-        "qkv": _Stored([_Part("self_attn.q_proj", q_rows), *keys_and_values], "input_layernorm"),
+        "qkv": _Stored([queries, *keys_and_values], "input_layernorm"),
         "out": _Stored([_Part("self_attn.o_proj", q_rows)]),
         "gate_up": _Stored([_Part("mlp.gate_proj", dims.ffn), _Part("mlp.up_proj", dims.ffn)], ffn_norm),
         "down": _Stored([_Part("mlp.down_proj", dims.ffn)]),
     }
     if experts := dims.experts:
         gate, up, down = (_Part(f"mlp.experts.{EVERY_EXPERT}.{it}_proj", experts.ffn) for it in ("gate", "up", "down"))
+        router = [_Part("mlp.gate", experts.count, sharding.ranks), _Part("mlp.shared_expert_gate", 1, sharding.ranks)]
+        shared = [_Part(f"mlp.shared_expert.{it}_proj", experts.shared_ffn) for it in ("gate", "up", "down")]
         matrices |= {
-            "router": _Stored([_Part("mlp.gate", experts.count, copies=sharding.ranks)], ffn_norm),
+            "router": _Stored(router if experts.shared_ffn else router[:1], ffn_norm),
+            "shared_gate_up": _Stored(shared[:2]),
+            "shared_down": _Stored(shared[2:]),
             "expert_gate_up": _Stored([gate, up]),
             "expert_down": _Stored([down]),
+        }
+    if net := dims.deltanet:
+        qkvz = [*_channel_runs("linear_attn.in_proj_qkv", net), _Part("linear_attn.in_proj_z", net.value_width)]
+        matrices |= {
+            "delta_qkvz": _Stored(qkvz, "input_layernorm"),
+            "delta_gates": _Stored([_Part(f"linear_attn.in_proj_{it}", net.value_heads) for it in "ba"]),
+            "delta_out": _Stored([_Part("linear_attn.out_proj", net.value_width)]),
         }
     return matrices
 
 
+def _channel_runs(name: str, net: DeltaNet) -> list[_Part]:
+    """Return the queries, the keys and the values of a module that has a row for each channel."""
+    runs = _end_to_end([net.key_width, net.key_width, net.value_width])
+    return [_Part(name, len(run), around=(run.start, net.channels - run.stop)) for run in runs]
+
+
 def _ordinary_layer(weights: Weights, layer: int, prefix: str) -> Iterator[WeightSlice]:
-    """Yield a layer's slices. Matrices that read the residual are cut by rows, and those that add to it by columns."""
+    """Yield a layer's slices. Matrices that read the residual are cut by rows, and the others by columns."""
     sharding, rank = weights.sharding, weights.rank
 
     def weight(linear: Linear, part: _Part, rows: range, axis: int) -> WeightSlice:
         name, matrix, routed = f"{prefix}{part.name}.weight", (linear.matrix.name, layer), linear.matrix.routed
         view = (expert_rows if routed else stacked_rows)(linear, rows)
-        return replace(_share(name, view, rank // part.copies, axis + routed, part.length, matrix), is_routed=routed)
+        share = _share(name, view, rank // part.copies, axis + routed, part.length, matrix)
+        return replace(_among(share, *part.around), is_routed=routed)
 
     def by_rows(linear: Linear, parts: list[_Part]) -> Iterator[WeightSlice]:
         shares = _end_to_end([ceil_div(part.length, sharding.ranks // part.copies) for part in parts])
@@ -103,11 +143,25 @@ def _ordinary_layer(weights: Weights, layer: int, prefix: str) -> Iterator[Weigh
     for phase in (phase for module in sharding.whole.layer.modules_of(layer) for phase in module.phases):
         if phase.matrix:
             linear, stored = weights.linears[phase.matrix.name, layer], matrices[phase.matrix.name]
-            yield from (by_columns if phase.op in ("add", "weigh") else by_rows)(linear, stored.parts)
+            yield from (by_rows if phase.matrix.normed else by_columns)(linear, stored.parts)
             yield from _norm_weight(f"{prefix}{stored.norm}", linear)
-    if weights.qk_norm_weight is not None:
-        yield _whole(f"{prefix}self_attn.q_norm.weight", weights.qk_norm_weight[layer, 0])
-        yield _whole(f"{prefix}self_attn.k_norm.weight", weights.qk_norm_weight[layer, 1])
+    if layer not in (attending := sharding.whole.attention_layers):
+        yield from _deltanet_vectors(weights, layer, f"{prefix}linear_attn.")
+    elif weights.qk_norm_weight is not None:
+        for name, norm_weight in zip("qk", weights.qk_norm_weight[attending.index(layer)], strict=True):
+            yield _whole(f"{prefix}self_attn.{name}_norm.weight", norm_weight)
+
+
+def _deltanet_vectors(weights: Weights, layer: int, prefix: str) -> Iterator[WeightSlice]:
+    net, lane, rank = weights.sharding.whole.deltanet, weights.sharding.lane.deltanet, weights.rank
+    assert net and lane and weights.deltanet
+    convolution, log_rates, rate_biases, norm = (stack[net.layers.index(layer)] for stack in weights.deltanet)
+    shares = torch.split(convolution.T[:, None], [lane.key_width, lane.key_width, lane.value_width])
+    for part, view in zip(_channel_runs(f"{prefix}conv1d.weight", net), shares, strict=True):
+        yield _among(_share(part.name, view, rank, 0, part.length), *part.around)
+    yield _share(f"{prefix}A_log", log_rates, rank, 0, net.value_heads)
+    yield _share(f"{prefix}dt_bias", rate_biases, rank, 0, net.value_heads)
+    yield _whole(f"{prefix}norm.weight", norm)
 
 
 def _laneformer_layer(weights: Weights, layer: int, prefix: str) -> Iterator[WeightSlice]:
@@ -153,6 +207,13 @@ def _share(
     shape = *view.shape[:axis], length, *view.shape[axis + 1 :]
     index = tuple(slice(start, stop) if place == axis else slice(0, size) for place, size in enumerate(shape))
     return WeightSlice(name, shape, index, view.narrow(axis, 0, stop - start), matrix)
+
+
+def _among(share: WeightSlice, before: int, after: int) -> WeightSlice:
+    """Turn a slice of a run of rows into a slice of the tensor that has these further rows around the run."""
+    rows, *rest = share.index
+    shape = before + share.shape[0] + after, *share.shape[1:]
+    return replace(share, shape=shape, index=(slice(before + rows.start, before + rows.stop), *rest))
 
 
 def _whole(name: str, view: Tensor) -> WeightSlice:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 
+from kogtune.engine.model.families import family_of
 from kogtune.engine.model.settings import GENERATION_FILE, Config, Whole, count, ignoring_bad_value, typed
 from kogtune.engine.model.spec import DType, ModelSpec
 from kogtune.engine.model.weights import Weights
@@ -34,8 +35,9 @@ class ModelSource(ABC):
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        """Return every EOS token that the tokenizer, the config or the generation config names."""
-        tokens = set() if self.tokenizer.end_token is None else {self.tokenizer.end_token}
+        """Return every EOS token that the tokenizer, the config, the generation config or the family names."""
+        markers = map(self.tokenizer.markers.get, family_of(self.config).end_markers)
+        tokens = {token for token in (self.tokenizer.end_token, *markers) if token is not None}
         for file, config in {"config.json": self.config, GENERATION_FILE: self.generation_config}.items():
             named = config.get("eos_token_id")
             for token in named if isinstance(named, list) else [named]:
@@ -50,6 +52,10 @@ class ModelSource(ABC):
 
     def stored_dtype(self) -> DType:
         return "bfloat16"
+
+    def mtp_problem(self) -> str | None:
+        """Return why the model has no MTP head to draft with, or None if it has one."""
+        return family_of(self.config).mtp_problem(self.config)
 
     def with_stored_formats(self, spec: ModelSpec) -> ModelSpec:
         """Return the spec with the formats of the matrices that are stored quantised."""

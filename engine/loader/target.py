@@ -24,7 +24,7 @@ from kogtune.engine.backends.torch_backend import TorchBackend
 from kogtune.engine.errors import ContextError, KogtuneError, first_line
 from kogtune.engine.loader import shapes
 from kogtune.engine.loader.checkpoint import Checkpoint
-from kogtune.engine.loader.draft import CHOICES, OFF, DraftModel, draft_model_name, pair
+from kogtune.engine.loader.draft import CHOICES, OFF, DraftModel, draft_model_name, pair, uses_mtp
 from kogtune.engine.loader.memory import fit_context
 from kogtune.engine.loader.rounding import rounded_spec
 from kogtune.engine.loader.source import ModelSource
@@ -191,7 +191,8 @@ def resolve(options: Options, check_memory: bool = True) -> Target:
     else:
         devices = device_pool() if options.devices_are_open else find_devices(options.devices)
     source = _open(name, options)
-    spec = source.with_stored_formats(read_spec(source.config, source.stored_dtype))
+    spec = read_spec(source.config, source.stored_dtype)
+    spec = source.with_stored_formats(spec.with_mtp() if uses_mtp(options.speculate, source) else spec)
     if options.quantize is not None:
         spec = rounded_spec(spec, options.quantize)
     if options.layers:
@@ -277,7 +278,7 @@ def _place(
         copied = backends[0].copied_bytes(spec, placement.device)
         placement = fit_context(source.name, placement, copied, may_cut=options.max_context is None)
     else:  # an engine's pool shrinks to fit, so assume the smallest, or a config could be rejected for its memory
-        placement = replace(placement, max_pool_pages=replace(placement, max_batch=1).pool_pages)
+        placement = placement.with_smallest_pools
     return Target(source, placement, backends[0], backends, options, draft_model=draft)
 
 

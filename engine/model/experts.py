@@ -9,6 +9,7 @@ _MAX_EXPERTS = 1 << 16
 
 def qwen_experts(config: Config, layers: int) -> Experts | None:
     """Return Qwen3 MoE's experts, or None if its settings leave every layer dense."""
+    _refuse_shared(config)
     total, step = _total(config, default=128, least=0), count(config, "decoder_sparse_step", 1)
     dense = typed(config, "mlp_only_layers", list[Whole], "a list of layers", [])
     if any(layer < 0 for layer in dense):  # those past the end are allowed, because a model may be cut short
@@ -20,16 +21,29 @@ def qwen_experts(config: Config, layers: int) -> Experts | None:
     return Experts(total, _top_k(config, total, default=8), ffn, sparse, renormalised)
 
 
+def qwen3_5_experts(config: Config, layers: int) -> Experts:
+    """Return Qwen3.5's experts. Every layer has them, and a shared one."""
+    if config.get("mlp_only_layers") or count(config, "decoder_sparse_step", 1) > 1:
+        raise KogtuneError("mlp_only_layers and decoder_sparse_step aren't supported in this family")
+    total, shared = _total(config, default=256, least=1), count(config, "shared_expert_intermediate_size", 512)
+    ffn = count(config, "moe_intermediate_size", 512)
+    return Experts(total, _top_k(config, total, default=8), ffn, tuple(range(layers)), shared_ffn=shared)
+
+
 def granite_experts(config: Config, layers: int) -> Experts:
+    _refuse_shared(config)
     total = _total(config, default=8, least=1)
     return Experts(total, _top_k(config, total, default=2), count(config, "intermediate_size"), tuple(range(layers)))
 
 
-def _total(config: Config, default: int, least: int) -> int:
-    """Return the number of experts in a layer. Qwen's configs and those that transformers saves use two keys."""
+def _refuse_shared(config: Config) -> None:
     for key in ("shared_expert_intermediate_size", "shared_intermediate_size"):
         if count(config, key, 0, least=0):
-            raise KogtuneError(f"{key} isn't supported: kogtune has no shared expert")
+            raise KogtuneError(f"{key} isn't supported: this family has no shared expert")
+
+
+def _total(config: Config, default: int, least: int) -> int:
+    """Return the number of experts in a layer. Qwen's configs and those that transformers saves use two keys."""
     keys = [key for key in ("num_experts", "num_local_experts") if config.get(key) is not None]
     total, *others = {count(config, key, least=least, most=_MAX_EXPERTS) for key in keys} or {default}
     if others:

@@ -4,16 +4,18 @@ A setting that changes the maths and isn't implemented raises an error that name
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.model import laneformer
-from kogtune.engine.model.experts import granite_experts, qwen_experts
-from kogtune.engine.model.rope import read_rope
-from kogtune.engine.model.settings import Config, count, flag, positive
+from kogtune.engine.model.deltanet import qwen_deltanet, qwen_mtp_problem
+from kogtune.engine.model.experts import granite_experts, qwen3_5_experts, qwen_experts
+from kogtune.engine.model.rope import read_rope, rotary_dim
+from kogtune.engine.model.settings import Config, count, flag, layer_types, positive, typed
 from kogtune.engine.model.spec import DTYPE_NAMES, DType, ModelSpec
 from kogtune.kernels.dimensions import Dimensions, Experts, Multipliers
+from kogtune.kernels.states import DeltaNet
 
 _MAX_LAYERS = 1024
 
@@ -40,12 +42,7 @@ def _qwen_moe_windows(config: Config, layers: int) -> list[int]:
 
 def _by_layer_type(config: Config, layers: int, window: int) -> list[int]:
     """Return each layer's window as `layer_types` gives it, or an empty list if the config has no such list."""
-    kinds = config.get("layer_types") or []
-    if not isinstance(kinds, list) or len(kinds) not in (0, layers):
-        raise KogtuneError(f"layer_types in config.json must list {layers} layers")
-    for kind in kinds:
-        if kind not in ("full_attention", "sliding_attention"):
-            raise KogtuneError(f"layers of type {kind!r} aren't supported")
+    kinds = layer_types(config, layers, ("full_attention", "sliding_attention"))
     return [window * (kind == "sliding_attention") for kind in kinds]
 
 
@@ -70,6 +67,10 @@ class Family:
     is_laneformer: bool = False
     experts: Callable[[Config, int], Experts | None] | None = None  # takes the config and the number of layers
     multipliers: Callable[[Config], Multipliers] | None = None
+    deltanet: Callable[[Config, int], DeltaNet | None] | None = None
+    norm_offset: float = 0.0
+    mtp_problem: Callable[[Config], str | None] = lambda _: "its family has none"
+    end_markers: tuple[str, ...] = ()  # tokens that end a reply, although the configs leave them out
 
 
 _ATTENTION_BIAS = {"qkv_bias": "attention_bias", "out_bias": "attention_bias"}
@@ -80,6 +81,23 @@ _MISTRAL = Family(
     {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
 )
 _LLAMA_BIASES = _ATTENTION_BIAS | {"ffn_bias": "mlp_bias"}
+_QWEN3_5 = Family(
+    ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"),
+    _no_windows,
+    {"max_position_embeddings": 32768, "num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25},
+    _ATTENTION_BIAS,
+    ("qk_norm", "attention_gate"),
+    deltanet=qwen_deltanet,
+    norm_offset=1.0,
+    mtp_problem=qwen_mtp_problem,
+    end_markers=("<|im_end|>",),
+)
+_QWEN3_5_MOE = replace(
+    _QWEN3_5,
+    architectures=("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"),
+    defaults={**_QWEN3_5.defaults, "num_key_value_heads": 2},
+    experts=qwen3_5_experts,
+)
 
 FAMILIES = {
     "llama": Family(("LlamaForCausalLM",), _no_windows, {"max_position_embeddings": 2048}, _LLAMA_BIASES),
@@ -95,6 +113,10 @@ FAMILIES = {
         ("qk_norm",),
         experts=qwen_experts,
     ),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5_MOE,
+    "qwen3_5_moe_text": _QWEN3_5_MOE,
     "granitemoe": Family(
         ("GraniteMoeForCausalLM",),
         _no_windows,
@@ -113,7 +135,7 @@ def read_spec(config: Config, stored_dtype: Callable[[], DType] = lambda: "bfloa
 
     `stored_dtype` opens the weights to find their dtype, so it is called only if the config's dtype is "auto".
     """
-    family = _family(config)
+    family, config = family_of(config), text_config(config)
     if family.is_laneformer:
         config = laneformer.with_standard_keys(config)
     config = {"rms_norm_eps": 1e-6, **family.defaults, **config}
@@ -129,7 +151,17 @@ def read_spec(config: Config, stored_dtype: Callable[[], DType] = lambda: "bfloa
     )
 
 
-def _family(config: Config) -> Family:
+def text_config(config: Config) -> Config:
+    """Return a multimodal config with its text model's settings at the top level, and any other config as it is."""
+    text = typed(config, "text_config", dict[str, Any], "an object", {})
+    own = {
+        key: value for key, value in text.items() if key not in ("model_type", "architectures") and value is not None
+    }
+    is_tied = any(flag(place, "tie_word_embeddings", False) for place in (config, text))
+    return {**config, **own, "tie_word_embeddings": is_tied} if text else config
+
+
+def family_of(config: Config) -> Family:
     name = config.get("model_type")
     if not isinstance(name, str) or name not in FAMILIES:
         raise KogtuneError(f"the architecture {name!r} isn't supported; kogtune runs {', '.join(FAMILIES)}")
@@ -181,6 +213,9 @@ def _dimensions(config: Config, family: Family) -> Dimensions:
         windows=tuple(family.windows(config, layers)),
         experts=experts,
         multipliers=family.multipliers(config) if family.multipliers else Multipliers(),
+        deltanet=family.deltanet(config, layers) if family.deltanet else None,
+        unrotated=head_dim - rotary_dim(config, head_dim, "partial_rotary_factor" in family.defaults),
+        norm_offset=family.norm_offset,
         **flags,
     )
     return laneformer.with_delay(config, dims) if family.is_laneformer else dims

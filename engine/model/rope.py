@@ -9,7 +9,8 @@ from kogtune.engine.model.spec import Llama3Band, Rope, YarnBand
 
 _OBJECTS = "rope_parameters", "rope_scaling"
 _TRAINED = "original_max_position_embeddings"
-_ALSO_AT_THE_TOP = "rope_theta", "partial_rotary_factor", _TRAINED
+_PARTIAL = "partial_rotary_factor"
+_ALSO_AT_THE_TOP = "rope_theta", _TRAINED
 
 
 def read_rope(config: Config) -> tuple[Rope, int]:
@@ -18,8 +19,6 @@ def read_rope(config: Config) -> tuple[Rope, int]:
     The context may exceed `max_position_embeddings`, because configs often leave the unscaled length there.
     """
     settings, stated = _merged(config), count(config, "max_position_embeddings")
-    if positive(settings, "partial_rotary_factor", 1) != 1:
-        raise KogtuneError("partial_rotary_factor isn't supported")
     theta, kind = positive(settings, "rope_theta", 10000), settings.get("rope_type", "default")
     if kind == "default":
         return Rope(theta), stated
@@ -35,6 +34,16 @@ def read_rope(config: Config) -> tuple[Rope, int]:
     band = Llama3Band(positive(settings, "low_freq_factor"), positive(settings, "high_freq_factor"), trained)
     # Llama 3's factor isn't the ratio of the two lengths: Llama 3.2 has a factor of 32 for 16 times the length.
     return Rope(theta, factor, band), context if stated == trained else stated
+
+
+def rotary_dim(config: Config, head_dim: int, is_partial: bool) -> int:
+    """Return how many of a head's dimensions rotate. `is_partial` says whether the family may rotate only some."""
+    factor = positive({_PARTIAL: config.get(_PARTIAL)} | _merged(config), _PARTIAL, 1)
+    if factor != 1 and not is_partial:
+        raise KogtuneError(f"{_PARTIAL} isn't supported in this family")
+    if factor > 1 or (rotated := int(head_dim * factor)) % 2 or not rotated:
+        raise KogtuneError(f"config.json is inconsistent: {_PARTIAL} {factor:g} doesn't rotate pairs of {head_dim}")
+    return rotated
 
 
 def _yarn(settings: Config, theta: float, factor: float, trained: int) -> Rope:

@@ -4,7 +4,7 @@ Loosely typed values are converted: `7.0` and `"7"` become 7, and `"false"` beco
 """
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Annotated, Any
@@ -52,6 +52,17 @@ def positive(config: Config, key: str, default: float | None = None) -> float:
 
 def flag(config: Config, key: str, default: bool | None = None, file: str = "config.json") -> bool:
     return bool(typed(config, key, bool, "true or false", default, file))
+
+
+def layer_types(config: Config, layers: int, supported: Collection[str]) -> list[str]:
+    """Return each layer's type, or an empty list if the config has no `layer_types`."""
+    kinds = config.get("layer_types") or []
+    if not isinstance(kinds, list) or len(kinds) not in (0, layers):
+        raise KogtuneError(f"layer_types in config.json must list {layers} layers")
+    for kind in kinds:
+        if kind not in supported:
+            raise KogtuneError(f"layers of type {kind!r} aren't supported")
+    return kinds
 
 
 @contextmanager

@@ -74,6 +74,8 @@ class ModelSpec:
         Stores and exports hold this text, so changing an entry's name, order or value orphans their tunings and pins.
         Add a new entry only for the models that use the new feature, as with `delay`.
         """
+        if self.dims.mtp:  # its head is a small part of a step, so it takes the model's tunings
+            return self.without_mtp().key
         dims = self.dims
         entries: dict[str, object] = {
             "layers": dims.layers,
@@ -105,7 +107,18 @@ class ModelSpec:
                 "ffn": experts.ffn,
                 "layers": _run_lengths(layer in experts.layers for layer in range(dims.layers)),
                 "renormalised": experts.renormalised,
+            } | ({"shared_ffn": experts.shared_ffn} if experts.shared_ffn else {})
+        if net := dims.deltanet:
+            entries["deltanet"] = {
+                "key_heads": net.key_heads,
+                "value_heads": net.value_heads,
+                "key_dim": net.key_dim,
+                "value_dim": net.value_dim,
+                "taps": net.taps,
+                "layers": _run_lengths(layer in net.layers for layer in range(dims.layers)),
             }
+        entries |= {"unrotated": dims.unrotated} if dims.unrotated else {}
+        entries |= {"attention_gate": True} if dims.attention_gate else {}
         if dims.packed:
             formats = {name: [held and held.name for held in layers] for name, layers in self.formats.items()}
             entries["formats"] = {name: _run_lengths(layers) for name, layers in formats.items() if any(layers)}
@@ -130,10 +143,33 @@ class ModelSpec:
         )
         return replace(self, dims=replace(self.dims, packed=packed))
 
+    def with_mtp(self) -> Self:
+        """Return the spec with an MTP head, whose layer has attention and the last layer's kind of FFN."""
+        dims, experts = self.dims, self.dims.experts
+        if experts and dims.layers - 1 in experts.layers:
+            experts = replace(experts, layers=(*experts.layers, dims.layers))
+        dims = replace(dims, layers=dims.layers + 1, windows=(*dims.windows, 0), experts=experts, mtp=True)
+        return replace(self, dims=dims)
+
+    def without_mtp(self) -> Self:
+        dims, experts, layers = self.dims, self.dims.experts, self.dims.model_layers
+        experts = experts and replace(experts, layers=tuple(dims.model_sparse_layers))
+        dims = replace(dims, layers=layers, windows=dims.windows[:layers], experts=experts, mtp=False, packed=())
+        return replace(self, dims=dims).with_formats(self.formats) if self.dims.mtp else self
+
     def with_layers(self, count: int) -> Self:
-        """Return the spec cut to `count` layers, picked at even steps to keep the mix of windows, FFNs and formats."""
+        """Return the spec cut to `count` layers, picked at even steps to keep the mix of modules, windows and formats.
+
+        It has no MTP head.
+        """
+        if self.dims.mtp:
+            return self.without_mtp().with_layers(count)
         windows = tuple(self.dims.windows[index * self.dims.layers // count] for index in range(count))
         dims = replace(self.dims, layers=count, windows=windows, packed=())
+        if net := dims.deltanet:
+            attending = max(min(round(count * len(self.dims.attention_layers) / self.dims.layers), count - 1), 1)
+            recurrent = tuple(it for it in range(count) if (it + 1) * attending // count == it * attending // count)
+            dims = replace(dims, deltanet=replace(net, layers=recurrent) if recurrent else None)
         if experts := dims.experts:
             is_sparse = _sample([layer in experts.layers for layer in range(self.dims.layers)], count)
             sparse = tuple(layer for layer in range(count) if is_sparse[layer]) or (0,)  # a lone layer has experts
@@ -152,7 +188,10 @@ class ModelSpec:
     @property
     def weight_bytes(self) -> int:
         value_bytes = DTYPE_BYTES[self.dtype]
-        return self.dims.streamed_bytes(value_bytes, self._experts) + self._embedding_parameters * value_bytes
+        head_copy = sum(matrix.bytes(value_bytes) for matrix in self.dims.mtp_matrices[1:])
+        return (
+            self.dims.streamed_bytes(value_bytes, self._experts) + self._embedding_parameters * value_bytes + head_copy
+        )
 
     @property
     def _experts(self) -> int:
@@ -164,7 +203,9 @@ class ModelSpec:
 
 
 def _layers_of_matrices(dims: Dimensions) -> dict[str, tuple[int, ...]]:
-    return {matrix.name: matrix.layers for matrix in replace(dims, packed=()).matrices}
+    """Return the layers of each matrix whose format can be chosen. Those of `Dimensions.mtp_matrices` are fixed."""
+    dims = replace(dims, packed=())
+    return {matrix.name: matrix.layers for matrix in dims.matrices if matrix not in dims.mtp_matrices}
 
 
 def _run_lengths(values: Iterable[object]) -> list[tuple[object, int]]:

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from kogtune.engine.model.packed import PackedWeight
 from kogtune.engine.model.spec import ModelSpec
+from kogtune.kernels.common.arguments import DeltaWeights
 from kogtune.kernels.layer import Matrix
 from kogtune.kernels.sharding import ShardingPlan
+from kogtune.kernels.states import DeltaNet
 
 
 class Linear(NamedTuple):
@@ -65,7 +67,8 @@ class Weights:
     rank: int
     projections: tuple[Projection, ...]  # in the order of `Dimensions.matrices`
     untied_embedding: Tensor | None  # [1, lanes, rows, padded width], as a head that isn't quantised
-    qk_norm_weight: Tensor | None  # [layers, 2, head_dim]
+    qk_norm_weight: Tensor | None  # [attention layers, 2, head_dim]
+    deltanet: DeltaWeights | None
 
     @classmethod
     def allocate(cls, spec: ModelSpec, sharding: ShardingPlan, rank: int, device: str) -> Self:
@@ -77,7 +80,8 @@ class Weights:
             rank,
             projections=tuple(Projection.allocate(matrix, lanes, like) for matrix in dims.matrices),
             untied_embedding=None if spec.tied else like.new_zeros(embedding_shape),
-            qk_norm_weight=like.new_empty(dims.layers, 2, dims.head_dim) if dims.qk_norm else None,
+            qk_norm_weight=like.new_empty(len(dims.attention_layers), 2, dims.head_dim) if dims.qk_norm else None,
+            deltanet=dims.deltanet and _delta_weights(dims.deltanet, device),
         )
 
     @cached_property
@@ -106,3 +110,8 @@ class Weights:
             None if it is None else it.to(dtype) for it in (self.untied_embedding, self.qk_norm_weight)
         )
         return replace(self, projections=projections, untied_embedding=embedding, qk_norm_weight=qk_norm)
+
+
+def _delta_weights(net: DeltaNet, device: str) -> DeltaWeights:
+    shapes = (net.taps, net.channels), (net.value_heads,), (net.value_heads,), (net.value_dim,)
+    return DeltaWeights(*(torch.empty(len(net.layers), *it, dtype=torch.float32, device=device) for it in shapes))

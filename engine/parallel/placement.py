@@ -10,6 +10,8 @@ from kogtune.kernels.sharding import ShardingPlan
 from kogtune.probes.identity import Device
 
 PREFILL_CHUNK = 1024  # the most tokens that are ever prefilled at once, which bounds the working space
+_LEAST_SNAPSHOTS = 3  # one conversation's forks
+_SLOTS_PER_CONVERSATION = 4  # those, and its state
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Placement:
     rehearsal: Rehearsal | None = None
     max_batch: int = 1  # the most sequences that are decoded together
     max_pool_pages: int | None = None  # what the memory allows, if it has been counted
+    max_state_slots: int | None = None  # the same for the state pool
     has_drafts: bool = False
     draft_spec: ModelSpec | None = None  # a draft model, which runs on the first device
     shared_pool_pages: int | None = None  # in a draft model's own placement: the size of the model's pool
@@ -50,7 +53,7 @@ class Placement:
 
     @cached_property
     def cache_layout(self) -> CacheLayout:
-        return CacheLayout(self.spec.dims.windows)
+        return CacheLayout(self.spec.dims.attention_windows)
 
     @property
     def pool_pages(self) -> int:
@@ -64,6 +67,18 @@ class Placement:
         return self.shared_pool_pages or max(1 + per_context, min(wanted, self.max_pool_pages or wanted))
 
     @property
+    def state_slots(self) -> int:
+        """Return the size of the state pool: a slot for each row, and more for snapshots as the memory allows."""
+        if self.spec.dims.deltanet is None:
+            return 0
+        wanted = _SLOTS_PER_CONVERSATION * (self.max_batch + 1)
+        return max(self.max_batch + _LEAST_SNAPSHOTS, min(wanted, self.max_state_slots or wanted))
+
+    @property
+    def with_smallest_pools(self) -> "Placement":
+        return replace(self, max_pool_pages=1, max_state_slots=1)
+
+    @property
     def pool_tokens(self) -> int:
         """Return how many tokens the KV pool holds if every layer keeps them all."""
         return (self.pool_pages - 1) // self.cache_layout.tables * PAGE_SIZE
@@ -74,9 +89,15 @@ class Placement:
         heads = dims.kv_heads * self.sharding.kv_copies
         return 2 * self.cache_layout.layers_per_table * heads * PAGE_SIZE * dims.head_dim * DTYPE_BYTES[dtype]
 
+    def slot_bytes(self, dtype: DType) -> int:
+        """Return the bytes of one sequence's state, on all ranks together."""
+        net = self.spec.dims.deltanet
+        return net.slot_bytes(DTYPE_BYTES[dtype]) if net else 0
+
     def cache_bytes(self, dtype: DType) -> int:
-        """Return the bytes of the KV pool on all ranks together, and of one copy of the RoPE tables."""
-        return self.pool_pages * self.page_bytes(dtype) + 4 * self.max_context * self.spec.dims.head_dim
+        """Return the bytes of the KV pool and the state pool on all ranks together, and of one set of RoPE tables."""
+        pools = self.pool_pages * self.page_bytes(dtype) + self.state_slots * self.slot_bytes(dtype)
+        return pools + 4 * self.max_context * self.spec.dims.rotary_dim
 
     @property
     def prefill_chunk(self) -> int:

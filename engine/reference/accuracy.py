@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.model.spec import ModelSpec
 from kogtune.engine.model.weights import Weights
 from kogtune.engine.reference.routing import Routing
@@ -61,8 +62,8 @@ class Yardstick:
 
         def logits(dtype: torch.dtype, routing: Routing | None = None) -> Tensor:
             model = Transformer.with_cache(spec, weights, len(token_ids), dtype, residual_dtype=dtype)
-            model.prefill_routed(token_ids[:prefilled], 0, None, routing)
-            return model.logits(model.forward(token_ids[prefilled:], prefilled, None, routing)).cpu()
+            model.prefill(TokenRun(token_ids[:prefilled]), routing)
+            return model.logits(model.forward(TokenRun(token_ids[prefilled:], prefilled), routing)).cpu()
 
         if (experts := spec.dims.experts) is None:
             exact = logits(torch.float32)
@@ -72,7 +73,7 @@ class Yardstick:
         valid, scores = choices.clamp(0, experts.count - 1), torch.zeros(2, *choices.shape[:2], experts.count)
         exact = logits(torch.float32, Routing(valid, True, scores[0]))
         allowed_error = ALLOWED_RATIO * relative_error(logits(torch.bfloat16, Routing(valid, True, scores[1])), exact)
-        for layer in experts.layers:
+        for layer in spec.dims.model_sparse_layers:
             if not torch.equal(choices[layer], valid[layer]):
                 return cls(exact, allowed_error, f"in layer {layer}, a token has an expert that doesn't exist")
             if problem := routing_problem(choices[layer], *scores[:, layer]):

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kogtune.engine.kvcache.cache import PageTables
+from kogtune.engine.kvcache.token_run import TokenRun
+from kogtune.engine.reference.deltanet import Recurrence
 from kogtune.engine.reference.rank import AttentionMetadata, RankModel
 from kogtune.kernels.paging import PAGE_SIZE, pages_for
 
@@ -19,19 +20,24 @@ def oldest_visible(position: int, window: int) -> int:
 class SdpaMetadata(AttentionMetadata):
     """Attends through `scaled_dot_product_attention`. QK norm and RoPE are computed in `dtype`."""
 
-    def __init__(self, rank: RankModel, start: int, tokens: int, pages: PageTables, dtype: torch.dtype) -> None:
+    def __init__(self, rank: RankModel, run: TokenRun, dtype: torch.dtype) -> None:
+        start, tokens, pages = run.start, len(run.token_ids), run.pages or rank.cache.first_pages
         self._rank, self._cache, self._dtype = rank, rank.cache, dtype
         self._cos, self._sin = (table[start : start + tokens].to(dtype) for table in (rank.cache.cos, rank.cache.sin))
         each_table = zip(pages, rank.cache.layout.table_windows, strict=True)
         self._tables = [_VisibleKV(table, window, start, tokens, self._cos.device) for table, window in each_table]
+        if (net := rank.weights.sharding.lane.deltanet) and rank.cache.states:
+            span = torch.tensor([start, start + tokens, run.state], device=self._cos.device)
+            self.recurrence = Recurrence(net, rank.cache.states, span, tokens)
 
     def attend(self, qkv: Tensor, layer: int) -> Tensor:
         rank, dims, (lanes, tokens, _) = self._rank, self._rank.weights.sharding.lane, qkv.shape
         heads = qkv.view(lanes, tokens, -1, dims.head_dim).transpose(1, 2)  # [lanes, heads, tokens, head_dim]
-        q, k, v = torch.split(heads, [dims.heads, dims.kv_heads, dims.kv_heads], 1)
-        q, k = q.to(self._dtype), k.to(self._dtype)
+        q, k, v = torch.tensor_split(heads, [-2 * dims.kv_heads, -dims.kv_heads], 1)
+        q, k = q[:, :: 1 + dims.attention_gate].to(self._dtype), k.to(self._dtype)
         if (norm_weight := rank.qk_norm_weight(layer)) is not None:
-            q, k = rank.normalise(q) * norm_weight[0], rank.normalise(k) * norm_weight[1]
+            gains = rank.gains(norm_weight)
+            q, k = rank.normalise(q) * gains[0], rank.normalise(k) * gains[1]
         rotated = _rotate(torch.cat((q, k), 1), self._cos, self._sin).to(v.dtype)
         q, k = rotated[:, : dims.heads], rotated[:, dims.heads :]
         attended = self._sdpa(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), layer)
@@ -91,5 +97,5 @@ class _VisibleKV:
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = heads.chunk(2, -1)
-    return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
+    first, second, rest = torch.tensor_split(heads, [cos.shape[1], 2 * cos.shape[1]], -1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin, rest), -1)

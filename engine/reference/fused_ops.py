@@ -22,10 +22,11 @@ _GATHER_BLOCK = paging.PAGE_SIZE // 2  # positions; a block lies within one page
 _GATHER_CTAS = 1024  # enough to fill the memory bus, and few enough to cost a short prompt little
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Return `rms_norm(x) * weight`, in the weight's dtype."""
+def rms_norm(x: Tensor, weight: Tensor, offset: float, eps: float) -> Tensor:
+    """Return `rms_norm(x) * (weight + offset)`, in the weight's dtype."""
     width, normed = len(weight), torch.empty(x.shape, dtype=weight.dtype, device=x.device)
-    _rms_norm[(x.numel() // width,)](x.contiguous(), weight, normed, eps, width, power_of_two_above(width), num_warps=8)
+    block = power_of_two_above(width)
+    _rms_norm[(x.numel() // width,)](x.contiguous(), weight, normed, eps, offset, width, block, num_warps=8)
     return normed
 
 
@@ -57,8 +58,8 @@ def rope_and_cache(
     _rope_and_cache[tokens, lanes](
         *(qkv.contiguous(), queries, norm_weight, eps, cache.cos, cache.sin),
         *(cache.keys[index], cache.values[index], cache.keys.shape[2], table, table.stride(0), span),
-        *(dims.heads, dims.kv_heads, dims.head_dim),
-        *map(power_of_two_above, (dims.heads, dims.kv_heads, dims.head_dim // 2)),
+        *(dims.heads, dims.kv_heads, dims.head_dim, dims.rotary_dim, 1 + dims.attention_gate, dims.norm_offset),
+        *map(power_of_two_above, (dims.heads, dims.kv_heads, dims.head_dim)),
     )
     return queries
 
@@ -78,13 +79,19 @@ def gather_pages(cache: KVCache, index: int, table: Tensor, span: Tensor, bounds
 
 @triton.jit
 def _rms_norm(
-    x: tl.tensor, weight: tl.tensor, normed: tl.tensor, eps: tl.tensor, width: tl.constexpr, block: tl.constexpr
+    x: tl.tensor,
+    weight: tl.tensor,
+    normed: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.constexpr,
+    width: tl.constexpr,
+    block: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, block)
     real = column < width
     values = tl.load(x + row * width + column, mask=real, other=0.0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values, 0) / width + eps)
-    values *= tl.load(weight + column, mask=real, other=0.0).to(tl.float32)
+    values *= tl.load(weight + column, mask=real, other=0.0).to(tl.float32) + offset
     tl.store(normed + row * width + column, values.to(normed.dtype.element_ty), mask=real)
 
 
@@ -114,61 +121,63 @@ def _rope_and_cache(
     heads: tl.constexpr,
     kv_heads: tl.constexpr,
     head_dim: tl.constexpr,
+    rotary_dim: tl.constexpr,
+    query_stride: tl.constexpr,
+    norm_offset: tl.constexpr,
     head_block: tl.constexpr,
     kv_block: tl.constexpr,
-    half_block: tl.constexpr,
+    dim_block: tl.constexpr,
 ) -> None:
-    """Each CTA takes one token of one lane."""
+    """Each CTA takes one token of one lane. Query heads lie `query_stride` heads apart, with any gates between."""
     token, lane = tl.program_id(0), tl.program_id(1)
     position = tl.load(span) + token
     is_real = position < tl.load(span + 1)
     page = tl.load(table + position // _PAGE_SIZE * table_stride, mask=is_real, other=_NULL_PAGE)
     slot = page * _PAGE_SIZE + position % _PAGE_SIZE
-    angles = tl.where(is_real, position, 0) * (head_dim // 2)  # padding may lie past the end of the RoPE tables
-    cos, sin = cos + angles, sin + angles
-    qkv += (lane * tl.num_programs(0) + token).to(tl.int64) * ((heads + 2 * kv_heads) * head_dim)
+    dim = tl.arange(0, dim_block)[None, :]
+    half: tl.constexpr = rotary_dim // 2
+    angles = tl.where(is_real, position, 0) * half + dim % half  # padding may lie past the end of the RoPE tables
+    cosine = tl.load(cos + angles, mask=dim < rotary_dim, other=1.0)
+    sine = tl.load(sin + angles, mask=dim < rotary_dim, other=0.0) * tl.where(dim < half, -1.0, 1.0)
+    rotation = cosine, sine, tl.where(dim < half, dim + half, dim - half)
+    qkv += (lane * tl.num_programs(0) + token).to(tl.int64) * ((query_stride * heads + 2 * kv_heads) * head_dim)
 
     head = tl.arange(0, head_block)[:, None]
-    targets = queries + ((token * tl.num_programs(1) + lane) * heads + head) * head_dim
-    _rope(qkv + head * head_dim, targets, head < heads, norm_weight, 0, eps, cos, sin, head_dim, half_block)
+    real = (head < heads) & (dim < head_dim)
+    rotated = _rope(
+        qkv + query_stride * head * head_dim, dim, real, rotation, norm_weight, 0, norm_offset, eps, head_dim
+    )
+    tl.store(queries + ((token * tl.num_programs(1) + lane) * heads + head) * head_dim + dim, rotated, mask=real)
 
     kv_head = tl.arange(0, kv_block)[:, None]
-    sources = qkv + (heads + kv_head) * head_dim
-    entries = ((lane * kv_heads + kv_head).to(tl.int64) * slots + slot) * head_dim
-    _rope(sources, keys + entries, kv_head < kv_heads, norm_weight, 1, eps, cos, sin, head_dim, half_block)
-
-    dim = tl.arange(0, 2 * half_block)[None, :]
-    real = (kv_head < kv_heads) & (dim < head_dim)
-    tl.store(values + entries + dim, tl.load(sources + kv_heads * head_dim + dim, mask=real), mask=real)
+    sources, real = qkv + (query_stride * heads + kv_head) * head_dim, (kv_head < kv_heads) & (dim < head_dim)
+    entries = ((lane * kv_heads + kv_head).to(tl.int64) * slots + slot) * head_dim + dim
+    tl.store(keys + entries, _rope(sources, dim, real, rotation, norm_weight, 1, norm_offset, eps, head_dim), mask=real)
+    tl.store(values + entries, tl.load(sources + kv_heads * head_dim + dim, mask=real), mask=real)
 
 
 @triton.jit
 def _rope(
     sources: tl.tensor,
-    targets: tl.tensor,
-    real_heads: tl.tensor,
+    dim: tl.tensor,
+    real: tl.tensor,
+    rotation: tl.tuple,
     norm_weight: tl.tensor | None,
     norm_row: tl.constexpr,
+    norm_offset: tl.constexpr,
     eps: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
     head_dim: tl.constexpr,
-    half_block: tl.constexpr,
-) -> None:
-    """Normalise and rotate some heads. `sources` and `targets` are `[heads, 1]` pointers to their first elements."""
-    half: tl.constexpr = head_dim // 2
-    dim = tl.arange(0, half_block)[None, :]
-    real = real_heads & (dim < half)
-    first = tl.load(sources + dim, mask=real, other=0.0).to(tl.float32)
-    second = tl.load(sources + half + dim, mask=real, other=0.0).to(tl.float32)
+) -> tl.tensor:
+    """Return some heads normalised and rotated. `sources` is `[heads, 1]` pointers to their first elements."""
+    cosine, sine, across = rotation
+    own = tl.load(sources + dim, mask=real, other=0.0).to(tl.float32)
+    partner = tl.load(sources + across, mask=real, other=0.0).to(tl.float32)
     if norm_weight is not None:
-        scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / head_dim + eps)[:, None]
-        weights = norm_weight + norm_row * head_dim + dim
-        first = first * scale * tl.load(weights, mask=dim < half, other=0.0).to(tl.float32)
-        second = second * scale * tl.load(weights + half, mask=dim < half, other=0.0).to(tl.float32)
-    cosine, sine = tl.load(cos + dim, mask=dim < half, other=0.0), tl.load(sin + dim, mask=dim < half, other=0.0)
-    tl.store(targets + dim, (first * cosine - second * sine).to(targets.dtype.element_ty), mask=real)
-    tl.store(targets + half + dim, (second * cosine + first * sine).to(targets.dtype.element_ty), mask=real)
+        scale, weights = tl.rsqrt(tl.sum(own * own, 1) / head_dim + eps)[:, None], norm_weight + norm_row * head_dim
+        own = own * scale * (tl.load(weights + dim, mask=dim < head_dim, other=0.0).to(tl.float32) + norm_offset)
+        gains = tl.load(weights + across, mask=dim < head_dim, other=0.0).to(tl.float32) + norm_offset
+        partner = partner * scale * gains
+    return own * cosine + partner * sine
 
 
 @triton.jit

@@ -3,14 +3,13 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Sequence
 
 import torch
 
 from kogtune.engine.errors import first_line
-from kogtune.engine.kvcache.cache import PageTables
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.reference.padded import PaddedPrefill
-from kogtune.engine.reference.transformer import Transformer, chunks
+from kogtune.engine.reference.transformer import Transformer
 
 log = logging.getLogger("kogtune")
 
@@ -38,19 +37,19 @@ class GraphedPrefill:
         """Capture a graph for every size. The largest goes first, so that the others fit in its memory."""
         for size in reversed(_SIZES):
             if size <= self._max_size:
-                self._queue([], 0, self._cache.first_pages, size)  # all padding, so only the null page is written
+                self._queue(TokenRun([]), size)  # all padding, so it writes only the null page and the first state
 
-    def prefill(self, token_ids: Sequence[int], start: int = 0, pages: PageTables | None = None) -> None:
+    def prefill(self, run: TokenRun) -> None:
         """Queue the work on the device's current stream. It may still be running when this returns."""
-        for position, chunk in chunks(token_ids, start, self._chunk):
-            self._queue(chunk, position, pages or self._cache.first_pages, _padded_size(len(chunk)))
+        for chunk in run.chunks(self._chunk):
+            self._queue(chunk, _padded_size(len(chunk.token_ids)))
 
     @torch.inference_mode(False)  # otherwise a capture's tensors could be written only in inference mode
-    def _queue(self, chunk: Sequence[int], start: int, pages: PageTables, size: int) -> None:
+    def _queue(self, chunk: TokenRun, size: int) -> None:
         if len(self._queued) == _QUEUED_CHUNKS:
             self._queued.popleft().synchronize()
         with torch.cuda.device(self._stream.device):  # Triton launches on the current device
-            self._padded.inputs.load(chunk, start, pages, size)
+            self._padded.inputs.load(chunk, size)
             if size in self._graphs:
                 self._graphs[size].replay()
             elif size in self._uncapturable:

@@ -4,7 +4,6 @@ Whatever differs between two chunks of one size is read from a single tensor on 
 as a CUDA graph.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,9 +11,11 @@ import torch
 from torch import Tensor
 
 from kogtune.engine.errors import KogtuneError
-from kogtune.engine.kvcache.cache import KVCache, PageTables
-from kogtune.engine.reference import fused_ops
+from kogtune.engine.kvcache.cache import KVCache
+from kogtune.engine.kvcache.token_run import TokenRun
+from kogtune.engine.reference import delta_ops, fused_ops
 from kogtune.engine.reference.attention import oldest_visible
+from kogtune.engine.reference.deltanet import Recurrence
 from kogtune.engine.reference.rank import AttentionMetadata, RankModel
 from kogtune.engine.reference.transformer import Transformer
 from kogtune.kernels.paging import pages_for
@@ -31,7 +32,10 @@ class PaddedPrefill:
 
     def run(self, size: int) -> None:
         """Run the chunk that was last loaded into `inputs`."""
-        self._model.run(self.inputs.token_ids[:size], [self._metadata], cache_only=True)
+        [rank], token_ids = self._model.ranks, self.inputs.token_ids
+        if (net := rank.weights.sharding.lane.deltanet) and rank.cache.states:
+            self._metadata.recurrence = Recurrence(net, rank.cache.states, self.inputs.span, size, delta_ops.delta_rule)
+        self._model.fill_cache(token_ids[:size], token_ids[1 : size + 1], [self._metadata])
 
 
 class ChunkInputs:
@@ -39,7 +43,7 @@ class ChunkInputs:
 
     def __init__(self, cache: KVCache, max_size: int) -> None:
         self._cache, tables = cache, cache.layout.tables
-        sizes = [2, 2, 2 * tables, 2 * tables, max_size, pages_for(cache.capacity) * tables]
+        sizes = [3, 2, 2 * tables, 2 * tables, max_size + 1, pages_for(cache.capacity) * tables]
         self._packed = torch.zeros(sum(sizes), dtype=torch.int32, device=cache.keys.device)
         span, cu_seqlens_q, cu_seqlens_k, gather_bounds, token_ids, pages = torch.split(self._packed, sizes)
         self.span, self.cu_seqlens_q, self.token_ids = span, cu_seqlens_q, token_ids
@@ -47,20 +51,21 @@ class ChunkInputs:
         self.cu_seqlens_k, self.gather_bounds = cu_seqlens_k.view(tables, 2), gather_bounds.view(tables, 2)
         self.pages = pages.view(-1, tables).T
 
-    def load(self, token_ids: Sequence[int], start: int, pages: PageTables, size: int) -> None:
+    def load(self, chunk: TokenRun, size: int) -> None:
         """Queue the copy of a chunk that will be padded to `size` tokens."""
+        token_ids, start, pages = chunk.token_ids, chunk.start, chunk.pages or self._cache.first_pages
         end = start + len(token_ids)
         count = pages_for(end)
         if end > self._cache.capacity or any(len(table) < count for table in pages):
             raise KogtuneError(f"the sequence's pages have no room for {end:,} tokens")
         oldest = [oldest_visible(start, window) for window in self._cache.layout.table_windows]
         parts = (
-            [start, end],
+            [start, end, chunk.state],
             [0, size],
             [(0, start + size - first) for first in oldest],
             [(first, start + size) for first in oldest],
             token_ids,
-            np.zeros(len(self.token_ids) - len(token_ids), int),
+            np.full(len(self.token_ids) - len(token_ids), chunk.next_token),
             np.transpose([table[:count] for table in pages]),
         )
         packed = torch.from_numpy(np.concatenate([np.ravel(part) for part in parts]).astype(np.int32))
@@ -83,7 +88,7 @@ class FlashMetadata(AttentionMetadata):
     def attend(self, qkv: Tensor, layer: int) -> Tensor:
         rank, inputs, (lanes, tokens, _) = self._rank, self._inputs, qkv.shape
         cache, dims = rank.cache, rank.weights.sharding.lane
-        table, index = cache.layout.places[layer]
+        (table, index), window = cache.layout.places[layer], cache.layout.windows[layer]
         place = cache, index, inputs.pages[table], inputs.span
         queries = fused_ops.rope_and_cache(qkv, dims, rank.qk_norm_weight(layer), rank.norm_eps, *place)
         fused_ops.gather_pages(*place, inputs.gather_bounds[table], self._gathered)
@@ -95,10 +100,10 @@ class FlashMetadata(AttentionMetadata):
             max_q=tokens,
             max_k=len(keys),
             dropout_p=0.0,
-            is_causal=not dims.windows[layer],
+            is_causal=not window,
             return_debug_mask=False,
             scale=dims.attention_scale,
-            window_size_left=dims.windows[layer] - 1,
+            window_size_left=window - 1,
             window_size_right=0,
         )[0]
         return attended.reshape(tokens, lanes, -1).transpose(0, 1)
@@ -106,7 +111,7 @@ class FlashMetadata(AttentionMetadata):
 
 class _FusedRankModel(RankModel):
     def _rms_norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return fused_ops.rms_norm(x, weight, self.norm_eps)
+        return fused_ops.rms_norm(x, weight, self.weights.sharding.whole.norm_offset, self.norm_eps)
 
     def _swiglu(self, gate_up: Tensor) -> Tensor:
         return fused_ops.swiglu(gate_up)

@@ -5,6 +5,7 @@ This module has the layer loop and the sums between lanes. A `PerRank` list has 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Self
 
 import torch
@@ -12,11 +13,13 @@ from torch import Tensor
 from torch.cuda import comm
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kogtune.engine.kvcache.cache import Allocator, KVCache, PageTables
+from kogtune.engine.kvcache.cache import Allocator, KVCache
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.model.spec import ModelSpec
 from kogtune.engine.model.weights import Weights
-from kogtune.engine.parallel.placement import PREFILL_CHUNK
+from kogtune.engine.parallel.placement import PREFILL_CHUNK, Placement
 from kogtune.engine.reference.attention import SdpaMetadata
+from kogtune.engine.reference.deltanet import settle
 from kogtune.engine.reference.linear import scratch_bytes
 from kogtune.engine.reference.rank import AttentionMetadata, RankModel, scaled
 from kogtune.engine.reference.routing import Routing
@@ -27,6 +30,7 @@ _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 _LOGITS_ROWS = 32
 
 PerRank = list[Tensor]
+Ids = Sequence[int] | Tensor
 
 
 @dataclass(frozen=True)
@@ -45,95 +49,118 @@ class Transformer:
         capacity: int,
         dtype: torch.dtype,
         residual_dtype: torch.dtype = torch.float32,
-        empty: Allocator | None = None,
-        pool_pages: int | None = None,
-        prefill_chunk: int = PREFILL_CHUNK,
     ) -> Self:
-        """Build the model with a new KV pool on each rank. `dtype` is that of the pool and the matmuls.
+        """Build the model with pools for one sequence of `capacity` positions. `dtype` is theirs and the matmuls'."""
+        caches = (KVCache.allocate(spec, it.sharding, capacity, dtype, it.embedding.device) for it in weights)
+        return cls(tuple(map(RankModel, weights, caches, repeat(spec.norm_eps))), residual_dtype)
 
-        A sequence has at most `capacity` positions. Without `pool_pages`, the pool holds one such sequence.
-        """
-        ranks = []
-        for part in weights:
-            cache = KVCache.allocate(spec, part.sharding, capacity, dtype, part.embedding.device, empty, pool_pages)
-            ranks.append(RankModel(part, cache, spec.norm_eps))
-        return cls(tuple(ranks), residual_dtype, prefill_chunk)
+    @classmethod
+    def placed(
+        cls, placement: Placement, weights: Sequence[Weights], dtype: torch.dtype, empty: Allocator | None = None
+    ) -> Self:
+        """Build the model with the pools and the prefill chunk of a placement."""
+        spec, capacity, pools = placement.spec, placement.max_context, (placement.pool_pages, placement.state_slots)
+        caches = (
+            KVCache.allocate(spec, it.sharding, capacity, dtype, it.embedding.device, empty, *pools) for it in weights
+        )
+        return cls(tuple(map(RankModel, weights, caches, repeat(spec.norm_eps))), prefill_chunk=placement.prefill_chunk)
 
     @property
     def sharding(self) -> ShardingPlan:
         return self.ranks[0].weights.sharding
 
-    def prefill(
-        self, token_ids: Sequence[int], start: int = 0, pages: PageTables | None = None, choices: Tensor | None = None
-    ) -> None:
-        """Write the tokens' keys and values, and fill their positions of `choices` as `Backend.logits` does."""
-        self.prefill_routed(token_ids, start, pages, None if choices is None else Routing(choices))
+    def prefill(self, run: TokenRun, routing: Routing | None = None) -> None:
+        """Write what the tokens leave in the cache, and record or force their positions of a `routing`."""
+        for chunk in run.chunks(self.prefill_chunk):
+            span = routing and routing.span(chunk.start, len(chunk.token_ids))
+            self.fill_cache(chunk.token_ids, chunk.next_ids, self._metadata(chunk), span)
 
-    def prefill_routed(
-        self, token_ids: Sequence[int], start: int, pages: PageTables | None, routing: Routing | None
-    ) -> None:
-        """Like `prefill`. With a `routing`, the last FFN runs too, so that every sparse layer has its choices."""
-        for position, chunk in chunks(token_ids, start, self.prefill_chunk):
-            span = routing and routing.span(position, len(chunk))
-            self.run(chunk, self._metadata(position, len(chunk), pages), cache_only=not routing, routing=span)
-
-    def prefill_logits(self, token_ids: Sequence[int], start: int, pages: PageTables) -> Iterator[Tensor]:
+    def prefill_logits(self, run: TokenRun) -> Iterator[Tensor]:
         """Like `prefill`, but also yield the tokens' logits. They come a few rows at a time, as they are large."""
-        for position, chunk in chunks(token_ids, start, self.prefill_chunk):
-            states = self.forward(chunk, position, pages)
-            for first in range(0, len(chunk), _LOGITS_ROWS):
+        for chunk in run.chunks(self.prefill_chunk):
+            states = self.forward(chunk)
+            if self.sharding.whole.mtp:
+                self.guess(states, chunk)
+            for first in range(0, len(chunk.token_ids), _LOGITS_ROWS):
                 yield self.logits([x[:, first : first + _LOGITS_ROWS] for x in states])
 
-    def forward(
-        self, token_ids: Sequence[int], start: int, pages: PageTables | None = None, routing: Routing | None = None
-    ) -> PerRank:
-        """Run the tokens from position `start`, and return their final hidden states.
+    @torch.no_grad()
+    def forward(self, run: TokenRun, routing: Routing | None = None) -> PerRank:
+        """Run the model's layers on the tokens, and return their final hidden states."""
+        layers, span = range(self.sharding.whole.model_layers), routing and routing.span(run.start, len(run.token_ids))
+        return self._run_layers(self._embed(run.token_ids), layers, self._metadata(run), span)
 
-        Their keys and values go to `pages`, which by default are the first ones of the pool.
+    @torch.no_grad()
+    def guess(self, states: PerRank, run: TokenRun, head: str = "head") -> PerRank:
+        """Run the MTP head at the run's positions, and return the hidden states from which "mtp_head" guesses.
+
+        `states` came from `forward`, or with `head="mtp_head"` from this method at the positions before.
         """
-        span = routing and routing.span(start, len(token_ids))
-        return self.run(token_ids, self._metadata(start, len(token_ids), pages), routing=span)
+        layers = [self.sharding.whole.model_layers]
+        return self._run_layers(self._mtp_input(states, run.next_ids, head), layers, self._metadata(run))
+
+    @torch.no_grad()
+    def fill_cache(
+        self, token_ids: Ids, next_ids: Ids, metadata: Sequence[AttentionMetadata], routing: Routing | None = None
+    ) -> None:
+        """Run one chunk. The last FFN is left out if nothing depends on it. `routing` has only these positions."""
+        dims = self.sharding.whole
+        needs_all = dims.mtp or routing is not None
+        states = self._run_layers(self._embed(token_ids), range(dims.model_layers), metadata, routing, needs_all)
+        if dims.mtp:
+            self._run_layers(self._mtp_input(states, next_ids, "head"), [dims.model_layers], metadata, None, False)
+
+    def settle(self, run: TokenRun) -> None:
+        """Bring a state that a monokernel may have written up to the run's start."""
+        for rank in self.ranks:
+            if run.start and run.token_ids and (net := self.sharding.lane.deltanet) and rank.cache.states:
+                settle(net, rank.cache.states, run.state, run.start)
 
     def copy_page(self, source: int, target: int) -> None:
         for rank in self.ranks:
             rank.cache.copy_page(source, target)
 
-    @torch.no_grad()
-    def run(
-        self,
-        token_ids: Sequence[int] | Tensor,
-        metadata: Sequence[AttentionMetadata],
-        cache_only: bool = False,
-        routing: Routing | None = None,
-    ) -> PerRank:
-        """Run the layers. `cache_only` leaves out the last FFN, on which no key or value depends.
+    def copy_state(self, source: int, target: int) -> None:
+        for rank in self.ranks:
+            rank.cache.copy_state(source, target)
 
-        `routing` has only these tokens' positions.
-        """
-        dims = self.sharding.whole
-        embedded = self._all_reduce([rank.embed(token_ids) for rank in self.ranks])
-        embedded = [scaled(x.to(self.residual_dtype), dims.multipliers.embedding) for x in embedded]
-        states = [x.expand(self.sharding.local_lanes, -1, -1) for x in embedded]
-        modules = [(layer, it.phases) for layer in range(dims.layers) for it in dims.layer.modules_of(layer)]
-        in_flight: dict[int, PerRank] = {}
-        with sdpa_kernel(_ATTENTION_KERNELS):
-            for module, (layer, phases) in enumerate(modules[:-1] if cache_only else modules):
-                each_rank = zip(self.ranks, states, metadata, strict=True)
-                outputs = [rank.run_module(phases, x, layer, positions, routing) for rank, x, positions in each_rank]
-                states = _add(states, self._update(outputs, module, in_flight))
-        return states
-
-    def logits(self, states: PerRank) -> Tensor:
+    def logits(self, states: PerRank, head: str = "head") -> Tensor:
         """Return `[tokens, vocab]` logits in fp32, on the first rank's device."""
         if (dims := self.sharding.whole).head.prescaled:
             states = [rank.normalise(x) / self.sharding.lanes for rank, x in zip(self.ranks, states, strict=True)]
         if dims.merges_lanes:
             states = self._sum_lanes(states)
-        return join_logits([rank.logits(x) for rank, x in zip(self.ranks, states, strict=True)], dims.vocab)
+        return join_logits([rank.logits(x, head) for rank, x in zip(self.ranks, states, strict=True)], dims.vocab)
 
-    def _metadata(self, start: int, tokens: int, pages: PageTables | None) -> list[SdpaMetadata]:
-        pages = pages or self.ranks[0].cache.first_pages
-        return [SdpaMetadata(rank, start, tokens, pages, self.residual_dtype) for rank in self.ranks]
+    def _embed(self, token_ids: Ids) -> PerRank:
+        embedded = self._all_reduce([rank.embed(token_ids) for rank in self.ranks])
+        embedded = [scaled(x.to(self.residual_dtype), self.sharding.whole.multipliers.embedding) for x in embedded]
+        return [x.expand(self.sharding.local_lanes, -1, -1) for x in embedded]
+
+    def _mtp_input(self, states: PerRank, next_ids: Ids, head: str) -> PerRank:
+        each_rank = zip(self.ranks, self._embed(next_ids), states, strict=True)
+        return [rank.mtp_input(embedded, x, head) for rank, embedded, x in each_rank]
+
+    def _run_layers(
+        self,
+        states: PerRank,
+        layers: Sequence[int],
+        metadata: Sequence[AttentionMetadata],
+        routing: Routing | None = None,
+        with_last_ffn: bool = True,
+    ) -> PerRank:
+        described = self.sharding.whole.layer
+        modules = [(layer, it.phases) for layer in layers for it in described.modules_of(layer)]
+        in_flight: dict[int, PerRank] = {}
+        with sdpa_kernel(_ATTENTION_KERNELS):
+            for module, (layer, phases) in enumerate(modules if with_last_ffn else modules[:-1]):
+                each_rank = zip(self.ranks, states, metadata, strict=True)
+                outputs = [rank.run_module(phases, x, layer, positions, routing) for rank, x, positions in each_rank]
+                states = _add(states, self._update(outputs, module, in_flight))
+        return states
+
+    def _metadata(self, run: TokenRun) -> list[SdpaMetadata]:
+        return [SdpaMetadata(rank, run, self.residual_dtype) for rank in self.ranks]
 
     def _update(self, outputs: PerRank, module: int, in_flight: dict[int, PerRank]) -> PerRank:
         """Return what each lane adds to its residual after a module.
@@ -169,11 +196,6 @@ class Transformer:
         # Between different GPUs, these use NCCL or RCCL.
         total = comm.reduce_add(parts, parts[0].device)  # type: ignore[no-untyped-call]
         return list(comm.broadcast(total, [part.device for part in parts]))  # type: ignore[no-untyped-call]
-
-
-def chunks(token_ids: Sequence[int], start: int, size: int) -> Iterator[tuple[int, Sequence[int]]]:
-    """Yield the first position and the tokens of each prefill chunk."""
-    return ((start + at, token_ids[at : at + size]) for at in range(0, len(token_ids), size))
 
 
 def join_logits(parts: PerRank, vocab: int) -> Tensor:

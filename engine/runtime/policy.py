@@ -4,11 +4,10 @@ It keeps the lists of sequences and their pages. It calls no backend and takes n
 """
 
 from bisect import insort
-from collections.abc import Callable
 from itertools import chain
 from operator import attrgetter
 
-from kogtune.engine.kvcache.manager import KVCacheManager
+from kogtune.engine.kvcache.manager import Copier, KVCacheManager
 from kogtune.engine.parallel.placement import Placement
 from kogtune.engine.runtime.jobs import Job, Logits, NewTunings, Task, WarmUp
 from kogtune.engine.runtime.sequence import Sequence
@@ -27,7 +26,8 @@ class Policy:
     def __init__(self, placement: Placement) -> None:
         self._max_batch, self._chunk = placement.max_batch, placement.prefill_chunk
         self._tables = placement.cache_layout.tables
-        self.kv = KVCacheManager(placement.pool_pages, placement.cache_layout.table_windows, self._chunk)
+        windows = placement.cache_layout.table_windows
+        self.kv = KVCacheManager(placement.pool_pages, windows, self._chunk, placement.state_slots)
         self.running: list[Sequence] = []  # each has a row and pages; the oldest first
         self.preempted: list[Sequence] = []  # the oldest first
         self.preemptions = 0
@@ -57,15 +57,15 @@ class Policy:
         """Return a prompt length that is sure to be admitted if nothing waits before it."""
         return self._spare_tokens() if len(self.running) < self._max_batch and not self.preempted else 0
 
-    def admit(self, sequence: Sequence, copy_page: Callable[[int, int], None]) -> None:
+    def admit(self, sequence: Sequence, copier: Copier) -> None:
         """Give a new or preempted sequence a row, and the pages of its cached prefix."""
         if sequence in self.preempted:
             self.preempted.remove(sequence)
         insort(self.running, sequence, key=_ARRIVAL)
-        hit = sequence.find_prefix(self.kv.cache, self._chunk)
+        hit = sequence.find_prefix(self.kv, self._chunk)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = hit.length
-        self.kv.attach(sequence.pages, hit, copy_page)
+        self.kv.attach(sequence.pages, hit, copier)
 
     def next_chunk(self, spent: int) -> tuple[Sequence, int] | None:
         """Reserve pages for a prefill or replay, and return its sequence and where it ends.
@@ -120,7 +120,7 @@ class Policy:
         """Forget what every page holds. The running sequences will be computed again."""
         while self.running:
             self._preempt(self.running[-1])
-        self.kv.cache.clear()
+        self.kv.clear()
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
@@ -135,7 +135,7 @@ class Policy:
     def _has_pages_for(self, sequence: Sequence) -> bool:
         if len(sequence.tokens) <= self._spare_tokens():  # the usual case, which saves a lookup
             return True
-        hit = sequence.find_prefix(self.kv.cache, self._chunk)
+        hit = sequence.find_prefix(self.kv, self._chunk)
         return self.kv.pages_to_start(hit, _admitted_length(sequence)) <= self._spare_pages()
 
     def _spare_tokens(self) -> int:

@@ -16,6 +16,7 @@ from kogtune.engine.sampling.constraint import Grammar
 from kogtune.engine.sampling.params import SamplingParams
 from kogtune.engine.sampling.sampler import Sampler
 from kogtune.engine.structured.constraints import Constraint
+from kogtune.engine.text.forks import find_forks
 from kogtune.engine.text.thoughts import Thoughts, find_thoughts
 from kogtune.engine.text.tokenizer import Messages
 
@@ -39,6 +40,7 @@ class Request:
     cache_key: str | None = None  # only requests with the same key share cached tokens
     grammar: Grammar | None = None
     thoughts: Thoughts | None = None  # those that the grammar leaves free
+    forks: tuple[int, ...] = ()  # the lengths of the prompt at which to keep a snapshot, if the model has a state
 
 
 def make_request(
@@ -75,7 +77,9 @@ def make_request(
         grammar, end_tokens = compiler.compile(whole, params.stop_token_ids or ()), compiler.end_tokens
     sampler = params.sampler(target.source.sampling_defaults, min(int(max_tokens or room), room), end_tokens)
     context = len(token_ids) + min(int(max_tokens or _USUAL_REPLY), room)
-    return Request(token_ids, sampler, is_chat and not continue_final_message, context, cache_key, grammar, thoughts)
+    has_state, is_new_message = target.placement.state_slots > 0, is_chat and not continue_final_message
+    forks = find_forks(target.tokenizer, token_ids, target.source.end_tokens) if has_state else ()
+    return Request(token_ids, sampler, is_new_message, context, cache_key, grammar, thoughts, forks)
 
 
 def make_requests(

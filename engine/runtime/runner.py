@@ -13,6 +13,7 @@ from kogtune.engine.backends.batch import BatchEntry, StepOutput
 from kogtune.engine.errors import ConstraintError
 from kogtune.engine.kvcache.manager import Allocation
 from kogtune.engine.kvcache.prefix_cache import TokenChain
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.runtime.jobs import JobQueue, Logits, NewTunings, Task, WarmUp
 from kogtune.engine.runtime.policy import Policy
 from kogtune.engine.runtime.sequence import RunInfo, Sequence, Stretch
@@ -64,6 +65,14 @@ class Runner:
     def release_device(self) -> None:
         self._busy.close()
 
+    def copy_page(self, source: int, target: int) -> None:
+        self._backend.copy_page(source, target)
+        if self._drafter:
+            self._drafter.copy_page(source, target)
+
+    def copy_state(self, source: int, target: int) -> None:
+        self._backend.copy_state(source, target)
+
     def _hold_device(self) -> None:
         """Take the busy lock anew, which also notes whether another engine is on the device."""
         self._busy.close()
@@ -98,14 +107,9 @@ class Runner:
                 sequence.processor = LogitsProcessor.if_needed(request.sampler, request.prompt, vocab, request.grammar)
                 if self._speculator:
                     sequence.draft_state = self._speculator.new_state(request.prompt)
-            self.policy.admit(sequence, self._copy_page)
+            self.policy.admit(sequence, self)
         except BaseException as error:
             self._fail(sequence, error)
-
-    def _copy_page(self, source: int, target: int) -> None:
-        self._backend.copy_page(source, target)
-        if self._drafter:
-            self._drafter.copy_page(source, target)
 
     def _apply_config(self, context: int) -> None:
         self._config.apply(context)
@@ -119,27 +123,27 @@ class Runner:
             self.policy.reset_cache()
 
     def _prefill(self, sequence: Sequence, end: int) -> None:
-        start, is_replay = sequence.pages.computed, sequence.needs_replay
+        run, is_replay = sequence.run_to(end), sequence.needs_replay
         write = self._backend.replay if is_replay else self._backend.prefill
         sequence.start_clock()
         try:
             if sequence.scores_prompt and not is_replay:
-                self._score_prompt(sequence, start, end)
+                self._score_prompt(sequence, run)
             else:
-                write(sequence.tokens[start:end], start, sequence.pages.tables)
+                write(run)
             if self._drafter:
-                self._drafter.prefill(sequence.tokens[start:end], start, sequence.pages.tables)
+                self._drafter.prefill(run)
+            self.policy.kv.advance(sequence.pages, end)
+            self.policy.kv.snapshot_if_at_fork(sequence.pages, self)
         except BaseException as error:
             self._fail(sequence, error)
             if is_replay:  # which is a launch, as in `_decode`
                 self.policy.reset_cache()
-        else:
-            self.policy.kv.advance(sequence.pages, end)
 
-    def _score_prompt(self, sequence: Sequence, start: int, end: int) -> None:
+    def _score_prompt(self, sequence: Sequence, run: TokenRun) -> None:
         """Prefill a chunk, and keep the log-probability of the token after each of its tokens."""
-        tokens, count = sequence.tokens, sequence.request.sampler.prompt_logprobs or 0
-        for logits in self._backend.prefill_logits(tokens[start:end], start, sequence.pages.tables):
+        tokens, start, count = sequence.tokens, run.start, sequence.request.sampler.prompt_logprobs or 0
+        for logits in self._backend.prefill_logits(run):
             scored = token_logprobs(logits, tokens[start + 1 : start + 1 + len(logits)], count)
             sequence.prompt_logprobs[start : start + len(scored)] = scored  # after a preemption, some are there already
             start += len(scored)
@@ -216,6 +220,8 @@ class Runner:
         if len(times.arrivals) > len(sequence.stretch.times.arrivals):
             sequence.stretch = Stretch(self._config.in_use, sequence.pages.computed + 1, times)
         self.policy.kv.advance(sequence.pages, sequence.position)
+        if sequence.is_aborted:  # the backend may have taken its state past its last token
+            self.policy.kv.drop_state(sequence.pages)
 
     def _drop_aborted(self, sequences: list[Sequence]) -> None:
         for sequence in [it for it in sequences if it.is_aborted]:
@@ -259,9 +265,10 @@ class Runner:
     def _logits(self, token_ids: list[int]) -> Tensor:
         self._apply_config(len(token_ids))
         scratch = Allocation(TokenChain(token_ids, None))
+        self.policy.kv.attach(scratch, self.policy.kv.match(scratch.chain, 0, 0), self)
         self.policy.kv.grow(scratch, len(token_ids))
         try:
-            return self._backend.logits(token_ids, pages=scratch.tables)
+            return self._backend.logits(token_ids, pages=scratch.tables, state=scratch.state)
         finally:
             self.policy.kv.free(scratch)
 
@@ -270,4 +277,5 @@ def _batch_entry(sequence: Sequence, horizon: int) -> BatchEntry:
     sequence.start_clock()
     sampler = replace(sequence.request.sampler, max_tokens=sequence.steps_within(horizon))
     tables = [pages.copy() for pages in sequence.pages.tables]  # the originals change if it leaves the launch early
-    return BatchEntry(tables, sequence.position, sequence.tokens[-1], sampler, sequence.processor)
+    token, state = sequence.tokens[-1], sequence.pages.state
+    return BatchEntry(tables, sequence.position, token, sampler, sequence.processor, state=state)

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kogtune.db.lookup import Source
-from kogtune.engine.kvcache.manager import Allocation
-from kogtune.engine.kvcache.prefix_cache import Hit, PrefixCache, TokenChain
+from kogtune.engine.kvcache.manager import Allocation, KVCacheManager
+from kogtune.engine.kvcache.prefix_cache import Hit, TokenChain
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.runtime.request import Request
 from kogtune.engine.sampling.logprobs import TokenLogprobs
 from kogtune.engine.sampling.processor import LogitsProcessor
@@ -53,7 +54,7 @@ class Sequence:
         self.tokens = list(request.prompt)  # the prompt, then the reply
         self.prefill_end = len(request.prompt) - 1  # the prompt's last token goes through decode, for its logits
         self.max_length = len(request.prompt) + request.sampler.max_tokens
-        self.pages = Allocation(TokenChain(self.tokens, request.cache_key), len(request.prompt))
+        self.pages = Allocation(TokenChain(self.tokens, request.cache_key), len(request.prompt), request.forks)
         self.cached_tokens: int | None = None  # the length of its first hit; None until it is admitted
         self.submitted_at = time.perf_counter()
         self.started_at = 0.0  # when the backend first worked on it
@@ -94,7 +95,7 @@ class Sequence:
     def start_clock(self) -> None:
         self.started_at = self.started_at or time.perf_counter()
 
-    def find_prefix(self, cache: PrefixCache, chunk: int) -> Hit:
+    def find_prefix(self, cache: KVCacheManager, chunk: int) -> Hit:
         """Return the cached prefix to start from, which never includes the last token.
 
         A preempted sequence must get the same bits again. So after its first hit it takes only its own pages, and
@@ -104,21 +105,39 @@ class Sequence:
             limit = 0 if self.scores_prompt else self.position
             return cache.match(self.pages.chain, limit, foreign_limit=limit)
         hit = cache.match(self.pages.chain, self.position, first_hit)
-        while first_hit < hit.length < self.prefill_end and (excess := (hit.length - first_hit) % chunk):
-            hit = cache.match(self.pages.chain, hit.length - excess, first_hit)
+        while first_hit < hit.length < self.prefill_end and hit.length not in self.request.forks:
+            if not (excess := (hit.length - first_hit) % chunk):
+                break
+            edge = max((fork for fork in self.request.forks if fork < hit.length), default=0)
+            hit = cache.match(self.pages.chain, max(hit.length - excess, edge), first_hit)
         return hit
 
+    def run_to(self, end: int) -> TokenRun:
+        """Return its uncomputed tokens before position `end`."""
+        pages = self.pages
+        return TokenRun(self.tokens[pages.computed : end], pages.computed, pages.tables, pages.state, self.tokens[end])
+
     def chunk_end(self, chunk: int) -> int:
-        """Return where its next prefill or replay ends. Chunks count from its first hit, whatever else runs."""
+        """Return where its next prefill or replay ends.
+
+        Chunks count from its first hit, whatever else runs. A fork cuts one in two.
+        """
         start, first_hit = self.pages.computed, self.cached_tokens or 0
         if self.needs_replay:
             return min(start + chunk, self.position)
-        return min(start + chunk, first_hit if start < first_hit else self.prefill_end)
+        end = min(start + chunk, first_hit) if start < first_hit else start + chunk - (start - first_hit) % chunk
+        return min(end, self._next_fork())
 
     def is_prefilling_for(self, other: "Sequence") -> bool:
-        """Return whether `other` could share the next page's worth of tokens that this one will prefill."""
-        end = self.pages.computed + PAGE_SIZE
+        """Return whether `other` could share the next that this one will cache: a page's tokens, or a snapshot."""
+        end = self._next_fork() if self.request.forks else self.pages.computed + PAGE_SIZE
+        if self.pages.computed >= max(self.request.forks, default=end):
+            return False
         is_shareable = self.request.cache_key == other.request.cache_key and end <= min(
             self.prefill_end, other.position
         )
         return is_shareable and not other.scores_prompt and self.tokens[:end] == other.tokens[:end]
+
+    def _next_fork(self) -> int:
+        """Return its first fork after what is computed, or else the end of its prefill."""
+        return next((fork for fork in self.request.forks if fork > self.pages.computed), self.prefill_end)

@@ -8,7 +8,7 @@ from typing import Any
 
 from kogtune.engine.backends.base import Backend
 from kogtune.engine.backends.batch import BatchEntry, Draft
-from kogtune.engine.kvcache.cache import PageTables
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.speculation.drafter import Drafter, DraftRequest
 from kogtune.engine.tuning.live_config import LiveConfig
 
@@ -40,8 +40,9 @@ class ModelDrafter(Drafter):
         self._config.apply(context)
         return self._backend.cache_epoch != epoch
 
-    def prefill(self, token_ids: Sequence[int], start: int, pages: PageTables) -> None:
-        self._backend.prefill(self._embeddable(token_ids), start, [pages[table] for table in self._tables])
+    def prefill(self, run: TokenRun) -> None:
+        pages = run.pages and [run.pages[table] for table in self._tables]
+        self._backend.prefill(TokenRun(self._embeddable(run.token_ids), run.start, pages))
 
     def copy_page(self, source: int, target: int) -> None:
         self._backend.copy_page(source, target)
@@ -53,7 +54,7 @@ class ModelDrafter(Drafter):
         """Return the entry that drafts for a request. After a wholly accepted draft, it starts one token behind."""
         entry, state, count = request
         if state.computed < entry.position - 1:
-            self.prefill(state.tokens[state.computed : entry.position], state.computed, entry.pages)
+            self.prefill(TokenRun(state.tokens[state.computed : entry.position], state.computed, entry.pages))
             state.computed = entry.position
         token, *known = self._embeddable(state.tokens[state.computed :])
         sampler = replace(entry.sampler, max_tokens=len(known) + count, end_tokens=frozenset(), logprobs=None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from kogtune.engine.backends.batch import BatchEntry, Draft
-from kogtune.engine.kvcache.cache import PageTables
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.speculation.lengths import Acceptance
 
 
@@ -15,6 +15,7 @@ from kogtune.engine.speculation.lengths import Acceptance
 class DraftState:
     tokens: "array[int]"  # the prompt, then the reply
     acceptance: Acceptance
+    mtp_acceptance: Acceptance  # of the MTP head's drafts, which `acceptance` leaves out
     computed: int = 0  # how many of the tokens a drafter with a KV cache has in it
     has_replied: bool = False
 
@@ -46,7 +47,7 @@ class Drafter(ABC):
         """Get ready for a request of this length, and return whether that has emptied the drafter's KV cache."""
         return False
 
-    def prefill(self, token_ids: Sequence[int], start: int, pages: PageTables) -> None:  # noqa: B027
+    def prefill(self, run: TokenRun) -> None:  # noqa: B027
         """Take in tokens that the model has in its pages, as `Backend.prefill` does."""
 
     def copy_page(self, source: int, target: int) -> None:  # noqa: B027

@@ -42,15 +42,19 @@ class Acceptance:
         kept = _MEMORY**steps
         self._right, self._tried = [it * kept for it in self._right], [it * kept for it in self._tried]
 
-    def best_length(self, match: int, most: int, cost: float) -> int:
-        """Return the length, up to `most`, that gives the most tokens for its time. A drafted token takes `cost`."""
-        chance, tokens, speeds = 1.0, 1.0, [1.0]
+    def expected_tokens(self, match: int, most: int) -> list[float]:
+        """Return the tokens that a step should give with a draft of each length from 0 to `most`."""
+        chance, tokens = 1.0, [1.0]
         for index in range(most):
             evidence = min(match + index, _MOST_EVIDENCE)
             right = self._right[evidence] + _PRIOR_WEIGHT * self._prior[evidence]
             chance *= right / (self._tried[evidence] + _PRIOR_WEIGHT)
-            tokens += chance
-            speeds.append(tokens / (1 + cost * (index + 1)))
+            tokens.append(tokens[-1] + chance)
+        return tokens
+
+    def best_length(self, match: int, most: int, cost: float) -> int:
+        """Return the length, up to `most`, that gives the most tokens for its time. A drafted token takes `cost`."""
+        speeds = [tokens / (1 + cost * length) for length, tokens in enumerate(self.expected_tokens(match, most))]
         return speeds.index(max(speeds))
 
     def least_matches(self, most: int, cost: float) -> list[int]:

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from kogtune.engine.text.tokenizer import Tokenizer
 
-_TAGS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
+TAGS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
 _ENDING_TOKENS = 16  # enough for a tag and the whitespace after it, even at one byte a token
 
 
@@ -23,7 +23,7 @@ class Thoughts:
 def find_thoughts(tokenizer: Tokenizer, prompt: Sequence[int], continue_final_message: bool = False) -> Thoughts | None:
     """Return how the reply's thoughts are marked, or None if the model has none or the prompt has closed them."""
     ending = tokenizer.spell(prompt[-_ENDING_TOKENS:]).rstrip()
-    for opening, closing in _TAGS:
+    for opening, closing in TAGS:
         if ending.endswith(opening):
             return Thoughts(opening, closing, are_open=True)
         if ending.endswith(closing):

@@ -3,6 +3,16 @@
 from typing import Any, NamedTuple
 
 from kogtune.kernels.sharding import ShardingPlan
+from kogtune.kernels.states import States
+
+
+class DeltaWeights(NamedTuple):
+    """DeltaNet's weights outside its matrices, in fp32. Each field's first axis counts the DeltaNet layers."""
+
+    convolution: Any  # [taps, channels]
+    log_rates: Any  # [value heads]: `A_log`
+    rate_biases: Any  # [value heads]: `dt_bias`
+    norm: Any  # [value_dim]
 
 
 class Model(NamedTuple):
@@ -12,22 +22,24 @@ class Model(NamedTuple):
     scales: Any  # a tuple like `weights`, for its quantised matrices. kernels/formats.py has the layout of both
     orders: Any  # a tuple like `weights`; each is [layers, (experts,) width], the input of each reordered column
     embedding: Any  # [the rank's vocabulary, padded hidden]
-    norm_weights: Any  # [2 * layers + 1, hidden], in the order of `Dimensions.norms`
-    qk_norm_weight: Any  # [layers, 2, head_dim]
+    norm_weights: Any  # [norms, hidden], in the order of `Dimensions.norms`
+    qk_norm_weight: Any  # [attention layers, 2, head_dim]
     biases: Any  # a tuple like `weights`; each is [layers, rows]
-    windows: Any  # [layers]
+    windows: Any  # [attention layers]
     norm_eps: Any
+    deltanet: DeltaWeights
 
 
 class Cache(NamedTuple):
-    """A rank's KV pool, and the RoPE tables. See kernels/paging.py."""
+    """A rank's KV pool, its state pool, and the RoPE tables. See kernels/paging.py."""
 
     k: Any  # [layers per table, the rank's KV heads, pages * PAGE_SIZE, head_dim]
     v: Any
-    cos: Any  # [positions, head_dim / 2]
+    cos: Any  # [positions, rotary_dim / 2]
     sin: Any
     pages: Any
-    places: Any  # [layers, 2]: `CacheLayout.places`
+    places: Any  # [attention layers, 2]: `CacheLayout.places`
+    states: States
 
 
 class Rows(NamedTuple):
@@ -53,6 +65,7 @@ class Rows(NamedTuple):
     accepted_shift: Any  # where its sequence's field of `Step.accepted` starts
     history: Any  # where its sequence's tokens start in `Drafts.histories`
     least_match: Any  # the shortest n-gram match that gives this row a draft
+    state: Any  # its sequence's slot in the state pool
 
 
 class Processors(NamedTuple):
@@ -88,6 +101,8 @@ class Drafts(NamedTuple):
     histories: Any  # each drafting sequence's tokens, with room for more
     sent: Any  # [steps, rows], in pinned host memory: the next step's drafts, and in a first row the match's length
     times_ns: Any  # [steps], in pinned host memory: when each step ended
+    depth: Any  # how many drafts the MTP head makes for a step
+    sampled: Any  # a mask of the rows whose temperature is above 0
 
 
 class Batch(NamedTuple):
@@ -103,7 +118,8 @@ class Batch(NamedTuple):
     logprobs: Logprobs
     drafts: Drafts
     ends: Any  # [vocab]: for each token, a mask of the rows that it ends
-    given: Any  # [given_steps, rows]: input tokens; where there is none, or -1, a row takes the token that it chose
+    given: Any  # [given_steps, rows]: input tokens; where there is none, or -1, a row takes the token that it chose.
+    # One more step follows them, because the MTP head reads the token after each row's.
     given_steps: Any
     page_tables: Any  # [rows, tables, table_length]
     table_length: Any
@@ -132,6 +148,7 @@ def signature(dtype: str, sharding: ShardingPlan, batch_rows: int) -> dict[str, 
     per_matrix = (stored,) * len(formats)
     reals = "temperature", "top_p", "min_p_gap", "presence_penalty", "frequency_penalty", "repetition_penalty"
     row = Rows(*("fp32" if name in reals else "i32" for name in Rows._fields))._replace(seed="u64")
+    states = States(matrices="*fp32", positions="*i32", updates="*fp32", inputs=stored)
     return {
         "model": Model(
             weights=tuple("*i32" if held else stored for held in formats),
@@ -143,8 +160,9 @@ def signature(dtype: str, sharding: ShardingPlan, batch_rows: int) -> dict[str, 
             biases=per_matrix,
             windows="*i32",
             norm_eps="fp32",
+            deltanet=DeltaWeights("*fp32", "*fp32", "*fp32", "*fp32"),
         ),
-        "cache": Cache(k=stored, v=stored, cos="*fp32", sin="*fp32", pages="i32", places="*i32"),
+        "cache": Cache(stored, stored, cos="*fp32", sin="*fp32", pages="i32", places="*i32", states=states),
         "batch": Batch(
             rows=Rows(*((kind,) * batch_rows for kind in row)),
             live="i32",
@@ -154,7 +172,7 @@ def signature(dtype: str, sharding: ShardingPlan, batch_rows: int) -> dict[str, 
             processors=Processors("i32", "i32", "i32", bias="*fp32", counts="*i32", logits="*fp32"),
             masks=Masks("i32", on_host="*i32", steps_sent="*i32", on_device="*i32", patience_ms="i32"),
             logprobs=Logprobs("i32", records="*i64"),
-            drafts=Drafts("i32", histories="*i32", sent="*i32", times_ns="*i64"),
+            drafts=Drafts("i32", histories="*i32", sent="*i32", times_ns="*i64", depth="i32", sampled="i32"),
             ends="*i8",
             given="*i32",
             given_steps="i32",

@@ -12,7 +12,7 @@ from kogtune.kernels.common.sync.peer_buffer import PeerBuffer
 from kogtune.kernels.common.sync.routes import RouteShape
 from kogtune.kernels.compiler import Constants
 from kogtune.kernels.dimensions import Dimensions
-from kogtune.kernels.plan import Plan
+from kogtune.kernels.plan import DELTA_WIDTH, Plan
 from kogtune.kernels.sampling import MAX_VOCAB
 from kogtune.kernels.sharding import MAX_LANES, ShardingPlan
 from kogtune.kernels.vendor import Machine
@@ -71,6 +71,9 @@ def unsupported(dims: Dimensions) -> str | None:
     """Return why neither kernel can run this model with any config, or None if both can."""
     if dims.head_dim % 8 or dims.head_dim > MAX_HEAD_DIM:
         return f"its heads are {dims.head_dim} wide, not a multiple of 8 up to {MAX_HEAD_DIM}"
+    if (net := dims.deltanet) and any(it % 8 or it > DELTA_WIDTH.value for it in (net.key_dim, net.value_dim)):
+        sizes = f"{net.key_dim} and {net.value_dim}"
+        return f"its DeltaNet keys and values are {sizes} wide, not multiples of 8 up to {DELTA_WIDTH.value}"
     if dims.layers > MAX_LAYERS:
         return f"it has more than {MAX_LAYERS} layers"
     if dims.delay and dims.delay.lanes > MAX_LANES:

@@ -12,7 +12,7 @@ from kogtune.kernels.common.cta import CTA, Step, has_row, of_row
 from kogtune.kernels.common.ops.drafts import accepted_rows, with_new_drafts
 from kogtune.kernels.common.ops.filters import best_filtered
 from kogtune.kernels.common.ops.grid_argmax import ABORT, CONTINUE, PAUSE, grid_argmax
-from kogtune.kernels.common.ops.linear import linear
+from kogtune.kernels.common.ops.head import best_candidates
 from kogtune.kernels.common.ops.logprobs import send_logprobs
 from kogtune.kernels.common.ops.masks import fetch_masks
 from kogtune.kernels.common.ops.own_logits import logits_of
@@ -22,7 +22,6 @@ from kogtune.kernels.common.ops.residual import merge_lanes
 from kogtune.kernels.common.ops.tile_group import my_row_blocks, tile_group_at
 from kogtune.kernels.common.tracing import in_phase
 from kogtune.kernels.drafts import REJECTED
-from kogtune.kernels.sampling import noisy_scores, pack_score
 
 
 @triton.jit
@@ -37,7 +36,8 @@ def choose_tokens(cta: CTA, tag: tl.tensor, reductions: tl.tensor) -> tuple[tl.t
             verdict, reductions = tl.where(fetch_masks(cta, reductions), verdict, ABORT), reductions + 1
         best, reductions = rescore_rows(cta, best, reductions)
     tokens, verdict = grid_argmax(cta, best, verdict, tag)
-    following = Step(cta.step.number + 1, tl.cast(0, tl.int32), cta.step.accepted, live | ~cta.step.ready)
+    step, no_rows = cta.step, tl.cast(0, tl.int32)
+    following = Step(step.number + 1, no_rows, step.accepted, live | ~step.ready, no_rows, step.mtp_passes)
     if verdict != ABORT:
         going_on, accepted = rows_going_on(cta, tokens), live
         if cta.plan.batch_rows > 1 and batch.drafts.rows & live != 0:
@@ -47,7 +47,9 @@ def choose_tokens(cta: CTA, tag: tl.tensor, reductions: tl.tensor) -> tuple[tl.t
             reductions = record_rows(cta, tokens, accepted, reductions)
         following = following.with_live(tl.where(following.number < batch.steps, going_on & accepted, 0))
         if cta.plan.batch_rows > 1 and batch.drafts.rows != 0:
-            following = with_new_drafts(cta, following, tokens, accepted)
+            # The host would wait for any draft that is promised here, and a paused launch makes no more passes.
+            depth = tl.where(verdict == CONTINUE, batch.drafts.depth, 0)
+            following = with_new_drafts(cta, following, tokens, accepted, depth)
     return tokens, following.with_live(tl.where(verdict == CONTINUE, following.live, 0)), reductions
 
 
@@ -55,28 +57,14 @@ def choose_tokens(cta: CTA, tag: tl.tensor, reductions: tl.tensor) -> tuple[tl.t
 def score_vocabulary(cta: CTA, tag: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Run the LM head. Return this CTA's best packed candidates, laid out as results, and its verdict on the step."""
     matrix: tl.constexpr = cta.plan.head
-    sharding: tl.constexpr = cta.plan.sharding
-    inputs: tl.constexpr = cta.plan.buffers.merged if cta.plan.dims.merges_lanes else cta.plan.buffers.head_input
     if cta.plan.dims.merges_lanes:
         merge_lanes(cta, tag)
-    reorder_inputs(cta, matrix, inputs, 0, tag)
+    reorder_inputs(cta, matrix, tl.constexpr(cta.plan.head_reads), 0, tag)
     batch = cta.batch
     # CTAs that each read the flag could disagree, so only the leader reads it, and tells the rest in the grid argmax.
     paused = cta.exchange.host_flag(batch.pause, cta.is_leader())
-    best = tile_group_at(cta, matrix, 0).zeros(tl.int64)
-    for first in range(0, my_row_blocks(cta, matrix), matrix.group_blocks):
-        group = tile_group_at(cta, matrix, first)
-        scores, row = linear(cta, group, inputs, 0, tag, None), group.batch_row
-        ids, real = cta.lane() * matrix.outputs + group.outputs, group.real
-        if sharding.lanes * matrix.outputs > sharding.whole.vocab:
-            real &= ids < sharding.whole.vocab
-        if (batch.keep_logits | batch.filtered | batch.processors.rows | batch.logprobs.rows) != 0:
-            tl.store(logits_of(cta, row) + group.outputs, scores, mask=group.real)
-        if batch.noisy != 0:
-            temperature, seed = of_row(batch.rows.temperature, row), of_row(batch.rows.seed, row)
-            noisy = noisy_scores(scores, ids, cta.position(row), temperature, seed)
-            scores = tl.where(has_row(batch.noisy, row), noisy, scores)
-        best = tl.where(real, tl.maximum(best, pack_score(scores, ids)), best)
+    stores_logits = (batch.keep_logits | batch.filtered | batch.processors.rows | batch.logprobs.rows) != 0
+    best = best_candidates(cta, matrix, my_row_blocks(cta, matrix), tag, batch.noisy, stores_logits, 0)
     return best, tl.where(paused, PAUSE, CONTINUE)
 
 

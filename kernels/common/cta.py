@@ -162,6 +162,12 @@ class Layouts(Protocol):
     def regrid(self, values: tl.tensor, width: tl.constexpr, run: tl.constexpr) -> tl.tensor:
         """Return the same values in the layout that `grid` gives for this `width` and `run`."""
 
+    def share_rows(self, values: tl.tensor) -> Any:
+        """Put a `grid` of `[rows, 1, width]` values where every thread can read any of its rows."""
+
+    def shared_row(self, shared: Any, row: tl.constexpr, indices: tl.tensor) -> tl.tensor:
+        """Return one of those rows, shaped and laid out like `indices`, which must count through it in order."""
+
 
 @triton.jit
 def of_row(values: tl.tuple, row: tl.tensor) -> tl.tensor:
@@ -195,15 +201,28 @@ class Step:
     live: tl.tensor  # a mask of the batch rows that take this step
     accepted: tl.tensor  # the drafts accepted so far, packed in 64 bits, as a position for each row would spill
     ready: tl.tensor  # a mask of the rows that could take it; see sync/words.py for when an idle row may wake
+    guessed: tl.tensor  # a mask of the rows whose drafts come from the MTP head
+    mtp_passes: tl.tensor  # how many the launch has finished
 
     @triton.jit
     def with_live(self, live: tl.tensor) -> "Step":
-        return Step(self.number, live, self.accepted, self.ready)
+        return Step(self.number, live, self.accepted, self.ready, self.guessed, self.mtp_passes)
+
+    @triton.jit
+    def with_passes(self, mtp_passes: tl.tensor) -> "Step":
+        return Step(self.number, self.live, self.accepted, self.ready, self.guessed, mtp_passes)
 
 
 @triton.jit
 def first_step(batch: tl.tuple) -> Step:
-    return Step(tl.cast(0, tl.int32), batch.live, tl.cast(0, tl.int64), tl.cast(-1, tl.int32))
+    zero = tl.cast(0, tl.int32)
+    return Step(zero, batch.live, tl.cast(0, tl.int64), tl.cast(-1, tl.int32), zero, zero)
+
+
+@triton.jit
+def mtp_passes_in_step(depth: tl.tensor) -> tl.tensor:
+    """Return how many passes the MTP head makes in each step. With no drafts, one still keeps its cache whole."""
+    return tl.maximum(depth, 1)
 
 
 @record
@@ -248,7 +267,8 @@ class CTA:
         Otherwise the compiler would work out that code's addresses and positions early, and spill them.
         """
         number, live = per_round(self.step.number, tag), per_round(self.step.live, tag)
-        step = Step(number, live, per_round(self.step.accepted, tag), self.step.ready)
+        accepted = per_round(self.step.accepted, tag)
+        step = Step(number, live, accepted, self.step.ready, self.step.guessed, self.step.mtp_passes)
         index = CTAIndex(per_round(self.index.in_lane, tag), per_round(self.index.local_lane, tag), self.plan)
         return self._with(index, self.exchange, self.stopwatch, step, self.task)
 
@@ -319,6 +339,11 @@ class CTA:
         for row in tl.static_range(tl.constexpr(self.plan.batch_rows)):
             positions += (self.position(row),)  # type: ignore[assignment]
         return positions
+
+    @triton.jit
+    def is_catching_up(self) -> tl.tensor:
+        """Return whether the MTP head's current or next pass is its last in this step, which follows the model's."""
+        return self.step.mtp_passes + 1 == (self.step.number + 1) * mtp_passes_in_step(self.batch.drafts.depth)
 
     @triton.jit
     def given(self, row: tl.tensor) -> tl.tensor:

@@ -14,9 +14,12 @@ from kogtune.kernels.dimensions import Dimensions
 def phases(dims: Dimensions) -> tuple[str, ...]:
     """Return the names of one step's phases, in order. `election` is the trace's name for the grid argmax.
 
-    Every layer lists the phases of all the modules. The entries of those that it doesn't run stay zero.
+    Every layer lists the phases of all the modules. The entries of those that it doesn't run stay zero. A traced step
+    makes no drafts, so an MTP head has one pass.
     """
-    return "embed", *[phase.name for phase in dims.layer.phases] * dims.layers, "head", "election"
+    layer = [phase.name for phase in dims.layer.phases]
+    mtp = ("mtp input", *layer, "mtp head") if dims.mtp else ()
+    return "embed", *layer * dims.model_layers, "head", "election", *mtp
 
 
 @triton.constexpr_function
@@ -41,6 +44,8 @@ def still_in_phase(cta: CTA, name: tl.constexpr, layer: tl.tensor) -> CTA:
         dims: tl.constexpr = cta.plan.dims
         entry = (tl.program_id(0) * cta.batch.steps + cta.step.number) * _entry_of(None, dims)
         entry += _entry_of(name, dims) + layer * len(dims.layer.phases)
+        if dims.mtp:
+            entry += tl.where(layer == dims.model_layers, _entry_of("mtp input", dims) + 1 - _entry_of("head", dims), 0)
         stopwatch = Stopwatch(cta.batch.trace + entry * ENTRY_FIELDS, True, cta.stopwatch.machine)
         exchange = _TimedExchange(cta.exchange, cta.exchange.routes, cta.config, stopwatch)
         return cta.replacing(exchange, stopwatch, cta.step)

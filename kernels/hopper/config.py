@@ -74,7 +74,7 @@ class HopperConfig:
 
     def scale_bytes(self, dims: Dimensions) -> int:
         """Return the most bytes of group scales that come with one tile."""
-        formats = (packed.format for packed in dims.packed if packed.format.group)
+        formats = (matrix.format for matrix in dims.matrices if matrix.format and matrix.format.group)
         bits = 8 * 1024 * self.tile_kib
         return max((bits // it.bits // it.group * it.scale_entries * it.scale_bytes for it in formats), default=0)
 

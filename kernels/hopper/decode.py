@@ -8,19 +8,19 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from kogtune.kernels.common.attention.pages import page_tables
-from kogtune.kernels.common.cta import CTA, Task, first_step
-from kogtune.kernels.common.layer_sets import has_layer, round_of
+from kogtune.kernels.common.cta import CTA, Task, first_step, mtp_passes_in_step
+from kogtune.kernels.common.layer_sets import has_layer, slot_of
 from kogtune.kernels.common.ops.routing import is_in_team
 from kogtune.kernels.common.steps import run_steps
 from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.common.sync.cta_index import find_cta_index
 from kogtune.kernels.common.sync.routes import find_routes
-from kogtune.kernels.hopper import streamed_kv
 from kogtune.kernels.hopper.chosen import allocate_expert_channel
 from kogtune.kernels.hopper.exchange import HopperExchange
 from kogtune.kernels.hopper.layouts import HopperLayouts
 from kogtune.kernels.hopper.positions import PositionChannel, allocate_channel
 from kogtune.kernels.hopper.ring import PRODUCER_REGISTERS, Ring, allocate_ring
+from kogtune.kernels.hopper.streamed_kv import CacheStream
 from kogtune.kernels.hopper.tiles import RingTiles, WeightStream
 from kogtune.kernels.tiled import row_block_count
 
@@ -65,48 +65,78 @@ def decode(
         build.config,
     )
     weights = WeightStream(matrices, index, chosen)
-    cached = streamed_kv.CacheStream(keys, values, page_tables(cta), batch.continuing, build.config)
-    gl.warp_specialize([(consume, (cta, ring)), (produce, (ring, channel, weights, cached))], [1], [PRODUCER_REGISTERS])
+    cached = CacheStream(keys, values, page_tables(cta), batch.continuing, build.config)
+    streams = ring, channel, weights, cached, batch.drafts.depth
+    gl.warp_specialize([(consume, (cta, ring)), (produce, streams)], [1], [PRODUCER_REGISTERS])
 
 
 @gluon.jit
 def consume(cta: CTA, ring: Ring) -> None:
     """Run the model on the consumer warps. Then stop the producer, and take the tiles that it has streamed ahead."""
     cta.tiles.start_step(cta.replacing(cta.exchange, cta.stopwatch, run_steps(cta)))
-    first: gl.constexpr = cta.plan.phases[0].matrix
-    ring.discard(row_block_count(first, cta.index.in_lane) * first.tile_columns)
+    if not cta.plan.dims.mtp:
+        first: gl.constexpr = cta.plan.phases[0].matrix
+        ring.discard(row_block_count(first, cta.index.in_lane) * first.tile_columns)
 
 
 @gluon.jit
-def produce(ring: Ring, channel: PositionChannel, weights: WeightStream, cached: streamed_kv.CacheStream) -> None:
+def produce(ring: Ring, channel: PositionChannel, weights: WeightStream, cached: CacheStream, depth: gl.tensor) -> None:
     """Stream tiles in the order in which the consumers use them.
 
-    A step's first matrix is streamed while the step before it ends. The keys and values after it depend on which rows
-    go on, so there the producer waits to hear from the consumers. It waits for them again after each router.
+    A step's first matrix is streamed while the step before it ends, unless an MTP head may come first. The keys and
+    values after it depend on which rows go on, so there the producer waits to hear from the consumers. It waits for
+    them again after each router.
     """
     plan: gl.constexpr = weights.index.plan
+    layers: gl.constexpr = plan.dims.model_layers
     first: gl.constexpr = plan.phases[0].matrix
-    step, cursor = 0, 0
-    cursor = weights.stream(ring, cursor, 0, first)
+    step, cursor, routed = 0, 0, 0
+    if not plan.dims.mtp:
+        cursor = weights.stream(ring, cursor, 0, first)
     while channel.await_step(step):
         positions = channel.positions(step)
-        deal = cached.deal(positions)
-        for layer in range(plan.dims.layers):
-            for at in gl.static_range(len(plan.phases)):
-                if plan.phases[at].op == "attend":
-                    cursor = cached.stream(ring, cursor, layer, deal, positions)
-                elif plan.phases[at].matrix is not None and (at > 0 or layer > 0):
-                    cursor = _stream_phase(ring, cursor, weights, gl.constexpr(plan.phases[at]), step, layer)
-        cursor = weights.stream(ring, cursor, 0, gl.constexpr(plan.head))
-        step, cursor = step + 1, weights.stream(ring, cursor, 0, first)
+        shares = cached, cached.deal(positions), positions
+        if plan.dims.mtp:  # this follows `run_passes`
+            for remaining in range(mtp_passes_in_step(depth), -1, -1):
+                is_model = remaining == 1
+                for half in range(gl.where(is_model, 0, 2)):
+                    cursor = weights.stream(ring, cursor, half, gl.constexpr(plan.mtp_input))
+                for layer in range(gl.where(is_model, 0, layers), gl.where(is_model, layers, layers + 1)):
+                    cursor, routed = _stream_layer(ring, cursor, weights, shares, layer, routed)
+                if is_model:
+                    cursor = weights.stream(ring, cursor, 0, gl.constexpr(plan.head))
+                elif depth > 0:
+                    cursor = weights.stream(ring, cursor, 0, gl.constexpr(plan.mtp_head))
+        else:
+            for layer in range(layers):
+                cursor, routed = _stream_layer(ring, cursor, weights, shares, layer, routed)
+            cursor = weights.stream(ring, weights.stream(ring, cursor, 0, gl.constexpr(plan.head)), 0, first)
+        step += 1
+
+
+@gluon.jit
+def _stream_layer(
+    ring: Ring, cursor: gl.tensor, weights: WeightStream, shares: gl.tuple, layer: gl.tensor, routed: gl.tensor
+) -> tuple[gl.tensor, gl.tensor]:
+    """Stream a layer. Return the cursor, and the new count of the sparse layers that the launch has `routed`."""
+    plan: gl.constexpr = weights.index.plan
+    for at in gl.static_range(len(plan.phases)):
+        if at == plan.first_routed_phase and has_layer(plan, gl.constexpr(plan.dims.experts), layer):
+            if is_in_team(weights.index):
+                weights.chosen.await_round(routed)
+            routed += 1
+        if (at > 0 or plan.dims.mtp or layer > 0) and has_layer(plan, gl.constexpr(plan.phases[at]), layer):
+            cursor = _stream_phase(ring, cursor, weights, shares, gl.constexpr(plan.phases[at]), layer)
+    return cursor, routed
 
 
 @gluon.jit
 def _stream_phase(
-    ring: Ring, cursor: gl.tensor, weights: WeightStream, phase: gl.constexpr, step: gl.tensor, layer: gl.tensor
+    ring: Ring, cursor: gl.tensor, weights: WeightStream, shares: gl.tuple, phase: gl.constexpr, layer: gl.tensor
 ) -> gl.tensor:
-    if has_layer(weights.index.plan, phase, layer):
+    cached, deal, positions = shares
+    if phase.op == "attend":
+        cursor = cached.stream(ring, cursor, slot_of(gl.constexpr(phase.module), layer), deal, positions)
+    elif phase.matrix is not None:
         cursor = weights.stream(ring, cursor, layer, gl.constexpr(phase.matrix))
-        if phase.op == "route" and is_in_team(weights.index):
-            weights.chosen.await_round(round_of(gl.constexpr(phase.module), step, layer))
     return cursor

@@ -10,6 +10,7 @@ from kogtune.kernels.tiled import RESULT_COLUMNS
 
 TURN_COLUMNS = gl.constexpr(32)  # the inputs of a GEMM that a warp takes in one turn: 16 bytes for each of four threads
 PACKED_COLUMNS = gl.constexpr(PACKED_ALIGNMENT)  # the adjacent columns of packed weights that go to one warp
+_IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
 
 
 @gluon.constexpr_function
@@ -142,3 +143,12 @@ class HopperLayouts:
     @gluon.jit
     def regrid(self, values: gl.tensor, width: gl.constexpr, run: gl.constexpr) -> gl.tensor:
         return gl.convert_layout(values, _grid_layout(run, width, gl.num_warps()))
+
+    @gluon.jit
+    def share_rows(self, values: gl.tensor) -> gl.shared_memory_descriptor:
+        return gl.allocate_shared_memory(values.dtype, values.shape, _IN_ORDER, values)
+
+    @gluon.jit
+    def shared_row(self, shared: gl.shared_memory_descriptor, row: gl.constexpr, indices: gl.tensor) -> gl.tensor:
+        shape: gl.constexpr = [shared.shape[0], indices.shape[0], indices.shape[1], indices.shape[2]]
+        return shared._reinterpret(shared.dtype, shape, _IN_ORDER).index(row).load(indices.type.layout)

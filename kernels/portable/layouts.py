@@ -79,3 +79,11 @@ class PortableLayouts:
     @triton.jit
     def regrid(self, values: tl.tensor, width: tl.constexpr, run: tl.constexpr) -> tl.tensor:
         return values
+
+    @triton.jit
+    def share_rows(self, values: tl.tensor) -> tl.tensor:
+        return values.reshape(values.numel)
+
+    @triton.jit
+    def shared_row(self, shared: tl.tensor, row: tl.constexpr, indices: tl.tensor) -> tl.tensor:
+        return tl.gather(shared, row * indices.numel + indices.reshape(indices.numel), 0).reshape(indices.shape)

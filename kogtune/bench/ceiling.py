@@ -11,14 +11,15 @@ from kogtune.probes.results import Bandwidth
 def bytes_per_token(
     placement: Placement, dtype: DType, workload: Workload, requests: int = 1, experts: float | None = None
 ) -> int:
-    """Return the mean bytes read for one token: a share of the step's weights and scales, and its own KV.
+    """Return the mean bytes read for one token: a share of the step's weights and scales, and its own KV and state.
 
     A step reads `experts` of each sparse layer's experts. The default is those of one token.
     """
     lane, batches = placement.sharding.lane, ceil_div(requests, placement.max_batch)
     weights = placement.sharding.lanes * lane.streamed_bytes(DTYPE_BYTES[dtype], experts) * batches // requests
     cached = placement.sharding.lanes * lane.cached_values(workload.prompt_tokens + workload.new_tokens // 2)
-    return on_devices(weights + cached * DTYPE_BYTES[dtype], placement)
+    state = placement.sharding.lanes * lane.state_bytes(DTYPE_BYTES[dtype])
+    return on_devices(weights + cached * DTYPE_BYTES[dtype] + state, placement)
 
 
 def measure_gb_per_s(placement: Placement) -> float | None:

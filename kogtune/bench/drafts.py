@@ -1,7 +1,6 @@
 """Times a step that checks drafts against a plain step. It needs no real weights, and says nothing of acceptance."""
 
 import time
-from array import array
 from statistics import median
 from typing import Any
 
@@ -11,14 +10,16 @@ from kogtune.bench.workload import Workload
 from kogtune.db.store import Store
 from kogtune.engine.backends.base import Backend
 from kogtune.engine.backends.batch import BatchEntry, Draft, Lookup
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.loader.target import Target
 from kogtune.engine.runtime.core import load_drafter
 from kogtune.engine.sampling.sampler import Sampler
-from kogtune.engine.speculation.drafter import Drafter, DraftRequest, DraftState
-from kogtune.engine.speculation.lengths import Acceptance
+from kogtune.engine.speculation.drafter import Drafter, DraftRequest
+from kogtune.engine.speculation.lengths import NEVER
+from kogtune.engine.speculation.speculator import Speculator
 from kogtune.kernels.paging import MAX_BATCH
 
-_NGRAM_DRAFTS, _MODEL_DRAFTS = MAX_BATCH - 1, 4
+_NGRAM_DRAFTS, _MODEL_DRAFTS, _MTP_DRAFTS = MAX_BATCH - 1, 4, 3
 _STEPS = 16
 _LEAST_TOKENS = 2 * MAX_BATCH  # the first step of a launch isn't timed
 
@@ -36,27 +37,31 @@ def time_drafts(target: Target, config: Any, store: Store, workload: Workload) -
     drafter.configure(workload.context)
     room = workload.new_tokens // 2
     tokens, pages = workload.token_ids(target.placement.spec.dims.vocab)[:-room], backend.own_pages(workload.context)
-    backend.prefill(tokens[:-1], 0, pages)
-    drafter.prefill(tokens[:-1], 0, pages)
+    backend.prefill(prompt := TokenRun(tokens[:-1], 0, pages, next_token=tokens[-1]))
+    drafter.prefill(prompt)
     entry = BatchEntry(pages, len(tokens) - 1, tokens[-1], Sampler(room))
-    plain_s = _time_steps(backend, entry, tokens, 0)
-    if drafter.runs_in_kernel:
-        drafted, step_s = _NGRAM_DRAFTS, _time_steps(backend, entry, tokens, _NGRAM_DRAFTS)
+    history = np.array(tokens, np.int32)
+    plain_s = _time_steps(backend, entry, Lookup(history, []))
+    if target.placement.spec.dims.mtp:
+        drafted, step_s = _MTP_DRAFTS, _time_steps(backend, entry, Lookup(history, [NEVER] * _MTP_DRAFTS, _MTP_DRAFTS))
+    elif drafter.runs_in_kernel:  # any match will do, even none
+        drafted, step_s = _NGRAM_DRAFTS, _time_steps(backend, entry, Lookup(history, [0] * _NGRAM_DRAFTS))
     else:
         drafted, step_s = _MODEL_DRAFTS, median(_time_round(backend, drafter, entry, tokens) for _ in range(_STEPS))
     return {"drafted": drafted, "step_ms": step_s * 1e3, "plain_ms": plain_s * 1e3, "plain_steps": step_s / plain_s}
 
 
-def _time_steps(backend: Backend[Any], entry: BatchEntry, tokens: list[int], drafted: int) -> float:
-    """Return the median seconds of a step with this many n-gram drafts, including the search for them."""
-    lookup = Lookup(np.array(tokens, np.int32), [0] * drafted)  # any match will do, even none
-    steps = backend.verify([entry], [Draft(np.resize(tokens, drafted).tolist())], _STEPS, [lookup])
+def _time_steps(backend: Backend[Any], entry: BatchEntry, lookup: Lookup) -> float:
+    """Return the median seconds of a step whose drafts fill the lookup's rows, including the time to make them."""
+    drafted = len(lookup.least_matches)
+    steps = backend.verify([entry], [Draft(np.resize(lookup.history, drafted).tolist())], _STEPS, [lookup])
     return median(step.seconds for step in steps if step.seconds is not None and len(step.drafts[0].tokens) == drafted)
 
 
 def _time_round(backend: Backend[Any], drafter: Drafter, entry: BatchEntry, tokens: list[int]) -> float:
     """Return the seconds of a drafter's longest round, which follows a draft that was wholly accepted."""
-    state = DraftState(array("i", tokens), Acceptance(drafter.prior), computed=max(entry.position - 1, 0))
+    state = Speculator(backend, drafter).new_state(tokens)
+    state.computed = max(entry.position - 1, 0)
     started = time.perf_counter()
     drafts = drafter.propose([DraftRequest(entry, state, _MODEL_DRAFTS)])
     list(backend.verify([entry], drafts))

@@ -27,6 +27,6 @@ def _decoding_choices(backend: Backend[Any], sequence: Sequence[int], steps: int
     """Return the `[sparse layers, steps, top_k]` experts of the steps that chose a sequence's last tokens."""
     dims, inputs = backend.placement.spec.dims, sequence[:-1]
     choices = empty_choices(dims, len(inputs))
-    assert dims.experts and choices is not None
+    assert choices is not None
     backend.logits(inputs, prefilled=len(inputs) - 1, choices=choices)
-    return choices[list(dims.experts.layers), -steps:]
+    return choices[dims.model_sparse_layers, -steps:]

@@ -39,12 +39,12 @@ class Trace:
         """Build a trace from the kernel's entries. `sees_memory` says whether the kernel timed its waits for tiles.
 
         A phase ends when the next begins, so the last step serves only to end the one before it. The first step starts
-        cold, and is dropped too unless no other would be left. Every layer has entries for both kinds of FFN, and
-        those that it didn't run are zero.
+        cold, and is dropped too unless no other would be left. Every layer has entries for every kind of module,
+        and those that it didn't run are zero.
         """
         ran = entries[..., BEGAN.value].flatten(0, 2).any(0).nonzero().flatten().tolist()
         names, in_layer = phases(dims), [phase.name for phase in dims.layer.phases]
-        layers = tuple((at - 1) // len(in_layer) if names[at] in in_layer else None for at in ran)
+        layers = tuple(names[:at].count(names[at]) if names[at] in in_layer else None for at in ran)
         began, memory, peers = (entries[..., ran, field.value] for field in (BEGAN, MEMORY, PEERS))
         lasted = began.flatten(2).diff(append=began[:, :, -1, -1:]).view_as(began)
         parts = {"weights": memory} if sees_memory else {}
@@ -118,8 +118,9 @@ def weight_bytes(placement: Placement, experts: float | None = None) -> dict[str
     """
     lane, lanes = placement.sharding.lane, placement.sharding.local_lanes
     phase_of = {phase.matrix.name: phase.name for phase in lane.layer.phases if phase.matrix} | {"head": "head"}
+    phase_of |= {"mtp_input": "mtp input"} if lane.mtp else {}
     read = dict.fromkeys(phase_of.values(), 0)
-    for matrix in lane.matrices:
+    for matrix in lane.streamed_matrices:
         count = (experts or lane.experts.top_k) if lane.experts and matrix.routed else 1
         read[phase_of[matrix.name]] += round(lanes * len(matrix.layers) * count * matrix.bytes(WEIGHT_BYTES))
     return read | {"all": sum(read.values())}

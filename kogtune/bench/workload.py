@@ -10,6 +10,7 @@ from typing import Any
 
 from kogtune.engine.backends.base import Backend
 from kogtune.engine.backends.batch import BatchEntry
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.sampling.sampler import Sampler
 from kogtune.engine.tuning.reporter import decode_speed
 from kogtune.kernels.dimensions import Dimensions
@@ -40,7 +41,7 @@ class Workload:
     def decode_batch(self, backend: Backend[Any], prompts: Sequence[list[int]]) -> tuple[list[list[int]], float]:
         """Decode the prompts together, greedily. Return each reply, and the tokens/s of all of them.
 
-        A copy of the first prompt gets copies of its pages, so each sequence still reads a KV cache of its own.
+        A copy of the first prompt gets copies of its pages and state, so each sequence still reads its own.
         """
         batch: list[BatchEntry] = []
         for sequence, prompt in enumerate(prompts):
@@ -48,9 +49,10 @@ class Workload:
             if batch and prompt == prompts[0]:
                 for source, target in zip(chain(*batch[0].pages), chain(*pages), strict=True):
                     backend.copy_page(source, target)
+                backend.copy_state(0, sequence)
             else:
-                backend.prefill(prompt[:-1], 0, pages)
-            batch.append(BatchEntry(pages, len(prompt) - 1, prompt[-1], Sampler(self.new_tokens)))
+                backend.prefill(TokenRun(prompt[:-1], 0, pages, sequence, prompt[-1]))
+            batch.append(BatchEntry(pages, len(prompt) - 1, prompt[-1], Sampler(self.new_tokens), state=sequence))
         replies: list[list[int]] = [[] for _ in batch]
         times = []
         with closing(backend.run(batch)) as steps:

@@ -40,7 +40,7 @@ class Prediction:
 
     tokens_per_s: float
     limit: Literal["stream", "sync"]
-    stream_us: float  # reading the weights
+    stream_us: float  # reading the weights, and moving any DeltaNet state
     sync_us: float
     attention_us: float  # reading the KV cache
     routing_us: float = 0.0  # the ring's wait for the routers, without which it can't know which experts to read
@@ -104,7 +104,8 @@ def _on_gpu(
 
     phase_us = exchanges[config.protocol] + costs.phase_cycles / cycles_per_us
     sync_us = (layer_phases(dims) + 2) * phase_us  # 2 for the LM head and the grid argmax
-    stream_us = (layers_bytes + head_bytes) / bytes_per_us
+    state_bytes = 2 * sequences * dims.state_bytes(WEIGHT_BYTES)  # it is read and written
+    stream_us = (layers_bytes + head_bytes + state_bytes) / bytes_per_us
     cache_bytes = sequences * dims.cached_values(context) * WEIGHT_BYTES
     streams_cache = costs.ring_bytes_per_cycle is not None and (batched or context >= config.stream_positions)
     # Streamed KV and a batch read each KV head once. Otherwise every query head reads its own.
@@ -115,7 +116,7 @@ def _on_gpu(
     busiest_cta_bytes = split_bytes * ceil_div(sequences * heads * splits, plan.ctas)
     attention_us = busiest_cta_bytes / costs.key_bytes_per_cycle / cycles_per_us
     merges = streams_cache or splits > 1  # split-KV adds a phase
-    sync_us += merges * dims.layers * phase_us
+    sync_us += merges * len(dims.attention_layers) * phase_us
     if costs.ring_bytes_per_cycle is None:
         attention_us = max(attention_us, cache_bytes / bytes_per_us)
         return _prediction(stream_us + sync_us + attention_us, stream_us, sync_us, attention_us, sequences)

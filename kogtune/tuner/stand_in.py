@@ -8,7 +8,7 @@ _MIN_LAYERS = 2  # one layer wouldn't time the step from one layer's weights to 
 
 def can_stand_in(spec: ModelSpec, layers: int) -> bool:
     """Return whether the cut model has every matrix in every format. If not, its winner may not suit the whole."""
-    dims = spec.dims
+    dims = spec.without_mtp().dims
     if not max(_MIN_LAYERS, 2 * dims.delay.layers if dims.delay else 0) <= layers < dims.layers:
         return False
     return len(spec.with_layers(layers).dims.matrices) == len(dims.matrices)

@@ -19,7 +19,8 @@ from tempfile import TemporaryDirectory
 import torch
 
 from kogtune.engine.loader.checkpoint import Checkpoint
-from kogtune.engine.loader.rounding import ROUNDED_FORMATS, rounded_spec
+from kogtune.engine.loader.rounding import rounded_spec
+from kogtune.kernels.formats import ROUNDED_FORMATS
 from kogtune.engine.loader.shapes import PREFIX, Shape
 from kogtune.engine.loader.slices import EVERY_EXPERT, expected_tensors
 from kogtune.engine.model.families import read_spec

@@ -14,7 +14,8 @@ from statistics import median
 
 import torch
 
-from kogtune.engine.loader.rounding import ROUNDED_FORMATS
+from kogtune.engine.kvcache.token_run import TokenRun
+from kogtune.kernels.formats import ROUNDED_FORMATS
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.reference.graphs import GraphedPrefill
 from tests.benchmarks.decode import free_memory
@@ -24,7 +25,7 @@ RUNS = 5
 
 def run_ms(graphs, token_ids):
     started = time.perf_counter()
-    graphs.prefill(token_ids)
+    graphs.prefill(TokenRun(token_ids))
     torch.cuda.synchronize()
     return (time.perf_counter() - started) * 1e3
 

@@ -19,6 +19,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from kogtune import Engine
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.reference.transformer import Transformer
 
@@ -40,7 +41,7 @@ def reference_logits(options):
 
     def logits(token_ids):
         model = Transformer.with_cache(spec, weights, len(token_ids), torch.float32, residual_dtype=torch.float32)
-        return model.logits(model.forward(token_ids, 0)).cpu()
+        return model.logits(model.forward(TokenRun(token_ids))).cpu()
 
     return logits
 

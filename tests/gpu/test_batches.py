@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.sampling.sampler import Sampler
 from tests.support import batches
 from tests.support.checkpoints import random_ids
@@ -75,7 +76,7 @@ def test_a_batch_is_accurate_and_each_reply_is_the_one_that_it_gets_alone(model,
     assert batches.written(kernel, entries[5], len(alone[5])) == cached
 
     [entry] = batches.prefilled(kernel, requests[5:6], seed=3)
-    kernel.replay([entry.token, *alone[5][:-1]], entry.position, entry.pages)
+    kernel.replay(TokenRun([entry.token, *alone[5][:-1]], entry.position, entry.pages))
     assert batches.written(kernel, entry, len(alone[5])) == cached
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.reference.accuracy import Yardstick
 from kogtune.engine.sampling.sampler import Sampler
@@ -83,6 +84,6 @@ def test_a_quantised_prefill_gives_the_same_bits_every_time(model):
     kernel, _ = resolve(Options(model("wide"), max_context=512, quantize="int4")).load()
     ids, values, results = random_ids(500, 50), kernel._model.ranks[0].cache.values.zero_(), set()
     for _ in range(300):
-        kernel.prefill(ids)
+        kernel.prefill(TokenRun(ids))
         results.add(int(values.view(torch.int16).sum()))
     assert len(results) == 1

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kogtune.engine.backends import interpreter
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.sampling.sampler import Sampler
 from tests.support import batches, sabotage
 from tests.support.checkpoints import Rule, random_ids
@@ -71,17 +72,17 @@ def test_a_reply_is_the_same_alone_and_as_others_join_leave_and_are_cancelled(ba
     assert batches.written(kernel, long, steps) == cached
 
     [long] = batches.prefilled(kernel, requests[:1], seed=3)
-    kernel.replay([long.token, *alone[0][:-1]], long.position, long.pages)
+    kernel.replay(TokenRun([long.token, *alone[0][:-1]], long.position, long.pages))
     assert batches.written(kernel, long, steps) == cached
 
 
 def test_rows_of_one_sequence_give_the_bits_of_single_steps(batched):
     kernel, ids = batched("mini-qwen3"), random_ids(16, 32)
     [entry] = batches.prefilled(kernel, [(ids[:14], Sampler(3))])
-    kernel.replay(ids[13:], 13, entry.pages)
+    kernel.replay(TokenRun(ids[13:], 13, entry.pages))
     together = batches.written(kernel, entry, 3)
     for position in range(13, 16):
-        kernel.replay(ids[position : position + 1], position, entry.pages)
+        kernel.replay(TokenRun(ids[position : position + 1], position, entry.pages))
     assert batches.written(kernel, entry, 3) == together
 
 

@@ -9,6 +9,7 @@ import torch
 
 from kogtune.engine.backends.arguments import RankArguments
 from kogtune.engine.backends.mailbox import Mailbox
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.loader.slices import weight_slices
 from kogtune.engine.model.families import read_spec
 from kogtune.engine.model.weights import Weights
@@ -64,7 +65,7 @@ def test_the_plan_and_the_trace_follow_the_description(layer):
 def test_the_weights_the_launch_and_the_reference_follow_the_description(layer):
     weights = Weights.allocate(SPEC, SHARDING, 0, "cpu")
     reference = Transformer.with_cache(SPEC, [weights], 16, torch.bfloat16)
-    assert reference.logits(reference.forward([1, 2], 0)).shape == (2, DIMS.vocab)
+    assert reference.logits(reference.forward(TokenRun([1, 2]))).shape == (2, DIMS.vocab)
 
     launcher = SimpleNamespace(place=lambda it, _: it, empty=lambda shape, dtype, _: torch.empty(shape, dtype=dtype))
     arguments = RankArguments(launcher, reference.ranks[0], Mailbox(launcher, 1, 1, 1), 1)

@@ -299,7 +299,7 @@ POISONS_ITS_GPU = """
 import torch
 from kogtune.engine.backends.monokernel import MonokernelBackend as Backend
 usual = Backend.prefill
-Backend.prefill = lambda self, ids, *rest: usual(self, [10**9 if token == 13 else token for token in ids], *rest)
+Backend.prefill = lambda self, run: usual(self, run._replace(token_ids=[10**9 if it == 13 else it for it in run[0]]))
 """
 
 

@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 
 from kogtune.engine.backends.batch import BatchEntry
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.sampling.processor import LogitsProcessor
 from kogtune.kernels.paging import PAGE_SIZE, pages_for
 
@@ -14,14 +15,17 @@ def prefilled(kernel, requests, seed=0):
     for rank in kernel._model.ranks:
         rank.cache.keys.fill_(math.nan)
         rank.cache.values.fill_(math.nan)
+        for pool in rank.cache.states or ():
+            pool.fill_(math.nan if pool.is_floating_point() else -5)
     free = random.Random(seed).sample(range(1, kernel.placement.pool_pages), kernel.placement.pool_pages - 1)
     entries = []
     for prompt, sampler, *grammar in requests:
         count = pages_for(len(prompt) - 1 + sampler.max_tokens)
         pages = [[free.pop() for _ in range(count)] for _ in range(kernel.placement.cache_layout.tables)]
-        kernel.prefill(prompt[:-1], 0, pages)
+        state = (len(entries) + seed) % max(kernel.placement.state_slots, 1)
+        kernel.prefill(TokenRun(prompt[:-1], 0, pages, state, prompt[-1]))
         processor = LogitsProcessor.if_needed(sampler, prompt, kernel.placement.spec.dims.vocab, *grammar)
-        entries.append(BatchEntry(pages, len(prompt) - 1, prompt[-1], sampler, processor))
+        entries.append(BatchEntry(pages, len(prompt) - 1, prompt[-1], sampler, processor, state=state))
     return entries
 
 
@@ -42,7 +46,7 @@ def run(kernel, entries):
 def after(entry, tokens):
     """Return the entry that continues one which has made these tokens."""
     sampler = replace(entry.sampler, max_tokens=entry.sampler.max_tokens - len(tokens))
-    return BatchEntry(entry.pages, entry.position + len(tokens), [entry.token, *tokens][-1], sampler, entry.processor)
+    return replace(entry, position=entry.position + len(tokens), token=[entry.token, *tokens][-1], sampler=sampler)
 
 
 def written(kernel, entry, count):

@@ -10,6 +10,8 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
+from tests.support import mtp
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_FILES = (
     "config.json",
@@ -117,7 +119,42 @@ SPARSE = {
     "mini-granitemoe": granitemoe(32, 4, 2, 6, 3, 24, vocab=41, attention_bias=True),
 }
 
-EVERY = MODELS | DIVISIBLE | MINIATURES | SPARSE
+
+def qwen3_5(hidden, ffn, heads, kv_heads, head_dim, linear, pattern="LF", **rest):
+    """`linear` has DeltaNet's key heads, value heads and their two widths. `pattern` has a letter for each layer."""
+    keys = "linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"
+    kinds = [{"L": "linear_attention", "F": "full_attention"}[letter] for letter in pattern]
+    own = {"head_dim": head_dim, "layer_types": kinds, "num_hidden_layers": len(kinds), "mtp_num_hidden_layers": 1}
+    family = "qwen3_5_moe_text" if "num_experts" in rest else "qwen3_5_text"
+    return sized(family, hidden, ffn, heads, kv_heads, **dict(zip(keys, linear, strict=True)) | own | rest)
+
+
+def shared_experts(experts, top_k, ffn, shared_ffn):
+    routing = {"num_experts": experts, "num_experts_per_tok": top_k, "moe_intermediate_size": ffn}
+    return routing | {"shared_expert_intermediate_size": shared_ffn}
+
+
+def multimodal(text):
+    """Return the config of a checkpoint as Qwen publishes it, which has this text model and a vision tower."""
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "num_position_embeddings": 4}
+    outer = {"model_type": text["model_type"].removesuffix("_text"), "text_config": text, "vision_config": vision}
+    return outer | {"tie_word_embeddings": text.get("tie_word_embeddings", False)}
+
+
+# Models with DeltaNet layers and an MTP head. Each shards over two ranks. The minis suit Triton's interpreter.
+HYBRID = {
+    "qwen3.5": multimodal(qwen3_5(256, 512, 6, 2, 256, (4, 12, 128, 128), "LLLF", tie_word_embeddings=True)),
+    # No size is a multiple of a tile, and each rank has an odd number of value heads.
+    "qwen3.5-moe": multimodal(
+        qwen3_5(200, 0, 4, 2, 64, (2, 6, 40, 72), "LFL", vocab=515, **shared_experts(21, 5, 139, 75))
+    ),
+    "mini-qwen3.5": qwen3_5(40, 53, 4, 2, 16, (2, 4, 8, 16), vocab=41, tie_word_embeddings=True),
+    "mini-qwen3.5-moe": qwen3_5(
+        40, 0, 2, 2, 8, (2, 2, 16, 8), "FL", vocab=41, linear_conv_kernel_dim=3, **shared_experts(5, 2, 27, 19)
+    ),
+}
+
+EVERY = MODELS | DIVISIBLE | MINIATURES | SPARSE | HYBRID
 
 
 def build(folder, config, dtype=torch.bfloat16, **saving):
@@ -127,17 +164,28 @@ def build(folder, config, dtype=torch.bfloat16, **saving):
     """
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**deepcopy(config))  # it edits the RoPE settings in place
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if "norm" in name:
-                weight.normal_(1.0, 0.3)
-            elif "bias" in name:
-                weight.normal_(0.0, 0.3)
-            else:
-                weight.normal_(0.0, (1.5 if "q_proj" in name or "k_proj" in name else 1.0) * weight.shape[-1] ** -0.5)
-    model.to(dtype).save_pretrained(folder, **saving)
+    is_multimodal = hasattr(config, "vision_config")
+    auto = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
+    model = auto.from_config(config)
+    _randomised(model, config).to(dtype).save_pretrained(folder, **saving)
+    if getattr(config.get_text_config(), "mtp_num_hidden_layers", 0):
+        mtp.add_head(folder, _randomised(mtp.Head(model.get_decoder()), config).to(dtype))
     return folder
+
+
+@torch.no_grad()
+def _randomised(model, config):
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            is_offset = config.model_type.startswith("qwen3_5") and "linear_attn" not in name
+            weight.normal_(0.0 if is_offset else 1.0, 0.3)
+        elif "bias" in name:
+            weight.normal_(0.0, 0.3)
+        elif "A_log" in name:  # some heads forget within a few tokens, and some remember for hundreds
+            weight.copy_(torch.linspace(-6, 0, len(weight)))
+        else:
+            weight.normal_(0.0, (1.5 if "q_proj" in name or "k_proj" in name else 1.0) * weight.shape[-1] ** -0.5)
+    return model
 
 
 @cache

@@ -64,7 +64,7 @@ class Script:
 def plain_replies(kernel, requests):
     """Return what `check_drafts` compares: each reply's tokens and log-probabilities, and what it left in the cache."""
     entries = batches.prefilled(kernel, requests)
-    return _results(kernel, entries, batches.outputs_of(kernel, entries))
+    return results(kernel, entries, batches.outputs_of(kernel, entries))
 
 
 def oracle_for(kernel, requests, expected, accuracy=0.8):
@@ -84,7 +84,7 @@ def check_drafts(kernel, requests, expected, drafter):
             replies[output.entry].append(output)
         by_entry = {output.entry: output.drafted for output in outputs}
         accepted, drafted = accepted + len(outputs) - len(by_entry), drafted + sum(by_entry.values())
-    assert _results(kernel, entries, replies) == expected
+    assert results(kernel, entries, replies) == expected
     return accepted, drafted - accepted
 
 
@@ -102,11 +102,11 @@ def check_lookups(kernel, request, expected, least_matches):
             tokens.extend(output.token for output in outputs)
             reply += outputs
             drafts.append(draft)
-    assert _results(kernel, [entry], [reply]) == [expected]
+    assert results(kernel, [entry], [reply]) == [expected]
     return drafts
 
 
-def _results(kernel, entries, replies):
+def results(kernel, entries, replies):
     return [
         ([(output.token, output.logprobs) for output in reply], batches.written(kernel, entry, len(reply)))
         for entry, reply in zip(entries, replies, strict=True)

@@ -23,7 +23,8 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad
 
 from kogtune import Engine
-from kogtune.engine.loader.rounding import ROUNDED_FORMATS, round_to_nearest
+from kogtune.engine.loader.rounding import round_to_nearest
+from kogtune.kernels.formats import ROUNDED_FORMATS
 from tests.support.checkpoints import Rule, build, qwen3_moe, sized
 
 RECORDED = {f"gptqmodel-{path.name}": path for path in sorted((Path(__file__).parent.parent / "data/gptq").iterdir())}

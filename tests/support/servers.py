@@ -132,6 +132,7 @@ class Script:
 
     def _run(self, batch):
         from kogtune.engine.backends.batch import StepOutput
+        from kogtune.engine.kvcache.token_run import TokenRun
 
         tokens = [*self._tokenizer.encode(self.text), self._tokenizer.eos_token_id]
         starts = [self._resumable.pop((it.pages[0][0], it.position, it.token), 0) for it in batch]
@@ -151,7 +152,7 @@ class Script:
             for entry, start, rest in zip(batch, starts, rests, strict=True):
                 if steps and (said := rest[:steps]) and not self._backend.is_abandoned:
                     # The prefix cache keeps these positions, and a later request may read them.
-                    self._backend.prefill([entry.token, *said[:-1]], entry.position, entry.pages)
+                    self._backend.prefill(TokenRun([entry.token, *said[:-1]], entry.position, entry.pages))
                     self._resumable[entry.pages[0][0], entry.position + len(said), said[-1]] = start + len(said)
 
 

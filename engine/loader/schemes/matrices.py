@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from kogtune.engine.errors import KogtuneError
-from kogtune.engine.loader.layouts import is_fused, locate
+from kogtune.engine.loader.layouts import is_fused, locate, stored_name
 from kogtune.engine.loader.schemes.base import Module, Scheme, StoredMatrix, unsupported
 from kogtune.engine.loader.slices import embedding_name, expected_tensors
 from kogtune.engine.loader.tensors import FLOAT_TYPES, StoredTensors
@@ -31,7 +31,7 @@ class QuantizedMatrices:
         parts_of: dict[tuple[str, int], list[tuple[str, ...]]] = defaultdict(list)
         for expected in expected_tensors(untied := replace(spec, tied=False)):
             if expected.name == embedding_name(spec.dims):
-                _refuse_quantized_embedding(_module(tensors, expected.name, expected.shape))
+                _refuse_quantized_embedding(_module(tensors, stored_name(expected.name, tensors), expected.shape))
             elif expected.matrix and (location := locate(expected, tensors, untied)).fused_rows is None:
                 parts_of[expected.matrix].append(location.names)
                 opened = {name: scheme.open(_module(tensors, name, location.shape)) for name in location.names}

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.common.attention.pages import page_tables
-from kogtune.kernels.common.attention.rope import receive_heads
+from kogtune.kernels.common.attention.rope import output_gates, receive_heads
 from kogtune.kernels.common.attention.shares import RECENT, Share, deal_shares, first_task
 from kogtune.kernels.common.attention.softmax import NO_SCORE, WORD_RUN, Softmax, publish_heads, publish_split
 from kogtune.kernels.common.cta import CTA, of_row
@@ -62,7 +62,8 @@ def _attend_for_row(cta: CTA, layer: tl.tensor, share: Share, tag: tl.tensor) ->
     softmax = softmax.merge(cta.tiles.attend(cta, share, (queries,), tl.constexpr(cta.plan.padded_group))[0])
     head, real = share.kv_head * dims.group + member, member < dims.group
     if share.splits == 1:
-        publish_heads(cta, share.row, head, dim, real, softmax.output(), tag)
+        outputs = softmax.output() * output_gates(cta, share.row, head, dim, real, tag)
+        publish_heads(cta, share.row, head, dim, real, outputs, tag)
     else:
         publish_split(cta, share.row, head, share.split, dim, real, softmax, tag)
 

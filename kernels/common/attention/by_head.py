@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.common.attention.pages import PAGE_SIZE, CachedHead, load_entries, page_tables
-from kogtune.kernels.common.attention.rope import receive_heads
+from kogtune.kernels.common.attention.rope import output_gates, receive_heads
 from kogtune.kernels.common.attention.shares import first_task, split_count
 from kogtune.kernels.common.attention.softmax import (
     NO_SCORE,
@@ -34,7 +34,7 @@ def attend_by_head(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
         softmax = _attend_split(cta, layer, cached, head, split, splits, tag)
         _, _, dim = head_grid(cta, 1, _KEY_RUN)
         if splits == 1:
-            publish_heads(cta, 0, head, dim, True, softmax.output(), tag)
+            publish_heads(cta, 0, head, dim, True, softmax.output() * output_gates(cta, 0, head, dim, True, tag), tag)
         else:
             publish_split(cta, 0, head, split, dim, True, softmax, tag)
 

@@ -16,6 +16,7 @@ from kogtune.kernels.common.cta import CTA
 
 @triton.jit
 def attend(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
+    """Run the phase. Throughout this package, `layer` counts only the layers that have attention."""
     plan: tl.constexpr = cta.plan
     most_splits = plan.group_splits
     if plan.batch_rows > 1 or (plan.attends_by_group and cta.position(0) >= cta.config.stream_positions):

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from kogtune.kernels.common.attention.rope import output_gates
 from kogtune.kernels.common.cta import CTA
-from kogtune.kernels.common.ops.tile_group import publish_pairs
+from kogtune.kernels.common.ops.tile_group import publish_inputs
 from kogtune.kernels.common.sync.words import to_values, to_words, unfused
 from kogtune.kernels.compiler import record
 from kogtune.kernels.plan import GROUP_WORDS
@@ -82,10 +83,7 @@ def publish_heads(
     head_dim: tl.constexpr = cta.plan.dims.head_dim
     width: tl.constexpr = cta.plan.dims.heads * head_dim
     wanted = real & (dim < head_dim)
-    if cta.plan.batch_rows > 1:
-        publish_pairs(cta, cta.plan.attention.writes, width, row, head * head_dim + dim, values, wanted, tag)
-    else:
-        cta.exchange.publish_groups(cta.plan.attention.writes + head * head_dim + dim, to_words(values), tag, wanted)
+    publish_inputs(cta, cta.plan.attention.writes, width, row, head * head_dim + dim, values, wanted, tag)
 
 
 @triton.jit
@@ -110,13 +108,14 @@ def publish_split(
 @triton.jit
 def merge_splits(cta: CTA, row: tl.tensor, head: tl.tensor, splits: tl.tensor, tag: tl.tensor) -> None:
     """Wait for a head's split-KV partial results, combine them, and publish the head's output."""
+    _, _, dim = head_grid(cta, 1, WORD_RUN)
+    gates = output_gates(cta, row, head, dim, True, tag)
     if cta.plan.has_ring:
         output = _merge_within_warps(cta, row, head, splits, tag)
     else:
         output = _merge_across_warps(cta, row, head, splits, tag)
     tl.debug_barrier()  # publishing allows the partials to be overwritten, so every warp must have read them
-    _, _, dim = head_grid(cta, 1, WORD_RUN)
-    publish_heads(cta, row, head, dim, True, output, tag)
+    publish_heads(cta, row, head, dim, True, output * gates, tag)
 
 
 @triton.jit

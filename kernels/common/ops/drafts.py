@@ -29,22 +29,29 @@ def accepted_rows(cta: CTA, tokens: tl.tuple, going_on: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def with_new_drafts(cta: CTA, following: Step, tokens: tl.tuple, accepted: tl.tensor) -> Step:
-    """Return the `following` step, with each drafting sequence moved on past its accepted tokens and given drafts."""
+def with_new_drafts(cta: CTA, following: Step, tokens: tl.tuple, accepted: tl.tensor, depth: tl.tensor) -> Step:
+    """Return the `following` step, with each drafting sequence moved on past its accepted tokens and given drafts.
+
+    A sequence takes `depth` drafts from the MTP head, unless its n-grams give as many.
+    """
     drafts = cta.batch.drafts.rows
-    live, counts = following.live & ~(drafts | drafts >> 1), following.accepted
+    live, counts, guessed = following.live & ~(drafts | drafts >> 1), following.accepted, following.guessed
     for first in tl.range(len(tokens), disable_licm=True):
         last = first + rows_after(accepted & drafts, first)
         if has_row(drafts >> 1 & ~drafts, first) & has_row(following.live, last):
-            live |= _draft(cta, tokens, first, last, drafts & following.ready) << first
+            taken, is_guessed = _draft(cta, tokens, first, last, drafts & following.ready, depth)
+            live, guessed = live | taken << first, guessed | tl.where(is_guessed, taken - 1, 0) << first
             counts += (last - first).to(tl.int64) << of_row(cta.batch.rows.accepted_shift, first)
     tl.debug_barrier()  # other threads read the inputs that `_draft` stored
-    return Step(following.number, live, counts, following.ready)
+    return Step(following.number, live, counts, following.ready, guessed, following.mtp_passes)
 
 
 @triton.jit
-def _draft(cta: CTA, tokens: tl.tuple, first: tl.tensor, last: tl.tensor, usable: tl.tensor) -> tl.tensor:
-    """Give a sequence the inputs of its next step. Return a mask of the rows that they take, counted from `first`.
+def _draft(
+    cta: CTA, tokens: tl.tuple, first: tl.tensor, last: tl.tensor, usable: tl.tensor, depth: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Give a sequence the inputs of its next step. Return a mask of the rows that they take, counted from `first`, and
+    whether the MTP head is to give the drafts.
 
     Every CTA stores the same history and the same inputs, and so needs no fence before it reads them.
     """
@@ -57,15 +64,26 @@ def _draft(cta: CTA, tokens: tl.tuple, first: tl.tensor, last: tl.tensor, usable
     if has_row(usable, first + 1) & (of_row(settings.least_match, first + 1) <= MAX_MATCH):
         match, inputs = _guess(cta, history, position, last, inputs)
 
-    is_wanted = has_row(usable, tl.minimum(row, rows)) & (match >= of_row(settings.least_match, row)) & (inputs >= 0)
-    is_wanted &= position + ahead <= of_row(settings.last_position, first)
-    count = tl.min(tl.where(is_wanted | (ahead == 0), rows, ahead), 0)
-    tl.store(cta.given(row) + rows, inputs, mask=ahead < count)
+    is_usable = has_row(usable, tl.minimum(row, rows)) & (position + ahead <= of_row(settings.last_position, first))
+    count = _leading_rows(cta, is_usable & (match >= of_row(settings.least_match, row)) & (inputs >= 0))
+    is_guessed = tl.cast(False, tl.int1)
+    if cta.plan.dims.mtp:
+        guesses = _leading_rows(cta, is_usable & (ahead <= depth))
+        is_guessed, count = guesses > count, tl.maximum(count, guesses)
+    is_known = ~(is_guessed & (ahead > 0) & (ahead < count))
+    tl.store(cta.given(row) + rows, inputs, mask=is_known & (ahead < count))
     # The host needs the drafts for their masks, and the match's length to learn from.
-    record = tl.where(ahead == 0, match, tl.where(ahead < count, inputs, NO_DRAFT))
-    is_sent = cta.is_leader() & (ahead <= rows_after(cta.batch.drafts.rows, first))
+    record = tl.where(ahead == 0, tl.where(is_guessed, 0, match), tl.where(ahead < count, inputs, NO_DRAFT))
+    is_sent = cta.is_leader() & is_known & (ahead <= rows_after(cta.batch.drafts.rows, first))
     tl.store(cta.batch.drafts.sent + cta.step.number * rows + row, record, mask=is_sent, cache_modifier=".wt")
-    return (1 << count) - 1
+    return (1 << count) - 1, is_guessed
+
+
+@triton.jit
+def _leading_rows(cta: CTA, has_draft: tl.tensor) -> tl.tensor:
+    """Count a sequence's first row, and those after it up to the first that has no draft."""
+    ahead = _rows_ahead(cta)
+    return tl.min(tl.where(has_draft | (ahead == 0), cta.plan.batch_rows, ahead), 0)
 
 
 @triton.jit

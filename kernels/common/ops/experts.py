@@ -13,6 +13,7 @@ from kogtune.kernels.common.ops.reorder import gather_inputs
 from kogtune.kernels.common.ops.routing import Routing, team_places
 from kogtune.kernels.common.ops.tile_group import TileGroup
 from kogtune.kernels.common.sync.words import TAG_MASK, to_values
+from kogtune.kernels.plan import row_words
 
 
 @triton.jit
@@ -34,10 +35,22 @@ def project_experts(
 @triton.jit
 def combine(cta: CTA, group: TileGroup, reads: tl.constexpr, tag: tl.tensor) -> tl.tensor:
     """Wait for the weighted outputs of each row's experts, and return their sum for a tile group of the residual."""
-    top_k: tl.constexpr = cta.plan.dims.experts.top_k
-    hidden: tl.constexpr = cta.plan.dims.hidden
-    choice = cta.layouts.lanes(tl.constexpr(cta.plan.padded_top_k))
-    offsets = reads + choice * hidden + cta.layouts.for_each_lane(group.batch_row * top_k * hidden + group.outputs)
-    wanted = cta.layouts.for_each_lane(group.real) & (choice < top_k)
-    words = cta.exchange.receive_words(cta.exchange.routes.to_poll(offsets), tag, wanted, TAG_MASK, False)
-    return cta.layouts.sum_lanes(to_values(words))
+    experts: tl.constexpr = cta.plan.dims.experts
+    stride: tl.constexpr = row_words(cta.plan.dims.hidden)
+    layouts = cta.layouts
+    choice = layouts.lanes(tl.constexpr(cta.plan.combined_words))
+    offsets = reads + choice * stride + layouts.for_each_lane(group.batch_row * experts.top_k * stride + group.outputs)
+    is_wanted = choice < experts.top_k
+    if experts.shared_ffn > 0:  # the same poll takes the shared expert's output, and then its gate
+        output = cta.plan.buffers.shared_output + group.batch_row * stride + group.outputs
+        gate = group.zeros(tl.int32) + cta.plan.buffers.scores + group.batch_row * row_words(experts.scores)
+        shared = layouts.for_each_lane(gate + experts.count)
+        shared = tl.where(choice == experts.top_k, layouts.for_each_lane(output), shared)
+        offsets, is_wanted = tl.where(is_wanted, offsets, shared), choice < experts.top_k + 2
+    addresses, wanted = cta.exchange.routes.to_poll(offsets), layouts.for_each_lane(group.real) & is_wanted
+    values = to_values(cta.exchange.receive_words(addresses, tag, wanted, TAG_MASK, False))
+    if experts.shared_ffn > 0:
+        score = layouts.for_each_lane(layouts.sum_lanes(tl.where(choice == experts.top_k + 1, values, 0.0)))
+        gated = tl.where(choice == experts.top_k, values / (1.0 + tl.exp(-score)), 0.0)
+        values = tl.where(choice < experts.top_k, values, gated)
+    return layouts.sum_lanes(values)

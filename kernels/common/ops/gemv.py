@@ -5,7 +5,7 @@ import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.layer_sets import slot_of
-from kogtune.kernels.common.ops.norm import load_norm_weights
+from kogtune.kernels.common.ops.norm import as_gains, load_norm_weights
 from kogtune.kernels.common.ops.reorder import inputs_of, source_columns
 from kogtune.kernels.common.ops.tile_group import TileGroup
 from kogtune.kernels.common.sync.words import TAG_MASK, per_round, to_values
@@ -49,7 +49,7 @@ def gemv(
         if matrix.rescales:
             chunk_squares = cta.layouts.begin_sum(inputs * inputs)
         if matrix.normed:
-            inputs *= norm_weight.to(tl.float32)
+            inputs *= as_gains(cta, norm_weight)
         sums, state = cta.tiles.accumulate(state, group, weights, start, inputs, sums, cta.stopwatch)
         if matrix.rescales:
             squares += cta.layouts.end_sum(chunk_squares)

@@ -35,8 +35,8 @@ def grid_argmax(cta: CTA, candidates: tl.tensor, verdict: tl.tensor, tag: tl.ten
     rows: tl.constexpr = cta.plan.batch_rows
     exchange = cta.exchange
     sender, row, word = cta.layouts.grid(padded_senders(ctas, cta.layouts.threads), rows, 4, 4)
-    # Steps alternate between two buffers, because a CTA with no rows can be a whole argmax ahead of another.
-    turn, at, live = cta.step.number % 2, 4 * row + word, cta.is_live(row)
+    # Calls alternate between two buffers, because a CTA with no rows can be a whole argmax ahead of another.
+    turn, at, live = tag & 1, 4 * row + word, cta.is_live(row)
     buffer = cta.plan.buffers.candidates + turn * (4 * rows * ctas)
 
     mine = _best_of_each_row(cta, candidates)

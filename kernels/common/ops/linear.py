@@ -30,8 +30,6 @@ def project(
             values *= weights
         if phase.feeds_matrix:
             group.publish(cta, phase.writes, values, tag)
-        elif phase.op == "route":
-            group.publish_scores(cta, phase.writes, values, tag)
         else:
             group.publish_words(cta, phase.writes, values, tag)
 

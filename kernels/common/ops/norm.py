@@ -24,6 +24,13 @@ def load_norm_weights(cta: CTA, norm: tl.tensor, columns: tl.tensor, mask: tl.te
 
 
 @triton.jit
+def as_gains(cta: CTA, norm_weights: tl.tensor) -> tl.tensor:
+    """Return what a norm multiplies by. This waits for the load, so call it where the gains are needed."""
+    gains = norm_weights.to(tl.float32)
+    return gains + cta.plan.dims.norm_offset if cta.plan.dims.norm_offset != 0 else gains
+
+
+@triton.jit
 def writers_weights(cta: CTA, group: TileGroup, norm: tl.tensor) -> tl.tensor:
     """Load what `publish_residual` weighs a tile group by. Call it early, so that the load overlaps other work."""
     if cta.plan.batch_rows > 1:
@@ -39,7 +46,7 @@ def publish_residual(
     if cta.plan.batch_rows > 1:
         matrix: tl.constexpr = group.matrix
         headroom: tl.constexpr = FLOAT16_HEADROOM if weights.dtype == tl.float16 else 1.0
-        group.publish(cta, buffer, values * weights.to(tl.float32) * (1 / headroom), tag)
+        group.publish(cta, buffer, values * as_gains(cta, weights) * (1 / headroom), tag)
         squares = tl.sum(tl.where(group.real, unfused(values * values), 0.0), 0, keep_dims=True)
         # A block's first row publishes its sum. The next rows of the last block fill up the last group of four words.
         block, row = group.outputs // matrix.tile_rows, group.outputs % matrix.tile_rows

@@ -20,42 +20,51 @@ _FFN = tl.constexpr(1)  # a value of `PlannedPhase.module_number`
 
 @triton.jit
 def embed(cta: CTA, tokens: tl.tuple, tag: tl.tensor) -> None:
-    """Start the residual from each token's embedding. With several ranks, the lanes without its row send zeros."""
+    """Start the residual from each token's embedding."""
     matrix: tl.constexpr = cta.plan.residual
-    ranks: tl.constexpr = cta.plan.sharding.ranks
-    vocab: tl.constexpr = cta.plan.dims.vocab
     for first in range(0, my_row_blocks(cta, matrix), matrix.group_blocks):
         group = tile_group_at(cta, matrix, first)
         norm_weights = writers_weights(cta, group, 0)
-        token = of_row(tokens, group.batch_row)
-        row, held = token, True
-        if ranks > 1:
-            row, held = token - cta.peers.first_lane * vocab, token // vocab == cta.lane()
-        embedding = cta.model.embedding + row.to(tl.int64) * cta.plan.head.padded_width
-        values = tl.load(embedding + group.outputs, mask=group.real & held, other=0.0).to(tl.float32)
-        if cta.plan.dims.multipliers.embedding != 1:
-            values *= cta.plan.dims.multipliers.embedding
-        if ranks > 1:
-            values = collectives.all_reduce(cta, EMBEDDING, group, values, tag)
+        values = embedding_of(cta, group, tokens, tag)
         publish_residual(cta, group, cta.plan.buffers.layer_input, values, norm_weights, tag)
         tl.store(_residual(cta, group), values, mask=group.real)
     cta.exchange.end_phase()
 
 
 @triton.jit
+def embedding_of(cta: CTA, group: TileGroup, tokens: tl.tuple, tag: tl.tensor) -> tl.tensor:
+    """Return a tile group's part of each token's embedding. With several ranks, those without its row send zeros."""
+    ranks: tl.constexpr = cta.plan.sharding.ranks
+    vocab: tl.constexpr = cta.plan.dims.vocab
+    token = of_row(tokens, group.batch_row)
+    row, held = token, True
+    if ranks > 1:
+        row, held = token - cta.peers.first_lane * vocab, token // vocab == cta.lane()
+    embedding = cta.model.embedding + row.to(tl.int64) * cta.plan.head.padded_width
+    values = tl.load(embedding + group.outputs, mask=group.real & held, other=0.0).to(tl.float32)
+    if cta.plan.dims.multipliers.embedding != 1:
+        values *= cta.plan.dims.multipliers.embedding
+    if ranks > 1:
+        values = collectives.all_reduce(cta, EMBEDDING, group, values, tag)
+    return values
+
+
+@triton.jit
 def add_to_residual(
-    cta: CTA, phase: tl.constexpr, layer: tl.tensor, reads_tag: tl.tensor, tag: tl.tensor, step_tag: tl.tensor
+    cta: CTA, phase: tl.constexpr, layer: tl.tensor, reads_tag: tl.tensor, tag: tl.tensor, pass_tag: tl.tensor
 ) -> None:
     """Run a module's last phase: compute its output, add that to the residual, and publish the residual."""
     matrix: tl.constexpr = phase.matrix if phase.op == "add" else cta.plan.residual
-    result, result_tag = phase.writes, tag
+    result, result_tag, norm = phase.writes, tag, 2 * layer + phase.module_number + 1
     if phase.module_number == _FFN:  # its result is the input of the next layer, or of the head
-        is_last = layer == cta.plan.dims.layers - 1
+        is_last = layer >= cta.plan.dims.model_layers - 1
+        if cta.plan.dims.mtp:
+            norm = tl.where(layer == cta.plan.dims.model_layers - 1, cta.plan.head.first_norm, norm)
         result = tl.where(is_last, cta.plan.buffers.head_input, result)
-        result_tag = tl.where(is_last, step_tag, next_tag(tag))
+        result_tag = tl.where(is_last, pass_tag, next_tag(tag))
     for first in range(0, my_row_blocks(cta, matrix), matrix.group_blocks):
         group = tile_group_at(cta, matrix, first)
-        norm_weights = writers_weights(cta, group, 2 * layer + phase.module_number + 1)
+        norm_weights = writers_weights(cta, group, norm)
         if cta.plan.sharding.lanes == 1:
             residual = _output(cta, phase, group, layer, reads_tag, _residual(cta, group))
         else:
@@ -119,7 +128,13 @@ def _delayed_update(cta: CTA, phase: tl.constexpr, group: TileGroup, layer: tl.t
 
 
 @triton.jit
+def own_rows(cta: CTA, buffer: tl.tensor, group: TileGroup, batch_row: tl.tensor) -> tl.tensor:
+    """Return the addresses of a tile group's part of an fp32 buffer that is laid out like the residual."""
+    values = cta.exchange.routes.unrouted(buffer).to(tl.pointer_type(tl.float32))
+    return values + (batch_row * cta.plan.dims.hidden + group.outputs)
+
+
+@triton.jit
 def _residual(cta: CTA, group: TileGroup) -> tl.tensor:
     """Return the addresses of a tile group's part of the lane's full-precision residual."""
-    residual = cta.exchange.routes.unrouted(cta.plan.buffers.residual).to(tl.pointer_type(tl.float32))
-    return residual + (group.batch_row * cta.plan.dims.hidden + group.outputs)
+    return own_rows(cta, cta.plan.buffers.residual, group, group.batch_row)

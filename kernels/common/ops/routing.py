@@ -12,7 +12,7 @@ from kogtune.kernels.common.cta import CHOICE_BITS, CTA, Task
 from kogtune.kernels.common.sync.cta_index import CTAIndex
 from kogtune.kernels.common.sync.words import TAG_MASK, to_values
 from kogtune.kernels.compiler import record
-from kogtune.kernels.plan import padded_inputs
+from kogtune.kernels.plan import padded_inputs, row_words
 
 _ROWS = tl.constexpr(paging.MAX_BATCH)  # in a kernel of one row too, so that only one warp polls the scores
 _TAKEN = tl.constexpr(-(2**31))  # below every key
@@ -48,7 +48,7 @@ def choose_experts(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> Routing:
     experts: tl.constexpr = cta.plan.dims.experts
     row, _, expert = _grid(cta)
     live = (row < cta.plan.batch_rows) & cta.is_live(row) & is_in_team(cta.index)
-    offsets = cta.plan.buffers.scores + row * cta.plan.padded_experts + expert
+    offsets = cta.plan.buffers.scores + row * row_words(experts.scores) + expert
     words = cta.exchange.receive(offsets, tag, live & (expert < padded_inputs(experts.count, 1)))
 
     keys, choice = _keys(cta, words, expert), words * 0

@@ -11,7 +11,7 @@ import triton.language as tl
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.sync.words import pair_tag, to_pairs, to_words
 from kogtune.kernels.compiler import record
-from kogtune.kernels.plan import input_words, padded_inputs
+from kogtune.kernels.plan import input_words, padded_inputs, row_words
 from kogtune.kernels.tiled import row_block_count, row_block_output, row_block_start
 
 
@@ -73,13 +73,7 @@ class TileGroup:
     @triton.jit
     def publish_words(self, cta: CTA, buffer: tl.constexpr, values: tl.tensor, tag: tl.tensor) -> None:
         """Publish the results with a word for each, for a phase that has no matrix."""
-        offsets = buffer + self._buffer_row(cta) * self.matrix.outputs + self.outputs
-        cta.exchange.publish(offsets, to_words(values), tag, self.real)
-
-    @triton.jit
-    def publish_scores(self, cta: CTA, buffer: tl.constexpr, values: tl.tensor, tag: tl.tensor) -> None:
-        """Like `publish_words`, with each row's words aligned and padded to whole groups."""
-        offsets = buffer + self.batch_row * cta.plan.padded_experts + self.outputs
+        offsets = buffer + self._buffer_row(cta) * row_words(self.matrix.outputs) + self.outputs
         cta.exchange.publish(offsets, to_words(values), tag, self.published)
 
     @triton.jit
@@ -110,6 +104,24 @@ def tile_group_at(cta: CTA, matrix: tl.constexpr, first: tl.tensor) -> TileGroup
         published=live & (outputs < padded_inputs(matrix.outputs, matrix.batch_rows)) & (block % matrix.parts == 0),
         matrix=matrix,
     )
+
+
+@triton.jit
+def publish_inputs(
+    cta: CTA,
+    buffer: tl.tensor,
+    width: tl.constexpr,
+    row: tl.tensor,
+    column: tl.tensor,
+    values: tl.tensor,
+    wanted: tl.tensor,
+    tag: tl.tensor,
+) -> None:
+    """Publish a `grid` of some of the `width` inputs that a matrix takes for a batch row, in either build's format."""
+    if cta.plan.batch_rows > 1:
+        publish_pairs(cta, buffer, width, row, column, values, wanted, tag)
+    else:
+        cta.exchange.publish_groups(buffer + column, to_words(values), tag, wanted)
 
 
 @triton.jit

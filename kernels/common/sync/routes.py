@@ -72,7 +72,7 @@ class Routes:
         return Routes(self.workspace, self.table, self.polled, start, self.shape)
 
     @triton.jit
-    def unrouted(self, offset: tl.constexpr) -> tl.tensor:
+    def unrouted(self, offset: tl.tensor) -> tl.tensor:
         """Return the address of a buffer that has no copies."""
         return self.workspace + (self.start + offset)
 

@@ -13,7 +13,7 @@ A buffer may be rewritten only after each of its readers has published something
 order of a layer's phases ensures that, provided that a CTA with no rows in a phase skips the read.
 
 Tag 0 marks the cleared workspace, and tags wrap from 254 to 1, so their lowest bit always alternates. A layer's buffers
-count layers, and those that a step writes once count steps. An old tag could pass for a new one if a word missed a
+count layers, and those that a pass writes once count passes. An old tag could pass for a new one if a word missed a
 round. So within a launch a batch row's splits never get fewer, and an idle row wakes only after an even number of
 steps: it has then missed an even number of rounds, and its old tags differ from the new one in their lowest bit.
 A slot that holds one layer's tag for a whole step would repeat it after 127 steps, so a launch that drafts is shorter.

@@ -5,6 +5,7 @@ from itertools import pairwise
 import pytest
 
 from kogtune import Engine
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.sampling.sampler import Sampler
 from tests.support.checkpoints import random_ids
 from tests.support.rules import rule_for
@@ -30,7 +31,7 @@ def test_graphs_prefill_any_length_at_any_position_up_to_the_caches_end(model, n
     assert len(kernel._graphs._graphs) == 7
     cuts = [0, 1, 33, 600, 1900, 1950, 2960]
     for start, end in pairwise(cuts):
-        kernel.prefill(ids[start:end], start)
+        kernel.prefill(TokenRun(ids[start:end], start))
     reply = list(kernel.decode(ids[:2980], Sampler(20), cached=2960))
     rule_for(model(name), ids[:2980] + reply, "cuda").check_greedy(ids[:2980], reply)
     rule.exact, rule.rough = rule.exact[2900:], rule.rough[2900:]

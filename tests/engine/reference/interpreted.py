@@ -25,8 +25,8 @@ def check(folder):
     _, model = load(folder, dtype="float32", max_context=70, max_batch=2)
     padded = PaddedPrefill(model, 3)
 
-    def prefill(token_ids, start, pages):
-        padded.inputs.load(token_ids, start, pages, 3)
+    def prefill(run):
+        padded.inputs.load(run, 3)
         padded.run(3)
 
     check_paged_prefill(model, prefill, [(62, 65), (68, 70)], tolerance=1e-5)

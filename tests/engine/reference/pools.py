@@ -4,6 +4,7 @@ import random
 
 import torch
 
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.reference.accuracy import relative_error
 from kogtune.engine.reference.attention import oldest_visible
@@ -47,7 +48,7 @@ def stored(cache, pages, positions):
 
 
 def check_paged_prefill(model, prefill, spans, tolerance):
-    """Check `prefill(token_ids, start, pages)` against the model's own, for each `(start, end)` of `spans`.
+    """Check `prefill(run)` against the model's own, for each `(start, end)` of `spans`.
 
     It runs twice: on shuffled pages in a pool of NaN, then on the first pages in a pool of numbers.
     """
@@ -57,16 +58,16 @@ def check_paged_prefill(model, prefill, spans, tolerance):
         results, [shuffled] = [], shuffled_pages(cache, end, seed=start)
         for garbage, pages in ((torch.nan, shuffled), (3.0, cache.first_pages)):
             fill(model, garbage)
-            model.prefill(ids[:start].tolist(), 0, pages)
+            model.prefill(TokenRun(ids[:start].tolist(), 0, pages))
             _spoil_outside_windows(cache, pages, start, garbage)
             before = torch.stack((cache.keys, cache.values))
-            prefill(ids[start:end].tolist(), start, trimmed(cache, pages, start))
+            prefill(TokenRun(ids[start:end].tolist(), start, trimmed(cache, pages, start)))
             results.append(stored(cache, pages, end)[..., start:, :])
             changed = torch.stack((cache.keys, cache.values)).view(torch.uint8) != before.view(torch.uint8)
             written = set(changed.any(-1).flatten(0, 2).any(0).nonzero().flatten().tolist())
             assert written - set(range(PAGE_SIZE)) == {at for table in pages for at in _slots(table, start, end)}
         assert torch.equal(*results), (start, end)
-        model.prefill(ids[start:end].tolist(), start, pages)
+        model.prefill(TokenRun(ids[start:end].tolist(), start, pages))
         expected = stored(cache, pages, end)[..., start:, :]
         assert (error := relative_error(results[0].float(), expected.float())) < tolerance, (start, end, error)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from kogtune.engine.loader.rounding import ROUNDED_FORMATS
+from kogtune.kernels.formats import ROUNDED_FORMATS
 from kogtune.engine.model.weights import Projection
 from kogtune.engine.reference import experts
 from kogtune.engine.reference.accuracy import relative_error

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from kogtune.engine.backends.torch_backend import TorchBackend
-from kogtune.engine.loader.rounding import ROUNDED_FORMATS
+from kogtune.kernels.formats import ROUNDED_FORMATS
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.model.packed import PackedWeight
 from kogtune.engine.reference import linear, packed_ops, packed_torch

@@ -5,6 +5,7 @@ import torch
 
 from kogtune.engine.backends.batch import BatchEntry
 from kogtune.engine.errors import KogtuneError
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.sampling.sampler import Sampler
 from kogtune.kernels.paging import PAGE_SIZE
 from tests.engine.reference.pools import fill, load, shuffled_pages, stored, trimmed
@@ -20,9 +21,9 @@ def test_the_bits_depend_neither_on_the_pages_nor_on_the_rest_of_the_pool(model,
     cache = reference.ranks[0].cache
 
     def logits(pages):
-        reference.prefill(IDS[:140], 0, pages)
-        reference.prefill(IDS[140:190], 140, trimmed(cache, pages, 140))
-        steps = (reference.forward([IDS[at]], at, trimmed(cache, pages, at)) for at in range(190, 196))
+        reference.prefill(TokenRun(IDS[:140], 0, pages))
+        reference.prefill(TokenRun(IDS[140:190], 140, trimmed(cache, pages, 140)))
+        steps = (reference.forward(TokenRun([IDS[at]], at, trimmed(cache, pages, at))) for at in range(190, 196))
         return torch.cat([reference.logits(states) for states in steps])
 
     [pages] = shuffled_pages(cache, 200)
@@ -40,7 +41,7 @@ def batch(model):
     entries = []
     for seed, pages in enumerate(shuffled_pages(reference.ranks[0].cache, 128, 3)):
         *history, token = IDS[seed : (5, 62, 90)[seed]]
-        backend.prefill(history, 0, pages)
+        backend.prefill(TokenRun(history, 0, pages))
         entries.append(BatchEntry(pages, len(history), token, Sampler((3, 8, 6)[seed], 1.0, seed)))
     return backend, entries
 
@@ -80,7 +81,7 @@ def test_a_replay_into_copied_pages_writes_the_bits_that_decoding_wrote(batch):
     for source, target in zip(entry.pages, other.pages, strict=True):
         backend.copy_page(source[0], target[0])
     [reply] = replies(backend, [entry])
-    backend.replay([entry.token, *reply[:-1]], entry.position, other.pages)
+    backend.replay(TokenRun([entry.token, *reply[:-1]], entry.position, other.pages))
     end = entry.position + len(reply)
     assert entry.position < PAGE_SIZE < end
     assert torch.equal(stored(cache, other.pages, end), stored(cache, entry.pages, end))
