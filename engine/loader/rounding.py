@@ -17,7 +17,7 @@ _INT4_MAX = 15
 
 
 def rounded_spec(spec: ModelSpec, kind: str) -> ModelSpec:
-    """Return the spec with every layer's matrices, except routers and gates, in the format that `--quantize kind` gives.
+    """Return the spec with every layer's matrices, except routers and gates, in the format of `--quantize kind`.
 
     A model that is quantised already is returned as it is if it has that kind, and refused if not.
     """

@@ -29,7 +29,6 @@ def delta_rule(
         *(it.contiguous() for it in (queries, keys, values, log_decays, betas)),
         *(held, outputs, tokens, key_heads, heads, key_dim, value_dim),
         max(power_of_two_above(key_dim), _LEAST_DOT),
-        num_stages=2,
     )
     return outputs
 
@@ -56,23 +55,27 @@ def _delta_rule(
     held += (head * value_dim + value) * key_dim + key[:, None]
     is_held = (value < value_dim) & (key[:, None] < key_dim)
     matrix = tl.load(held, mask=is_held, other=0.0)
-    for first in range(0, tokens, _CHUNK):
+    first = 0
+    while first < tokens:
         token = first + row
         of_keys = (token * key_heads + head // (heads // key_heads)) * key_dim + key[None, :]
         of_values, is_value = (token * heads + head) * value_dim + value, (token < tokens) & (value < value_dim)
         q = tl.load(queries + of_keys, mask=(token < tokens) & (key[None, :] < key_dim), other=0.0)
         k = tl.load(keys + of_keys, mask=(token < tokens) & (key[None, :] < key_dim), other=0.0)
         v = tl.load(values + of_values, mask=is_value, other=0.0)
-        beta = tl.load(betas + token * heads + head, mask=token < tokens, other=0.0)
-        log_decay = tl.load(log_decays + token * heads + head, mask=token < tokens, other=0.0)
+        gated = first + tl.arange(0, _CHUNK)
+        beta = tl.load(betas + gated * heads + head, mask=gated < tokens, other=0.0)[:, None]
+        log_decay = tl.load(log_decays + gated * heads + head, mask=gated < tokens, other=0.0)
 
-        so_far, total = tl.cumsum(log_decay, 0), tl.sum(log_decay)
-        between = tl.exp(tl.where(row >= column, so_far - so_far.trans(1, 0), float("-inf")))
+        sums, total = tl.cumsum(log_decay, 0), tl.sum(log_decay, 0)
+        so_far = sums[:, None]
+        between = tl.exp(tl.where(row >= column, so_far - sums[None, :], float("-inf")))
         inverse = _inverse(tl.where(row > column, beta * between * tl.dot(k, k.trans(1, 0)), 0.0), row, column)
         deltas = tl.dot(inverse, beta * (v - tl.exp(so_far) * tl.dot(k, matrix)))
         output = tl.dot(between * tl.dot(q, k.trans(1, 0)), deltas, tl.exp(so_far) * tl.dot(q, matrix))
         tl.store(outputs + of_values, output, mask=is_value)
         matrix = tl.dot(k.trans(1, 0), deltas * tl.exp(total - so_far), matrix * tl.exp(total))
+        first += _CHUNK
     tl.store(held, matrix, mask=is_held)
 
 

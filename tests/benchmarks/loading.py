@@ -20,10 +20,10 @@ import torch
 
 from kogtune.engine.loader.checkpoint import Checkpoint
 from kogtune.engine.loader.rounding import rounded_spec
-from kogtune.kernels.formats import ROUNDED_FORMATS
 from kogtune.engine.loader.shapes import PREFIX, Shape
 from kogtune.engine.loader.slices import EVERY_EXPERT, expected_tensors
 from kogtune.engine.model.families import read_spec
+from kogtune.kernels.formats import ROUNDED_FORMATS
 from kogtune.kernels.sharding import ShardingPlan
 
 SHARD_BYTES = 4 * 10**9  # as in Qwen's checkpoints

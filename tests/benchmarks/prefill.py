@@ -15,9 +15,9 @@ from statistics import median
 import torch
 
 from kogtune.engine.kvcache.token_run import TokenRun
-from kogtune.kernels.formats import ROUNDED_FORMATS
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.reference.graphs import GraphedPrefill
+from kogtune.kernels.formats import ROUNDED_FORMATS
 from tests.benchmarks.decode import free_memory
 
 RUNS = 5

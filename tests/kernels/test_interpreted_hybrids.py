@@ -49,7 +49,9 @@ def test_other_rows_rejected_drafts_and_a_replay_change_no_bit(model, in_interpr
     kernel = in_interpreter(model(DENSE), max_batch=8, programs=3, tile_rows=16)
     requests = [(random_ids(4 + 5 * seed, 41, seed), Sampler(7, 1.0, seed, logprobs=1)) for seed in range(2)]
     expected = [drafts.plain_replies(kernel, [request])[0] for request in requests]
-    accepted, rejected = drafts.check_drafts(kernel, requests, expected, drafts.oracle_for(kernel, requests, expected, 0.6))
+    accepted, rejected = drafts.check_drafts(
+        kernel, requests, expected, drafts.oracle_for(kernel, requests, expected, 0.6)
+    )
     assert accepted and rejected
 
     [entry], reply = batches.prefilled(kernel, requests[:1]), [token for token, _ in expected[0][0]]

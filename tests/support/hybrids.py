@@ -25,7 +25,7 @@ def check_accuracy(kernel, folder, token_ids, prefilled, device="cpu"):
 
 
 def check_mtp_logits(kernel, folder, token_ids, prefilled):
-    """Hold the head's logits to the accuracy rule. With a depth of 1, they replace the model's in a launch's records."""
+    """Hold the head's logits to the accuracy rule. With a depth of 1, they replace the model's in the records."""
     with patch("kogtune.engine.backends.arguments.mtp_depth", return_value=1):
         logits = kernel.logits(token_ids, prefilled)[:-1]
     rule = Rule(folder, token_ids, reference=oracle_logits)

@@ -2,6 +2,7 @@
 
 import random
 import threading
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,16 +11,20 @@ from types import SimpleNamespace
 
 from kogtune import KogtuneError
 from kogtune.engine.backends.batch import StepOutput, VerifiedStep
+from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.runtime.request import Request
 from kogtune.engine.runtime.scheduler import Scheduler
 from kogtune.engine.sampling.sampler import Sampler
 from kogtune.engine.speculation.draft_model import ModelDrafter
 from kogtune.engine.speculation.speculator import Speculator
+from kogtune.engine.text.forks import find_forks
+from kogtune.engine.text.tokenizer import ByteTokenizer
 from kogtune.engine.tuning.selection import Choice
 from kogtune.kernels.paging import MAX_BATCH, NULL_PAGE, PAGE_SIZE, CacheLayout, pages_for
 
 TIMEOUT_S = 60
 VOCAB = 200
+TURN_END = 7
 DECODED = "decoded"
 
 
@@ -60,13 +65,17 @@ class Slot:
 class FakeBackend:
     runs_ahead = False
 
-    def __init__(self, max_batch, max_context, windows, chunk, pool_pages):
+    def __init__(self, max_batch, max_context, windows, chunk, pool_pages, state_slots=0):
         layout = CacheLayout(windows)
         pool_pages = pool_pages or 1 + max_batch * layout.tables * (pages_for(max_context) + 1)
         self.placement = SimpleNamespace(
-            max_batch=max_batch, cache_layout=layout, pool_pages=pool_pages, prefill_chunk=chunk
+            max_batch=max_batch,
+            cache_layout=layout,
+            pool_pages=pool_pages,
+            prefill_chunk=chunk,
+            state_slots=state_slots,
         )
-        self.placement.spec = SimpleNamespace(dims=SimpleNamespace(vocab=VOCAB, experts=None))
+        self.placement.spec = SimpleNamespace(dims=SimpleNamespace(vocab=VOCAB, experts=None, mtp=False))
         self.windows, self.cache_epoch = layout.table_windows, 0
         self.is_launched = self.is_paused = self.is_abandoned = False
         self.holds_old_pages = False  # between the launches of a speculator's run, the scheduler can't take any back
@@ -81,16 +90,23 @@ class FakeBackend:
 
     def wipe(self):
         self.pool = defaultdict(lambda: [None] * PAGE_SIZE)
+        self.states = {}  # by slot: the history at each position that the state can go on from
 
     def calls_of(self, kind):
         return [call[1:] for call in self.calls if call[0] == kind]
 
-    def prefill(self, token_ids, start, pages):
-        assert 0 < len(token_ids) <= self.placement.prefill_chunk or self.holds_old_pages
-        self._fill("prefill", token_ids, start, pages, (start, start + len(token_ids)))
+    def prefill(self, run):
+        assert 0 < len(run.token_ids) <= self.placement.prefill_chunk or self.holds_old_pages
+        self._fill("prefill", run, (run.start, run.start + len(run.token_ids)))
 
-    def replay(self, token_ids, start, pages):
-        self._fill("replay", token_ids, start, pages, DECODED)
+    def replay(self, run):
+        self._fill("replay", run, DECODED)
+
+    def copy_state(self, source, target):
+        assert not self.is_launched and source != target
+        self.states[target] = {}
+        self.before_work("copy")
+        self.states[target] = self.states[source].copy()
 
     def copy_page(self, source, target):
         assert not self.is_launched
@@ -111,6 +127,7 @@ class FakeBackend:
                 for index, (token, before) in list(live.items()):
                     entry = batch[index]
                     history = self._write(entry.pages, entry.position + step, before, token, DECODED)
+                    self.states[entry.state] = {entry.position + step + 1: history}
                     outputs.append(StepOutput(index, self.spoil(history % VOCAB)))
                     live[index] = entry.known[step] if step < len(entry.known) else outputs[-1].token, history
                     if step + 1 == entry.sampler.max_tokens or history % VOCAB in entry.sampler.end_tokens:
@@ -135,15 +152,16 @@ class FakeBackend:
         for index, (entry, draft) in enumerate(zip(batch, drafts, strict=True)):
             assert len(draft.tokens) < entry.sampler.max_tokens
             history, chosen, counts = self._enter(entry), entry.token, True
+            self.states[entry.state] = {}
             for step, token in enumerate([entry.token, *draft.tokens]):
                 counts &= token == chosen and not (step and token in entry.sampler.end_tokens)
                 history = self._write(entry.pages, entry.position + step, history, token, DECODED)
-                chosen = history % VOCAB
+                chosen, self.states[entry.state][entry.position + step + 1] = history % VOCAB, history
                 outputs += [StepOutput(index, chosen, None, len(draft.tokens))] * counts
         yield VerifiedStep(outputs, dict(enumerate(drafts)))
 
-    def logits(self, token_ids, pages):
-        self._fill("logits", token_ids, 0, pages, DECODED)
+    def logits(self, token_ids, pages, state):
+        self._fill("logits", TokenRun(token_ids, 0, pages, state), DECODED)
         if self.is_abandoned:
             raise KogtuneError("the work was abandoned")
         return history_of(token_ids)
@@ -158,20 +176,30 @@ class FakeBackend:
         self.is_abandoned = True
         self.abandoned.set()
 
-    def _fill(self, kind, token_ids, start, pages, bits):
+    def _fill(self, kind, run, bits):
+        token_ids, start, pages, state, _ = run
         assert not self.is_launched
         self.calls.append((kind, start, start + len(token_ids)))
         history = self._read(pages, start)[0]
+        self._check_state(state, start, history)
+        self.states[state] = {}
         self._will_write(pages, start, len(token_ids))
         for position in range(start, start + len(token_ids)):  # what a failure leaves behind
             self._write(pages, position, 0, -1, None)
         self.before_work(kind)
         for position, token in enumerate(token_ids, start):
             history = self._write(pages, position, history, token, bits)
+        self.states[state] = {start + len(token_ids): history}
+
+    def _check_state(self, state, position, history):
+        if self.placement.state_slots:
+            assert 0 <= state < self.placement.state_slots
+            assert position == 0 or self.states[state][position] == history
 
     def _enter(self, entry):
         """Check an entry's pages, and return its history."""
         history, slots = self._read(entry.pages, entry.position)
+        self._check_state(entry.state, entry.position, history)
         self._will_write(entry.pages, entry.position, entry.sampler.max_tokens)
         key = self.keys[entry.sampler.seed]
         for _, slot in slots:
@@ -255,9 +283,12 @@ class FakeReporter:
 class Harness:
     """A scheduler and its fakes. A job's seed is its number, counted from 0."""
 
-    def __init__(self, max_batch=1, max_context=2048, windows=(0,), chunk=512, pool_pages=None, accuracy=None):
+    def __init__(
+        self, max_batch=1, max_context=2048, windows=(0,), chunk=512, pool_pages=None, accuracy=None, state_slots=0
+    ):
         """With `accuracy`, a second fake backend drafts, and that share of its tokens is right."""
-        self.backend, self.reporter = FakeBackend(max_batch, max_context, windows, chunk, pool_pages), FakeReporter()
+        self.backend = FakeBackend(max_batch, max_context, windows, chunk, pool_pages, state_slots)
+        self.reporter = FakeReporter()
         speculator = None
         if accuracy is not None:
             draft, draws = FakeBackend(max_batch, max_context, windows, chunk, pool_pages), random.Random(0)
@@ -274,7 +305,8 @@ class Harness:
     def job(self, prompt, count=3, key=None, end_tokens=(), abort_after=None, on_token=lambda made: None):
         """Return a job for `submit_all`. `on_token` is given the number of tokens so far."""
         sampler = Sampler(count, seed=next(self._seeds), end_tokens=frozenset(end_tokens))
-        job = SimpleNamespace(request=Request(prompt, sampler, False, len(prompt) + count, key), tokens=[])
+        forks = find_forks(ByteTokenizer(), prompt, {TURN_END}) if self.backend.placement.state_slots else ()
+        job = SimpleNamespace(request=Request(prompt, sampler, False, len(prompt) + count, key, forks=forks), tokens=[])
         self.backend.keys[sampler.seed] = key
 
         def receive(token):
@@ -311,10 +343,10 @@ class Harness:
     def check_bits(self, job):
         """Check that all that a job decoded from, after its cached prefix, was computed as it is when it runs alone."""
         cached, last = job.run.result().cached_tokens, len(job.request.prompt) - 1
-        chunk = self.backend.placement.prefill_chunk
+        edges = sorted({*range(cached, last, self.backend.placement.prefill_chunk), *job.request.forks, last})
         for position, bits in self.backend.bits_seen.pop(job.request.sampler.seed, ()):
-            start = position - (position - cached) % chunk
-            assert position < cached or bits == (DECODED if position >= last else (start, min(start + chunk, last)))
+            after = bisect_right(edges, position)
+            assert position < cached or bits == (DECODED if position >= last else (edges[after - 1], edges[after]))
 
     def check_pages(self):
         """Check that each page is free, or has just the references that the sequences and the cache account for."""
@@ -323,6 +355,10 @@ class Harness:
         pages, free = range(1, policy.kv.pool.size), policy.kv.pool._free
         assert [policy.kv.pool.references(page) for page in pages] == [held[it] + (it in cached) for it in pages]
         assert sorted(free) == [page for page in pages if not held[page] and page not in cached]
+        if snapshots := policy.kv.snapshots:
+            live = [it.pages.state for it in policy.running if it.pages.has_state]
+            slots = [*live, *snapshots._free, *(kept.slot for kept in snapshots._kept.values())]
+            assert sorted(slots) == list(range(self.backend.placement.state_slots))
         stats = self.scheduler.stats()
         assert (stats.used_pages, stats.cached_pages) == (len(held), len(cached - held.keys()))
 

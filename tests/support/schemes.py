@@ -25,7 +25,7 @@ from torch.nn.functional import pad
 from kogtune import Engine
 from kogtune.engine.loader.rounding import round_to_nearest
 from kogtune.kernels.formats import ROUNDED_FORMATS
-from tests.support.checkpoints import Rule, build, qwen3_moe, sized
+from tests.support.checkpoints import Rule, build, multimodal, qwen3_5, qwen3_moe, shared_experts, sized
 
 RECORDED = {f"gptqmodel-{path.name}": path for path in sorted((Path(__file__).parent.parent / "data/gptq").iterdir())}
 EVERY_LAYER = r"model\.layers\."
@@ -174,8 +174,22 @@ SPARSE_RECIPES = {
 }
 
 
+def hybrid(**rest):
+    return multimodal(qwen3_5(64, 128, 2, 2, 32, (2, 4, 16, 32), vocab=48, **rest))
+
+
+_GATES = r".*(in_proj_[ab]|mlp\.gate)$"
+HYBRID_RECIPES = {
+    "hybrid-qwen-fp8": Recipe(
+        "fp8", hybrid(**shared_experts(4, 2, 64, 128)), {_GATES: None, "model|mtp.layers": fp8(128, 128)}
+    ),
+    "hybrid-gptq": Recipe("gptq", hybrid(), {"model.*(qkv|z|proj)$": int4(32)}),  # the MTP head stays in 16 bits
+    "hybrid-ct-int4": Recipe("ct", hybrid(), {_GATES: None, ".": int4(32, symmetric=False)}),  # both heads too
+}
+
+
 def write(folder, name):
-    """Write the checkpoint called `name`, which is one of `NAMES` or `SPARSE_RECIPES`, and its dequantised copy."""
+    """Write the checkpoint called `name`, which is one of `NAMES` or has a recipe, and its dequantised copy."""
     stored, options = folder / "stored", {}
     if name in RECORDED:
         shutil.copytree(RECORDED[name], stored)
@@ -185,7 +199,7 @@ def write(folder, name):
         tensors = load_file(build(stored, RAGGED) / "model.safetensors")
         weights = {key: round_to_nearest(it, held).dequantize() for key, it in tensors.items() if "proj.weight" in key}
     else:
-        weights = _quantize(stored, (RECIPES | SPARSE_RECIPES)[name])
+        weights = _quantize(stored, (RECIPES | SPARSE_RECIPES | HYBRID_RECIPES)[name])
     return QuantizedCheckpoint(stored, _write_dequantized(folder / "dequantized", stored, weights), options)
 
 
@@ -213,15 +227,19 @@ def _write_dequantized(folder, stored, weights):
     config.pop("quantization_config", None)
     (folder / "config.json").write_text(json.dumps(config))
     tensors = load_file(stored / "model.safetensors")
-    _save(folder, {name: it.float() for name, it in tensors.items() if name.endswith((".weight", ".bias"))} | weights)
+    kept = ".weight", "bias", "A_log", "_proj"
+    _save(folder, {name: it.float() for name, it in tensors.items() if name.endswith(kept)} | weights)
     return folder
+
+
+_LINEAR = re.compile(r"(?!model\.visual).*(proj(_[a-z]+)?|mlp\.gate|lm_head|mtp\.fc)\.weight")
 
 
 def _quantize(folder, recipe):
     """Write a recipe's checkpoint, and return the oracle's weights for its quantised modules."""
     tensors = load_file(build(folder, recipe.model, recipe.dtype) / "model.safetensors")
     (write_module, describe), weights = _WRITERS[recipe.method], {}
-    for name in [name for name in tensors if name.endswith(("proj.weight", "mlp.gate.weight", "lm_head.weight"))]:
+    for name in [name for name in tensors if _LINEAR.fullmatch(name)]:
         module = name.removesuffix(".weight")
         if way := next((way for pattern, way in recipe.ways.items() if re.match(pattern, module)), None):
             stored, weights[name] = write_module(tensors.pop(name).float(), way)

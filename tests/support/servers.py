@@ -152,7 +152,8 @@ class Script:
             for entry, start, rest in zip(batch, starts, rests, strict=True):
                 if steps and (said := rest[:steps]) and not self._backend.is_abandoned:
                     # The prefix cache keeps these positions, and a later request may read them.
-                    self._backend.prefill(TokenRun([entry.token, *said[:-1]], entry.position, entry.pages))
+                    run = TokenRun([entry.token, *said[:-1]], entry.position, entry.pages, entry.state)
+                    self._backend.prefill(run)
                     self._resumable[entry.pages[0][0], entry.position + len(said), said[-1]] = start + len(said)
 
 

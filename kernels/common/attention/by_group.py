@@ -14,6 +14,8 @@ from kogtune.kernels.common.attention.softmax import NO_SCORE, WORD_RUN, Softmax
 from kogtune.kernels.common.cta import CTA, of_row
 from kogtune.kernels.plan import MAX_QUERY_SETS
 
+_WIDEST_EARLY = tl.constexpr(128)
+
 
 @triton.jit
 def attend_by_group(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
@@ -34,8 +36,10 @@ def _attend_for_row(cta: CTA, layer: tl.tensor, share: Share, tag: tl.tensor) ->
     cached, is_last = share.cached, share.split == share.splits - 1
     positions = cached.position - 1 - age
     recent = is_last & cached.holds(positions) & (member < dims.group)
-    # These loads are in flight while the CTA waits for its queries.
-    keys, values = cached.load(cta, positions, recent, dim)
+    # These loads are in flight while the CTA waits for its queries, unless they would be spilled.
+    loads_early: tl.constexpr = cta.plan.key_width <= _WIDEST_EARLY or cta.plan.batch_rows == 1
+    if loads_early:
+        keys, values = cached.load(cta, positions, recent, dim)
 
     # The sequence's earlier rows of this step may not be in the cache yet, so the last split writes them too. Each
     # member takes the key and value of one row. They all run the same code, so every CTA writes the same bits.
@@ -50,12 +54,15 @@ def _attend_for_row(cta: CTA, layer: tl.tensor, share: Share, tag: tl.tensor) ->
     tl.store(cta.cache.v + entry, value, mask=appends)
     if cta.plan.batch_rows > 1 and behind > 0:
         tl.debug_barrier()
-        keys, values = cached.load(cta, positions, recent, dim)
+        if loads_early:
+            keys, values = cached.load(cta, positions, recent, dim)
         key, value = cached.load(cta, cached.position + member * 0, member < dims.group, dim)
 
     nothing = (member * 0).to(tl.float32)
     softmax = Softmax(nothing + NO_SCORE, nothing, (member * dim * 0).to(tl.float32))
     if is_last:
+        if not loads_early:
+            keys, values = cached.load(cta, positions, recent, dim)
         scaled = queries * dims.attention_scale
         own = Softmax(tl.sum(scaled * key.to(tl.float32), 2, keep_dims=True), nothing + 1, value.to(tl.float32))
         softmax = own.absorb(scaled, keys, values, recent)

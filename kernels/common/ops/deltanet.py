@@ -3,8 +3,8 @@
 A CTA takes one value head of one sequence at a time, and holds its matrix in registers while it goes through the
 sequence's rows in order. Whole heads need no exchange for the norm. kernels/states.py has the format of the state.
 
-The matrix is `[values, 4, 32]`, with the keys on the last two axes, so that a sum over them takes only three shuffles. A
-row's inputs are `[parts, 1, 128]`, with a warp for each part.
+The matrix is `[values, 4, 32]`, with the keys on the last two axes, so that a sum over them takes only three shuffles.
+A row's inputs are `[parts, 1, 128]`, with a warp for each part.
 """
 
 import triton

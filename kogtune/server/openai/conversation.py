@@ -25,8 +25,11 @@ def _joined_parts(content: object) -> object:
     """Join a list of text parts into one string."""
     if not isinstance(content, list):
         return content
-    texts = [it.get(it["type"]) for it in content if isinstance(it, dict) and it.get("type") in ("text", "refusal")]
-    if len(texts) < len(content) or not all(isinstance(text, str) for text in texts):
+    kinds = [it.get("type") if isinstance(it, dict) else None for it in content]
+    if other := next((kind for kind in kinds if kind not in ("text", "refusal", None)), None):
+        raise ValueError(f"parts of type {other!r:.100} aren't supported, only text")
+    texts = [it.get(kind) if kind else None for it, kind in zip(content, kinds, strict=True)]
+    if not all(isinstance(text, str) for text in texts):
         raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
     return "\n".join(map(str, texts))
 

@@ -217,7 +217,13 @@ def test_a_folder_with_awkward_characters_in_its_name_loads(model, tmp_path):
 
 @pytest.mark.parametrize(
     ("shape", "billions"),
-    list(zip(SHAPES, [0.135, 0.596, 1.236, 1.721, 2.320, 2.320, 8.030, 8.191, 32.762, 30.532], strict=True)),
+    list(
+        zip(
+            SHAPES,
+            [0.135, 0.596, 1.236, 1.721, 2.320, 2.320, 8.030, 8.191, 32.762, 30.532, 0.752, 26.896, 34.661],
+            strict=True,
+        )
+    ),
 )
 def test_shapes_have_the_parameter_counts_of_their_real_models(shape, billions):
     assert round(read_spec(SHAPES[shape]).parameters / 1e9, 3) == billions

@@ -9,9 +9,9 @@ import torch
 from kogtune import KogtuneError
 from kogtune.engine.loader import views
 from kogtune.engine.loader.rounding import round_to_nearest
-from kogtune.kernels.formats import ROUNDED_FORMATS
 from kogtune.engine.loader.shapes import Shape
 from kogtune.engine.model.families import read_spec
+from kogtune.kernels.formats import ROUNDED_FORMATS
 from tests.engine.loader.test_schemes import assert_exact, format_names, matrices_of, target_of
 from tests.support.checkpoints import SPARSE, random_ids, relative_error, transformers_logits
 from tests.support.loaded import loaded_matrices

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from kogtune import KogtuneError
 from kogtune.engine.loader import views
 from kogtune.engine.loader.rounding import round_to_nearest, rounded_spec
-from kogtune.kernels.formats import ROUNDED_FORMATS
 from kogtune.engine.loader.shapes import Shape
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.model.families import read_spec
+from kogtune.kernels.formats import ROUNDED_FORMATS
 from tests.support import laneformers
 from tests.support.checkpoints import sized
 from tests.support.loaded import loaded_matrices

@@ -5,7 +5,7 @@ import sys
 import torch
 from torch.nn import functional
 
-from kogtune.engine.reference import fused_ops
+from kogtune.engine.reference import delta_ops, deltanet, fused_ops
 from kogtune.engine.reference.padded import PaddedPrefill
 from tests.engine.reference.pools import check_paged_prefill, load
 
@@ -32,9 +32,20 @@ def check(folder):
     check_paged_prefill(model, prefill, [(62, 65), (68, 70)], tolerance=1e-5)
 
 
+def check_delta_rule():
+    """Take several chunks, whose keys repeat and barely decay. A power series for the inverse would blow up."""
+    torch.manual_seed(0)
+    queries, keys = functional.normalize(torch.randn(2, 1, 1, 24) + 0.1 * torch.randn(2, 75, 1, 24), dim=-1)
+    inputs = queries, keys, torch.randn(75, 2, 40), -0.01 * torch.rand(75, 2), torch.rand(75, 2) ** 0.1
+    held = torch.randn(2, 40, 24).repeat(2, 1, 1, 1)
+    torch.testing.assert_close(delta_ops.delta_rule(*inputs, held[0]), deltanet.delta_rule(*inputs, held[1]))
+    torch.testing.assert_close(*held)
+
+
 if __name__ == "__main__":
     torch.library.impl("aten::_flash_attention_forward", "cpu", flash_attention)
     fused_ops._GATHER_CTAS = 2  # so that a CTA takes several blocks
+    check_delta_rule()
     for folder in sys.argv[1:]:
         check(folder)
     print(f"checked {len(sys.argv) - 1} models")

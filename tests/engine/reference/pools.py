@@ -13,7 +13,7 @@ from kogtune.kernels.paging import NULL_PAGE, PAGE_SIZE, pages_for
 
 def load(folder, device="cpu", **options):
     """Return a torch backend and its model."""
-    backend, _ = resolve(Options(folder, device, "torch", **options)).load()
+    backend, _ = resolve(Options(folder, device, "torch", speculate="auto", **options)).load()
     fill(backend._model, torch.nan)
     return backend, backend._model
 
@@ -22,6 +22,8 @@ def fill(model, value):
     for rank in model.ranks:
         rank.cache.keys.fill_(value)
         rank.cache.values.fill_(value)
+        for pool in rank.cache.states or ():
+            pool.fill_(value if pool.is_floating_point() else -5)
 
 
 def shuffled_pages(cache, positions, sequences=1, seed=0):
@@ -67,9 +69,22 @@ def check_paged_prefill(model, prefill, spans, tolerance):
             written = set(changed.any(-1).flatten(0, 2).any(0).nonzero().flatten().tolist())
             assert written - set(range(PAGE_SIZE)) == {at for table in pages for at in _slots(table, start, end)}
         assert torch.equal(*results), (start, end)
+        states = _states(cache, end)
+        if cache.states:  # a state can't go back
+            model.prefill(TokenRun(ids[:start].tolist(), 0, pages))
         model.prefill(TokenRun(ids[start:end].tolist(), start, pages))
+        assert all(relative_error(*pair) < tolerance for pair in zip(states, _states(cache, end), strict=True))
         expected = stored(cache, pages, end)[..., start:, :]
         assert (error := relative_error(results[0].float(), expected.float())) < tolerance, (start, end, error)
+
+
+def _states(cache, end):
+    """Return copies of the first slot's matrices, and of its convolution's last input."""
+    if cache.states is None:
+        return []
+    assert (cache.states.positions[0] == end).all()
+    inputs = cache.states.inputs[0]
+    return [cache.states.matrices[0].clone(), inputs[:, (end - 1) % inputs.shape[1]].clone().float()]
 
 
 def _spoil_outside_windows(cache, pages, position, garbage):

@@ -9,20 +9,24 @@ import pytest
 import torch
 
 from kogtune.engine.errors import KogtuneError
+from kogtune.engine.kvcache.token_run import TokenRun
+from kogtune.engine.reference import delta_ops
 from kogtune.engine.reference.graphs import GraphedPrefill
 from kogtune.engine.reference.padded import ChunkInputs, PaddedPrefill
 from kogtune.kernels.paging import PAGE_SIZE
 from tests.engine.reference.compiling import compiling_for
 from tests.engine.reference.pools import check_paged_prefill, load
+from tests.support.builds import CARDS
 from tests.support.markers import slow_case
 
 
 def test_the_padded_prefill_matches_the_reference_in_the_interpreter(model):
-    folders = [model(name) for name in ("mini-qwen2", "mini-qwen3", "lanes-mini-early", "mini-granitemoe")]
+    names = "mini-qwen2", "mini-qwen3", "lanes-mini-early", "mini-granitemoe", "mini-qwen3.5"
+    folders = map(model, names)
     command = sys.executable, "-m", "tests.engine.reference.interpreted", *folders
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     result = subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True)
-    assert result.stdout == "checked 4 models\n", result.stderr
+    assert result.stdout == "checked 5 models\n", result.stderr
 
 
 @pytest.mark.parametrize("name", ["mini-qwen3", slow_case("mini-ragged")])
@@ -38,11 +42,19 @@ def test_the_fused_kernels_compile_for_an_h100(model, monkeypatch, name):
     }
 
 
+@pytest.mark.parametrize("architecture", ["sm_90", slow_case("sm_80"), slow_case("sm_89"), slow_case("sm_120")])
+def test_the_delta_rule_compiles_within_each_cards_shared_memory(monkeypatch, architecture):
+    compiled = compiling_for(architecture, monkeypatch)
+    keys, values, gates = torch.empty(64, 16, 128), torch.empty(64, 48, 128), torch.empty(64, 48)
+    delta_ops.delta_rule(keys, keys, values, gates, gates, torch.empty(48, 128, 128))
+    assert compiled[0].metadata.shared <= CARDS[architecture].unit.shared_bytes
+
+
 @pytest.mark.parametrize(("start", "pages"), [(63, [1]), (99, [1, 2])])
 def test_a_chunk_that_overruns_its_pages_or_the_context_is_refused(model, start, pages):
     _, reference = load(model("mini-qwen3"), max_context=100)
     with pytest.raises(KogtuneError, match=f"no room for {start + 2} tokens"):
-        ChunkInputs(reference.ranks[0].cache, 32).load([1, 2], start, [pages], 32)
+        ChunkInputs(reference.ranks[0].cache, 32).load(TokenRun([1, 2], start, [pages]), 32)
 
 
 @pytest.fixture
@@ -59,6 +71,7 @@ def on_gpu(model):
     [
         *((name, None) for name in ("qwen2", "qwen3", "mistral", "ragged", "one-kv-head", "lanes-eight-early")),
         ("ragged", "fp8"),
+        ("qwen3.5", None),
         ("lanes-eight-early", "int4"),
     ],
 )

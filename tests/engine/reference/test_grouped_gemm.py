@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from kogtune.kernels.formats import ROUNDED_FORMATS
 from kogtune.engine.model.weights import Projection
 from kogtune.engine.reference import experts
 from kogtune.engine.reference.accuracy import relative_error
 from kogtune.kernels.dimensions import Experts
+from kogtune.kernels.formats import ROUNDED_FORMATS
 from kogtune.kernels.layer import Matrix
 from tests.engine.reference.compiling import compiling_for
 from tests.engine.reference.mixtures import check_mix, check_routing

@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from kogtune.engine.backends.torch_backend import TorchBackend
-from kogtune.kernels.formats import ROUNDED_FORMATS
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.model.packed import PackedWeight
 from kogtune.engine.reference import linear, packed_ops, packed_torch
 from kogtune.engine.reference.tiling import choose_tiling
 from kogtune.engine.reference.transformer import working_bytes
+from kogtune.kernels.formats import ROUNDED_FORMATS
 from tests.engine.reference.compiling import compiling_for
 from tests.engine.reference.products import check_dequantize, check_linear, random_weight
 from tests.support.builds import CARDS, cuobjdump, instructions, spilled_bytes

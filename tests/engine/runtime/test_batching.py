@@ -8,7 +8,7 @@ import pytest
 from kogtune.engine.runtime.policy import EVICTING_HORIZON, MAX_HORIZON
 from kogtune.kernels.paging import CacheLayout, pages_for
 from tests.support.markers import slow_case
-from tests.support.schedulers import TIMEOUT_S, Harness, Injected, fail_once, history_of, reply_alone, text
+from tests.support.schedulers import TIMEOUT_S, TURN_END, Harness, Injected, fail_once, history_of, reply_alone, text
 
 CONTEXT = 400
 
@@ -16,14 +16,15 @@ CONTEXT = 400
 class Traffic:
     """Random arrivals, aborts, failures, logits and new tunings, on a random small engine."""
 
-    def __init__(self, seed, has_drafts):
+    def __init__(self, seed, has_drafts, has_state):
         self.chance = chance = random.Random(seed)
         windows = chance.choice([(0,), (0,), (70,), (0, 20), (0, 64, 130)])
         tables = CacheLayout(windows).tables
         pool_pages = 1 + tables * (pages_for(CONTEXT) + 1) + chance.choice([0, 0, 3, 4 * tables])
         max_batch, chunk = chance.choice([1, 3, 8, 8]), chance.choice([48, 64, 150])
         accuracy = chance.choice([0, 0.5, 0.9, 1]) if has_drafts else None
-        self.harness = Harness(max_batch, CONTEXT, windows, chunk, pool_pages, accuracy)
+        state_slots = max_batch + chance.choice([3, 3, 20]) if has_state else 0
+        self.harness = Harness(max_batch, CONTEXT, windows, chunk, pool_pages, accuracy, state_slots)
         self.harness.backend.steps_after_pause = chance.randrange(3)
         self.harness.backend.before_work = self.before_work
         self.failure_rate = chance.choice([0, 0, 0.01])
@@ -64,12 +65,13 @@ class Traffic:
         self.harness.scheduler.close()
 
 
+@pytest.mark.parametrize("has_state", [False, True], ids=["pages", "state"])
 @pytest.mark.parametrize("has_drafts", [False, True], ids=["plain", "drafts"])
 @pytest.mark.parametrize("seeds", [range(70), slow_case(range(70, 600))], ids=["quick", "long"])
-def test_random_traffic_never_leaks_or_mixes_up_a_page_and_each_reply_is_the_one_alone(seeds, has_drafts):
+def test_random_traffic_never_leaks_or_mixes_up_a_page_and_each_reply_is_the_one_alone(seeds, has_drafts, has_state):
     preemptions = replays = hits = failures = 0
     for seed in seeds:
-        (traffic := Traffic(seed, has_drafts)).run()
+        (traffic := Traffic(seed, has_drafts, has_state)).run()
         harness = traffic.harness
         for job in traffic.jobs:
             was_aborted, sampler = job.request.sampler.seed in traffic.aborted, job.request.sampler
@@ -104,6 +106,18 @@ def test_eight_short_prompts_share_one_launch_even_if_they_arrive_during_prefill
     harness.finish(*harness.submit_all(jobs[:1]), *jobs[1:])
     assert harness.backend.calls_of("run") == [[list(range(8)), 100]]
     assert harness.reporter.recorded == [(65, 100)] * 8
+
+
+def test_choices_of_one_prompt_wait_for_its_snapshot(harness_with):
+    harness, prompt = harness_with(max_batch=8, state_slots=11), [*[1] * 100, TURN_END, *[2] * 50, TURN_END, 3, 3]
+    harness.finish(*(jobs := harness.submit_all([harness.job(prompt) for _ in range(4)])))
+    assert [job.run.result().cached_tokens for job in jobs] == [0, 152, 152, 152]
+
+
+def test_a_state_that_ran_past_an_abort_is_not_kept(harness_with):
+    harness = harness_with(accuracy=1, state_slots=4)
+    harness.submit([9, 9], 50, abort_after=4).run.result(TIMEOUT_S)
+    assert harness.cached_tokens([9, 9, *reply_alone([9, 9], 20)]) == 1
 
 
 def test_requests_get_rows_before_drafts_do(harness_with):

@@ -3,6 +3,8 @@
 <tool_call><function=NAME><parameter=KEY>VALUE</parameter>...</function></tool_call>
 """
 
+from itertools import takewhile
+
 from kogtune.engine.structured.constraints import lark_text
 from kogtune.server.tools.format import Message, ToolFormat
 from kogtune.server.tools.parser import CallParser
@@ -45,13 +47,20 @@ class QwenXml(ToolFormat):
         return parameters_rule(rules, schema)
 
     def arranged(self, messages: list[Message]) -> list[Message]:
-        """Make a parameter of any arguments that aren't an object, because the templates loop over their items."""
-        return [
-            message | {"tool_calls": list(map(_with_object, message["tool_calls"]))}
-            if message.get("tool_calls")
-            else message
-            for message in messages
-        ]
+        """Join the opening system messages, and make later ones the user's, as Qwen3.5's template takes only one.
+
+        Also make a parameter of any arguments that aren't an object, because the templates loop over their items.
+        """
+        opening = list(takewhile(lambda message: message["role"] == "system", messages))
+        system = [opening[0] | {"content": "\n".join(it["content"] for it in opening)}] if opening else []
+        return system + list(map(_as_later_message, messages[len(opening) :]))
+
+
+def _as_later_message(message: Message) -> Message:
+    if message["role"] == "system":
+        return message | {"role": "user"}
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(_with_object, calls))} if calls else message
 
 
 def _function(rules: Rules) -> str:
