@@ -21,6 +21,7 @@ from kogtune.kernels.version import kernel_sources
 _HOPPER = GPUTarget("cuda", 90, 32)
 _EVICT_FIRST_POLICY = "0x12F0000000000000"  # the descriptor that `createpolicy.fractional.L2::evict_first` makes
 _BULK_COPY = re.compile(r"(cp\.async\.bulk\.tensor\S+) ([^;]+);")
+_PARTIAL_LOAD = re.compile(r"@%p\d+ ld\.shared\.(b32|b64) (%\w+),")
 # Between these two comments, each warp waits on mbarriers and arrives at them by itself. See `_warp_by_warp`.
 WARPS_APART, WARPS_TOGETHER = "// warps apart", "// warps together"
 _APART = re.compile(f"{WARPS_APART}.*?{WARPS_TOGETHER}", re.DOTALL)
@@ -109,10 +110,14 @@ def editing_ptx(evict_first: bool = False) -> Iterator[None]:
 
     `.cg` and `.wt` stores are weak, so they would race with the polls that read them. Inline assembly could replace
     them, but `tl.store` also skips the threads that hold only a replica of an element.
+
+    It also clears the register of each predicated load in a reduction across warps. Otherwise the assembler would keep
+    that register's old value through the whole loop over steps, and spill it.
     """
 
     def edit(ptx: str) -> str:
         ptx = ptx.replace("st.global.cg", "st.relaxed.gpu.global").replace("st.global.wt", "st.relaxed.sys.global")
+        ptx = _PARTIAL_LOAD.sub(r"mov.\1 \2, 0; \g<0>", ptx)
         ptx = _APART.sub(lambda marked: _warp_by_warp(marked[0]), ptx)
         return _BULK_COPY.sub(rf"\1.L2::cache_hint \2, {_EVICT_FIRST_POLICY};", ptx) if evict_first else ptx
 

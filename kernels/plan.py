@@ -33,6 +33,7 @@ _MAX_HEAD_SPLITS = 16
 _MAX_GROUP_SPLITS = 31  # a batch's total must fit a byte
 _FEWEST_SQUARE_WORDS = 128  # so that every thread has some to poll
 _FEWEST_SCORE_WORDS = 128  # so that a warp holds one row's
+_NARROWEST_STATE_TILE = 1024  # a batch's tiles are never smaller
 _FOLDS = 1, 2, 4
 _NARROWEST_FOLDED = 256  # 16 bytes for each thread of a warp
 
@@ -210,6 +211,12 @@ class Plan:
     def attends_by_group(self) -> bool:
         """Whether the kernel has attention by group. A batch always uses it, and one row only to stream long KV."""
         return (self.batch_rows > 1 or self.has_ring) and self.tile_keys >= MMA_ROWS
+
+    @property
+    def streams_state(self) -> bool:
+        """Whether DeltaNet's matrices come through the ring. A tile must have four of their rows for each warp."""
+        is_wide = self.batch_rows > 1 or self.tile_width >= _NARROWEST_STATE_TILE
+        return self.has_ring and self.dims.deltanet is not None and is_wide
 
     @property
     def group_splits(self) -> int:

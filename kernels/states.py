@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from kogtune.kernels.hardware import MMA_COLUMNS
 
 LOGGED_UPDATES = MMA_COLUMNS  # a step's rows
+SLOT_BITS = 8  # a slot's number takes this many in `Batch.state_slots`
 KEY_NORM_EPS = 1e-6  # of the L2 norm of queries and keys
 _DECAY_ROOM = 4  # keeps every update on a 16-byte boundary
 

@@ -129,6 +129,14 @@ def read_constant(machine: tl.constexpr, pointers: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def prefetch(machine: tl.constexpr, pointers: tl.tensor, wanted: tl.tensor) -> None:
+    """Start bringing the `wanted` addresses into L2. Only NVIDIA has this hint."""
+    if machine.is_nvidia:
+        code: tl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
+        _ptx(code, "=r,l,r", (pointers, wanted.to(tl.int32)))
+
+
+@triton.jit
 def fence(machine: tl.constexpr) -> None:
     """Acquire and release at device scope. The interpreter needs no fence, because its atomics order its CTAs."""
     if machine.is_nvidia:

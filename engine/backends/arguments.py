@@ -28,7 +28,7 @@ from kogtune.kernels.common.arguments import (
 from kogtune.kernels.dimensions import round_up
 from kogtune.kernels.drafts import ACCEPTED_BITS, MAX_MATCH
 from kogtune.kernels.paging import PAGE_SIZE
-from kogtune.kernels.states import States
+from kogtune.kernels.states import SLOT_BITS, States
 
 _ALIGNMENT_WORDS = 4  # kernels are compiled for pointers to 16-byte boundaries
 
@@ -107,6 +107,7 @@ class RankArguments:
             given_steps=given_steps,
             page_tables=page_tables,
             table_length=table_length,
+            state_slots=sum(row.state << SLOT_BITS * index for index, row in enumerate(rows)),
             chosen=mailbox.chosen,
             pause=pause,
             logits=self._step_logits if records.logits is None else records.logits,
@@ -214,7 +215,6 @@ def _settings(row: Row, vocab: int, drafting: int, history: int) -> Rows:
         accepted_shift=drafting * ACCEPTED_BITS.value,
         history=history,
         least_match=row.lookup.least_matches[row.behind - 1] if row.lookup and row.is_draft else 0,
-        state=row.state,
     )
 
 

@@ -81,7 +81,7 @@ class Weights:
             projections=tuple(Projection.allocate(matrix, lanes, like) for matrix in dims.matrices),
             untied_embedding=None if spec.tied else like.new_zeros(embedding_shape),
             qk_norm_weight=like.new_empty(len(dims.attention_layers), 2, dims.head_dim) if dims.qk_norm else None,
-            deltanet=dims.deltanet and _delta_weights(dims.deltanet, device),
+            deltanet=_delta_weights(dims.deltanet, device) if dims.deltanet else None,
         )
 
     @cached_property

@@ -65,7 +65,6 @@ class Rows(NamedTuple):
     accepted_shift: Any  # where its sequence's field of `Step.accepted` starts
     history: Any  # where its sequence's tokens start in `Drafts.histories`
     least_match: Any  # the shortest n-gram match that gives this row a draft
-    state: Any  # its sequence's slot in the state pool
 
 
 class Processors(NamedTuple):
@@ -123,6 +122,7 @@ class Batch(NamedTuple):
     given_steps: Any
     page_tables: Any  # [rows, tables, table_length]
     table_length: Any
+    state_slots: Any  # each row's slot in the state pool, packed in 64 bits
     chosen: Any  # [steps, rows], in pinned host memory
     pause: Any  # [1], in pinned host memory; once it is set, the launch ends after a step
     logits: Any  # [steps, rows, the rank's vocabulary]; only one step's unless `keep_logits` is set
@@ -178,6 +178,7 @@ def signature(dtype: str, sharding: ShardingPlan, batch_rows: int) -> dict[str, 
             given_steps="i32",
             page_tables="*i32",
             table_length="i32",
+            state_slots="u64",
             chosen="*i32",
             pause="*i32",
             logits="*fp32",

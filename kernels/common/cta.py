@@ -65,6 +65,9 @@ class Tiles(Protocol):
         Counting through the sets, each of the share's rows has `row_queries` of them.
         """
 
+    def take_state(self, cta: Any) -> tl.tensor:
+        """Return the matrix of this CTA's next DeltaNet head. It is called only if the plan `streams_state`."""
+
 
 @runtime_checkable
 class Exchange(Protocol):

@@ -72,6 +72,13 @@ def most_even_cta_count(dims: Dimensions, sm_count: int, tile_rows: int) -> int:
         return blocks * matrix.parts * matrix.width
 
     def longest_share(ctas: int) -> int:
-        return sum(share(matrix, ctas) for matrix in dims.layer.matrices)
+        return sum(share(matrix, ctas) for matrix in dealt)
+
+    dealt: list[Matrix] = []
+    for matrix in dims.layer.matrices:
+        if matrix.shares_norm and not matrix.routed:  # its row blocks follow those of the matrix before it
+            dealt[-1] = replace(dealt[-1], outputs=dealt[-1].outputs + matrix.outputs)
+        else:
+            dealt.append(matrix)
 
     return min(cta_count_choices(dims, sm_count), key=longest_share)

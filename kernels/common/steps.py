@@ -12,12 +12,13 @@ from kogtune.kernels.common.choose import choose_tokens
 from kogtune.kernels.common.cta import CTA, Step, mtp_passes_in_step
 from kogtune.kernels.common.layer_sets import has_layer, is_in_every_layer, own_tag, slot_of
 from kogtune.kernels.common.ops import mtp
-from kogtune.kernels.common.ops.deltanet import run_delta_rule
+from kogtune.kernels.common.ops.deltanet import prefetch_head, run_delta_rule
 from kogtune.kernels.common.ops.experts import project_experts
 from kogtune.kernels.common.ops.linear import project
 from kogtune.kernels.common.ops.reorder import reorder_inputs
 from kogtune.kernels.common.ops.residual import add_to_residual, embed
 from kogtune.kernels.common.ops.routing import Routing, choose_experts
+from kogtune.kernels.common.sync.cta_index import first_task
 from kogtune.kernels.common.sync.words import next_tag
 from kogtune.kernels.common.tracing import in_phase, still_in_phase
 
@@ -108,7 +109,8 @@ def run_layer(cta: CTA, layer: tl.tensor, tag: tl.tensor, pass_tag: tl.tensor) -
         if has_layer(plan, tl.constexpr(plan.phases[index]), layer):
             run_phase(cta, index, None, layer, tag, pass_tag)
     if experts is not None and has_layer(plan, experts, layer):
-        routing = choose_experts(still_in_phase(cta, "router", layer), layer, _module_tag(cta, experts, layer, tag))
+        waiting = still_in_phase(cta, tl.constexpr(plan.phases[plan.unrouted_phases - 1].name), layer)
+        routing = choose_experts(waiting, layer, _module_tag(cta, experts, layer, tag))
         for index in tl.static_range(tl.constexpr(plan.unrouted_phases), len(plan.phases)):
             if has_layer(plan, tl.constexpr(plan.phases[index]), layer):
                 run_phase(cta, index, routing, layer, tag, pass_tag)
@@ -124,6 +126,8 @@ def run_phase(
     matrix: tl.constexpr = phase.matrix
     module_tag = _module_tag(cta, tl.constexpr(phase.module), layer, tag)
     reads_tag = tag if phase.reads_residual else module_tag
+    if phase.name == "delta qkvz":
+        prefetch_head(cta, slot_of(tl.constexpr(phase.module), layer), first_task(cta.index))
     if matrix is not None and not matrix.routed:
         reorder_inputs(cta, matrix, phase.reads, layer, reads_tag)
     if phase.op == "attend":

@@ -10,7 +10,7 @@ from kogtune.kernels.common.arguments import Cache, Model, signature
 from kogtune.kernels.common.build import Build
 from kogtune.kernels.compiler import compile_for_hopper
 from kogtune.kernels.hardware import MMA_ROWS
-from kogtune.kernels.hopper import streamed_kv
+from kogtune.kernels.hopper import streamed_kv, streamed_state
 from kogtune.kernels.hopper.config import HopperConfig
 from kogtune.kernels.hopper.decode import decode
 from kogtune.kernels.hopper.ring import RingShape
@@ -53,7 +53,8 @@ class HopperBuild(Build):
     def compile(self) -> CompiledKernel:
         matrices = tuple(source.type for source in self.sources)
         cached = streamed_kv.descriptor_type_for(self.plan, self.ring, self.dtype)
-        types = {"matrices": matrices, "keys": cached, "values": cached, "build": self}
+        states = streamed_state.descriptor_type_for(self.ring) if self.plan.streams_state else cached
+        types = {"matrices": matrices, "keys": cached, "values": cached, "states": states, "build": self}
         types |= signature(self.dtype, self.sharding, self.batch_rows)
         return compile_for_hopper(decode, types, self.config.warps, self.config.evict_first, **self.compile_options)
 
@@ -61,5 +62,6 @@ class HopperBuild(Build):
         scales = (model.scales[matrix.index] for matrix in self.plan.matrices if matrix.has_group_scales)
         stacks = zip(self.sources, (*model.weights, *scales), strict=True)
         sources = (source.describe(stack, stack.numel()) for source, stack in stacks)
-        cached = (streamed_kv.describe(self.plan, self.ring, entries) for entries in (cache.k, cache.v))
-        return *sources, *cached, model, cache
+        keys, values = (streamed_kv.describe(self.plan, self.ring, entries) for entries in (cache.k, cache.v))
+        states = streamed_state.describe(self.ring, cache.states.matrices) if self.plan.streams_state else keys
+        return *sources, keys, values, states, model, cache

@@ -21,6 +21,7 @@ from kogtune.kernels.hopper.layouts import HopperLayouts
 from kogtune.kernels.hopper.positions import PositionChannel, allocate_channel
 from kogtune.kernels.hopper.ring import PRODUCER_REGISTERS, Ring, allocate_ring
 from kogtune.kernels.hopper.streamed_kv import CacheStream
+from kogtune.kernels.hopper.streamed_state import StateStream
 from kogtune.kernels.hopper.tiles import RingTiles, WeightStream
 from kogtune.kernels.tiled import row_block_count
 
@@ -30,6 +31,7 @@ def decode(
     matrices: gl.tuple,  # a TMA descriptor for each of `HopperBuild.sources`
     keys: tma.tensor_descriptor,
     values: tma.tensor_descriptor,
+    states: tma.tensor_descriptor,
     model: gl.tuple,
     cache: gl.tuple,
     batch: gl.tuple,
@@ -66,7 +68,8 @@ def decode(
     )
     weights = WeightStream(matrices, index, chosen)
     cached = CacheStream(keys, values, page_tables(cta), batch.continuing, build.config)
-    streams = ring, channel, weights, cached, batch.drafts.depth
+    held = StateStream(states, batch.continuing, batch.state_slots, index)
+    streams = ring, channel, weights, cached, held, batch.drafts.depth
     gl.warp_specialize([(consume, (cta, ring)), (produce, streams)], [1], [PRODUCER_REGISTERS])
 
 
@@ -80,12 +83,19 @@ def consume(cta: CTA, ring: Ring) -> None:
 
 
 @gluon.jit
-def produce(ring: Ring, channel: PositionChannel, weights: WeightStream, cached: CacheStream, depth: gl.tensor) -> None:
+def produce(
+    ring: Ring,
+    channel: PositionChannel,
+    weights: WeightStream,
+    cached: CacheStream,
+    held: StateStream,
+    depth: gl.tensor,
+) -> None:
     """Stream tiles in the order in which the consumers use them.
 
-    A step's first matrix is streamed while the step before it ends, unless an MTP head may come first. The keys and
-    values after it depend on which rows go on, so there the producer waits to hear from the consumers. It waits for
-    them again after each router.
+    A step's first matrix is streamed while the step before it ends, unless an MTP head may come first. The states,
+    keys and values after it depend on which rows go on, so there the producer waits to hear from the consumers. It
+    waits for them again after each router.
     """
     plan: gl.constexpr = weights.index.plan
     layers: gl.constexpr = plan.dims.model_layers
@@ -95,7 +105,7 @@ def produce(ring: Ring, channel: PositionChannel, weights: WeightStream, cached:
         cursor = weights.stream(ring, cursor, 0, first)
     while channel.await_step(step):
         positions = channel.positions(step)
-        shares = cached, cached.deal(positions), positions
+        shares = cached, cached.deal(positions), positions, held, held.deal(positions)
         if plan.dims.mtp:  # this follows `run_passes`
             for remaining in range(mtp_passes_in_step(depth), -1, -1):
                 is_model = remaining == 1
@@ -134,9 +144,11 @@ def _stream_layer(
 def _stream_phase(
     ring: Ring, cursor: gl.tensor, weights: WeightStream, shares: gl.tuple, phase: gl.constexpr, layer: gl.tensor
 ) -> gl.tensor:
-    cached, deal, positions = shares
+    cached, deal, positions, held, heads = shares
     if phase.op == "attend":
         cursor = cached.stream(ring, cursor, slot_of(gl.constexpr(phase.module), layer), deal, positions)
+    elif phase.op == "recur" and weights.index.plan.streams_state:
+        cursor = held.stream(ring, cursor, slot_of(gl.constexpr(phase.module), layer), heads)
     elif phase.matrix is not None:
         cursor = weights.stream(ring, cursor, layer, gl.constexpr(phase.matrix))
     return cursor

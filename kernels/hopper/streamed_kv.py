@@ -13,10 +13,11 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kogtune.kernels.common.attention.pages import PAGE_SIZE, PageTables
-from kogtune.kernels.common.attention.shares import Deal, Share, deal_shares, first_task
+from kogtune.kernels.common.attention.shares import Deal, Share, deal_shares
 from kogtune.kernels.common.attention.softmax import NO_SCORE, WORD_RUN, Softmax
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.parameters import WEIGHT_BYTES
+from kogtune.kernels.common.sync.cta_index import first_task
 from kogtune.kernels.compiler import descriptor_type, record
 from kogtune.kernels.hardware import MMA_ROWS
 from kogtune.kernels.hopper.positions import Positions

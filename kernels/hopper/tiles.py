@@ -11,7 +11,7 @@ from kogtune.kernels.common.ops.tile_group import Stored, TileGroup
 from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.common.sync.cta_index import CTAIndex
 from kogtune.kernels.compiler import record
-from kogtune.kernels.hopper import mma, ptx, streamed_kv
+from kogtune.kernels.hopper import mma, ptx, streamed_kv, streamed_state
 from kogtune.kernels.hopper.chosen import ExpertChannel
 from kogtune.kernels.hopper.layouts import result_layout
 from kogtune.kernels.hopper.positions import PositionChannel
@@ -143,6 +143,10 @@ class RingTiles:
     @gluon.jit
     def attend(self, cta: CTA, share: Share, queries: gl.tuple, row_queries: gl.constexpr) -> gl.tuple:
         return streamed_kv.attend(self.ring, cta, share, queries, row_queries)
+
+    @gluon.jit
+    def take_state(self, cta: CTA) -> gl.tensor:
+        return streamed_state.take_matrix(self.ring, cta)
 
 
 @gluon.constexpr_function

@@ -144,6 +144,10 @@ class RegisterTiles:
         return (Softmax(top[:, None, :], total[:, None, :], weighted[:, None, :]),)
 
     @triton.jit
+    def take_state(self, cta: CTA) -> None:
+        tl.static_assert(False, "only a ring streams the state")
+
+    @triton.jit
     def _dot(self, tile: tl.tensor, inputs: tl.tensor) -> tl.tensor:
         if self.build.machine.is_amd:  # its matrix cores take 16 columns, and Triton would use FMAs for fewer
             twice = tl.dot(tile, tl.join(inputs, inputs).reshape(inputs.shape[0], inputs.shape[1], 2 * inputs.shape[2]))

@@ -1,6 +1,5 @@
 """DeltaNet and the MTP head on a GPU: accuracy after thousands of steps, invariance, formats and the head's drafts."""
 
-
 import pytest
 import torch
 
@@ -81,7 +80,7 @@ def test_no_draft_and_no_neighbour_changes_a_bit(model, loaded, backend, name, r
 
 def test_an_engine_drafts_with_the_head_and_goes_on_from_its_snapshots(model, backend):
     plain, drafting = (Engine(model(DENSE), backend=backend, max_batch=8, speculate=it) for it in ("off", "auto"))
-    prompts = [random_ids(length, 512) for length in (5, 70, 700)]
+    prompts = [random_ids(length, 512, length) for length in (5, 70, 700)]
     for turn in range(2):
         expected, replies = (it.generate_many(prompts, 300, 20.0, 1, ignore_end=True) for it in (plain, drafting))
         assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in expected]

@@ -31,6 +31,7 @@ MAX_BUILDS = 25
 
 LLAMA, QWEN3, LANEFORMER = (read_spec(SHAPES[name]) for name in ("llama-3.2-1b", "qwen3-8b", "laneformer-2b"))
 SPARSE = read_spec(SHAPES["qwen3-30b-a3b"])
+HYBRID = read_spec(SHAPES["qwen3.5-0.8b"])
 RAGGED = replace(read_spec(MODELS["ragged"]), dtype="float16")
 WIDEST_HEADS = read_spec(MODELS["one-kv-head"])
 SMALL = replace(LLAMA, dims=replace(LLAMA.dims, hidden=256, ffn=512))
@@ -62,6 +63,7 @@ BUILDS = {
     "hopper": hopper(),
     "hopper-quantized": hopper(packed_in_turn(LLAMA, FP8_ROWS, INT4_64, INT4_128, REORDERED)),
     "hopper-experts": hopper(rounded_spec(SPARSE, "fp8")),
+    "hopper-hybrid": hopper(HYBRID),
     "hopper-traced": hopper(QWEN3, traced=True, evict_first=False),
     "hopper-ragged": hopper(RAGGED, dtype="fp16", ring_kib=208),
     "hopper-widest": hopper(WIDEST_HEADS, warps=16, tile_width=512, ring_kib=208, keys_per_thread=4),

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.common.attention.pages import PageTables
-from kogtune.kernels.common.attention.shares import deal_shares, first_task
-from kogtune.kernels.common.sync.cta_index import CTAIndex
+from kogtune.kernels.common.attention.shares import deal_shares
+from kogtune.kernels.common.sync.cta_index import CTAIndex, first_task
 from kogtune.kernels.common.sync.words import next_tag, pair_tag, pair_tag_mask, to_pairs, untag_pairs
 from kogtune.kernels.interpreter import run_cta
 from kogtune.kernels.unpack import unpack

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kogtune.engine.backends.hopper import HopperBackend
+from kogtune.engine.loader.rounding import rounded_spec
 from kogtune.engine.loader.shapes import SHAPES
 from kogtune.engine.model.families import read_spec
 from kogtune.kernels.common.build import unsupported
@@ -15,7 +16,7 @@ from kogtune.kernels.common.parameters import cta_count_choices
 from kogtune.kernels.compiler import WARPS_APART, WARPS_TOGETHER
 from kogtune.kernels.formats import WeightFormat
 from kogtune.kernels.hopper.config import CHOICES, default_config
-from tests.kernels.builds import BUILDS, LANEFORMER, LLAMA, cases, hopper, inlined_ir, on_card
+from tests.kernels.builds import BUILDS, HYBRID, LANEFORMER, LLAMA, cases, hopper, inlined_ir, on_card
 from tests.support.builds import (
     DRAFT_STORES,
     FENCES,
@@ -37,6 +38,9 @@ DEFAULTS = {
     shape + "-batched" * batched: hopper(read_spec(config), batched=batched)
     for shape, config in SHAPES.items()
     for batched in (False, True)
+} | {
+    f"{shape}-mtp": hopper(rounded_spec(read_spec(SHAPES[shape]).with_mtp(), "fp8"))
+    for shape in ("qwen3.5-27b", "qwen3.5-35b-a3b")
 }
 
 
@@ -108,7 +112,7 @@ def ring_events(kernel):
     return "".join(letters[it] for it in re.findall("|".join(map(re.escape, letters)), ptx))
 
 
-@pytest.mark.parametrize("name", ["hopper", "hopper-batched", "hopper-batched-two-shot"])
+@pytest.mark.parametrize("name", ["hopper", "hopper-hybrid", "hopper-batched", "hopper-batched-two-shot"])
 def test_the_producer_fences_before_it_fills_a_stage(compiled, name):
     events = ring_events(compiled(build := BUILDS[name])).replace("r", "")
     unfenced, fills = re.subn("f" + "ec+" * build.ring.copies_per_tile, "", events)
@@ -160,10 +164,19 @@ def test_the_default_for_a_format_has_the_largest_ring_that_its_scales_allow(hel
     assert (wide is None) == (held.kind == "fp8")
 
 
+@pytest.mark.parametrize(("tile_width", "is_streamed"), [(1024, True), slow_case(512, False)])
+def test_deltanets_matrices_come_through_the_ring_if_its_tiles_suit_them(compiled, tile_width, is_streamed):
+    build = hopper(HYBRID, tile_width=tile_width, copy_kib=16 * tile_width // 1024)
+    copies = re.findall(r"async_tma_copy_global_to_local.*xf32", compiled(build).asm["ttgir"])
+    assert bool(copies) == build.plan.streams_state == is_streamed
+
+
 def test_the_launcher_is_given_each_matrixs_descriptor_as_its_own_argument(compiled):
     kernel = compiled(build := BUILDS["hopper"])
     descriptors = [it for it in kernel.src.signature.values() if isinstance(it, str) and it.startswith("tensordesc")]
-    assert len(descriptors) == len(kernel.metadata.tensordesc_meta) == len(build.plan.matrices) + 2  # keys and values
+    assert (
+        len(descriptors) == len(kernel.metadata.tensordesc_meta) == len(build.plan.matrices) + 3
+    )  # keys, values, states
 
 
 @pytest.mark.parametrize(("name", "evict_first"), [("hopper", True), ("hopper-traced", False)])

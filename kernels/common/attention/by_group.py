@@ -9,9 +9,10 @@ import triton.language as tl
 
 from kogtune.kernels.common.attention.pages import page_tables
 from kogtune.kernels.common.attention.rope import output_gates, receive_heads
-from kogtune.kernels.common.attention.shares import RECENT, Share, deal_shares, first_task
+from kogtune.kernels.common.attention.shares import RECENT, Share, deal_shares
 from kogtune.kernels.common.attention.softmax import NO_SCORE, WORD_RUN, Softmax, publish_heads, publish_split
 from kogtune.kernels.common.cta import CTA, of_row
+from kogtune.kernels.common.sync.cta_index import first_task
 from kogtune.kernels.plan import MAX_QUERY_SETS
 
 _WIDEST_EARLY = tl.constexpr(128)
@@ -36,10 +37,12 @@ def _attend_for_row(cta: CTA, layer: tl.tensor, share: Share, tag: tl.tensor) ->
     cached, is_last = share.cached, share.split == share.splits - 1
     positions = cached.position - 1 - age
     recent = is_last & cached.holds(positions) & (member < dims.group)
-    # These loads are in flight while the CTA waits for its queries, unless they would be spilled.
+    # These loads are in flight while the CTA waits for its queries, or only reach L2 if they would spill.
     loads_early: tl.constexpr = cta.plan.key_width <= _WIDEST_EARLY or cta.plan.batch_rows == 1
     if loads_early:
         keys, values = cached.load(cta, positions, recent, dim)
+    else:
+        cached.prefetch(cta, cached.position - 1 - member, is_last & (member < RECENT), dim)
 
     # The sequence's earlier rows of this step may not be in the cache yet, so the last split writes them too. Each
     # member takes the key and value of one row. They all run the same code, so every CTA writes the same bits.

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from kogtune.kernels.common.attention.pages import PAGE_SIZE, CachedHead, load_entries, page_tables
 from kogtune.kernels.common.attention.rope import output_gates, receive_heads
-from kogtune.kernels.common.attention.shares import first_task, split_count
+from kogtune.kernels.common.attention.shares import split_count
 from kogtune.kernels.common.attention.softmax import (
     NO_SCORE,
     WORD_RUN,
@@ -19,6 +19,7 @@ from kogtune.kernels.common.attention.softmax import (
     publish_split,
 )
 from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.sync.cta_index import first_task
 
 _KEY_RUN = tl.constexpr(8)  # a thread loads 16 bytes of a key
 

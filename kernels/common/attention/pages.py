@@ -46,6 +46,14 @@ class CachedHead:
         """Load the keys and values of the `real` positions, and zeros for the others."""
         return load_entries(cta, self.offsets(cta, positions), dim, real & (dim < cta.plan.dims.head_dim))
 
+    @triton.jit
+    def prefetch(self, cta: CTA, positions: tl.tensor, wanted: tl.tensor, dim: tl.tensor) -> None:
+        machine: tl.constexpr = self.machine
+        entries = self.offsets(cta, positions) + dim
+        real = wanted & self.holds(positions) & (dim < cta.plan.dims.head_dim) & (dim % 4 == 0)
+        vendor.prefetch(machine, cta.cache.k + entries, real)
+        vendor.prefetch(machine, cta.cache.v + entries, real)
+
 
 @triton.jit
 def load_entries(cta: CTA, first: tl.tensor, within: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:

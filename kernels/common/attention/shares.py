@@ -14,7 +14,6 @@ import triton.language as tl
 from kogtune.kernels import paging
 from kogtune.kernels.common.attention.pages import CachedHead, PageTables
 from kogtune.kernels.common.cta import has_row, rows_after
-from kogtune.kernels.common.sync.cta_index import CTAIndex
 from kogtune.kernels.compiler import record
 
 # A row's own position and this many before it are left out of the tiles. Other rows of the step may be producing
@@ -52,12 +51,6 @@ class Share:
 def split_count(config: tl.constexpr, position: tl.tensor, most: tl.tensor) -> tl.tensor:
     """Return a context's number of splits, or 0 for an idle row. It ignores the window, so that it never falls."""
     return tl.minimum(((position + config.split_positions).to(tl.uint32) // config.split_positions).to(tl.int32), most)
-
-
-@triton.jit
-def first_task(index: CTAIndex) -> tl.tensor:
-    """Return a CTA's first split. The last CTAs are dealt first, as they have the fewest weights, and so are early."""
-    return index.plan.ctas - 1 - index.in_lane
 
 
 @record

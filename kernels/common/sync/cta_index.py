@@ -20,6 +20,12 @@ class CTAIndex:
 
 
 @triton.jit
+def first_task(index: CTAIndex) -> tl.tensor:
+    """Return a CTA's first split or head. The last CTAs are dealt first, as they have the fewest weights."""
+    return index.plan.ctas - 1 - index.in_lane
+
+
+@triton.jit
 def find_cta_index(routes: Routes, counters: tl.tensor, build: tl.constexpr) -> tuple[CTAIndex, Routes]:
     """Return this CTA's index, and the routes to its lane's buffers. `counters` points to a zero for each chiplet."""
     plan: tl.constexpr = build.plan

@@ -71,7 +71,6 @@ def on_gpu(model):
     [
         *((name, None) for name in ("qwen2", "qwen3", "mistral", "ragged", "one-kv-head", "lanes-eight-early")),
         ("ragged", "fp8"),
-        ("qwen3.5", None),
         ("lanes-eight-early", "int4"),
     ],
 )
@@ -92,6 +91,15 @@ def test_graphs_capture_the_experts_and_follow_each_chunks_routing(on_gpu, name,
     graphs = GraphedPrefill(reference, 512)
     check_paged_prefill(reference, graphs.prefill, [(0, 300), (70, 1000)], tolerance=0.06)
     assert list(graphs._graphs) == [512] and not graphs._uncapturable
+
+
+@pytest.mark.gpu
+def test_graphs_carry_a_state_from_chunk_to_chunk_and_fill_the_mtp_heads_cache(on_gpu):
+    """Five layers' roundings add up to more than those of the two-layer models above."""
+    reference = on_gpu("qwen3.5")
+    graphs = GraphedPrefill(reference, 512)
+    check_paged_prefill(reference, graphs.prefill, [(0, 1), (0, 33), (1, 3), (70, 1300)], tolerance=0.04)
+    assert graphs._graphs and not graphs._uncapturable
 
 
 @pytest.mark.gpu

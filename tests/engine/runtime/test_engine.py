@@ -159,11 +159,11 @@ def test_ctrl_c_cancels_the_work_without_waiting_for_its_step(model, monkeypatch
     engine, is_handled = Engine(model("tiny"), "cpu"), threading.Event()
     expected, step, steps = engine.generate(PROMPT, 5).token_ids, engine._core.backend._step, []
 
-    def slow_step(token, position, *rest):
-        steps.append(position)
+    def slow_step(token, *rest):
+        steps.append(token.start)
         while not is_handled.wait(0.1):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
-        return step(token, position, *rest)
+        return step(token, *rest)
 
     def interrupt(*_):
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)

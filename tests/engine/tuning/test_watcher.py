@@ -64,7 +64,7 @@ def test_a_running_reply_keeps_its_config_and_the_next_has_the_new_one(model, pr
     alone, scheduler, backend = engine.generate([1], 12, ignore_end=True), engine._core.scheduler, engine._core.backend
     step, update, is_offered = backend._step, scheduler.update_tunings, threading.Event()
     monkeypatch.setattr(scheduler, "update_tunings", lambda tunings: (update(tunings), is_offered.set())[0])
-    monkeypatch.setattr(backend, "_step", lambda *it: (it[1] == 0 or is_offered.wait(120)) and step(*it))
+    monkeypatch.setattr(backend, "_step", lambda *it: (it[0].start == 0 or is_offered.wait(120)) and step(*it))
     stream = engine.stream([1], 12, ignore_end=True)
     next(stream)
     promote()
