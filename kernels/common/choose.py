@@ -36,8 +36,9 @@ def choose_tokens(cta: CTA, tag: tl.tensor, reductions: tl.tensor) -> tuple[tl.t
             verdict, reductions = tl.where(fetch_masks(cta, reductions), verdict, ABORT), reductions + 1
         best, reductions = rescore_rows(cta, best, reductions)
     tokens, verdict = grid_argmax(cta, best, verdict, tag)
-    step, no_rows = cta.step, tl.cast(0, tl.int32)
-    following = Step(step.number + 1, no_rows, step.accepted, live | ~step.ready, no_rows, step.mtp_passes)
+    following = Step(cta.step.number + 1, tl.cast(0, tl.int32), cta.step.accepted, live | ~cta.step.ready, cta.step.mtp)
+    if cta.plan.dims.mtp:
+        following = following.with_mtp(tl.cast(0, tl.int32), cta.step.mtp_passes())
     if verdict != ABORT:
         going_on, accepted = rows_going_on(cta, tokens), live
         if cta.plan.batch_rows > 1 and batch.drafts.rows & live != 0:

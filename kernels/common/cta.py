@@ -199,27 +199,41 @@ def rows_after(mask: tl.tensor, row: tl.tensor) -> tl.tensor:
 
 
 @record
+class MtpProgress:
+    guessed: tl.tensor  # a mask of the step's rows whose drafts come from the MTP head
+    passes: tl.tensor  # how many the launch has finished
+
+
+@record
 class Step:
     number: tl.tensor  # counted from the launch's start
     live: tl.tensor  # a mask of the batch rows that take this step
     accepted: tl.tensor  # the drafts accepted so far, packed in 64 bits, as a position for each row would spill
     ready: tl.tensor  # a mask of the rows that could take it; see sync/words.py for when an idle row may wake
-    guessed: tl.tensor  # a mask of the rows whose drafts come from the MTP head
-    mtp_passes: tl.tensor  # how many the launch has finished
+    mtp: tl.tuple  # an `MtpProgress`, or nothing. Triton drops the step loop's hint if the loop carries an idle value.
 
     @triton.jit
     def with_live(self, live: tl.tensor) -> "Step":
-        return Step(self.number, live, self.accepted, self.ready, self.guessed, self.mtp_passes)
+        return Step(self.number, live, self.accepted, self.ready, self.mtp)
 
     @triton.jit
-    def with_passes(self, mtp_passes: tl.tensor) -> "Step":
-        return Step(self.number, self.live, self.accepted, self.ready, self.guessed, mtp_passes)
+    def with_mtp(self, guessed: tl.tensor, passes: tl.tensor) -> "Step":
+        return Step(self.number, self.live, self.accepted, self.ready, (MtpProgress(guessed, passes),))
+
+    @triton.jit
+    def guessed(self) -> tl.tensor:
+        return self.mtp[0].guessed
+
+    @triton.jit
+    def mtp_passes(self) -> tl.tensor:
+        return self.mtp[0].passes
 
 
 @triton.jit
-def first_step(batch: tl.tuple) -> Step:
+def first_step(batch: tl.tuple, plan: tl.constexpr) -> Step:
     zero = tl.cast(0, tl.int32)
-    return Step(zero, batch.live, tl.cast(0, tl.int64), tl.cast(-1, tl.int32), zero, zero)
+    step = Step(zero, batch.live, tl.cast(0, tl.int64), tl.cast(-1, tl.int32), ())
+    return step.with_mtp(zero, zero) if plan.dims.mtp else step
 
 
 @triton.jit
@@ -270,8 +284,7 @@ class CTA:
         Otherwise the compiler would work out that code's addresses and positions early, and spill them.
         """
         number, live = per_round(self.step.number, tag), per_round(self.step.live, tag)
-        accepted = per_round(self.step.accepted, tag)
-        step = Step(number, live, accepted, self.step.ready, self.step.guessed, self.step.mtp_passes)
+        step = Step(number, live, per_round(self.step.accepted, tag), self.step.ready, self.step.mtp)
         index = CTAIndex(per_round(self.index.in_lane, tag), per_round(self.index.local_lane, tag), self.plan)
         return self._with(index, self.exchange, self.stopwatch, step, self.task)
 
@@ -346,7 +359,7 @@ class CTA:
     @triton.jit
     def is_catching_up(self) -> tl.tensor:
         """Return whether the MTP head's current or next pass is its last in this step, which follows the model's."""
-        return self.step.mtp_passes + 1 == (self.step.number + 1) * mtp_passes_in_step(self.batch.drafts.depth)
+        return self.step.mtp_passes() + 1 == (self.step.number + 1) * mtp_passes_in_step(self.batch.drafts.depth)
 
     @triton.jit
     def given(self, row: tl.tensor) -> tl.tensor:

@@ -60,7 +60,7 @@ def own_tag(cta: CTA, holder: tl.constexpr, layer: tl.tensor) -> tl.tensor:
     """Return the tag of a buffer that only the holder writes. A pair's one bit can't skip the other layers' rounds."""
     rounds = cta.step.number * len(holder.layers) + slot_of(holder, layer)
     if _is_in_mtp(cta.plan, holder):  # that layer runs once in a pass, and not once in a step
-        rounds += cta.step.mtp_passes - cta.step.number
+        rounds += cta.step.mtp_passes() - cta.step.number
         rounds -= tl.where((layer == cta.plan.dims.model_layers) & ~cta.is_catching_up(), len(holder.layers) - 1, 0)
     return tag_of_round(rounds)
 

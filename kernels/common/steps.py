@@ -50,9 +50,9 @@ def run_passes(cta: CTA, tokens: tl.tuple, tag: tl.tensor, pass_tag: tl.tensor, 
     They are one loop, so that the head's layer runs the same instructions as the model's.
     """
     layers: tl.constexpr = cta.plan.dims.model_layers
-    passes, following, done = mtp_passes_in_step(cta.batch.drafts.depth), cta.step, cta.step.mtp_passes
+    passes, following, done = mtp_passes_in_step(cta.batch.drafts.depth), cta.step, cta.step.mtp_passes()
     for turn in tl.range(passes + 1, disable_licm=True):
-        now = cta.replacing(cta.exchange, cta.stopwatch, cta.step.with_passes(done))
+        now = cta.replacing(cta.exchange, cta.stopwatch, cta.step.with_mtp(cta.step.guessed(), done))
         is_model, is_catch_up = turn == passes - 1, turn == passes
         if is_model:
             embed_tokens(now, tokens, tag)
@@ -70,7 +70,7 @@ def run_passes(cta: CTA, tokens: tl.tuple, tag: tl.tensor, pass_tag: tl.tensor, 
             mtp.hand_on(ending, ending.replacing(ending.exchange, ending.stopwatch, checking), guesses, number)
             done += 1
         pass_tag = next_tag(pass_tag)
-    return tokens, following.with_passes(done), tag, pass_tag, reductions
+    return tokens, following.with_mtp(following.guessed(), done), tag, pass_tag, reductions
 
 
 @triton.jit

@@ -60,7 +60,7 @@ def decode(
         exchange,
         layouts,
         stopwatch,
-        first_step(batch),
+        first_step(batch, gl.constexpr(build.plan)),
         Task(gl.to_tensor(0), gl.to_tensor(0)),
         build.plan,
         build.peer_buffer,

@@ -42,7 +42,7 @@ def decode(
             exchange,
             layouts,
             stopwatch,
-            first_step(batch),
+            first_step(batch, tl.constexpr(build.plan)),
             Task(tl.cast(0, tl.int32), tl.cast(0, tl.int32)),
             build.plan,
             build.peer_buffer,

@@ -51,6 +51,7 @@ def test_every_shape_compiles_for_sm_90_and_fits_an_sm(compiled, build):
     assert kernel.metadata.shared <= SHARED_BYTES
     assert kernel.metadata.launch_cooperative_grid
     assert spilled_bytes(kernel) <= 128
+    assert "} attributes {llvm.loop_annotation" in kernel.asm["ttgir"], "Triton dropped the step loop's hint"
 
 
 @pytest.mark.parametrize("name", [name for name in BUILDS if "hopper" in name])

@@ -75,7 +75,7 @@ def test_the_weights_the_launch_and_the_reference_follow_the_description(layer):
     assert [it is not None for it in model.biases] == [it.biased for it in matrices]
     assert len(signature("bf16", SHARDING, 1)["model"].weights) == len(matrices)
 
-    *descriptors, _, _, _, _ = HopperBuild(SHARDING, "bf16", default_config(DIMS, 132)).bind(model, arguments.cache)
+    descriptors = HopperBuild(SHARDING, "bf16", default_config(DIMS, 132)).bind(model, arguments.cache)[:-5]
     assert [it.base.data_ptr() for it in descriptors] == [it.data_ptr() for it in model.weights]
 
     vectors = (it for it in (model.norm_weights, *model.biases, model.qk_norm_weight) if it is not None)

@@ -35,7 +35,7 @@ def with_new_drafts(cta: CTA, following: Step, tokens: tl.tuple, accepted: tl.te
     A sequence takes `depth` drafts from the MTP head, unless its n-grams give as many.
     """
     drafts = cta.batch.drafts.rows
-    live, counts, guessed = following.live & ~(drafts | drafts >> 1), following.accepted, following.guessed
+    live, counts, guessed = following.live & ~(drafts | drafts >> 1), following.accepted, 0
     for first in tl.range(len(tokens), disable_licm=True):
         last = first + rows_after(accepted & drafts, first)
         if has_row(drafts >> 1 & ~drafts, first) & has_row(following.live, last):
@@ -43,7 +43,8 @@ def with_new_drafts(cta: CTA, following: Step, tokens: tl.tuple, accepted: tl.te
             live, guessed = live | taken << first, guessed | tl.where(is_guessed, taken - 1, 0) << first
             counts += (last - first).to(tl.int64) << of_row(cta.batch.rows.accepted_shift, first)
     tl.debug_barrier()  # other threads read the inputs that `_draft` stored
-    return Step(following.number, live, counts, following.ready, guessed, following.mtp_passes)
+    drafted = Step(following.number, live, counts, following.ready, ())
+    return drafted.with_mtp(guessed, following.mtp_passes()) if cta.plan.dims.mtp else drafted
 
 
 @triton.jit

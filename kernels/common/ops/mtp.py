@@ -27,7 +27,7 @@ def start_pass(cta: CTA, chosen: tl.tuple, is_catch_up: tl.tensor, tag: tl.tenso
     """Start the residual from each row's hidden state and next token. Each of the two has its half of the matrix."""
     matrix: tl.constexpr = cta.plan.mtp_input
     buffers: tl.constexpr = cta.plan.buffers
-    inputs_tag = tag_of_round(cta.step.mtp_passes)
+    inputs_tag = tag_of_round(cta.step.mtp_passes())
     _publish_inputs(cta, _next_tokens(cta, chosen, is_catch_up), is_catch_up, tag, inputs_tag)
     for half in tl.range(2, disable_licm=True):
         reads = tl.where(half == 0, buffers.mtp_embedding, buffers.mtp_hidden)
@@ -63,7 +63,7 @@ def hand_on(cta: CTA, checking: CTA, guesses: tl.tuple, number: tl.tensor) -> No
     """
     rows: tl.constexpr = cta.plan.batch_rows
     for row in tl.range(1, rows, disable_licm=True):
-        if has_row(checking.step.guessed, row) & (of_row(cta.batch.rows.behind, row) == number):
+        if has_row(checking.step.guessed(), row) & (of_row(cta.batch.rows.behind, row) == number):
             last_accepted = row - 2 + checking.position(row - 1) - cta.position(row - 1)
             source = tl.where(number == 1, last_accepted, row - 2)
             token = _as_token(cta, of_row(guesses, source))
