@@ -56,8 +56,8 @@ class Engine:
         max_batch: the most requests that are decoded together, from 1 to 8.
         quantize: "fp8" or "int4" rounds a 16-bit model's layers as they load. A quantised checkpoint needs no option.
         chat_template: a Jinja file that replaces the checkpoint's own chat templates.
-        speculate: how to draft tokens, which never changes a reply: "off", "ngram", "auto" (now the same), or a smaller
-            model with the same tokenizer.
+        speculate: how to draft tokens, which never changes a reply: "off", "ngram", "mtp" (the checkpoint's own head,
+            with n-grams), "auto" (that if there is one, else "ngram"), or a smaller model with the same tokenizer.
     """
 
     def __init__(

@@ -94,7 +94,7 @@ def with_speculation(when_batching: str = "off") -> Callable[[Command], Command]
         @click.option(
             "--speculate",
             metavar="HOW",
-            help=f"Draft tokens: off, auto, ngram, or a smaller MODEL with the same tokenizer.  [default: {default}]",
+            help=f"Draft tokens: off, auto, ngram, mtp or a small MODEL with the same tokenizer.  [default: {default}]",
         )
         @wraps(command)
         def run(options: "Options", speculate: str | None, **rest: Any) -> None:

@@ -31,6 +31,8 @@ ROWS = {
         ("qwen3-8b", Workload(64, 1024)),
         ("qwen3-30b-a3b", Workload(64, 1024)),
         ("qwen3-30b-a3b", Workload(32768, 128)),
+        ("qwen3.5-0.8b", Workload(64, 1024)),
+        ("qwen3.5-27b", Workload(64, 1024)),
     ],
     "H200": [
         ("smollm2-135m", SHORT),
@@ -42,10 +44,23 @@ ROWS = {
 }
 QUANTIZED_ROWS = {
     "fp8": {
-        "H100": [("llama-3.2-1b", SHORT), ("qwen3-8b", Workload(64, 1024)), ("qwen3-30b-a3b", Workload(64, 1024))],
+        "H100": [
+            ("llama-3.2-1b", SHORT),
+            ("qwen3-8b", Workload(64, 1024)),
+            ("qwen3-30b-a3b", Workload(64, 1024)),
+            ("qwen3.5-27b", Workload(64, 1024)),
+            ("qwen3.5-27b", Workload(32768, 128)),
+            ("qwen3.5-35b-a3b", Workload(64, 1024)),
+        ],
         "H200": [("qwen3-32b", Workload(64, 256))],
     },
-    "int4": {"H100": [("qwen3-8b", Workload(64, 1024)), ("qwen3-32b", Workload(64, 256))]},
+    "int4": {
+        "H100": [
+            ("qwen3-8b", Workload(64, 1024)),
+            ("qwen3-32b", Workload(64, 256)),
+            ("qwen3.5-27b", Workload(64, 1024)),
+        ]
+    },
 }
 RUNS, LONG_RUNS, LONG_REPLY = 5, 3, 256
 
