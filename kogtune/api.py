@@ -58,6 +58,7 @@ class Engine:
         chat_template: a Jinja file that replaces the checkpoint's own chat templates.
         speculate: how to draft tokens, which never changes a reply: "off", "ngram", "mtp" (the checkpoint's own head,
             with n-grams), "auto" (that if there is one, else "ngram"), or a smaller model with the same tokenizer.
+        revision: the branch, tag or commit of a Hugging Face id. By default its main branch.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class Engine:
         quantize: str | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         speculate: str | os.PathLike[str] = "off",
+        revision: str | None = None,
     ) -> None:
         options = Options(
             model,
@@ -85,6 +87,7 @@ class Engine:
             quantize=quantize,
             chat_template=chat_template,
             speculate=speculate,
+            revision=revision,
         )
         store = Store(db)
         with loading(store.folder):

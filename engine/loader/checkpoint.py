@@ -35,8 +35,10 @@ class Checkpoint(ModelSource):
 
     random_weights = False
 
-    def __init__(self, name: str, prefer_cache: bool = False, chat_template: str | None = None) -> None:
-        self.name, self._files, self._chat_template = name, ModelFiles(name, prefer_cache), chat_template
+    def __init__(
+        self, name: str, prefer_cache: bool = False, chat_template: str | None = None, revision: str | None = None
+    ) -> None:
+        self.name, self._files, self._chat_template = name, ModelFiles(name, prefer_cache, revision), chat_template
         config = self._files.read_json("config.json")
         if config is None:
             raise KogtuneError(f"{name} has no config.json; name a checkpoint in the Hugging Face layout")

@@ -25,6 +25,7 @@ from kogtune.engine.errors import ContextError, KogtuneError, first_line
 from kogtune.engine.loader import shapes
 from kogtune.engine.loader.checkpoint import Checkpoint
 from kogtune.engine.loader.draft import CHOICES, OFF, DraftModel, draft_model_name, pair, uses_mtp
+from kogtune.engine.loader.files import refuse_revision
 from kogtune.engine.loader.memory import fit_context
 from kogtune.engine.loader.rounding import rounded_spec
 from kogtune.engine.loader.source import ModelSource
@@ -69,6 +70,7 @@ class Options:
     quantize: str | None = None  # "fp8" or "int4": round a 16-bit model to this as it loads
     chat_template: str | os.PathLike[str] | None = None  # a Jinja file that replaces the checkpoint's own templates
     speculate: str | os.PathLike[str] = OFF  # a way to draft, or a draft model
+    revision: str | None = None  # a branch, tag or commit of a model on the Hub
 
     @property
     def devices_are_open(self) -> bool:
@@ -212,8 +214,9 @@ def resolve(options: Options, check_memory: bool = True) -> Target:
 def _open(name: str, options: Options) -> ModelSource:
     template = None if options.chat_template is None else read_template(options.chat_template)
     if name.startswith(shapes.PREFIX):
+        refuse_revision(name, options.revision)
         return shapes.Shape.named(name, template)
-    return Checkpoint(name, options.prefer_cache, template)
+    return Checkpoint(name, options.prefer_cache, template, options.revision)
 
 
 def _open_draft(name: str, options: Options, device: Device) -> tuple[ModelSource, ModelSpec]:

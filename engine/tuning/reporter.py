@@ -137,6 +137,7 @@ class UsageReporter:
             max_context=placement.max_context,
             max_batch=self._target.tuned_batch,
             quantize=self._target.options.quantize,
+            revision=self._target.options.revision,
             spare_bytes=spare_bytes(placement, placement.max_context) * placement.crowding,
             samples=samples,
         )

@@ -41,6 +41,7 @@ class UsageReport(_Record):
     max_context: PositiveInt
     max_batch: PositiveInt = 1  # as in the engine's tuning keys
     quantize: str | None = None  # the engine's option, which is None for a checkpoint that is quantised already
+    revision: str | None = None
     spare_bytes: NonNegativeInt  # what a request may still allocate on each device
     samples: dict[str, tuple[Sample, ...]]  # oldest first, for each context range that requests have used
 
@@ -55,7 +56,9 @@ def write(folder: Path, report: UsageReport) -> None:
     write_atomically(path, report.model_copy(update={"samples": samples}).model_dump_json().encode())
 
 
-def write_for_tuning(folder: Path, model: str, tuning: Tuning, quantize: str | None) -> None:
+def write_for_tuning(
+    folder: Path, model: str, tuning: Tuning, quantize: str | None, revision: str | None = None
+) -> None:
     """Write a usage report for a model that `kogtune tune` tuned, so that the daemon manages it too."""
     folder.mkdir(exist_ok=True)
     report = UsageReport(
@@ -66,6 +69,7 @@ def write_for_tuning(folder: Path, model: str, tuning: Tuning, quantize: str | N
         max_context=tuning.context,
         max_batch=tuning.key.max_batch,
         quantize=quantize,
+        revision=revision,
         spare_bytes=0,
         samples={tuning.key.context_range: ()},
     )

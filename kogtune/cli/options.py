@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 Command = Callable[..., None]
 
+_PLACEMENT_OPTIONS = "device", "devices", "backend", "dtype", "quantize", "max_context", "revision"
 _USUAL_LINK_US, _LONGEST_LINK_US = 2.0, 1000
 
 
@@ -64,9 +65,10 @@ def with_placement(command: Command) -> Command:
         help="Round a 16-bit model's layers as they load.  [default: the checkpoint's own format]",
     )
     @click.option("--max-context", type=click.IntRange(min=2), metavar="N", help="Cap the KV cache at N tokens.")
+    @click.option("--revision", metavar="REV", help="A branch, tag or commit of a Hugging Face id.  [default: main]")
     @wraps(command)
     def run(**rest: Any) -> None:
-        placed = {name: rest.pop(name) for name in ("device", "devices", "backend", "dtype", "quantize", "max_context")}
+        placed = {name: rest.pop(name) for name in _PLACEMENT_OPTIONS}
         command(placed=placed, **rest)
 
     return run
@@ -161,9 +163,9 @@ def with_rehearsal(command: Command) -> Command:
     return run
 
 
-def seconds(text: str) -> float:
-    """Parse a duration option, such as 90s or 2m."""
+def seconds(text: str | float) -> float:
+    """Parse a duration option, such as 90s or 2m. One from a settings file is parsed already."""
     try:
-        return durations.seconds(text)
+        return durations.seconds(text) if isinstance(text, str) else text
     except ValueError as error:
         raise click.BadParameter(str(error)) from None

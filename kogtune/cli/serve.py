@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from kogtune.cli.options import with_chat_template, with_max_batch, with_model, with_speculation, with_store
+from kogtune.cli.options import seconds, with_chat_template, with_max_batch, with_model, with_speculation, with_store
 from kogtune.cli.output import print_json
 
 if TYPE_CHECKING:
@@ -21,7 +21,19 @@ log = logging.getLogger("kogtune")
 _GIL_SWITCH_S = 0.0005
 
 
-@click.command()
+class _Configured(click.Command):
+    """Takes its defaults from --config, so that flags override the file."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        given, _, _ = self.make_parser(ctx).parse_args(list(args))
+        if isinstance(file := given.get("config"), str):
+            from kogtune.daemon.settings import server_defaults
+
+            ctx.default_map = server_defaults(file, model if isinstance(model := given.get("model"), str) else None)
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_Configured)
 @with_model
 @with_max_batch(8)
 @with_speculation("auto")
@@ -45,6 +57,16 @@ _GIL_SWITCH_S = 0.0005
     metavar="N",
     help="How many requests may wait behind a full batch.",
 )
+@click.option(
+    "--drain",
+    type=seconds,
+    default="5s",
+    show_default=True,
+    metavar="TIME",
+    help="How long requests have to finish after SIGTERM.",
+)
+@click.option("--log-requests", is_flag=True, help="Log a line of JSON for each request, without its text.")
+@click.option("--config", metavar="FILE", expose_value=False, help="The daemon's TOML file, for MODEL and the options.")
 @with_store
 def serve(
     options: "Options",
@@ -54,6 +76,8 @@ def serve(
     names: tuple[str, ...],
     separate_reasoning: bool,
     queue: int,
+    drain: float,
+    log_requests: bool,
     store: "Store",
     as_json: bool,
 ) -> None:
@@ -81,7 +105,7 @@ def serve(
                 model = f"{name} ({engine.quantization})" if engine.quantization else name
                 click.echo(f"Serving {model} at {url_of(bound)}/v1, with a playground at {url_of(bound)}/")
 
-        server = Server(engine, api_key)
+        server = Server(engine, api_key, drain, log_requests)
         gc.freeze()  # a full collection over torch's and transformers' objects would stall a reply
         sys.setswitchinterval(_GIL_SWITCH_S)
         server.run_on(bound, announce)

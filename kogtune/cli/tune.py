@@ -77,7 +77,7 @@ def tune(
     if not projected:
         # The usage report for the daemon is optional. ValueError comes from a path that isn't valid text.
         with suppress(OSError, ValueError):
-            write_for_tuning(store.folder, os.fspath(options.model), tuning, options.quantize)
+            write_for_tuning(store.folder, os.fspath(options.model), tuning, options.quantize, options.revision)
     if options.backend is None or options.devices_are_open:
         backend, devices = engine_choice(options, store)
         if (backend, devices) != (tuning.key.backend, outcome.devices):

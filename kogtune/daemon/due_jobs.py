@@ -7,7 +7,7 @@ from statistics import median
 from typing import Literal
 
 from kogtune.daemon.settings import Settings
-from kogtune.db.lookup import pins
+from kogtune.db.lookup import Source, pins
 from kogtune.db.records import ANY_CONTEXT, CONTEXT_RANGES, Key, Tuning
 from kogtune.durations import roughly
 from kogtune.engine.tuning.usage_reports import SLOW, Sample, UsageReport
@@ -35,6 +35,7 @@ class Deployment:
     uuids: tuple[str, ...] = ()  # set for an engine's model, as the engine may number the devices differently
     max_batch: int = 1
     quantize: str | None = None
+    revision: str | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class DeploymentState:
     driver: str | None
     tuning: Tuning | None  # the one that an engine would use
     needed_bytes: dict[int | None, int]  # per device, by number of layers, largest first; None is the whole model
+    card: str = ""  # the name of its devices
+    config_source: Source = "default"
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,7 @@ def deployments(settings: Settings, reports: Iterable[UsageReport]) -> dict[Depl
             uuids=report.uuids,
             max_batch=report.max_batch,
             quantize=report.quantize,
+            revision=report.revision,
         )
         for context_range in (name for name in _TYPICAL_CONTEXTS if name in report.samples):
             typical = _TYPICAL_CONTEXTS[context_range]

@@ -55,7 +55,7 @@ class Daemon:
             undo.enter_context(closing(_take_daemon_lock(self._store)))
             undo.callback(self._publisher.close)
             self._store.check_writable()
-            self._publisher.serve_metrics(self._settings.metrics_port)
+            self._publisher.serve_metrics(self._settings.metrics_host, self._settings.metrics_port)
             self._undo = undo.pop_all()
         return self
 
@@ -113,7 +113,7 @@ class Daemon:
         self._signals.reload = False
         try:
             settings = self._load_settings()
-            self._publisher.serve_metrics(settings.metrics_port)
+            self._publisher.serve_metrics(settings.metrics_host, settings.metrics_port)
         except KogtuneError as error:
             log.error("Keeping the old settings: %s.", error)
         else:

@@ -1,29 +1,31 @@
-"""Serves the daemon's status as Prometheus metrics on 127.0.0.1."""
+"""Serves the daemon's status as Prometheus metrics."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from kogtune.daemon.due_jobs import Trigger
 from kogtune.daemon.status import State, Status
 from kogtune.engine.errors import KogtuneError
+from kogtune.version import installed_version
 
 
 class Metrics(Collector):
     """An HTTP server that calls `status` on each scrape."""
 
-    def __init__(self, port: int, status: Callable[[], Status]) -> None:
+    def __init__(self, host: str, port: int, status: Callable[[], Status]) -> None:
         self._status, registry = status, CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
         try:
-            self._server, _ = start_http_server(port, "127.0.0.1", registry)
-        except OSError as error:
-            raise KogtuneError(f"can't serve metrics on port {port} ({error.strerror}); choose another") from None
+            self._server, _ = start_http_server(port, host, registry)
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", error)
+            raise KogtuneError(f"can't serve metrics on port {port} of {host} ({cause}); choose another") from None
 
     def close(self) -> None:
         self._server.shutdown()
@@ -49,3 +51,9 @@ class Metrics(Collector):
             for label, value in counts.items():
                 family.add_metric([label], value)
             yield family
+        yield InfoMetricFamily("kogtune", "The daemon's version.", {"version": installed_version()})
+        tunings = InfoMetricFamily("kogtune_tuning", "What each model runs on, and where its config comes from.")
+        for item in status.items:
+            if item.setup:
+                tunings.add_metric([], {"subject": item.subject, **item.setup})
+        yield tunings

@@ -26,14 +26,14 @@ class StatusPublisher:
         self._published: Status | None = None
         self._is_writable = True
         self._logged: dict[str, tuple[JobStatus, float]] = {}
-        self._port: int | None = None
+        self._address: tuple[str, int] | None = None
         self._metrics: Metrics | None = None
 
-    def serve_metrics(self, port: int | None) -> None:
-        """Move the metrics server to `port`, or stop it for None. If the port is taken, raise and keep the old one."""
-        if port != self._port:
-            old, self._metrics = self._metrics, Metrics(port, lambda: self.status) if port else None
-            self._port = port
+    def serve_metrics(self, host: str, port: int | None) -> None:
+        """Move the metrics server, or stop it if `port` is None. If that fails, raise and keep the old one."""
+        if (address := (host, port) if port else None) != self._address:
+            old, self._metrics = self._metrics, Metrics(*address, lambda: self.status) if address else None
+            self._address = address
             if old:
                 old.close()
 
@@ -50,7 +50,8 @@ class StatusPublisher:
             self._publish()
 
     def close(self) -> None:
-        self.serve_metrics(None)
+        if self._metrics:
+            self._metrics.close()
         with suppress(OSError):
             withdraw(self._folder)
 

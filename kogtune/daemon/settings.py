@@ -1,4 +1,4 @@
-"""Reads and validates the daemon's settings: a TOML file, which flags override."""
+"""Reads and validates the settings of the daemon and the server: one TOML file, which flags override."""
 
 import os
 import re
@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from kogtune.durations import seconds
 from kogtune.engine.errors import KogtuneError
+from kogtune.engine.tuning.usage_reports import findable_name
 from kogtune.kernels.formats import Kind
 from kogtune.kernels.paging import MAX_BATCH
 
@@ -31,6 +32,7 @@ def _named(value: object) -> object:
 
 
 _Seconds = Annotated[float, BeforeValidator(_duration), Field(gt=0, le=1e10)]
+_Name = Annotated[str, Field(min_length=1)]
 _Context = Annotated[int, Field(ge=4, le=1 << 30)]
 
 
@@ -41,12 +43,13 @@ class _Table(BaseModel):
 class Model(_Table):
     """One entry of `models`."""
 
-    model: Annotated[str, Field(min_length=1)]
+    model: _Name
     device: str | None = None
     devices: Annotated[str | None, BeforeValidator(_joined)] = None
     backend: Literal["hopper", "portable", "torch"] | None = None
     dtype: Literal["bfloat16", "float16", "float32", "bf16", "fp16", "fp32"] | None = None
     quantize: Kind | None = None
+    revision: _Name | None = None
     max_context: _Context | None = None
     max_batch: Annotated[int, Field(ge=1, le=MAX_BATCH)] = 1
     contexts: list[_Context] = Field(default_factory=list)  # empty for the default of `kogtune tune`
@@ -83,6 +86,20 @@ class Model(_Table):
         return self
 
 
+class Serve(_Table):
+    """The table `serve`, whose keys are options of `kogtune serve`. One that is None keeps the option's default."""
+
+    host: _Name | None = None
+    port: Annotated[int, Field(ge=0, le=65535)] | None = None
+    names: list[_Name] | None = None
+    queue: Annotated[int, Field(ge=0)] | None = None
+    speculate: _Name | None = None
+    chat_template: _Name | None = None
+    separate_reasoning: bool | None = None
+    log_requests: bool | None = None
+    drain: _Seconds | None = None
+
+
 class Settings(_Table):
     """The whole settings file. docs/daemon.md describes each key."""
 
@@ -92,6 +109,8 @@ class Settings(_Table):
     max_age: _Seconds = 30 * 86400.0
     quiet: _Seconds = 10.0  # how long engines must have had no request before a job starts
     metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    metrics_host: _Name = "127.0.0.1"
+    serve: Serve = Serve()
 
     def with_resolved_paths(self) -> "Settings":
         """Resolve the models' folders again, as one may be mounted or downloaded after the daemon has started."""
@@ -108,6 +127,22 @@ def load(file: str | None, models: Sequence[Mapping[str, Any]], flags: Mapping[s
     for model in filed.models:
         model._config_folder = path.absolute().parent
     return filed.model_copy(update=_given(flags) | {"models": filed.models + given.models}).with_resolved_paths()
+
+
+def server_defaults(file: str, model: str | None) -> dict[str, Any]:
+    """Return the options that `file` gives a server of `model`, or of the file's only model if that is None."""
+    settings = load(file, [], {})
+    names = list(dict.fromkeys(entry.model for entry in settings.models))
+    listed = ", ".join(names) or "none"
+    if model is None and len(names) != 1:
+        raise KogtuneError(f"name the MODEL to serve; {file} lists {listed}")
+    entries = [it for it in settings.models if model is None or findable_name(it.model) == findable_name(model)]
+    if names and not entries:
+        raise KogtuneError(f"{file} doesn't list {model}, only {listed}")
+    defaults = settings.serve.model_dump(exclude_none=True)
+    if template := settings.serve.chat_template:
+        defaults["chat_template"] = str(Path(os.path.expanduser(file)).parent / os.path.expanduser(template))
+    return defaults | (entries[0].model_dump(exclude_unset=True, exclude={"contexts"}) if entries else {})
 
 
 def _given(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,7 +173,8 @@ def _checked(values: dict[str, Any], source: str) -> Settings:
         fault = min(error.errors(), key=lambda it: it["type"] != "extra_forbidden")
     name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"])[1:]
     if fault["type"] == "extra_forbidden":
-        known = list((Model if len(fault["loc"]) > 1 else Settings).model_fields)
+        table = Settings if len(fault["loc"]) == 1 else Serve if fault["loc"][0] == "serve" else Model
+        known = list(table.model_fields)
         close = get_close_matches(str(fault["loc"][-1]), known, 1)
         advice = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
         raise KogtuneError(f"{source} has the unknown key {name!r:.80}; {advice}")
@@ -146,5 +182,7 @@ def _checked(values: dict[str, Any], source: str) -> Settings:
         raise KogtuneError(f"{source} lacks {name}")
     if fault["type"] == "value_error":
         raise KogtuneError(f"{source} has a bad {name}: {fault['ctx']['error']}")
-    wanted = "input should be a name or a table" if fault["type"] == "model_type" else fault["msg"].lower()
+    wanted = fault["msg"].lower()
+    if fault["type"] == "model_type":
+        wanted = "input should be a table" if name == "serve" else "input should be a name or a table"
     raise KogtuneError(f"{source} has a bad {name}, {fault['input']!r:.80}: {wanted}")

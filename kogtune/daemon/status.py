@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from kogtune.daemon.due_jobs import Deployment, Job, Trigger, deployments, plan_jobs
+from kogtune.daemon.due_jobs import Deployment, DeploymentState, Job, Trigger, deployments, plan_jobs
 from kogtune.daemon.settings import Settings
 from kogtune.db.file import write_atomically
 from kogtune.db.store import Store
@@ -30,6 +30,7 @@ class JobStatus(BaseModel):
     reason: str  # why the job is due, or why it isn't
     waiting: str | None = None  # why a due job isn't running
     tokens_per_s: float | None = None  # the stored tuning's speed
+    setup: dict[str, str] | None = None  # a tuning's model, card, backend, kernel and config source
 
     def describe(self) -> str:
         return f"{self.state}: {self.reason}" + (f"; {self.waiting}" if self.waiting else "")
@@ -51,8 +52,24 @@ def job_status(job: Job, state: State, waiting: str | None = None) -> JobStatus:
     found = job.deployment_state
     speed = found.tuning.whole_tokens_per_s if found and found.tuning and found.tuning.key == found.key else None
     return JobStatus(
-        subject=job.subject, state=state, trigger=job.trigger, reason=job.reason, waiting=waiting, tokens_per_s=speed
+        subject=job.subject,
+        state=state,
+        trigger=job.trigger,
+        reason=job.reason,
+        waiting=waiting,
+        tokens_per_s=speed,
+        setup=_setup(found) if found else None,
     )
+
+
+def _setup(state: DeploymentState) -> dict[str, str]:
+    return {
+        "model": state.deployment.model,
+        "card": state.card,
+        "backend": state.key.backend,
+        "kernel": state.key.kernel,
+        "config_source": state.config_source,
+    }
 
 
 def problem_statuses(problems: Mapping[Deployment, str], survey_error: str | None) -> list[JobStatus]:

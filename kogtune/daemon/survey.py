@@ -47,6 +47,7 @@ def options_for(deployment: Deployment) -> Options:
         prefer_cache=True,
         max_batch=deployment.max_batch,
         quantize=deployment.quantize,
+        revision=deployment.revision,
     )
 
 
@@ -77,14 +78,19 @@ def _deployment_state(deployment: Deployment, target: Target, store: Store) -> D
     placement = replace(target.placement, max_context=context, max_pool_pages=None)
     target = replace(target, placement=placement)
     devices, backend, dtype = ",".join(placement.addresses), target.backend.name, placement.spec.dtype
-    resolved = Deployment(deployment.model, None, devices, backend, dtype, context, context)
+    resolved = Deployment(
+        deployment.model, None, devices, backend, dtype, context, context, revision=deployment.revision
+    )
+    choice = Tunings(target, store).choose(context)
     return DeploymentState(
         deployment=replace(resolved, max_batch=placement.max_batch, quantize=deployment.quantize),
         key=target.key(context),
         devices=tuple(map(locator, placement.distinct_devices)),
         driver=placement.device.driver,
-        tuning=Tunings(target, store).choose(context).tuning,
+        tuning=choice.tuning,
         needed_bytes={layers: _job_bytes(target, layers) for layers in (None, *_fewer_layers(target))},
+        card=placement.device.name,
+        config_source=choice.source,
     )
 
 

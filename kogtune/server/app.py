@@ -24,6 +24,7 @@ from kogtune.server.metrics import outcome_of
 from kogtune.server.openai.renderer import ChatRenderer, CompletionRenderer
 from kogtune.server.openai.requests import ChatBody, CompletionBody
 from kogtune.server.openai.tokenize import detokenize, tokenize
+from kogtune.server.request_log import RequestLog, note
 from kogtune.server.responses.renderer import ResponsesRenderer
 from kogtune.server.responses.requests import ResponsesBody
 from kogtune.server.responses.store import ResponseStore
@@ -56,7 +57,7 @@ class Routes:
             "/v1/messages/count_tokens": count_tokens,
         }
 
-    def app(self) -> FastAPI:
+    def app(self, log_requests: bool) -> FastAPI:
         app = FastAPI(openapi_url=None, exception_handlers={ApiError: self._error, HTTPException: self._error})
         for path in self._protocols:
             app.post(path)(self._answer)
@@ -70,6 +71,8 @@ class Routes:
         app.get("/metrics")(self.metrics)
         for path in _PLAYGROUND:
             app.get(path)(_playground)
+        if log_requests:
+            app.add_middleware(RequestLog, unlogged_paths={"/health", "/metrics", *_PLAYGROUND})
         return app
 
     async def stored_response(self, request: Request, response_id: str) -> Response:
@@ -107,7 +110,8 @@ class Routes:
             task = self._engine.submit(partial(protocol.parse, content), events.put_nowait)
             return Delivery(task, events, protocol, self._engine.metrics)
         except ApiError as error:
-            self._engine.metrics.count_request(outcome_of(error))
+            self._engine.metrics.count_request(outcome := outcome_of(error))
+            note(request.scope, outcome=outcome)
             raise
 
     async def _use_tokenizer(self, request: Request) -> Response:

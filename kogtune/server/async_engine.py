@@ -19,6 +19,7 @@ from kogtune.server.health import Health
 from kogtune.server.input_processor import Choice, InputProcessor, constraint_refusal, may_need_grammar
 from kogtune.server.metrics import Metrics
 from kogtune.server.output_processor import OutputProcessor
+from kogtune.version import installed_version
 
 log = logging.getLogger("kogtune")
 
@@ -43,7 +44,9 @@ class AsyncEngine:
         self._admitted: dict[asyncio.Task[Any], int] = {}  # each request's places in the batch and the queue
         self._handoff, self._is_closed = Handoff(), False
         self.health = Health(core)
-        self.metrics = Metrics(lambda: len(self._admitted), lambda: self.health.fault is None, core.scheduler.stats)
+        self.metrics = Metrics(
+            lambda: len(self._admitted), lambda: self.health.fault is None, core.scheduler.stats, self._info
+        )
         core.scheduler.warm_up().result()
         self.health.check().result()
 
@@ -96,6 +99,18 @@ class AsyncEngine:
         self._tokenizing.shutdown()
         self._compiling.shutdown()
         self.core.close()
+
+    def _info(self) -> dict[str, str]:
+        device = self.core.target.placement.device
+        return {
+            "version": installed_version(),
+            "model": self.inputs.names[0].encode(errors="replace").decode(),  # a path may hold bytes that aren't text
+            "card": device.name,
+            "driver": device.driver or "",
+            "backend": self.core.backend.name,
+            "kernel": self.core.backend.version(),
+            "config_source": self.core.config.in_use.source,
+        }
 
     @property
     def _free_places(self) -> int:

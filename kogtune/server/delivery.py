@@ -8,6 +8,7 @@ from starlette.types import Receive, Scope, Send
 from kogtune.server.errors import ApiError
 from kogtune.server.events import Accepted, Delta, Event, Protocol, Renderer, RequestOutput
 from kogtune.server.metrics import Metrics, Outcome, outcome_of
+from kogtune.server.request_log import note, note_replies
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -28,6 +29,8 @@ class Delivery(Response):
         super().__init__()
         self._task, self._events, self._protocol, self._metrics = task, events, protocol, metrics
         self._unfinished_choices = 0
+        self._prompt_tokens: int | None = None
+        self._outputs: list[RequestOutput] = []
         self._outcome: Outcome | None = None  # set by the last event
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -39,7 +42,9 @@ class Delivery(Response):
         finally:
             for task in (writing, disconnect, self._task):
                 task.cancel()
-            self._metrics.count_request(self._outcome or "cancelled")
+            self._metrics.count_request(outcome := self._outcome or "cancelled")
+            note(scope, outcome=outcome, prompt_tokens=self._prompt_tokens)
+            note_replies(scope, self._outputs)
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
         events = [await self._next()]
@@ -54,7 +59,7 @@ class Delivery(Response):
         if accepted.request.stream:
             return await self._stream(renderer, accepted, events[-1], send)
         deltas = [event for event in events if isinstance(event, Delta)]
-        outputs = sorted((event for event in events if isinstance(event, RequestOutput)), key=lambda it: it.index)
+        outputs = sorted(self._outputs, key=lambda it: it.index)
         if accepted.request.params.logprobs is None:
             body = renderer.whole(deltas, outputs)
         else:
@@ -82,10 +87,11 @@ class Delivery(Response):
         if isinstance(event, Delta):
             return event
         if isinstance(event, Accepted):
-            self._unfinished_choices = event.request.choices
+            self._unfinished_choices, self._prompt_tokens = event.request.choices, event.prompt_tokens
         elif isinstance(event, ApiError):
             self._outcome = outcome_of(event)
         else:
+            self._outputs.append(event)
             self._unfinished_choices -= 1
             self._outcome = None if self._unfinished_choices else "completed"
         return event

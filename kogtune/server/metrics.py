@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from kogtune.engine.runtime.reply import Reply
@@ -45,13 +45,28 @@ class _SchedulerCollector(Collector):
         yield pages
 
 
+class _InfoCollector(Collector):
+    """Reports what the server runs. The config's source can change between scrapes."""
+
+    def __init__(self, labels: Callable[[], dict[str, str]]) -> None:
+        self._labels = labels
+
+    def collect(self) -> Iterator[Metric]:
+        yield InfoMetricFamily("kogtune", "The versions, the card and the config's source.", self._labels())
+
+
 class Metrics:
     def __init__(
-        self, admitted: Callable[[], int], is_healthy: Callable[[], bool], stats: Callable[[], SchedulerStats]
+        self,
+        admitted: Callable[[], int],
+        is_healthy: Callable[[], bool],
+        stats: Callable[[], SchedulerStats],
+        info: Callable[[], dict[str, str]],
     ) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(_SchedulerCollector(stats))
+        registry.register(_InfoCollector(info))
         Gauge("kogtune_requests_admitted", "Requests that are running or queued.", registry=registry).set_function(
             admitted
         )

@@ -13,7 +13,6 @@ from kogtune.server.app import Routes
 from kogtune.server.async_engine import AsyncEngine
 from kogtune.server.connections import ACCEPT_BATCH, IDLE_TIMEOUT_S, Connection, Connections, connection_limit
 
-_GRACE_S = 5  # for running replies to finish after a signal
 _FLUSH_S = 0.5  # to send the aborted requests' clients an error
 _STALL_S = 300  # a client that reads nothing for this long is dropped, and its reply freed
 _BACKLOG = 4096
@@ -47,10 +46,11 @@ def url_of(bound: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, engine: AsyncEngine, api_key: str | None) -> None:
-        self._engine, self._connections = engine, Connections(connection_limit())
+    def __init__(self, engine: AsyncEngine, api_key: str | None, drain_s: float, log_requests: bool) -> None:
+        """`drain_s` is how long running and queued requests have to finish after a signal."""
+        self._engine, self._connections, self._drain_s = engine, Connections(connection_limit()), drain_s
         config = uvicorn.Config(
-            Routes(engine, api_key).app(),
+            Routes(engine, api_key).app(log_requests),
             lifespan="off",
             ws="none",
             http=partial(Connection, self._connections),  # type: ignore[arg-type]
@@ -85,7 +85,7 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Drain, then abort. uvicorn's own timeout would log a traceback for each request and answer in plain text."""
         draining = asyncio.create_task(super().shutdown(sockets))
-        await asyncio.wait([draining], timeout=_GRACE_S)
+        await asyncio.wait([draining], timeout=self._drain_s)
         self._rechecking.cancel()
         await self._engine.abort_all()
         await self._let_handlers_end()

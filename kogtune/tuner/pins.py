@@ -26,6 +26,7 @@ def release_command(options: Options, store: Store, context: int) -> str:
         "--backend": options.backend,
         "--dtype": options.dtype,
         "--quantize": options.quantize,
+        "--revision": options.revision,
         "--max-batch": options.max_batch if options.max_batch > 1 else None,
         "--context": None if options.max_batch > 1 or context_range(context) == context_range(1) else context,
         "--db": None if store.path == Store().path else store.path,

@@ -188,6 +188,8 @@ def test_status_metrics_reload_and_shutdown_of_a_running_daemon(model, config, d
 
             reload("metrics_prot = 1", "error: Keeping the old settings")
             assert 'kogtune_due{trigger="untuned"} 1.0' in metrics()
+            [info] = (line for line in metrics().splitlines() if line.startswith("kogtune_tuning_info"))
+            assert 'config_source="default"' in info and 'backend="torch"' in info
             assert running.status().items[0].subject == job["subject"]
         assert not any("libtorch" in area.path for area in psutil.Process(running.process.pid).memory_maps())
 

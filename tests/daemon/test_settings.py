@@ -2,7 +2,9 @@
 
 import codecs
 import configparser
-from contextlib import suppress
+import socket
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kogtune import KogtuneError
+from kogtune.daemon.publisher import StatusPublisher
 from kogtune.daemon.settings import Model, Settings, load
 from kogtune.durations import roughly, seconds
 
@@ -150,3 +153,14 @@ def test_a_duration_is_the_sum_of_its_parts(parts, space):
 def test_an_ambiguous_duration_is_refused(text):
     with pytest.raises(ValueError, match="ambiguous"):
         seconds(text)
+
+
+def test_the_metrics_listen_on_the_host_that_is_set(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken, closing(StatusPublisher(tmp_path)) as publisher:
+        port = taken.getsockname()[1]
+        with pytest.raises(KogtuneError, match=f"port {port} of 127.0.0.1"):
+            publisher.serve_metrics(load(None, [], {}).metrics_host, port)
+        publisher.serve_metrics(load(None, [], {"metrics_host": "127.0.0.2"}).metrics_host, port)
+        with closing(HTTPConnection("127.0.0.2", port)) as connection:
+            connection.request("GET", "/metrics")
+            assert b"kogtune_info{version=" in connection.getresponse().read()

@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kogtune.engine.runtime.scheduler import SchedulerStats
-from kogtune.server import running
 from kogtune.server.events import Accepted, Delta
 from kogtune.server.handoff import Handoff
 from kogtune.server.openai.renderer import ChatRenderer, CompletionRenderer
@@ -163,8 +162,7 @@ def test_the_schedulers_figures_each_reach_their_own_metric(model, db, monkeypat
 
 
 def test_a_shutdown_lets_a_whole_batch_finish(model, db, monkeypatch):
-    monkeypatch.setattr(running, "_GRACE_S", 60)
-    with in_a_thread(model("talker"), db, max_batch=2) as served, ExitStack() as clients:
+    with in_a_thread(model("talker"), db, drain_s=60, max_batch=2) as served, ExitStack() as clients:
         script = Script(served, monkeypatch, WORDS, free=1)
         connections = [clients.enter_context(served.sending(ENDLESS | {"stream": True})) for _ in range(3)]
         served.until_admitted(3)

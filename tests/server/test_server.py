@@ -282,9 +282,8 @@ def test_a_fault_counts_even_if_its_client_has_left(model, db, monkeypatch):
 
 
 def test_a_shutdown_sends_an_error_to_running_and_queued_requests(model, db, monkeypatch, capfd):
-    monkeypatch.setattr(running, "_GRACE_S", 0.05)
     with ThreadPoolExecutor(2) as pool:
-        with in_a_thread(model("talker"), db) as served:
+        with in_a_thread(model("talker"), db, drain_s=0.05) as served:
             script = Script(served, monkeypatch, "one two", free=1)
             first = pool.submit(served.ask, SHORT | {"stream": True})
             until(lambda: script.made)

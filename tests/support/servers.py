@@ -84,7 +84,18 @@ def in_a_process(*arguments, **popen):
 
 
 @contextmanager
-def in_a_thread(folder, db, queue=64, api_key=None, name="it", port=0, separate_reasoning=False, **options):
+def in_a_thread(
+    folder,
+    db,
+    queue=64,
+    api_key=None,
+    name="it",
+    port=0,
+    separate_reasoning=False,
+    drain_s=5,
+    log_requests=False,
+    **options,
+):
     """Run a server in this process, so that a test can patch its `engine`."""
     from kogtune.db.store import Store
     from kogtune.engine.loader.target import Options, resolve
@@ -94,7 +105,7 @@ def in_a_thread(folder, db, queue=64, api_key=None, name="it", port=0, separate_
 
     core = EngineCore(resolve(Options(folder, **{"device": "cpu", "max_batch": 8} | options)), Store(db))
     engine = AsyncEngine(core, [name] if isinstance(name, str) else name or (), queue, separate_reasoning)
-    server = Server(engine, api_key)
+    server = Server(engine, api_key, drain_s, log_requests)
     with bind("127.0.0.1", port) as bound:
         thread = threading.Thread(target=server.run_on, args=(bound, lambda: None), daemon=True)
         thread.start()

@@ -9,25 +9,40 @@ from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
 import pytest
+import torch
 from huggingface_hub import constants, hf_api
 
 from kogtune import Engine, KogtuneError
+from kogtune.daemon.due_jobs import deployments
+from kogtune.daemon.settings import Settings
+from kogtune.daemon.survey import survey
+from kogtune.db.store import Store
 from kogtune.engine.loader.checkpoint import Checkpoint
+from kogtune.engine.tuning.usage_reports import UsageReportReader
+from tests.support.servers import until
 
 NAME, COMMIT = "maker/model", "c" * 40
+TAGS = {"v1": "d" * 40}  # each is served from the folder of its name
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         folder, path = self.server.folder, unquote(urlsplit(self.path).path)
+        if not {*path.split("/")} & {"main", COMMIT, *TAGS, *TAGS.values()} and (
+            "/revision/" in path or "/resolve/" in path
+        ):
+            return self.send_error(404)
+        if tag := next((tag for tag, commit in TAGS.items() if {tag, commit} & {*path.split("/")}), None):
+            folder = folder.with_name(tag)
+        self.commit = TAGS.get(tag, COMMIT)
         files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*.*")}
         if path.startswith(f"/api/models/{NAME}/tree"):
             listed = [{"type": "file", "path": name, "size": len(it), "oid": oid(it)} for name, it in files.items()]
             self.answer(json.dumps(listed).encode())
         elif path.startswith(f"/api/models/{NAME}"):
             self.answer(
-                json.dumps({"id": NAME, "sha": COMMIT, "siblings": [{"rfilename": it} for it in files]}).encode()
+                json.dumps({"id": NAME, "sha": self.commit, "siblings": [{"rfilename": it} for it in files]}).encode()
             )
         elif (name := path.removeprefix(f"/{NAME}/resolve/").partition("/")[2]) in files:
             self.answer(files[name])
@@ -40,7 +55,7 @@ class Hub(BaseHTTPRequestHandler):
         self.send_response(200)
         for name, value in {
             "ETag": f'"{oid(content)}"',
-            "X-Repo-Commit": COMMIT,
+            "X-Repo-Commit": self.commit,
             "Content-Length": len(content),
         }.items():
             self.send_header(name, value)
@@ -114,6 +129,29 @@ def test_a_cached_revision_that_has_only_its_config_is_completed(published):
 def test_a_sentencepiece_model_is_fetched(published):
     (published / "tokenizer.model").write_bytes(b"\xff")
     assert (Checkpoint(NAME)._files.folder / "tokenizer.model").read_bytes() == b"\xff"
+
+
+def test_a_revision_is_what_the_engine_and_then_the_daemon_load(published, model, monkeypatch):
+    older = shutil.copytree(model("llama2"), published.with_name("v1"))
+    engine = Engine(NAME, "cpu", revision="v1")
+    assert torch.equal(engine.logits([1, 2, 3]), Engine(older, "cpu").logits([1, 2, 3]))
+    assert Checkpoint(NAME).config != Checkpoint(str(older)).config
+    with pytest.raises(KogtuneError, match="didn't serve its revision v2"):
+        Engine(NAME, "cpu", revision="v2")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    reports = UsageReportReader(Store().folder).read
+    until(lambda: NAME in [report.model for report in reports()])
+    states = survey(list(deployments(Settings(), reports())), Store()).states
+    [state] = (state for deployment, state in states.items() if deployment.model == NAME)
+    assert (state.deployment.revision, state.key) == ("v1", engine._core.target.key(1))
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "cause"),
+    [(".", "v1", "has no revisions"), ("shape:qwen3-8b", "v1", "has no revisions"), (NAME, "", "is not a branch")],
+)
+def test_a_revision_that_could_pin_nothing_is_refused(refused, name, revision, cause):
+    assert cause in refused("lookup", name, "--revision", revision)
 
 
 def test_an_unknown_id_is_refused_by_name(published):
