@@ -18,7 +18,7 @@ ORDER = {
     "kernels": "* common hopper portable",
     "kernels/common": "sync stopwatch cta layer_sets ops attention *",
     "engine": "* model text sampling structured kvcache parallel reference backends loader tuning speculation runtime",
-    "kogtune": "* bench tuner fleet daemon report server cli __main__",
+    "kogtune": "* bench tuner fleet daemon doctor report server cli __main__",
 }
 
 

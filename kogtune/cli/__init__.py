@@ -9,7 +9,8 @@ import click
 
 from kogtune.cli.bench import bench
 from kogtune.cli.daemon import daemon, status
-from kogtune.cli.fleet import export, import_
+from kogtune.cli.doctor import doctor
+from kogtune.cli.fleet import export, fleet, import_
 from kogtune.cli.generate import generate
 from kogtune.cli.history import history, pin, rollback
 from kogtune.cli.lookup import lookup
@@ -47,7 +48,7 @@ class _ToStderr(logging.Handler):
     cls=_Commands,
     commands=[
         *(probe, tune, lookup, generate, serve, bench, report),
-        *(daemon, status, history, rollback, pin, export, import_),
+        *(daemon, status, history, rollback, pin, export, import_, fleet, doctor),
     ],
 )
 @click.version_option(package_name="kogtune")

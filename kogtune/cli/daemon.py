@@ -30,6 +30,8 @@ _with_config = click.option("--config", metavar="FILE", help="A TOML file of mod
 @click.option("--budget", type=seconds, metavar="TIME", help="Stop a search after this long.  [default: 2m]")
 @click.option("--metrics-port", type=click.IntRange(1, 65535), metavar="N", help="Serve metrics on this port.")
 @click.option("--metrics-host", metavar="ADDRESS", help="Where the metrics listen.  [default: 127.0.0.1]")
+@click.option("--share", metavar="FOLDER", help="Publish tunings in this folder, and take other hosts' from it.")
+@click.option("--follow", is_flag=True, default=None, help="With --share, never search on this host.")
 @with_store
 def daemon(
     models: tuple[str, ...],

@@ -1,4 +1,4 @@
-"""`kogtune export` and `kogtune import`."""
+"""`kogtune fleet`, `kogtune export` and `kogtune import`."""
 
 import os
 from dataclasses import asdict
@@ -8,10 +8,31 @@ from typing import TYPE_CHECKING
 import click
 
 from kogtune.cli.options import with_store
-from kogtune.cli.output import print_fields, print_json
+from kogtune.cli.output import print_fields, print_json, print_tables
 
 if TYPE_CHECKING:
     from kogtune.db.store import Store
+
+
+@click.command()
+@click.argument("folder")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def fleet(folder: str, as_json: bool) -> None:
+    """Show the hosts whose daemons share FOLDER.
+
+    It lists their versions and models, those that are untuned, and cards that are slower than their twins.
+    """
+    from kogtune.fleet.overview import overview
+    from kogtune.fleet.shared_folder import SharedFolder
+
+    found = overview(SharedFolder(folder))
+    if as_json:
+        hosts, pins = ([it.model_dump(mode="json") for it in files] for files in (found.hosts, found.pins))
+        print_json({"hosts": hosts, "pins": pins, "slow": list(map(asdict, found.slow))})
+        return
+    from kogtune.report.fleet import fleet_tables
+
+    print_tables(folder, fleet_tables(found))
 
 
 @click.command()

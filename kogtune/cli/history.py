@@ -1,5 +1,6 @@
 """`kogtune history`, `kogtune rollback` and `kogtune pin`."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import click
@@ -19,6 +20,7 @@ _with_context = click.option(
     metavar="N",
     help="Use the context range that holds N tokens.",
 )
+_with_share = click.option("--share", metavar="FOLDER", help="Do the same on every host whose daemon shares FOLDER.")
 
 
 @click.command()
@@ -71,12 +73,16 @@ def history(options: "Options", store: "Store", as_json: bool) -> None:
 @with_max_batch()
 @_with_context
 @click.option("--to", type=click.IntRange(min=1), metavar="N", help="Go to entry N of `kogtune history`.")
+@_with_share
 @with_store
-def rollback(options: "Options", context: int, to: int | None, store: "Store", as_json: bool) -> None:
+def rollback(
+    options: "Options", context: int, to: int | None, share: str | None, store: "Store", as_json: bool
+) -> None:
     """Go back to the previous config, and pin it. Running engines switch to it."""
-    from kogtune.fleet.history import roll_back
+    from kogtune.fleet.history import for_fleet, roll_back
 
-    _show(roll_back(_target(options), store, context, to), options, store, as_json)
+    decide = partial(roll_back, _target(options), store, context, to)
+    _show(for_fleet(decide, store, share), options, store, share, as_json)
 
 
 @click.command()
@@ -84,15 +90,17 @@ def rollback(options: "Options", context: int, to: int | None, store: "Store", a
 @with_max_batch()
 @_with_context
 @click.option("--release", is_flag=True, help="Release the pin.")
+@_with_share
 @with_store
-def pin(options: "Options", context: int, release: bool, store: "Store", as_json: bool) -> None:
+def pin(options: "Options", context: int, release: bool, share: str | None, store: "Store", as_json: bool) -> None:
     """Pin the config in use.
 
     The daemon, `tune` and `import` can't replace a pinned config.
     """
     from kogtune.fleet import history
 
-    _show((history.release if release else history.pin)(_target(options), store, context), options, store, as_json)
+    decide = partial(history.release if release else history.pin, _target(options), store, context)
+    _show(history.for_fleet(decide, store, share), options, store, share, as_json)
 
 
 def _target(options: "Options") -> "Target":
@@ -101,13 +109,13 @@ def _target(options: "Options") -> "Target":
     return resolve(options, check_memory=False)
 
 
-def _show(tuning: "Tuning", options: "Options", store: "Store", as_json: bool) -> None:
+def _show(tuning: "Tuning", options: "Options", store: "Store", share: str | None, as_json: bool) -> None:
     from kogtune.tuner.pins import release_command
 
     if as_json:
         print_json(_to_json(tuning))
         return
-    pinned = f"yes, until `{release_command(options, store, tuning.context)}`" if tuning.pinned else "no"
+    pinned = f"yes, until `{release_command(options, store, tuning.context, share)}`" if tuning.pinned else "no"
     key = tuning.key
     print_fields(
         {

@@ -8,9 +8,10 @@ from typing import Literal
 
 from kogtune.daemon.settings import Settings
 from kogtune.db.lookup import Source, pins
-from kogtune.db.records import ANY_CONTEXT, CONTEXT_RANGES, Key, Tuning
+from kogtune.db.records import ANY_CONTEXT, CONTEXT_RANGES, Dated, Key, Tuning
 from kogtune.durations import roughly
 from kogtune.engine.tuning.usage_reports import SLOW, Sample, UsageReport
+from kogtune.fleet.shared_folder import Card
 from kogtune.probes.readings import Locator
 
 # The context to tune each range at. None means the default of `kogtune tune`, which is within the shortest range.
@@ -18,7 +19,7 @@ _TYPICAL_CONTEXTS = {"1k": None, "8k": 4096, "long": 16384, ANY_CONTEXT: None}
 _DROP_REPLIES = 8  # this many slow replies in a row count as a drop in speed
 _DROP_COOLDOWN_S = 6 * 3600  # without this, a drop that a retune can't fix would cause endless retunes
 
-Trigger = Literal["hardware", "untuned", "key", "driver", "age", "drop"]
+Trigger = Literal["hardware", "untuned", "key", "driver", "age", "drop", "shared"]
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class DeploymentState:
     needed_bytes: dict[int | None, int]  # per device, by number of layers, largest first; None is the whole model
     card: str = ""  # the name of its devices
     config_source: Source = "default"
+    history: tuple[Dated[Tuning], ...] = ()  # the stored tunings of its key in any kernel version, newest first
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Survey:
     unprobed: tuple[Locator, ...]
     states: dict[Deployment, DeploymentState]
     problems: dict[Deployment, str]
+    cards: tuple[Card, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,12 @@ class Job:
     deployment_state: DeploymentState | None  # None for a probe
     trigger: Trigger | None  # None if the job isn't due
     reason: str
+    offer: Tuning | None = None  # another host's tuning, which the job checks in place of a search
+
+    @property
+    def searched_key(self) -> Key | None:
+        """The key that this job would search for, if it is a search."""
+        return self.deployment_state.key if self.deployment_state and not self.offer else None
 
 
 def deployments(settings: Settings, reports: Iterable[UsageReport]) -> dict[Deployment, Sequence[Sample]]:
@@ -112,12 +121,14 @@ def plan_jobs(survey: Survey, speeds: dict[Deployment, Sequence[Sample]], settin
     for first, *others in groups.values():
         state = survey.states[first]
         samples = [sample for deployment in (first, *others) for sample in speeds.get(deployment, ())]
-        key, place = state.key, state.deployment.devices
-        scope = f"batch of {key.max_batch}" if key.is_batched else key.context_range
-        setup = ", ".join(filter(None, (key.backend, key.dtype, key.quantization, scope)))
-        subject = f"tune {first.model} ({setup}) on {place}"
+        subject = f"tune {first.model} ({describe_setup(state.key)}) on {state.deployment.devices}"
         jobs.append(Job(subject, state.devices, state, *_retune_trigger(state, samples, settings, now)))
     return jobs
+
+
+def describe_setup(key: Key) -> str:
+    scope = f"batch of {key.max_batch}" if key.is_batched else key.context_range
+    return ", ".join(filter(None, (key.backend, key.dtype, key.quantization, scope)))
 
 
 def probe_subject(device: Locator) -> str:

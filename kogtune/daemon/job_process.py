@@ -16,7 +16,7 @@ _NICENESS = 10
 class JobResult:
     """The result of a job that ran to its end."""
 
-    result: Literal["probed", "promoted", "kept"]
+    result: Literal["probed", "promoted", "kept", "taken", "refused"]
     detail: str
 
 

@@ -1,4 +1,4 @@
-"""The probe and tuning jobs, which run in a worker process.
+"""The jobs: a probe, a tuning, and the check of another host's tuning. They run in a worker process.
 
 A job stops as soon as an engine needs the device, and never stores a measurement that other work overlapped.
 """
@@ -13,11 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from kogtune.bench.workload import Workload
-from kogtune.daemon.due_jobs import Deployment
+from kogtune.daemon.due_jobs import Deployment, DeploymentState
+from kogtune.daemon.following import rows_for_offer
 from kogtune.daemon.job_process import JobResult, Preempted
 from kogtune.daemon.monitor import DeviceMonitor, Lease, preemption_check
 from kogtune.daemon.settings import Settings
 from kogtune.daemon.survey import options_for
+from kogtune.db.lookup import pins
+from kogtune.db.records import Tuning
 from kogtune.db.store import Store
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.loader.target import Options
@@ -26,6 +29,7 @@ from kogtune.probes.identity import identify
 from kogtune.probes.results import Skipped
 from kogtune.probing import probe as run_probe
 from kogtune.tuner.trial import TrialRunner
+from kogtune.tuner.tune import check_tuning
 from kogtune.tuner.tune import tune as run_tune
 
 _POLL_S = 0.001
@@ -57,6 +61,25 @@ def tune(
         if outcome.promoted:
             return JobResult("promoted", f"a new config wins, at {speed}")
         return JobResult("kept", f"the config in use stays, at {speed}")
+
+    return _guarded(work, path, lease)
+
+
+def take(path: Path, lease: Lease, state: DeploymentState, layers: int | None, offer: Tuning) -> JobResult | Preempted:
+    """Check another host's tuning on the leased devices, and store it with their own speed if it passes."""
+
+    def work(store: "_GuardedStore") -> JobResult:
+        options, make_runner = replace(options_for(state.deployment), layers=layers), partial(_PreemptibleRunner, lease)
+        found = check_tuning(offer, options, store, state.deployment.context, make_runner)
+        store.raise_if_preempted()  # a trial that was cut short says nothing about the config
+        if isinstance(found, str):
+            return JobResult("refused", f"the shared config is refused, as {found}")
+        with store.transaction():
+            if not found.pinned and pins(store.current_tunings(found.key.model), found.key):
+                return JobResult("kept", "a config was pinned meanwhile")
+            for row in rows_for_offer(state, found):
+                store.add_tuning(row)
+        return JobResult("taken", f"the shared config passes, at {found.tokens_per_s:,.1f} tokens/s")
 
     return _guarded(work, path, lease)
 
@@ -115,7 +138,7 @@ def _take_job_lock(lease: Lease) -> DeviceMonitor:
     return monitor
 
 
-def _guarded(work: Callable[[Store], JobResult], path: Path, lease: Lease) -> JobResult | Preempted:
+def _guarded(work: Callable[[_GuardedStore], JobResult], path: Path, lease: Lease) -> JobResult | Preempted:
     """Call `work` with a guarded store, and return `Preempted` if anything else uses the devices meanwhile."""
     store = _GuardedStore(path, lease)
     try:

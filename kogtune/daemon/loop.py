@@ -16,6 +16,7 @@ from kogtune.daemon.job_process import JobProcess, JobResult, Preempted
 from kogtune.daemon.monitor import preemption_check
 from kogtune.daemon.publisher import StatusPublisher
 from kogtune.daemon.settings import Settings
+from kogtune.daemon.sharing import Sharing
 from kogtune.daemon.signals import Signals
 from kogtune.daemon.status import JobStatus, Status, job_status, problem_statuses
 from kogtune.db.store import Store
@@ -47,6 +48,7 @@ class Daemon:
         self._survey_error: str | None = None
         self._surveyed: object = None  # the last survey's inputs: the deployments, and the store's and configs' stamps
         self._stamp = store.stamp()
+        self._sharing: Sharing | None = None
         self._apply_settings(load_settings())
 
     def __enter__(self) -> Self:
@@ -56,6 +58,8 @@ class Daemon:
             undo.callback(self._publisher.close)
             self._store.check_writable()
             self._publisher.serve_metrics(self._settings.metrics_host, self._settings.metrics_port)
+            self._share(self._settings)
+            undo.callback(self._share, Settings())
             self._undo = undo.pop_all()
         return self
 
@@ -86,14 +90,22 @@ class Daemon:
             return _CYCLE_S
         started = time.process_time()
         jobs = plan_jobs(self._survey, managed, self._settings, time.time())
+        if sharing := self._sharing:
+            if sharing.obey_pins(jobs):
+                self._stamp = self._store.stamp()
+                return 0
+            jobs = list(map(sharing.with_offer, jobs))
         for backoff in (self._failures, self._wasted_attempts):
             backoff.keep_only({job.subject for job in jobs if job.trigger})
-        statuses, admitted = problem_statuses(self._survey.problems, self._survey_error), None
+        statuses, admitted = list[JobStatus](), None
         for job in jobs:
             status, admission = self._assess(job, reports, may_start=admitted is None)
             statuses.append(status)
             admitted = (job, admission) if admission else admitted
-        self._publisher.show(admitted[0].subject if admitted else _IDLE, statuses)
+        problems = problem_statuses(self._survey.problems, self._survey_error)
+        self._publisher.show(admitted[0].subject if admitted else _IDLE, [*problems, *statuses])
+        if sharing:
+            sharing.show(self._survey.cards, zip(jobs, statuses, strict=True), admitted and admitted[0].searched_key)
         if not admitted:
             return min(max(_CYCLE_S, (time.process_time() - started) / _CORE_SHARE), 30 * _CYCLE_S)
         self._run_job(*admitted)
@@ -107,6 +119,17 @@ class Daemon:
         self._survey_backoff = Backoff(_FIRST_RETRY_S, _SURVEY_PERIOD_S)
         self._wasted_attempts = Backoff(settings.quiet, _LONGEST_RESTART_S)
 
+    def _share(self, settings: Settings) -> None:
+        """Join, change or leave the shared folder. If the new one can't be used, raise and keep the old."""
+        if self._sharing and self._sharing.switch_to(settings):
+            return
+        old, self._sharing = self._sharing, Sharing(self._store, settings) if settings.share else None
+        if old:
+            old.close()
+
+    def _why_not_search(self, job: Job) -> str | None:
+        return self._sharing.why_not_search(job.searched_key) if self._sharing and job.searched_key else None
+
     def _reload_if_asked(self) -> None:
         if not self._signals.reload:
             return
@@ -114,6 +137,7 @@ class Daemon:
         try:
             settings = self._load_settings()
             self._publisher.serve_metrics(settings.metrics_host, settings.metrics_port)
+            self._share(settings)
         except KogtuneError as error:
             log.error("Keeping the old settings: %s.", error)
         else:
@@ -158,6 +182,8 @@ class Daemon:
         if job.deployment_state and (unprobed := set(job.devices) & set(self._survey.unprobed)):
             is_stuck = any(self._failures.pending(probe_subject(it), time.monotonic()) for it in unprobed)
             return job_status(job, "failed" if is_stuck else "due", "the probe comes first"), None
+        if reason := self._why_not_search(job):
+            return job_status(job, "waiting", reason), None
         if not may_start:
             return job_status(job, "due", "another job comes first"), None
         try:
@@ -172,7 +198,10 @@ class Daemon:
         """Run the job to its end or its preemption, count the result and update its backoff."""
         lease, layers, settings = admission.lease, admission.layers, self._settings
         state = job.deployment_state
+        rest: tuple[object, ...]
         function, rest = ("jobs.tune", (state.deployment, layers, settings)) if state else ("jobs.probe", ())
+        if job.offer:
+            function, rest = "jobs.take", (state, layers, job.offer)
         if layers:
             log.info("%s: the whole model doesn't fit in the free memory; tuning %d layers.", job.subject, layers)
         result: JobResult | Preempted
@@ -180,7 +209,14 @@ class Daemon:
         try:
             with preemption_check(lease) as preemption:
                 timeout_s = settings.budget + _JOB_OVERTIME_S
-                result = self._run_in_process(preemption, timeout_s, function, self._store.path, lease, *rest)
+                result = self._run_in_process(
+                    lambda: preemption() or self._why_not_search(job),
+                    timeout_s,
+                    function,
+                    self._store.path,
+                    lease,
+                    *rest,
+                )
         except (Crashed, KogtuneError, OSError) as error:
             self._failures.add(job.subject, first_line(error), time.monotonic())
             self._publisher.count("failed")
@@ -194,6 +230,10 @@ class Daemon:
                 self._wasted_attempts.add(job.subject, cause, time.monotonic())
             else:
                 self._wasted_attempts.forget(job.subject)
+        elif self._sharing and job.offer and result.result == "refused":
+            self._publisher.count(result.result)
+            log.warning("%s: %s.", job.subject, result.detail)
+            self._sharing.refuse(job.offer)
         else:
             self._publisher.count(result.result)
             log.info("%s: done; %s.", job.subject, result.detail)

@@ -64,7 +64,7 @@ class DeviceMonitor:
         `own_processes` is how many the job may have. Before a job starts it is 0, and the GPU must also be idle.
         """
         for device, locks, usage in zip(self._devices, self._locks, usages, strict=True):
-            if device.is_gpu and (reason := _interference(usage, locks.engine_count(), own_processes)):
+            if device.is_gpu and (reason := interference(usage, locks.engine_count(), own_processes)):
                 advice = "; install ROCm's amdsmi package" if device.is_amd and usage == Usage() else ""
                 return f"{device.address} {reason}{advice}"
         return None
@@ -91,13 +91,14 @@ def preemption_check(lease: Lease) -> Iterator[Callable[[], str | None]]:
     with usage_reader(lease.devices) as read:
 
         @lru_cache(maxsize=1)
-        def interference(_period: float) -> str | None:
+        def disturbance(_period: float) -> str | None:
             return monitor.interference(read(), lease.processes)
 
-        yield lambda: monitor.engine_activity(lease) or interference(time.monotonic() // _USAGE_PERIOD_S)
+        yield lambda: monitor.engine_activity(lease) or disturbance(time.monotonic() // _USAGE_PERIOD_S)
 
 
-def _interference(usage: Usage, engines: int, own_processes: int) -> str | None:
+def interference(usage: Usage, engines: int, own_processes: int) -> str | None:
+    """Return what rules out a job on a GPU with this usage, as a phrase that follows its name."""
     if usage.mps:
         return "is under MPS, where a failed trial could take its other clients down"
     if usage.processes is None or usage.busy_percent is None or usage.used_bytes is None:

@@ -12,7 +12,7 @@ from kogtune.daemon.status import JobStatus, Status, publish, withdraw
 
 log = logging.getLogger("kogtune")
 
-_RESULTS = "probed", "promoted", "kept", "void", "failed"
+_RESULTS = "probed", "promoted", "kept", "taken", "refused", "void", "failed"
 _REPEAT_S = 300  # on a serving host, the reason to wait changes every few seconds
 _LEVELS = {"failed": logging.ERROR, "skipped": logging.WARNING}
 

@@ -110,6 +110,9 @@ class Settings(_Table):
     quiet: _Seconds = 10.0  # how long engines must have had no request before a job starts
     metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
     metrics_host: _Name = "127.0.0.1"
+    share: _Name | None = None  # the fleet's folder
+    follow: bool = False  # whether to leave every search to other hosts
+    share_timeout: _Seconds = 120.0  # how long a searching host may be silent before another takes over
     serve: Serve = Serve()
 
     def with_resolved_paths(self) -> "Settings":
@@ -120,13 +123,13 @@ class Settings(_Table):
 def load(file: str | None, models: Sequence[Mapping[str, Any]], flags: Mapping[str, Any]) -> Settings:
     """Read `file`, override it with the `flags` that aren't None, and append the command line's `models`."""
     given = _checked({"models": [_given(model) for model in models], **_given(flags)}, "the command line")
-    if file is None:
-        return given
-    path = Path(os.path.expanduser(file))
-    filed = _checked(_parsed(path), str(path))
-    for model in filed.models:
-        model._config_folder = path.absolute().parent
-    return filed.model_copy(update=_given(flags) | {"models": filed.models + given.models}).with_resolved_paths()
+    settings = given
+    if file is not None:
+        filed = _from_file(Path(os.path.expanduser(file)))
+        settings = filed.model_copy(update=_given(flags) | {"models": filed.models + given.models})
+    if settings.follow and settings.share is None:
+        raise KogtuneError("follow needs a folder to take tunings from; set share too")
+    return settings.with_resolved_paths()
 
 
 def server_defaults(file: str, model: str | None) -> dict[str, Any]:
@@ -140,9 +143,20 @@ def server_defaults(file: str, model: str | None) -> dict[str, Any]:
     if names and not entries:
         raise KogtuneError(f"{file} doesn't list {model}, only {listed}")
     defaults = settings.serve.model_dump(exclude_none=True)
-    if template := settings.serve.chat_template:
-        defaults["chat_template"] = str(Path(os.path.expanduser(file)).parent / os.path.expanduser(template))
     return defaults | (entries[0].model_dump(exclude_unset=True, exclude={"contexts"}) if entries else {})
+
+
+def _from_file(path: Path) -> Settings:
+    """Read the file. Its relative paths start at its folder, because a service's working directory is arbitrary."""
+    filed, folder = _checked(_parsed(path), str(path)), path.absolute().parent
+    for model in filed.models:
+        model._config_folder = folder
+
+    def beside(name: str | None) -> str | None:
+        return name and str(folder / os.path.expanduser(name))
+
+    serve = filed.serve.model_copy(update={"chat_template": beside(filed.serve.chat_template)})
+    return filed.model_copy(update={"share": beside(filed.share), "serve": serve})
 
 
 def _given(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """Finds each deployment's key, current tuning and memory need, without loading weights or opening a CUDA context."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from kogtune import probing
 from kogtune.daemon.due_jobs import Deployment, DeploymentState, Survey
 from kogtune.db.store import Store
 from kogtune.engine.errors import KogtuneError
@@ -11,8 +12,9 @@ from kogtune.engine.loader.memory import needed_bytes
 from kogtune.engine.loader.target import Options, Target, resolve
 from kogtune.engine.parallel.devices import opening_gpus
 from kogtune.engine.tuning.selection import Tunings
+from kogtune.fleet.shared_folder import Card
 from kogtune.probes.identity import Device, host_devices, identify, locator
-from kogtune.probing import usable_probe
+from kogtune.probes.results import Bandwidth
 from kogtune.tuner.stand_in import can_stand_in
 from kogtune.tuner.tune import workload_for
 
@@ -21,7 +23,7 @@ _PROCESS_BYTES = 768 << 20  # a CUDA context or torch itself, in each of a job's
 
 def survey(deployments: Sequence[Deployment], store: Store) -> Survey:
     """Return the state or error of each deployment, and the devices that have no usable probe."""
-    store.current_tunings()  # raises if the store is damaged, which `Tunings` would hide by using the defaults
+    stored = store.all_tunings()  # raises if the store is damaged, which `Tunings` would hide by using the defaults
     with opening_gpus():
         devices = dict.fromkeys(host_devices())
     by_uuid = {device.uuid: device for device in (*devices, identify("cpu"))}
@@ -29,11 +31,14 @@ def survey(deployments: Sequence[Deployment], store: Store) -> Survey:
     for deployment in deployments:
         try:
             target = _target(deployment, by_uuid, store)
-            states[deployment] = _deployment_state(deployment, target, store)
+            state = _deployment_state(deployment, target, store)
+            history = (dated for dated in stored if dated.record.key.without_kernel() == state.key.without_kernel())
+            states[deployment] = replace(state, history=tuple(history))
             devices |= dict.fromkeys(target.placement.devices)
         except KogtuneError as error:
             problems[deployment] = str(error)
-    return Survey(tuple(locator(it) for it in devices if not usable_probe(it, store)), states, problems)
+    unprobed = tuple(locator(it) for it in devices if not probing.usable_probe(it, store))
+    return Survey(unprobed, states, problems, tuple(_cards(devices, store)))
 
 
 def options_for(deployment: Deployment) -> Options:
@@ -49,6 +54,20 @@ def options_for(deployment: Deployment) -> Options:
         quantize=deployment.quantize,
         revision=deployment.revision,
     )
+
+
+def _cards(devices: Iterable[Device], store: Store) -> Iterator[Card]:
+    probes = probing.history(store, 1)
+    for device in devices:
+        bandwidth = probes[device.uuid][0].record.found.bandwidth if device.uuid in probes else None
+        yield Card(
+            address=device.address,
+            name=device.name,
+            uuid=device.uuid,
+            hardware=device.hardware.key,
+            driver=device.driver,
+            read_gb_per_s=bandwidth.read_gb_per_s if isinstance(bandwidth, Bandwidth) else None,
+        )
 
 
 def _target(deployment: Deployment, by_uuid: dict[str, Device], store: Store) -> Target:

@@ -1,17 +1,20 @@
 """List a model's past tunings on this hardware, and let an operator pin one or roll back to one."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 
 from kogtune.db.bundle import shipped_tunings
 from kogtune.db.lookup import pins, tune_command
-from kogtune.db.records import Dated, Key, Parameters, Tuning
+from kogtune.db.records import Dated, Key, Parameters, Tuning, utc_now
 from kogtune.db.store import Store
 from kogtune.engine.backends.registry import BACKENDS
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.loader.target import Target
 from kogtune.engine.tuning.selection import Tunings
+from kogtune.fleet.shared_folder import FleetPin, SharedFolder, printable
+from kogtune.fleet.vetting import tuning_faults
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,20 @@ def release(target: Target, store: Store, context: int) -> Tuning:
         for tuning in reversed(held):
             store.add_tuning(tuning.with_origin("release"))
     return held[0].with_origin("release")
+
+
+def for_fleet(decide: Callable[[], Tuning], store: Store, share: str | None) -> Tuning:
+    """Make a pin, rollback or release, and publish it if a shared folder is named. Both happen, or neither."""
+    if share is None:
+        return decide()
+    folder = SharedFolder(share)
+    with store.transaction():
+        tuning = decide()
+        named = replace(tuning, model_name=tuning.model_name and printable(tuning.model_name))
+        if fault := next(tuning_faults(named), None):
+            raise KogtuneError(f"other hosts would refuse this tuning, as it has {fault}")
+        folder.write(FleetPin(tuning=named, written_at=utc_now()))
+    return tuning
 
 
 def _in_use(entries: list[Entry], target: Target, context: int) -> Tuning:

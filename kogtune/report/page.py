@@ -12,28 +12,33 @@ from kogtune import probing
 from kogtune.db.records import Dated
 from kogtune.db.store import Store
 from kogtune.engine.errors import KogtuneError
+from kogtune.fleet.overview import Overview, overview
+from kogtune.fleet.shared_folder import SharedFolder
 from kogtune.outputs import output_path, write_output
 from kogtune.probes.results import Bandwidth, Figure, Latency, Links, Locality, Measurements, Skipped
 from kogtune.probing import Probe
 from kogtune.report import changes, charts, tunings
 from kogtune.report.charts import Chart, Series, chart
 from kogtune.report.device import SETTINGS, device_tables
+from kogtune.report.fleet import fleet_tables
 from kogtune.report.links import ends_of, link_tables
 from kogtune.report.table import NO_FIGURE, Table, date, size
 
 _PROBES_SHOWN = 10  # for each device
 
 
-def write_report(store: Store, output: str) -> Path:
+def write_report(store: Store, output: str, share: str | None) -> Path:
     path = output_path(output, store)
-    write_output(path, render(store).encode(errors="replace"))
+    write_output(
+        path, render(store, overview(SharedFolder(share)) if share is not None else None).encode(errors="replace")
+    )
     return path
 
 
-def render(store: Store) -> str:
+def render(store: Store, fleet: Overview | None = None) -> str:
     history, links = probing.history(store, _PROBES_SHOWN), probing.latest_links(store)
     summaries = list(tunings.summaries(store))
-    if not history and not summaries:
+    if not history and not summaries and not fleet:
         raise KogtuneError(f"the store {store.path} has nothing to report; run `kogtune probe` first")
     environment = Environment(
         loader=PackageLoader("kogtune.report", "."),
@@ -47,6 +52,7 @@ def render(store: Store) -> str:
         now=datetime.now(UTC),
         plot=charts,
         devices=sorted(map(_device, history.values()), key=lambda section: section["order"]),
+        fleet=fleet and fleet_tables(fleet),
         links=links and _links(links),
         tunings=[_tuning(summary) for summary in summaries],
     )

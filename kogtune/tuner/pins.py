@@ -17,7 +17,7 @@ def refuse_if_pinned(store: Store, target: Target, context: int) -> None:
         raise KogtuneError(f"the model's config for {key.scope} is pinned; run `{command}`")
 
 
-def release_command(options: Options, store: Store, context: int) -> str:
+def release_command(options: Options, store: Store, context: int, share: str | None = None) -> str:
     """Return the `kogtune pin --release` command for this model, with every option needed to find the pin."""
     devices = options.devices if isinstance(options.devices, str | None) else ",".join(map(str, options.devices))
     flags = {
@@ -29,6 +29,7 @@ def release_command(options: Options, store: Store, context: int) -> str:
         "--revision": options.revision,
         "--max-batch": options.max_batch if options.max_batch > 1 else None,
         "--context": None if options.max_batch > 1 or context_range(context) == context_range(1) else context,
+        "--share": share,
         "--db": None if store.path == Store().path else store.path,
     }
     given = (str(word) for flag, value in flags.items() if value is not None for word in (flag, value))

@@ -122,6 +122,33 @@ def tune(
     return TuneResult(tuning, placement.addresses, winner.config != incumbent, search.tried, dict(outcomes))
 
 
+def check_tuning(
+    tuning: Tuning, options: Options, store: Store, context: int | None, make_runner: MakeRunner = TrialRunner
+) -> Tuning | str:
+    """Run a trial of another host's tuning. Return it as it is measured here, or else the reason why it fails."""
+    whole = _resolve(replace(options, layers=None), context, check_memory=False)
+    if objection := whole.backend.objection(tuning.config, whole.placement):
+        return objection
+    target = _resolve(options, context)
+    workload, placement = workload_for(target, context), target.placement
+    make = partial(make_runner, replace(options, max_context=workload.context))
+    default = asdict(target.backend.default_config(placement))
+    with _executor(make, target, workload, stored_or_probed(placement.device, store)) as executor:
+        [trial] = executor.try_batch([tuning.config])
+        if not trial.tokens_per_s:
+            return f"its trial ended as {trial.outcome} ({trial.detail})"
+        [of_default] = [trial] if default == tuning.config else executor.try_batch([default])  # a rollback needs it
+    return replace(
+        tuning,
+        context=workload.context,
+        tokens_per_s=trial.tokens_per_s,
+        default_tokens_per_s=of_default.tokens_per_s,
+        driver=placement.device.driver,
+        devices=tuple(device.uuid for device in placement.devices),
+        layers=options.layers,
+    )
+
+
 def options_to_tune(options: Options, store: Store, context: int | None, compare: bool) -> list[Options]:
     """Return the options for each search to run.
 

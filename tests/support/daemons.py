@@ -15,15 +15,15 @@ from kogtune.db.store import Store
 class RunningDaemon:
     """A daemon's process, with ways to read its log and status and to wait for either."""
 
-    def __init__(self, process, log):
-        self.process, self._log = process, log
+    def __init__(self, process, log, db):
+        self.process, self._log, self.store = process, log, Store(db)
 
     def log(self):
         self._log.seek(0)
         return self._log.read()
 
     def status(self):
-        return of_running_daemon(Store().folder)
+        return of_running_daemon(self.store.folder)
 
     def workers(self):
         return psutil.Process(self.process.pid).children(recursive=True)
@@ -48,15 +48,16 @@ class RunningDaemon:
 
 
 @contextmanager
-def daemon(*arguments, **popen):
+def daemon(*arguments, db=None, **popen):
     """Start `kogtune daemon` with `arguments`, and kill it when the block ends."""
     command = [sys.executable, "-P", "-m", "kogtune", "daemon", *map(str, arguments)]
+    command += ["--db", str(db)] if db else []
     with (
         NamedTemporaryFile("a+") as log,
         subprocess.Popen(command, stdout=log, stderr=log, **popen) as process,
     ):
         try:
-            yield RunningDaemon(process, log)
+            yield RunningDaemon(process, log, db)
         finally:
             process.kill()
 
