@@ -23,7 +23,7 @@ $(VENV)/.installed: pyproject.toml
 	touch $@
 
 $(VENV)/.clients-installed: $(VENV)/.installed
-	$(INSTALL) --editable '.[dev,clients]'
+	$(INSTALL) --editable '.[dev,clients,ray]'
 	touch $@
 
 demo: setup

@@ -30,6 +30,7 @@ from kogtune.engine.loader.memory import fit_context
 from kogtune.engine.loader.rounding import rounded_spec
 from kogtune.engine.loader.source import ModelSource
 from kogtune.engine.model.families import read_spec
+from kogtune.engine.model.settings import Config
 from kogtune.engine.model.spec import DTYPE_BYTES, DTYPE_NAMES, DType, ModelSpec
 from kogtune.engine.model.weights import Weights
 from kogtune.engine.parallel.devices import (
@@ -58,7 +59,7 @@ class Options:
     """The caller's choice of model, devices and backend. A field that is None leaves the choice to kogtune."""
 
     model: str | os.PathLike[str]
-    device: DeviceName | None = None
+    device: DeviceName | Device | None = None
     backend: str | None = None
     dtype: str | torch.dtype | None = None
     max_context: int | None = None
@@ -71,6 +72,7 @@ class Options:
     chat_template: str | os.PathLike[str] | None = None  # a Jinja file that replaces the checkpoint's own templates
     speculate: str | os.PathLike[str] = OFF  # a way to draft, or a draft model
     revision: str | None = None  # a branch, tag or commit of a model on the Hub
+    dimensions: tuple[Config, ModelSpec] | None = None  # if set, run these with random weights, and open no checkpoint
 
     @property
     def devices_are_open(self) -> bool:
@@ -192,11 +194,7 @@ def resolve(options: Options, check_memory: bool = True) -> Target:
         )
     else:
         devices = device_pool() if options.devices_are_open else find_devices(options.devices)
-    source = _open(name, options)
-    spec = read_spec(source.config, source.stored_dtype)
-    spec = source.with_stored_formats(spec.with_mtp() if uses_mtp(options.speculate, source) else spec)
-    if options.quantize is not None:
-        spec = rounded_spec(spec, options.quantize)
+    source, spec = _open_model(name, options)
     if options.layers:
         source, spec = shapes.Shape(name, source.config), spec.with_layers(options.layers)
     spec = replace(spec, dtype=_dtype(options, spec, devices[0]))
@@ -209,6 +207,16 @@ def resolve(options: Options, check_memory: bool = True) -> Target:
         reason = MONOKERNELS[-1].unsupported(target.placement)
         log.warning("Using the slower torch backend, as no monokernel can run this: %s.", reason)
     return target
+
+
+def _open_model(name: str, options: Options) -> tuple[ModelSource, ModelSpec]:
+    if options.dimensions:
+        config, spec = options.dimensions
+        return shapes.Shape(name, config), spec
+    source = _open(name, options)
+    spec = read_spec(source.config, source.stored_dtype)
+    spec = source.with_stored_formats(spec.with_mtp() if uses_mtp(options.speculate, source) else spec)
+    return source, spec if options.quantize is None else rounded_spec(spec, options.quantize)
 
 
 def _open(name: str, options: Options) -> ModelSource:

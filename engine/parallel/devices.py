@@ -23,8 +23,13 @@ DeviceName = str | int | torch.device
 DeviceNames = str | Sequence[DeviceName]
 
 
-def find_device(wanted: DeviceName | None) -> Device:
-    """Return the device named `cpu`, `cuda`, `cuda:N` or `N`. None means the current GPU if any, else the CPU."""
+def find_device(wanted: DeviceName | Device | None) -> Device:
+    """Return the device named `cpu`, `cuda`, `cuda:N` or `N`. None means the current GPU if any, else the CPU.
+
+    A `Device` is returned as it is, since it may be another host's.
+    """
+    if isinstance(wanted, Device):
+        return wanted
     gpus = torch.cuda.device_count()
     address = str(wanted).strip() if wanted is not None else "cuda" if gpus else "cpu"
     if address == "cpu":

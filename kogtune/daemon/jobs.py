@@ -28,6 +28,7 @@ from kogtune.engine.tuning.device_locks import LockKind
 from kogtune.probes.identity import identify
 from kogtune.probes.results import Skipped
 from kogtune.probing import probe as run_probe
+from kogtune.tuner.sites import ThisHost
 from kogtune.tuner.trial import TrialRunner
 from kogtune.tuner.tune import check_tuning
 from kogtune.tuner.tune import tune as run_tune
@@ -55,7 +56,14 @@ def tune(
     def work(store: Store) -> JobResult:
         options, make_runner = replace(options_for(deployment), layers=layers), partial(_PreemptibleRunner, lease)
         outcome = run_tune(
-            options, store, settings.trials, settings.budget, deployment.context, None, make_runner, resume=True
+            options,
+            store,
+            settings.trials,
+            settings.budget,
+            deployment.context,
+            None,
+            ThisHost(make_runner),
+            resume=True,
         )
         speed = f"{outcome.tuning.tokens_per_s:,.1f} tokens/s" + (f" on {layers} layers" if layers else "")
         if outcome.promoted:

@@ -17,7 +17,7 @@ from kogtune.version import installed_version
 class Metrics(Collector):
     """An HTTP server that calls `status` on each scrape."""
 
-    def __init__(self, host: str, port: int, status: Callable[[], Status]) -> None:
+    def __init__(self, port: int, status: Callable[[], Status], host: str = "127.0.0.1") -> None:
         self._status, registry = status, CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)

@@ -32,7 +32,7 @@ class StatusPublisher:
     def serve_metrics(self, host: str, port: int | None) -> None:
         """Move the metrics server, or stop it if `port` is None. If that fails, raise and keep the old one."""
         if (address := (host, port) if port else None) != self._address:
-            old, self._metrics = self._metrics, Metrics(*address, lambda: self.status) if address else None
+            old, self._metrics = self._metrics, Metrics(port, lambda: self.status, host) if port else None
             self._address = address
             if old:
                 old.close()

@@ -16,14 +16,15 @@ from kogtune.engine.errors import KogtuneError
 from kogtune.engine.kvcache.cache import bytes_per_position
 from kogtune.engine.loader.target import Options, Target, resolve
 from kogtune.engine.tuning.selection import Tunings
-from kogtune.probes.identity import identify
+from kogtune.probes.identity import Device
 from kogtune.probes.results import Bandwidth, Measurements
 from kogtune.probing import stored_or_probed, stored_or_probed_links
 from kogtune.tuner import confirm
-from kogtune.tuner.executor import LocalExecutor
 from kogtune.tuner.multi_gpu import LinkMatrix, promising_placements
 from kogtune.tuner.pins import refuse_if_pinned
+from kogtune.tuner.pool import Pool
 from kogtune.tuner.search import Search, config_key
+from kogtune.tuner.sites import MakeRunner, Sites, ThisHost, Work
 from kogtune.tuner.space import SPACES
 from kogtune.tuner.stand_in import require_stand_in
 from kogtune.tuner.trial import TrialRunner
@@ -33,14 +34,12 @@ log = logging.getLogger("kogtune")
 _GPU_WORKLOAD, _CPU_WORKLOAD = Workload(32, 128), Workload(32, 16)
 _BATCHED_WORKLOAD = Workload(896, 128)  # a batch has one config for all contexts, so attention must weigh in its trials
 _MIN_CONTEXT = 4
-_MAX_COMPILES = 12  # kept small, because all these configs are proposed before any of their results are known
 _FINALISTS = 3
 _INTERPRETER_GB_PER_S = 0.005
 _UNPACKING_BYTES = 16  # for each weight: its value and its scale in fp32, written and then read
 
 # Called with the stage's name, its finished and total steps, and the best tokens/s so far.
 Progress = Callable[[str, int, int, float | None], None]
-MakeRunner = Callable[[Options, Workload], TrialRunner]
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,7 @@ class TuneResult:
 
     tuning: Tuning
     devices: list[str]  # the address of each rank's device
+    card: str  # their name
     promoted: bool  # whether the winner replaced the config that was in use
     trials: int  # configs tried for this key and context, including those of earlier runs
     new_trials: dict[str, int]  # this run's trials, counted by outcome
@@ -61,14 +61,14 @@ def tune(
     budget_s: float,
     context: int | None,
     progress: Progress | None,
-    make_runner: MakeRunner = TrialRunner,
+    sites: Sites | None = None,
     resume: bool = False,
 ) -> TuneResult:
     """Try up to `trials` new configs within `budget_s`, then confirm and store the winner.
 
     Each trial is stored as it ends. `options` come from `options_to_tune`. If they set `layers`, the trials run on that
     smaller model and are stored under its key, but the winner is stored for the whole model. With `resume`, the trials
-    stored since the last winner count towards `trials`.
+    stored since the last winner count towards `trials`. By default the trials run on this host.
     """
     options = _with_tuned_batch(options)
     whole = Tunings(_resolve(replace(options, layers=None), context, check_memory=not options.layers), store).target
@@ -92,16 +92,15 @@ def tune(
         recent.append(trial)
         outcomes[trial.outcome] += 1
 
-    runner_options = replace(options, max_context=workload.context)
-    with _executor(partial(make_runner, runner_options), target, workload, probes) as executor:
-        _run_search(search, executor, trials - resume * len(recent), budget_s, record, progress)
-        default = asdict(target.backend.default_config(placement))
+    default = asdict(target.backend.default_config(placement))
+    with Pool((sites or ThisHost()).for_search(_work(options, target, workload, probes), target), default) as pool:
+        _run_search(search, pool, trials - resume * len(recent), budget_s, record, progress)
         incumbent = asdict(Tunings(whole, store).choose(workload.context).config)
         # If the GPU has slowed down, older trials look unfairly fast. So the best recent trial is a finalist too.
         fastest = *search.best_trials(_FINALISTS), *search.best_trials(1, among=recent)
         challengers = [default, *(trial.config for trial in fastest)]
         _announce_confirmation([incumbent, *challengers], fastest, workload.new_tokens * target.tuned_batch)
-        winner, timed = _confirm(incumbent, challengers, executor, record, progress)
+        (winner, timed), site = pool.on_one_site(partial(_confirm, incumbent, challengers, record, progress))
     if options.layers and (build_for := gpu_builder(whole.backend, whole.placement)):
         build_for(winner.config).compile()
 
@@ -111,15 +110,17 @@ def tune(
         context=workload.context,
         tokens_per_s=winner.tokens_per_s,
         default_tokens_per_s=next((it.tokens_per_s for it in timed if it.config == default), None),
-        driver=placement.device.driver,
+        driver=site.devices[0].driver,
         model_name=target.source.name.encode(errors="replace").decode(),  # a path may hold bytes that aren't text
-        devices=tuple(device.uuid for device in placement.devices),
+        devices=tuple(device.uuid for device in site.devices),
         layers=options.layers,
     )
     with store.transaction():
         refuse_if_pinned(store, whole, workload.context)
         store.add_tuning(tuning)
-    return TuneResult(tuning, placement.addresses, winner.config != incumbent, search.tried, dict(outcomes))
+    return TuneResult(
+        tuning, placement.addresses, placement.device.name, winner.config != incumbent, search.tried, dict(outcomes)
+    )
 
 
 def check_tuning(
@@ -131,9 +132,9 @@ def check_tuning(
         return objection
     target = _resolve(options, context)
     workload, placement = workload_for(target, context), target.placement
-    make = partial(make_runner, replace(options, max_context=workload.context))
+    work = _work(options, target, workload, stored_or_probed(placement.device, store))
     default = asdict(target.backend.default_config(placement))
-    with _executor(make, target, workload, stored_or_probed(placement.device, store)) as executor:
+    with replace(work, make_runner=make_runner).executor(target) as executor:
         [trial] = executor.try_batch([tuning.config])
         if not trial.tokens_per_s:
             return f"its trial ended as {trial.outcome} ({trial.detail})"
@@ -187,7 +188,10 @@ def _with_tuned_batch(options: Options) -> Options:
 
 def _resolve(options: Options, context: int | None, check_memory: bool = True) -> Target:
     usual = _GPU_WORKLOAD if options.max_batch == 1 else _BATCHED_WORKLOAD
-    return resolve(replace(options, max_context=options.max_context or context or usual.context), check_memory)
+    is_local = not isinstance(options.device, Device)  # another host checks its own memory as it loads
+    return resolve(
+        replace(options, max_context=options.max_context or context or usual.context), check_memory and is_local
+    )
 
 
 def _resumed_search(target: Target, workload: Workload, store: Store) -> tuple[Search, Measurements]:
@@ -201,21 +205,16 @@ def _resumed_search(target: Target, workload: Workload, store: Store) -> tuple[S
 
 def _run_search(
     search: Search,
-    executor: LocalExecutor,
+    pool: Pool,
     trials: int,
     budget_s: float,
     record: Callable[[Trial], None],
     progress: Progress,
 ) -> None:
-    done, deadline = 0, time.monotonic() + budget_s
-    progress("Searching", done, trials, None)
-    while batch := search.ask(min(executor.batch_size, trials - done)):
-        for trial in executor.try_batch(batch):
-            record(trial)
-            done += 1
-            progress("Searching", done, trials, next((best.tokens_per_s for best in search.best_trials(1)), None))
-            if time.monotonic() >= deadline:
-                return
+    progress("Searching", 0, trials, None)
+    for done, trial in enumerate(pool.search(search.ask, max(trials, 0), time.monotonic() + budget_s), 1):
+        record(trial)
+        progress("Searching", done, trials, next((best.tokens_per_s for best in search.best_trials(1)), None))
 
 
 def _announce_confirmation(finalists: list[Parameters], trials: Sequence[Trial], run_tokens: int) -> None:
@@ -229,16 +228,16 @@ def _announce_confirmation(finalists: list[Parameters], trials: Sequence[Trial],
 def _confirm(
     incumbent: Parameters,
     challengers: list[Parameters],
-    executor: LocalExecutor,
     record: Callable[[Trial], None],
     progress: Progress,
+    run_trial: confirm.Run,
 ) -> tuple[confirm.Finalist, list[confirm.Finalist]]:
     """Time the finalists again. Return the winner, and every finalist that ran without a failure."""
     finalists, results = [incumbent, *challengers], list[Trial]()
     first_runs = confirm.ROUNDS * len(set(map(config_key, finalists)))
 
     def run(config: Parameters) -> Trial:
-        results.append(trial := executor.run(config))
+        results.append(trial := run_trial(config))
         if trial.outcome != "ok":
             record(trial)
         done = len(results)
@@ -262,17 +261,8 @@ def workload_for(target: Target, context: int | None) -> Workload:
     return Workload(context - new_tokens, new_tokens)
 
 
-def _executor(
-    make_runner: Callable[[Workload], TrialRunner], target: Target, workload: Workload, probes: Measurements
-) -> LocalExecutor:
-    build_for = gpu_builder(target.backend, target.placement)
-    return LocalExecutor(
-        make_runner=partial(make_runner, workload),
-        build_for=build_for,
-        context=workload.context,
-        timeout_s=_trial_timeout_s(target, workload, probes),
-        batch_size=min(identify("cpu").hardware.units, _MAX_COMPILES) if build_for else 1,
-    )
+def _work(options: Options, target: Target, workload: Workload, probes: Measurements) -> Work:
+    return Work(replace(options, max_context=workload.context), workload, _trial_timeout_s(target, workload, probes))
 
 
 def _trial_timeout_s(target: Target, workload: Workload, probes: Measurements) -> float:

@@ -21,7 +21,7 @@ def gpus(host, monkeypatch, nothing_shipped):
     real_find = devices.find_device
     monkeypatch.setattr(devices, "wiring", lambda *_: Wiring("NVSwitch"))
     monkeypatch.setattr(target, "free_bytes", lambda device: 40 << 30)
-    for module in ("engine.parallel.devices", "daemon.survey"):
+    for module in ("engine.parallel.devices", "daemon.survey", "tuner.sites"):
         monkeypatch.setattr(f"kogtune.{module}.host_devices", lambda: host.devices)
     for module in (devices, target):
         monkeypatch.setattr(module, "find_device", find_device)
@@ -37,4 +37,4 @@ def instant_trials(monkeypatch):
 
         return nullcontext(SimpleNamespace(batch_size=1, run=run, try_batch=lambda configs: map(run, configs)))
 
-    monkeypatch.setattr("kogtune.tuner.tune.LocalExecutor", executor)
+    monkeypatch.setattr("kogtune.tuner.sites.LocalExecutor", executor)
