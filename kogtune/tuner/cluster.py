@@ -1,20 +1,15 @@
-"""Runs trials on a Ray cluster, with an actor for each GPU. Only `kogtune tune --cluster` imports this."""
+"""Runs trials on a Ray cluster, with an actor for each GPU."""
 
 import logging
-import os
-import secrets
-import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from kogtune.db.records import Parameters, StoredProbe, Trial, utc_now
 from kogtune.db.store import Store
 from kogtune.engine.backends.registry import BACKENDS
-from kogtune.engine.errors import KogtuneError, first_line
+from kogtune.engine.errors import KogtuneError
 from kogtune.engine.loader.target import Options, Target, resolve
 from kogtune.engine.worker import Worker
 from kogtune.probes.identity import Device, host_devices, identify
@@ -22,13 +17,12 @@ from kogtune.probes.measure import measure
 from kogtune.probes.results import Measurements
 from kogtune.probing import Probe, usable_probe
 from kogtune.tuner.pool import Site
+from kogtune.tuner.ray_client import import_ray, joined, wait_for
 from kogtune.tuner.sites import Sites, Work, batch_size, is_idle
 
 log = logging.getLogger("kogtune")
 
-LOCAL = "local"
-_START_TIMEOUT_S, _PROBE_TIMEOUT_S, _CONNECT_TIMEOUT_S = 180, 600, 10
-_LOCAL_STORE_BYTES = 100 << 20  # of Ray's object store, through which only configs and results pass
+_START_TIMEOUT_S, _PROBE_TIMEOUT_S = 180, 600
 
 
 @dataclass(frozen=True)
@@ -96,17 +90,17 @@ class _RemoteExecutor:
         if kind is None:
             self._actor.close.remote()  # an actor takes its calls in order, so the next search needn't wait for this
         else:
-            _ray().kill(self._actor)  # it may be in the middle of a trial
+            import_ray().kill(self._actor)  # it may be in the middle of a trial
 
     def try_batch(self, batch: Sequence[Parameters]) -> Iterator[Trial]:
-        _result(self._opening)
+        wait_for(self._opening)
         self._actor.start_batch.remote(batch)
         for _ in batch:
-            yield _result(self._actor.next_trial.remote())
+            yield wait_for(self._actor.next_trial.remote())
 
     def run(self, config: Parameters) -> Trial:
-        _result(self._opening)
-        trial: Trial = _result(self._actor.run.remote(config))
+        wait_for(self._opening)
+        trial: Trial = wait_for(self._actor.run.remote(config))
         return trial
 
 
@@ -146,77 +140,18 @@ class Cluster(Sites):
 
 @contextmanager
 def connected(address: str) -> Iterator[Cluster]:
-    """Join the cluster at `address`, or start one on this host if that is "local", and take its free devices."""
-    with _as_failure_to_join(address):
-        _require_reachable(address)
-    with ExitStack() as undo:
-        settings, own_home = {}, {}
-        if address == LOCAL:
-            variables = undo.enter_context(environment_for_own_cluster())
-            own_home = {"HOME": variables.pop("HOME")}  # only for Ray's services; the caches are in the real one
-            undo.enter_context(_environment(variables))
-            workers = {"env_vars": {"HOME": str(Path.home())}}
-            settings = {"include_dashboard": False, "object_store_memory": _LOCAL_STORE_BYTES, "runtime_env": workers}
-        undo.callback((ray := _ray()).shutdown)
-        with _as_failure_to_join(address), _environment(own_home):
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **settings)
+    """Join a cluster, and take its free devices."""
+    with joined(address):
         if not (remotes := list(_free_devices())):
             raise KogtuneError("the cluster has no free device that can run kogtune")
         yield Cluster(remotes)
-
-
-@contextmanager
-def environment_for_own_cluster() -> Iterator[dict[str, str]]:
-    """Yield the variables under which Ray listens only on loopback, wants a token, and contacts no other host.
-
-    Ray's head asks cloud metadata services where it runs even with usage statistics off, unless its home folder has a
-    bootstrap config.
-    """
-    with TemporaryDirectory() as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        yield {
-            "HOME": home,
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this is the switch for loopback
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        }
-
-
-@contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            os.environ.pop(name, None)
-        os.environ.update(before)
-
-
-@contextmanager
-def _as_failure_to_join(address: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Ray, gRPC and sockets each raise their own errors
-        raise KogtuneError(f"can't join the Ray cluster {address!r:.80} ({first_line(error)})") from None
-
-
-def _require_reachable(address: str) -> None:
-    """Raise OSError unless something listens at a HOST:PORT. Ray would retry for many minutes."""
-    host, _, port = address.removeprefix("ray://").rpartition(":")
-    if address not in (LOCAL, "auto"):
-        if not (host and port.isdecimal() and int(port) < 1 << 16):
-            raise ValueError(f"write HOST:PORT, auto or {LOCAL}")
-        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
 
 
 def _free_devices() -> Iterator[_Remote]:
     """Ask Ray for an actor on every device, and yield those that it places and that are idle."""
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    ray = _ray()
+    ray = import_ray()
     nodes = [node for node in ray.nodes() if node["Alive"]]
     resource = "GPU" if any(node["Resources"].get("GPU") for node in nodes) else "CPU"
     free_gpus, actor_class, asked = int(ray.available_resources().get("GPU", 0)), ray.remote(_Actor), {}
@@ -235,7 +170,7 @@ def _free_devices() -> Iterator[_Remote]:
         try:
             if answer not in answered:
                 raise KogtuneError("Ray has given its device to other work")
-            if not (description := _result(answer)).is_idle:
+            if not (description := wait_for(answer)).is_idle:
                 raise KogtuneError("its GPU is in use, or doesn't report that it is idle")
             yield _Remote(name, actor, description, sharers)
         except KogtuneError as error:
@@ -253,31 +188,9 @@ def _has_probe(remote: _Remote, store: Store) -> bool:
     if not usable_probe(device := remote.description.device, store):
         log.info("Probing %s on %s.", device.name, remote.name)
         try:
-            result = Probe(device, _result(remote.actor.probe.remote())).to_json()
+            result = Probe(device, wait_for(remote.actor.probe.remote())).to_json()
         except KogtuneError as error:
             log.warning("The probe on %s failed: %s.", remote.name, error)
             return False
         store.import_rows([StoredProbe(device.hardware.key, device.driver, result, utc_now())], [])
     return usable_probe(device, store) is not None
-
-
-def _result(call: Any) -> Any:
-    """Wait for an actor's call. Raise KogtuneError if it failed, or if the actor or its node died."""
-    ray = _ray()
-    try:
-        return ray.get(call)
-    except ray.exceptions.RayTaskError as error:
-        raise KogtuneError(first_line(error.cause)) from None
-    except ray.exceptions.RayError as error:
-        raise KogtuneError(f"the worker was lost ({first_line(error)})") from None
-
-
-def _ray() -> Any:
-    """Import Ray late. It is optional, and it reads its environment as it is imported."""
-    try:
-        import ray
-    except ImportError:
-        raise KogtuneError("--cluster needs Ray; install kogtune[ray] here and on every node") from None
-    except KeyError as error:  # from amdsmi, which Ray imports if it is installed
-        raise KogtuneError(f"Ray can't be imported, as {error} is missing; install ROCm or remove amdsmi") from None
-    return ray

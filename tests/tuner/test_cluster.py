@@ -20,7 +20,7 @@ from kogtune.db.store import Store
 from kogtune.engine.backends.hopper import HopperBackend
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.tuner import cluster
-from kogtune.tuner.cluster import environment_for_own_cluster
+from kogtune.tuner.ray_client import environment_for_own_cluster
 from kogtune.tuner.tune import tune
 from tests.support import recorded
 from tests.support.servers import until
@@ -110,7 +110,7 @@ def test_a_coordinator_with_no_gpu_searches_once_for_each_kind_of_card(monkeypat
         return nullcontext(SimpleNamespace(batch_size=2, run=run, try_batch=lambda batch: map(run, batch)))
 
     kernels = {"hopper": HopperBackend.version()}
-    monkeypatch.setattr(cluster, "_result", lambda value: value)
+    monkeypatch.setattr(cluster, "wait_for", lambda value: value)
     monkeypatch.setattr(cluster, "_RemoteExecutor", executor)
     sites = cluster.Cluster(workers := [worker("h100"), worker("h200"), worker("h100")])
     searches = sites.options_to_tune(Options("shape:llama-3.2-1b"), Store())
