@@ -5,7 +5,6 @@ import socket
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from kogtune.daemon import following
 from kogtune.daemon.due_jobs import DeploymentState, Job, describe_setup
@@ -24,9 +23,8 @@ from kogtune.fleet.shared_folder import (
     SharedFolder,
     digest,
     host_id,
-    printable,
 )
-from kogtune.fleet.vetting import tuning_faults
+from kogtune.fleet.vetting import printable, tuning_faults, with_printable_name
 from kogtune.version import installed_version
 
 log = logging.getLogger("kogtune")
@@ -42,11 +40,8 @@ class Sharing:
     def __init__(self, store: Store, settings: Settings) -> None:
         """Raise unless the folder can be read and written."""
         assert settings.share is not None
-        self._share, self._folder, self._timeout_s = (
-            settings.share,
-            SharedFolder(settings.share),
-            settings.share_timeout,
-        )
+        self._share, self._timeout_s = settings.share, settings.share_timeout
+        self._folder = SharedFolder(settings.share)
         self._report = HostReport(
             id=host_id(store),
             host=printable(socket.gethostname()),
@@ -86,7 +81,7 @@ class Sharing:
                     log.error("%s: can't follow the fleet's pin: %s.", job.subject, error)
                     self._next_pin_at = time.monotonic() + _PIN_RETRY_S
                     return False
-                log.info("%s: %s, as the fleet is.", job.subject, "pinned" if rows[-1].pinned else "released")
+                log.info("%s: applied the fleet's %s.", job.subject, "pin" if rows[-1].pinned else "release")
                 return True
         return False
 
@@ -154,12 +149,15 @@ class Sharing:
         self._seen = self._folder.read()
 
 
+def _shared_tuning(state: DeploymentState) -> Tuning | None:
+    """Return the tuning in use if it is this host's own for its key. A faulty one would get the report skipped."""
+    if not state.tuning or state.tuning.key != state.key or state.tuning.origin == "shipped":
+        return None
+    tuning = with_printable_name(state.tuning)
+    return None if any(tuning_faults(tuning)) else tuning
+
+
 def _served(state: DeploymentState, status: JobStatus) -> Served:
-    tuning = state.tuning
-    if tuning and tuning.key == state.key and tuning.origin != "shipped":
-        tuning = replace(tuning, model_name=tuning.model_name and printable(tuning.model_name))
-    else:
-        tuning = None
     return Served(
         model=printable(state.deployment.model),
         setup=describe_setup(state.key),
@@ -167,5 +165,5 @@ def _served(state: DeploymentState, status: JobStatus) -> Served:
         kernel=state.key.kernel,
         config_source=state.config_source,
         state=status.state,
-        tuning=None if tuning is None or any(tuning_faults(tuning)) else tuning,  # or the report would be skipped
+        tuning=_shared_tuning(state),
     )

@@ -13,8 +13,8 @@ from kogtune.engine.backends.registry import BACKENDS
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.loader.target import Target
 from kogtune.engine.tuning.selection import Tunings
-from kogtune.fleet.shared_folder import FleetPin, SharedFolder, printable
-from kogtune.fleet.vetting import tuning_faults
+from kogtune.fleet.shared_folder import FleetPin, SharedFolder
+from kogtune.fleet.vetting import tuning_faults, with_printable_name
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def for_fleet(decide: Callable[[], Tuning], store: Store, share: str | None) -> 
     folder = SharedFolder(share)
     with store.transaction():
         tuning = decide()
-        named = replace(tuning, model_name=tuning.model_name and printable(tuning.model_name))
+        named = with_printable_name(tuning)
         if fault := next(tuning_faults(named), None):
             raise KogtuneError(f"other hosts would refuse this tuning, as it has {fault}")
         folder.write(FleetPin(tuning=named, written_at=utc_now()))

@@ -24,17 +24,12 @@ from kogtune.db.lookup import Source
 from kogtune.db.records import Key, Tuning
 from kogtune.db.store import Store
 from kogtune.engine.errors import KogtuneError, first_line
-from kogtune.fleet.vetting import CONTROL_CHARACTER, tuning_faults
+from kogtune.fleet.vetting import printable, tuning_faults
 
 log = logging.getLogger("kogtune")
 
 MAX_FILES, MAX_BYTES = 4096, 4 << 20
 _HOST_SUFFIX, _PIN_SUFFIX = ".host.json", ".pin.json"
-
-
-def printable(text: str) -> str:
-    """Replace what a terminal would obey, and the bytes of a path that aren't text."""
-    return CONTROL_CHARACTER.sub("\N{REPLACEMENT CHARACTER}", text.encode(errors="replace").decode())
 
 
 def _vetted(tuning: Tuning) -> Tuning:

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ from kogtune.db.bundle import Bundle
 from kogtune.db.records import Tuning
 from kogtune.db.store import Store
 from kogtune.engine.errors import KogtuneError
-from kogtune.fleet.vetting import CONTROL_CHARACTER, faults, probe_faults, tuning_faults
+from kogtune.fleet.vetting import faults, probe_faults, tuning_faults, with_printable_name
 from kogtune.outputs import write_output
 
 log = logging.getLogger("kogtune")
@@ -56,7 +56,7 @@ class Imported:
 def export_to(path: Path, store: Store) -> Bundle:
     """Write the current tunings and the latest probe of each hardware and driver, less any that an import refuses."""
     probes = _importable("probe", store.current_probes(), probe_faults)
-    tunings = _importable("tuning", map(_with_plain_name, store.current_tunings()), tuning_faults)
+    tunings = _importable("tuning", map(with_printable_name, store.current_tunings()), tuning_faults)
     if not probes and not tunings:
         raise KogtuneError(f"the store {store.path} has nothing to export; run `kogtune tune` first")
     if (excess := len(probes) + len(tunings) - bundle.MAX_ROWS) > 0:
@@ -83,11 +83,6 @@ def import_from(path: Path, store: Store) -> Imported:
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def _with_plain_name(tuning: Tuning) -> Tuning:
-    name = tuning.model_name
-    return replace(tuning, model_name=name and CONTROL_CHARACTER.sub("\N{REPLACEMENT CHARACTER}", name))
 
 
 def _importable(kind: str, rows: Iterable[Row], faults_of: Callable[[Row], Iterator[str]]) -> list[Row]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from kogtune.db.bundle import Bundle
@@ -13,7 +14,7 @@ from kogtune.kernels.paging import MAX_BATCH
 from kogtune.kernels.portable import config as portable
 from kogtune.kernels.version import kernel_digest
 
-CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")  # a folder's name may have a tab or a newline
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")  # a folder's name may have a tab or a newline
 _MAX_TOKENS_PER_S = 1e6
 _MAX_TEXT = 1 << 15
 _CLOCK_SKEW = timedelta(days=1)
@@ -23,6 +24,16 @@ _CONFIGS: dict[str, tuple[type, Mapping[str, Sequence[object]]]] = {
     "torch": (TorchConfig, {"compute_dtype": tuple(DTYPE_BYTES)}),
 }
 _COUNTS = range(1, 1 << 16)  # for counts of CTAs or threads, whose real limit depends on the device
+
+
+def printable(text: str) -> str:
+    """Replace control characters, which a terminal would obey, and the bytes of a path that aren't text."""
+    return _CONTROL_CHARACTER.sub("\N{REPLACEMENT CHARACTER}", text.encode(errors="replace").decode())
+
+
+def with_printable_name(tuning: Tuning) -> Tuning:
+    """Return the tuning with a model name that other hosts accept."""
+    return replace(tuning, model_name=tuning.model_name and printable(tuning.model_name))
 
 
 def faults(offered: Bundle) -> Iterator[str]:
@@ -50,7 +61,7 @@ def tuning_faults(tuning: Tuning) -> Iterator[str]:
     texts = vars(key) | {"driver": tuning.driver or "", "model_name": tuning.model_name or ""}
     del texts["max_batch"]
     for name, text in (*texts.items(), *(("devices", uuid) for uuid in tuning.devices)):
-        if text is None or len(text) > _MAX_TEXT or CONTROL_CHARACTER.search(text):
+        if text is None or len(text) > _MAX_TEXT or _CONTROL_CHARACTER.search(text):
             yield f"a {name} that is missing, has control characters or is over {_MAX_TEXT:,} characters"
     for name, known in {"backend": tuple(_CONFIGS), "dtype": tuple(DTYPE_BYTES)}.items():
         if texts[name] not in known:

@@ -3,7 +3,8 @@
 from collections import Counter
 
 from kogtune.fleet.overview import Overview
-from kogtune.fleet.shared_folder import HostReport, printable
+from kogtune.fleet.shared_folder import HostReport
+from kogtune.fleet.vetting import printable
 from kogtune.report.table import NO_FIGURE, Table, date
 from kogtune.report.tunings import speed
 

@@ -1,4 +1,4 @@
-"""Decides where a search's trials run. This host is one answer, and cluster.py has the other."""
+"""Decides where a search's trials run on this host. cluster.py does the same for a Ray cluster."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

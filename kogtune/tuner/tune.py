@@ -48,7 +48,7 @@ class TuneResult:
 
     tuning: Tuning
     devices: list[str]  # the address of each rank's device
-    card: str  # their name
+    card: str  # the devices' product name
     promoted: bool  # whether the winner replaced the config that was in use
     trials: int  # configs tried for this key and context, including those of earlier runs
     new_trials: dict[str, int]  # this run's trials, counted by outcome
