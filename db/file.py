@@ -70,6 +70,15 @@ def insert_rows(connection: duckdb.DuckDBPyConnection, table: str, rows: Sequenc
     connection.execute(statement, [json.dumps(rows, default=datetime.isoformat)])
 
 
+def file_stamp(path: Path) -> tuple[int, ...] | None:
+    """Return a value that changes whenever the file or folder does, or None if there is none."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
 def write_atomically(path: Path, content: bytes, durable: bool = False) -> None:
     """Replace a plain file. A reader sees the old content or the new, and a failure leaves the old."""
     draft = path.with_name(_draft_name(os.getpid(), threading.get_ident()))

@@ -13,7 +13,7 @@ from typing import Any
 from duckdb import DuckDBPyConnection
 from platformdirs import user_data_path
 
-from kogtune.db.file import insert_rows, reading, writing
+from kogtune.db.file import file_stamp, insert_rows, reading, writing
 from kogtune.db.records import Dated, Key, StoredProbe, StoreError, Trial, Tuning, utc_now
 from kogtune.db.schema import CURRENT, TABLES, VERSION
 
@@ -41,11 +41,7 @@ class Store:
 
     def stamp(self) -> tuple[int, ...] | None:
         """Return a value that changes with every write, or None if there is no file."""
-        try:
-            status = self.path.stat()
-        except (OSError, ValueError):
-            return None
-        return status.st_ino, status.st_mtime_ns, status.st_size
+        return file_stamp(self.path)
 
     @contextmanager
     def transaction(self) -> Iterator[DuckDBPyConnection]:
@@ -62,6 +58,9 @@ class Store:
         """Raise StoreError if the store can't be written, so that a command fails before its long work."""
         with self.transaction():
             pass
+
+    def before_storing(self) -> None:
+        """Called before any measurement is stored. A subclass raises here to refuse it."""
 
     def add_probe(self, hardware: str, driver: str | None, result: dict[str, Any]) -> None:
         self._insert("probes", {"hardware": hardware, "driver": driver, "result": json.dumps(result)})
@@ -140,6 +139,7 @@ class Store:
         return [Dated(at, Tuning.from_row(row | {"config": self._parse(row["config"])})) for at, row in rows]
 
     def _insert(self, table: str, *rows: dict[str, Any]) -> None:
+        self.before_storing()
         with self.transaction() as draft:
             [(last,)], now = draft.execute(f"SELECT coalesce(max(id), 0) FROM {table}").fetchall(), utc_now()
             insert_rows(draft, table, [{"id": at, "recorded_at": now} | row for at, row in enumerate(rows, last + 1)])

@@ -70,7 +70,7 @@ def trials_in_process(monkeypatch):
         runner = cache(set_up)
         return SimpleNamespace(
             start=runner,
-            call=lambda _timeout_s, *arguments: runner()(*arguments),
+            call=lambda _timeout_s, *arguments, **named: runner()(*arguments, **named),
             stop=runner.cache_clear,
             close=runner.cache_clear,
         )

@@ -1,8 +1,8 @@
-"""Records tests/data on a Hopper GPU, so that the locality analysis and the search can be tested without one.
+"""Records on a Hopper GPU what the locality analysis is tested on, and the grids that a search learns from.
 
 kogtune probe --json > tests/data/probe-h100.json
 python -m tests.record atomics tests/data/atomics-h100.npz
-python -m tests.record grid qwen3-0.6b > tests/data/grid-qwen3-0.6b.json
+python -m tests.record grid qwen3-0.6b > db/grids/qwen3-0.6b.json
 """
 
 import json
@@ -24,7 +24,7 @@ from kogtune.tuner.executor import LocalExecutor
 from kogtune.tuner.trial import TrialRunner
 
 WORKLOAD, BATCH, ADDRESSES = Workload(32, 48), 15, 256
-GRID = {
+COPY_GRID = {
     "tile_width": (1024, 2048),
     "copy_kib": (8, 16),
     "in_flight_kib": (16, 24, 32, 48),
@@ -32,6 +32,16 @@ GRID = {
     "protocol": ("tagged", "counter"),
     "copies": (1, 2),
 }
+LANE_GRID = {
+    "tile_width": (1024, 2048),
+    "warps": (4, 8),
+    "programs": (128, 132),
+    "keys_per_thread": (4, 8),
+    "in_flight_kib": (16, 32, 48),
+    "catch_up_kib": (48, 64),
+    "copies": (1, 2),
+}
+GRIDS = {"llama-3.2-1b": COPY_GRID, "qwen3-0.6b": COPY_GRID, "smollm2-135m": LANE_GRID, "qwen3-8b": LANE_GRID}
 
 
 def atomics(path):
@@ -40,12 +50,20 @@ def atomics(path):
     np.savez_compressed(path, cycles=cycles, sites=timings.sites, stride_bytes=timings.stride_bytes)
 
 
+def grid_options(shape):
+    return Options(f"shape:{shape}", max_context=WORKLOAD.context)
+
+
+def grid_configs(shape, placement):
+    default, axes = asdict(HopperBackend.default_config(placement)), GRIDS[shape]
+    every = (default | dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
+    return [config for config in every if HopperBackend.is_legal(config, placement)]
+
+
 def grid(shape):
-    options = Options(f"shape:{shape}", max_context=WORKLOAD.context)
-    placement = resolve(options).placement
-    default = asdict(HopperBackend.default_config(placement))
-    every = (default | dict(zip(GRID, values, strict=True)) for values in product(*GRID.values()))
-    configs = [config for config in every if HopperBackend.is_legal(config, placement)]
+    target = resolve(options := grid_options(shape))
+    placement = target.placement
+    configs, axes = grid_configs(shape, placement), GRIDS[shape]
 
     def build(config):
         return HopperBackend.build(HopperConfig(**config), placement)
@@ -54,8 +72,9 @@ def grid(shape):
         trials = [
             trial for at in range(0, len(configs), BATCH) for trial in executor.try_batch(configs[at : at + BATCH])
         ]
-    header = {"shape": shape, "context": WORKLOAD.context, "columns": [*GRID, "tokens_per_s"]}
-    rows = ([*(trial.config[name] for name in GRID), round(trial.tokens_per_s or 0, 1)] for trial in trials)
+    key, default = asdict(target.key(WORKLOAD.context)), asdict(HopperBackend.default_config(placement))
+    header = {"key": key, "context": WORKLOAD.context, "config": default, "columns": list(axes)}
+    rows = ([*(it.config[name] for name in axes), round(it.tokens_per_s, 1)] for it in trials if it.tokens_per_s)
     print(json.dumps(header)[:-1] + ', "rows": [\n' + ",\n".join(map(json.dumps, rows)) + "\n]}")
 
 

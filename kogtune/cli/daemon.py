@@ -26,7 +26,9 @@ _with_config = click.option("--config", metavar="FILE", help="A TOML file of mod
 @max_batch_option(default=None)
 @_with_config
 @click.option("--once", is_flag=True, help="Run the due jobs that can run now, then exit.")
-@click.option("--trials", type=click.IntRange(min=1), metavar="N", help="New configs to try per tuning.  [default: 60]")
+@click.option(
+    "--trials", type=click.IntRange(min=1), metavar="N", help="New configs to try per tuning.  [default: as for tune]"
+)
 @click.option("--budget", type=seconds, metavar="TIME", help="Stop a search after this long.  [default: 2m]")
 @click.option("--metrics-port", type=click.IntRange(1, 65535), metavar="N", help="Serve metrics on this port.")
 @click.option("--metrics-host", metavar="ADDRESS", help="Where the metrics listen.  [default: 127.0.0.1]")

@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 @with_max_batch()
 @with_rehearsal
 @click.option(
-    "--trials", type=click.IntRange(min=1), default=60, show_default=True, metavar="N", help="New configs to try."
+    "--trials",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="New configs to try.  [default: until no gain is likely, at most 60]",
 )
 @click.option(
     "--budget",
@@ -32,7 +35,7 @@ if TYPE_CHECKING:
     default="2m",
     show_default=True,
     metavar="TIME",
-    help="Stop searching after this long. Loading the model and confirming the winner take extra time.",
+    help="The time for each search, including its confirmation.",
 )
 @click.option(
     "--context",
@@ -54,7 +57,7 @@ if TYPE_CHECKING:
 def tune(
     options: "Options",
     more_models: tuple[str, ...],
-    trials: int,
+    trials: int | None,
     budget: float,
     context: int | None,
     layers: int | None,
@@ -148,6 +151,7 @@ def _to_json(outcomes: list["TuneResult"], projected: bool) -> dict[str, object]
         "tokens_per_s": tuning.tokens_per_s,
         "default_tokens_per_s": tuning.default_tokens_per_s,
         "promoted": outcome.promoted,
+        "confirmed": outcome.is_confirmed,
         "trials": outcome.trials,
         "new_trials": outcome.new_trials,
         "backends": {each.tuning.key.backend: each.tuning.tokens_per_s for each in reversed(outcomes)},
@@ -174,13 +178,17 @@ def _print(outcomes: list["TuneResult"], projected: bool, store: "Store", is_nam
             "Lanes": lanes_line(tuning.key.lanes, outcome.devices),
             "Config": f"{tuning.key.backend}: {settings(tuning.config)}",
             "Compared": "; ".join(compared) if len(outcomes) > 1 else None,
-            "Result": "a new config wins"
-            if outcome.promoted
-            else "nothing beat the config in use by more than the noise",
-            "Trials": f"{outcome.trials} in all; this run: {settings(outcome.new_trials) or 'none were left to try'}",
+            "Result": _verdict(outcome),
+            "Trials": f"{outcome.trials} in all; this run: {settings(outcome.new_trials) or 'none'}",
             "Store": store.path,
         }
     )
+
+
+def _verdict(outcome: "TuneResult") -> str:
+    if not outcome.is_confirmed:
+        return "the budget ended before a winner was confirmed; run the same command to resume"
+    return "a new config wins" if outcome.promoted else "nothing beat the config in use by more than the noise"
 
 
 def _summary(outcome: "TuneResult") -> dict[str, object]:

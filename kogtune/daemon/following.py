@@ -28,7 +28,7 @@ def with_offer(job: Job, shared: Iterable[Tuning], fleet_pins: Sequence[FleetPin
     pin = _pin_in_force(state, fleet_pins)
     if pin and pin.tuning.pinned and not _obeys(state, pin):
         offers, reason = [pin.tuning.with_origin("import", pinned=True)], "the fleet has pinned another config"
-    elif _held(state):
+    elif state.tuning and pins([state.tuning], state.key):
         return job
     else:
         offers = [tuning.with_origin("import") for tuning in shared if _is_newer(tuning, state, pin)]
@@ -42,7 +42,7 @@ def rows_for_pin(state: DeploymentState, fleet_pins: Sequence[FleetPin]) -> list
     if not (pin := _pin_in_force(state, fleet_pins)) or _obeys(state, pin):
         return []
     if not pin.tuning.pinned:
-        return _released(_held(state))
+        return _released(held_pins(state))
     stored = (dated.record for dated in state.history)
     checked = next((it for it in stored if (it.key, it.config) == (pin.tuning.key, pin.tuning.config)), None)
     return rows_for_offer(state, checked.with_origin("import", pinned=True)) if checked else []
@@ -50,7 +50,7 @@ def rows_for_pin(state: DeploymentState, fleet_pins: Sequence[FleetPin]) -> list
 
 def rows_for_offer(state: DeploymentState, taken: Tuning) -> list[Tuning]:
     """Return the rows that put a checked tuning in use. A pin replaces those of other kernel versions too."""
-    return [*_released([held for held in _held(state) if held.key != taken.key]), taken]
+    return [*_released([held for held in held_pins(state) if held.key != taken.key]), taken]
 
 
 def _is_newer(tuning: Tuning, state: DeploymentState, pin: FleetPin | None) -> bool:
@@ -70,10 +70,10 @@ def _pin_in_force(state: DeploymentState, fleet_pins: Sequence[FleetPin]) -> Fle
 
 
 def _obeys(state: DeploymentState, pin: FleetPin) -> bool:
-    return [held.config for held in _held(state)[:1]] == ([pin.tuning.config] if pin.tuning.pinned else [])
+    return [held.config for held in held_pins(state)[:1]] == ([pin.tuning.config] if pin.tuning.pinned else [])
 
 
-def _held(state: DeploymentState) -> list[Tuning]:
+def held_pins(state: DeploymentState) -> list[Tuning]:
     """Return the pinned tuning of each kernel version, newest first."""
     latest: dict[Key, Tuning] = {}
     for dated in state.history:

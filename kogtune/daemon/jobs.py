@@ -10,11 +10,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from kogtune.bench.workload import Workload
 from kogtune.daemon.due_jobs import Deployment, DeploymentState
-from kogtune.daemon.following import rows_for_offer
+from kogtune.daemon.following import held_pins, rows_for_offer
 from kogtune.daemon.job_process import JobResult, Preempted
 from kogtune.daemon.monitor import DeviceMonitor, Lease, preemption_check
 from kogtune.daemon.settings import Settings
@@ -28,9 +27,9 @@ from kogtune.engine.tuning.device_locks import LockKind
 from kogtune.probes.identity import identify
 from kogtune.probes.results import Skipped
 from kogtune.probing import probe as run_probe
+from kogtune.tuner.recheck import check_tuning
 from kogtune.tuner.sites import ThisHost
 from kogtune.tuner.trial import TrialRunner
-from kogtune.tuner.tune import check_tuning
 from kogtune.tuner.tune import tune as run_tune
 
 _POLL_S = 0.001
@@ -83,7 +82,10 @@ def take(path: Path, lease: Lease, state: DeploymentState, layers: int | None, o
         if isinstance(found, str):
             return JobResult("refused", f"the shared config is refused, as {found}")
         with store.transaction():
-            if not found.pinned and pins(store.current_tunings(found.key.model), found.key):
+            known = held_pins(state)  # engines skip these, or the offer wouldn't have been made
+            if not found.pinned and any(
+                it not in known for it in pins(store.current_tunings(found.key.model), found.key)
+            ):
                 return JobResult("kept", "a config was pinned meanwhile")
             for row in rows_for_offer(state, found):
                 store.add_tuning(row)
@@ -107,14 +109,13 @@ class _GuardedStore(Store):
     def check_writable(self) -> None:
         """Do nothing. The daemon has already checked, and it would mistake a change of the file for progress."""
 
+    def before_storing(self) -> None:
+        self.raise_if_preempted()
+
     def raise_if_preempted(self) -> None:
         with preemption_check(self._lease) as preemption:
             if reason := preemption():
                 raise _PreemptedError(reason)
-
-    def _insert(self, table: str, *rows: dict[str, Any]) -> None:
-        self.raise_if_preempted()
-        super()._insert(table, *rows)
 
 
 class _PreemptibleRunner(TrialRunner):

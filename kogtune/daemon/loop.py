@@ -19,6 +19,8 @@ from kogtune.daemon.settings import Settings
 from kogtune.daemon.sharing import Sharing
 from kogtune.daemon.signals import Signals
 from kogtune.daemon.status import JobStatus, Status, job_status, problem_statuses
+from kogtune.db.confirmations import confirmations_folder
+from kogtune.db.file import file_stamp
 from kogtune.db.store import Store
 from kogtune.engine.errors import KogtuneError, first_line
 from kogtune.engine.tuning.device_locks import DeviceLocks, LockKind
@@ -30,7 +32,7 @@ log = logging.getLogger("kogtune")
 _CYCLE_S, _POLL_S = 1.0, 0.01
 _CORE_SHARE = 0.005  # the most of one core that idle cycles may use; if querying a GPU is slow, they are spaced out
 _SURVEY_PERIOD_S, _SURVEY_TIMEOUT_S = 3600, 600
-_JOB_OVERTIME_S = 7200  # allowed beyond a job's budget, for loading the model and confirming the winner
+_JOB_OVERTIME_S = 7200  # allowed beyond a job's budget, for a slow first trial and for finishing the confirmation
 _FIRST_RETRY_S, _LONGEST_RETRY_S, _LONGEST_RESTART_S = 60, 6 * 3600, 900
 _COOLING_S = 3  # how long a GPU may still read as busy after the daemon's own job
 _SURVEY, _IDLE = "survey", "idle"
@@ -205,7 +207,7 @@ class Daemon:
         if layers:
             log.info("%s: the whole model doesn't fit in the free memory; tuning %d layers.", job.subject, layers)
         result: JobResult | Preempted
-        stamp = self._store.stamp()
+        stored = self._stored_so_far()
         try:
             with preemption_check(lease) as preemption:
                 timeout_s = settings.budget + _JOB_OVERTIME_S
@@ -225,7 +227,7 @@ class Daemon:
         if isinstance(result, Preempted):
             self._publisher.count("void")
             log.info("%s: preempted, because %s.", job.subject, result.reason)
-            if self._store.stamp() == stamp:  # back off, or short idle gaps would reload the model all day
+            if self._stored_so_far() == stored:  # back off, or short idle gaps would reload the model all day
                 cause = "its last try was preempted before it stored anything"
                 self._wasted_attempts.add(job.subject, cause, time.monotonic())
             else:
@@ -239,6 +241,10 @@ class Daemon:
             log.info("%s: done; %s.", job.subject, result.detail)
             # Back off, so that a job that stays due can't loop. If the next survey finds it not due, this is dropped.
             self._failures.add(job.subject, "it is still due after its last job", time.monotonic())
+
+    def _stored_so_far(self) -> object:
+        """Return a value that changes whenever a job stores a trial, or a timing of its confirmation."""
+        return self._store.stamp(), file_stamp(confirmations_folder(self._store))
 
     def _run_in_process(
         self, preemption: Callable[[], str | None], timeout_s: float, function: str, *arguments: object
@@ -261,13 +267,9 @@ class Daemon:
                 raise
 
 
-def _config_stamp(model: str) -> tuple[int, int] | None:
+def _config_stamp(model: str) -> tuple[int, ...] | None:
     """Return a value that changes when a model's folder appears or its config.json is written, to prompt a survey."""
-    try:
-        status = Path(os.path.expanduser(model), "config.json").stat()
-    except (OSError, ValueError):
-        return None
-    return status.st_mtime_ns, status.st_size
+    return file_stamp(Path(os.path.expanduser(model), "config.json"))
 
 
 def _take_daemon_lock(store: Store) -> DeviceLocks:

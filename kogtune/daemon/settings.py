@@ -104,7 +104,7 @@ class Settings(_Table):
     """The whole settings file. docs/daemon.md describes each key."""
 
     models: list[Annotated[Model, BeforeValidator(_named)]] = Field(default_factory=list, max_length=256)
-    trials: Annotated[int, Field(ge=1)] = 60
+    trials: Annotated[int, Field(ge=1)] | None = None
     budget: _Seconds = 120.0
     max_age: _Seconds = 30 * 86400.0
     quiet: _Seconds = 10.0  # how long engines must have had no request before a job starts

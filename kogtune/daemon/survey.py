@@ -16,7 +16,7 @@ from kogtune.fleet.shared_folder import Card
 from kogtune.probes.identity import Device, host_devices, identify, locator
 from kogtune.probes.results import Bandwidth
 from kogtune.tuner.stand_in import can_stand_in
-from kogtune.tuner.tune import workload_for
+from kogtune.tuner.workloads import workload_for
 
 _PROCESS_BYTES = 768 << 20  # a CUDA context or torch itself, in each of a job's two processes
 

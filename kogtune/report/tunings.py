@@ -8,8 +8,8 @@ from statistics import median
 from kogtune.db.records import Dated, Key, Origin, Parameters, Trial, Tuning
 from kogtune.db.store import Store
 from kogtune.report.cards import card_names, describe_hardware
+from kogtune.report.comparisons import comparisons
 from kogtune.report.table import NO_FIGURE, Table, date
-from kogtune.tuner.comparisons import comparisons
 
 _SOURCES: dict[Origin, str] = {"tuned": "tuned here", "import": "imported", "shipped": "shipped with kogtune"}
 _EVENTS: dict[Origin, str] = _SOURCES | {"rollback": "rolled back", "pin": "pinned", "release": "pin released"}

@@ -59,6 +59,9 @@ class _Actor:
     def run(self, config: Parameters) -> Trial:
         return self._executor.run(config)
 
+    def check(self, config: Parameters) -> Trial:
+        return self._executor.check(config)
+
     def close(self) -> None:
         self._opened.close()
 
@@ -99,8 +102,14 @@ class _RemoteExecutor:
             yield wait_for(self._actor.next_trial.remote())
 
     def run(self, config: Parameters) -> Trial:
+        return self._call(self._actor.run, config)
+
+    def check(self, config: Parameters) -> Trial:
+        return self._call(self._actor.check, config)
+
+    def _call(self, method: Any, config: Parameters) -> Trial:
         wait_for(self._opening)
-        trial: Trial = wait_for(self._actor.run.remote(config))
+        trial: Trial = wait_for(method.remote(config))
         return trial
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from math import log, sqrt
 from statistics import mean, median, stdev
 
-from kogtune.db.records import Parameters, Trial
+from kogtune.db.records import Parameters
 from kogtune.tuner.search import config_key
 
 ROUNDS, RETEST_ROUNDS = 5, 15
@@ -13,7 +13,7 @@ _MIN_GAIN = 0.002
 # The critical value of Student's t for each number of rounds. Noise alone exceeds it about once in 1,000 tries.
 _T_THRESHOLDS = {ROUNDS: 7.2, RETEST_ROUNDS: 3.8}
 
-Run = Callable[[Parameters], Trial]
+Run = Callable[[Parameters], float | None]  # times a config once, and returns its tokens/s or None if it failed
 
 
 @dataclass
@@ -45,7 +45,7 @@ def time_interleaved(configs: Sequence[Parameters], run: Run, rounds: int = ROUN
     finalists = list({config_key(config): Finalist(config) for config in configs}.values())
     for number in range(rounds):
         for finalist in finalists[:: -1 if number % 2 else 1]:
-            if speed := run(finalist.config).tokens_per_s:
+            if speed := run(finalist.config):
                 finalist.speeds.append(speed)
             else:
                 finalists.remove(finalist)

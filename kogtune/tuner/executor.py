@@ -8,7 +8,7 @@ from kogtune.engine.backends.compiler_pool import CompilerPool
 from kogtune.engine.worker import Crashed, Hung, Worker
 from kogtune.kernels.common.build import Build
 
-_SEARCH_RUNS = 2  # two runs are compared, which can reveal a race condition
+SEARCH_RUNS = 2  # two runs are compared, which can reveal a race condition
 
 
 class LocalExecutor:
@@ -16,7 +16,7 @@ class LocalExecutor:
 
     def __init__(
         self,
-        make_runner: Callable[[], Callable[[Parameters, int], Trial]],
+        make_runner: Callable[[], Callable[..., Trial]],
         build_for: Callable[[Parameters], Build] | None,
         context: int,
         timeout_s: float,
@@ -45,13 +45,21 @@ class LocalExecutor:
             yield (
                 Trial(config, self._context, "uncompilable", detail=problem)
                 if problem
-                else self.run(config, _SEARCH_RUNS)
+                else self.run(config, SEARCH_RUNS)
             )
 
     def run(self, config: Parameters, runs: int = 1) -> Trial:
-        """Run one trial of `runs` timed replies. After any failure, the next trial gets a new worker."""
+        """Run one trial of `runs` timed replies."""
+        return self._trial(config, runs)
+
+    def check(self, config: Parameters) -> Trial:
+        """Run a trial that also checks what a winner will serve besides the timed workload."""
+        return self._trial(config, 1, is_winner=True)
+
+    def _trial(self, config: Parameters, runs: int, **options: bool) -> Trial:
+        """After any failure, the next trial gets a new worker."""
         try:
-            trial = self._worker.call(self._timeout_s, config, runs)
+            trial = self._worker.call(self._timeout_s, config, runs, **options)
         except Crashed as error:
             return Trial(config, self._context, "crashed", detail=str(error))
         except Hung as error:

@@ -11,8 +11,11 @@ from kogtune.engine.loader.target import Options, Target
 
 
 def refuse_if_pinned(store: Store, target: Target, context: int) -> None:
+    """Raise if a pin is in force. One that can't run here isn't, as engines skip it too."""
     key = target.key(context)
-    if pins(store.current_tunings(key.model), key):
+    if any(
+        target.backend.is_legal(pin.config, target.placement) for pin in pins(store.current_tunings(key.model), key)
+    ):
         command = release_command(target.options, store, context)
         raise KogtuneError(f"the model's config for {key.scope} is pinned; run `{command}`")
 

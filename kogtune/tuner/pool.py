@@ -28,6 +28,8 @@ class Executor(Protocol):
 
     def run(self, config: Parameters) -> Trial: ...
 
+    def check(self, config: Parameters) -> Trial: ...
+
 
 @dataclass(frozen=True)
 class Site:
@@ -45,6 +47,9 @@ class _Member:
     scale: float | None  # turns its speeds into the pool's; None until it has timed the reference config
     configs: deque[Parameters] = field(default_factory=deque)  # those of its batch that have no result yet
     trials: Iterator[Trial] = field(default_factory=lambda: iter(()))
+    started: float = 0.0  # when it was asked for its current trial
+    is_compiling: bool = False  # whether that trial is the first of its batch
+    is_warm: bool = False  # whether it has ended a trial, and so has loaded the model
 
 
 class Pool:
@@ -55,6 +60,8 @@ class Pool:
         self._reference_speed: float | None = None  # on the first member that timed it
         self._members: list[_Member] = []
         self._orphans: deque[Parameters] = deque()  # the configs of lost members
+        self.trial_s = 0.0  # the shortest trial so far that waited for no model to load, or 0 if there is none
+        self._first_trial_s = 0.0  # the latest wait for a batch's first trial, which includes compiling the batch
 
     def __enter__(self) -> Self:
         with ExitStack() as undo:
@@ -68,32 +75,38 @@ class Pool:
     def __exit__(self, *_exception: object) -> None:
         self._undo.close()
 
-    def search(self, ask: Callable[[int], list[Parameters]], count: int, deadline: float) -> Iterator[Trial]:
+    def search(
+        self, ask: Callable[[int], list[Parameters]], count: int, left_s: Callable[[], float]
+    ) -> Iterator[Trial]:
         """Yield up to `count` trials as they end. A member asks for more configs as soon as it has run its own.
 
-        No trial starts after one has ended past `deadline`.
+        After the first trial, none starts unless it is expected to end within `left_s()`.
         """
         running: dict[Future[Trial], _Member] = {}
-        is_over = False
+        has_result = False
         while True:
-            for member in () if is_over else [it for it in self._members if it not in running.values()]:
+            for member in [it for it in self._members if it not in running.values()]:
+                if has_result and left_s() <= (self.trial_s if member.configs else self._first_trial_s):
+                    continue
+                member.is_compiling = not member.configs
                 if not member.configs:
                     count -= self._deal(member, ask, count)
                 if member.configs:
+                    member.started = time.monotonic()
                     running[self._threads.submit(next, member.trials)] = member
             if not running:
                 return
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 if trial := self._collect(running.pop(future), future):
                     yield trial
-                    is_over = time.monotonic() >= deadline
+                    has_result = True
 
-    def on_one_site(self, race: Callable[[Callable[[Parameters], Trial]], Result]) -> tuple[Result, Site]:
-        """Call `race` with a function that runs a trial. If the site is lost, start again on another."""
+    def on_one_site(self, race: Callable[[Executor, Site], Result]) -> Result:
+        """Call `race` with one site and its executor. If the site is lost, start again on another."""
         while True:
             member = self._members[0]
             try:
-                return race(member.executor.run), member.site
+                return race(member.executor, member.site)
             except KogtuneError as error:
                 self._lose(member, error)
 
@@ -122,12 +135,22 @@ class Pool:
             self._lose(member, error)
             return None
         member.configs.popleft()
+        self._note_duration(member, trial)
         speed = trial.tokens_per_s
         if member.scale is not None:
             return replace(trial, tokens_per_s=speed and speed * member.scale)
         self._reference_speed = self._reference_speed or speed
         member.scale = self._reference_speed / speed if speed and self._reference_speed else 1.0
         return None
+
+    def _note_duration(self, member: _Member, trial: Trial) -> None:
+        seconds, was_warm = time.monotonic() - member.started, member.is_warm
+        member.is_warm = trial.outcome == "ok"  # a failure ends the worker
+        if was_warm and member.is_warm:
+            self.trial_s = min(self.trial_s or seconds, seconds)
+        # A GPU loads the model while its first batch compiles, so that wait is the best guess at the next.
+        if member.is_compiling and (was_warm or member.executor.batch_size > 1):
+            self._first_trial_s = seconds
 
     def _lose(self, member: _Member, error: KogtuneError) -> None:
         self._members.remove(member)

@@ -10,6 +10,7 @@ quantised weights, and one constant was fitted to a single mixture of experts.
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from kogtune.db.records import Parameters
 from kogtune.engine.backends.monokernel import MonokernelBackend
 from kogtune.engine.loader.target import Target
 from kogtune.engine.model.spec import DTYPE_BYTES
@@ -64,6 +65,14 @@ def predict(target: Target, config: Any, probes: Measurements | Skipped, context
     else:
         prediction = _on_cpu(placement.spec.dims, config, probes, context)
     return prediction or Skipped("the latest probe lacks a measurement that the prediction needs; run `kogtune probe`")
+
+
+def predicted_speed(target: Target, probes: Measurements, context: int, parameters: Parameters) -> float | None:
+    """Return the tokens/s of a config as the store holds it, or None if it is illegal or can't be predicted."""
+    if not target.backend.is_legal(parameters, target.placement):
+        return None
+    prediction = predict(target, target.backend.config_type(**parameters), probes, context)
+    return None if isinstance(prediction, Skipped) else prediction.tokens_per_s
 
 
 def exchange_costs_us(probes: Measurements, kernel: str, copies: int) -> dict[str, float]:

@@ -10,7 +10,7 @@ from contextlib import nullcontext
 
 from kogtune.db.records import Trial
 from kogtune.tuner.pool import Pool, Site
-from kogtune.tuner.search import Search, config_key
+from kogtune.tuner.search import config_key
 from tests.benchmarks.replay import Grid
 
 COMPILE_S, TRIAL_S = 12, 0.5  # with these, 60 trials on one worker take about as long as a small model's on an H100
@@ -34,9 +34,9 @@ class Replayed:
 
 def measure(grid, workers, trials):
     """Return the search's seconds, and how far its best falls short of the grid's."""
-    search, started = Search(grid.space()), time.monotonic()
+    search, started = grid.search(), time.monotonic()
     with Pool([Site(str(it), (), nullcontext(Replayed(grid))) for it in range(workers)], grid.default) as pool:
-        for trial in pool.search(search.ask, trials, math.inf):
+        for trial in pool.search(search.ask, trials, lambda: math.inf):
             search.tell(trial)
     return time.monotonic() - started, 1 - search.best_trials(1)[0].tokens_per_s / max(grid.speeds.values())
 

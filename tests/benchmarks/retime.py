@@ -19,7 +19,7 @@ from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.parallel.devices import find_device
 from kogtune.tuner.confirm import time_interleaved
 from kogtune.tuner.trial import TrialRunner
-from kogtune.tuner.tune import workload_for
+from kogtune.tuner.workloads import workload_for
 from tests.benchmarks.decode import free_memory
 
 
@@ -52,7 +52,7 @@ def retimed(tuning):
     def run(config):
         if (trial := runner(config, runs=1)).outcome != "ok":
             sys.exit(f"{tuning.model_name} is {trial.outcome}: {trial.detail}")
-        return trial
+        return trial.tokens_per_s
 
     timed = time_interleaved(configs, run)  # one entry, if the tuning kept the default
     return replace(

@@ -133,7 +133,7 @@ def test_any_edit_of_a_file_loads_or_raises_kogtune_error(read):
     @given(st.integers(0, len(TEXT)), st.integers(0, 6), st.text("[]{}=\"',.\n\0 0-9aé", max_size=4))
     def check(at, cut, typed):
         with suppress(KogtuneError):
-            assert read(TEXT[:at] + typed + TEXT[at + cut :]).trials >= 1
+            assert read(TEXT[:at] + typed + TEXT[at + cut :]).budget > 0
 
     check()
 

@@ -73,6 +73,12 @@ def test_a_hosts_own_pin_and_rollback_outlast_what_came_before_them():
     assert host.settle([bad, tuning(16, 9)]) == 1
 
 
+def test_a_pin_that_engines_skip_does_not_keep_a_host_from_a_shared_tuning():
+    host = Host(replace(tuning(4, 1), key=replace(KEY, kernel="older"), pinned=True))
+    state = DeploymentState(Deployment("it"), KEY, (), "580", None, {}, history=tuple(host.history))
+    assert with_offer(Job("it", (), state, "untuned", ""), [tuning(8, 2)], (), ()).offer.config == tuning(8, 2).config
+
+
 def test_a_fleets_rollback_needs_a_check_only_where_the_config_is_new_and_its_release_doesnt_undo_it():
     good, bad = tuning(4, 1), tuning(8, 2)
     hosts = Host(good, bad), Host(bad), Host(replace(bad, key=replace(KEY, kernel="older"), pinned=True))

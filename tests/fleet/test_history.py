@@ -9,6 +9,8 @@ from kogtune.db.records import Tuning
 from kogtune.db.store import Store
 from kogtune.engine.loader import target
 from kogtune.engine.loader.target import Options, resolve
+from kogtune.engine.tuning.selection import Tunings
+from kogtune.tuner.pins import refuse_if_pinned
 from tests.support.builds import CARDS
 
 MODEL = "shape:smollm2-135m", "--max-context", 2048
@@ -55,6 +57,14 @@ def test_repeated_rollbacks_go_back_to_the_default_and_keep_the_history(run, kog
 def test_a_rollback_skips_an_equal_config_stored_before_a_parameter_existed(run):
     add_tuning(128), add_tuning(32, kernel="older", without="stream_positions"), add_tuning(32)
     assert run("rollback")["config"]["backoff_ns"] == 128
+
+
+def test_a_pin_that_cannot_run_does_not_block_a_search():
+    add_tuning(32, kernel="older", changes={"gone": 1})
+    Store().add_tuning(Store().current_tunings()[0].with_origin("pin", pinned=True))
+    refuse_if_pinned(Store(), placed := resolve(Options(MODEL[0])), 160)
+    add_tuning(128)
+    assert Tunings(placed, Store()).choose(160).config.backoff_ns == 128
 
 
 def test_a_pin_outlasts_a_new_kernel_and_a_faster_backend_until_it_is_released(run, kogtune):

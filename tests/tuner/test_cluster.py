@@ -107,7 +107,7 @@ def test_a_coordinator_with_no_gpu_searches_once_for_each_kind_of_card(monkeypat
             remote.actor.ran.append(resolve(work.options, check_memory=False).key(160).hardware)
             return Trial(config, 160, "ok", 1000.0)
 
-        return nullcontext(SimpleNamespace(batch_size=2, run=run, try_batch=lambda batch: map(run, batch)))
+        return nullcontext(SimpleNamespace(batch_size=2, run=run, check=run, try_batch=lambda batch: map(run, batch)))
 
     kernels = {"hopper": HopperBackend.version()}
     monkeypatch.setattr(cluster, "wait_for", lambda value: value)
@@ -118,6 +118,13 @@ def test_a_coordinator_with_no_gpu_searches_once_for_each_kind_of_card(monkeypat
     hardware = [it.description.device.hardware.key for it in workers]
     assert [(it.key.backend, it.key.hardware) for it in tunings] == [("hopper", kind) for kind in hardware[:2]]
     assert [set(it.actor.ran) for it in workers] == [{kind} for kind in hardware]
+
+
+@needs_ray
+def test_the_engine_the_server_and_the_daemon_never_import_ray():
+    modules = "kogtune.api", "kogtune.cli.serve", "kogtune.daemon.loop", "kogtune.daemon.jobs", "kogtune.daemon.survey"
+    script = f"import sys, {', '.join(modules)}; print({{'ray', 'kogtune.tuner.ray_client'}} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-P", "-c", script], text=True) == "set()\n"
 
 
 def test_without_ray_only_the_cluster_is_refused(model, refused, monkeypatch):

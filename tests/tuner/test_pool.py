@@ -4,6 +4,7 @@ import math
 import random
 from contextlib import nullcontext
 from itertools import count, islice
+from types import SimpleNamespace
 
 import pytest
 
@@ -49,21 +50,38 @@ def test_each_config_is_tried_once_at_one_cards_speeds_whichever_cards_are_lost(
     rng.choice(cards).lost_at = math.inf
     wanted, size = rng.randint(1, 30), rng.randint(1, 30)
     with pool_of(cards) as pool:
-        trials = list(pool.search(asker(size), wanted, math.inf))
+        trials = list(pool.search(asker(size), wanted, lambda: math.inf))
     assert sorted(trial.config["n"] for trial in trials) == list(range(1, min(wanted, size) + 1))
     paces = [trial.tokens_per_s / trial.config["n"] for trial in trials]
     assert any(paces == pytest.approx([card.pace] * len(paces)) for card in cards)
     assert len(warnings()) <= sum(len(card.ran) == card.lost_at for card in cards)
 
 
-def test_no_trial_starts_after_one_has_ended_past_the_deadline():
+def test_only_the_first_trial_starts_when_no_time_is_left():
     with pool_of([card := Card(batch_size=4)]) as pool:
-        assert len(list(pool.search(asker(), 10, deadline=0))) == len(card.ran) == 1
+        assert len(list(pool.search(asker(), 10, lambda: 0))) == len(card.ran) == 1
+
+
+@pytest.mark.parametrize(("seconds", "trials"), [(12.5, 2), (24, 4), (26, 5), (100, 12)])
+def test_no_trial_or_batch_starts_that_would_end_too_late(monkeypatch, seconds, trials):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("kogtune.tuner.pool.time", clock)
+
+    class Slow(Card):
+        def try_batch(self, batch):
+            clock.now += 10
+            for config in batch:
+                clock.now += 1
+                yield self.run(config)
+
+    with pool_of([Slow(batch_size=4)]) as pool:
+        assert len(list(pool.search(asker(), 12, lambda: seconds - clock.now))) == trials
+    assert clock.now <= seconds
 
 
 def test_a_race_starts_again_on_another_card_and_the_last_loss_is_an_error(warnings):
-    def race(run):
-        return [run({"n": 1}).tokens_per_s for _ in range(3)]
+    def race(card, site):
+        return [card.run({"n": 1}).tokens_per_s for _ in range(3)], site
 
     with pool_of([Card(1, lost_at=2), Card(2, lost_at=4)]) as pool:
         speeds, site = pool.on_one_site(race)

@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import asdict, replace
-from statistics import mean
+from statistics import mean, median
 
 import pytest
 
@@ -15,7 +15,7 @@ from kogtune.probes.results import Bandwidth, SyncCost
 from kogtune.tuner import confirm
 from kogtune.tuner.search import Search, config_key
 from kogtune.tuner.space import Space, hopper_space, neighbours, portable_space, torch_space
-from tests.benchmarks.replay import NO_PROBES, PROBES, Grid, compare, placement_of
+from tests.benchmarks.replay import NO_PROBES, PROBES, RECORDED, Grid, placement_of, searched
 from tests.support import recorded
 from tests.support.quantized import FORMATS, packed_as
 
@@ -29,20 +29,17 @@ def exchange(protocol, latency_us, kernel, placement="none"):
 
 
 def proposed(space, count):
-    search = Search(space)
-    seeds = search.ask(count)
-    return seeds + search.ask(count - len(seeds))
+    return Search(space).ask(count)
 
 
 def speeds(trials):
     return [trial.tokens_per_s for trial in trials]
 
 
-@pytest.mark.parametrize("shape", ["llama-3.2-1b", "qwen3-0.6b"])
-def test_25_seeded_trials_come_within_1_percent_of_the_best_and_sooner_than_random_ones(shape):
-    seeded, at_random = compare(Grid(shape), searches=3)
-    assert max(seeded[25]) <= 0.01
-    assert all(mean(seeded[trials]) < mean(at_random[trials]) for trials in (1, 5, 10))
+@pytest.mark.parametrize("shape", RECORDED)
+def test_12_trials_come_within_1_percent_of_the_best_of_a_grid_that_the_search_has_not_seen(shape):
+    grid = Grid(shape)
+    assert median(grid.shortfall(searched(grid, True, 12, seed, count=12)) for seed in range(3)) <= 0.01
 
 
 def test_the_probes_first_guess_is_in_the_best_tenth_and_pruning_keeps_the_best():
@@ -57,15 +54,46 @@ def test_with_no_seeds_the_search_learns_where_the_fast_configs_are():
     assert mean(later) > 1.01 * mean(SPEEDS.values())
 
 
-def test_changes_that_each_helped_are_combined_right_after_the_seeds():
-    start, gains = dict.fromkeys("abcdefgh", 0), {"b": 0.03, "e": 0.02, "f": 0.015, "h": 0.01}
+def test_changes_that_each_helped_are_combined():
+    start, gains = dict.fromkeys("abcdefgh", 0), {"b": 0.03, "e": 0.02, "h": 0.01}
     choices = dict.fromkeys(start, (0, 1))
-    search = Search(Space(choices, (start, *neighbours(start, choices)), lambda config: config["b"] + config["f"] < 2))
-    seeds = search.ask(12)
-    for config in seeds:
-        search.tell(Trial(config, 80, "ok", 1 + sum(gains.get(name, -0.05) for name in config if config[name])))
-    assert len(seeds) == 9
-    assert search.ask(2) == [start | {"b": 1, "e": 1}, start | {"b": 1, "e": 1, "h": 1}]
+    configs = start, *neighbours(start, choices)
+    history = [Trial(it, 80, "ok", 1 + sum(gains.get(name, -0.05) for name in it if it[name])) for it in configs]
+    assert start | dict.fromkeys(gains, 1) in Search(Space(choices, configs, lambda _: True), history).ask(4)
+
+
+def test_the_search_expects_no_gain_once_it_has_the_best_of_a_grid_and_long_before_it_has_tried_all():
+    for shape in RECORDED:
+        search, trials = (grid := Grid(shape)).search(), []
+        while search.may_gain():
+            trials += grid.replay(search, 12, batch=12)
+        assert 12 <= len(trials) <= 36
+        assert grid.shortfall(trials) <= 0.01
+
+
+def test_the_prediction_orders_configs_that_nothing_else_tells_apart():
+    space = Space({"n": (1, 2, 4), "m": (1, 2, 4)}, ({"n": 2, "m": 2},), lambda _: True)
+    for name in "nm":
+        assert Search(space, predict=lambda config, name=name: 100 + 5 * config[name]).ask(1)[0][name] == 4
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "is_retried"),
+    [
+        (["crashed"], True),
+        (["ok", "hung"], True),
+        (["uncompilable", "hung"], True),
+        (["crashed", "hung", "crashed"], False),
+        (["crashed", "ok"], False),
+        (["wrong"], False),
+    ],
+)
+def test_a_later_run_retries_a_config_whose_failure_may_have_passed(outcomes, is_retried):
+    history = [Trial({"n": 1}, 80, outcome, 1.0 if outcome == "ok" else None) for outcome in outcomes]
+    search = Search(Space({"n": (1,)}, ({"n": 1},), lambda _: True), history)
+    assert (search.tried, search.ask(1)) == (1, [{"n": 1}] * is_retried)
+    search.tell(Trial({"n": 1}, 80, "crashed"))
+    assert (search.tried, search.ask(1)) == (1, [])
 
 
 def test_the_search_learns_from_failures():
@@ -209,11 +237,7 @@ def winner(true_speeds, noise, seed, drift=0.0):
     def run(config):
         calls.append(config)
         speed = true_speeds[config["n"]]
-        return (
-            Trial(config, 80, "ok", speed * rng.gauss(1 + drift * len(calls), noise))
-            if speed
-            else Trial(config, 80, "wrong")
-        )
+        return speed and speed * rng.gauss(1 + drift * len(calls), noise)
 
     finalists = confirm.time_interleaved([{"n": n} for n in range(len(true_speeds))], run)
     return confirm.pick_winner(finalists, {"n": 0}, run).config["n"]
@@ -232,7 +256,7 @@ def test_a_large_gain_is_promoted_on_a_host_whose_speed_swings_severalfold():
     rng = random.Random(0)
 
     def run(config):
-        return Trial(config, 80, "ok", (1, 30)[config["n"]] * rng.lognormvariate(0, 0.8))
+        return (1, 30)[config["n"]] * rng.lognormvariate(0, 0.8)
 
     configs = [{"n": 0}, {"n": 1}]
     assert all(

@@ -1,6 +1,7 @@
 """`kogtune tune` and the executor, tested with real worker processes."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -88,11 +89,11 @@ def test_each_baseline_is_compiled_for_its_own_fixed_shapes(model, kogtune_json,
 
 
 @pytest.mark.usefixtures("trials_in_process")
-def test_the_budget_ends_the_search_and_the_confirmation_is_announced(model, kogtune):
+def test_a_spent_budget_allows_one_trial_and_one_round_of_the_confirmation(model, kogtune):
     placed = model("tiny"), "--device", "cpu", "--max-batch", 8, "--context", 1025
     result = kogtune("tune", *placed, "--budget", "0.01s", "--json")
     assert json.loads(result.stdout)["trials"] == 1
-    assert "outside --budget" in result.stderr
+    assert not re.search(r"Confirming \d+/", result.stderr)  # which is printed after the last round
     [tuning] = Store().current_tunings()  # the torch backend is tuned for one sequence, whatever --max-batch says
     assert (tuning.key.max_batch, tuning.key.context_range) == (1, "8k")
 

@@ -35,6 +35,8 @@ def instant_trials(monkeypatch):
         def run(config):
             return Trial(config, context, "ok", 8000.0)
 
-        return nullcontext(SimpleNamespace(batch_size=1, run=run, try_batch=lambda configs: map(run, configs)))
+        return nullcontext(
+            SimpleNamespace(batch_size=1, run=run, check=run, try_batch=lambda configs: map(run, configs))
+        )
 
     monkeypatch.setattr("kogtune.tuner.sites.LocalExecutor", executor)

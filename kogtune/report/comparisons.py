@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from statistics import mean
 from typing import Any
 
-from kogtune.db.records import Parameters, Trial
+from kogtune.db.records import Trial
 
 
 def comparisons(trials: Iterable[Trial]) -> Iterator[tuple[str, dict[Any, float]]]:
@@ -20,20 +19,3 @@ def comparisons(trials: Iterable[Trial]) -> Iterator[tuple[str, dict[Any, float]
             for (name, value), bit in zip(trial.config.items(), own, strict=True):
                 groups[name, mask - bit][value] = speed
     return ((name, speeds) for (name, _), speeds in groups.items() if len(speeds) > 1)
-
-
-def promising_changes(config: Parameters, trials: Iterable[Trial]) -> list[tuple[str, Any]]:
-    """Return the (parameter, value) changes to `config` that were faster in past trials, largest gain first.
-
-    Each parameter appears at most once, with its best value.
-    """
-    ratios = defaultdict(list)
-    for name, speeds in comparisons(trials):
-        if current := speeds.get(config.get(name)):
-            for value, speed in speeds.items():
-                ratios[name, value].append(speed / current)
-    best: dict[str, Any] = {}
-    for name, value in sorted(ratios, key=lambda change: -mean(ratios[change])):
-        if mean(ratios[name, value]) > 1:
-            best.setdefault(name, value)
-    return list(best.items())
