@@ -24,6 +24,7 @@ from kogtune.tuner.executor import LocalExecutor
 from kogtune.tuner.trial import TrialRunner
 
 WORKLOAD, BATCH, ADDRESSES = Workload(32, 48), 15, 256
+RUNS = 5  # a small model's reply takes 12 ms, so one stall of the host would make a false best
 COPY_GRID = {
     "tile_width": (1024, 2048),
     "copy_kib": (8, 16),
@@ -69,9 +70,8 @@ def grid(shape):
         return HopperBackend.build(HopperConfig(**config), placement)
 
     with LocalExecutor(partial(TrialRunner, options, WORKLOAD), build, WORKLOAD.context, 30, BATCH) as executor:
-        trials = [
-            trial for at in range(0, len(configs), BATCH) for trial in executor.try_batch(configs[at : at + BATCH])
-        ]
+        batches = (executor.try_batch(configs[at : at + BATCH]) for at in range(0, len(configs), BATCH))
+        trials = [executor.run(it.config, RUNS) for batch in batches for it in batch if it.outcome == "ok"]
     key, default = asdict(target.key(WORKLOAD.context)), asdict(HopperBackend.default_config(placement))
     header = {"key": key, "context": WORKLOAD.context, "config": default, "columns": list(axes)}
     rows = ([*(it.config[name] for name in axes), round(it.tokens_per_s, 1)] for it in trials if it.tokens_per_s)

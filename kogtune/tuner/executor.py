@@ -21,12 +21,17 @@ class LocalExecutor:
         context: int,
         timeout_s: float,
         batch_size: int,
+        finalists: Sequence[Parameters] = (),
     ) -> None:
-        """`make_runner` is called in each new worker. `build_for` is None for a backend with nothing to compile."""
+        """`make_runner` is called in each new worker. `build_for` is None for a backend with nothing to compile.
+
+        `finalists` are compiled beside the first batch, so that the confirmation needn't wait for them.
+        """
         self.batch_size = batch_size
         self._build_for, self._context, self._timeout_s = build_for, context, timeout_s
         self._worker = Worker(make_runner)
-        self._compilers = CompilerPool(batch_size)
+        self._compilers = CompilerPool(batch_size + len(finalists))
+        self._uncompiled = finalists
 
     def __enter__(self) -> Self:
         self._worker.start()  # the worker loads the model while the first batch compiles
@@ -40,7 +45,8 @@ class LocalExecutor:
         """Compile up to `batch_size` configs at once, then yield their trials. Each runs only when it is asked for."""
         problems: Sequence[str | None] = [None] * len(batch)
         if self._build_for:
-            problems = self._compilers.compile([self._build_for(config) for config in batch])
+            configs, self._uncompiled = [*batch, *self._uncompiled], ()
+            problems = self._compilers.compile(list(map(self._build_for, configs)))[: len(batch)]
         for config, problem in zip(batch, problems, strict=True):
             yield (
                 Trial(config, self._context, "uncompilable", detail=problem)

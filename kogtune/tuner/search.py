@@ -30,7 +30,7 @@ _STEP_COST = 0.1  # the probes' guess is a good one, so each step from it is exp
 _NEAREST_WINNERS = 3
 _PREDICTION_WEIGHT = 5.0  # the prediction is rough, so a predicted gain of 4% only pays for one change
 _FAILURE_SCORE = score(0.8)
-_WORTHWHILE_GAIN = 0.001
+_WORTHWHILE_GAIN = 0.0005
 
 ConfigKey = frozenset[tuple[str, object]]
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 from kogtune.bench.workload import Workload
@@ -41,6 +41,7 @@ class Work:
             context=self.workload.context,
             timeout_s=self.timeout_s,
             batch_size=batch_size(target, identify("cpu").hardware.units, sharers),
+            finalists=[asdict(target.backend.default_config(target.placement))],
         )
 
 

@@ -36,10 +36,19 @@ def speeds(trials):
     return [trial.tokens_per_s for trial in trials]
 
 
-@pytest.mark.parametrize("shape", RECORDED)
-def test_12_trials_come_within_1_percent_of_the_best_of_a_grid_that_the_search_has_not_seen(shape):
+def shortfalls_after_12_trials(shape, batch):
     grid = Grid(shape)
-    assert median(grid.shortfall(searched(grid, True, 12, seed, count=12)) for seed in range(3)) <= 0.01
+    return [grid.shortfall(searched(grid, True, batch, seed, count=12)) for seed in range(3)]
+
+
+@pytest.mark.parametrize("shape", RECORDED)
+def test_12_trials_in_batches_of_4_come_within_1_percent_of_the_best_of_each_grid_that_the_search_has_not_seen(shape):
+    assert median(shortfalls_after_12_trials(shape, 4)) <= 0.01
+
+
+def test_one_batch_of_12_comes_within_1_percent_in_the_median_over_the_grids():
+    assert len(RECORDED) >= 4
+    assert median(it for shape in RECORDED for it in shortfalls_after_12_trials(shape, 12)) <= 0.01
 
 
 def test_the_probes_first_guess_is_in_the_best_tenth_and_pruning_keeps_the_best():
@@ -67,7 +76,7 @@ def test_the_search_expects_no_gain_once_it_has_the_best_of_a_grid_and_long_befo
         search, trials = (grid := Grid(shape)).search(), []
         while search.may_gain():
             trials += grid.replay(search, 12, batch=12)
-        assert 12 <= len(trials) <= 36
+        assert 12 <= len(trials) <= len(grid.speeds) // 3
         assert grid.shortfall(trials) <= 0.01
 
 

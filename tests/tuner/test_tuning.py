@@ -16,6 +16,7 @@ from kogtune import Engine, KogtuneError
 from kogtune.bench.workload import Workload
 from kogtune.cli.options import seconds
 from kogtune.db.store import Store
+from kogtune.engine.backends.compiler_pool import CompilerPool
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.tuner.executor import LocalExecutor
 from kogtune.tuner.search import config_key
@@ -159,6 +160,15 @@ def test_a_config_that_does_not_compile_is_never_run():
         trials = list(executor.try_batch([{"does": "hang", "tile_width": 3000}, {"does": "work", "tile_width": 2048}]))
     assert [trial.outcome for trial in trials] == ["uncompilable", "ok"]
     assert "power of 2" in trials[0].detail
+
+
+def test_a_finalist_is_compiled_once_beside_the_first_batch_and_is_not_run(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(CompilerPool, "compile", lambda _, builds: compiled.append(builds) or [None] * len(builds))
+    configs = [{"does": "work"}]
+    with LocalExecutor(failing_trials.misbehaving, dict, 8, 60, 1, finalists=[{"does": "hang"}]) as executor:
+        assert [trial.config for _ in range(2) for trial in executor.try_batch(configs)] == configs * 2
+    assert compiled == [[*configs, {"does": "hang"}], configs]
 
 
 def test_a_model_that_cannot_load_raises_instead_of_failing_a_trial(tmp_path):
