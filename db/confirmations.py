@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import BaseModel, PositiveFloat
+from pydantic import BaseModel, PositiveFloat, field_validator
 
 from kogtune.db.file import write_atomically
 from kogtune.db.records import Key, StoreError
@@ -18,8 +18,18 @@ class Confirmation(BaseModel):
     """The finalists, the config in use first, and the timings so far."""
 
     finalists: list[dict[str, bool | int | str]]
+    context: int
+    layers: int | None = None  # of the stand-in that is timed, if any
     devices: tuple[str, ...] = ()  # the UUIDs of those that made the timings
     timings: list[tuple[int, PositiveFloat | None]] = []  # each run's finalist and its tokens/s, or None if it failed
+    rejected: list[int] = []  # the finalists that failed the winner's check
+
+    @field_validator("finalists")
+    @classmethod
+    def _require_distinct(cls, finalists: list[dict[str, object]]) -> list[dict[str, object]]:
+        if len({frozenset(config.items()) for config in finalists}) < len(finalists):
+            raise ValueError("a finalist is listed twice")
+        return finalists
 
 
 def confirmations_folder(store: Store) -> Path:
@@ -27,10 +37,10 @@ def confirmations_folder(store: Store) -> Path:
 
 
 class ConfirmationFile:
-    """The unfinished confirmation of one key and context."""
+    """The unfinished confirmation of one key's tuning."""
 
-    def __init__(self, store: Store, key: Key, context: int) -> None:
-        name = hashlib.sha256(repr((key, context)).encode()).hexdigest()[:24]
+    def __init__(self, store: Store, key: Key) -> None:
+        name = hashlib.sha256(repr(key).encode()).hexdigest()[:24]
         self._store, self._path = store, confirmations_folder(store) / f"{name}.json"
 
     def read(self) -> Confirmation | None:

@@ -29,7 +29,7 @@ _with_config = click.option("--config", metavar="FILE", help="A TOML file of mod
 @click.option(
     "--trials", type=click.IntRange(min=1), metavar="N", help="New configs to try per tuning.  [default: as for tune]"
 )
-@click.option("--budget", type=seconds, metavar="TIME", help="Stop a search after this long.  [default: 2m]")
+@click.option("--budget", type=seconds, metavar="TIME", help="The time for each search, as for tune.  [default: 2m]")
 @click.option("--metrics-port", type=click.IntRange(1, 65535), metavar="N", help="Serve metrics on this port.")
 @click.option("--metrics-host", metavar="ADDRESS", help="Where the metrics listen.  [default: 127.0.0.1]")
 @click.option("--share", metavar="FOLDER", help="Publish tunings in this folder, and take other hosts' from it.")

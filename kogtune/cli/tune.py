@@ -151,7 +151,7 @@ def _to_json(outcomes: list["TuneResult"], projected: bool) -> dict[str, object]
         "tokens_per_s": tuning.tokens_per_s,
         "default_tokens_per_s": tuning.default_tokens_per_s,
         "promoted": outcome.promoted,
-        "confirmed": outcome.is_confirmed,
+        "confirmed": all(each.is_confirmed for each in outcomes),
         "trials": outcome.trials,
         "new_trials": outcome.new_trials,
         "backends": {each.tuning.key.backend: each.tuning.tokens_per_s for each in reversed(outcomes)},
@@ -178,17 +178,17 @@ def _print(outcomes: list["TuneResult"], projected: bool, store: "Store", is_nam
             "Lanes": lanes_line(tuning.key.lanes, outcome.devices),
             "Config": f"{tuning.key.backend}: {settings(tuning.config)}",
             "Compared": "; ".join(compared) if len(outcomes) > 1 else None,
-            "Result": _verdict(outcome),
+            "Result": _verdict(outcomes),
             "Trials": f"{outcome.trials} in all; this run: {settings(outcome.new_trials) or 'none'}",
             "Store": store.path,
         }
     )
 
 
-def _verdict(outcome: "TuneResult") -> str:
-    if not outcome.is_confirmed:
+def _verdict(outcomes: list["TuneResult"]) -> str:
+    if not all(each.is_confirmed for each in outcomes):
         return "the budget ended before a winner was confirmed; run the same command to resume"
-    return "a new config wins" if outcome.promoted else "nothing beat the config in use by more than the noise"
+    return "a new config wins" if outcomes[0].promoted else "nothing beat the config in use by more than the noise"
 
 
 def _summary(outcome: "TuneResult") -> dict[str, object]:

@@ -52,6 +52,7 @@ class DeploymentState:
     card: str = ""  # the name of its devices
     config_source: Source = "default"
     history: tuple[Dated[Tuning], ...] = ()  # the stored tunings of its key in any kernel version, newest first
+    is_confirming: bool = False  # whether a run has left its confirmation unfinished
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,8 @@ def _retune_trigger(
         return "key", "the kernel, Triton or torch has changed"
     if tuning.driver != state.driver:
         return "driver", f"the driver has changed from {tuning.driver} to {state.driver}"
+    if state.is_confirming:
+        return "untuned", "its last confirmation is unfinished"
     measured_at = tuning.measured_at.replace(tzinfo=UTC).timestamp()
     if now - measured_at > settings.max_age:
         return "age", f"its tuning is older than {roughly(settings.max_age)}"

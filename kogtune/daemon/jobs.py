@@ -62,7 +62,7 @@ def tune(
             deployment.context,
             None,
             ThisHost(make_runner),
-            resume=True,
+            is_daemon=True,
         )
         speed = f"{outcome.tuning.tokens_per_s:,.1f} tokens/s" + (f" on {layers} layers" if layers else "")
         if outcome.promoted:
@@ -82,7 +82,7 @@ def take(path: Path, lease: Lease, state: DeploymentState, layers: int | None, o
         if isinstance(found, str):
             return JobResult("refused", f"the shared config is refused, as {found}")
         with store.transaction():
-            known = held_pins(state)  # engines skip these, or the offer wouldn't have been made
+            known = held_pins(state)  # these pins are illegal here, so only a new pin blocks the offer
             if not found.pinned and any(
                 it not in known for it in pins(store.current_tunings(found.key.model), found.key)
             ):

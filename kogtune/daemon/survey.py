@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from kogtune import probing
 from kogtune.daemon.due_jobs import Deployment, DeploymentState, Survey
+from kogtune.db.confirmations import ConfirmationFile
 from kogtune.db.store import Store
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.kvcache.cache import bytes_per_position
@@ -110,6 +111,7 @@ def _deployment_state(deployment: Deployment, target: Target, store: Store) -> D
         needed_bytes={layers: _job_bytes(target, layers) for layers in (None, *_fewer_layers(target))},
         card=placement.device.name,
         config_source=choice.source,
+        is_confirming=ConfirmationFile(store, target.key(context)).read() is not None,
     )
 
 

@@ -21,17 +21,17 @@ class LocalExecutor:
         context: int,
         timeout_s: float,
         batch_size: int,
-        finalists: Sequence[Parameters] = (),
+        precompile: Sequence[Parameters] = (),
     ) -> None:
         """`make_runner` is called in each new worker. `build_for` is None for a backend with nothing to compile.
 
-        `finalists` are compiled beside the first batch, so that the confirmation needn't wait for them.
+        The configs in `precompile` are compiled beside the first batch, so that the confirmation needn't wait for them.
         """
         self.batch_size = batch_size
         self._build_for, self._context, self._timeout_s = build_for, context, timeout_s
         self._worker = Worker(make_runner)
-        self._compilers = CompilerPool(batch_size + len(finalists))
-        self._uncompiled = finalists
+        self._compilers = CompilerPool(batch_size + len(precompile))
+        self._uncompiled = precompile
 
     def __enter__(self) -> Self:
         self._worker.start()  # the worker loads the model while the first batch compiles

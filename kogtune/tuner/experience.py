@@ -1,10 +1,10 @@
-"""Finds the earlier trials that a search can learn from, and says how alike two searches' subjects are."""
+"""Finds the earlier trials that a search can learn from, and says how alike two searches' tasks are."""
 
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import exp, log2
 from typing import Self
 
@@ -12,14 +12,12 @@ from kogtune.db.bundle import shipped_tunings
 from kogtune.db.records import Key, Trial, Tuning
 from kogtune.db.shipped_trials import shipped_trials
 from kogtune.db.store import Store
-from kogtune.kernels.dimensions import power_of_two_above
 
 _BAD_KEY = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError  # imports hold any text
 _MIN_SIMILARITY = 0.05
 _MAX_TRIALS = 400  # the surrogate's time grows with the cube of this
 _TRIALS_PER_STUDY = 80
-_WIDE_ROW = 2048  # rows of this length fill the usual tiles
-# What a doubling of each size adds to the distance between two subjects, and what a difference in each label adds.
+# What a doubling of each size adds to the distance between two tasks, and what a difference in each label adds.
 _SIZE_WEIGHTS = {"hidden": 0.2, "layer": 0.1, "context": 0.04, "max_batch": 0.1}
 _LABEL_WEIGHTS = {
     "key": 0.05,
@@ -27,7 +25,7 @@ _LABEL_WEIGHTS = {
     "hardware": 0.3,
     "kernel": 0.05,
     "lanes": 0.7,
-    "is_one_16_bit_row": 0.7,  # `hopper` has another build for the rest
+    "is_unbatched_16_bit": 0.7,  # batches and quantised models run another build of `hopper`
     "quantization": 0.2,
     "is_sparse": 0.2,
     "is_hybrid": 0.1,
@@ -35,12 +33,11 @@ _LABEL_WEIGHTS = {
 
 
 @dataclass(frozen=True)
-class Subject:
+class Task:
     """What a search times, as far as that decides which configs are fast."""
 
     sizes: Mapping[str, float]  # as their log2
     labels: Mapping[str, object]
-    row_width: int  # the widest tile that the model's rows fill, up to `_WIDE_ROW`
 
     @classmethod
     def of(cls, key: Key, context: int) -> Self:
@@ -51,46 +48,38 @@ class Subject:
         sizes = {"hidden": model["hidden"], "layer": layer, "context": context, "max_batch": key.max_batch}
         labels = vars(key) | {
             "key": key,
-            "is_one_16_bit_row": not (key.is_batched or key.quantization),
+            "is_unbatched_16_bit": not (key.is_batched or key.quantization),
             "quantization": key.quantization,
             "is_sparse": bool(experts),
             "is_hybrid": "deltanet" in model,
         }
-        logs = {name: log2(size) for name, size in sizes.items()}
-        return cls(logs, labels, min(power_of_two_above(model["hidden"]), _WIDE_ROW))
+        return cls({name: log2(size) for name, size in sizes.items()}, labels)
 
-    def similarity(self, other: "Subject") -> float:
-        """Return the assumed correlation of the two subjects' speeds over configs, from 0 to 1."""
+    def similarity(self, other: "Task") -> float:
+        """Return the assumed correlation of the two tasks' speeds over configs, from 0 to 1."""
         sizes = sum(weight * abs(self.sizes[name] - other.sizes[name]) for name, weight in _SIZE_WEIGHTS.items())
         labels = sum(weight for name, weight in _LABEL_WEIGHTS.items() if self.labels[name] != other.labels[name])
         return exp(-sizes - labels)
 
-    def adopted(self, trial: Trial, owner: "Subject") -> Trial:
-        """Return another subject's trial with the tile width that is as full here as its own was there."""
-        width = trial.config.get("tile_width")
-        if isinstance(width, int) and self.labels["is_one_16_bit_row"] and owner.labels["is_one_16_bit_row"]:
-            return replace(trial, config={**trial.config, "tile_width": width * self.row_width // owner.row_width})
-        return trial
-
 
 @dataclass(frozen=True)
 class Study:
-    """Another subject's successful trials, fastest first. A winner from another host is a study of one trial."""
+    """Another task's successful trials, fastest first. A winner from another host is a study of one trial."""
 
-    subject: Subject
+    task: Task
     trials: Sequence[Trial]
 
 
 @dataclass(frozen=True)
 class Experience:
-    """A search's own subject, and the studies that are most like it, nearest first."""
+    """A search's own task, and the studies that are most like it, nearest first."""
 
-    subject: Subject
+    task: Task
     studies: Sequence[Study]
 
 
 def experience_for(key: Key, context: int, store: Store) -> Experience:
-    """Return what the store and the shipped files know about subjects like this one."""
+    """Return what the store and the shipped files know about tasks like this one."""
     winners = [*store.current_tunings(), *shipped_tunings()]
     return gather(key, context, [*shipped_trials().items(), *store.all_trials().items()], winners)
 
@@ -107,18 +96,17 @@ def gather(
     for winner in winners:
         groups.setdefault((winner.key, winner.context), [Trial(winner.config, winner.context, "ok", 1.0)])
 
-    subject, studies = Subject.of(key, context), []
+    task, studies = Task.of(key, context), []
     for (other, at), group in groups.items():
         with suppress(*_BAD_KEY):
             if other.backend == key.backend:
-                owner = Subject.of(other, at)
-                studies.append(Study(owner, [subject.adopted(trial, owner) for trial in _thinned(group)]))
+                studies.append(Study(Task.of(other, at), _thinned(group)))
     nearest, room = [], _MAX_TRIALS
-    for study in sorted(studies, key=lambda study: -subject.similarity(study.subject)):
-        if len(study.trials) <= room and subject.similarity(study.subject) >= _MIN_SIMILARITY:
+    for study in sorted(studies, key=lambda study: -task.similarity(study.task)):
+        if len(study.trials) <= room and task.similarity(study.task) >= _MIN_SIMILARITY:
             nearest.append(study)
             room -= len(study.trials)
-    return Experience(subject, nearest)
+    return Experience(task, nearest)
 
 
 def _thinned(trials: Sequence[Trial]) -> list[Trial]:

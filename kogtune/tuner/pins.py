@@ -1,5 +1,6 @@
 """Stops the tuner from replacing a pinned config, and tells the operator how to release the pin."""
 
+import logging
 import os
 import shlex
 
@@ -8,6 +9,8 @@ from kogtune.db.records import context_range
 from kogtune.db.store import Store
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.loader.target import Options, Target
+
+log = logging.getLogger("kogtune")
 
 
 def refuse_if_pinned(store: Store, target: Target, context: int) -> None:
@@ -18,6 +21,14 @@ def refuse_if_pinned(store: Store, target: Target, context: int) -> None:
     ):
         command = release_command(target.options, store, context)
         raise KogtuneError(f"the model's config for {key.scope} is pinned; run `{command}`")
+
+
+def warn_of_illegal_pins(store: Store, target: Target, context: int) -> None:
+    """Name each pin that `refuse_if_pinned` has let pass."""
+    key = target.key(context)
+    for pin in pins(store.current_tunings(key.model), key):
+        config = " ".join(f"{name}={value}" for name, value in pin.config.items())
+        log.warning("The pinned config can't run here, so this search's winner takes its place: %s.", config)
 
 
 def release_command(options: Options, store: Store, context: int, share: str | None = None) -> str:

@@ -12,13 +12,15 @@ from kogtune.tuner.pool import Executor, Site
 
 log = logging.getLogger("kogtune")
 
+_ROUNDS_TO_GIVE_UP = 3  # in fewer, a challenger may trail only because of one bad timing
+
 
 @dataclass(frozen=True)
 class RaceResult:
     winner: confirm.Finalist
     timed: list[confirm.Finalist]  # every finalist that ran without a failure
     site: Site
-    is_finished: bool  # if not, the time ran out, and the winner is the config in use
+    is_finished: bool  # if not, the time ran out, and the config in use stays unless it failed
 
 
 class _OutOfTimeError(Exception):
@@ -41,9 +43,9 @@ class Race:
 
     def __call__(self, executor: Executor, site: Site) -> RaceResult:
         if self._state.devices != (devices := tuple(device.uuid for device in site.devices)):
-            self._state = Confirmation(finalists=self._state.finalists, devices=devices)
+            self._state = self._state.model_copy(update={"devices": devices, "timings": []})
         self._file.write(self._state)
-        log.info("Confirming the winner among %d configs.", len(self._state.finalists))
+        log.info("Confirming the winner. Finalists: %d.", len(self._state.finalists))
         self._executor, self._done, self._new_runs, self._failure = executor, 0, 0, "all failed in an earlier run"
         incumbent, is_finished = self._state.finalists[0], True
         try:
@@ -51,10 +53,12 @@ class Race:
             while timed and not self._passes(winner := confirm.pick_winner(timed, incumbent, self._time)):
                 timed.remove(winner)
         except _OutOfTimeError:
-            timed = self._timed_so_far()
-            is_finished = all(it.tokens_per_s <= timed[0].tokens_per_s for it in timed)  # no challenger is ahead
+            timed = sorted(self._timed_so_far(), key=lambda it: (it.config != incumbent, -it.tokens_per_s))
             while timed and not self._passes(winner := timed[0]):
                 timed.remove(winner)
+            is_finished = all(
+                len(it.speeds) >= _ROUNDS_TO_GIVE_UP and it.tokens_per_s <= winner.tokens_per_s for it in timed[1:]
+            )
         if not timed:
             self._file.remove()
             raise KogtuneError(f"no config works; {self._failure}")
@@ -82,9 +86,16 @@ class Race:
         return [confirm.Finalist(config, list(filter(None, speeds))) for config, speeds in each if all(speeds)]
 
     def _passes(self, winner: confirm.Finalist) -> bool:
-        trial = self._recorded(self._executor.check(winner.config))
-        if trial.outcome != "ok":
-            log.warning("A finalist failed its last check as %s: %s.", trial.outcome, trial.detail)
+        """Run the winner's check. A failure is saved, as a race condition could pass the check after a resume."""
+        if (finalist := self._state.finalists.index(dict(winner.config))) in self._state.rejected:
+            return False
+        trial = self._executor.check(winner.config)
+        if trial.outcome in ("crashed", "hung"):  # this may have come from the host
+            trial = self._executor.check(winner.config)
+        if self._recorded(trial).outcome != "ok":
+            self._state.rejected.append(finalist)
+            self._file.write(self._state)
+            log.warning("A finalist failed the winner's check as %s: %s.", trial.outcome, trial.detail)
         elif trial.detail:
             log.warning("The winner is only partly checked: %s.", trial.detail)
         return trial.outcome == "ok"

@@ -25,7 +25,8 @@ _STARTUP_TRIALS = 12  # TPE knows only this search's trials, so it waits for thi
 _SAMPLER_PERIOD = 4
 _MAX_FAILURES = 3  # a crash or a timeout may come from the host, so later runs try the config again
 _MAX_OWN_TRIALS = 200  # the surrogate gets the fastest
-_CLIMBS, _CLIMBERS = 2, 6  # the candidates are this many changes from this many of the best estimates
+_CLIMBS = 2  # rounds of hill climbing that find the candidates; each changes one parameter
+_CLIMBERS = 6  # the configs that each round starts from
 _STEP_COST = 0.1  # the probes' guess is a good one, so each step from it is expected to lose this much score
 _NEAREST_WINNERS = 3
 _PREDICTION_WEIGHT = 5.0  # the prediction is rough, so a predicted gain of 4% only pays for one change
@@ -70,7 +71,8 @@ class Search:
         self._winners = self._distinct(map(self._fitted, winners))
         self._predicted_guess = predict(space.seeds[0]) if space.seeds else None
         failures = Counter(config_key(trial.config) for trial in history if trial.outcome != "ok")
-        for key, trial in {config_key(trial.config): trial for trial in history}.items():
+        wrong_last = sorted(history, key=lambda trial: trial.outcome == "wrong")  # no later outcome clears a wrong one
+        for key, trial in {config_key(trial.config): trial for trial in wrong_last}.items():
             if trial.outcome in ("ok", "wrong") or failures[key] >= _MAX_FAILURES:
                 self.tell(trial)
         self._retried = failures.keys() - self._latest.keys()
@@ -155,7 +157,7 @@ class Search:
         return list(filter(self._is_new, found))
 
     def _fitted(self, config: Parameters) -> Parameters:
-        """Return another subject's config, with the guess's value wherever its own isn't in this space."""
+        """Return another task's config, with the guess's value wherever its own isn't in this space."""
         guess = self._space.seeds[0] if self._space.seeds else {}
         return {
             name: next((it for it in values if it == config.get(name)), guess.get(name, values[0]))

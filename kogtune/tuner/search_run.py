@@ -50,11 +50,11 @@ class SearchRun:
         pool: Pool,
         trials: int | None,
         budget: Budget,
-        resume: bool,
+        is_daemon: bool,
         progress: Callable[[int, int, float | None], None],
     ) -> None:
-        """Try `trials` configs, or if that is None, stop when no gain is likely. See `tune` for `resume`."""
-        earlier = len(self._recent) if resume else 0
+        """Try `trials` configs, or if that is None, stop when no gain is likely. See `tune` for `is_daemon`."""
+        earlier = len(self._recent) if is_daemon else 0
         count = max((trials or _MOST_TRIALS) - earlier, 0)
 
         def ask(wanted: int) -> list[Parameters]:

@@ -41,7 +41,7 @@ class Work:
             context=self.workload.context,
             timeout_s=self.timeout_s,
             batch_size=batch_size(target, identify("cpu").hardware.units, sharers),
-            finalists=[asdict(target.backend.default_config(target.placement))],
+            precompile=[asdict(target.backend.default_config(target.placement))],
         )
 
 

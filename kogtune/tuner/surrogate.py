@@ -1,6 +1,6 @@
 """Estimates the speed of untried configs with a Gaussian process, from a search's own trials and similar studies.
 
-Speeds of different subjects can't be compared, so the process models a *score*: 0 for a study's best config, and
+Speeds of different tasks can't be compared, so the process models a *score*: 0 for a study's best config, and
 falling with the log of the shortfall from it. The log keeps a few very slow configs from hiding a gain of 1%.
 """
 
@@ -22,8 +22,8 @@ _PARAMETER_WEIGHT = 0.25  # how much of a config's score one parameter can expla
 _NEIGHBOUR_CORRELATION = 0.7  # of two different values of a number, however close: 128 CTAs behave unlike 132
 _OFFSET = 3.0  # the variance of the search's own level, as its best so far may be well short of the true best
 _RELATED_SPREAD = 0.6  # the standard deviation that a related study's scores are scaled to
-_WINNER_LEAD = 1.5  # a lone winner is taken to stand out a little more than the best of a study does
-_OPTIMISM = 1.0  # a config is ranked by its estimate plus this many standard deviations
+_WINNER_RESIDUAL = 1.5  # a lone winner is taken to stand out a little more than the best of a study does
+_UCB_BETA = 1.5  # a config is ranked by its estimate plus this many standard deviations
 
 
 def score(speed_ratio: float) -> float:
@@ -45,14 +45,14 @@ class Surrogate:
         known = [*((0, config, it - prior(config)) for config, it in own), *_related(experience)]
         self._configs = [config for _, config, _ in known]
         studies = np.array([study for study, _, _ in known], dtype=int)
-        subjects = [experience.subject, *(it.subject for it in experience.studies)] if experience else []
-        alike = np.array([[one.similarity(other) for other in subjects] for one in subjects] or [[1.0]])
-        self._alike, self._offsets = alike[0, studies], _OFFSET * (studies == 0)
+        tasks = [experience.task, *(it.task for it in experience.studies)] if experience else []
+        similarity = np.array([[one.similarity(other) for other in tasks] for one in tasks] or [[1.0]])
+        self._similarity, self._offsets = similarity[0, studies], _OFFSET * (studies == 0)
 
-        covariance = alike[np.ix_(studies, studies)] * self._correlation(self._configs, self._configs)
+        covariance = similarity[np.ix_(studies, studies)] * self._correlation(self._configs, self._configs)
         covariance += np.outer(studies == 0, self._offsets) + _NOISE * np.eye(len(known))
         self._inverse = np.linalg.inv(covariance)
-        self._weights = self._inverse @ np.array([surprise for _, _, surprise in known])
+        self._weights = self._inverse @ np.array([residual for _, _, residual in known])
 
     def estimates(self, configs: Sequence[Parameters]) -> Array:
         estimates: Array = np.array(list(map(self._prior, configs))) + self._with_known(configs) @ self._weights
@@ -61,14 +61,14 @@ class Surrogate:
     def choose(self, candidates: Sequence[Parameters], pending: Sequence[Parameters]) -> Iterator[Parameters]:
         """Yield the candidates, the most worth trying first.
 
-        Each that is yielded or `pending` will be timed, which removes the doubt about its neighbours too. So a batch
+        Each that is yielded or `pending` will be timed, which lowers the variance of its neighbours too. So a batch
         spreads over several ideas.
         """
         configs = [*pending, *candidates]
         estimates, covariance = self.estimates(configs), self._covariance(configs)
         variances, explained = covariance.diagonal().copy(), np.zeros((0, len(configs)))
         for turn in range(len(configs)):
-            at = turn if turn < len(pending) else int(np.argmax(estimates + _OPTIMISM * np.sqrt(variances.clip(0))))
+            at = turn if turn < len(pending) else int(np.argmax(estimates + _UCB_BETA * np.sqrt(variances.clip(0))))
             if turn >= len(pending):
                 yield configs[at]
             row = (covariance[at] - explained[:, at] @ explained) / sqrt(variances[at] + _NOISE)
@@ -78,15 +78,15 @@ class Surrogate:
         """Return the most that timing one of the candidates is expected to gain over `best`, as a fraction."""
         estimates, covariance = self.estimates([best, *candidates]), self._covariance([best, *candidates])
         gaps = estimates[1:] - estimates[0]
-        doubts = np.sqrt(covariance.diagonal()[1:] + covariance[0, 0] - 2 * covariance[0, 1:])
-        return _SHORTFALL_UNIT * max(map(_mean_positive_part, gaps, doubts), default=0.0)
+        deviations = np.sqrt(covariance.diagonal()[1:] + covariance[0, 0] - 2 * covariance[0, 1:])
+        return _SHORTFALL_UNIT * max(map(_mean_positive_part, gaps, deviations), default=0.0)
 
     def _covariance(self, configs: Sequence[Parameters]) -> Array:
         with_known = self._with_known(configs)
         return self._correlation(configs, configs) + _OFFSET - with_known @ self._inverse @ with_known.T
 
     def _with_known(self, configs: Sequence[Parameters]) -> Array:
-        covariance: Array = self._correlation(configs, self._configs) * self._alike + self._offsets
+        covariance: Array = self._correlation(configs, self._configs) * self._similarity + self._offsets
         return covariance
 
     def _correlation(self, rows: Sequence[Parameters], columns: Sequence[Parameters]) -> Array:
@@ -109,9 +109,11 @@ def _related(experience: Experience | None) -> Iterator[tuple[int, Parameters, f
     for number, study in enumerate(experience.studies if experience else (), 1):
         speeds = [trial.tokens_per_s or 0.0 for trial in study.trials]
         scores = np.array([score(speed / speeds[0]) for speed in speeds])
-        leads = _RELATED_SPREAD * (scores - scores.mean()) / scores.std() if scores.std() else scores + _WINNER_LEAD
-        for trial, lead in zip(study.trials, leads, strict=True):
-            yield number, trial.config, lead
+        residuals = (
+            _RELATED_SPREAD * (scores - scores.mean()) / scores.std() if scores.std() else scores + _WINNER_RESIDUAL
+        )
+        for trial, residual in zip(study.trials, residuals, strict=True):
+            yield number, trial.config, residual
 
 
 def _places(values: Sequence[Any], places: Mapping[Any, int]) -> NDArray[np.intp]:

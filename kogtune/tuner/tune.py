@@ -16,7 +16,7 @@ from kogtune.probing import stored_or_probed, stored_or_probed_links
 from kogtune.tuner.budget import Budget
 from kogtune.tuner.executor import SEARCH_RUNS
 from kogtune.tuner.multi_gpu import LinkMatrix, promising_placements
-from kogtune.tuner.pins import refuse_if_pinned
+from kogtune.tuner.pins import refuse_if_pinned, warn_of_illegal_pins
 from kogtune.tuner.pool import Pool
 from kogtune.tuner.race import Race
 from kogtune.tuner.search_run import SearchRun
@@ -51,7 +51,7 @@ def tune(
     context: int | None,
     progress: Progress | None,
     sites: Sites | None = None,
-    resume: bool = False,
+    is_daemon: bool = False,
 ) -> TuneResult:
     """Search, confirm and store the winner, within `budget_s` if one trial and one round of the finalists fit in that.
 
@@ -59,8 +59,8 @@ def tune(
     `options_to_tune`. If they set `layers`, the trials run on that smaller model and are stored under its key, but the
     winner is stored for the whole model. By default the trials run on this host.
 
-    `resume` is for the daemon, which calls again only if it is interrupted. The trials stored since the last winner
-    then count as this run's, and the confirmation is finished even if it outlasts the budget.
+    The daemon calls again only if it is interrupted. So with `is_daemon`, the trials stored since the last winner count
+    as this run's, and the confirmation is finished even if it outlasts the budget.
     """
     budget, show = Budget(budget_s), progress or (lambda *_: None)
     options, whole, target = _targets(options, store, context)
@@ -68,24 +68,31 @@ def tune(
     target.source.check(placement.spec)
     store.check_writable()
     refuse_if_pinned(store, whole, workload.context)
+    warn_of_illegal_pins(store, whole, workload.context)
     key, default = whole.key(workload.context), asdict(target.backend.default_config(placement))
     last_winner_at = next((dated.recorded_at for dated in store.all_tunings() if dated.record.key == key), None)
     search = SearchRun(target, workload.context, store, last_winner_at)
-    file = ConfirmationFile(store, search.key, workload.context)
+    file = ConfirmationFile(store, key)
 
     def in_use() -> Parameters:
         return asdict(Tunings(whole, store).choose(workload.context).config)
 
     work = work_for(options, target, workload, search.probes)
     with Pool((sites or ThisHost()).for_search(work, target), default) as pool:
-        if (state := file.read()) and state.finalists[:1] == [in_use()]:
-            log.info("Resuming the confirmation that the last run left unfinished.")
+        state = file.read()
+        if state and (state.context, state.layers, state.finalists[:1]) == (
+            workload.context,
+            options.layers,
+            [in_use()],
+        ):
+            log.info("Resuming the last run's confirmation, so this run tries no new configs.")
         else:
-            search.run(pool, trials, budget, resume, partial(show, "Searching"))
+            search.run(pool, trials, budget, is_daemon, partial(show, "Searching"))
             finalists = search.finalists(in_use(), default)
-            state = Confirmation(finalists=finalists[: budget.finalists(len(finalists), pool.trial_s / SEARCH_RUNS)])
+            count = len(finalists) if is_daemon else budget.finalists(len(finalists), pool.trial_s / SEARCH_RUNS)
+            state = Confirmation(finalists=finalists[:count], context=workload.context, layers=options.layers)
         race = pool.on_one_site(
-            Race(state, file, lambda: resume or budget.left_s > 0, search.record, partial(show, "Confirming"))
+            Race(state, file, lambda: is_daemon or budget.left_s > 0, search.record, partial(show, "Confirming"))
         )
     if options.layers and (build_for := gpu_builder(whole.backend, whole.placement)):
         build_for(race.winner.config).compile()

@@ -7,7 +7,7 @@ import pytest
 from kogtune.db.records import Trial, Tuning
 from kogtune.db.store import Store
 from kogtune.engine.backends.hopper import HopperBackend
-from kogtune.tuner.experience import Subject, experience_for, gather
+from kogtune.tuner.experience import Task, experience_for, gather
 from kogtune.tuner.search import Search
 from tests.benchmarks.replay import RECORDED, Grid, placement_of
 from tests.support.quantized import INT4_128, packed_as
@@ -22,7 +22,7 @@ def key_of(shape):
 
 def test_a_nearer_shape_format_card_or_context_is_more_similar():
     def similarity(key, context=160):
-        return Subject.of(KEY, 160).similarity(Subject.of(key, context))
+        return Task.of(KEY, 160).similarity(Task.of(key, context))
 
     assert 1 == similarity(KEY) > similarity(KEY, 1000) > similarity(KEY, 32000)
     assert similarity(key_of("qwen3-1.7b")) > similarity(key_of("qwen3-8b")) > similarity(key_of("qwen3-32b"))
@@ -42,15 +42,6 @@ def test_the_stores_trials_of_a_similar_shape_lead_the_search_to_a_config_that_i
     experience = gather(KEY, 80, [(key_of("qwen3-1.7b"), upside_down)], [])
     tried = Search(GRID.space(), (), experience).ask(4)
     assert all(config["protocol"] == slowest["protocol"] for config in tried)
-
-
-def test_a_tile_that_fills_another_models_rows_is_read_as_the_tile_that_fills_this_ones():
-    def width_learned(key):
-        [study] = gather(key, 80, [(KEY, [Trial({"tile_width": 2048}, 160, "ok", 1.0)])], []).studies
-        return study.trials[0].config["tile_width"]
-
-    assert [width_learned(key_of(shape)) for shape in ("qwen3-0.6b", "qwen3-8b")] == [1024, 2048]
-    assert width_learned(replace(key_of("qwen3-0.6b"), max_batch=8)) == 2048  # a batch's tiles have another shape
 
 
 def test_experience_has_the_stores_and_the_shipped_studies_but_not_the_searchs_own_or_another_backends():

@@ -95,6 +95,7 @@ def test_the_prediction_orders_configs_that_nothing_else_tells_apart():
         (["crashed", "hung", "crashed"], False),
         (["crashed", "ok"], False),
         (["wrong"], False),
+        (["wrong", "crashed"], False),
     ],
 )
 def test_a_later_run_retries_a_config_whose_failure_may_have_passed(outcomes, is_retried):

@@ -166,7 +166,7 @@ def test_a_finalist_is_compiled_once_beside_the_first_batch_and_is_not_run(monke
     compiled = []
     monkeypatch.setattr(CompilerPool, "compile", lambda _, builds: compiled.append(builds) or [None] * len(builds))
     configs = [{"does": "work"}]
-    with LocalExecutor(failing_trials.misbehaving, dict, 8, 60, 1, finalists=[{"does": "hang"}]) as executor:
+    with LocalExecutor(failing_trials.misbehaving, dict, 8, 60, 1, precompile=[{"does": "hang"}]) as executor:
         assert [trial.config for _ in range(2) for trial in executor.try_batch(configs)] == configs * 2
     assert compiled == [[*configs, {"does": "hang"}], configs]
 
