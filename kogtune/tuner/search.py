@@ -139,11 +139,16 @@ class Search:
         return self._priors[key]
 
     def _steps(self, config: Parameters) -> int:
-        """Return 0 for the guess or a near search's winner, 1 for a seed, and else 1 more for each changed value."""
-        seeds = self._space.seeds
-        if not seeds or config == seeds[0] or config in self._winners[:_NEAREST_WINNERS]:
+        """Return how far a config is from the probes' guess: its changed values, and 1 more if it isn't a seed.
+
+        A near search's winner, or a seed that changes several values on purpose, is as good a start as the guess.
+        """
+        if not (seeds := self._space.seeds) or config in self._winners[:_NEAREST_WINNERS]:
             return 0
-        return 1 if config in seeds else 1 + sum(config.get(name, value) != value for name, value in seeds[0].items())
+        changes = sum(config.get(name, value) != value for name, value in seeds[0].items())
+        if config in seeds:
+            return changes if changes == 1 else 0
+        return changes + 1
 
     def _candidates(self, surrogate: Surrogate) -> list[Parameters]:
         """Return the new configs that a climb finds from the seeds, the best trials and similar searches' winners."""
