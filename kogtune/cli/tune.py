@@ -26,8 +26,9 @@ if TYPE_CHECKING:
 @click.option(
     "--trials",
     type=click.IntRange(min=1),
+    default=60,
     metavar="N",
-    help="New configs to try.  [default: until no gain is likely, at most 60]",
+    help="New configs to try.  [default: 60, or fewer once no gain is likely]",
 )
 @click.option(
     "--budget",
@@ -57,7 +58,7 @@ if TYPE_CHECKING:
 def tune(
     options: "Options",
     more_models: tuple[str, ...],
-    trials: int | None,
+    trials: int,
     budget: float,
     context: int | None,
     layers: int | None,
@@ -81,10 +82,11 @@ def tune(
     for later in models[1:]:  # so that a misspelt name doesn't wait for the searches before it
         resolve(replace(later, device="cpu", backend=None) if cluster else later, check_memory=False)
     results, projected = [], options.rehearsal is not None
+    may_stop_early = click.get_current_context().get_parameter_source("trials") is click.core.ParameterSource.DEFAULT
 
     def search(variant: "Options") -> "TuneResult":
         with _progress_bar(projected) as progress:
-            return run(variant, store, trials, budget, context, progress, sites)
+            return run(variant, store, None if may_stop_early else trials, budget, context, progress, sites)
 
     def show(outcomes: list["TuneResult"]) -> None:
         results.append(_to_json(outcomes, projected))

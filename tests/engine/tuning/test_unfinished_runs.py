@@ -1,4 +1,4 @@
-"""What `kogtune tune` does with an unfinished confirmation, and with a pin that can't run."""
+"""When `kogtune tune` stops, and what it does with an unfinished confirmation or a pin that can't run."""
 
 from dataclasses import replace
 
@@ -32,6 +32,11 @@ def test_a_run_at_another_context_searches_and_ends_the_unfinished_confirmation(
     kogtune_json(*TUNE, "--budget", "0.001s")
     assert kogtune_json(*TUNE, "--context", 200, "--trials", 2)["new_trials"] == {"ok": 2}
     assert daemons_reason() == "up to date"
+
+
+def test_a_search_stops_early_only_if_no_number_of_trials_is_given(kogtune_json, monkeypatch):
+    monkeypatch.setattr("kogtune.tuner.search.Search.may_gain", lambda _: False)
+    assert [kogtune_json(*TUNE, *flags)["new_trials"] for flags in ((), ("--trials", 14))] == [{"ok": 12}, {"ok": 14}]
 
 
 def test_a_search_names_the_illegal_pin_that_its_winner_replaces(kogtune, kogtune_json):
