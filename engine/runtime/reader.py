@@ -11,7 +11,7 @@ from kogtune.engine.runtime.request import Request
 from kogtune.engine.runtime.sequence import RunInfo, Token
 from kogtune.engine.text.fragments import Fragment, visible_text
 from kogtune.engine.text.stops import StopScanner
-from kogtune.engine.text.thought_parser import ThoughtParser
+from kogtune.engine.text.thought_parser import thought_parser
 
 
 def stop_strings(stop: str | Collection[str] | None) -> tuple[str, ...]:
@@ -26,13 +26,13 @@ def reply_builder(core: EngineCore, request: Request, stop: Collection[str]) -> 
 
 
 class ReplyReader(ReplyBuilder):
-    """Cuts the text at a stop string, and aborts the request there. A constrained reply's text is its answer alone."""
+    """Cuts the text at a stop string, and aborts the request there. The request's thoughts are left out of the text."""
 
     def __init__(self, core: EngineCore, request: Request, stop: Collection[str]) -> None:
         super().__init__(core, request)
         self._special_tokens = core.target.tokenizer.special_tokens | request.sampler.end_tokens
         self._stops = StopScanner(stop)
-        self._thoughts = ThoughtParser(request.thoughts, keeps_tags=False) if request.thoughts else None
+        self._thoughts = thought_parser(request.thoughts, splits=True) if request.thoughts else None
         self._text: list[str] = []
         self._reasoning: list[str] = []
 

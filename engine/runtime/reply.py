@@ -30,7 +30,7 @@ class Reply:
     cached_tokens: int = 0  # prompt tokens that needed no prefill
     queue_ms: float = 0.0  # the wait for a place in the batch, before prefill began
     logprobs: list[TokenLogprobs] | None = None  # one for each of `token_ids`, if they were asked for
-    reasoning: str | None = None  # the thoughts before a constrained answer, which `text` leaves out
+    reasoning: str | None = None  # the thoughts, where `text` leaves them out
     steps: int = 0  # the model's decode passes: one for each token, less the drafts that were accepted
     drafted_tokens: int = 0  # the drafts that those passes checked
 

@@ -14,6 +14,7 @@ from kogtune.engine.errors import ConstraintError, first_line
 from kogtune.engine.structured.isolated import run_isolated
 from kogtune.engine.structured.native import explained
 from kogtune.engine.structured.schemas import enforceable
+from kogtune.engine.text import harmony
 from kogtune.engine.text.thoughts import Thoughts
 from kogtune.engine.text.tokenizer import Tokenizer
 
@@ -25,6 +26,7 @@ _WHITESPACE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separ
 # then leaves control characters out of constants and patterns, so a schema that may spell one keeps the escapes.
 _SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf"\\'}
 _CONTROL_CHARACTER = re.compile(r"\\u00[01]|\x7f|\\\\[avxuU]")
+_TAG = re.compile(r"(<[^<>]+>)")
 _LARK = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start[ \t]*:(?!:=))", re.MULTILINE)
 # llguidance accepts these options of a rule, but they work only if the engine backtracks or changes its temperature.
 _UNSUPPORTED_OPTION = re.compile(r"^[ \t]*[?!]?[\w-]+[ \t]*\[[^\]\n]{0,200}\b(stop|temperature)[ \t]*=", re.MULTILINE)
@@ -36,6 +38,7 @@ class Constraint:
 
     lark: str  # the rules, of which `start` is the whole reply
     name: str = "grammar"  # what error messages call it
+    has_headers: bool = False  # the rules write the headers of harmony's messages themselves
 
     @classmethod
     def json_schema(cls, schema: object) -> Self:
@@ -81,8 +84,10 @@ class Constraint:
         """Return this constraint as an expression, for use in a rule of a larger grammar."""
         return f"%lark {{\n{self.lark}\n}}"
 
-    def after(self, thoughts: Thoughts, tokenizer: Tokenizer) -> Self:
+    def after(self, thoughts: Thoughts | harmony.Channels, tokenizer: Tokenizer) -> Self:
         """Return a constraint that leaves the thoughts free, and applies this one once they have closed."""
+        if isinstance(thoughts, harmony.Channels):
+            return self if thoughts.is_in_answer else self._after_analysis(tokenizer)
         opening, closing = (lark_marker(tokenizer, tag) for tag in (thoughts.opening, thoughts.closing))
         tag = lark_text(thoughts.closing)
         rules = [
@@ -95,6 +100,19 @@ class Constraint:
             rules += [f"until_closed[lazy]: TEXT {tag}"]
         else:  # a parser would also take the tag's spelling in ordinary tokens as the end, so that isn't allowed
             rules += [f"until_closed: THOUGHT {closing}", f"THOUGHT: TEXT & ~(TEXT {tag} TEXT)"]
+        return type(self)("\n".join(rules), self.name)
+
+    def _after_analysis(self, tokenizer: Tokenizer) -> Self:
+        analysis, final = (
+            lark_marker(tokenizer, harmony.CHANNEL + channel + harmony.MESSAGE)
+            for channel in (harmony.ANALYSIS, harmony.FINAL)
+        )
+        rules = [
+            "start: thoughts* answer" if self.has_headers else f"start: thoughts* {final} answer",
+            f"answer: {self.expression}",
+            f"thoughts: {analysis} TEXT {lark_marker(tokenizer, harmony.END + harmony.START + harmony.ROLE)}",
+            "TEXT: /(?s:.*)/",
+        ]
         return type(self)("\n".join(rules), self.name)
 
 
@@ -116,9 +134,13 @@ def lark_text(text: str) -> str:
 
 
 def lark_marker(tokenizer: Tokenizer, marker: str) -> str:
-    """Return a Lark expression for a marker such as `</tool_call>`: its own token if it has one, or else its text."""
-    token = tokenizer.markers.get(marker)
-    return lark_text(marker) if token is None else f"<[{token}]>"
+    """Return a Lark expression for a marker such as `</tool_call>`, or a run of them such as `<|channel|>final`.
+
+    Each tag is its own token if it has one, and otherwise its text.
+    """
+    pieces = [marker] if marker in tokenizer.markers else filter(None, _TAG.split(marker))
+    tokens = tokenizer.markers
+    return " ".join(f"<[{tokens[piece]}]>" if piece in tokens else lark_text(piece) for piece in pieces)
 
 
 @lru_cache(maxsize=128)  # agents send the same tools with every request

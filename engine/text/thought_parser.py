@@ -1,7 +1,15 @@
 """Separates a reply's thoughts from its answer as it streams."""
 
 from kogtune.engine.text.fragments import Fragment, visible_text
+from kogtune.engine.text.harmony import ChannelParser, Channels
 from kogtune.engine.text.thoughts import Thoughts
+
+
+def thought_parser(thoughts: Thoughts | Channels, splits: bool) -> "ThoughtParser | ChannelParser":
+    """Return a parser for one reply. `splits` says whether the caller keeps the thoughts apart from the answer."""
+    if isinstance(thoughts, Channels):
+        return ChannelParser(thoughts, splits)
+    return ThoughtParser(thoughts, keeps_tags=not splits)
 
 
 class ThoughtParser:

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+from kogtune.engine.text.harmony import CHANNEL, MESSAGE, ROLE, START, Channels
 from kogtune.engine.text.tokenizer import Tokenizer
 
-TAGS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
-_ENDING_TOKENS = 16  # enough for a tag and the whitespace after it, even at one byte a token
+_GEMMA_TAGS = "<|channel>thought", "<channel|>"
+TAGS = ("<think>", "</think>"), ("[THINK]", "[/THINK]"), _GEMMA_TAGS
+_ENDING_TOKENS = 24  # enough for a tag and the whitespace after it, even at one byte a token
 
 
 @dataclass(frozen=True)
@@ -19,10 +21,21 @@ class Thoughts:
     are_open: bool = False  # the reply starts inside them; otherwise it may open them, before any other text
     have_text: bool = False  # the prompt has written some of them, which the reply continues
 
+    @property
+    def splits_by_default(self) -> bool:
+        """Whether the thoughts are split off unless a caller asks for them in the text, where no tag would show."""
+        return (self.opening, self.closing) == _GEMMA_TAGS
 
-def find_thoughts(tokenizer: Tokenizer, prompt: Sequence[int], continue_final_message: bool = False) -> Thoughts | None:
+
+def find_thoughts(
+    tokenizer: Tokenizer, prompt: Sequence[int], continue_final_message: bool = False
+) -> Thoughts | Channels | None:
     """Return how the reply's thoughts are marked, or None if the model has none or the prompt has closed them."""
     ending = tokenizer.spell(prompt[-_ENDING_TOKENS:]).rstrip()
+    if all(tokenizer.markers.get(marker) in tokenizer.special_tokens for marker in (START, CHANNEL, MESSAGE)):
+        if (is_at_header := ending.endswith(START + ROLE)) or continue_final_message:
+            return Channels(is_in_answer=not is_at_header)
+        return None
     for opening, closing in TAGS:
         if ending.endswith(opening):
             return Thoughts(opening, closing, are_open=True)

@@ -90,10 +90,12 @@ class InputProcessor:
 
     def _template_inputs(self, chat: Chat) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         has_past_calls = any(message.get("tool_calls") or message["role"] == "tool" for message in chat.messages)
-        if (chat.tools or has_past_calls) and not self._tool_format:
+        if self._tool_format:
+            tools = {"tools": list(map(self._tool_format.declared, chat.tools))} if chat.tools else {}
+            return self._tool_format.arranged(chat.messages), {**chat.template_variables, **tools}
+        if chat.tools or has_past_calls:
             raise unsupported("tools", _NO_TOOL_FORMAT)
-        messages = self._tool_format.arranged(chat.messages) if self._tool_format else chat.messages
-        return messages, {**chat.template_variables, **({"tools": chat.tools} if chat.tools else {})}
+        return chat.messages, {**chat.template_variables}
 
     def _constraint(self, parsed: ParsedRequest, chat: Chat | None) -> Constraint | None:
         answer = parsed.make_constraint() if parsed.make_constraint else None
@@ -104,10 +106,11 @@ class InputProcessor:
     def _parser(self, parsed: ParsedRequest, chat: Prompt, request: Request) -> OutputParser:
         if not isinstance(chat, Chat):
             return OutputParser(parsed.stop)
-        if (splits := parsed.separate_reasoning) is None:  # clients parse all the text of a typed reply
-            splits = self._separate_reasoning or parsed.make_constraint is not None
-        calls = self._tool_format.parser(chat.tools, chat.tool_choice) if chat.tools and self._tool_format else None
         thoughts = request.thoughts or find_thoughts(self.target.tokenizer, request.prompt, chat.continue_final_message)
+        if (splits := parsed.separate_reasoning) is None:
+            is_typed = parsed.make_constraint is not None  # clients parse all the text of a typed reply
+            splits = self._separate_reasoning or is_typed or bool(thoughts and thoughts.splits_by_default)
+        calls = self._tool_format.parser(chat.tools, chat.tool_choice) if chat.tools and self._tool_format else None
         return OutputParser(parsed.stop, calls, thoughts, splits)
 
     def _echo(self, prompt: Prompt) -> str:

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 from kogtune.engine.text.fragments import Fragment, visible_text
+from kogtune.engine.text.harmony import Channels
 from kogtune.engine.text.stops import StopScanner
-from kogtune.engine.text.thought_parser import ThoughtParser
+from kogtune.engine.text.thought_parser import thought_parser
 from kogtune.engine.text.thoughts import Thoughts
 from kogtune.server.parts import CallEnd, Part, Text, Thought, joined
 from kogtune.server.tools.parser import CallParser
@@ -25,7 +26,7 @@ class OutputParser:
         self,
         stops: Sequence[str],
         calls: CallParser | None = None,
-        thoughts: Thoughts | None = None,
+        thoughts: Thoughts | Channels | None = None,
         splits_thoughts: bool = False,
     ) -> None:
         self.has_called = False  # a call is complete
@@ -33,9 +34,9 @@ class OutputParser:
         self._calls, self._splits_thoughts = calls, splits_thoughts and thoughts is not None
         if calls and not thoughts:  # a model may think although its template doesn't, and that is still no call
             thoughts = Thoughts()
-        self._thoughts = ThoughtParser(thoughts, keeps_tags=not self._splits_thoughts) if thoughts else None
+        self._thoughts = thought_parser(thoughts, self._splits_thoughts) if thoughts else None
         self._closing_stop = None
-        if thoughts and self._splits_thoughts:
+        if isinstance(thoughts, Thoughts) and self._splits_thoughts:
             self._closing_stop = next((stop for stop in stops if stop.strip() == thoughts.closing), None)
         self._parts: list[Part] = []
 

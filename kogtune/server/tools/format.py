@@ -3,15 +3,14 @@
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from kogtune.server.tools.choice import Tool, ToolChoice
+from kogtune.server.tools.history import Message
 from kogtune.server.tools.parser import CallParser
 from kogtune.server.tools.reader import Parsing
 from kogtune.server.tools.rules import Rules
 from kogtune.server.tools.schemas import Schema
-
-Message = dict[str, Any]
 
 
 class ToolFormat(ABC):
@@ -42,6 +41,14 @@ class ToolFormat(ABC):
     def arguments_rule(self, rules: Rules, schema: Schema) -> str:
         """Return the Lark for arguments that are valid for a schema, or raise ConstraintError."""
         return rules.json(schema)
+
+    def answer_header(self, rules: Rules) -> str:
+        """Return the Lark for the header of an answer, in a format whose rules write each message's header."""
+        return ""
+
+    def declared(self, tool: Tool) -> Tool:
+        """Return a tool in the form that this format's chat templates require."""
+        return tool
 
     def arranged(self, messages: list[Message]) -> list[Message]:
         """Return the messages in the form that this format's chat templates require."""

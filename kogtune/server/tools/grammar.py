@@ -53,11 +53,12 @@ class _Grammar:
         rules = Rules(self.compiler.tokenizer, self.choice.allows_several)
         for name, schema in schemas.items():
             rules.arguments[name] = self.tool_format.arguments_rule(rules, schema if name in enforced else _ANY_OBJECT)
+        header = self.tool_format.answer_header(rules)
         if self.choice.is_forced or self.response:
             # Whitespace after a call mustn't commit the model to another one.
             start = f"{rules.rule(self.tool_format.calls_rule(rules))} {GAP}"
             if self.response and not self.choice.is_forced:
-                start += f" | {rules.rule(self.response.expression)}"
+                start += f" | {header} {rules.rule(self.response.expression)}"
         else:
             start = self.tool_format.free_rule(rules)
         lark = rules.lark(start)
@@ -65,7 +66,7 @@ class _Grammar:
             lark.encode()
         except UnicodeEncodeError:
             raise ConstraintError("a tool's name or schema is not valid Unicode") from None
-        self.compiler.compile(constraint := Constraint(lark, _NAME))
+        self.compiler.compile(constraint := Constraint(lark, _NAME, has_headers=bool(header)))
         return constraint
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from kogtune.engine.text.harmony import Channels
 from kogtune.engine.text.thoughts import Thoughts, find_thoughts
 from kogtune.engine.text.tokenizer import ByteTokenizer, NoTokenizer
 
@@ -30,3 +31,21 @@ def test_a_model_thinks_only_if_its_template_its_vocabulary_or_the_prompt_has_th
     assert find_thoughts(tokenizer, tokenizer.encode("Hi.<think>")) == Thoughts(are_open=True)
     tokenizer.markers = {"[THINK]": 300, "[/THINK]": 301}
     assert find_thoughts(tokenizer, tokenizer.encode("Hi.")) == Thoughts("[THINK]", "[/THINK]")
+
+
+def test_gemmas_prompt_may_open_its_thoughts_or_close_them():
+    tokenizer, tags = ByteTokenizer("<channel|>"), ("<|channel>thought", "<channel|>")
+    prompts = "<|turn>model\n", "<tool_response|><|channel>thought\n", "<|channel>thought\n<channel|>"
+    found = [find_thoughts(tokenizer, tokenizer.encode(prompt)) for prompt in prompts]
+    assert found == [Thoughts(*tags), Thoughts(*tags, are_open=True), None]
+
+
+def test_a_reply_is_in_harmony_if_the_vocabulary_has_its_tokens_and_the_prompt_is_in_a_message():
+    tokenizer = ByteTokenizer()
+    header, text = tokenizer.encode("<|start|>assistant"), tokenizer.encode("It is")
+    assert find_thoughts(tokenizer, header) is None
+    tokenizer.markers = {"<|start|>": 300, "<|channel|>": 301, "<|message|>": 302}
+    tokenizer.special_tokens = frozenset(tokenizer.markers.values())
+    assert find_thoughts(tokenizer, header) == Channels()
+    assert find_thoughts(tokenizer, text, continue_final_message=True) == Channels(is_in_answer=True)
+    assert find_thoughts(tokenizer, text) is None

@@ -1,19 +1,14 @@
 """Tests of each format's grammar: what it allows, and that its parser reads every reply as valid calls."""
 
 import json
-import random
-from functools import cache
 
-import numpy as np
 import pytest
 from jsonschema import Draft202012Validator
 
 from kogtune.engine.errors import ConstraintError
-from kogtune.engine.structured.compiler import GrammarCompiler
-from kogtune.engine.structured.constraints import Constraint
-from kogtune.engine.text.fragments import Fragment
 from kogtune.engine.text.thoughts import Thoughts
 from kogtune.server.tools.choice import ToolChoice
+from kogtune.server.tools.formats.gemma import Gemma
 from kogtune.server.tools.formats.granite import Granite
 from kogtune.server.tools.formats.hermes import Hermes
 from kogtune.server.tools.formats.llama3 import Llama3
@@ -21,96 +16,21 @@ from kogtune.server.tools.formats.qwen_xml import QwenXml
 from kogtune.server.tools.grammar import tool_constraint
 from kogtune.server.tools.rules import MAX_FORCED_CALLS
 from tests.support.markers import slow_case
-from tests.support.replies import Broken, Called, Vocabulary, calls_in, parser_of, pushed, read, tool, with_special
-from tests.support.tool_calls import as_xml, each_format, each_writer
-
-TAGS = "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
-# Tokens that lead a random walk into the parsers' corners.
-WORDS = [
-    *TAGS,
-    *("<function=", "</function>", "<parameter=", "</parameter>", "\n</parameter>", "\n</parameter>\n</function>"),
-    *('{"name": "', '{"name": "find"', "find", "None", "null", "True", "12", '"', '"}', "}", "]", ", ", "\n", "안"),
-]
-REQUIRED, AUTO = ToolChoice(required=True), ToolChoice()
-
-
-def closed(required=None, **properties):
-    return {"properties": properties, "required": required or list(properties), "additionalProperties": False}
-
-
-FIND = closed(["city"], city={"type": "string"}, days={"type": "integer", "minimum": 1, "maximum": 9})
-SCHEMAS = {
-    "find": FIND,
-    "find-all": None,
-    "texts": closed(
-        short={"type": "string", "minLength": 2, "maxLength": 3},
-        filled={"type": ["string", "null"], "minLength": 5},
-        unit={"enum": ["1", 'a"\\\n/', None]},
-        code={"type": "string", "pattern": "^[a-c]{2}$"},
-        note={"anyOf": [{"type": "string"}, {"type": "null"}]},
-    ),
-    "unions": closed(
-        plain={"type": ["string", "integer", "array"]},
-        bounded={"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 100, "maximum": 200}]},
-        flag={"type": ["boolean", "null"]},
-        sure={"const": True},
-        anything={},
-    ),
-    "tree": {"$ref": "#/$defs/node", "$defs": {"node": closed(["n"], n={"enum": [1]}, next={"$ref": "#/$defs/node"})}},
-    "lists": closed(a={"type": "array", "items": {"type": "string"}, "maxItems": 2}, b={"$ref": "#/properties/a"}),
-    "counts": {"additionalProperties": {"type": "boolean"}},
-    'a "b" \\ /안/ %json {': closed(**{'"<k\\ /*': {"const": "v"}}),
-}
-STRICT = [tool(name, schema, strict=True) for name, schema in SCHEMAS.items()]
-LOOSE = [tool(name, schema) for name, schema in SCHEMAS.items()]
-PARIS = Called("find", {"city": "Paris"})
-ANSWER = closed(name={"type": "string", "maxLength": 2}, legs={"enum": [2, 4]})
-TYPED = Constraint.json_schema(ANSWER | {"type": "object"})
-
-
-class Model:
-    """A small vocabulary, which follows a grammar at random or along a given text. Token 0 ends a reply."""
-
-    def __init__(self, has_tag_tokens):
-        self.tags = TAGS if has_tag_tokens else ()
-        self.texts = ["<|end|>", *self.tags, *map(chr, range(32, 127)), *WORDS]
-        self.tokenizer = Vocabulary([text.encode() for text in self.texts])
-        self.tokenizer.special_tokens = frozenset(range(len(self.tags) + 1))
-        self.tokenizer.markers = {self.texts[token]: token for token in self.tokenizer.special_tokens}
-        self.compiler = GrammarCompiler(self.tokenizer, len(self.texts), [0])
-
-    def grammar(self, tool_format, tools, choice, response=None):
-        return self.compiler.compile(tool_constraint(tool_format, self.compiler, tools, choice, response))
-
-    def walk(self, grammar, seed):
-        """Return a random reply's fragments, or None if it doesn't end soon."""
-        chance, matcher, fragments = random.Random(seed), grammar.matcher(), []
-        for _ in range(600):
-            allowed = self._allowed(matcher)
-            words = [token for token in allowed if self.texts[token] in WORDS or not token]
-            if not (token := chance.choice(words if words and chance.random() < 0.6 else allowed)):
-                return fragments
-            matcher.consume(token)
-            fragments.append(Fragment(self.texts[token], token in self.tokenizer.special_tokens))
-        return None
-
-    def allows(self, grammar, text):
-        matcher = grammar.matcher()
-        for piece, is_tag in with_special(text, ["<|end|>", *self.tags]):
-            for token in map(self.texts.index, [piece] if is_tag else piece):
-                if token not in self._allowed(matcher):
-                    return False
-                matcher.consume(token)
-        return 0 in self._allowed(matcher)
-
-    def _allowed(self, matcher):
-        words = np.zeros(-(-len(self.texts) // 32), np.int32)
-        matcher.fill_mask(words)
-        assert matcher.error is None
-        return np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little")).tolist()
-
-
-model_with = cache(Model)
+from tests.support.replies import Broken, Called, calls_in, parser_of, pushed, read, tool
+from tests.support.tool_calls import as_gemma, as_xml, each_format_among_text, each_writer
+from tests.support.tool_grammars import (
+    ANSWER,
+    AUTO,
+    FIND,
+    LOOSE,
+    PARIS,
+    REQUIRED,
+    SCHEMAS,
+    STRICT,
+    TYPED,
+    closed,
+    model_with,
+)
 
 
 @pytest.fixture(params=[True, False], ids=["tokens", "text"])
@@ -132,7 +52,7 @@ def replies(speaker, tool_format, tools, choice, response=None, walks=40):
         yield blocks
 
 
-@each_format
+@each_format_among_text
 @pytest.mark.parametrize("walks", [8, slow_case(100)])
 def test_a_forced_reply_is_only_valid_calls(speaker, tool_format, walks):
     choices = [LOOSE, *([each] for each in LOOSE)]
@@ -141,20 +61,20 @@ def test_a_forced_reply_is_only_valid_calls(speaker, tool_format, walks):
     assert max(map(len, found)) > 1
 
 
-@each_format
+@each_format_among_text
 @pytest.mark.parametrize("walks", [30, slow_case(300)])
 def test_strict_calls_among_free_text_are_valid(speaker, tool_format, walks):
     blocks = [block for reply in replies(speaker, tool_format, STRICT, AUTO, walks=walks) for block in reply]
     assert {type(block) for block in blocks} == {str, Called}
 
 
-@each_format
+@each_format_among_text
 def test_a_named_choice_is_one_call_of_that_tool(speaker, tool_format):
     for blocks in replies(speaker, tool_format, LOOSE, ToolChoice(name="find"), walks=10):
         assert [call.name for call in blocks] == ["find"]
 
 
-@each_format
+@each_format_among_text
 def test_with_a_response_format_a_reply_is_calls_or_the_answer(speaker, tool_format):
     found = list(replies(speaker, tool_format, STRICT[:2], AUTO, TYPED))
     answers = [blocks for blocks in found if blocks != calls_in(blocks)]
@@ -262,3 +182,38 @@ def test_a_strict_xml_string_that_the_grammar_has_quoted_still_streams():
 def test_what_xml_cannot_enforce_is_refused(name, schema, cause):
     with pytest.raises(ConstraintError, match=cause):
         model_with(True).grammar(QwenXml(), [tool(name, schema, strict=True)], AUTO)
+
+
+@pytest.mark.parametrize(
+    ("schema", "allowed", "refused"),
+    [
+        ({"type": "string"}, ["", 'say "a",\n<b>}'], [1]),
+        ({"enum": ["c", "cm", 3]}, ["c", "cm", 3], ["m", ""]),
+        ({"type": "array", "items": {"type": "string"}, "minItems": 1, "maxItems": 2}, [["a"], ["a", "b"]], [[], [1]]),
+        ({"type": "array", "maxItems": 1}, [[], [{"k": ["a", None]}]], [[1, 2]]),
+        (
+            closed(["M"], z={"type": "boolean"}, M={"type": "string"}, a={"type": "null"}) | {"type": "object"},
+            [{"M": "a"}, {"a": None, "M": "a", "z": True}, {"M": "", "z": False}],
+            [{}, {"a": None}, {"M": "a", "b": 1}],
+        ),
+    ],
+    ids=["string", "enum", "list", "anything", "object"],
+)
+def test_gemma_writes_common_schemas_in_its_own_syntax(speaker, schema, allowed, refused):
+    grammar = speaker.grammar(Gemma(), [tool("f", closed(x=schema), strict=True)], AUTO)
+    verdicts = [speaker.allows(grammar, as_gemma("f", {"x": value})) for value in allowed + refused]
+    assert verdicts == [True] * len(allowed) + [False] * len(refused)
+
+
+def test_gemma_writes_json_where_raw_text_cannot_be_held_to_the_schema(speaker):
+    tools = [tool("f", closed(x={"type": "string", "pattern": "^a+$"}), strict=True)]
+    text = '<|tool_call>call:f{x:"aa"}<tool_call|>'
+    assert speaker.allows(speaker.grammar(Gemma(), tools, AUTO), text)
+    assert read(parser_of(Gemma(), tools), text) == [Called("f", {"x": "aa"})]
+
+
+def test_gemmas_thoughts_stay_free_before_a_forced_call(speaker):
+    constraint = tool_constraint(Gemma(), speaker.compiler, LOOSE, ToolChoice(name="find"))
+    grammar = speaker.compiler.compile(constraint.after(Thoughts("<|channel>thought", "<channel|>"), speaker.tokenizer))
+    thoughts, call = "<|channel>thought\nHm.\n<channel|>", as_gemma(*PARIS)
+    assert [speaker.allows(grammar, it) for it in (thoughts + call, call, thoughts + "Hi.")] == [True, True, False]

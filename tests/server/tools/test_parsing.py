@@ -8,7 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kogtune.server.parts import Arguments, CallEnd
+from kogtune.server.tools.formats.gemma import Gemma
 from kogtune.server.tools.formats.granite import Granite
+from kogtune.server.tools.formats.harmony import Harmony
 from kogtune.server.tools.formats.hermes import Hermes
 from kogtune.server.tools.formats.llama3 import Llama3
 from kogtune.server.tools.formats.mistral import Mistral
@@ -16,16 +18,18 @@ from kogtune.server.tools.formats.qwen_xml import QwenXml
 from kogtune.server.tools.reader import Reader
 from kogtune.server.tools.registry import FORMATS, format_for
 from tests.support.replies import Broken, Called, calls_in, cut_anywhere, parser_of, pushed, read, tool, with_special
-from tests.support.tool_calls import as_xml, each_format, each_writer
+from tests.support.tool_calls import as_gemma, as_xml, each_format, each_writer
 
 ARGUMENTS = '{"x": "안녕 😀"}'
 CALL, FOUND = f'{{"name": "f", "arguments": {ARGUMENTS}}}', Called("f", json.loads(ARGUMENTS))
 XML_CALL = "<function=f>\n<parameter=x>\n안녕 😀\n</parameter>\n</function>"
+GEMMA_CALL = as_gemma(*FOUND)
 MARKERS = sorted({marker for each in FORMATS for marker in each.markers})
 PIECES = [
     *MARKERS,
     *(f"<tool_call>\n{call}\n</tool_call>" for call in (CALL, XML_CALL)),
     *(CALL, CALL[:-5], f"[{CALL},", f"[{CALL}]", f"[TOOL_CALLS]f[ARGS]{CALL}", XML_CALL[:-25], " " * 130),
+    *(GEMMA_CALL, GEMMA_CALL[:-20], f"<|channel|>commentary to=functions.f<|message|>{ARGUMENTS}"),
     *'{}<>;" \na',
 ]
 REPLIES = st.lists(st.sampled_from(PIECES), max_size=9).map("".join)
@@ -114,8 +118,9 @@ def test_a_reply_ends_at_its_first_call_unless_calls_may_be_parallel(tool_format
         '<tool_call><function=f><parameter=x>["</parameter> ',
         '<function=f><parameter=x>["</parameter></function>',
         "<function=",
+        '<|tool_call>call:f{x:[<|"|>',
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_the_work_is_linear_in_a_reply_of_broken_calls(tool_format, piece, monkeypatch):
     reads, peek = [], Reader.peek
@@ -303,4 +308,25 @@ def test_the_template_chooses_the_format():
     chosen = [type(format_for("{{ tools }}" + sign)) for sign in signs]
     assert chosen == [Hermes, Mistral, Llama3, QwenXml, type(None)]
     assert type(format_for("{{ tools }}<|tool_call|>")) is Granite
+    assert type(format_for("{{ tools }}<|tool_call>call:")) is Gemma
+    assert type(format_for("{{ tools }}<|channel|>commentary")) is Harmony
     assert format_for("<tool_call>") is None
+
+
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ("{ a b : None, c:[ True,-1.5e3 ] }", {"a b": None, "c": [True, -1500.0]}),
+        ('{<|"|>a:b<|"|>:{"c":"d\\n"}}', {"a:b": {"c": "d\n"}}),
+        ('{x:<|"|> \\n}<tool_call|>\n<|"|>}', {"x": " \\n}<tool_call|>\n"}),
+        ("{x:celsius}", None),
+        ("{x:1,}", None),
+        ("{x:01}", None),
+        ("{x:" + "[" * 200 + "]" * 200 + "}", None),
+    ],
+    ids=range(7),
+)
+def test_gemmas_values_are_read_exactly_or_stay_text(written, arguments):
+    text = f"<|tool_call>call:files:read-all{written}<tool_call|>"
+    expected = [Called("files:read-all", arguments)] if arguments else [Broken("files:read-all"), text]
+    assert read(parser_of(Gemma()), text) == expected

@@ -6,7 +6,8 @@ The templates ask for the special token `<|tool_call|>`, but Granite 3.1 writes 
 import json
 
 from kogtune.server.tools import json_calls
-from kogtune.server.tools.format import Message, ToolFormat
+from kogtune.server.tools.format import ToolFormat
+from kogtune.server.tools.history import Message
 from kogtune.server.tools.parser import CallParser
 from kogtune.server.tools.reader import Parsing
 from kogtune.server.tools.rules import GAP, Rules

@@ -6,8 +6,9 @@ The object is a call only if it names an offered tool, and comes before any text
 import json
 
 from kogtune.engine.structured.constraints import lark_text
-from kogtune.server.tools import json_calls
-from kogtune.server.tools.format import Message, ToolFormat
+from kogtune.server.tools import history, json_calls
+from kogtune.server.tools.format import ToolFormat
+from kogtune.server.tools.history import Message
 from kogtune.server.tools.parser import CallParser
 from kogtune.server.tools.reader import SPACE, MismatchError, Parsing
 from kogtune.server.tools.rules import ANY_TEXT, GAP, Rules
@@ -59,19 +60,7 @@ class Llama3(ToolFormat):
         return f"({calls})? ({tagged})* {text}?" if rules.allows_several else f"{calls} | {tagged} | {text}?"
 
     def arranged(self, messages: list[Message]) -> list[Message]:
-        """Give each call a message of its own, followed by its result."""
-        arranged: list[Message] = []
-        unanswered: list[Message] = []
-        for message in messages:
-            if message["role"] == "tool" and unanswered:
-                ids = [asking["tool_calls"][0]["id"] for asking in unanswered]
-                answered = message.get("tool_call_id")
-                arranged += unanswered.pop(ids.index(answered) if answered in ids else 0), message
-                continue
-            arranged += unanswered
-            unanswered = [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())]
-            arranged += [] if unanswered else [message]
-        return arranged + unanswered
+        return history.with_one_call_each(messages)
 
 
 def _quoted(name: str) -> str:

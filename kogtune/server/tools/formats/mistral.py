@@ -6,7 +6,8 @@ import string
 
 from kogtune.engine.structured.constraints import lark_text
 from kogtune.server.tools import json_calls
-from kogtune.server.tools.format import Message, ToolFormat
+from kogtune.server.tools.format import ToolFormat
+from kogtune.server.tools.history import Message
 from kogtune.server.tools.parser import CallParser
 from kogtune.server.tools.reader import LONGEST_RUN, MismatchError, Parsing
 from kogtune.server.tools.rules import GAP, Rules

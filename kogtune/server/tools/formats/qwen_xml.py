@@ -3,10 +3,10 @@
 <tool_call><function=NAME><parameter=KEY>VALUE</parameter>...</function></tool_call>
 """
 
-from itertools import takewhile
-
 from kogtune.engine.structured.constraints import lark_text
-from kogtune.server.tools.format import Message, ToolFormat
+from kogtune.server.tools import history
+from kogtune.server.tools.format import ToolFormat
+from kogtune.server.tools.history import Message
 from kogtune.server.tools.parser import CallParser
 from kogtune.server.tools.reader import MismatchError, Parsing
 from kogtune.server.tools.rules import GAP, Rules
@@ -47,20 +47,8 @@ class QwenXml(ToolFormat):
         return parameters_rule(rules, schema)
 
     def arranged(self, messages: list[Message]) -> list[Message]:
-        """Join the opening system messages, and make later ones the user's, as Qwen3.5's template takes only one.
-
-        Also make a parameter of any arguments that aren't an object, because the templates loop over their items.
-        """
-        opening = list(takewhile(lambda message: message["role"] == "system", messages))
-        system = [opening[0] | {"content": "\n".join(it["content"] for it in opening)}] if opening else []
-        return system + list(map(_as_later_message, messages[len(opening) :]))
-
-
-def _as_later_message(message: Message) -> Message:
-    if message["role"] == "system":
-        return message | {"role": "user"}
-    calls = message.get("tool_calls")
-    return message | {"tool_calls": list(map(_with_object, calls))} if calls else message
+        """Qwen3.5's template takes only one system message."""
+        return list(map(history.with_object_arguments, history.with_one_system_message(messages)))
 
 
 def _function(rules: Rules) -> str:
@@ -70,9 +58,3 @@ def _function(rules: Rules) -> str:
 
 def _wrapped(rules: Rules) -> str:
     return rf'"\n{_FUNCTION}" {_function(rules)} "\n" {rules.marker(_CLOSE)}'
-
-
-def _with_object(call: Message) -> Message:
-    if isinstance(arguments := call["function"].get("arguments", {}), dict):
-        return call
-    return call | {"function": call["function"] | {"arguments": {"arguments": arguments}}}
