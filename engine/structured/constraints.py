@@ -87,7 +87,7 @@ class Constraint:
     def after(self, thoughts: Thoughts | harmony.Channels, tokenizer: Tokenizer) -> Self:
         """Return a constraint that leaves the thoughts free, and applies this one once they have closed."""
         if isinstance(thoughts, harmony.Channels):
-            return self if thoughts.is_in_answer else self._after_analysis(tokenizer)
+            return self._in_harmony(thoughts, tokenizer)
         opening, closing = (lark_marker(tokenizer, tag) for tag in (thoughts.opening, thoughts.closing))
         tag = lark_text(thoughts.closing)
         rules = [
@@ -102,7 +102,11 @@ class Constraint:
             rules += [f"until_closed: THOUGHT {closing}", f"THOUGHT: TEXT & ~(TEXT {tag} TEXT)"]
         return type(self)("\n".join(rules), self.name)
 
-    def _after_analysis(self, tokenizer: Tokenizer) -> Self:
+    def _in_harmony(self, channels: harmony.Channels, tokenizer: Tokenizer) -> Self:
+        if channels.is_in_answer and self.has_headers:
+            raise ConstraintError("this model can't continue a final assistant message while its calls are constrained")
+        if channels.is_in_answer:
+            return self
         analysis, final = (
             lark_marker(tokenizer, harmony.CHANNEL + channel + harmony.MESSAGE)
             for channel in (harmony.ANALYSIS, harmony.FINAL)

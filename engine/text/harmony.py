@@ -41,8 +41,8 @@ class ChannelParser:
         self.is_thinking = False
         self._splits = splits
         self._header: list[Fragment] | None = None if channels.is_in_answer else []  # None inside a message's text
-        self._is_call = False
-        self._has_text: set[bool] = set()  # True for thoughts that are split off, and False for the rest
+        self._is_call = self._has_called = False
+        self._written_to: set[str] = set()  # the destinations that have text
         self._separator = ""
 
     def push(self, fragment: Fragment) -> tuple[str, list[Fragment]]:
@@ -60,6 +60,7 @@ class ChannelParser:
         if len(_spelled(self._header)) <= _LONGEST_HEADER:
             return "", []
         text, self._header, self._separator = self._header, None, ""
+        self._written_to.add(self._destination)
         return "", text
 
     def finish(self) -> tuple[str, list[Fragment]]:
@@ -70,8 +71,9 @@ class ChannelParser:
     def _open_message(self, header: str) -> list[Fragment]:
         function = _FUNCTION_NAME.search(header)  # the recipient may come before the channel or after it
         self._header, self._is_call = None, function is not None
-        self.is_thinking = not function and CHANNEL + ANALYSIS in header
-        self._separator = "\n\n" if not function and self._output in self._has_text else ""
+        self._has_called |= self._is_call  # no thoughts follow a call, because they could land inside an unfinished one
+        self.is_thinking = not self._has_called and CHANNEL + ANALYSIS in header
+        self._separator = "\n\n" if not function and self._destination in self._written_to else ""
         if not function:
             return []
         return [Fragment(CHANNEL, True), Fragment(f"{COMMENTARY} {function[0]}"), Fragment(MESSAGE, True)]
@@ -80,12 +82,12 @@ class ChannelParser:
         if fragment.is_special or not fragment.text or self._is_call:
             return "", [] if self.is_thinking else [fragment]
         text, self._separator = self._separator + fragment.text, ""
-        self._has_text.add(self._output)
+        self._written_to.add(self._destination)
         return (text, []) if self.is_thinking else ("", [Fragment(text)])
 
     @property
-    def _output(self) -> bool:
-        return self.is_thinking and self._splits
+    def _destination(self) -> str:
+        return "thoughts" if self.is_thinking and self._splits else "answer"
 
 
 def _spelled(fragments: list[Fragment]) -> str:

@@ -51,6 +51,8 @@ class ThoughtParser:
             return "", answer
         rest = self._tag.removeprefix(self._opening)
         opening = visible_text([*self._before, fragment]).removesuffix(rest) if self._keeps_tags else ""
+        if not opening.endswith(self._opening):  # a tag that begins with a special token is hidden whole
+            opening = opening.removesuffix(opening.lstrip())
         self._before, self._tag, self.is_thinking = [], "", True
         thought, answer = self._push_inside(Fragment(rest, fragment.is_special))
         return opening + thought, answer

@@ -23,7 +23,7 @@ class Thoughts:
 
     @property
     def splits_by_default(self) -> bool:
-        """Whether the thoughts are split off unless a caller asks for them in the text, where no tag would show."""
+        """Whether to split them off by default, because their tags are special tokens and wouldn't show."""
         return (self.opening, self.closing) == _GEMMA_TAGS
 
 
@@ -39,8 +39,8 @@ def find_thoughts(
     for opening, closing in TAGS:
         if ending.endswith(opening):
             return Thoughts(opening, closing, are_open=True)
-        if ending.endswith(closing):
-            return None
+        if ending.endswith(closing):  # Gemma may still write its tags, around empty thoughts
+            return Thoughts(opening, closing) if (opening, closing) == _GEMMA_TAGS else None
         if closing in tokenizer.tool_template or closing in tokenizer.markers:
             if not continue_final_message:
                 return Thoughts(opening, closing)

@@ -19,7 +19,8 @@ class OutputParser:
         split:      thoughts -> stop strings -> calls -> stop strings
         not split:  stop strings -> thoughts -> calls -> stop strings
 
-    The last step finds a stop string that forms only once a special token has been left out.
+    Harmony always takes the first order, so that no stop string matches a header. The last step finds a stop
+    string that forms only once a special token has been left out.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class OutputParser:
         if calls and not thoughts:  # a model may think although its template doesn't, and that is still no call
             thoughts = Thoughts()
         self._thoughts = thought_parser(thoughts, self._splits_thoughts) if thoughts else None
+        self._scans_first = not self._splits_thoughts and not isinstance(thoughts, Channels)
         self._closing_stop = None
         if isinstance(thoughts, Thoughts) and self._splits_thoughts:
             self._closing_stop = next((stop for stop in stops if stop.strip() == thoughts.closing), None)
@@ -65,13 +67,13 @@ class OutputParser:
         """Add fragments, and return the parts that later ones can't change."""
         for fragment in fragments:
             if fragment.text:
-                for passed in (fragment,) if self._splits_thoughts else self._stops.push(fragment):
+                for passed in self._stops.push(fragment) if self._scans_first else (fragment,):
                     self._find_thoughts(passed)
         return self._take_parts()
 
     def finish(self) -> list[Part]:
         """End the reply, and return the parts that were held back."""
-        for fragment in () if self._splits_thoughts else self._stops.flush():
+        for fragment in self._stops.flush() if self._scans_first else ():
             self._find_thoughts(fragment)
         if self._thoughts:
             self._add(*self._thoughts.finish())
@@ -94,7 +96,7 @@ class OutputParser:
         if self._closing_stop and self.stop_string == self._closing_stop:
             return
         for fragment in answer:
-            for passed in self._stops.push(fragment) if self._splits_thoughts else (fragment,):
+            for passed in (fragment,) if self._scans_first else self._stops.push(fragment):
                 self._find_calls(passed)
 
     def _find_calls(self, fragment: Fragment) -> None:

@@ -15,7 +15,7 @@ from kogtune.server.tools.schemas import Schema, alternatives
 
 _DEEPEST = 6  # deeper values are JSON, so that the rules of a recursive schema end
 _MOST_COUNTED = 128  # a list with a higher bound is JSON, because each counted item is a rule
-_ANY_KEY = rf"/[^\s:{{}}\[\],\x22<]{{1,{LONGEST_RUN}}}:/"
+_BARE_KEY = rf"/[^\s:{{}}\[\],\x22<]{{1,{LONGEST_RUN}}}/"
 
 
 def object_rule(rules: Rules, schema: Schema) -> str:
@@ -50,7 +50,8 @@ class _Values:
             case "string" if not limits:
                 return f"{rules.marker(QUOTE)} {rules.after(rules.text_without(QUOTE), QUOTE)}"
             case "string" if limits == {"enum"} and all(it and "<" not in it for it in schema["enum"]):
-                return f"{rules.marker(QUOTE)} ({' | '.join(map(lark_text, schema['enum']))}) {rules.marker(QUOTE)}"
+                choice = rules.terminal(" | ".join(map(lark_text, schema["enum"])))
+                return f"{rules.marker(QUOTE)} {choice} {rules.marker(QUOTE)}"
             case "array" if limits <= {"items", "minItems", "maxItems"} and _is_countable(schema):
                 return self._list(schema, depth)
             case "object" if limits <= {"properties", "required", "additionalProperties"}:
@@ -68,7 +69,8 @@ class _Values:
         listed, needed = schema.get("properties", {}), set(schema.get("required", []))
         others = schema.get("additionalProperties", True)
         if not listed and not needed and others is not False:
-            member = self._rules.rule(f"{_ANY_KEY} {self.value(others, depth + 1)}")
+            any_key = self._rules.one_of([_BARE_KEY, self._of_one_type({"type": "string"}, depth)])
+            member = self._rules.rule(f'{any_key} ":" {self.value(others, depth + 1)}')
             return f'"{{" ({member} ("," {member})*)? "}}"'
         keys = [key for key in listed | dict.fromkeys(sorted(needed)) if key in needed or listed[key] is not False]
         # Built from the last key back: `rest` is the members after this one, and `starts` the ways to begin from here.

@@ -14,7 +14,7 @@ def with_one_system_message(messages: list[Message]) -> list[Message]:
 
 
 def with_one_call_each(messages: list[Message]) -> list[Message]:
-    """Give each call a message of its own, followed by its result."""
+    """Give each call a message of its own, followed by its result. Only the first of them has the thoughts."""
     arranged: list[Message] = []
     unanswered: list[Message] = []
     for message in messages:
@@ -22,9 +22,10 @@ def with_one_call_each(messages: list[Message]) -> list[Message]:
             ids = [asking["tool_calls"][0]["id"] for asking in unanswered]
             answered = message.get("tool_call_id")
             arranged += unanswered.pop(ids.index(answered) if answered in ids else 0), message
+            unanswered = [{key: it[key] for key in it if key != "reasoning_content"} for it in unanswered]
             continue
         arranged += unanswered
-        unanswered = _split_calls(message)
+        unanswered = [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())]
         arranged += [] if unanswered else [message]
     return arranged + unanswered
 
@@ -41,13 +42,6 @@ def with_text_as_thoughts(message: Message) -> Message:
         return message
     texts = filter(None, [message.get("reasoning_content"), message["content"]])
     return message | {"reasoning_content": "\n\n".join(texts), "content": ""}
-
-
-def _split_calls(message: Message) -> list[Message]:
-    """Return a message for each call. Only the first has the thoughts, so that a template writes them once."""
-    later = {key: value for key, value in message.items() if key != "reasoning_content"}
-    calls = enumerate(message.get("tool_calls", ()))
-    return [(later if number else message) | {"tool_calls": [call]} for number, call in calls]
 
 
 def _with_object(call: Message) -> Message:

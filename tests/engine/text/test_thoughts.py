@@ -33,11 +33,11 @@ def test_a_model_thinks_only_if_its_template_its_vocabulary_or_the_prompt_has_th
     assert find_thoughts(tokenizer, tokenizer.encode("Hi.")) == Thoughts("[THINK]", "[/THINK]")
 
 
-def test_gemmas_prompt_may_open_its_thoughts_or_close_them():
+def test_gemmas_prompt_may_open_its_thoughts_and_never_rules_them_out():
     tokenizer, tags = ByteTokenizer("<channel|>"), ("<|channel>thought", "<channel|>")
     prompts = "<|turn>model\n", "<tool_response|><|channel>thought\n", "<|channel>thought\n<channel|>"
     found = [find_thoughts(tokenizer, tokenizer.encode(prompt)) for prompt in prompts]
-    assert found == [Thoughts(*tags), Thoughts(*tags, are_open=True), None]
+    assert found == [Thoughts(*tags), Thoughts(*tags, are_open=True), Thoughts(*tags)]
 
 
 def test_a_reply_is_in_harmony_if_the_vocabulary_has_its_tokens_and_the_prompt_is_in_a_message():

@@ -69,6 +69,14 @@ def test_a_chat_completion_splits_the_thoughts_off_and_can_send_them_back(family
     assert script.prompts[1].startswith(script.prompts[0] + family.thoughts + family.call)
 
 
+def test_thoughts_that_are_left_in_the_content_have_no_channels_name(family, script):
+    script.text = family.thoughts + family.answer
+    _, reply = family.served.ask(
+        {"messages": ASKED, "separate_reasoning": False}, "/v1/chat/completions", {"Authorization": f"Bearer {KEY}"}
+    )
+    assert reply["choices"][0]["message"]["content"].split() == ["Hm.", "It", "is", "warm."]
+
+
 def test_a_response_has_a_reasoning_item_and_a_call(family, script):
     tools = [{"type": "function", "name": "find", "parameters": CITY, "strict": False}]
     thought, call = family.served.client(KEY).responses.create(model="it", input=ASKED, tools=tools).output

@@ -188,9 +188,9 @@ def test_what_xml_cannot_enforce_is_refused(name, schema, cause):
     ("schema", "allowed", "refused"),
     [
         ({"type": "string"}, ["", 'say "a",\n<b>}'], [1]),
-        ({"enum": ["c", "cm", 3]}, ["c", "cm", 3], ["m", ""]),
+        ({"enum": ["c", "cm", 3, *map(str, range(2100))]}, ["c", "cm", 3], ["m", ""]),
         ({"type": "array", "items": {"type": "string"}, "minItems": 1, "maxItems": 2}, [["a"], ["a", "b"]], [[], [1]]),
-        ({"type": "array", "maxItems": 1}, [[], [{"k": ["a", None]}]], [[1, 2]]),
+        ({"type": "array", "maxItems": 1}, [[], [{"k": ["a", None], "a b:": 1}]], [[1, 2]]),
         (
             closed(["M"], z={"type": "boolean"}, M={"type": "string"}, a={"type": "null"}) | {"type": "object"},
             [{"M": "a"}, {"a": None, "M": "a", "z": True}, {"M": "", "z": False}],

@@ -53,6 +53,7 @@ def blocks(text, **options):
         (f"{THOUGHTS}{ANSWER}  Hi.\n<|return|>", [Thought("Hm."), "  Hi.\n"]),
         *((f"{THOUGHTS}{call}<|call|>", [Thought("Hm."), PARIS]) for call in CALLS),
         (f"<|channel|>analysis to=functions.find code<|message|>{ARGUMENTS}<|call|>", [PARIS]),
+        ("<|channel|>commentary to=functions.find<|message|><|call|>", [Called("find", {})]),
         (f"{SAY}Looking.{NEXT}{CALLS[0]}<|call|>", ["Looking.", PARIS]),
         (f"{THOUGHTS}{THOUGHTS}{SAY}One.{NEXT}{ANSWER}Two.", [Thought("Hm.\n\nHm."), "One.\n\nTwo."]),
         (f"{THINK}Hm.{ANSWER}Hi.", [Thought("Hm."), "Hi."]),
@@ -68,7 +69,7 @@ def test_each_message_goes_where_its_header_says(text, expected):
 
 
 def test_thoughts_that_are_not_split_off_are_a_paragraph_of_the_text():
-    assert blocks(f"{THOUGHTS}{ANSWER}Hi.", splits=False) == ["Hm.\n\nHi."]
+    assert blocks(f"{THOUGHTS}{ANSWER}Hi.", splits=False, stops=["assistant"]) == ["Hm.\n\nHi."]
 
 
 def test_a_stop_string_applies_to_neither_headers_nor_thoughts():
@@ -132,10 +133,23 @@ def test_a_name_that_a_header_cannot_hold_is_refused():
         grammar_for([tool("a b")], REQUIRED)
 
 
+def test_constrained_calls_cannot_follow_a_continued_message():
+    speaker = model_with(True)
+    with pytest.raises(ConstraintError, match="can't continue a final assistant message"):
+        tool_constraint(Harmony(), speaker.compiler, LOOSE[:1], REQUIRED).after(Channels(True), speaker.tokenizer)
+
+
+def test_a_tool_is_declared_with_what_the_template_joins_as_text():
+    listed = {"level": {"enum": [1, None], "default": None}, "days": {"type": "integer", "default": 1}, "odd": True}
+    declared = Harmony().declared(tool("f", {"properties": listed}))
+    expected = listed | {"level": {"enum": [1, None], "default": "null"}}
+    assert declared == tool("f", {"properties": expected}, description="")
+
+
 def test_past_messages_become_what_the_template_takes():
     calls = [{"id": name, "function": {"name": name, "arguments": {}}} for name in "ab"]
     results = [{"role": "tool", "tool_call_id": name, "content": json.dumps(name)} for name in "ba"]
-    asking = {"role": "assistant", "reasoning_content": "Hm.", "content": "Looking.", "tool_calls": calls[::-1]}
+    asking = {"role": "assistant", "reasoning_content": "Hm.", "content": "Looking.", "tool_calls": calls}
     arranged = Harmony().arranged([asking, *results, {"role": "system", "content": "Be brief."}])
     assert [(it["role"], it.get("thinking"), it["content"], it.get("tool_calls")) for it in arranged] == [
         ("assistant", "Hm.\n\nLooking.", "", calls[1:]),

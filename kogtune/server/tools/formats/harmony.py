@@ -3,6 +3,7 @@
 `ChannelParser` reads the reply first, and passes on a call's header in the one form that `read_calls` reads.
 """
 
+import json
 import re
 
 from kogtune.engine.errors import ConstraintError
@@ -15,12 +16,14 @@ from kogtune.server.tools.history import Message
 from kogtune.server.tools.parser import CallParser
 from kogtune.server.tools.reader import LONGEST_RUN, MismatchError, Parsing
 from kogtune.server.tools.rules import Rules
+from kogtune.server.tools.schemas import parameters_of
 
 _NAME = re.compile(rf"[^\s<]{{1,{LONGEST_RUN}}}")
+_CALL = "<|call|>"
 
 
 class Harmony(ToolFormat):
-    markers = CHANNEL, MESSAGE
+    markers = CHANNEL, MESSAGE, _CALL
 
     def is_used_by(self, template: str) -> bool:
         return CHANNEL + COMMENTARY in template
@@ -30,10 +33,13 @@ class Harmony(ToolFormat):
         yield from text.expect(f"{CHANNEL}{COMMENTARY} {TO_FUNCTION}")
         name = yield from text.take_while(lambda character: bool(_NAME.match(character)))
         yield from text.expect(MESSAGE)
-        if not name or (yield from text.skip_space()) != "{":
+        is_empty = yield from text.accept(_CALL)  # and not cut short, so the tool gets no arguments
+        if not name or not (is_empty or (yield from text.skip_space()) == "{"):
             raise MismatchError
         reply.start_call(name)
-        yield from json_calls.read_arguments(reply)
+        if not is_empty:
+            yield from json_calls.read_arguments(reply)
+            yield from text.accept(_CALL)
 
     def calls_rule(self, rules: Rules) -> str:
         return rules.one_of(f"{_call_header(rules, name)} {arguments}" for name, arguments in rules.arguments.items())
@@ -55,8 +61,19 @@ class Harmony(ToolFormat):
         ]
 
     def declared(self, tool: Tool) -> Tool:
-        """Give every tool a description, without which the template fails."""
-        return tool | {"function": tool["function"] | {"description": tool["function"].get("description") or ""}}
+        """The template fails on a tool with no description, and on a choice whose default isn't a string."""
+        function = tool["function"] | {"description": tool["function"].get("description") or ""}
+        if isinstance(properties := parameters_of(tool).get("properties"), dict):
+            printable = {key: _with_default_as_text(schema) for key, schema in properties.items()}
+            function["parameters"] = function["parameters"] | {"properties": printable}
+        return tool | {"function": function}
+
+
+def _with_default_as_text(schema: object) -> object:
+    if not (isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))):
+        return schema
+    default = schema.get("default", "")
+    return schema if isinstance(default, str) else schema | {"default": json.dumps(default)}
 
 
 def _call_header(rules: Rules, name: str) -> str:
