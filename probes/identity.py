@@ -129,6 +129,11 @@ def free_bytes(device: Device) -> int:
     return host_free_bytes()
 
 
+def total_bytes(device: Device) -> int:
+    """Return a GPU's memory, without opening a CUDA context on it. For the CPU, return the memory that is free."""
+    return int(_card(device).total_memory) if device.is_gpu else host_free_bytes()
+
+
 def locator(device: Device) -> Locator:
     """Return what a process without torch needs to find this device."""
     if not device.is_amd:

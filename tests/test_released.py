@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import struct
+from unittest import mock
 
 import duckdb
 import pytest
@@ -79,7 +80,7 @@ def test_lookup_finds_the_same_configs(release, db, kogtune_json, source):
     if source == "export":
         db.unlink()
         kogtune_json("import", release / "export.parquet")
-    with released.on_an_h100():
+    with released.on_an_h100(), mock.patch("kogtune.tuner.weight_formats.total_bytes", return_value=80 << 30):
         found = {arguments: kogtune_json("lookup", *arguments.split()) for arguments in released.LOOKUPS}
     assert lost(read(release / "meaning.json")["lookups"], found) == []
     assert ("pinned" in found["shape:qwen3-0.6b"]["reason"]) == (source == "store")

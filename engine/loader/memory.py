@@ -41,6 +41,13 @@ def spare_bytes(placement: Placement, context: int) -> int:
     return working_bytes(placement.sharding, context) + drafts + _HEADROOM_BYTES // placement.crowding
 
 
+def longest_context(placement: Placement, copied_bytes: int) -> int:
+    """Return the longest context that fits in the free memory, up to the placement's. It is 0 for too big a model."""
+    needed = partial(needed_bytes, placement.with_smallest_pools, copied_bytes)
+    fits = bisect_right(range(1, placement.max_context + 1), placement.free_bytes, key=needed)
+    return fits if fits >= min(placement.max_context, _MIN_CONTEXT) else 0
+
+
 def fit_context(name: str, placement: Placement, copied_bytes: int, may_cut: bool) -> Placement:
     """Return the placement with its context and its KV pool cut to what fits in memory. The context comes first.
 
@@ -51,8 +58,9 @@ def fit_context(name: str, placement: Placement, copied_bytes: int, may_cut: boo
     sharding, free, wanted = placement.sharding, placement.free_bytes, placement.max_context
     alone = placement.with_smallest_pools
     needed = partial(needed_bytes, alone, copied_bytes)
-    fits, device = bisect_right(range(1, wanted + 1), free, key=needed), placement.device.name
-    if fits < (least := min(wanted, _MIN_CONTEXT)):
+    fits, device = longest_context(placement, copied_bytes), placement.device.name
+    if not fits:
+        least = min(wanted, _MIN_CONTEXT)
         each = f" for each of {sharding.ranks} ranks" * (sharding.ranks > 1)
         rounding = _rounding_advice(alone, copied_bytes, least if may_cut else wanted)
         raise KogtuneError(

@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING
 import click
 
 from kogtune.cli.options import with_max_batch, with_model, with_store
-from kogtune.cli.output import lanes_line, print_fields, print_json, settings, speed_at, weights_line
+from kogtune.cli.output import lanes_line, print_fields, print_json, print_table, settings, speed_at, weights_line
 
 if TYPE_CHECKING:
     from kogtune.db.records import Tuning
     from kogtune.db.store import Store
     from kogtune.engine.loader.target import Options, Target
     from kogtune.probes.results import Skipped
+    from kogtune.report.table import Table
     from kogtune.tuner.prediction import Prediction
+    from kogtune.tuner.weight_formats import FormatEstimate
 
 _LIMITS = {"stream": "memory bandwidth", "sync": "synchronisation"}
 
@@ -28,21 +30,26 @@ _LIMITS = {"stream": "memory bandwidth", "sync": "synchronisation"}
 def lookup(options: "Options", context: int, store: "Store", as_json: bool) -> None:
     """Show which config an engine would use for MODEL, and why.
 
-    This also shows the measured speed, and the speed that the probes predict. It loads no weights.
+    This also shows the measured speed, the speed that the probes predict, and the memory and speed of each weight
+    format. It loads no weights.
     """
     from kogtune.engine.loader.target import resolve
     from kogtune.engine.tuning.selection import Tunings
     from kogtune.probing import stored
     from kogtune.tuner.prediction import predict
+    from kogtune.tuner.weight_formats import compare_formats
 
     tunings = Tunings(resolve(options, check_memory=False), store)
     target, choice = tunings.target, tunings.choose(context)
     key, backend, config = target.key(context), target.backend.name, asdict(choice.config)
-    prediction = predict(target, choice.config, stored(target.placement.device, store), context)
+    probes = stored(target.placement.device, store)
+    prediction = predict(target, choice.config, probes, context)
+    formats = compare_formats(target, store, probes, context)
     if as_json:
         found = {"source": choice.source, "reason": choice.reason, "backend": backend, "config": config}
         placed = {"devices": target.placement.addresses, "max_batch": target.placement.max_batch}
-        print_json(found | placed | {"quantization": key.quantization, "prediction": asdict(prediction)})
+        estimated = {"prediction": asdict(prediction), "formats": list(map(asdict, formats))}
+        print_json(found | placed | {"quantization": key.quantization} | estimated)
         return
     print_fields(
         {
@@ -55,6 +62,26 @@ def lookup(options: "Options", context: int, store: "Store", as_json: bool) -> N
             "Predicted": _describe(prediction, min(context, target.placement.max_context), target),
         }
     )
+    print_table(_formats_table(formats, min(context, target.placement.max_context), target))
+
+
+def _formats_table(formats: "list[FormatEstimate]", context: int, target: "Target") -> "Table":
+    from kogtune.report.table import NO_FIGURE, Table
+
+    def row(estimate: "FormatEstimate") -> list[str]:
+        unrounded = "this checkpoint" if estimate.quantization else "a 16-bit checkpoint"
+        return [
+            estimate.quantization or target.placement.spec.dtype,
+            f"--quantize {estimate.quantize}" if estimate.quantize else unrounded,
+            f"{estimate.memory_bytes / 2**30:.1f}",
+            f"{estimate.max_context:,}" if estimate.max_context else "doesn't fit",
+            f"{estimate.tokens_per_s:,.0f}" if estimate.tokens_per_s else NO_FIGURE,
+        ]
+
+    memory = "GiB for each rank" if target.placement.sharding.ranks > 1 else "GiB"
+    columns = "Weights", "From", memory, "Longest context", "Predicted tokens/s"
+    notes = ["The speeds of quantised formats are projections, and rounding costs accuracy."]
+    return Table(f"Weight formats, at context {context:,}", columns, list(map(row, formats)), notes, labels=2)
 
 
 def _describe(prediction: "Prediction | Skipped", context: int, target: "Target") -> str:

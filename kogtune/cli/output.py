@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
+    from rich.console import Console
+
     from kogtune.report.table import Table
 
 _UNWRAPPED_WIDTH = 160  # for a file or a pipe
@@ -25,26 +27,36 @@ def print_fields(fields: Mapping[str, object]) -> None:
 
 
 def print_tables(heading: str, tables: Iterable["Table"]) -> None:
+    _console().print(heading, style="bold underline")
+    for table in tables:
+        print_table(table)
+    _console().print()
+
+
+def print_table(table: "Table") -> None:
     import rich.table
     from rich import box
+
+    console = _console()
+    console.print(f"\n{table.title}", style="bold")
+    if table.rows:
+        grid = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, show_header=any(table.columns))
+        for index, column in enumerate(table.columns):
+            grid.add_column(column, justify="left" if index < table.labels else "right", overflow="fold")
+        for row in table.rows:
+            grid.add_row(*row)
+        console.print(grid)
+    for note in table.notes:
+        console.print(f" {note}", style="dim" if table.rows else None)
+
+
+def _console() -> "Console":
     from rich.console import Console
 
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = _UNWRAPPED_WIDTH
-    console.print(heading, style="bold underline")
-    for table in tables:
-        console.print(f"\n{table.title}", style="bold")
-        if table.rows:
-            grid = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, show_header=any(table.columns))
-            for index, column in enumerate(table.columns):
-                grid.add_column(column, justify="left" if index < table.labels else "right", overflow="fold")
-            for row in table.rows:
-                grid.add_row(*row)
-            console.print(grid)
-        for note in table.notes:
-            console.print(f" {note}", style="dim" if table.rows else None)
-    console.print()
+    return console
 
 
 def settings(values: Mapping[str, object]) -> str:

@@ -10,6 +10,7 @@ from kogtune.db.store import Store
 from kogtune.engine.loader import target
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.tuning.selection import Tunings
+from kogtune.tuner import weight_formats
 from kogtune.tuner.pins import refuse_if_pinned
 from tests.support.builds import CARDS
 
@@ -20,6 +21,7 @@ MODEL = "shape:smollm2-135m", "--max-context", 2048
 def h100(monkeypatch, nothing_shipped):
     monkeypatch.setattr(target, "find_device", lambda wanted: CARDS["sm_90"])
     monkeypatch.setattr(target, "free_bytes", lambda device: 80 << 30)
+    monkeypatch.setattr(weight_formats, "total_bytes", lambda device: 80 << 30)
 
 
 @pytest.fixture

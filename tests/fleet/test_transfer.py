@@ -18,6 +18,7 @@ from kogtune.db.store import Store
 from kogtune.engine.loader import target
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.fleet.transfer import export_to, import_from
+from kogtune.tuner import weight_formats
 from tests.support import recorded
 from tests.support.markers import slow_case
 
@@ -28,6 +29,7 @@ PROBE = recorded.probe("h100")
 def plug_in(monkeypatch):
     def plug(device=PROBE.device):
         monkeypatch.setattr(target, "find_device", lambda wanted: device)
+        monkeypatch.setattr(weight_formats, "total_bytes", lambda device: 80 << 30)
 
     plug()
     return plug

@@ -10,6 +10,7 @@ from kogtune.db.store import Store
 from kogtune.engine.loader import target
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.parallel import devices
+from kogtune.tuner import weight_formats
 from tests.support.builds import CARDS, card
 
 MODEL = "shape:llama-3.2-1b"
@@ -20,6 +21,7 @@ def plug_in(monkeypatch, nothing_shipped):
     def plug(device):
         monkeypatch.setattr(target, "find_device", lambda wanted: device)
         monkeypatch.setattr(target, "free_bytes", lambda device: 80 << 30)
+        monkeypatch.setattr(weight_formats, "total_bytes", lambda device: 80 << 30)
 
     return plug
 

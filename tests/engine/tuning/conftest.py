@@ -9,6 +9,7 @@ from kogtune.db.records import Trial
 from kogtune.engine.loader import target
 from kogtune.engine.parallel import devices
 from kogtune.probes.readings import Wiring
+from kogtune.tuner import weight_formats
 
 
 @pytest.fixture
@@ -21,6 +22,7 @@ def gpus(host, monkeypatch, nothing_shipped):
     real_find = devices.find_device
     monkeypatch.setattr(devices, "wiring", lambda *_: Wiring("NVSwitch"))
     monkeypatch.setattr(target, "free_bytes", lambda device: 40 << 30)
+    monkeypatch.setattr(weight_formats, "total_bytes", lambda device: 80 << 30)
     for module in ("engine.parallel.devices", "daemon.survey", "tuner.sites"):
         monkeypatch.setattr(f"kogtune.{module}.host_devices", lambda: host.devices)
     for module in (devices, target):
