@@ -14,6 +14,7 @@ from kogtune.engine.tuning.selection import Tunings
 from kogtune.probes.readings import Wiring
 from kogtune.probes.results import Figure
 from kogtune.probing import latest_links
+from kogtune.tuner import weight_formats
 from kogtune.tuner.multi_gpu import LinkCost
 from kogtune.tuner.space import hopper_space
 from kogtune.tuner.tune import options_to_tune
@@ -35,6 +36,7 @@ def fake_gpus(host, monkeypatch):
     monkeypatch.setattr(devices, "host_devices", lambda: host.devices)
     monkeypatch.setattr(devices, "wiring", lambda *_: Wiring(host.kind))
     monkeypatch.setattr(target, "free_bytes", free_bytes)
+    monkeypatch.setattr(weight_formats, "total_bytes", lambda device: 80 << 30)
     for module in (devices, target):
         monkeypatch.setattr(module, "find_device", lambda name: host.devices[int(str(name or 0)[-1])])
 
