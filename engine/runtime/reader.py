@@ -22,17 +22,17 @@ def stop_strings(stop: str | Collection[str] | None) -> tuple[str, ...]:
 
 
 def reply_builder(core: EngineCore, request: Request, stop: Collection[str]) -> ReplyBuilder:
-    return ReplyReader(core, request, stop) if stop or request.thoughts else ReplyBuilder(core, request)
+    return ReplyReader(core, request, stop) if stop or request.split_thoughts else ReplyBuilder(core, request)
 
 
 class ReplyReader(ReplyBuilder):
-    """Cuts the text at a stop string, and aborts the request there. The request's thoughts are left out of the text."""
+    """Cuts the text at a stop string, and aborts the request there. Any `split_thoughts` are left out of the text."""
 
     def __init__(self, core: EngineCore, request: Request, stop: Collection[str]) -> None:
         super().__init__(core, request)
         self._special_tokens = core.target.tokenizer.special_tokens | request.sampler.end_tokens
         self._stops = StopScanner(stop)
-        self._thoughts = thought_parser(request.thoughts, splits=True) if request.thoughts else None
+        self._thoughts = thought_parser(request.split_thoughts, splits=True) if request.split_thoughts else None
         self._text: list[str] = []
         self._reasoning: list[str] = []
 

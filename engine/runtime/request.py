@@ -40,8 +40,13 @@ class Request:
     context: int  # the expected length of the prompt and reply together, which selects the config
     cache_key: str | None = None  # only requests with the same key share cached tokens
     grammar: Grammar | None = None
-    thoughts: Thoughts | Channels | None = None  # those that a grammar leaves free, or that are split off by default
+    thoughts: Thoughts | Channels | None = None  # how they are marked; known only for a chat or a constrained reply
     forks: tuple[int, ...] = ()  # the lengths of the prompt at which to keep a snapshot, if the model has a state
+
+    @property
+    def split_thoughts(self) -> Thoughts | Channels | None:
+        """Return the thoughts if a `Reply` keeps them out of its text, and otherwise None."""
+        return self.thoughts if self.thoughts and (self.grammar or self.thoughts.splits_by_default) else None
 
 
 def make_request(
@@ -69,15 +74,14 @@ def make_request(
     room, vocab = target.placement.max_context - len(token_ids), target.placement.spec.dims.vocab
     params.check_fit(vocab, max_tokens)
     end_tokens = frozenset(token for token in target.source.end_tokens if 0 <= token < vocab and not ignore_end)
-    grammar, thoughts = None, find_thoughts(target.tokenizer, token_ids, continue_final_message)
+    thoughts = find_thoughts(target.tokenizer, token_ids, continue_final_message) if is_chat or constraint else None
+    grammar = None
     if constraint:
         if ignore_end:
             raise ConstraintError("ignore_end (ignore_eos) can't go with a schema or grammar, whose reply must end")
         compiler = target.source.grammars
         whole = constraint.after(thoughts, compiler.tokenizer) if thoughts else constraint
         grammar, end_tokens = compiler.compile(whole, params.stop_token_ids or ()), compiler.end_tokens
-    elif not (is_chat and thoughts and thoughts.splits_by_default):
-        thoughts = None
     sampler = params.sampler(target.source.sampling_defaults, min(int(max_tokens or room), room), end_tokens)
     context = len(token_ids) + min(int(max_tokens or _USUAL_REPLY), room)
     has_state, is_new_message = target.placement.state_slots > 0, is_chat and not continue_final_message

@@ -51,6 +51,7 @@ def lookup(options: "Options", context: int, store: "Store", as_json: bool) -> N
         estimated = {"prediction": asdict(prediction), "formats": list(map(asdict, formats))}
         print_json(found | placed | {"quantization": key.quantization} | estimated)
         return
+    reached = min(context, target.placement.max_context)
     print_fields(
         {
             "Source": choice.source,
@@ -59,10 +60,10 @@ def lookup(options: "Options", context: int, store: "Store", as_json: bool) -> N
             "Lanes": lanes_line(target.placement.lanes_key, target.placement.addresses),
             "Config": f"{backend}: {settings(config)}",
             "Measured": choice.tuning and _measured(choice.tuning, is_here=choice.source == "tuned"),
-            "Predicted": _describe(prediction, min(context, target.placement.max_context), target),
+            "Predicted": _describe(prediction, reached, target),
         }
     )
-    print_table(_formats_table(formats, min(context, target.placement.max_context), target))
+    print_table(_formats_table(formats, reached, target))
 
 
 def _formats_table(formats: "list[FormatEstimate]", context: int, target: "Target") -> "Table":

@@ -10,7 +10,6 @@ from kogtune.engine.errors import ConstraintError, ContextError, KogtuneError
 from kogtune.engine.loader.target import Target
 from kogtune.engine.runtime.request import TOO_LONG, Request, make_request
 from kogtune.engine.structured.constraints import Constraint
-from kogtune.engine.text.thoughts import find_thoughts
 from kogtune.server.errors import ApiError, unsupported
 from kogtune.server.events import Chat, ParsedRequest, Prompt
 from kogtune.server.output import OutputParser
@@ -89,11 +88,10 @@ class InputProcessor:
         )
 
     def _template_inputs(self, chat: Chat) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-        has_past_calls = any(message.get("tool_calls") or message["role"] == "tool" for message in chat.messages)
         if self._tool_format:
             tools = {"tools": list(map(self._tool_format.declared, chat.tools))} if chat.tools else {}
             return self._tool_format.arranged(chat.messages), {**chat.template_variables, **tools}
-        if chat.tools or has_past_calls:
+        if chat.tools or any(message.get("tool_calls") or message["role"] == "tool" for message in chat.messages):
             raise unsupported("tools", _NO_TOOL_FORMAT)
         return chat.messages, {**chat.template_variables}
 
@@ -106,7 +104,7 @@ class InputProcessor:
     def _parser(self, parsed: ParsedRequest, chat: Prompt, request: Request) -> OutputParser:
         if not isinstance(chat, Chat):
             return OutputParser(parsed.stop)
-        thoughts = request.thoughts or find_thoughts(self.target.tokenizer, request.prompt, chat.continue_final_message)
+        thoughts = request.thoughts
         if (splits := parsed.separate_reasoning) is None:
             is_typed = parsed.make_constraint is not None  # clients parse all the text of a typed reply
             splits = self._separate_reasoning or is_typed or bool(thoughts and thoughts.splits_by_default)

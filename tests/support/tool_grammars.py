@@ -4,6 +4,7 @@ import random
 from functools import cache
 
 import numpy as np
+from jsonschema import Draft202012Validator
 
 from kogtune.engine.structured.compiler import GrammarCompiler
 from kogtune.engine.structured.constraints import Constraint
@@ -57,6 +58,10 @@ LOOSE = [tool(name, schema) for name, schema in SCHEMAS.items()]
 PARIS = Called("find", {"city": "Paris"})
 ANSWER = closed(name={"type": "string", "maxLength": 2}, legs={"enum": [2, 4]})
 TYPED = Constraint.json_schema(ANSWER | {"type": "object"})
+
+
+def is_valid(call):
+    return Draft202012Validator(SCHEMAS[call.name] or closed()).is_valid(call.arguments)
 
 
 class Model:

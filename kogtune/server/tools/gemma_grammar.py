@@ -4,14 +4,13 @@ The model's own syntax is used wherever the schema is simple enough, and JSON el
 """
 
 import json
-from typing import Any
 
 from kogtune.engine.structured.constraints import lark_text
 from kogtune.engine.structured.schemas import enforceable
 from kogtune.server.tools.gemma_parser import NOT_BARE, QUOTE
 from kogtune.server.tools.reader import LONGEST_RUN
 from kogtune.server.tools.rules import Rules
-from kogtune.server.tools.schemas import Schema, alternatives
+from kogtune.server.tools.schemas import Schema, alternatives, standalone
 
 _DEEPEST = 6  # deeper values are JSON, so that the rules of a recursive schema end
 _MOST_COUNTED = 128  # a list with a higher bound is JSON, because each counted item is a rule
@@ -82,8 +81,7 @@ class _Values:
         return f'"{{" {self._rules.one_of(starts)}'
 
     def _json(self, schema: Schema | bool) -> str:
-        whole: dict[str, Any] = {"allOf": [schema]}
-        return self._rules.json(whole | {"$defs": self._root["$defs"]} if '"$ref"' in json.dumps(schema) else whole)
+        return self._rules.json(standalone(schema, self._root))
 
 
 def _is_countable(array: Schema) -> bool:

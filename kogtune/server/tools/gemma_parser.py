@@ -6,7 +6,6 @@ read too, as keys and as values, so that a grammar can ask for JSON wherever raw
 
 import json
 import math
-from functools import partial
 
 from kogtune.server.nesting import MAX_DEPTH
 from kogtune.server.tools import json_calls
@@ -40,7 +39,11 @@ def read_members(text: Reader, write: Write, depth: int = 1, is_list: bool = Fal
     while not (yield from text.accept("]" if is_list else "}")):
         if separator:
             yield from text.expect(",")
-        write(separator if is_list else f"{separator}{_dumps((yield from read_label(text, ':')))}: ")
+        if is_list:
+            write(separator)
+        else:
+            key = yield from read_label(text, ":")
+            write(f'{separator}"{json_calls.escaped(key)}": ')
         yield from _read_value(text, write, depth)
         separator = ", "
 
@@ -56,7 +59,7 @@ def _read_value(text: Reader, write: Write, depth: int) -> Parsing[None]:
     elif word := (yield from text.take_while(str.isalpha)):
         if word not in WORDS:  # older templates print null as Python does, so models write `None` too
             raise MismatchError
-        write(_dumps(WORDS[word]))
+        write(json.dumps(WORDS[word]))
     else:
         json_calls.decode(number := (yield from text.take_while(_NUMBER_CHARACTERS.__contains__, math.inf)))
         write(number)
@@ -70,9 +73,6 @@ def _read_string(text: Reader, write: Write) -> Parsing[None]:
     write('"')
     text.is_in_value = True
     while not (yield from text.accept(QUOTE, skips_space=False)):
-        write(_dumps((yield from text.take()))[1:-1])
+        write(json_calls.escaped((yield from text.take())))
     text.is_in_value = False
     write('"')
-
-
-_dumps = partial(json.dumps, ensure_ascii=False)

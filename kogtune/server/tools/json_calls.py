@@ -67,6 +67,11 @@ def decode(text: str) -> Any:
         raise MismatchError from None
 
 
+def escaped(text: str) -> str:
+    """Return text as it is written between the quotes of a JSON string."""
+    return json.encoder.encode_basestring(text)[1:-1]
+
+
 def _read_call(reply: CallParser, names: Container[str] | None) -> Parsing[None]:
     """Read a call's object. Its arguments stream if they follow its name, as models write them."""
     text = reply.text

@@ -1,5 +1,6 @@
 """Reads a tool's JSON schema. It is a client's text, so any part of it may be malformed."""
 
+import json
 from typing import Any
 from urllib.parse import unquote
 
@@ -59,6 +60,11 @@ def property_of(root: Schema, key: str) -> object:
         it["properties"][key] for it in objects if isinstance(it.get("properties"), dict) and key in it["properties"]
     ]
     return {"anyOf": listed or [it.get("additionalProperties") or True for it in objects] or [True]}
+
+
+def standalone(part: object, root: Schema) -> Schema:
+    """Return a part of an `enforceable` schema as a schema of its own, with the root's `$defs` if it refers to them."""
+    return {"allOf": [part]} | ({"$defs": root["$defs"]} if '"$ref"' in json.dumps(part) else {})
 
 
 def alternatives(schema: object, root: Schema) -> tuple[list[Schema], bool]:

@@ -1,14 +1,12 @@
 """Writes the grammar for `<parameter=KEY>VALUE</parameter>` elements that `xml_parser` reads as valid arguments."""
 
-import json
-
 from kogtune.engine.errors import ConstraintError
 from kogtune.engine.structured.constraints import lark_text
 from kogtune.engine.structured.schemas import enforceable
 from kogtune.server.tools.raw_values import ValueType
 from kogtune.server.tools.reader import LONGEST_RUN
 from kogtune.server.tools.rules import ANY_TEXT, Rules
-from kogtune.server.tools.schemas import Schema, alternatives, property_of
+from kogtune.server.tools.schemas import Schema, alternatives, property_of, standalone
 from kogtune.server.tools.xml_parser import END_FUNCTION, END_PARAMETER, PARAMETER
 
 _OPENING, _CLOSING, _END = (lark_text(f"\n{tag}") for tag in (PARAMETER, END_PARAMETER, END_FUNCTION))
@@ -34,8 +32,7 @@ def parameters_rule(rules: Rules, schema: Schema) -> str:
     additional, needed = shape.get("additionalProperties", True), set(required)
 
     def value(key: str) -> str:
-        own = {"allOf": [properties.get(key, additional)]}
-        own |= {"$defs": rewritten["$defs"]} if '"$ref"' in json.dumps(own) else {}
+        own = standalone(properties.get(key, additional), rewritten)
         return _value_rule(rules, ValueType.of(property_of(schema, key), schema), own)
 
     keys = [key for key in properties | dict.fromkeys(required) if key in needed or properties[key] is not False]

@@ -48,11 +48,11 @@ def _read_value(reply: CallParser, value_type: ValueType, is_strict: bool) -> Pa
     while not (yield from _accept_value_end(text)):
         character = yield from text.take()
         if is_streaming:
-            reply.write(_escaped(character))
+            reply.write(json_calls.escaped(character))
             continue
         held.append(character)
         if is_streaming := len(held) <= LONGEST_RUN and value_type.is_string("".join(held)):
-            reply.write('"' + _escaped("".join(held)))
+            reply.write('"' + json_calls.escaped("".join(held)))
     text.is_in_value = False
     reply.write('"' if is_streaming else value_type.to_json("".join(held)))
 
@@ -95,7 +95,3 @@ def _accept_value_end(text: Reader) -> Parsing[bool]:
             return True
     text.at = start
     return False
-
-
-def _escaped(text: str) -> str:
-    return json.encoder.encode_basestring(text)[1:-1]

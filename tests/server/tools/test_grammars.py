@@ -25,10 +25,10 @@ from tests.support.tool_grammars import (
     LOOSE,
     PARIS,
     REQUIRED,
-    SCHEMAS,
     STRICT,
     TYPED,
     closed,
+    is_valid,
     model_with,
 )
 
@@ -47,8 +47,7 @@ def replies(speaker, tool_format, tools, choice, response=None, walks=40):
         blocks = read(parser_of(tool_format, tools), fragments)
         context = "".join(fragment.text for fragment in fragments)
         assert not any(isinstance(block, Broken) for block in blocks), context
-        for name, arguments in calls_in(blocks):
-            assert Draft202012Validator(SCHEMAS[name] or closed()).is_valid(arguments), context
+        assert all(map(is_valid, calls_in(blocks))), context
         yield blocks
 
 

@@ -5,7 +5,6 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jsonschema import Draft202012Validator
 
 from kogtune.engine.errors import ConstraintError
 from kogtune.engine.text.harmony import Channels
@@ -14,18 +13,7 @@ from kogtune.server.parts import Thought
 from kogtune.server.tools.formats.harmony import Harmony
 from kogtune.server.tools.grammar import tool_constraint
 from tests.support.replies import Broken, Called, calls_in, cut_anywhere, pushed, read, tool, with_special
-from tests.support.tool_grammars import (
-    AUTO,
-    HARMONY_TAGS,
-    LOOSE,
-    PARIS,
-    REQUIRED,
-    SCHEMAS,
-    STRICT,
-    TYPED,
-    closed,
-    model_with,
-)
+from tests.support.tool_grammars import AUTO, HARMONY_TAGS, LOOSE, PARIS, REQUIRED, STRICT, TYPED, is_valid, model_with
 
 TAGS = [*HARMONY_TAGS, "<|call|>", "<|return|>"]
 NEXT = "<|end|><|start|>assistant"
@@ -124,7 +112,7 @@ def test_random_replies_have_only_valid_calls(choice):
     replies = [[it for it in read(parser(), fragments) if not isinstance(it, Thought)] for fragments in walked]
     calls = [call for reply in replies for call in calls_in(reply)]
     assert len(calls) > 5
-    assert all(Draft202012Validator(SCHEMAS[name] or closed()).is_valid(arguments) for name, arguments in calls)
+    assert all(map(is_valid, calls))
     assert {type(block) for reply in replies for block in reply} == ({Called} if choice.is_forced else {str, Called})
 
 

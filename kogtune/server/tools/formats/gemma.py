@@ -38,7 +38,7 @@ class Gemma(ToolFormat):
         return object_rule(rules, schema)
 
     def arranged(self, messages: list[Message]) -> list[Message]:
-        """The templates would write a message's text after its calls' results, and then end the model's turn."""
+        """Make thoughts of the text before calls. The templates would write it after the results, and end the turn."""
         return [history.with_text_as_thoughts(history.with_object_arguments(message)) for message in messages]
 
 

@@ -33,7 +33,7 @@ class Harmony(ToolFormat):
         yield from text.expect(f"{CHANNEL}{COMMENTARY} {TO_FUNCTION}")
         name = yield from text.take_while(lambda character: bool(_NAME.match(character)))
         yield from text.expect(MESSAGE)
-        is_empty = yield from text.accept(_CALL)  # and not cut short, so the tool gets no arguments
+        is_empty = yield from text.accept(_CALL)  # the model ended the call with no arguments
         if not name or not (is_empty or (yield from text.skip_space()) == "{"):
             raise MismatchError
         reply.start_call(name)
@@ -53,7 +53,10 @@ class Harmony(ToolFormat):
         return rules.marker(CHANNEL + FINAL + MESSAGE)
 
     def arranged(self, messages: list[Message]) -> list[Message]:
-        """The template drops later system messages and later calls, and refuses a call with both text and thoughts."""
+        """Keep one system message and one call in each message, since the template drops the rest.
+
+        The text before a call joins its thoughts, because the template refuses a call that has both.
+        """
         messages = list(map(history.with_text_as_thoughts, history.with_one_system_message(messages)))
         return [
             it | {"thinking": it["reasoning_content"]} if it.get("reasoning_content") else it
@@ -61,7 +64,7 @@ class Harmony(ToolFormat):
         ]
 
     def declared(self, tool: Tool) -> Tool:
-        """The template fails on a tool with no description, and on a choice whose default isn't a string."""
+        """Make strings of the description and of an `enum`'s or `oneOf`'s default, as the template requires."""
         function = tool["function"] | {"description": tool["function"].get("description") or ""}
         if isinstance(properties := parameters_of(tool).get("properties"), dict):
             printable = {key: _with_default_as_text(schema) for key, schema in properties.items()}

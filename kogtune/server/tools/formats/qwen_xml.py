@@ -47,7 +47,7 @@ class QwenXml(ToolFormat):
         return parameters_rule(rules, schema)
 
     def arranged(self, messages: list[Message]) -> list[Message]:
-        """Qwen3.5's template takes only one system message."""
+        """Keep one system message, as Qwen3.5's template requires, and make every call's arguments an object."""
         return list(map(history.with_object_arguments, history.with_one_system_message(messages)))
 
 
