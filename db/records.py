@@ -15,7 +15,7 @@ Origin = Literal["tuned", "import", "shipped", "rollback", "pin", "release"]
 # The longest context in each range. A model is tuned separately for each range.
 CONTEXT_RANGES = {"1k": 1024, "8k": 8192, "long": float("inf")}
 ANY_CONTEXT = "any"  # the context range of a key with `max_batch` above 1, as a batch mixes all lengths
-_FORMAT_NAME = re.compile(r'"((?:fp8|int4)-[a-z0-9-]+)"')
+_FORMAT_NAME = re.compile(r'"((?:fp8|int4|mxfp4)-[a-z0-9-]+)"')
 _EXPERTS = re.compile(r'"experts": \{"count": (\d+), "top_k": (\d+)')
 
 

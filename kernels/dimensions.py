@@ -1,8 +1,12 @@
 """Defines the part of a model's description that decides a kernel's code and speed."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from functools import cached_property
+from math import prod
+from typing import Any, Literal, NamedTuple
 
+from kogtune.kernels.activation import SWIGLU, Activation
+from kogtune.kernels.attention import Attention, GlobalHeads
 from kogtune.kernels.formats import ROUNDED_FORMATS, Packed
 from kogtune.kernels.layer import LayerSpec, Matrix, describe_layer
 from kogtune.kernels.states import DeltaNet
@@ -42,12 +46,21 @@ class Experts:
     ffn: int  # the width of each
     layers: tuple[int, ...]  # ascending; the other layers have a dense FFN
     renormalised: bool = True  # the weights are a softmax over the chosen experts' scores, and not over all
-    shared_ffn: int = 0  # the width of an expert that every token also uses, times a sigmoid gate
+    shared_ffn: int = 0  # the width of an expert that every token also uses
+    # The router, the shared expert and the routed ones each have a norm before them, and the last two one after.
+    own_norms: bool = False
+    biased: bool = False  # the router and the routed experts have biases
+    scaled: bool = False  # each expert's weight is multiplied by a factor of its own
+
+    @property
+    def has_shared_gate(self) -> bool:
+        """Whether the shared expert's output is multiplied by a sigmoid gate, which it has in place of a norm."""
+        return self.shared_ffn > 0 and not self.own_norms
 
     @property
     def scores(self) -> int:
         """The number of the router's outputs: one for each expert, and then the shared expert's gate."""
-        return self.count + (self.shared_ffn > 0)
+        return self.count + self.has_shared_gate
 
     def expected_distinct(self, tokens: int) -> float:
         """Return how many experts some tokens choose between them, if each chooses evenly and by itself."""
@@ -62,6 +75,16 @@ class Multipliers:
     attention: float | None = None  # of the scores, in place of 1 / sqrt(head_dim)
     residual: float = 1.0  # of each module's output
     logits: float = 1.0
+    router: float = 1.0  # of the experts' scores
+
+
+class Vectors(NamedTuple):
+    """The small fp32 weights that only some models have. Each field holds a shape, a tensor or a pointer, or None."""
+
+    sinks: Any  # [attention layers, heads]
+    branch_norms: Any  # [layers, branches, hidden]
+    layer_scales: Any  # [layers, 1]
+    expert_scales: Any  # [layers, experts]
 
 
 @dataclass(frozen=True)
@@ -89,6 +112,13 @@ class Dimensions:
     attention_gate: bool = False  # each query head is followed by a gate, whose sigmoid multiplies the head's output
     norm_offset: float = 0.0  # is added to every RMSNorm's weight but DeltaNet's own
     mtp: bool = False  # whether the last layer is not the model's, but that of a head which drafts for it
+    activation: Activation = SWIGLU
+    global_heads: GlobalHeads | None = None
+    sinks: bool = False  # each query head has one more score, which counts only in the softmax's denominator
+    value_norm: bool = False  # with `qk_norm`, the values pass through an RMSNorm too, which has no weight
+    branch_norms: bool = False  # each module's output passes through an RMSNorm before it is added to the residual
+    layer_scales: bool = False  # the residual is multiplied by a weight at the end of each layer
+    logit_cap: float | None = None  # the logits are `cap * tanh(logits / cap)`
 
     @property
     def model_layers(self) -> int:
@@ -107,25 +137,71 @@ class Dimensions:
         """The window of each layer that has attention. The KV cache counts only those layers."""
         return tuple(self.windows[layer] for layer in self.attention_layers)
 
-    @property
-    def qkv_heads(self) -> int:
-        """The number of heads that the QKV matrix gives, counting each gate as one."""
-        return self.heads * (1 + self.attention_gate) + 2 * self.kv_heads
+    @cached_property
+    def attentions(self) -> tuple[Attention, ...]:
+        """The shapes of attention that the layers have: the usual one, and then that of any `global_heads`."""
+        usual = Attention(
+            prefix="",
+            layers=tuple(it for it in self.attention_layers if self.windows[it] or not self.global_heads),
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            rotary_dim=self.head_dim - self.unrotated,
+            first_angle=0,
+            plane_width=self.head_dim,
+            scale=float(self.multipliers.attention or self.head_dim**-0.5),
+            gated=self.attention_gate,
+            values_from_keys=False,
+        )
+        if (own := self.global_heads) is None:
+            return (usual,)
+        unwindowed = replace(
+            usual,
+            **vars(own),
+            prefix="global_",
+            layers=tuple(it for it in self.attention_layers if not self.windows[it]),
+            rotary_dim=own.head_dim,
+            first_angle=usual.rotary_dim // 2 if usual.layers else 0,
+            scale=float(self.multipliers.attention or own.head_dim**-0.5),
+        )
+        return tuple(it for it in (usual, unwindowed) if it.layers)
+
+    def attention_of(self, layer: int) -> Attention:
+        return next(it for it in self.attentions if layer in it.layers)
 
     @property
-    def rotary_dim(self) -> int:
-        return self.head_dim - self.unrotated
+    def angles(self) -> int:
+        """The width of the RoPE tables."""
+        return sum(it.rotary_dim // 2 for it in self.attentions)
 
     @property
-    def group(self) -> int:
-        """The number of query heads that share a KV head."""
-        return self.heads // self.kv_heads
+    def planes(self) -> int:
+        """The number of the KV pool's planes that each layer has room for."""
+        return max(it.kv_heads * it.head_planes for it in self.attentions)
 
     @property
-    def attention_scale(self) -> float:
-        return float(self.multipliers.attention or self.head_dim**-0.5)
+    def widest_head(self) -> int:
+        return max(it.head_dim for it in self.attentions)
 
     @property
+    def layer_norms(self) -> int:
+        """The number of `norms` in each layer."""
+        return sum(len(module.norms) for module in self.layer.modules_of(0))
+
+    @property
+    def layer_branches(self) -> int:
+        return len({phase.writes.branch for phase in self.layer.phases} - {None})
+
+    @property
+    def vector_shapes(self) -> Vectors:
+        return Vectors(
+            sinks=(len(self.attention_layers), self.heads) if self.sinks else None,
+            branch_norms=(self.layers, self.layer_branches, self.hidden) if self.branch_norms else None,
+            layer_scales=(self.layers, 1) if self.layer_scales else None,
+            expert_scales=(self.layers, self.experts.count) if self.experts and self.experts.scaled else None,
+        )
+
+    @cached_property
     def layer(self) -> LayerSpec:
         return describe_layer(self)
 
@@ -169,9 +245,9 @@ class Dimensions:
     def norms(self) -> list[tuple[str, int]]:
         """The matrix and the layer of each RMSNorm of the residual. That after the last layer follows the layers'."""
         layer = self.layer
-        in_layers = [(it.phases[0].matrix, at) for at in range(self.layers) for it in layer.modules_of(at)]
+        in_layers = [(name, at) for at in range(self.layers) for it in layer.modules_of(at) for name in it.norms]
         rest = ("mtp_head", 0), ("head", 0), ("mtp_input", 0), ("mtp_input", 1)
-        return [*((matrix.name, at) for matrix, at in in_layers if matrix), *(rest if self.mtp else rest[1:2])]
+        return [*in_layers, *(rest if self.mtp else rest[1:2])]
 
     @property
     def windowed(self) -> bool:
@@ -187,7 +263,7 @@ class Dimensions:
         # The columns that pad a lane's share are no weights, so the formats are left out.
         matrices = replace(self, packed=()).streamed_matrices
         total = sum(len(it.layers) * it.parameters * (experts if it.routed else 1) for it in matrices)
-        return total + self._qk_norm_parameters + (self.deltanet.parameters if self.deltanet else 0)
+        return total + self._norm_parameters + self._fp32_parameters
 
     def streamed_bytes(self, value_bytes: int, experts: float | None = None) -> int:
         """Count the bytes of a step's weights, with their scales. An unquantised value takes `value_bytes`.
@@ -197,13 +273,12 @@ class Dimensions:
         experts = experts or (self.experts.top_k if self.experts else 0)
         matrices = self.streamed_matrices
         total = sum(len(it.layers) * it.bytes(value_bytes) * (experts if it.routed else 1) for it in matrices)
-        vectors = self._qk_norm_parameters * value_bytes + (4 * self.deltanet.parameters if self.deltanet else 0)
-        return round(total) + vectors
+        return round(total) + self._norm_parameters * value_bytes + 4 * self._fp32_parameters
 
     def cached_values(self, context: int) -> int:
         """Count the K and V elements that one token reads at a context of `context` positions."""
-        positions = sum(min(window or context, context) for window in self.attention_windows)
-        return 2 * positions * self.kv_heads * self.head_dim
+        each_layer = ((self.windows[layer], it) for it in self.attentions for layer in it.layers)
+        return 2 * sum(min(window or context, context) * it.kv_heads * it.head_dim for window, it in each_layer)
 
     def state_bytes(self, value_bytes: int) -> int:
         """Count the bytes of DeltaNet's state that one token reads."""
@@ -215,8 +290,14 @@ class Dimensions:
         return [matrix for matrix in self.matrices if matrix.name != "mtp_head"]
 
     @property
-    def _qk_norm_parameters(self) -> int:
-        return len(self.attention_layers) * 2 * self.head_dim * self.qk_norm
+    def _norm_parameters(self) -> int:
+        """The norm weights that no matrix counts: those of the heads, and those that a layer's experts share."""
+        heads = 2 * sum(len(it.layers) * it.head_dim for it in self.attentions) * self.qk_norm
+        return heads + (len(self.experts.layers) * self.hidden if self.experts and self.experts.own_norms else 0)
+
+    @property
+    def _fp32_parameters(self) -> int:
+        return sum(map(prod, filter(None, self.vector_shapes))) + (self.deltanet.parameters if self.deltanet else 0)
 
     def _stacks(self, matrix: Matrix, layers: tuple[int, ...]) -> list[Matrix]:
         stacks = [

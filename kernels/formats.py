@@ -5,7 +5,7 @@ panels of 16 rows lie end to end. Any tile is therefore one run of memory, whate
 
 In a panel's row, each thread of an MMA's quad has 16 adjacent bytes. Thread `t` holds columns `32j + 8t` up to
 `32j + 8t + 7`, for each `j` in turn, so no MMA straddles two groups. FP8 has these eight columns in order in two words.
-INT4 has them in one word: column `2i` in nibble `i`, and column `2i + 1` in nibble `4 + i`, so one mask gives a pair.
+A 4-bit format has them in one word: column `2i` in nibble `i`, and `2i + 1` in nibble `4 + i`, so a mask gives a pair.
 
 Scales are `[row blocks, groups, 1 or 2, 16 rows]`, in the checkpoint's own dtype. The second entry is the zero point.
 """
@@ -20,13 +20,13 @@ PACKED_ALIGNMENT = 128  # packed rows are padded to a multiple of this many colu
 GROUP_SIZES = 32, 64, 128
 SYMMETRIC_ZERO = 8  # the INT4 code of zero, in a format with no zero points
 
-Kind = Literal["fp8", "int4"]
-ScaleDType = Literal["bf16", "fp16", "fp32"]
+Kind = Literal["fp8", "int4", "mxfp4"]
+ScaleDType = Literal["bf16", "fp16", "fp32", "e8m0"]  # an e8m0 is a float32's exponent field alone
 
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """A weight is `code * scale` for an FP8 (e4m3) code, and `(code - zero point) * scale` for an INT4 one."""
+    """A weight is `code * scale` for FP8 (e4m3) and MXFP4 (e2m1), and `(code - zero point) * scale` for INT4."""
 
     kind: Kind
     group: int  # the columns that share a scale: one of GROUP_SIZES, or 0 for a whole row, which has no zero point
@@ -51,7 +51,12 @@ class WeightFormat:
     @property
     def scale_bytes(self) -> int:
         """The size of one of those values."""
-        return 4 if self.scale_dtype == "fp32" else 2
+        return {"fp32": 4, "e8m0": 1}.get(self.scale_dtype, 2)
+
+    @property
+    def scale_storage(self) -> str:
+        """The Triton type that holds one."""
+        return "u8" if self.scale_dtype == "e8m0" else self.scale_dtype
 
     @property
     def name(self) -> str:
@@ -77,6 +82,8 @@ class WeightFormat:
         return replace(self, group=GROUP_SIZES[0], reordered=True, spare_columns=touched * (GROUP_SIZES[0] - 1))
 
 
+MXFP4 = WeightFormat("mxfp4", 32, "e8m0")
+E2M1_VALUES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # of a code's low three bits; the fourth is its sign
 # What 16-bit weights are rounded to. The scales are bfloat16, because an FP8 scale is often too small for float16.
 ROUNDED_FORMATS = {"fp8": WeightFormat("fp8", 0, "bf16"), "int4": WeightFormat("int4", 128, "bf16")}
 

@@ -4,11 +4,13 @@ Everything else derives from this description: the weights, the workspace's buff
 stream and multiply the matrices, the torch reference, the bytes read for each token, and the trace's phases.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Literal
 
+from kogtune.kernels.activation import SWIGLU, Activation
+from kogtune.kernels.attention import Attention
 from kogtune.kernels.formats import PACKED_ALIGNMENT, PANEL_ROWS, WeightFormat
 
 if TYPE_CHECKING:
@@ -18,13 +20,15 @@ ROW_ALIGNMENT = 64  # weight rows are zero-padded to a multiple of this, so that
 
 # project: a matrix product.
 # attend:  RoPE, the KV cache update and attention. It has no matrix.
-# swiglu:  a matrix product that gives `gate` and `up`, then `silu(gate) * up`.
-# add:     a matrix product that is added to the residual. It ends a module, and writes the new residual.
+# swiglu:  a matrix product that gives `gate` and `up`, then the matrix's `Activation`.
+# add:     a matrix product that is added to the residual, or that makes a branch. The residual's owners compute it.
 # route:   a matrix product that scores the experts, then the choice of each token's best.
 # weigh:   an expert's matrix product, times the weight that the router gave that expert.
 # combine: like `add`, for the sum of each token's experts' outputs. It has no matrix.
+# norm:    like `add`, for the sum of one or two branches, each after its own RMSNorm. It has no matrix.
 # recur:   DeltaNet's convolution, gates, delta rule and gated norm. It has no matrix.
-Op = Literal["project", "attend", "swiglu", "add", "route", "weigh", "combine", "recur"]
+Op = Literal["project", "attend", "swiglu", "add", "route", "weigh", "combine", "norm", "recur"]
+MIXER_BRANCH, FFN_BRANCH, SHARED_BRANCH, EXPERTS_BRANCH = range(4)  # a layer's rows of `Vectors.branch_norms`
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Matrix:
     name: str = field(default="", kw_only=True)
     multiplier: float = field(default=1.0, kw_only=True)  # of its result, bias included
     shares_norm: bool = field(default=False, kw_only=True)  # with an earlier matrix that has the same input
+    activation: Activation = field(default=SWIGLU, kw_only=True)  # of its two parts
     # A routed matrix is one expert's, and a layer has `experts` of them. Every size below is that of one.
     routed: bool = field(default=False, kw_only=True)
     experts: int = field(default=1, kw_only=True)
@@ -108,8 +113,8 @@ class Matrix:
 
     @property
     def parameters(self) -> int:
-        """The number of weights, including the bias and the norm weight."""
-        return self.rows * (self.input_width + self.biased) + self.width * self.has_norm_weight
+        """The number of weights, including the bias and the norm weight, unless several experts share that."""
+        return self.rows * (self.input_width + self.biased) + self.width * (self.has_norm_weight and not self.routed)
 
     def bytes(self, value_bytes: int) -> int:
         """Count one layer's bytes, scales included. A value that isn't quantised takes `value_bytes`."""
@@ -126,6 +131,7 @@ class Buffer:
     name: str
     width: int
     per_choice: bool = False  # whether a token has one for each of its experts
+    branch: int | None = None  # for an output that has an RMSNorm of its own: which of the layer's it is
 
 
 @dataclass(frozen=True)
@@ -137,6 +143,8 @@ class Phase:
     reads: Buffer
     writes: Buffer
     matrix: Matrix | None = None
+    beside: Buffer | None = None  # a second branch that it reads
+    attention: Attention | None = None
 
 
 @dataclass(frozen=True)
@@ -145,6 +153,11 @@ class Module:
 
     phases: tuple[Phase, ...]
     layers: tuple[int, ...]
+
+    @property
+    def norms(self) -> list[str]:
+        """The names of the matrices that read the residual through a norm of their own."""
+        return [phase.matrix.name for phase in self.phases if phase.matrix and phase.matrix.has_norm_weight]
 
 
 @dataclass(frozen=True)
@@ -175,21 +188,40 @@ def describe_layer(dims: "Dimensions") -> LayerSpec:
     """Return the layer that these dimensions have: attention or DeltaNet, then a dense FFN or a mixture of experts."""
     layer_input, ffn_input = Buffer("layer_input", dims.hidden), Buffer("ffn_input", dims.hidden)
     recurrent, sparse = (it.layers if it else () for it in (dims.deltanet, dims.experts))
-    mixers = sorted([(dims.attention_layers, _attention), (recurrent, _deltanet)], key=itemgetter(0))
-    ffns = (tuple(layer for layer in range(dims.layers) if layer not in sparse), _dense_ffn), (sparse, _sparse_ffn)
+    dense = tuple(layer for layer in range(dims.layers) if layer not in sparse)
+    mixers = [(it.layers, partial(_attention, it)) for it in dims.attentions] + [(recurrent, partial(_deltanet))]
+
+    def module(layers: tuple[int, ...], phases: tuple[Phase, ...], branch: int) -> Module:
+        return Module(_then_normed(phases, branch) if dims.branch_norms else phases, layers)
+
     return LayerSpec(
-        tuple(Module(describe(dims, layer_input, ffn_input), layers) for layers, describe in mixers if layers),
-        tuple(Module(describe(dims, ffn_input, layer_input), layers) for layers, describe in ffns if layers),
+        tuple(
+            module(layers, describe(dims, layer_input, ffn_input), MIXER_BRANCH)
+            for layers, describe in sorted(mixers, key=itemgetter(0))
+            if layers
+        ),
+        tuple(
+            module(layers, describe(dims, ffn_input, layer_input), FFN_BRANCH)
+            for layers, describe in ((dense, _dense_ffn), (sparse, _sparse_ffn))
+            if layers
+        ),
     )
 
 
-def _attention(dims: "Dimensions", reads: Buffer, writes: Buffer) -> tuple[Phase, ...]:
-    qkv = Buffer("qkv", dims.qkv_heads * dims.head_dim)
-    attended = Buffer("attended", dims.heads * dims.head_dim)
+def _then_normed(phases: tuple[Phase, ...], number: int) -> tuple[Phase, ...]:
+    """Return a module's phases with its output made a branch, which one more phase norms and adds to the residual."""
+    *earlier, last = phases
+    branch = Buffer(f"{last.name.replace(' ', '_')}_branch", last.writes.width, branch=number)
+    return *earlier, replace(last, writes=branch), Phase(f"{last.name} norm", "norm", branch, last.writes)
+
+
+def _attention(shape: Attention, dims: "Dimensions", reads: Buffer, writes: Buffer) -> tuple[Phase, ...]:
+    prefix, title, scale = shape.prefix, shape.prefix.replace("_", " "), dims.multipliers.residual
+    qkv, attended = Buffer(f"{prefix}qkv", shape.qkv_width), Buffer(f"{prefix}attended", shape.heads * shape.head_dim)
     return (
-        _linear("qkv", "project", reads, qkv, "qkv", normed=True, biased=dims.qkv_bias),
-        Phase("attention", "attend", qkv, attended),
-        _linear("out", "add", attended, writes, "out", biased=dims.out_bias, multiplier=dims.multipliers.residual),
+        _linear(f"{title}qkv", "project", reads, qkv, f"{prefix}qkv", normed=True, biased=dims.qkv_bias),
+        Phase(f"{title}attention", "attend", qkv, attended, attention=shape),
+        _linear(f"{title}out", "add", attended, writes, f"{prefix}out", biased=dims.out_bias, multiplier=scale),
     )
 
 
@@ -208,31 +240,42 @@ def _deltanet(dims: "Dimensions", reads: Buffer, writes: Buffer) -> tuple[Phase,
 
 
 def _dense_ffn(dims: "Dimensions", reads: Buffer, writes: Buffer) -> tuple[Phase, ...]:
-    activations = Buffer("activations", dims.ffn)
+    activations, linear = Buffer("activations", dims.ffn), partial(_linear, biased=dims.ffn_bias)
     return (
-        _linear("gate and up", "swiglu", reads, activations, "gate_up", normed=True, biased=dims.ffn_bias),
-        _linear("down", "add", activations, writes, "down", biased=dims.ffn_bias, multiplier=dims.multipliers.residual),
+        linear("gate and up", "swiglu", reads, activations, "gate_up", normed=True, activation=dims.activation),
+        linear("down", "add", activations, writes, "down", multiplier=dims.multipliers.residual),
     )
 
 
 def _sparse_ffn(dims: "Dimensions", reads: Buffer, writes: Buffer) -> tuple[Phase, ...]:
-    """A shared expert needs no routing, so it runs while the router chooses. Its gate is the router's last output."""
-    assert dims.experts is not None
-    scores = Buffer("scores", dims.experts.scores)
-    activations = Buffer("expert_activations", dims.experts.ffn, per_choice=True)
+    """A shared expert needs no routing, so it runs while the router chooses. Any gate is the router's last output."""
+    experts, factors = dims.experts, dims.multipliers
+    assert experts is not None
+    scores, shared = Buffer("scores", experts.scores), Buffer("shared_activations", experts.shared_ffn)
+    activations = Buffer("expert_activations", experts.ffn, per_choice=True)
     outputs = Buffer("expert_outputs", dims.hidden, per_choice=True)
-    shared, shared_output = Buffer("shared_activations", dims.experts.shared_ffn), Buffer("shared_output", dims.hidden)
-    routed = partial(_linear, routed=True, experts=dims.experts.count)
+    shared_input, expert_input, shared_output = reads, reads, Buffer("shared_output", dims.hidden)
+    ending: tuple[Phase, ...] = (Phase("combine", "combine", outputs, writes),)
+    if experts.own_norms:  # a batch's inputs are weighed by their writers, so each norm needs its own copy
+        shared_input, expert_input = Buffer("shared_input", dims.hidden), Buffer("expert_input", dims.hidden)
+        shared_output = replace(shared_output, branch=SHARED_BRANCH)
+        combined = Buffer("combined", dims.hidden, branch=EXPERTS_BRANCH)
+        ending = replace(ending[0], writes=combined), Phase("merge", "norm", combined, writes, beside=shared_output)
+    gate_up = partial(_linear, normed=True, shares_norm=not experts.own_norms, activation=dims.activation)
+    down = partial(_linear, multiplier=factors.residual)
+    routed = {"routed": True, "experts": experts.count, "biased": experts.biased}
     shared_expert = (
-        _linear("shared gate and up", "swiglu", reads, shared, "shared_gate_up", normed=True, shares_norm=True),
-        _linear("shared down", "project", shared, shared_output, "shared_down", multiplier=dims.multipliers.residual),
+        gate_up("shared gate and up", "swiglu", shared_input, shared, "shared_gate_up"),
+        down("shared down", "add" if experts.own_norms else "project", shared, shared_output, "shared_down"),
     )
     return (
-        _linear("router", "route", reads, scores, "router", normed=True),
+        _linear(
+            "router", "route", reads, scores, "router", normed=True, biased=experts.biased, multiplier=factors.router
+        ),
         *(shared_expert if shared.width else ()),
-        routed("expert gate and up", "swiglu", reads, activations, "expert_gate_up", normed=True, shares_norm=True),
-        routed("expert down", "weigh", activations, outputs, "expert_down", multiplier=dims.multipliers.residual),
-        Phase("combine", "combine", outputs, writes),
+        gate_up("expert gate and up", "swiglu", expert_input, activations, "expert_gate_up", **routed),
+        down("expert down", "weigh", activations, outputs, "expert_down", **routed),
+        *ending,
     )
 
 

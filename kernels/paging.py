@@ -1,8 +1,10 @@
 """Describes how the KV pool is cut into pages, and which page table each layer uses.
 
-The pool's keys and values are each `[layers per table, KV heads, pages * PAGE_SIZE, head_dim]`. Layers with the same
-sliding window are dealt into equal groups, and each group has its own page table. So every page has the same size,
-and a group with a window can give its old pages back while the others keep theirs.
+The pool's keys and values are each `[layers per table, planes, pages * PAGE_SIZE, head_dim]`. A plane holds one KV
+head, and a global head that is several times as wide lies across that many adjacent planes.
+
+Layers with the same sliding window are dealt into equal groups, and each group has its own page table. So every page
+has the same size, and a group with a window can give its old pages back while the others keep theirs.
 """
 
 from collections import Counter

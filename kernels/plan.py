@@ -6,7 +6,7 @@ A step has `batch_rows` rows, each of which is one token of some sequence. With 
 With eight, they are GEMMs on the tensor cores, however many of the rows are live.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from types import SimpleNamespace
@@ -14,28 +14,32 @@ from types import SimpleNamespace
 import triton
 import triton.language as tl
 
+from kogtune.kernels.attention_plan import AttentionPlan
 from kogtune.kernels.dimensions import Dimensions, ceil_div, power_of_two_above, round_up
-from kogtune.kernels.hardware import MMA_COLUMNS, MMA_ROWS, PAGE_WORDS
-from kogtune.kernels.layer import Matrix, Module, Op
+from kogtune.kernels.hardware import GROUP_WORDS, PAGE_WORDS
+from kogtune.kernels.layer import Buffer, Matrix, Module, Op
 from kogtune.kernels.paging import CacheLayout
 from kogtune.kernels.sharding import ShardingPlan
 from kogtune.kernels.tiled import Tiled
 
-GROUP_WORDS = 4  # words are polled 16 bytes at a time
 REDUCE_WORDS = tl.constexpr(16)  # what each CTA sends in a grid reduce
 BUFFER_ALIGNMENT_WORDS = 64  # no two buffers share a cache line
-SWIZZLE_COLUMNS = 64  # the TMA lays keys out for the tensor cores in runs of 128 bytes
 MAX_CHUNK_WIDTH = 2 * PAGE_WORDS  # a batch row's chunk of inputs must lie within one page
-MAX_QUERY_SETS = tl.constexpr(4)
 DELTA_WIDTH = tl.constexpr(128)  # the widest DeltaNet head; narrower ones are padded to it in registers
-_MAX_QUERY_VALUES = 4096  # in all the sets together; with more, a warp's queries and sums wouldn't fit in registers
-_MAX_HEAD_SPLITS = 16
-_MAX_GROUP_SPLITS = 31  # a batch's total must fit a byte
 _FEWEST_SQUARE_WORDS = 128  # so that every thread has some to poll
 _FEWEST_SCORE_WORDS = 128  # so that a warp holds one row's
 _NARROWEST_STATE_TILE = 1024  # a batch's tiles are never smaller
 _FOLDS = 1, 2, 4
 _NARROWEST_FOLDED = 256  # 16 bytes for each thread of a warp
+
+
+@dataclass(frozen=True)
+class Branch:
+    """The workspace offsets of a branch. See ops/branches.py."""
+
+    published: int
+    kept: int  # laid out like the residual
+    norm: int  # `Buffer.branch`
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,9 @@ class PlannedPhase:
     writes: int
     matrix: Tiled | None
     feeds_matrix: bool  # whether a matrix multiplies what it writes; otherwise it writes whole words
+    attention: AttentionPlan | None
+    branches: tuple[Branch, ...]  # those that it reads
+    writes_branch: Branch | None
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -109,11 +116,33 @@ class Plan:
                 writes=at[phase.writes.name],
                 matrix=matrix,
                 feeds_matrix=phase.writes in multiplied,
+                attention=next((it for it in self.attentions if phase.attention and it.layers == module.layers), None),
+                branches=tuple(filter(None, map(self._branch, (phase.beside, phase.reads)))),
+                writes_branch=self._branch(phase.writes),
             )
             for module in self.dims.layer.modules
             for phase in module.phases
             for matrix in ([it for it in self.matrices if it.name == phase.matrix.name] if phase.matrix else [None])
         )
+
+    @cached_property
+    def attentions(self) -> tuple[AttentionPlan, ...]:
+        at, names = vars(self.buffers), {"reads": "qkv", "writes": "attended", "partials": "partials"}
+        return tuple(
+            replace(it, **{field: at[it.prefix + name] for field, name in names.items()})
+            for it in self._unplaced_attentions
+        )
+
+    @property
+    def attention_layers(self) -> Module:
+        """All the layers that have attention, in the form that layer_sets.py takes."""
+        return Module((), self.dims.attention_layers)
+
+    @property
+    def further_inputs(self) -> tuple[PlannedPhase, ...]:
+        """A phase for each norm before an FFN, other than its first. Each reads its own copy of the residual."""
+        names = [name for module in self.dims.layer.ffns for name in module.norms[1:]]
+        return tuple(next(it for it in self.phases if it.matrix and it.matrix.name == name) for name in names)
 
     @property
     def unrouted_phases(self) -> int:
@@ -150,12 +179,8 @@ class Plan:
     @property
     def combined_words(self) -> int:
         """The words that `combine` reads for an output: each expert's, and a shared expert's with its gate."""
-        shared = 2 if self.dims.experts and self.dims.experts.shared_ffn else 0
+        shared = 2 if self.dims.experts and self.dims.experts.has_shared_gate else 0
         return max(power_of_two_above(self._top_k + shared), 2)  # with one, some threads might have nothing to poll
-
-    @property
-    def attention(self) -> PlannedPhase:
-        return next(phase for phase in self.phases if phase.op == "attend")
 
     @property
     def residual(self) -> Tiled:
@@ -192,83 +217,14 @@ class Plan:
         return max(power_of_two_above(self.dims.hidden), self.tile_width)
 
     @property
-    def head_splits(self) -> int:
-        """The most CTAs that may share one query head's context (split-KV), in attention by head."""
-        return max(1, min(self.ctas // self.dims.heads, _MAX_HEAD_SPLITS))
-
-    @property
-    def key_width(self) -> int:
-        """The width of a tile of keys or values."""
-        return max(self.padded_head_dim, SWIZZLE_COLUMNS)
-
-    @property
-    def tile_keys(self) -> int:
-        if self.key_tile_values:
-            return max(self.key_tile_values // self.key_width, MMA_ROWS)
-        return self.tile_rows * self.tile_width // self.key_width
-
-    @property
-    def attends_by_group(self) -> bool:
-        """Whether the kernel has attention by group. A batch always uses it, and one row only to stream long KV."""
-        return (self.batch_rows > 1 or self.has_ring) and self.tile_keys >= MMA_ROWS
-
-    @property
     def streams_state(self) -> bool:
         """Whether DeltaNet's matrices come through the ring. A tile must have four of their rows for each warp."""
         is_wide = self.batch_rows > 1 or self.tile_width >= _NARROWEST_STATE_TILE
         return self.has_ring and self.dims.deltanet is not None and is_wide
 
     @property
-    def group_splits(self) -> int:
-        """The most CTAs that may share one KV head's context, in attention by group. It is at least `head_splits`."""
-        return max(1, min(self.ctas // self.dims.kv_heads, _MAX_GROUP_SPLITS))
-
-    @property
-    def most_splits(self) -> int:
-        return self.group_splits if self.attends_by_group else self.head_splits
-
-    @property
-    def padded_group(self) -> int:
-        return max(power_of_two_above(self.dims.group), MMA_COLUMNS)
-
-    @property
-    def row_queries(self) -> int:
-        """The columns that each row takes when several attend to the same tiles."""
-        return power_of_two_above(self.dims.group)
-
-    @property
-    def query_sets(self) -> int:
-        """How many sets of `padded_group` queries may share a tile. Tiles in registers leave room for only one."""
-        room = _MAX_QUERY_VALUES // (self.padded_group * self.key_width) if self.has_ring else 1
-        return max(1, min(self.batch_rows * self.row_queries // self.padded_group, room, int(MAX_QUERY_SETS)))
-
-    @property
-    def shared_rows(self) -> int:
-        """The most rows of one sequence that share a read of its keys and values."""
-        rows = min(self.query_sets * self.padded_group // self.row_queries, self.batch_rows)
-        return rows if self.group_splits >= self.sharing_splits else 1
-
-    @property
-    def sharing_splits(self) -> int:
-        """The fewest splits at which rows share. Below it, their own shares take a CTA at most two turns."""
-        return max(2 * self.ctas // (self.batch_rows * self.dims.kv_heads) + 1, 2)
-
-    @property
     def padded_lanes(self) -> int:
         return power_of_two_above(self.sharding.lanes)
-
-    @property
-    def padded_splits(self) -> int:
-        return power_of_two_above(self.most_splits)
-
-    @property
-    def padded_head_dim(self) -> int:
-        return power_of_two_above(self.dims.head_dim)
-
-    @property
-    def partial_words(self) -> int:
-        """The size of a split's result: its weighted values, then four words for its top score and total weight."""
-        return self.dims.head_dim + GROUP_WORDS
 
     @property
     def square_words(self) -> int:
@@ -289,6 +245,8 @@ class Plan:
             words = input_words(phase.reads.width, rows) if phase.matrix else row_words(phase.reads.width)
             words = residual_words if phase.matrix and phase.matrix.normed else words
             sizes[phase.reads.name] = rows * words * (self._top_k if phase.reads.per_choice else 1)
+        for branch in (phase.writes for phase in dims.layer.phases if phase.writes.branch is not None):
+            sizes |= {branch.name: rows * residual_words, f"{branch.name}_kept": rows * dims.hidden}
         for phase in dims.layer.phases:  # those that are read beside a phase's main input
             sizes.setdefault(phase.writes.name, rows * row_words(phase.writes.width))
         for index, matrix in enumerate(dims.matrices):
@@ -304,8 +262,8 @@ class Plan:
             "candidates": 2 * self.ctas * rows * GROUP_WORDS,  # for the grid argmax
             "residual": rows * dims.hidden,  # in full fp32; each word is private to the CTA that owns it
             "reductions": 2 * self.ctas * int(REDUCE_WORDS),  # for the grid reduce
-            "partials": rows * dims.heads * self.most_splits * self.partial_words,  # split-KV results, to be merged
         }
+        sizes |= {f"{it.prefix}partials": it.all_partial_words for it in self._unplaced_attentions}
         alignment = BUFFER_ALIGNMENT_WORDS if rows == 1 else PAGE_WORDS
         offsets = accumulate((round_up(size, alignment) for size in sizes.values()), initial=0)
         return SimpleNamespace(**dict(zip([*sizes, "end"], offsets, strict=True)))
@@ -313,6 +271,22 @@ class Plan:
     @property
     def _top_k(self) -> int:
         return self.dims.experts.top_k if self.dims.experts else 1
+
+    @property
+    def _unplaced_attentions(self) -> list[AttentionPlan]:
+        values = self.key_tile_values or self.tile_rows * self.tile_width
+        return [
+            AttentionPlan(
+                **vars(it), ctas=self.ctas, batch_rows=self.batch_rows, has_ring=self.has_ring, tile_values=values
+            )
+            for it in self.dims.attentions
+        ]
+
+    def _branch(self, buffer: Buffer | None) -> Branch | None:
+        if buffer is None or buffer.branch is None:
+            return None
+        at = vars(self.buffers)
+        return Branch(at[buffer.name], at[f"{buffer.name}_kept"], buffer.branch)
 
     def _cheapest_fold(self, matrices: list[Matrix]) -> int:
         folds = [fold for fold in _FOLDS if fold == 1 or (self.fold and self.tile_width // fold >= _NARROWEST_FOLDED)]
@@ -341,14 +315,15 @@ class Plan:
 
     def _first_norm(self, matrix: Matrix) -> int:
         if module := self._module_of(matrix):
-            return int(module not in self.dims.layer.mixers)
+            own = module.norms.index(matrix.name) if matrix.has_norm_weight else 0
+            return (module not in self.dims.layer.mixers) + own
         return self.dims.norms.index((matrix.name, 0))
 
     def _first_cta(self, matrix: Matrix, tile_rows: int) -> int:
-        """Deal a matrix on from where the one before it ended, if both have the same input and so can run together."""
+        """Deal a matrix on from where the one before it ended, if both read the residual and so can run together."""
         module = self._module_of(matrix)
-        before = module.phases[0].matrix if module and matrix.shares_norm and not matrix.routed else None
-        return ceil_div(before.outputs, tile_rows) % self.ctas if before else 0
+        first = module.phases[0].matrix if module and matrix.normed and not matrix.routed else None
+        return ceil_div(first.outputs, tile_rows) % self.ctas if first and first.name != matrix.name else 0
 
     def _module_of(self, matrix: Matrix) -> Module | None:
         phases = ((module, phase) for module in self.dims.layer.modules for phase in module.phases)

@@ -8,6 +8,7 @@ tensor parallelism. Laneformer has the number of lanes that it was trained with.
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from kogtune.kernels.attention import Attention
 from kogtune.kernels.dimensions import Dimensions, ceil_div
 
 MAX_LANES = 8  # one thread holds a word from every lane
@@ -31,10 +32,9 @@ class ShardingPlan:
         """The number of lanes in each rank."""
         return self.lanes // self.ranks
 
-    @property
-    def kv_copies(self) -> int:
-        """The number of adjacent ranks that hold each KV head. It is over 1 only if there are more ranks than those."""
-        return ceil_div(self.ranks, self.whole.kv_heads)
+    def kv_copies(self, attention: Attention) -> int:
+        """Return how many adjacent ranks hold each KV head. It is over 1 only if there are more ranks than those."""
+        return ceil_div(self.ranks, attention.kv_heads)
 
     @cached_property
     def lane(self) -> Dimensions:
@@ -42,8 +42,10 @@ class ShardingPlan:
         whole, lanes, experts, net = self.whole, self.lanes, self.whole.experts, self.whole.deltanet
         if experts:
             experts = replace(experts, ffn=ceil_div(experts.ffn, lanes), shared_ffn=ceil_div(experts.shared_ffn, lanes))
+        own = whole.global_heads
         lane = replace(
             whole,
+            global_heads=own and replace(own, kv_heads=ceil_div(own.kv_heads, lanes)),
             heads=whole.heads // lanes,
             kv_heads=ceil_div(whole.kv_heads, lanes),
             ffn=ceil_div(whole.ffn, lanes),
@@ -65,8 +67,8 @@ class ShardingPlan:
         if self.ranks > MAX_LANES:
             return f"at most {MAX_LANES} devices can share a model, not {self.ranks}"
         if not self._divides_among(self.ranks):
-            whole = self.whole
-            parts = f"{self.lanes} lanes" if whole.delay else f"{whole.heads} query heads and {whole.kv_heads} KV heads"
+            whole, kv_heads = self.whole, " or ".join(str(it.kv_heads) for it in self.whole.attentions)
+            parts = f"{self.lanes} lanes" if whole.delay else f"{whole.heads} query heads and {kv_heads} KV heads"
             parts += f", and its {whole.deltanet.key_heads} DeltaNet key heads," if whole.deltanet else ""
             counts = ", ".join(str(ranks) for ranks in range(1, MAX_LANES + 1) if self._divides_among(ranks))
             return f"its {parts} don't divide among {self.ranks} devices; use one of these counts: {counts}"
@@ -79,4 +81,6 @@ class ShardingPlan:
             return self.lanes % ranks == 0
         if whole.deltanet and whole.deltanet.key_heads % ranks:
             return False
-        return whole.kv_heads % ranks == 0 or (ranks % whole.kv_heads == 0 and whole.heads % ranks == 0)
+        return all(
+            it.kv_heads % ranks == 0 or (ranks % it.kv_heads == 0 and it.heads % ranks == 0) for it in whole.attentions
+        )

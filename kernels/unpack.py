@@ -13,6 +13,7 @@ _PANEL_WORDS = tl.constexpr(PANEL_WORDS)
 _ZERO = tl.constexpr(SYMMETRIC_ZERO)
 _BOTH_HALVES = tl.constexpr(0x10001)
 _SIGNS = tl.constexpr(0x80008000 - (1 << 32))  # as an int32
+_FP4_FIELDS = tl.constexpr(0x01C001C0)  # a bfloat16's last two bits of exponent, and its first of mantissa
 
 
 @triton.jit
@@ -32,8 +33,47 @@ def word_values(words: tl.tensor, kind: tl.constexpr, dtype: tl.constexpr) -> tl
         first, third = _fp8_pair(words << 8, dtype)
         second, fourth = _fp8_pair(words, dtype)
         return tl.join(tl.join(first, third), tl.join(second, fourth))
+    elif kind == "mxfp4":
+        return tl.join(_fp4_alternate(words, 0, dtype), _fp4_alternate(words, 1, dtype))
     else:
         return tl.join(_int4_alternate(words, 0, dtype), _int4_alternate(words, 1, dtype))
+
+
+@triton.jit
+def scale_values(scales: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Return stored scales as floats. An e8m0 becomes `dtype` if that has its range, and a float32 if not."""
+    if scales.dtype != tl.uint8:
+        return scales
+    elif dtype == tl.bfloat16:
+        return (scales.to(tl.int16) << 7).to(tl.bfloat16, bitcast=True)
+    else:
+        return (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def fp4_pair(codes: tl.tensor, place: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Turn e2m1 codes into 16-bit floats that are `2 ** (exponent bias - 1)` times too small.
+
+    Each half of a word has only a code, at bit `place`. One product copies it to the sign and to the exponent's end.
+    """
+    pair = (codes * (0x1040 >> place)) & (_SIGNS | _FP4_FIELDS)
+    return pair if dtype == tl.bfloat16 else pair + 7 * (pair & _FP4_FIELDS)  # a float16's exponent is 3 bits higher
+
+
+@triton.jit
+def _fp4_alternate(words: tl.tensor, odd: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    first = tl.join(_fp4(words, 0, odd, dtype), _fp4(words, 2, odd, dtype))
+    return tl.join(first, tl.join(_fp4(words, 1, odd, dtype), _fp4(words, 3, odd, dtype)))
+
+
+@triton.jit
+def _fp4(words: tl.tensor, pair: tl.constexpr, odd: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Return the value of column `2 * pair + odd`."""
+    half: tl.constexpr = tl.float16 if dtype == tl.float16 else tl.bfloat16
+    place: tl.constexpr = pair % 2 * 4
+    bits = fp4_pair((words >> pair // 2 * 8) & ((15 << place) * _BOTH_HALVES), place, half) >> 16 * odd
+    factor = tl.cast(2.0 ** (half.exponent_bias - 1), tl.float32).to(half)
+    return (bits.to(tl.int16).to(half, bitcast=True) * factor).to(dtype)
 
 
 @triton.jit
@@ -76,4 +116,5 @@ def _int4(words: tl.tensor, pair: tl.constexpr, odd: tl.constexpr, dtype: tl.con
 
 # In Triton 3.6, a kernel's cache key depends on whether another has hashed the functions that they share. Prefill
 # shares these, so hash them first, or the portable kernel would miss what another process compiled for it.
-getattr(unpack, "cache_key", None)  # it has none under TRITON_INTERPRET
+for _shared in (unpack, scale_values):
+    getattr(_shared, "cache_key", None)  # it has none under TRITON_INTERPRET

@@ -237,6 +237,7 @@ def _model(rank: RankModel) -> Model:
         windows=torch.tensor(weights.sharding.whole.attention_windows, dtype=torch.int32),
         norm_eps=rank.norm_eps,
         deltanet=weights.deltanet or DeltaWeights(None, None, None, None),
+        vectors=weights.vectors,
     )
 
 

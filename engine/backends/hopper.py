@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from kogtune.engine.backends.monokernel import KERNEL_DTYPES, MonokernelBackend
 from kogtune.engine.parallel.placement import Placement
+from kogtune.kernels.attention_plan import SWIZZLE_COLUMNS
 from kogtune.kernels.common.parameters import lane_problem
 from kogtune.kernels.hardware import MMA_ROWS
 from kogtune.kernels.hopper.build import HopperBuild
@@ -19,6 +20,17 @@ class HopperBackend(MonokernelBackend[HopperConfig]):
     @staticmethod
     def wrong_device(device: Device) -> str | None:
         return None if device.is_hopper else f"it needs an H100 or H200, and the device is {device.name}"
+
+    @classmethod
+    def unsupported(cls, placement: Placement) -> str | None:
+        dims = placement.spec.dims
+        if (
+            not (problem := super().unsupported(placement))
+            and dims.widest_head > dims.head_dim
+            and dims.head_dim % SWIZZLE_COLUMNS
+        ):
+            return f"its heads have two widths, and {dims.head_dim} is not a multiple of {SWIZZLE_COLUMNS}"
+        return problem
 
     @staticmethod
     def batch_rows(placement: Placement) -> int:
@@ -41,7 +53,8 @@ class HopperBackend(MonokernelBackend[HopperConfig]):
         problem = config.problem(placement.lane_units, batched) or config.format_problem(sharding.lane)
         if problem := problem or lane_problem(config, sharding):
             return problem
-        if batched and not HopperBuild(sharding, "bf16", config, batch_rows=MAX_BATCH).plan.attends_by_group:
+        plan = HopperBuild(sharding, "bf16", config, batch_rows=MAX_BATCH).plan
+        if batched and not all(attention.by_group for attention in plan.attentions):
             return f"a batch or a quantised model needs tiles that hold at least {MMA_ROWS} keys"
         return None
 

@@ -9,7 +9,7 @@ from kogtune.engine.model.spec import DType
 from kogtune.kernels import layer
 from kogtune.kernels.version import code_digest
 
-_MODEL_SOURCE = "transformer.py", "rank.py", "attention.py", "deltanet.py", "linear.py"
+_MODEL_SOURCE = "transformer.py", "rank.py", "attention.py", "deltanet.py", "linear.py", "activation.py"
 _PACKED_SOURCE = "packed_ops.py", "packed_torch.py", "tiling.py"
 _EXPERT_SOURCE = "experts.py", "routing.py", "routing_ops.py", "grouped_gemm.py"
 

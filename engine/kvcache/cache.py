@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from kogtune.engine.model.spec import ModelSpec, YarnBand
+from kogtune.engine.model.spec import ModelSpec, Rope, YarnBand
 from kogtune.kernels.paging import PAGE_SIZE, CacheLayout, pages_for
 from kogtune.kernels.sharding import ShardingPlan
 from kogtune.kernels.states import States
@@ -23,9 +23,9 @@ PageTables = Sequence[Sequence[int]]
 class KVCache:
     """The pool is never cleared. An entry that a sequence hasn't written may hold anything, including NaN."""
 
-    keys: Tensor  # [layers per table, kv_heads, pool_pages * PAGE_SIZE, head_dim]
+    keys: Tensor  # [layers per table, planes, pool_pages * PAGE_SIZE, head_dim]
     values: Tensor
-    cos: Tensor  # [capacity, rotary_dim / 2], fp32
+    cos: Tensor  # [capacity, angles], fp32
     sin: Tensor
     layout: CacheLayout
     states: States | None = None  # for a model with DeltaNet
@@ -48,10 +48,10 @@ class KVCache:
         """
         dims, layout = spec.dims, CacheLayout(spec.dims.attention_windows)
         slots = (pool_pages or 1 + layout.tables * pages_for(capacity)) * PAGE_SIZE
-        shape = layout.layers_per_table, sharding.local_lanes * sharding.lane.kv_heads, slots, dims.head_dim
+        shape = layout.layers_per_table, sharding.local_lanes * sharding.lane.planes, slots, dims.head_dim
         keys, values = ((empty or _empty)(shape, dtype, device) for _ in "kv")
-        angles = torch.arange(capacity, dtype=torch.float32, device=device)[:, None] * _frequencies(spec).to(device)
-        scale, states = spec.rope.attention_factor, None
+        frequencies, scale = _rope_columns(spec).to(device)
+        angles, states = torch.arange(capacity, dtype=torch.float32, device=device)[:, None] * frequencies, None
         if net := sharding.lane.deltanet:
             dtypes = States(matrices=torch.float32, positions=torch.int32, updates=torch.float32, inputs=dtype)
             fields = zip(net.shapes(state_slots), dtypes, strict=True)
@@ -81,16 +81,26 @@ class KVCache:
 def bytes_per_position(spec: ModelSpec, value_bytes: int) -> int:
     """Return the bytes of one position's keys, values and RoPE tables."""
     dims = spec.dims
-    return dims.cached_values(1) * value_bytes + 4 * dims.rotary_dim
+    return 2 * len(dims.attention_layers) * dims.planes * dims.head_dim * value_bytes + 8 * dims.angles
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=device)
 
 
-def _frequencies(spec: ModelSpec) -> Tensor:
+def _rope_columns(spec: ModelSpec) -> Tensor:
+    """Return the frequency and the factor of each column of the RoPE tables, as two rows."""
+    columns = []
+    for attention in spec.dims.attentions:
+        rope = spec.global_rope if attention.prefix and spec.global_rope else spec.rope
+        frequencies = _frequencies(rope, attention.rotary_dim)
+        frequencies[int(rope.turning_share * len(frequencies)) :] = 0
+        columns.append(torch.stack((frequencies, torch.full_like(frequencies, rope.attention_factor))))
+    return torch.cat(columns, 1)
+
+
+def _frequencies(rope: Rope, rotated: int) -> Tensor:
     """Return RoPE's frequencies in fp32, as in training. More precision would give other angles at long context."""
-    rope, rotated = spec.rope, spec.dims.rotary_dim
     frequencies: Tensor = 1.0 / rope.theta ** (torch.arange(0, rotated, 2, dtype=torch.float32) / rotated)
     if rope.band is None:
         return frequencies / rope.factor

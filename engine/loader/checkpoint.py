@@ -27,7 +27,8 @@ from kogtune.kernels.sharding import ShardingPlan
 
 log = logging.getLogger("kogtune")
 
-_OPTIONAL = "model.visual.", MTP  # tensors that are left out on purpose: images are refused, and drafts are a choice
+# Tensors that are left out on purpose: images are refused, and drafts are a choice.
+_OPTIONAL = "model.visual.", "model.vision_tower.", "model.embed_vision.", MTP
 
 
 class Checkpoint(ModelSource):
@@ -75,7 +76,7 @@ class Checkpoint(ModelSource):
                 location = locate(expected, tensors, spec)
                 for name in location.names:
                     if name not in quantized.parts:
-                        tensors.expect(name, FLOAT_TYPES, location.shape)
+                        tensors.expect(name, FLOAT_TYPES, location.stored_shape)
 
     def load_weights(self, spec: ModelSpec, sharding: ShardingPlan, devices: Sequence[str]) -> list[Weights]:
         with self._shards.open() as tensors:

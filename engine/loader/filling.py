@@ -44,7 +44,11 @@ def _read(
     """Yield a slab's values. A slab of experts comes in runs that are stored alike, as packing one alone is slow."""
     if not location.one_by_one:
         part = parts.get(location.names[0])
-        yield slab, part.read(slab, device) if part else location.read(tensors, slab, device)
+        values = part.read(slab, device) if part else location.read(tensors, slab, device)
+        if isinstance(values, Quantized) and location.fused_rows:
+            every_row = torch.arange(len(values.codes), device=device).view(-1, location.shape[1])
+            values = values.part(every_row[:, location.fused_rows].flatten())
+        yield slab, values
         return
     start, rows = slab.start, slice(0, location.shape[0])
     for _, alike in groupby(map(parts.get, location.names[slab]), key=lambda it: it and (it.format, id(it.groups))):

@@ -1,14 +1,16 @@
 """`--quantize`: rounds 16-bit weights to the nearest FP8 or INT4 code as they load."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.model.packed import SCALE_DTYPES
-from kogtune.engine.model.quantized import Quantized
+from kogtune.engine.model.quantized import Quantized, scale_values
 from kogtune.engine.model.spec import ModelSpec
-from kogtune.kernels.formats import ROUNDED_FORMATS, SYMMETRIC_ZERO, WeightFormat
+from kogtune.kernels.formats import E2M1_VALUES, ROUNDED_FORMATS, SYMMETRIC_ZERO, WeightFormat
 
 # These are small, and an error in them changes which experts run, or how long a state remembers.
 _NEVER_ROUNDED = "router", "delta_gates"
@@ -40,6 +42,10 @@ def round_to_nearest(weights: Tensor, held: WeightFormat) -> Quantized:
     size = held.group or width
     grouped = pad(weights.reshape(-1, width), (0, -width % size)).view(weights.numel() // width, -1, size)
     low, high = (it.float() for it in grouped.aminmax(dim=2))
+    groups = torch.arange(width, device=weights.device) // size
+    if held.kind == "mxfp4":
+        codes, exponents = _to_mxfp4(grouped, torch.maximum(-low, high))
+        return Quantized(held.kind, codes.flatten(1)[:, :width], exponents, None, groups)
     if held.kind == "fp8":
         scales = torch.maximum(-low, high) / _FP8_MAX
     elif held.zero_points:
@@ -55,5 +61,13 @@ def round_to_nearest(weights: Tensor, held: WeightFormat) -> Quantized:
         zeros = (-low / divisors).round().clamp(0, _INT4_MAX).to(torch.uint8) if held.zero_points else None
         steps.round_().add_(SYMMETRIC_ZERO if zeros is None else zeros[..., None])
         codes = steps.clamp_(0, _INT4_MAX).to(torch.uint8)
-    groups = torch.arange(width, device=weights.device) // size
     return Quantized(held.kind, codes.flatten(1)[:, :width], scales, zeros, groups)
+
+
+def _to_mxfp4(grouped: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the codes and the scales. A scale puts its group's `largest` magnitude between 4 and 8."""
+    exponents = ((largest.view(torch.int32) >> 23) - 2).clamp_(min=1).to(torch.uint8)
+    steps = grouped.abs().div_(scale_values(exponents)[..., None].float())
+    midpoints = steps.new_tensor([(low + high) / 2 for low, high in pairwise(E2M1_VALUES)])
+    codes = torch.bucketize(steps, midpoints, out_int32=True).to(torch.uint8)
+    return codes.add_(grouped < 0, alpha=len(E2M1_VALUES)), exponents

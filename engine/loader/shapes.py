@@ -9,6 +9,8 @@ from torch import Tensor
 
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.loader.rounding import round_to_nearest
+from kogtune.engine.loader.schemes.mxfp4 import Mxfp4
+from kogtune.engine.loader.schemes.registry import read_scheme
 from kogtune.engine.loader.slices import embedding_name, weight_slices
 from kogtune.engine.loader.source import ModelSource
 from kogtune.engine.loader.views import WeightSlice
@@ -19,7 +21,7 @@ from kogtune.engine.model.weights import Weights
 from kogtune.engine.structured.compiler import GrammarCompiler
 from kogtune.engine.text.synthetic import SyntheticTokenizer
 from kogtune.engine.text.tokenizer import ByteTokenizer, Tokenizer
-from kogtune.kernels.formats import WeightFormat
+from kogtune.kernels.formats import MXFP4, WeightFormat
 from kogtune.kernels.sharding import ShardingPlan
 
 PREFIX = "shape:"
@@ -77,6 +79,21 @@ _QWEN3_5_MOE = _QWEN3_5 | {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+_GPT_OSS: dict[str, object] = {
+    "model_type": "gpt_oss",
+    "vocab_size": 201088,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+_GEMMA4: dict[str, object] = {
+    "model_type": "gemma4_text",
+    "vocab_size": 262144,
+    "max_position_embeddings": 262144,
+    "sliding_window": 1024,
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 30.0,
+    "hidden_size_per_layer_input": 0,
+}
+_GEMMA4_MOE = _GEMMA4 | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
 _LANEFORMER_SIZES = _sized(15, 3072, 12288, 32, 16, tied=False) | {
     "vocab_size": 32000,
     "max_position_embeddings": 4096,
@@ -113,6 +130,10 @@ SHAPES: dict[str, Config] = {
     "qwen3.5-0.8b": _QWEN3_5 | _sized(24, 1024, 3584, 8, 2, tied=True) | {"linear_num_value_heads": 16},
     "qwen3.5-27b": _QWEN3_5 | _sized(64, 5120, 17408, 24, 4, tied=False) | {"linear_num_value_heads": 48},
     "qwen3.5-35b-a3b": _QWEN3_5_MOE | _sized(40, 2048, 512, 16, 2, tied=False) | {"linear_num_value_heads": 32},
+    "gpt-oss-20b": _GPT_OSS | _sized(24, 2880, 2880, 64, 8, tied=False) | {"num_local_experts": 32},
+    "gpt-oss-120b": _GPT_OSS | _sized(36, 2880, 2880, 64, 8, tied=False) | {"num_local_experts": 128},
+    "gemma-4-26b-a4b": _GEMMA4_MOE | _sized(30, 2816, 2112, 16, 8, tied=True) | {"num_global_key_value_heads": 2},
+    "gemma-4-31b": _GEMMA4 | _sized(60, 5376, 21504, 32, 16, tied=True) | {"num_global_key_value_heads": 4},
 }
 
 
@@ -135,6 +156,11 @@ class Shape(ModelSource):
         """Return a compiler for a made-up vocabulary, so that masks cost what a real model's do and replies can end."""
         tokenizer = SyntheticTokenizer(vocab := count(self.config, "vocab_size"))
         return GrammarCompiler(tokenizer, vocab, tokenizer.special_tokens)
+
+    def with_stored_formats(self, spec: ModelSpec) -> ModelSpec:
+        if not isinstance(read_scheme(self.config), Mxfp4):
+            return spec
+        return spec.with_formats({it.name: [MXFP4] * spec.dims.layers for it in spec.dims.matrices if it.routed})
 
     def check(self, spec: ModelSpec) -> None:
         """Do nothing: generated weights are never incomplete."""
@@ -163,10 +189,19 @@ def _randomised(weights: Weights, spec: ModelSpec) -> Weights:
 def _distribution(weight: WeightSlice, spec: ModelSpec) -> tuple[float, float]:
     """Return the mean and the standard deviation of a tensor's values."""
     dims = spec.dims
-    if dims.experts and not spec.tied and weight.name == embedding_name(dims):
+    if dims.experts and weight.name == embedding_name(dims):
         # Random attention amplifies whatever a sequence's tokens have in common, until they all choose the same
         # experts. An embedding as large as all the layers' outputs together keeps the tokens apart.
         return 0.0, dims.model_layers**0.5 * dims.multipliers.residual / dims.multipliers.embedding
+    if dims.experts and spec.tied and weight.name == "model.norm.weight":
+        return -dims.norm_offset, 1.0  # with gains of one sign, that embedding would make the head repeat each token
+    if weight.name.endswith("router.bias"):
+        return 0.0, 0.01  # a larger one would favour some experts
+    if weight.name.endswith(("scale", "scalar")):
+        return 1.0, 0.02
+    if weight.name.endswith("k_norm.weight") and dims.multipliers.attention:  # the scores keep a deviation of 1
+        gain = weight.shape[0] ** -0.5 / dims.multipliers.attention
+        return gain, 0.1 * gain
     if weight.name.endswith("A_log"):  # some heads remember for tens of tokens, and some for hundreds
         return -3.0, 1.0
     # Each GEMV keeps its input's scale, and the norms' gains aren't all 1, so that kernel bugs show in the logits.

@@ -9,13 +9,15 @@ from torch import Tensor
 from kogtune.engine.loader.views import PackedRows, View, WeightSlice, expert_rows, lane_rows, stacked_rows
 from kogtune.engine.model.spec import ModelSpec
 from kogtune.engine.model.weights import Linear, Weights
-from kogtune.kernels.dimensions import Dimensions, ceil_div
+from kogtune.kernels.dimensions import Dimensions, Experts, ceil_div
 from kogtune.kernels.sharding import ShardingPlan
 from kogtune.kernels.states import DeltaNet
 
 HEAD = "lm_head.weight"
 MTP = "mtp."  # starts the name of each of the MTP head's tensors
 EVERY_EXPERT = "*"  # stands for the number of the expert in a tensor's name
+_MIXER_NORM = "input_layernorm.weight"
+_BRANCH_NORMS = "attention_layernorm", "feedforward_layernorm", "feedforward_layernorm_1", "feedforward_layernorm_2"
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class _Stored:
     """What a checkpoint calls one of a layer's matrices."""
 
     parts: list[_Part]
-    norm: str | None = None  # the norm before the matrix
+    norm: str | None = None  # the weight of the norm before the matrix
 
 
 def embedding_name(dims: Dimensions) -> str:
@@ -55,7 +57,7 @@ def weight_slices(weights: Weights) -> Iterator[WeightSlice]:
         yield _share(HEAD, lane_rows(head, range(head.matrix.rows)), rank, 0, dims.delay.lanes, ("head", 0))
     elif weights.untied_embedding is not None:
         yield _share(HEAD, stacked_rows(head, range(head.matrix.rows)), rank, 0, dims.vocab, ("head", 0))
-    yield from _norm_weight("model.norm", head)
+    yield from _norm_weight("model.norm.weight", head)
     for layer in range(dims.model_layers):
         yield from (_laneformer_layer if dims.delay else _ordinary_layer)(weights, layer, f"model.layers.{layer}.")
     if dims.mtp:
@@ -69,43 +71,56 @@ def _mtp_head(weights: Weights) -> Iterator[WeightSlice]:
         linear = weights.linears["mtp_input", half]
         view = stacked_rows(linear, range(dims.hidden))
         yield _share(f"{MTP}fc.weight", view, half, 1, 2 * dims.hidden, ("mtp_input", half))
-        yield from _norm_weight(f"{MTP}pre_fc_norm_{name}", linear)
+        yield from _norm_weight(f"{MTP}pre_fc_norm_{name}.weight", linear)
     yield from _ordinary_layer(weights, dims.model_layers, f"{MTP}layers.0.")
-    yield from _norm_weight(f"{MTP}norm", head)
+    yield from _norm_weight(f"{MTP}norm.weight", head)
     original = embedding_name(dims) if weights.untied_embedding is None else HEAD
     yield _share(original, stacked_rows(head, range(head.matrix.rows)), weights.rank, 0, dims.vocab, ("mtp_head", 0))
 
 
 def _stored_matrices(sharding: ShardingPlan) -> dict[str, _Stored]:
-    dims, ffn_norm = sharding.whole, "post_attention_layernorm"
-    q_rows, kv_rows = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
-    queries = _Part("self_attn.q_proj", q_rows * (1 + dims.attention_gate))
-    keys_and_values = (_Part(f"self_attn.{it}_proj", kv_rows, sharding.kv_copies) for it in "kv")
-    matrices = {
-        "qkv": _Stored([queries, *keys_and_values], "input_layernorm"),
-        "out": _Stored([_Part("self_attn.o_proj", q_rows)]),
-        "gate_up": _Stored([_Part("mlp.gate_proj", dims.ffn), _Part("mlp.up_proj", dims.ffn)], ffn_norm),
-        "down": _Stored([_Part("mlp.down_proj", dims.ffn)]),
-    }
+    dims = sharding.whole
+    ffn_norm = "pre_feedforward_layernorm.weight" if dims.branch_norms else "post_attention_layernorm.weight"
+    gate, up, down = _ffn_parts("mlp", dims.ffn)
+    matrices = {"gate_up": _Stored([gate, up], ffn_norm), "down": _Stored([down])}
+    for it in dims.attentions:
+        names, rows = "k" if it.values_from_keys else "kv", it.kv_heads * it.head_dim
+        keys_and_values = (_Part(f"self_attn.{name}_proj", rows, sharding.kv_copies(it)) for name in names)
+        matrices[f"{it.prefix}qkv"] = _Stored([_Part("self_attn.q_proj", it.query_rows), *keys_and_values], _MIXER_NORM)
+        matrices[f"{it.prefix}out"] = _Stored([_Part("self_attn.o_proj", it.heads * it.head_dim)])
     if experts := dims.experts:
-        gate, up, down = (_Part(f"mlp.experts.{EVERY_EXPERT}.{it}_proj", experts.ffn) for it in ("gate", "up", "down"))
-        router = [_Part("mlp.gate", experts.count, sharding.ranks), _Part("mlp.shared_expert_gate", 1, sharding.ranks)]
-        shared = [_Part(f"mlp.shared_expert.{it}_proj", experts.shared_ffn) for it in ("gate", "up", "down")]
-        matrices |= {
-            "router": _Stored(router if experts.shared_ffn else router[:1], ffn_norm),
-            "shared_gate_up": _Stored(shared[:2]),
-            "shared_down": _Stored(shared[2:]),
-            "expert_gate_up": _Stored([gate, up]),
-            "expert_down": _Stored([down]),
-        }
+        matrices |= _stored_experts(experts, sharding.ranks, ffn_norm)
     if net := dims.deltanet:
         qkvz = [*_channel_runs("linear_attn.in_proj_qkv", net), _Part("linear_attn.in_proj_z", net.value_width)]
         matrices |= {
-            "delta_qkvz": _Stored(qkvz, "input_layernorm"),
+            "delta_qkvz": _Stored(qkvz, _MIXER_NORM),
             "delta_gates": _Stored([_Part(f"linear_attn.in_proj_{it}", net.value_heads) for it in "ba"]),
             "delta_out": _Stored([_Part("linear_attn.out_proj", net.value_width)]),
         }
     return matrices
+
+
+def _stored_experts(experts: Experts, ranks: int, ffn_norm: str) -> dict[str, _Stored]:
+    """Name the matrices as Gemma 4 does if they have their own norms, as gpt-oss with biases, and else as Qwen."""
+    if experts.own_norms:
+        router, router_norm, shared, routed = "router.proj", "router.scale", "mlp", "experts"
+    else:
+        router, router_norm = "mlp.router" if experts.biased else "mlp.gate", ffn_norm
+        shared, routed = "mlp.shared_expert", "mlp.experts"
+    scores = [_Part(router, experts.count, ranks), _Part("mlp.shared_expert_gate", 1, ranks)]
+    *shared_gate_up, shared_down = _ffn_parts(shared, experts.shared_ffn)
+    *gate_up, down = _ffn_parts(f"{routed}.{EVERY_EXPERT}", experts.ffn)
+    return {
+        "router": _Stored(scores[: 1 + experts.has_shared_gate], router_norm),
+        "shared_gate_up": _Stored(shared_gate_up, ffn_norm),
+        "shared_down": _Stored([shared_down]),
+        "expert_gate_up": _Stored(gate_up, "pre_feedforward_layernorm_2.weight"),
+        "expert_down": _Stored([down]),
+    }
+
+
+def _ffn_parts(module: str, width: int) -> list[_Part]:
+    return [_Part(f"{module}.{it}_proj", width) for it in ("gate", "up", "down")]
 
 
 def _channel_runs(name: str, net: DeltaNet) -> list[_Part]:
@@ -124,20 +139,23 @@ def _ordinary_layer(weights: Weights, layer: int, prefix: str) -> Iterator[Weigh
         share = _share(name, view, rank // part.copies, axis + routed, part.length, matrix)
         return replace(_among(share, *part.around), is_routed=routed)
 
+    def bias(linear: Linear, part: _Part, view: Tensor, length: int) -> WeightSlice:
+        share = _share(f"{prefix}{part.name}.bias", view, rank // part.copies, view.dim() - 1, length)
+        return replace(share, is_routed=linear.matrix.routed)
+
     def by_rows(linear: Linear, parts: list[_Part]) -> Iterator[WeightSlice]:
         shares = _end_to_end([ceil_div(part.length, sharding.ranks // part.copies) for part in parts])
         for part, rows in zip(parts, shares, strict=True):
             yield weight(linear, part, rows, 0)
         if linear.bias is not None:
             for part, rows in zip(parts, shares, strict=True):
-                bias = linear.bias[rows.start : rows.stop]
-                yield _share(f"{prefix}{part.name}.bias", bias, rank // part.copies, 0, part.length)
+                yield bias(linear, part, linear.bias[..., rows.start : rows.stop], part.length)
 
     def by_columns(linear: Linear, parts: list[_Part]) -> Iterator[WeightSlice]:
         [part] = parts
         yield weight(linear, part, range(linear.matrix.rows), 1)
         if linear.bias is not None:  # the bias must be added once, so rank 0 gets all of it
-            yield _share(f"{prefix}{part.name}.bias", linear.bias, rank, 0, linear.matrix.rows)
+            yield bias(linear, part, linear.bias, linear.matrix.rows)
 
     matrices = _stored_matrices(sharding)
     for phase in (phase for module in sharding.whole.layer.modules_of(layer) for phase in module.phases):
@@ -145,11 +163,27 @@ def _ordinary_layer(weights: Weights, layer: int, prefix: str) -> Iterator[Weigh
             linear, stored = weights.linears[phase.matrix.name, layer], matrices[phase.matrix.name]
             yield from (by_rows if phase.matrix.normed else by_columns)(linear, stored.parts)
             yield from _norm_weight(f"{prefix}{stored.norm}", linear)
-    if layer not in (attending := sharding.whole.attention_layers):
+    if layer in sharding.whole.attention_layers:
+        yield from _attention_vectors(weights, layer, f"{prefix}self_attn.")
+    else:
         yield from _deltanet_vectors(weights, layer, f"{prefix}linear_attn.")
-    elif weights.qk_norm_weight is not None:
-        for name, norm_weight in zip("qk", weights.qk_norm_weight[attending.index(layer)], strict=True):
-            yield _whole(f"{prefix}self_attn.{name}_norm.weight", norm_weight)
+    vectors = weights.vectors
+    if vectors.branch_norms is not None:
+        for name, norm_weight in zip(_BRANCH_NORMS, vectors.branch_norms[layer], strict=False):
+            yield _whole(f"{prefix}post_{name}.weight", norm_weight)
+    for name, stack in (("layer_scalar", vectors.layer_scales), ("router.per_expert_scale", vectors.expert_scales)):
+        if stack is not None:
+            yield _whole(prefix + name, stack[layer])
+
+
+def _attention_vectors(weights: Weights, layer: int, prefix: str) -> Iterator[WeightSlice]:
+    dims = weights.sharding.whole
+    number = dims.attention_layers.index(layer)
+    if weights.qk_norm_weight is not None:
+        for name, norm_weight in zip("qk", weights.qk_norm_weight[number], strict=True):
+            yield _whole(f"{prefix}{name}_norm.weight", norm_weight[: dims.attention_of(layer).head_dim])
+    if weights.vectors.sinks is not None:
+        yield _share(f"{prefix}sinks", weights.vectors.sinks[number], weights.rank, 0, dims.heads)
 
 
 def _deltanet_vectors(weights: Weights, layer: int, prefix: str) -> Iterator[WeightSlice]:
@@ -180,8 +214,8 @@ def _laneformer_layer(weights: Weights, layer: int, prefix: str) -> Iterator[Wei
             weight_slice = _share(f"{prefix}{part}.weight", view, weights.rank, 0, lanes, (matrix, layer))
             is_rotated = part in ("attention.wq", "attention.wk")
             yield replace(weight_slice, view=_by_pairs(view, lane.head_dim)) if is_rotated else weight_slice
-    yield from _norm_weight(f"{prefix}attention_norm", weights.linears["qkv", layer])
-    yield from _norm_weight(f"{prefix}ffn_norm", weights.linears["gate_up", layer])
+    yield from _norm_weight(f"{prefix}attention_norm.weight", weights.linears["qkv", layer])
+    yield from _norm_weight(f"{prefix}ffn_norm.weight", weights.linears["gate_up", layer])
 
 
 def _by_pairs(view: Tensor | PackedRows, head_dim: int) -> View:
@@ -220,6 +254,6 @@ def _whole(name: str, view: Tensor) -> WeightSlice:
     return _share(name, view, 0, 0, len(view))
 
 
-def _norm_weight(norm: str, linear: Linear) -> Iterator[WeightSlice]:
+def _norm_weight(name: str, linear: Linear) -> Iterator[WeightSlice]:
     if linear.norm_weight is not None:
-        yield _whole(f"{norm}.weight", linear.norm_weight)
+        yield _whole(name, linear.norm_weight)

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kogtune.engine.errors import KogtuneError
-from kogtune.engine.model import laneformer
+from kogtune.engine.model import gemma4, gpt_oss, laneformer
 from kogtune.engine.model.deltanet import qwen_deltanet, qwen_mtp_problem
 from kogtune.engine.model.experts import granite_experts, qwen3_5_experts, qwen_experts
 from kogtune.engine.model.rope import read_rope, rotary_dim
 from kogtune.engine.model.settings import Config, count, flag, layer_types, positive, typed
-from kogtune.engine.model.spec import DTYPE_NAMES, DType, ModelSpec
+from kogtune.engine.model.spec import DTYPE_NAMES, DType, ModelSpec, Rope
 from kogtune.kernels.dimensions import Dimensions, Experts, Multipliers
 from kogtune.kernels.states import DeltaNet
 
@@ -64,7 +64,9 @@ class Family:
     defaults: Config  # the values that transformers gives to missing keys
     switches: Mapping[str, str] = field(default_factory=dict)  # maps a flag of Dimensions to its config key
     always: tuple[str, ...] = ()  # flags of Dimensions that this family always sets
-    is_laneformer: bool = False
+    with_standard_keys: Callable[[Config], Config] = lambda config: config  # runs before anything else is read
+    finish: Callable[[Config, Dimensions], Dimensions] = lambda _, dims: dims  # adds what only this family has
+    global_rope: Callable[[Config], Rope | None] = lambda _: None
     experts: Callable[[Config, int], Experts | None] | None = None  # takes the config and the number of layers
     multipliers: Callable[[Config], Multipliers] | None = None
     deltanet: Callable[[Config, int], DeltaNet | None] | None = None
@@ -98,6 +100,25 @@ _QWEN3_5_MOE = replace(
     defaults={**_QWEN3_5.defaults, "num_key_value_heads": 2},
     experts=qwen3_5_experts,
 )
+_GEMMA4 = Family(
+    ("Gemma4ForConditionalGeneration", "Gemma4ForCausalLM"),
+    gemma4.windows,
+    gemma4.DEFAULTS,
+    _ATTENTION_BIAS,
+    ("qk_norm", "value_norm", "branch_norms", "layer_scales"),
+    with_standard_keys=gemma4.with_standard_keys,
+    finish=gemma4.finish,
+    global_rope=gemma4.global_rope,
+    experts=gemma4.experts,
+    end_markers=("<turn|>", "<|tool_response>"),
+)
+_LANEFORMER = Family(
+    ("LaneformerForCausalLM",),
+    laneformer.windows,
+    {},
+    with_standard_keys=laneformer.with_standard_keys,
+    finish=laneformer.with_delay,
+)
 
 FAMILIES = {
     "llama": Family(("LlamaForCausalLM",), _no_windows, {"max_position_embeddings": 2048}, _LLAMA_BIASES),
@@ -125,8 +146,21 @@ FAMILIES = {
         experts=granite_experts,
         multipliers=_granite_multipliers,
     ),
-    "laneformer": Family(("LaneformerForCausalLM",), laneformer.windows, {}, is_laneformer=True),
-    "laneformer_tp": Family(("LaneformerTPForCausalLM",), laneformer.windows, {}, is_laneformer=True),
+    "gpt_oss": Family(
+        ("GptOssForCausalLM",),
+        gpt_oss.windows,
+        gpt_oss.DEFAULTS,
+        _ATTENTION_BIAS,
+        ("sinks",),
+        with_standard_keys=gpt_oss.with_standard_keys,
+        finish=gpt_oss.finish,
+        experts=gpt_oss.experts,
+        end_markers=("<|call|>", "<|return|>"),
+    ),
+    "gemma4": _GEMMA4,
+    "gemma4_text": _GEMMA4,
+    "laneformer": _LANEFORMER,
+    "laneformer_tp": replace(_LANEFORMER, architectures=("LaneformerTPForCausalLM",)),
 }
 
 
@@ -135,10 +169,8 @@ def read_spec(config: Config, stored_dtype: Callable[[], DType] = lambda: "bfloa
 
     `stored_dtype` opens the weights to find their dtype, so it is called only if the config's dtype is "auto".
     """
-    family, config = family_of(config), text_config(config)
-    if family.is_laneformer:
-        config = laneformer.with_standard_keys(config)
-    config = {"rms_norm_eps": 1e-6, **family.defaults, **config}
+    family = family_of(config)
+    config = {"rms_norm_eps": 1e-6, **family.defaults, **family.with_standard_keys(text_config(config))}
     _refuse_unsupported(config)
     dims, (rope, context) = _dimensions(config, family), read_rope(config)
     return ModelSpec(
@@ -148,6 +180,7 @@ def read_spec(config: Config, stored_dtype: Callable[[], DType] = lambda: "bfloa
         tied=flag(config, "tie_word_embeddings", False),
         context=context,
         dtype=_dtype(config) or stored_dtype(),
+        global_rope=family.global_rope(config),
     )
 
 
@@ -157,8 +190,8 @@ def text_config(config: Config) -> Config:
     own = {
         key: value for key, value in text.items() if key not in ("model_type", "architectures") and value is not None
     }
-    is_tied = any(flag(place, "tie_word_embeddings", False) for place in (config, text))
-    return {**config, **own, "tie_word_embeddings": is_tied} if text else config
+    tied = {"tie_word_embeddings": True} if flag(config, "tie_word_embeddings", False) else {}
+    return {**config, **own, **tied} if text else config
 
 
 def family_of(config: Config) -> Family:
@@ -218,4 +251,4 @@ def _dimensions(config: Config, family: Family) -> Dimensions:
         norm_offset=family.norm_offset,
         **flags,
     )
-    return laneformer.with_delay(config, dims) if family.is_laneformer else dims
+    return family.finish(config, dims)

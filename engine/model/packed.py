@@ -10,7 +10,7 @@ from kogtune.engine.model.quantized import Quantized
 from kogtune.kernels.formats import PANEL_ROWS, PANEL_WORDS, SYMMETRIC_ZERO, WeightFormat
 from kogtune.kernels.layer import Matrix
 
-SCALE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+SCALE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "e8m0": torch.uint8}
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class PackedWeight:
 
     @classmethod
     def allocate(cls, matrix: Matrix, held: WeightFormat, lanes: int, device: torch.device) -> Self:
-        """Return a stack of the matrix's layers. Every scale is zero, so a row that is never filled is too."""
+        """Return a stack of the matrix's layers. A row that is never filled has weights of zero."""
         experts = (matrix.experts,) * matrix.routed
         rows = len(matrix.layers), lanes, *experts, matrix.packed_rows // PANEL_ROWS
         panels, groups = matrix.packed_width // held.panel_columns, held.groups(matrix.packed_width)
@@ -73,7 +73,7 @@ class PackedWeight:
         codes = part.codes[:, sources]
         padding = torch.arange(len(sources), device=sources.device)[~is_real]
         padded_groups = groups[padding // (self.format.group or len(sources))]
-        codes[:, padding] = 0 if part.kind == "fp8" else zeros[:, padded_groups]
+        codes[:, padding] = zeros[:, padded_groups] if part.kind == "int4" else 0
         entries = [it[:, groups].to(self.scales.dtype) for it in (part.scales, zeros)[: self.format.scale_entries]]
         block, row = self._locate(rows)
         self.words[lane].flatten(0, -4)[block, :, row] = _to_words(codes, self.format)
@@ -103,6 +103,6 @@ class PackedWeight:
 def _to_words(codes: Tensor, held: WeightFormat) -> Tensor:
     """Turn `[rows, packed width]` codes into `[rows, panels, 16]` words."""
     runs = codes.view(len(codes), -1, held.panel_columns // 32, 4, 8).transpose(2, 3)
-    if held.kind == "int4":
+    if held.bits == 4:
         runs = runs[..., [0, 4, 1, 5]] | runs[..., [2, 6, 3, 7]] << 4
     return runs.reshape(len(codes), -1, 4 * PANEL_WORDS).contiguous().view(torch.int32)

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import groupby
 from typing import Literal, Self, TypeVar
 
@@ -54,6 +54,7 @@ class Rope:
     factor: float = 1.0  # the scaling factor, which divides the frequencies
     band: Llama3Band | YarnBand | None = None  # None scales every frequency (linear scaling)
     attention_factor: float = 1.0  # YaRN multiplies queries and keys by this as it rotates them
+    turning_share: float = 1.0  # the share of the frequencies, from the highest down, that aren't set to zero
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class ModelSpec:
     tied: bool  # the LM head shares the embedding table
     context: int  # the longest sequence that the model allows, in tokens
     dtype: DType
+    global_rope: Rope | None = None  # for the layers that have `Dimensions.global_heads`
 
     @property
     def key(self) -> str:
@@ -108,6 +110,7 @@ class ModelSpec:
                 "layers": _run_lengths(layer in experts.layers for layer in range(dims.layers)),
                 "renormalised": experts.renormalised,
             } | ({"shared_ffn": experts.shared_ffn} if experts.shared_ffn else {})
+            entries |= {f"expert_{name}": True for name in ("own_norms", "biased") if getattr(experts, name)}
         if net := dims.deltanet:
             entries["deltanet"] = {
                 "key_heads": net.key_heads,
@@ -118,7 +121,8 @@ class ModelSpec:
                 "layers": _run_lengths(layer in net.layers for layer in range(dims.layers)),
             }
         entries |= {"unrotated": dims.unrotated} if dims.unrotated else {}
-        entries |= {"attention_gate": True} if dims.attention_gate else {}
+        entries |= {name: True for name in ("attention_gate", "sinks", "branch_norms") if getattr(dims, name)}
+        entries |= {"global_heads": asdict(dims.global_heads)} if dims.global_heads else {}
         if dims.packed:
             formats = {name: [held and held.name for held in layers] for name, layers in self.formats.items()}
             entries["formats"] = {name: _run_lengths(layers) for name, layers in formats.items() if any(layers)}
@@ -164,7 +168,7 @@ class ModelSpec:
         """
         if self.dims.mtp:
             return self.without_mtp().with_layers(count)
-        windows = tuple(self.dims.windows[index * self.dims.layers // count] for index in range(count))
+        windows = tuple(_sample(self.dims.windows, count))
         dims = replace(self.dims, layers=count, windows=windows, packed=())
         if net := dims.deltanet:
             attending = max(min(round(count * len(self.dims.attention_layers) / self.dims.layers), count - 1), 1)
@@ -178,8 +182,7 @@ class ModelSpec:
         for name, layers in _layers_of_matrices(dims).items():
             picked = dict(zip(layers, _sample([held[name][it] for it in before[name]], len(layers)), strict=True))
             formats[name] = [picked.get(layer) for layer in range(count)]
-        # Random experts are chosen evenly only with a large embedding. Tied to the head, it would repeat every token.
-        return replace(self, dims=dims, tied=self.tied and not experts).with_formats(formats)
+        return replace(self, dims=dims).with_formats(formats)
 
     @property
     def parameters(self) -> int:

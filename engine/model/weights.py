@@ -10,6 +10,7 @@ from torch import Tensor
 from kogtune.engine.model.packed import PackedWeight
 from kogtune.engine.model.spec import ModelSpec
 from kogtune.kernels.common.arguments import DeltaWeights
+from kogtune.kernels.dimensions import Vectors
 from kogtune.kernels.layer import Matrix
 from kogtune.kernels.sharding import ShardingPlan
 from kogtune.kernels.states import DeltaNet
@@ -31,7 +32,7 @@ class Projection:
     matrix: Matrix  # the shape of one lane's share
     stack: Tensor | PackedWeight  # a tensor is [layers, lanes, (experts,) rows, padded width], and zero in its padding
     norm_weight: Tensor | None  # [layers, width], for the RMSNorm before the matrix
-    bias: Tensor | None  # [layers, rows]; only a rank with one lane has biases
+    bias: Tensor | None  # [layers, (experts,) rows]; only a rank with one lane has biases
 
     @classmethod
     def allocate(cls, matrix: Matrix, lanes: int, like: Tensor) -> Self:
@@ -42,7 +43,7 @@ class Projection:
             if matrix.format
             else like.new_zeros(layers, lanes, *experts, matrix.rows, matrix.padded_width),
             like.new_empty(layers, matrix.width) if matrix.has_norm_weight else None,
-            like.new_zeros(layers, matrix.rows) if matrix.biased else None,
+            like.new_zeros(layers, *experts, matrix.rows) if matrix.biased else None,
         )
 
     def __getitem__(self, slot: int) -> Linear:
@@ -67,8 +68,9 @@ class Weights:
     rank: int
     projections: tuple[Projection, ...]  # in the order of `Dimensions.matrices`
     untied_embedding: Tensor | None  # [1, lanes, rows, padded width], as a head that isn't quantised
-    qk_norm_weight: Tensor | None  # [attention layers, 2, head_dim]
+    qk_norm_weight: Tensor | None  # [attention layers, 2, widest head]
     deltanet: DeltaWeights | None
+    vectors: Vectors
 
     @classmethod
     def allocate(cls, spec: ModelSpec, sharding: ShardingPlan, rank: int, device: str) -> Self:
@@ -80,8 +82,9 @@ class Weights:
             rank,
             projections=tuple(Projection.allocate(matrix, lanes, like) for matrix in dims.matrices),
             untied_embedding=None if spec.tied else like.new_zeros(embedding_shape),
-            qk_norm_weight=like.new_empty(len(dims.attention_layers), 2, dims.head_dim) if dims.qk_norm else None,
+            qk_norm_weight=like.new_zeros(len(dims.attention_layers), 2, dims.widest_head) if dims.qk_norm else None,
             deltanet=_delta_weights(dims.deltanet, device) if dims.deltanet else None,
+            vectors=Vectors(*(shape and like.new_empty(shape, dtype=torch.float32) for shape in dims.vector_shapes)),
         )
 
     @cached_property

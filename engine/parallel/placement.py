@@ -85,9 +85,8 @@ class Placement:
 
     def page_bytes(self, dtype: DType) -> int:
         """Return the bytes of one page's keys and values, on all ranks together."""
-        dims = self.spec.dims
-        heads = dims.kv_heads * self.sharding.kv_copies
-        return 2 * self.cache_layout.layers_per_table * heads * PAGE_SIZE * dims.head_dim * DTYPE_BYTES[dtype]
+        dims, planes = self.spec.dims, self.sharding.lanes * self.sharding.lane.planes
+        return 2 * self.cache_layout.layers_per_table * planes * PAGE_SIZE * dims.head_dim * DTYPE_BYTES[dtype]
 
     def slot_bytes(self, dtype: DType) -> int:
         """Return the bytes of one sequence's state, on all ranks together."""
@@ -97,7 +96,7 @@ class Placement:
     def cache_bytes(self, dtype: DType) -> int:
         """Return the bytes of the KV pool and the state pool on all ranks together, and of one set of RoPE tables."""
         pools = self.pool_pages * self.page_bytes(dtype) + self.state_slots * self.slot_bytes(dtype)
-        return pools + 4 * self.max_context * self.spec.dims.rotary_dim
+        return pools + 8 * self.max_context * self.spec.dims.angles
 
     @property
     def prefill_chunk(self) -> int:

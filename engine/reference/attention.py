@@ -9,7 +9,10 @@ from torch.nn import functional
 from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.reference.deltanet import Recurrence
 from kogtune.engine.reference.rank import AttentionMetadata, RankModel
+from kogtune.kernels.attention import Attention
 from kogtune.kernels.paging import PAGE_SIZE, pages_for
+
+_SINK_COLUMNS = 8  # one would do, but the fused kernels want a multiple of eight
 
 
 def oldest_visible(position: int, window: int) -> int:
@@ -30,32 +33,37 @@ class SdpaMetadata(AttentionMetadata):
             span = torch.tensor([start, start + tokens, run.state], device=self._cos.device)
             self.recurrence = Recurrence(net, rank.cache.states, span, tokens)
 
-    def attend(self, qkv: Tensor, layer: int) -> Tensor:
-        rank, dims, (lanes, tokens, _) = self._rank, self._rank.weights.sharding.lane, qkv.shape
-        heads = qkv.view(lanes, tokens, -1, dims.head_dim).transpose(1, 2)  # [lanes, heads, tokens, head_dim]
-        q, k, v = torch.tensor_split(heads, [-2 * dims.kv_heads, -dims.kv_heads], 1)
-        q, k = q[:, :: 1 + dims.attention_gate].to(self._dtype), k.to(self._dtype)
+    def attend(self, qkv: Tensor, shape: Attention, layer: int) -> Tensor:
+        rank, (lanes, tokens, _) = self._rank, qkv.shape
+        heads = qkv.view(lanes, tokens, -1, shape.head_dim).transpose(1, 2)  # [lanes, heads, tokens, head_dim]
+        queries = shape.query_rows // shape.head_dim
+        q = heads[:, : queries : 1 + shape.gated].to(self._dtype)
+        k, v = heads[:, queries : queries + shape.kv_heads].to(self._dtype), heads[:, -shape.kv_heads :]
         if (norm_weight := rank.qk_norm_weight(layer)) is not None:
-            gains = rank.gains(norm_weight)
+            gains = rank.gains(norm_weight[:, : shape.head_dim])
             q, k = rank.normalise(q) * gains[0], rank.normalise(k) * gains[1]
-        rotated = _rotate(torch.cat((q, k), 1), self._cos, self._sin).to(v.dtype)
-        q, k = rotated[:, : dims.heads], rotated[:, dims.heads :]
-        attended = self._sdpa(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), layer)
+        if rank.weights.sharding.lane.value_norm:
+            v = rank.normalise(v)
+        cos, sin = (table.narrow(1, shape.first_angle, shape.rotary_dim // 2) for table in (self._cos, self._sin))
+        rotated = _rotate(torch.cat((q, k), 1), cos, sin).to(v.dtype)
+        q, k = rotated[:, : shape.heads], rotated[:, shape.heads :]
+        attended = self._sdpa(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), shape.scale, layer)
         return torch.unflatten(attended, 0, (lanes, -1)).transpose(1, 2).flatten(2)
 
-    def _sdpa(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
+    def _sdpa(self, q: Tensor, k: Tensor, v: Tensor, scale: float, layer: int) -> Tensor:
         """Write `k` and `v` to the pool, and attend. The arguments and the result are `[heads, tokens, head_dim]`."""
         table, index = self._cache.layout.places[layer]
-        visible = self._tables[table]
+        visible, head_dim, sinks = self._tables[table], q.shape[2], self._rank.sinks(layer)
         k, v = visible.append(self._cache.keys[index], k), visible.append(self._cache.values[index], v)
+        is_causal = visible.is_plainly_causal and sinks is None
+        mask = None if is_causal else visible.mask()
+        if sinks is not None:
+            q, k, v, mask = _with_sinks(q, k, v, mask, sinks / scale)
         # The KV heads form the batch axis, so a group of query heads shares each without a copy.
         q = torch.unflatten(q, 0, (len(k), -1))
         k, v = (heads[:, None].expand(-1, q.shape[1], -1, -1) for heads in (k, v))
-        scale = self._rank.weights.sharding.lane.attention_scale
-        attended = functional.scaled_dot_product_attention(
-            q, k, v, visible.mask(), is_causal=visible.is_plainly_causal, scale=scale
-        )
-        return attended.flatten(0, 1)
+        attended = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale)
+        return attended.flatten(0, 1)[..., :head_dim]
 
 
 class _VisibleKV:
@@ -82,18 +90,33 @@ class _VisibleKV:
 
         Whole pages are gathered, so that the result is aligned like a view of the pool, and gives the same bits.
         """
-        pool[:, self._slots] = new
+        planes = torch.unflatten(new, 2, (-1, pool.shape[2])).transpose(1, 2).flatten(0, 1)
+        pool = pool[: len(planes)]
+        pool[:, self._slots] = planes
         if self._pages is not None:
             pool = torch.unflatten(pool, 1, (-1, PAGE_SIZE)).index_select(1, self._pages).flatten(1, 2)
-        return pool[:, self._oldest : self._end]
+        return torch.unflatten(pool[:, self._oldest : self._end], 0, (len(new), -1)).transpose(1, 2).flatten(2)
 
     def mask(self) -> Tensor | None:
-        """Return which visible positions each new token attends to, or None if SDPA needs no mask."""
-        if self._end - self._start == 1 or self.is_plainly_causal:
+        """Return which visible positions each new token attends to, or None for a lone token, which sees all."""
+        if self._end - self._start == 1:
             return None
         positions = torch.arange(self._oldest, self._end, device=self._device)
         age = positions[self._start - self._oldest :, None] - positions
         return (age >= 0) & (age < self._window)
+
+
+def _with_sinks(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Add a key with a value of zero, and a dimension in which only it and the queries have anything.
+
+    That key then scores each head's sink. A mask that did the same would need a copy for every head.
+    """
+    q = functional.pad(q, (0, _SINK_COLUMNS))
+    k, v = (functional.pad(it, (0, _SINK_COLUMNS, 0, 1)) for it in (k, v))
+    q[:, :, -1], k[:, -1, -1] = sinks[:, None], 1
+    return q, k, v, None if mask is None else functional.pad(mask, (0, 1), value=True)
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -6,11 +6,10 @@ over the chosen experts, and convert or dequantise one at a time.
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from kogtune.engine.model.packed import PackedWeight
 from kogtune.engine.model.weights import Linear
 from kogtune.engine.reference import routing, routing_ops
+from kogtune.engine.reference.activation import activate
 from kogtune.engine.reference.grouped_gemm import grouped_gemm
 from kogtune.engine.reference.linear import architecture, linear, runs_triton
 from kogtune.engine.reference.packed_ops import sum_splits
@@ -23,8 +22,12 @@ def router_scores(x: Tensor, router: Linear) -> Tensor:
     """Return `[tokens, experts]` scores in fp32, because rounding them would make ties. `x` is normed."""
     weight = router.weight
     if x.is_cuda and not torch.version.hip and isinstance(weight, Tensor) and _uses_kernels(x, router):
-        return torch.mm(x, weight[0].T, out_dtype=torch.float32)
-    return linear(x[None].float(), weight, None)[0]
+        scores = torch.mm(x, weight[0].T, out_dtype=torch.float32)
+    else:
+        scores = linear(x[None].float(), weight, None)[0]
+    if router.bias is not None:
+        scores += router.bias
+    return scores if router.matrix.multiplier == 1 else scores * router.matrix.multiplier
 
 
 def route(x: Tensor, scores: Tensor, experts: Experts) -> Routes:
@@ -57,11 +60,12 @@ def _one_by_one(x: Tensor, routes: Routes, gate_up: Linear, down: Linear) -> Ten
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in torch.unique(routes.choices).tolist():
         tokens, places = torch.nonzero(routes.choices == expert, as_tuple=True)
-        gate, up = linear(x[None, tokens], _one(gate_up, expert), None).chunk(2, -1)
-        [outputs] = linear(functional.silu(gate) * up, _one(down, expert), None)
+        activations = activate(_multiply(x[None, tokens], gate_up, expert), gate_up.matrix.activation)
+        [outputs] = _multiply(activations, down, expert)
         total[tokens] += outputs * routes.weights[tokens, places, None]
     return (total * down.matrix.multiplier).to(x.dtype)
 
 
-def _one(routed: Linear, expert: int) -> Tensor | PackedWeight:
-    return routed.weight[:, expert] if isinstance(routed.weight, Tensor) else routed.weight.expert(expert)
+def _multiply(x: Tensor, routed: Linear, expert: int) -> Tensor:
+    weight = routed.weight[:, expert] if isinstance(routed.weight, Tensor) else routed.weight.expert(expert)
+    return linear(x, weight, None if routed.bias is None else routed.bias[expert])

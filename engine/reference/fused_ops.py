@@ -13,11 +13,15 @@ from torch import Tensor
 
 from kogtune.engine.kvcache.cache import KVCache
 from kogtune.kernels import paging
+from kogtune.kernels.activation import Activation
+from kogtune.kernels.attention import Attention
+from kogtune.kernels.common.ops.activation import activate
 from kogtune.kernels.dimensions import Dimensions, ceil_div, power_of_two_above
 
 _PAGE_SIZE = tl.constexpr(paging.PAGE_SIZE)
 _NULL_PAGE = tl.constexpr(paging.NULL_PAGE)
 _SWIGLU_BLOCK = 1024
+_VALUES_FOR_FOUR_WARPS = 8192  # with more of a token's queries, they would spill
 _GATHER_BLOCK = paging.PAGE_SIZE // 2  # positions; a block lies within one page
 _GATHER_CTAS = 1024  # enough to fill the memory bus, and few enough to cost a short prompt little
 
@@ -30,17 +34,20 @@ def rms_norm(x: Tensor, weight: Tensor, offset: float, eps: float) -> Tensor:
     return normed
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
-    """Return `silu(gate) * up`, where `gate` and `up` are the halves of the last axis."""
+def swiglu(gate_up: Tensor, activation: Activation) -> Tensor:
+    """Return the activation of `gate` and `up`, which are the halves of the last axis."""
     width = gate_up.shape[-1] // 2
     result = gate_up.new_empty(*gate_up.shape[:-1], width)
-    _swiglu[result.numel() // width, ceil_div(width, _SWIGLU_BLOCK)](gate_up.contiguous(), result, width, _SWIGLU_BLOCK)
+    _swiglu[result.numel() // width, ceil_div(width, _SWIGLU_BLOCK)](
+        gate_up.contiguous(), result, width, activation, _SWIGLU_BLOCK
+    )
     return result
 
 
 def rope_and_cache(
     qkv: Tensor,
     dims: Dimensions,
+    shape: Attention,
     norm_weight: Tensor | None,
     eps: float,
     cache: KVCache,
@@ -50,16 +57,17 @@ def rope_and_cache(
 ) -> Tensor:
     """Apply QK norm and RoPE, write the keys and values to the pool, and return `[tokens, heads, head_dim]` queries.
 
-    `qkv` is `[lanes, tokens, width]`, and `dims` are one lane's. `index` is the layer's on the pool's first axis.
+    `qkv` is `[lanes, tokens, width]`, and the sizes are one lane's. `index` is the layer's in the pool.
     `span` holds the first position and the end of the real tokens. Later rows are padding, and go to the null page.
     """
     lanes, tokens, _ = qkv.shape
-    queries = qkv.new_empty(tokens, lanes * dims.heads, dims.head_dim)
+    queries = qkv.new_empty(tokens, lanes * shape.heads, shape.head_dim)
     _rope_and_cache[tokens, lanes](
         *(qkv.contiguous(), queries, norm_weight, eps, cache.cos, cache.sin),
         *(cache.keys[index], cache.values[index], cache.keys.shape[2], table, table.stride(0), span),
-        *(dims.heads, dims.kv_heads, dims.head_dim, dims.rotary_dim, 1 + dims.attention_gate, dims.norm_offset),
-        *map(power_of_two_above, (dims.heads, dims.kv_heads, dims.head_dim)),
+        *(shape, dims.angles, dims.widest_head, dims.norm_offset, dims.value_norm),
+        *map(power_of_two_above, (shape.heads, shape.kv_heads, shape.head_dim)),
+        num_warps=4 if shape.heads * shape.head_dim <= _VALUES_FOR_FOUR_WARPS else 8,
     )
     return queries
 
@@ -73,7 +81,7 @@ def gather_pages(cache: KVCache, index: int, table: Tensor, span: Tensor, bounds
     _gather_pages[min(ceil_div(rows, _GATHER_BLOCK), ceil_div(_GATHER_CTAS, heads)), heads](
         *(cache.keys[index], cache.values[index], cache.keys.shape[2], table, table.stride(0), span),
         *(bounds, gathered[0], gathered[1], rows),
-        *(head_dim, power_of_two_above(head_dim), _GATHER_BLOCK),
+        *(head_dim, cache.keys.shape[3], power_of_two_above(head_dim), _GATHER_BLOCK),
     )
 
 
@@ -96,12 +104,14 @@ def _rms_norm(
 
 
 @triton.jit
-def _swiglu(gate_up: tl.tensor, result: tl.tensor, width: tl.tensor, block: tl.constexpr) -> None:
+def _swiglu(
+    gate_up: tl.tensor, result: tl.tensor, width: tl.tensor, activation: tl.constexpr, block: tl.constexpr
+) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     real = column < width
     gate = tl.load(gate_up + 2 * row * width + column, mask=real, other=0.0).to(tl.float32)
     up = tl.load(gate_up + (2 * row + 1) * width + column, mask=real, other=0.0).to(tl.float32)
-    tl.store(result + row * width + column, (gate / (1 + tl.exp(-gate)) * up).to(result.dtype.element_ty), mask=real)
+    tl.store(result + row * width + column, activate(gate, up, activation).to(result.dtype.element_ty), mask=real)
 
 
 @triton.jit
@@ -118,17 +128,20 @@ def _rope_and_cache(
     table: tl.tensor,
     table_stride: tl.tensor,
     span: tl.tensor,
-    heads: tl.constexpr,
-    kv_heads: tl.constexpr,
-    head_dim: tl.constexpr,
-    rotary_dim: tl.constexpr,
-    query_stride: tl.constexpr,
+    shape: tl.constexpr,
+    table_width: tl.constexpr,
+    norm_stride: tl.constexpr,
     norm_offset: tl.constexpr,
+    value_norm: tl.constexpr,
     head_block: tl.constexpr,
     kv_block: tl.constexpr,
     dim_block: tl.constexpr,
 ) -> None:
-    """Each CTA takes one token of one lane. Query heads lie `query_stride` heads apart, with any gates between."""
+    """Each CTA takes one token of one lane. Any gates lie between the query heads."""
+    heads: tl.constexpr = shape.heads
+    kv_heads: tl.constexpr = shape.kv_heads
+    head_dim: tl.constexpr = shape.head_dim
+    rotary_dim: tl.constexpr = shape.rotary_dim
     token, lane = tl.program_id(0), tl.program_id(1)
     position = tl.load(span) + token
     is_real = position < tl.load(span + 1)
@@ -136,24 +149,43 @@ def _rope_and_cache(
     slot = page * _PAGE_SIZE + position % _PAGE_SIZE
     dim = tl.arange(0, dim_block)[None, :]
     half: tl.constexpr = rotary_dim // 2
-    angles = tl.where(is_real, position, 0) * half + dim % half  # padding may lie past the end of the RoPE tables
+    # Padding may lie past the end of the RoPE tables.
+    angles = tl.where(is_real, position, 0) * table_width + shape.first_angle + dim % half
     cosine = tl.load(cos + angles, mask=dim < rotary_dim, other=1.0)
     sine = tl.load(sin + angles, mask=dim < rotary_dim, other=0.0) * tl.where(dim < half, -1.0, 1.0)
     rotation = cosine, sine, tl.where(dim < half, dim + half, dim - half)
-    qkv += (lane * tl.num_programs(0) + token).to(tl.int64) * ((query_stride * heads + 2 * kv_heads) * head_dim)
+    qkv += (lane * tl.num_programs(0) + token).to(tl.int64) * shape.qkv_width
 
     head = tl.arange(0, head_block)[:, None]
     real = (head < heads) & (dim < head_dim)
     rotated = _rope(
-        qkv + query_stride * head * head_dim, dim, real, rotation, norm_weight, 0, norm_offset, eps, head_dim
+        qkv + head * (shape.query_rows // heads), dim, real, rotation, norm_weight, 0, norm_offset, eps, head_dim
     )
     tl.store(queries + ((token * tl.num_programs(1) + lane) * heads + head) * head_dim + dim, rotated, mask=real)
 
     kv_head = tl.arange(0, kv_block)[:, None]
-    sources, real = qkv + (query_stride * heads + kv_head) * head_dim, (kv_head < kv_heads) & (dim < head_dim)
-    entries = ((lane * kv_heads + kv_head).to(tl.int64) * slots + slot) * head_dim + dim
-    tl.store(keys + entries, _rope(sources, dim, real, rotation, norm_weight, 1, norm_offset, eps, head_dim), mask=real)
-    tl.store(values + entries, tl.load(sources + kv_heads * head_dim + dim, mask=real), mask=real)
+    sources, real = qkv + shape.query_rows + kv_head * head_dim, (kv_head < kv_heads) & (dim < head_dim)
+    entries = _entries(lane * kv_heads + kv_head, slot, dim, slots, head_dim, tl.constexpr(shape.plane_width))
+    tl.store(
+        keys + entries,
+        _rope(sources, dim, real, rotation, norm_weight, norm_stride, norm_offset, eps, head_dim),
+        mask=real,
+    )
+    fresh = tl.load(sources + (0 if shape.values_from_keys else kv_heads * head_dim) + dim, mask=real, other=0.0)
+    if value_norm:
+        fresh = fresh.to(tl.float32)
+        fresh *= tl.rsqrt(tl.sum(fresh * fresh, 1) / head_dim + eps)[:, None]
+    tl.store(values + entries, fresh, mask=real)
+
+
+@triton.jit
+def _entries(
+    head: tl.tensor, slot: tl.tensor, dim: tl.tensor, slots: tl.tensor, head_dim: tl.constexpr, width: tl.constexpr
+) -> tl.tensor:
+    """Return offsets in one layer's pool, whose planes are `width` wide."""
+    if head_dim > width:
+        head, dim = head * (head_dim // width) + dim // width, dim % width
+    return (head.to(tl.int64) * slots + slot) * width + dim
 
 
 @triton.jit
@@ -163,7 +195,7 @@ def _rope(
     real: tl.tensor,
     rotation: tl.tuple,
     norm_weight: tl.tensor | None,
-    norm_row: tl.constexpr,
+    first_weight: tl.constexpr,
     norm_offset: tl.constexpr,
     eps: tl.tensor,
     head_dim: tl.constexpr,
@@ -173,7 +205,7 @@ def _rope(
     own = tl.load(sources + dim, mask=real, other=0.0).to(tl.float32)
     partner = tl.load(sources + across, mask=real, other=0.0).to(tl.float32)
     if norm_weight is not None:
-        scale, weights = tl.rsqrt(tl.sum(own * own, 1) / head_dim + eps)[:, None], norm_weight + norm_row * head_dim
+        scale, weights = tl.rsqrt(tl.sum(own * own, 1) / head_dim + eps)[:, None], norm_weight + first_weight
         own = own * scale * (tl.load(weights + dim, mask=dim < head_dim, other=0.0).to(tl.float32) + norm_offset)
         gains = tl.load(weights + across, mask=dim < head_dim, other=0.0).to(tl.float32) + norm_offset
         partner = partner * scale * gains
@@ -193,6 +225,7 @@ def _gather_pages(
     gathered_values: tl.tensor,
     rows: tl.tensor,
     head_dim: tl.constexpr,
+    plane_width: tl.constexpr,
     dim_block: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
@@ -204,7 +237,7 @@ def _gather_pages(
         page = tl.load(table + first // _PAGE_SIZE * table_stride, mask=first < end, other=_NULL_PAGE)
         position = first + tl.arange(0, block)[:, None]
         is_wanted = (position >= oldest) & (position < padded_end) & (dim < head_dim)
-        sources = (head * slots + page * _PAGE_SIZE + position % _PAGE_SIZE) * head_dim + dim
+        sources = _entries(head, page * _PAGE_SIZE + position % _PAGE_SIZE, dim, slots, head_dim, plane_width)
         k = tl.load(keys + sources, mask=is_wanted & (position < end), other=0.0)
         v = tl.load(values + sources, mask=is_wanted & (position < end), other=0.0)
         targets = (head * rows + position - oldest) * head_dim + dim

@@ -16,6 +16,7 @@ from kogtune.engine.reference.packed_ops import arrange, awaited, in_mma_order, 
 from kogtune.engine.reference.routing_ops import Groups
 from kogtune.engine.reference.tiling import GroupedTiling
 from kogtune.kernels import formats
+from kogtune.kernels.common.ops.activation import activate
 from kogtune.kernels.dimensions import ceil_div, power_of_two_above
 
 _PANEL_ROWS = tl.constexpr(formats.PANEL_ROWS)
@@ -24,7 +25,7 @@ _PANEL_ROWS = tl.constexpr(formats.PANEL_ROWS)
 def grouped_gemm(x: Tensor, routed: Linear, groups: Groups, factors: Tensor | None, tiling: GroupedTiling) -> Tensor:
     """Return `[choices, outputs]` products. `x` has a row for each token, or for each choice.
 
-    A matrix of two parts gives `silu(gate) * up`. With `factors`, each choice's row is multiplied by its factor.
+    A matrix of two parts gives its activation. With `factors`, each choice's row is multiplied by its factor.
     """
     matrix, weight, choices = routed.matrix, routed.weight, groups.choices.numel()
     stored: tuple[object, ...]
@@ -38,7 +39,15 @@ def grouped_gemm(x: Tensor, routed: Linear, groups: Groups, factors: Tensor | No
     token_tiles = (choices + min(matrix.experts, choices) * (tiling.tokens - 1)) // tiling.tokens
     _grouped_gemm[ceil_div(matrix.outputs, tiling.rows // matrix.parts), token_tiles](
         *(*stored, x.shape[1], len(x), groups.members, groups.counts, groups.members.shape[1]),
-        *(factors, matrix.multiplier, result, matrix.experts, power_of_two_above(matrix.experts)),
+        *(
+            routed.bias,
+            factors,
+            matrix.multiplier,
+            matrix.activation,
+            result,
+            matrix.experts,
+            power_of_two_above(matrix.experts),
+        ),
         *(matrix.parts, matrix.part_rows, matrix.outputs, tiling.rows, tiling.tokens, tiling.columns),
         num_stages=tiling.stages,
     )
@@ -59,8 +68,10 @@ def _grouped_gemm(
     members: tl.tensor,
     counts: tl.tensor,
     tokens: tl.tensor,
+    bias: tl.tensor | None,
     factors: tl.tensor | None,
     multiplier: tl.constexpr,
+    activation: tl.constexpr,
     result: tl.tensor,
     experts: tl.constexpr,
     expert_block: tl.constexpr,
@@ -110,10 +121,12 @@ def _grouped_gemm(
             inputs += columns
         if not group:
             total *= tl.load(scales + block * _PANEL_ROWS + place).to(tl.float32)
+    if bias is not None:
+        total += tl.load(bias + expert * (parts * outputs) + _stored_row(row, tile_outputs, outputs)).to(tl.float32)
     total *= multiplier
     if parts == 2:
         gate, up = total.reshape(2, tile_outputs, tile_tokens).permute(1, 2, 0).split()
-        total = gate * tl.sigmoid(gate) * up
+        total = activate(gate, up, activation)
     if factors is not None:
         total *= tl.load(factors + choice)
     output = tl.program_id(0) * tile_outputs + tl.arange(0, tile_outputs)[:, None]

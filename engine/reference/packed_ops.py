@@ -16,7 +16,7 @@ from kogtune.engine.model.packed import PackedWeight
 from kogtune.engine.reference.tiling import Tiling
 from kogtune.kernels import formats
 from kogtune.kernels.dimensions import ceil_div
-from kogtune.kernels.unpack import unpack
+from kogtune.kernels.unpack import scale_values, unpack
 
 _PANEL_ROWS = tl.constexpr(formats.PANEL_ROWS)
 _PANEL_WORDS = tl.constexpr(formats.PANEL_WORDS)
@@ -186,8 +186,9 @@ def load_tile(
         if entries == 2:
             values -= (tl.load(scales + _PANEL_ROWS).to(tl.float32) - _ZERO).to(dtype)[:, :, None]
         # A product of two 16-bit values is rounded once, so it needs no detour through fp32.
-        common: tl.constexpr = dtype if scales.dtype.element_ty == dtype else tl.float32
-        values = (values.to(common) * tl.load(scales).to(common)[:, :, None]).to(dtype)
+        factors = scale_values(tl.load(scales), dtype)
+        common: tl.constexpr = dtype if factors.dtype == dtype else tl.float32
+        values = (values.to(common) * factors.to(common)[:, :, None]).to(dtype)
     return values.reshape(rows, columns)
 
 

@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from kogtune.engine.model.packed import PackedWeight
+from kogtune.engine.model.quantized import code_values, scale_values
 from kogtune.kernels.formats import SYMMETRIC_ZERO, Kind
 
 
 def dequantize(weight: PackedWeight, blocks: slice, dtype: torch.dtype) -> Tensor:
     """Return some row blocks as `[lanes, rows, packed width]` weights, which take `arranged` inputs."""
-    held, words, entries = weight.format, weight.words[:, blocks], weight.scales[:, blocks]
+    held, words, entries = weight.format, weight.words[:, blocks], scale_values(weight.scales[:, blocks])
     common = dtype if entries.dtype == dtype else torch.float32  # so that the product is rounded once
     narrow = torch.float16 if common == torch.float16 else torch.bfloat16  # either holds every code's value
     codes = words.transpose(2, 3).flatten().view(torch.uint16).int()
@@ -35,15 +36,13 @@ def arranged(x: Tensor, weight: PackedWeight) -> Tensor:
     held, matrix = weight.format, weight.matrix
     x = functional.pad(weight.reordered(x), (0, matrix.packed_width - matrix.width))
     runs = x.reshape(-1, held.panel_columns // 32, 4, 4, 2).transpose(1, 2)
-    return (runs.mT if held.kind == "int4" else runs).reshape(x.shape)
+    return (runs.mT if held.bits == 4 else runs).reshape(x.shape)
 
 
 @cache
 def _value_table(kind: Kind, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return the values of any 16 bits of codes, as one wide integer, because torch copies rows more slowly."""
-    bits = torch.arange(1 << 16)[:, None]
-    if kind == "fp8":
-        values = (bits >> torch.arange(0, 16, 8)).to(torch.uint8).view(torch.float8_e4m3fn)
-    else:
-        values = (bits >> torch.arange(0, 16, 4) & 15) - SYMMETRIC_ZERO
+    bits = 8 if kind == "fp8" else 4
+    codes = torch.arange(1 << 16)[:, None] >> torch.arange(0, 16, bits) & (1 << bits) - 1
+    values = code_values(codes.to(torch.uint8), kind)
     return values.to(dtype).view(torch.int32 if kind == "fp8" else torch.int64).flatten().to(device)

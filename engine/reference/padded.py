@@ -5,6 +5,7 @@ as a CUDA graph.
 """
 
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 import torch
@@ -18,7 +19,12 @@ from kogtune.engine.reference.attention import oldest_visible
 from kogtune.engine.reference.deltanet import Recurrence
 from kogtune.engine.reference.rank import AttentionMetadata, RankModel
 from kogtune.engine.reference.transformer import Transformer
+from kogtune.kernels.activation import Activation
+from kogtune.kernels.attention import Attention
 from kogtune.kernels.paging import pages_for
+
+_WIDEST_FLASH_HEAD = 256
+_CAUSAL_FROM_THE_END = 2  # a `custom_mask_type`, which aligns the last query with the last key
 
 
 class PaddedPrefill:
@@ -82,36 +88,62 @@ class FlashMetadata(AttentionMetadata):
 
     def __init__(self, rank: RankModel, inputs: ChunkInputs) -> None:
         self._rank, self._inputs = rank, inputs
-        _, heads, _, head_dim = rank.cache.keys.shape
-        self._gathered = rank.cache.keys.new_empty(2, heads, rank.cache.capacity + len(inputs.token_ids), head_dim)
+        _, planes, _, width = rank.cache.keys.shape
+        self._rows = rank.cache.capacity + len(inputs.token_ids)
+        self._gathered = rank.cache.keys.new_empty(2 * planes * self._rows * width)
 
-    def attend(self, qkv: Tensor, layer: int) -> Tensor:
+    def attend(self, qkv: Tensor, shape: Attention, layer: int) -> Tensor:
         rank, inputs, (lanes, tokens, _) = self._rank, self._inputs, qkv.shape
         cache, dims = rank.cache, rank.weights.sharding.lane
         (table, index), window = cache.layout.places[layer], cache.layout.windows[layer]
-        place = cache, index, inputs.pages[table], inputs.span
-        queries = fused_ops.rope_and_cache(qkv, dims, rank.qk_norm_weight(layer), rank.norm_eps, *place)
-        fused_ops.gather_pages(*place, inputs.gather_bounds[table], self._gathered)
-        keys, values = self._gathered.transpose(1, 2)
+        place, sizes = (
+            (cache, index, inputs.pages[table], inputs.span),
+            (2, lanes * shape.kv_heads, self._rows, shape.head_dim),
+        )
+        queries = fused_ops.rope_and_cache(qkv, dims, shape, rank.qk_norm_weight(layer), rank.norm_eps, *place)
+        fused_ops.gather_pages(
+            *place, inputs.gather_bounds[table], gathered := self._gathered[: prod(sizes)].view(sizes)
+        )
+        keys, values = gathered.transpose(1, 2)
+        lengths = inputs.cu_seqlens_q, inputs.cu_seqlens_k[table]
+        if shape.head_dim > _WIDEST_FLASH_HEAD:  # a monokernel takes these only in global layers, which have no window
+            return _attend_wide(queries, keys, values, lengths, shape.scale).reshape(1, tokens, -1)
         # This is what torch's `varlen_attn` calls, without its seconds of imports. It aligns the last query with the
         # last key.
-        attended: Tensor = torch.ops.aten._flash_attention_forward(
-            *(queries, keys, values, inputs.cu_seqlens_q, inputs.cu_seqlens_k[table]),
+        attended, log_totals, *_ = torch.ops.aten._flash_attention_forward(
+            *(queries, keys, values, *lengths),
             max_q=tokens,
             max_k=len(keys),
             dropout_p=0.0,
             is_causal=not window,
             return_debug_mask=False,
-            scale=dims.attention_scale,
+            scale=shape.scale,
             window_size_left=window - 1,
             window_size_right=0,
+        )
+        if (sinks := rank.sinks(layer)) is not None:  # each takes its share of the softmax
+            attended.mul_((log_totals.view(-1, tokens).T - sinks).sigmoid()[..., None])
+        return torch.reshape(attended, (tokens, lanes, -1)).transpose(0, 1)
+
+
+def _attend_wide(queries: Tensor, keys: Tensor, values: Tensor, lengths: tuple[Tensor, Tensor], scale: float) -> Tensor:
+    """Attend with heads that are too wide for FlashAttention. torch's other kernel takes one KV head at a time."""
+    groups = torch.unflatten(queries, 1, (keys.shape[1], -1))
+    attended = [
+        torch.ops.aten._efficient_attention_forward(
+            groups[None, :, head],
+            *(it[None, :, head, None].expand(-1, -1, groups.shape[2], -1) for it in (keys, values)),
+            *(None, *lengths, len(queries), len(keys), 0.0, _CAUSAL_FROM_THE_END),
+            scale=scale,
         )[0]
-        return attended.reshape(tokens, lanes, -1).transpose(0, 1)
+        for head in range(keys.shape[1])
+    ]
+    return torch.cat(attended, 2)
 
 
 class _FusedRankModel(RankModel):
     def _rms_norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return fused_ops.rms_norm(x, weight, self.weights.sharding.whole.norm_offset, self.norm_eps)
 
-    def _swiglu(self, gate_up: Tensor) -> Tensor:
-        return fused_ops.swiglu(gate_up)
+    def _activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        return fused_ops.swiglu(gate_up, activation)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -10,10 +11,13 @@ from torch.nn import functional
 
 from kogtune.engine.kvcache.cache import KVCache
 from kogtune.engine.model.weights import Linear, Weights
+from kogtune.engine.reference.activation import activate
 from kogtune.engine.reference.deltanet import Recurrence
 from kogtune.engine.reference.experts import mix, route, router_scores
 from kogtune.engine.reference.linear import linear
 from kogtune.engine.reference.routing import Routing
+from kogtune.kernels.activation import Activation
+from kogtune.kernels.attention import Attention
 from kogtune.kernels.layer import Phase
 
 
@@ -23,7 +27,7 @@ class AttentionMetadata(ABC):
     recurrence: Recurrence | None = None  # for a model with DeltaNet
 
     @abstractmethod
-    def attend(self, qkv: Tensor, layer: int) -> Tensor:
+    def attend(self, qkv: Tensor, shape: Attention, layer: int) -> Tensor:
         """Apply QK norm and RoPE, write the keys and values to the pool, and return the attention output, ungated.
 
         `layer` counts only the layers with attention. The pool holds the lanes' KV heads in order, so one call serves
@@ -52,11 +56,14 @@ class RankModel:
     def run_module(
         self, phases: Sequence[Phase], x: Tensor, layer: int, metadata: AttentionMetadata, routing: Routing | None
     ) -> Tensor:
-        """Return this rank's output of a layer's mixer or FFN. The caller adds it to the residual `x`."""
+        """Return this rank's output of a layer's mixer or FFN, for the caller to sum over the ranks.
+
+        An FFN whose shared and routed experts have their own norms returns their two outputs, in place of the lanes.
+        """
         linears = {it.matrix.name: self.weights.linears[it.matrix.name, layer] for it in phases if it.matrix}
-        buffers = {phases[0].reads.name: self._normed(x, next(iter(linears.values())))}
         if phases[0].op == "route":
-            return self._run_experts(linears, buffers[phases[0].reads.name], layer, routing)
+            return self._run_experts(linears, x, layer, routing)
+        buffers = {phases[0].reads.name: self._normed(x, next(iter(linears.values())))}
         for phase in phases:
             x = buffers[phase.reads.name]
             if phase.matrix:
@@ -66,13 +73,27 @@ class RankModel:
             elif phase.op == "recur":
                 x = self._recur(x, buffers["delta_gates"], layer, metadata)
             elif phase.op == "swiglu":
-                x = self._swiglu(x)
+                x = self._activate(x, self.weights.sharding.whole.activation)
             buffers[phase.writes.name] = x
         return x
 
+    def add_output(self, phases: Sequence[Phase], x: Tensor, output: Tensor, layer: int) -> Tensor:
+        """Return the residual `x` after a module, given the sum of its outputs. Any norm of a branch applies here."""
+        vectors = self.weights.vectors
+        for phase in (it for it in phases if it.op == "norm"):
+            norms = (vectors.branch_norms[layer, it.branch] for it in (phase.beside, phase.reads) if it)
+            normed = (
+                self._rms_norm(branch[None].to(x.dtype), norm) for branch, norm in zip(output, norms, strict=True)
+            )
+            output = reduce(torch.add, normed).to(x.dtype)
+        if vectors.layer_scales is not None and phases[-1].writes.name == "layer_input":
+            return (x + output) * vectors.layer_scales[layer].to(x.dtype)
+        return x + output
+
     def logits(self, x: Tensor, head: str = "head") -> Tensor:
         """Return `[tokens, the rank's vocabulary]` logits in fp32."""
-        return self._project(x, self.weights.linears[head, 0]).transpose(0, 1).flatten(1).float()
+        logits = self._project(x, self.weights.linears[head, 0]).transpose(0, 1).flatten(1).float()
+        return torch.tanh(logits / cap) * cap if (cap := self.weights.sharding.whole.logit_cap) else logits
 
     def mtp_input(self, embedded: Tensor, x: Tensor, head: str) -> Tensor:
         """Return the MTP head's first residual, from the next tokens and the states `x` that this `head` would read."""
@@ -89,12 +110,16 @@ class RankModel:
         return norm_weight.float() + offset if offset else norm_weight
 
     def qk_norm_weight(self, layer: int) -> Tensor | None:
-        """Return the `[2, head_dim]` norm weights of an attention layer's queries and keys, if it has any."""
+        """Return the `[2, widest head]` norm weights of an attention layer's queries and keys, if it has any."""
         return None if self.weights.qk_norm_weight is None else self.weights.qk_norm_weight[layer]
+
+    def sinks(self, layer: int) -> Tensor | None:
+        """Return the sink of each query head of an attention layer, if it has them."""
+        return None if self.weights.vectors.sinks is None else self.weights.vectors.sinks[layer]
 
     def _attend(self, qkv: Tensor, layer: int, metadata: AttentionMetadata) -> Tensor:
         dims = self.weights.sharding.lane
-        attended = metadata.attend(qkv, dims.attention_layers.index(layer))
+        attended = metadata.attend(qkv, dims.attention_of(layer), dims.attention_layers.index(layer))
         if not dims.attention_gate:
             return attended
         gates = torch.unflatten(qkv, 2, (-1, dims.head_dim))[:, :, 1 : 2 * dims.heads : 2]
@@ -106,18 +131,29 @@ class RankModel:
         return metadata.recurrence(qkvz[0], gates[0], weights, net.layers.index(layer), self.norm_eps)[None]
 
     def _run_experts(self, linears: Mapping[str, Linear], x: Tensor, layer: int, routing: Routing | None) -> Tensor:
-        """Every rank has the whole router and the same residual, so all choose the same experts. `x` is normed."""
+        """Every rank has the whole router and the same residual, so all choose the same experts."""
         experts = self.weights.sharding.lane.experts
         assert experts and len(x) == 1, "a rank with experts has one lane"
-        scores, shared_score = torch.tensor_split(router_scores(x[0], linears["router"]), [experts.count], 1)
-        routes = route(x[0], scores, experts)
+        normed = self._normed(x, linears["router"])
+
+        def input_of(name: str) -> Tensor:
+            return self._normed(x, linears[name]) if experts.own_norms else normed
+
+        scores, shared_score = torch.tensor_split(router_scores(normed[0], linears["router"]), [experts.count], 1)
+        routes = route(normed[0], scores, experts)
         if routing:
             routes = routing.apply(layer, scores, routes, experts)
-        output = mix(x[0], routes, linears["expert_gate_up"], linears["expert_down"])[None]
-        if experts.shared_ffn:
-            shared = _multiply(self._swiglu(_multiply(x, linears["shared_gate_up"])), linears["shared_down"])
-            output = torch.addcmul(output, shared, shared_score.sigmoid().to(x.dtype))
-        return output
+        if experts.scaled:
+            routes = routes._replace(weights=routes.weights * self.weights.vectors.expert_scales[layer][routes.choices])
+        output = mix(input_of("expert_gate_up")[0], routes, linears["expert_gate_up"], linears["expert_down"])[None]
+        if not experts.shared_ffn:
+            return output
+        gate_up = linears["shared_gate_up"]
+        activations = self._activate(_multiply(input_of("shared_gate_up"), gate_up), gate_up.matrix.activation)
+        shared = _multiply(activations, linears["shared_down"])
+        if experts.own_norms:
+            return torch.cat((shared, output))
+        return torch.addcmul(output, shared, shared_score.sigmoid().to(output.dtype))
 
     def _project(self, x: Tensor, projection: Linear) -> Tensor:
         return _multiply(self._normed(x, projection), projection)
@@ -131,9 +167,8 @@ class RankModel:
     def _rms_norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.normalise(x) * self.gains(weight)
 
-    def _swiglu(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, -1)
-        return functional.silu(gate) * up
+    def _activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        return activate(gate_up, activation)
 
 
 def _multiply(x: Tensor, projection: Linear) -> Tensor:

@@ -41,6 +41,7 @@ _HOPPER_GROUPED: dict[Kind | None, dict[int, GroupedTiling]] = {
     None: {8: GroupedTiling(64, 16, 128, 4), 32: GroupedTiling(128, 64, 64, 4), 64: GroupedTiling(128, 128, 64, 3)},
     "fp8": {8: GroupedTiling(128, 16, 128, 4), 32: GroupedTiling(128, 64, 128, 3), 64: GroupedTiling(128, 128, 64, 4)},
     "int4": {8: GroupedTiling(128, 16, 128, 4), 32: GroupedTiling(128, 64, 128, 3)},
+    "mxfp4": {8: GroupedTiling(128, 16, 128, 4), 32: GroupedTiling(128, 64, 128, 3)},
 }
 
 

@@ -156,7 +156,8 @@ class Transformer:
             for module, (layer, phases) in enumerate(modules if with_last_ffn else modules[:-1]):
                 each_rank = zip(self.ranks, states, metadata, strict=True)
                 outputs = [rank.run_module(phases, x, layer, positions, routing) for rank, x, positions in each_rank]
-                states = _add(states, self._update(outputs, module, in_flight))
+                updates = zip(self.ranks, states, self._update(outputs, module, in_flight), strict=True)
+                states = [rank.add_output(phases, x, update, layer) for rank, x, update in updates]
         return states
 
     def _metadata(self, run: TokenRun) -> list[SdpaMetadata]:
@@ -216,7 +217,7 @@ def working_bytes(sharding: ShardingPlan, context: int) -> int:
     lane_bytes = 2 * 16 * (widths + (1 + in_flight) * dims.hidden)
     if experts := dims.experts:  # one expert may get every token, and each choice has two 16-bit copies of its vectors
         lane_bytes += 2 * (16 + 4 * experts.top_k) * (experts.ffn + dims.hidden)
-    gathered_bytes = 2 * 4 * dims.kv_heads * dims.head_dim * context  # in fp32 at most
+    gathered_bytes = 2 * 4 * dims.planes * dims.head_dim * context  # in fp32 at most
     chunk_bytes = min(PREFILL_CHUNK, context) * (lanes * lane_bytes + 16 * context)
     return chunk_bytes + lanes * gathered_bytes + 2 * scratch_bytes(dims, lanes)
 

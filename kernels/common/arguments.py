@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from kogtune.kernels.dimensions import Vectors
 from kogtune.kernels.sharding import ShardingPlan
 from kogtune.kernels.states import States
 
@@ -23,19 +24,20 @@ class Model(NamedTuple):
     orders: Any  # a tuple like `weights`; each is [layers, (experts,) width], the input of each reordered column
     embedding: Any  # [the rank's vocabulary, padded hidden]
     norm_weights: Any  # [norms, hidden], in the order of `Dimensions.norms`
-    qk_norm_weight: Any  # [attention layers, 2, head_dim]
-    biases: Any  # a tuple like `weights`; each is [layers, rows]
+    qk_norm_weight: Any  # [attention layers, 2, widest head]
+    biases: Any  # a tuple like `weights`; each is [layers, (experts,) rows]
     windows: Any  # [attention layers]
     norm_eps: Any
     deltanet: DeltaWeights
+    vectors: Vectors
 
 
 class Cache(NamedTuple):
     """A rank's KV pool, its state pool, and the RoPE tables. See kernels/paging.py."""
 
-    k: Any  # [layers per table, the rank's KV heads, pages * PAGE_SIZE, head_dim]
+    k: Any  # [layers per table, the rank's planes, pages * PAGE_SIZE, head_dim]
     v: Any
-    cos: Any  # [positions, rotary_dim / 2]
+    cos: Any  # [positions, angles]
     sin: Any
     pages: Any
     places: Any  # [attention layers, 2]: `CacheLayout.places`
@@ -152,7 +154,7 @@ def signature(dtype: str, sharding: ShardingPlan, batch_rows: int) -> dict[str, 
     return {
         "model": Model(
             weights=tuple("*i32" if held else stored for held in formats),
-            scales=tuple(f"*{held.scale_dtype}" if held else stored for held in formats),
+            scales=tuple(f"*{held.scale_storage}" if held else stored for held in formats),
             orders=("*i32",) * len(formats),
             embedding=stored,
             norm_weights=stored,
@@ -161,6 +163,7 @@ def signature(dtype: str, sharding: ShardingPlan, batch_rows: int) -> dict[str, 
             windows="*i32",
             norm_eps="fp32",
             deltanet=DeltaWeights("*fp32", "*fp32", "*fp32", "*fp32"),
+            vectors=Vectors("*fp32", "*fp32", "*fp32", "*fp32"),
         ),
         "cache": Cache(stored, stored, cos="*fp32", sin="*fp32", pages="i32", places="*i32", states=states),
         "batch": Batch(

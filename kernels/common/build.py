@@ -18,6 +18,7 @@ from kogtune.kernels.sharding import MAX_LANES, ShardingPlan
 from kogtune.kernels.vendor import Machine
 
 MAX_HEAD_DIM = 256  # a warp holds one key, eight values to a thread
+MAX_GLOBAL_HEAD_DIM = 512
 MAX_EXPERTS = 512  # a warp holds a row's scores, and a key has room for the expert's id
 MAX_TOP_K = 15  # a row has four bits of `Task.choices`
 MAX_LAYERS = 250  # a step writes Laneformer's slots once, and their tag must differ from the last step's
@@ -69,8 +70,9 @@ class Build(Constants, ABC):
 
 def unsupported(dims: Dimensions) -> str | None:
     """Return why neither kernel can run this model with any config, or None if both can."""
-    if dims.head_dim % 8 or dims.head_dim > MAX_HEAD_DIM:
-        return f"its heads are {dims.head_dim} wide, not a multiple of 8 up to {MAX_HEAD_DIM}"
+    for width, most in ((dims.head_dim, MAX_HEAD_DIM), (dims.widest_head, MAX_GLOBAL_HEAD_DIM)):
+        if width % 8 or width > most:
+            return f"its heads are {width} wide, not a multiple of 8 up to {most}"
     if (net := dims.deltanet) and any(it % 8 or it > DELTA_WIDTH.value for it in (net.key_dim, net.value_dim)):
         sizes = f"{net.key_dim} and {net.value_dim}"
         return f"its DeltaNet keys and values are {sizes} wide, not multiples of 8 up to {DELTA_WIDTH.value}"

@@ -272,6 +272,7 @@ class CTA:
     plan: tl.constexpr
     peer_buffer: tl.constexpr
     config: tl.constexpr  # has `keys_per_thread`, `split_positions` and `collective`; with a ring, `stream_positions`
+    attention: tl.constexpr  # the `AttentionPlan` of the attention phase that it is running, or None
 
     @triton.jit
     def replacing(self, exchange: "Exchange", stopwatch: Stopwatch, step: Step) -> "CTA":
@@ -297,7 +298,19 @@ class CTA:
         return self._with(self.index, self.exchange, self.stopwatch, self.step.with_live(live), task)
 
     @triton.jit
-    def _with(self, index: CTAIndex, exchange: "Exchange", stopwatch: Stopwatch, step: Step, task: Task) -> "CTA":
+    def for_attention(self, attention: tl.constexpr) -> "CTA":
+        return self._with(self.index, self.exchange, self.stopwatch, self.step, self.task, attention)
+
+    @triton.jit
+    def _with(
+        self,
+        index: CTAIndex,
+        exchange: "Exchange",
+        stopwatch: Stopwatch,
+        step: Step,
+        task: Task,
+        attention: tl.constexpr = None,
+    ) -> "CTA":
         return CTA(
             self.model,
             self.cache,
@@ -313,6 +326,7 @@ class CTA:
             self.plan,
             self.peer_buffer,
             self.config,
+            attention,
         )
 
     @triton.jit

@@ -16,7 +16,7 @@ from kogtune.kernels.common.ops.deltanet import prefetch_head, run_delta_rule
 from kogtune.kernels.common.ops.experts import project_experts
 from kogtune.kernels.common.ops.linear import project
 from kogtune.kernels.common.ops.reorder import reorder_inputs
-from kogtune.kernels.common.ops.residual import add_to_residual, embed
+from kogtune.kernels.common.ops.residual import add_to_residual, embed, make_branch
 from kogtune.kernels.common.ops.routing import Routing, choose_experts
 from kogtune.kernels.common.sync.cta_index import first_task
 from kogtune.kernels.common.sync.words import next_tag
@@ -131,10 +131,13 @@ def run_phase(
     if matrix is not None and not matrix.routed:
         reorder_inputs(cta, matrix, phase.reads, layer, reads_tag)
     if phase.op == "attend":
-        attend(cta, slot_of(tl.constexpr(phase.module), layer), module_tag)
+        number = slot_of(tl.constexpr(cta.plan.attention_layers), layer)
+        attend(cta.for_attention(tl.constexpr(phase.attention)), number, module_tag)
     elif phase.op == "recur":
         run_delta_rule(cta, phase, slot_of(tl.constexpr(phase.module), layer), module_tag)
-    elif phase.op == "add" or phase.op == "combine":
+    elif phase.writes_branch is not None:
+        make_branch(cta, phase, layer, module_tag, tag)
+    elif phase.op == "add" or phase.op == "combine" or phase.op == "norm":
         add_to_residual(cta, phase, layer, reads_tag, tag, pass_tag)
     else:
         if matrix.routed:

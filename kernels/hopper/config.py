@@ -80,8 +80,8 @@ class HopperConfig:
 
     def format_problem(self, dims: Dimensions) -> str | None:
         """Return why this config doesn't suit a lane's quantised matrices, or None if it does."""
-        if self.tile_width > 1024 and any(packed.format.kind == "int4" for packed in dims.packed):
-            return "INT4 needs a tile_width of 1024, or a tile's inputs wouldn't fit in registers"
+        if self.tile_width > 1024 and any(packed.format.bits == 4 for packed in dims.packed):
+            return "4-bit weights need a tile_width of 1024, or a tile's inputs wouldn't fit in registers"
         if self.ring_kib + self.ring_kib // self.tile_kib * self.scale_bytes(dims) / 1024 > max(CHOICES["ring_kib"]):
             return f"a ring of {self.ring_kib} KiB leaves no shared memory for its tiles' scales"
         return None

@@ -65,6 +65,7 @@ def decode(
         build.plan,
         build.peer_buffer,
         build.config,
+        None,
     )
     weights = WeightStream(matrices, index, chosen)
     cached = CacheStream(keys, values, page_tables(cta), batch.continuing, build.config)
@@ -105,7 +106,10 @@ def produce(
         cursor = weights.stream(ring, cursor, 0, first)
     while channel.await_step(step):
         positions = channel.positions(step)
-        shares = cached, cached.deal(positions), positions, held, held.deal(positions)
+        deals = ()
+        for index in gl.static_range(len(plan.attentions)):
+            deals += (cached.deal(gl.constexpr(plan.attentions[index]), positions),)  # type: ignore[assignment]
+        shares = cached, deals, positions, held, held.deal(positions)
         if plan.dims.mtp:  # this follows `run_passes`
             for remaining in range(mtp_passes_in_step(depth), -1, -1):
                 is_model = remaining == 1
@@ -144,9 +148,11 @@ def _stream_layer(
 def _stream_phase(
     ring: Ring, cursor: gl.tensor, weights: WeightStream, shares: gl.tuple, phase: gl.constexpr, layer: gl.tensor
 ) -> gl.tensor:
-    cached, deal, positions, held, heads = shares
+    cached, deals, positions, held, heads = shares
     if phase.op == "attend":
-        cursor = cached.stream(ring, cursor, slot_of(gl.constexpr(phase.module), layer), deal, positions)
+        plan: gl.constexpr = weights.index.plan
+        deal = deals[0 if phase.attention.prefix == plan.attentions[0].prefix else 1]
+        cursor = cached.stream(ring, cursor, slot_of(gl.constexpr(plan.attention_layers), layer), deal, positions)
     elif phase.op == "recur" and weights.index.plan.streams_state:
         cursor = held.stream(ring, cursor, slot_of(gl.constexpr(phase.module), layer), heads)
     elif phase.matrix is not None:

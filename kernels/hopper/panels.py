@@ -16,6 +16,7 @@ from kogtune.kernels.formats import SYMMETRIC_ZERO, WeightFormat
 from kogtune.kernels.hopper import ptx
 from kogtune.kernels.hopper.layouts import PACKED_COLUMNS, TURN_COLUMNS, as_operand, mma_layout
 from kogtune.kernels.hopper.ring import Ring
+from kogtune.kernels.unpack import fp4_pair, scale_values
 
 _SYMMETRIC_ZERO = gl.constexpr(SYMMETRIC_ZERO)
 _IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
@@ -58,7 +59,9 @@ def product(ring: Ring, stage: gl.tensor, matrix: gl.constexpr, inputs: gl.tuple
     if matrix.format.kind == "int4":
         offsets *= -1.0 * zeros
     products = mma_v2(left, right, offsets)
-    if matrix.has_group_scales:
+    if matrix.format.scale_dtype == "e8m0":
+        products *= scales  # exactly, so it doesn't matter which are fused with the sum
+    elif matrix.has_group_scales:
         # In a sum of products the compiler picks which to fuse, and may pick differently for two batch rows.
         products = ptx.rounded_product(products, scales)
     total = gl.sum(products.reshape(products.shape[0] // warps, warps, matrix.tile_rows, matrix.batch_rows), 0)
@@ -71,6 +74,10 @@ def _as_left(words: gl.tensor, matrix: gl.constexpr, dtype: gl.constexpr) -> gl.
     if matrix.format.kind == "fp8":
         first, second = ptx.unpack_fp8(words, dtype)
         pairs = gl.join(first, second)
+    elif matrix.format.kind == "mxfp4":
+        third, fourth = ptx.unpack_high_bytes(words)
+        even = gl.join(fp4_pair(words & 0x000F000F, 0, dtype), fp4_pair(third, 0, dtype))
+        pairs = gl.join(even, gl.join(fp4_pair(words & 0x00F000F0, 4, dtype), fp4_pair(fourth, 4, dtype)))
     elif dtype == gl.float16:  # inputs divided by 16 to match high nibbles could become subnormal
         both = gl.join(words, words >> 8)
         pairs = gl.join(both, both >> 4) & 0x000F000F
@@ -113,7 +120,7 @@ def _load_scales(ring: Ring, stage: gl.tensor, matrix: gl.constexpr) -> tuple[gl
     layout: gl.constexpr = gl.BlockedLayout([1, 1, 1, 1], [1, 1, 8, 4], [gl.num_warps(), 1, 1, 1], [3, 2, 1, 0])
     shape: gl.constexpr = [blocks, groups * held.scale_entries, rows]
     stored = ring.scales_of(stage, _scale_dtype(held), shape, _IN_ORDER)
-    entries = stored.load(gl.SliceLayout(3, layout)).to(gl.float32)
+    entries = scale_values(stored.load(gl.SliceLayout(3, layout)), gl.float32).to(gl.float32)
     entries = entries.reshape(blocks, groups, held.scale_entries, rows).permute(1, 0, 3, 2)
     if held.zero_points:
         scales, zeros = entries.reshape(groups * blocks, rows, 2).split()
@@ -136,8 +143,8 @@ def _input_gain(dtype: gl.dtype) -> float:
 @gluon.constexpr_function
 def _product_gain(held: WeightFormat, dtype: gl.dtype) -> float:
     """Return the factor that undoes `_input_gain`, and the power of two by which unpacked codes are too small."""
-    exponents = {"fp8": 120, "int4": 133} if dtype == gl.bfloat16 else {"fp8": 0, "int4": 24}
-    return 2.0 ** exponents[held.kind] / _input_gain(dtype)
+    exponents = {"fp8": (120, 0), "int4": (133, 24), "mxfp4": (126, 14)}  # in bfloat16 and in float16
+    return 2.0 ** exponents[held.kind][dtype == gl.float16] / _input_gain(dtype)
 
 
 @gluon.constexpr_function
@@ -147,7 +154,7 @@ def _group_columns(held: WeightFormat) -> int:
 
 @gluon.constexpr_function
 def _scale_dtype(held: WeightFormat) -> gl.dtype:
-    return gl.dtype(held.scale_dtype)
+    return gl.uint8 if held.scale_dtype == "e8m0" else gl.dtype(held.scale_dtype)
 
 
 @gluon.constexpr_function

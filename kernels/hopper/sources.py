@@ -40,11 +40,11 @@ class Source:
             held.groups(it) * held.scale_entries * PANEL_ROWS for it in (matrix.packed_width, matrix.tile_width)
         )
         segment = gcd(_LONGEST_SIDE, row, tile)
-        return cls(held.scale_dtype, row, [1, tile // segment, segment])
+        return cls(held.scale_storage, row, [1, tile // segment, segment])
 
     @property
     def layout(self) -> gl.NVMMASharedLayout:
-        return gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=int(self.dtype[-2:]), rank=3)
+        return gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=int(self.dtype.lstrip("bfpiu")), rank=3)
 
     @property
     def type(self) -> str:

@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from kogtune.kernels.attention_plan import SWIZZLE_COLUMNS
 from kogtune.kernels.common.attention.pages import PAGE_SIZE, PageTables
 from kogtune.kernels.common.attention.shares import Deal, Share, deal_shares
 from kogtune.kernels.common.attention.softmax import NO_SCORE, WORD_RUN, Softmax
@@ -22,7 +23,7 @@ from kogtune.kernels.compiler import descriptor_type, record
 from kogtune.kernels.hardware import MMA_ROWS
 from kogtune.kernels.hopper.positions import Positions
 from kogtune.kernels.hopper.ring import Ring, RingShape
-from kogtune.kernels.plan import SWIZZLE_COLUMNS, Plan
+from kogtune.kernels.plan import Plan
 
 _COPY_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=2 * SWIZZLE_COLUMNS, element_bitwidth=16, rank=3)
 _MOST_PARTIAL_VALUES = 4096  # 16 KiB, which is about what the largest ring leaves
@@ -30,14 +31,10 @@ _QUERY_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 2, 0]))
 _TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=2 * SWIZZLE_COLUMNS, element_bitwidth=16, rank=2))
 
 
-@gluon.constexpr_function
-def _box_keys(tile_keys: int, copy_bytes: int) -> int:
-    return min(int(PAGE_SIZE), tile_keys, copy_bytes // WEIGHT_BYTES // SWIZZLE_COLUMNS)
-
-
 def box(plan: Plan, ring: RingShape) -> list[int]:
     """Return the shape of one TMA box. A swizzled tile holds its keys' first 64 columns, then their next 64."""
-    return [1, _box_keys(plan.tile_keys, ring.copy_bytes), SWIZZLE_COLUMNS]
+    tile_keys = min((it.tile_keys for it in plan.attentions if it.by_group), default=MMA_ROWS)
+    return [1, min(int(PAGE_SIZE), tile_keys, ring.copy_bytes // WEIGHT_BYTES // SWIZZLE_COLUMNS), SWIZZLE_COLUMNS]
 
 
 def descriptor_type_for(plan: Plan, ring: RingShape, dtype: str) -> str:
@@ -61,9 +58,8 @@ class CacheStream:
     config: gl.constexpr
 
     @gluon.jit
-    def deal(self, positions: Positions) -> Deal:
+    def deal(self, plan: gl.constexpr, positions: Positions) -> Deal:
         """Return the step's shares, which are none while the consumers attend by head."""
-        plan: gl.constexpr = self.tables.index.plan
         streaming = ()
         for row in gl.static_range(gl.constexpr(plan.batch_rows)):
             position = positions.of(row)
@@ -75,16 +71,16 @@ class CacheStream:
     @gluon.jit
     def stream(self, ring: Ring, cursor: gl.tensor, layer: gl.tensor, deal: Deal, positions: Positions) -> gl.tensor:
         """Copy this CTA's shares of one layer into the ring, in the order of `attend_by_group`."""
-        plan: gl.constexpr = self.tables.index.plan
-        if plan.attends_by_group:
+        plan: gl.constexpr = deal.plan
+        if plan.by_group:
             for task in range(first_task(self.tables.index), deal.count(), plan.ctas):
                 row = deal.row(task)
-                cursor = self._stream_share(ring, cursor, deal.share(task, self.tables, layer, row, positions.of(row)))
+                share = deal.share(task, self.tables, layer, row, positions.of(row))
+                cursor = self._stream_share(ring, cursor, plan, share)
         return cursor
 
     @gluon.jit
-    def _stream_share(self, ring: Ring, cursor: gl.tensor, share: Share) -> gl.tensor:
-        plan: gl.constexpr = self.tables.index.plan
+    def _stream_share(self, ring: Ring, cursor: gl.tensor, plan: gl.constexpr, share: Share) -> gl.tensor:
         keys: gl.constexpr = self.keys.block_shape[1]
         width: gl.constexpr = self.keys.block_shape[2]
         for tile in range(share.start, share.end, share.stride):
@@ -94,7 +90,12 @@ class CacheStream:
                     start = tile + key
                     wanted = (start + keys > share.cached.oldest) & (start < share.end)
                     first = gl.where(wanted, start % PAGE_SIZE, -keys)
-                    origins += ((share.cached.page(start), first, column),)  # type: ignore[assignment]
+                    page = share.cached.page(start)
+                    if plan.head_planes > 1 and column < plan.head_dim:
+                        page += column // plan.plane_width * self.tables.pool_pages
+                        origins += ((page, first, column % plan.plane_width),)  # type: ignore[assignment]
+                    else:
+                        origins += ((page, first, column),)  # type: ignore[assignment]
             cursor = ring.fill(ring.fill(cursor, self.keys, origins), self.values, origins)
         return cursor
 
@@ -115,7 +116,7 @@ def attend(ring: Ring, cta: CTA, share: Share, query_sets: gl.tuple, row_queries
     """
     heads: gl.constexpr = query_sets[0].shape[0]
     width: gl.constexpr = query_sets[0].shape[2]
-    tile_keys: gl.constexpr = cta.plan.tile_keys
+    tile_keys: gl.constexpr = cta.attention.tile_keys
     slices: gl.constexpr = _slices(tile_keys, width, heads, gl.num_warps())
     keys: gl.constexpr = tile_keys // slices
     dtype: gl.constexpr = ring.memory.dtype
@@ -136,7 +137,7 @@ def attend(ring: Ring, cta: CTA, share: Share, query_sets: gl.tuple, row_queries
         cursor, weighed = ring.release(cursor), ()
         for index in gl.static_range(sets):
             is_visible = share.is_visible(tile + key, (index * heads + _along(2, heads, layout)) // row_queries)
-            visible = gl.where(is_visible, scores[index] * cta.plan.dims.attention_scale, float("-inf"))
+            visible = gl.where(is_visible, scores[index] * cta.attention.scale, float("-inf"))
             weighed += (_weigh(running[index], visible, dtype, right),)  # type: ignore[assignment]
         entries = ring.await_tile(cursor, tile_keys, width, _TILE_LAYOUT, cta.stopwatch)
         values = entries.reshape([slices, keys, width]).permute([0, 2, 1]).load(left)
@@ -196,4 +197,4 @@ def _along(axis: gl.constexpr, size: gl.constexpr, layout: gl.constexpr) -> gl.t
 @gluon.jit
 def _by_head(cta: CTA, values: gl.tensor) -> gl.tensor:
     """Turn `[slices, n, query heads]` values into `[query heads, slices, n]`, laid out as the queries were."""
-    return cta.layouts.regrid(values.permute(2, 0, 1), gl.constexpr(cta.plan.key_width), WORD_RUN)
+    return cta.layouts.regrid(values.permute(2, 0, 1), gl.constexpr(cta.attention.key_width), WORD_RUN)

@@ -47,5 +47,6 @@ def decode(
             build.plan,
             build.peer_buffer,
             config,
+            None,
         )
     )

@@ -12,7 +12,7 @@ import triton.language as tl
 from kogtune.kernels import vendor
 from kogtune.kernels.common.ops.tile_group import Stored
 from kogtune.kernels.formats import PANEL_ROWS, PANEL_WORDS, SYMMETRIC_ZERO, WeightFormat
-from kogtune.kernels.unpack import word_values
+from kogtune.kernels.unpack import scale_values, word_values
 
 _PANEL_ROWS, _PANEL_WORDS = tl.constexpr(PANEL_ROWS), tl.constexpr(PANEL_WORDS)
 _ZERO = tl.constexpr(SYMMETRIC_ZERO)
@@ -82,7 +82,7 @@ def pieces(build: tl.constexpr, matrix: tl.constexpr) -> tuple[tl.tensor, tl.ten
 @triton.jit
 def as_gemv_inputs(inputs: tl.tensor, tile: tl.tuple, held: tl.constexpr) -> tl.tuple:
     """Arrange `[tile width]` inputs to match a tile's values. INT4 also needs each group's sum, for its zero point."""
-    if held.kind == "fp8":
+    if held.kind != "int4":
         return (_like_values(inputs, tile[0], held),)
     else:
         place = tl.arange(0, inputs.shape[0]) // 2 % 4 * 4  # of each column's code in `_subnormal_codes`
@@ -96,8 +96,8 @@ def as_gemv_inputs(inputs: tl.tensor, tile: tl.tuple, held: tl.constexpr) -> tl.
 def packed_gemv(build: tl.constexpr, matrix: tl.constexpr, tile: tl.tuple, inputs: tl.tuple) -> tl.tensor:
     """Return `[rows, threads]` sums of products with `as_gemv_inputs`. Scales apply to sums, and not to weights."""
     held: tl.constexpr = matrix.format
-    if held.kind == "fp8":
-        sums = tl.sum(_by_group(word_values(tile[0], "fp8", tl.float32), held) * inputs[0], 4)
+    if held.kind != "int4":
+        sums = tl.sum(_by_group(word_values(tile[0], tl.constexpr(held.kind), tl.float32), held) * inputs[0], 4)
     else:
         sums = tl.sum(_by_group(_subnormal_codes(tile[0]), held) * inputs[0], 4)
         zero = _of_rows(build, matrix, tile[2]).to(tl.float32) if held.zero_points else _ZERO
@@ -155,6 +155,9 @@ def _of_rows(build: tl.constexpr, matrix: tl.constexpr, words: tl.tensor) -> tl.
     """Return the scale or zero point of each piece's row, from the word that holds it."""
     if matrix.format.scale_dtype == "fp32":
         return words.to(tl.float32, bitcast=True)
+    elif matrix.format.scale_dtype == "e8m0":
+        row, _ = pieces(build, matrix)
+        return scale_values((words >> row % 4 * 8).to(tl.uint8), tl.bfloat16)
     else:
         row, _ = pieces(build, matrix)
         dtype: tl.constexpr = tl.bfloat16 if matrix.format.scale_dtype == "bf16" else tl.float16

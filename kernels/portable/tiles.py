@@ -128,14 +128,14 @@ class RegisterTiles:
         width: tl.constexpr = queries.shape[2]
         dtype: tl.constexpr = cta.cache.k.dtype.element_ty
         queries = queries.reshape(heads, width).to(dtype)
-        key, dim = tl.arange(0, cta.plan.tile_keys), tl.arange(0, width)[None, :]
+        key, dim = tl.arange(0, cta.attention.tile_keys), tl.arange(0, width)[None, :]
         ahead = tl.arange(0, heads)[:, None] // row_queries
         top, total = tl.full([heads, 1], NO_SCORE, tl.float32), tl.zeros([heads, 1], tl.float32)
         weighted = tl.zeros([heads, width], tl.float32)
         for start in range(share.start, share.end, share.stride):
             positions = start + key
             keys, values = share.cached.load(cta, positions[:, None], share.covers(positions[:, None]), dim)
-            scores = tl.dot(queries, keys.trans(1, 0)) * cta.plan.dims.attention_scale
+            scores = tl.dot(queries, keys.trans(1, 0)) * cta.attention.scale
             scores = tl.where(share.is_visible(positions[None, :], ahead), scores, float("-inf"))
             before, top = top, tl.maximum(top, tl.max(scores, 1, keep_dims=True))
             weights, rescale = tl.exp(scores - top).to(dtype), tl.exp(before - top)

@@ -119,9 +119,10 @@ def _on_gpu(
     streams_cache = costs.ring_bytes_per_cycle is not None and (batched or context >= config.stream_positions)
     # Streamed KV and a batch read each KV head once. Otherwise every query head reads its own.
     by_kv_head = streams_cache or batched
-    heads, most_splits = (dims.kv_heads, plan.group_splits) if by_kv_head else (dims.heads, plan.head_splits)
+    usual = plan.attentions[0]
+    heads, most_splits = (usual.kv_heads, usual.group_splits) if by_kv_head else (usual.heads, usual.head_splits)
     splits = min(ceil_div(context, config.split_positions), most_splits)
-    split_bytes = cache_bytes / (sequences * dims.kv_heads * splits)
+    split_bytes = cache_bytes / (sequences * usual.kv_heads * splits)
     busiest_cta_bytes = split_bytes * ceil_div(sequences * heads * splits, plan.ctas)
     attention_us = busiest_cta_bytes / costs.key_bytes_per_cycle / cycles_per_us
     merges = streams_cache or splits > 1  # split-KV adds a phase
@@ -153,7 +154,7 @@ def _routing_us(plan: Plan, chain_us: float, ring_bytes: int, bytes_per_us: floa
     """
     if plan.dims.experts is None:
         return 0.0
-    out = next(matrix for matrix in plan.dims.matrices if matrix.name == "out")
+    out = next(matrix for matrix in plan.dims.matrices if matrix.name == f"{plan.attentions[0].prefix}out")
     held = min(out.bytes(WEIGHT_BYTES) / plan.ctas, ring_bytes)
     idle_us = chain_us + held / ring_bytes_per_us - held * plan.ctas / bytes_per_us
     return len(plan.dims.experts.layers) * max(idle_us, 0.0)

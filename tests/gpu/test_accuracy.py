@@ -132,7 +132,7 @@ def test_every_kind_of_config(model, loaded, name, backend, changes):
 )
 def test_streamed_kv_is_never_read_before_it_is_written(model, loaded, name, changes):
     kernel, ids = loaded(model(name), "hopper", stream_positions=256, **changes), random_ids(1500, vocab(name))
-    assert kernel._build.plan.attends_by_group
+    assert kernel._build.plan.attentions[0].by_group
     [rank], results = kernel._ranks, []
     for garbage in (torch.nan, 1000):
         rank.cache.k.fill_(garbage)

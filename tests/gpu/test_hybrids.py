@@ -14,6 +14,7 @@ from kogtune.engine.speculation.ngram import NgramDrafter
 from tests.support import batches, hybrids
 from tests.support.checkpoints import Rule, random_ids
 from tests.support.drafts import check_drafts, oracle_for, plain_replies
+from tests.support.experts import check_accuracy
 from tests.support.processors import every_kind
 
 pytestmark = pytest.mark.gpu
@@ -34,13 +35,13 @@ def test_the_accuracy_rule_holds_at_the_start_and_after_4096_steps(model, loaded
 
     logits = torch.cat((rule.exact[:100], kernel.logits(ids, 100)))
     rule.check_logits(logits, 4196)
-    hybrids.check_accuracy(kernel, model(DENSE), ids[:64], 0, "cuda")
+    check_accuracy(kernel, model(DENSE), ids[:64], 0, "cuda")
 
 
 @pytest.mark.parametrize(("max_batch", "ranks", "changes"), [(1, 1, {"protocol": "counter"}), (8, 2, {})])
 def test_experts_and_awkward_sizes_meet_the_accuracy_rule(model, loaded, backend, max_batch, ranks, changes):
     kernel = loaded(model(SPARSE), backend, [0] * ranks, max_batch=max_batch, **changes)
-    hybrids.check_accuracy(kernel, model(SPARSE), random_ids(700, 515), 70, "cuda")
+    check_accuracy(kernel, model(SPARSE), random_ids(700, 515), 70, "cuda")
 
 
 @pytest.mark.parametrize("quantize", ["fp8", "int4"])

@@ -42,7 +42,7 @@ def list_shares(positions, continuing, layer, places, windows, count, firsts, sh
     plan: tl.constexpr = build.plan
     ctas, each = tl.arange(0, MAX_CTAS), tuple(tl.load(positions + row) for row in range(plan.batch_rows))
     tables = PageTables(places, 0, 0, places, windows, CTAIndex(ctas, 0, plan), build.machine)  # no page is looked up
-    deal = deal_shares(plan, build.config, each, continuing)
+    deal = deal_shares(plan.attentions[0], build.config, each, continuing)
     tl.store(count, deal.count())
     tl.store(firsts + ctas, first_task(tables.index))
 
@@ -56,12 +56,14 @@ def list_shares(positions, continuing, layer, places, windows, count, firsts, sh
 
 
 @triton.jit
-def unpack_rows(words, values, bits):
+def unpack_rows(words, values, bits, is_float):
     """Unpack 16 rows of 256 columns."""
     dtype: tl.constexpr = values.dtype.element_ty
     row = tl.arange(0, 16)[:, None]
     if bits == 8:
         unpacked = unpack(tl.load(words + row * 64 + tl.arange(0, 64)[None, :]), "fp8", dtype)
+    elif is_float:
+        unpacked = unpack(tl.load(words + row * 32 + tl.arange(0, 32)[None, :]), "mxfp4", dtype)
     else:
         unpacked = unpack(tl.load(words + row * 32 + tl.arange(0, 32)[None, :]), "int4", dtype)
     tl.store(values + row * 256 + tl.arange(0, 256)[None, :], unpacked)

@@ -164,15 +164,15 @@ def test_tiles_and_recent_positions_cover_each_rows_window_once_in_even_shares(i
         oldest = max(position + 1 - window, 0) if window else 0
         assert sorted(share.split for share in shares) == list(range(len(shares)))
         assert {(share.splits, share.oldest) for share in shares} == {(len(shares), oldest)}
-        assert len(shares) <= plan.most_splits
+        assert len(shares) <= plan.attentions[0].most_splits
         tiles = [range(share.start, share.end, share.stride) for share in shares]
-        if plan.shared_rows > 1 and len(shares) >= plan.sharing_splits:
+        if plan.attentions[0].shared_rows > 1 and len(shares) >= plan.attentions[0].sharing_splits:
             assert not tiles.pop(next(at for at, share in enumerate(shares) if share.split == len(shares) - 1))
         assert max(map(len, tiles)) - min(map(len, tiles)) <= 1
         covered = Counter(range(max(position - int(RECENT), oldest), position + 1))
         for starts in tiles:
             for start in starts:
-                covered.update(range(max(start, oldest), min(start + plan.tile_keys, starts.stop)))
+                covered.update(range(max(start, oldest), min(start + plan.attentions[0].tile_keys, starts.stop)))
         assert covered == Counter(range(oldest, position + 1))
 
 
@@ -194,7 +194,7 @@ def test_rows_that_share_tiles_each_see_the_ones_that_they_see_alone(interpret, 
 
     def seen(row, positions, continuing):
         shares = [it for each in dealt(interpret, build, positions, continuing) for it in each]
-        assert all(it.rows <= build.plan.shared_rows for it in shares)
+        assert all(it.rows <= build.plan.attentions[0].shared_rows for it in shares)
         return sorted(
             (it.kv_head, it.split, it.splits, [(tile, min(it.end, end)) for tile in tiles_of(it)])
             for it in shares
@@ -203,14 +203,14 @@ def test_rows_that_share_tiles_each_see_the_ones_that_they_see_alone(interpret, 
 
     def tiles_of(share):
         tiles = range(share.start, share.end, share.stride)
-        return [tile for tile in tiles if max(tile, oldest) < min(tile + build.plan.tile_keys, end)]
+        return [tile for tile in tiles if max(tile, oldest) < min(tile + build.plan.attentions[0].tile_keys, end)]
 
     together = [start + at if at < rows else -1 for at in range(MAX_BATCH)]
     assert seen(row, together, (1 << rows) - 2) == seen(0, [start + row] + [-1] * (MAX_BATCH - 1), 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("kind", ["fp8", "int4"])
+@pytest.mark.parametrize("kind", ["fp8", "int4", "mxfp4"])
 def test_every_code_unpacks_exactly_and_in_column_order(interpret, kind, dtype):
     held = WeightFormat(kind, 0, "fp32")
     codes = (torch.randperm(16 * 256, generator=torch.Generator().manual_seed(0)) % 2**held.bits).view(16, 256)
@@ -220,5 +220,7 @@ def test_every_code_unpacks_exactly_and_in_column_order(interpret, kind, dtype):
     packed.fill(0, torch.arange(16), quantized)
 
     words = packed.words[0, 0].transpose(0, 1).contiguous()
-    values = interpret("unpack_rows", words=words, values=zeros(16, 256, dtype=dtype), bits=held.bits)["values"]
+    values = interpret(
+        "unpack_rows", words=words, values=zeros(16, 256, dtype=dtype), bits=held.bits, is_float=int(kind != "int4")
+    )["values"]
     assert torch.equal(values.float(), quantized.dequantize())

@@ -69,7 +69,10 @@ def test_a_batch_drafts_by_ngrams_inside_the_launch(model, in_interpreter, name,
 def test_rows_that_share_a_read_of_the_cache_cross_a_page_a_split_and_a_window(edited, in_interpreter, window):
     folder = edited("mini-mistral", sliding_window=window)
     kernel = in_interpreter(folder, max_batch=8, **SMALL | {"programs": 3})
-    assert (kernel._build.plan.shared_rows > 1, kernel._build.plan.sharing_splits) == (True, 2)
+    assert (kernel._build.plan.attentions[0].shared_rows > 1, kernel._build.plan.attentions[0].sharing_splits) == (
+        True,
+        2,
+    )
     requests = [(random_ids(124, 32), Sampler(8, 1.0))]
     expected = plain_replies(kernel, requests)
     assert check_drafts(kernel, requests, expected, oracle_for(kernel, requests, expected, 1.0)) == (5, 0)

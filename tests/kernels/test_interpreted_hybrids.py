@@ -8,6 +8,7 @@ from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.sampling.sampler import Sampler
 from tests.support import batches, drafts, hybrids, sabotage
 from tests.support.checkpoints import random_ids
+from tests.support.experts import check_accuracy
 from tests.support.markers import slow_case
 
 SMALL = {"programs": 2, "tile_rows": 32}
@@ -27,7 +28,7 @@ DENSE, SPARSE = "mini-qwen3.5", "mini-qwen3.5-moe"
 )
 def test_both_families_meet_the_accuracy_rule(model, in_interpreter, name, max_batch, changes):
     kernel = in_interpreter(model(name), max_batch=max_batch, **SMALL | changes)
-    hybrids.check_accuracy(kernel, model(name), random_ids(5 + max_batch + 3, 41), prefilled=5)
+    check_accuracy(kernel, model(name), random_ids(5 + max_batch + 3, 41), prefilled=5)
 
 
 @pytest.mark.slow

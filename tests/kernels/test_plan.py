@@ -121,11 +121,11 @@ def test_a_batchs_buffers_start_on_pages_and_hold_every_row(dims, ctas):
         "qkv": (dims.heads + 2 * dims.kv_heads) * dims.head_dim,
         "head_input": input_words(dims.hidden, MAX_BATCH),
         "residual": dims.hidden,
-        "partials": dims.heads * plan.group_splits * plan.partial_words,
+        "partials": dims.heads * plan.attentions[0].group_splits * plan.attentions[0].partial_words,
     }
     assert all(sizes[name] >= MAX_BATCH * words for name, words in row_words.items())
     assert PeerBuffer(plan).section_words >= MAX_BATCH * dims.hidden
-    assert MAX_BATCH * plan.group_splits < 256  # `Deal` sums the splits in a byte
+    assert MAX_BATCH * plan.attentions[0].group_splits < 256  # `Deal` sums the splits in a byte
 
 
 @given(dimensions(), st.integers(1, 160), st.sampled_from(CHOICES["tile_width"]))

@@ -51,10 +51,17 @@ def after(entry, tokens):
 
 def written(kernel, entry, count):
     """Return the keys and values that an entry's first `count` steps wrote, in every layer."""
-    slots = [
-        table[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
-        for table in entry.pages
-        for position in range(entry.position, entry.position + count)
-    ]
-    pools = (pool for rank in kernel._model.ranks for pool in (rank.cache.keys, rank.cache.values))
-    return [pool[:, :, slots].tolist() for pool in pools]
+    positions = range(entry.position, entry.position + count)
+    return [it.tolist() for rank in kernel._model.ranks for it in cached_layers(rank, entry.pages, positions)]
+
+
+def cached_layers(rank, pages, positions):
+    """Yield each layer's keys and then its values, as `[planes, positions, width]`. It may not use all of its planes."""
+    dims = rank.weights.sharding.lane
+    for layer, (table, index) in zip(dims.attention_layers, rank.cache.layout.places, strict=True):
+        attention, slots = (
+            dims.attention_of(layer),
+            [pages[table][at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in positions],
+        )
+        planes = rank.weights.sharding.local_lanes * attention.kv_heads * attention.head_planes
+        yield from (pool[index, :planes][:, slots] for pool in (rank.cache.keys, rank.cache.values))

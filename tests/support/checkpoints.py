@@ -4,13 +4,14 @@ import os
 import random
 from copy import deepcopy
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
-from tests.support import mtp
+from tests.support import mtp, mxfp4
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_FILES = (
@@ -154,7 +155,54 @@ HYBRID = {
     ),
 }
 
-EVERY = MODELS | DIVISIBLE | MINIATURES | SPARSE | HYBRID
+
+def gpt_oss(hidden, ffn, heads, kv_heads, head_dim, experts, top_k, window, **rest):
+    """The limit is low enough to clamp some activations."""
+    rope = YARN_ROPE | {"rope_theta": 150000.0, "truncate": False}
+    own = {"head_dim": head_dim, "num_local_experts": experts, "num_experts_per_tok": top_k, "sliding_window": window}
+    own |= {"swiglu_limit": 1.5, "rope_parameters": rope, "quantization_config": {"quant_method": "mxfp4"}}
+    return sized("gpt_oss", hidden, ffn, heads, kv_heads, **own | rest)
+
+
+GPT_OSS = {
+    # As in the real models, rows aren't whole panels or tiles, and eight query heads share a KV head.
+    "gpt-oss": gpt_oss(288, 2208, 16, 2, 64, 11, 4, 128, vocab=515, num_hidden_layers=4),
+    "mini-gpt-oss": gpt_oss(32, 64, 4, 2, 8, 5, 2, 3, vocab=41),
+    "mini-gpt-oss-bf16": gpt_oss(40, 27, 4, 2, 8, 5, 2, 3, vocab=41, quantization_config=None),
+}
+
+
+def gemma4(hidden, ffn, heads, kv_heads, head_dim, window, pattern="SG", **rest):
+    """`pattern` has a letter for each layer. Global layers have half as many KV heads, which are twice as wide."""
+    kinds = [{"S": "sliding_attention", "G": "full_attention"}[letter] for letter in pattern]
+    own = {"layer_types": kinds, "num_hidden_layers": len(kinds), "sliding_window": window, "head_dim": head_dim}
+    own |= {"global_head_dim": 2 * head_dim, "num_global_key_value_heads": kv_heads // 2, "attention_k_eq_v": True}
+    own |= {"final_logit_softcapping": 4.0, "hidden_size_per_layer_input": 0, "tie_word_embeddings": True}
+    return sized("gemma4_text", hidden, ffn, heads, kv_heads, **own | rest)
+
+
+def gemma_experts(experts, top_k, ffn):
+    return {"enable_moe_block": True, "num_experts": experts, "top_k_experts": top_k, "moe_intermediate_size": ffn}
+
+
+def with_vision(text):
+    """Return the config of a checkpoint as Google publishes it."""
+    vision = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "position_embedding_size": 4}
+    return {"model_type": "gemma4", "text_config": text, "vision_config": vision}
+
+
+GEMMA = {
+    "gemma4": with_vision(gemma4(328, 701, 16, 4, 256, 150, "SSGSG", vocab=515)),
+    "gemma4-moe": with_vision(gemma4(200, 301, 8, 2, 256, 150, "SGSG", vocab=515, **gemma_experts(21, 5, 139))),
+    "mini-gemma4": gemma4(40, 53, 4, 2, 8, 3, vocab=41),
+    # Its global layer comes first and has its own values, which take more of the KV pool than a sliding layer's.
+    "mini-gemma4-moe": with_vision(
+        gemma4(40, 53, 4, 2, 8, 3, "GSG", vocab=41, attention_k_eq_v=False, **gemma_experts(5, 2, 27))
+    ),
+    "wide-heads": gemma4(32, 32, 2, 2, 256, 12, vocab=41),
+}
+
+EVERY = MODELS | DIVISIBLE | MINIATURES | SPARSE | HYBRID | GPT_OSS | GEMMA
 
 
 def build(folder, config, dtype=torch.bfloat16, **saving):
@@ -163,20 +211,25 @@ def build(folder, config, dtype=torch.bfloat16, **saving):
     The initial values that transformers picks would hide bugs: norm weights of 1, biases of 0, and uniform attention.
     """
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**deepcopy(config))  # it edits the RoPE settings in place
+    settings = deepcopy(config)  # transformers edits the RoPE settings in place
+    is_mxfp4, config = settings.pop("quantization_config", None), transformers.AutoConfig.for_model(**settings)
     is_multimodal = hasattr(config, "vision_config")
     auto = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
     model = auto.from_config(config)
     _randomised(model, config).to(dtype).save_pretrained(folder, **saving)
     if getattr(config.get_text_config(), "mtp_num_hidden_layers", 0):
         mtp.add_head(folder, _randomised(mtp.Head(model.get_decoder()), config).to(dtype))
-    return folder
+    return mxfp4.quantize(folder) if is_mxfp4 else folder
 
 
 @torch.no_grad()
 def _randomised(model, config):
-    for name, weight in model.named_parameters():
-        if "norm" in name:
+    for name, weight in chain(model.named_parameters(), (it for it in model.named_buffers() if "scalar" in it[0])):
+        if "k_norm" in name and config.model_type.startswith("gemma4"):  # its scores aren't scaled
+            weight.normal_(1.5, 0.3).div_(len(weight) ** 0.5)
+        elif name.endswith(("scale", "scalar", "sinks")):
+            weight.normal_(1.0, 1.0 if "sinks" in name else 0.2)
+        elif "norm" in name:
             is_offset = config.model_type.startswith("qwen3_5") and "linear_attn" not in name
             weight.normal_(0.0 if is_offset else 1.0, 0.3)
         elif "bias" in name:
@@ -224,7 +277,9 @@ def random_ids(count, vocab, seed=0):
 @torch.no_grad()
 def transformers_logits(folder, token_ids, dtype, device="cpu"):
     options = {"dtype": dtype, "experts_implementation": "eager"}  # its grouped GEMM refuses awkward sizes
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options).to(device)
+    model = transformers.AutoModelForCausalLM.from_pretrained(mxfp4.for_transformers(Path(folder)), **options).to(
+        device
+    )
     return model(torch.tensor([token_ids], device=device)).logits[0].float().cpu()
 
 

@@ -5,12 +5,14 @@ check_experts(backend, checkpoint.dequantized, ids)    # for a quantised checkpo
 """
 
 from functools import partial
+from pathlib import Path
 
 import torch
 import transformers
 
 from kogtune.engine.reference.accuracy import routing_problem
 from kogtune.engine.reference.routing import empty_choices
+from tests.support import mxfp4
 from tests.support.checkpoints import Rule
 
 
@@ -38,11 +40,23 @@ def check_experts(backend, folder, token_ids, prefilled=0, device="cpu"):
     return logits, choices
 
 
+def check_accuracy(kernel, folder, token_ids, prefilled, device="cpu"):
+    """Check a model that may or may not have experts, and return its logits."""
+    if kernel.placement.spec.dims.experts:
+        return check_experts(kernel, folder, token_ids, prefilled, device)[0]
+    logits, rule = kernel.logits(token_ids, prefilled), Rule(folder, token_ids, device)
+    rule.check_logits(torch.cat((rule.exact[:prefilled], logits)), prefilled)
+    return logits
+
+
 @torch.no_grad()
 def forced_transformers(folder, token_ids, choices, dtype, device="cpu"):
     """Return the logits, and a dict of each sparse layer's `[tokens, experts]` router scores."""
     load = transformers.AutoModelForCausalLM.from_pretrained
-    model, scores = load(folder, dtype=dtype, experts_implementation="eager").to(device), {}
+    model, scores = (
+        load(mxfp4.for_transformers(Path(folder)), dtype=dtype, experts_implementation="eager").to(device),
+        {},
+    )
 
     def force(layer, router, _inputs, outputs):
         assert choices[layer].min() >= 0, f"layer {layer}'s choices weren't all recorded"
@@ -54,10 +68,17 @@ def forced_transformers(folder, token_ids, choices, dtype, device="cpu"):
             weights /= weights.sum(1, keepdim=True)
         return (logits, weights.to(dtype), chosen)[:: -1 if is_reversed else 1]
 
-    for layer, block in enumerate(model.model.layers):
+    def force_gemma(layer, router, inputs, _outputs):
+        logits = router.proj(router.norm(inputs[0]) * router.scale * router.scalar_root_size)
+        _, weights, chosen = force(layer, router, inputs, (logits,))
+        return logits, weights * router.per_expert_scale[chosen], chosen
+
+    for layer, block in enumerate(model.get_decoder().layers):
         for module in block.modules():
             if type(module).__name__.endswith("TopKRouter"):
                 module.register_forward_hook(partial(force, layer))
+            elif type(module).__name__ == "Gemma4TextRouter":
+                module.register_forward_hook(partial(force_gemma, layer))
     logits = model(torch.tensor([token_ids], device=device)).logits[0].float().cpu()
     assert scores, "found no router"
     return logits, scores

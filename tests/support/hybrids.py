@@ -12,16 +12,7 @@ from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.speculation.lengths import NEVER
 from tests.support import batches, drafts
 from tests.support.checkpoints import Rule
-from tests.support.experts import check_experts
 from tests.support.mtp import Oracle, oracle_logits
-
-
-def check_accuracy(kernel, folder, token_ids, prefilled, device="cpu"):
-    if kernel.placement.spec.dims.experts:
-        return check_experts(kernel, folder, token_ids, prefilled, device)[0]
-    logits, rule = kernel.logits(token_ids, prefilled), Rule(folder, token_ids, device)
-    rule.check_logits(torch.cat((rule.exact[:prefilled], logits)), prefilled)
-    return logits
 
 
 def check_mtp_logits(kernel, folder, token_ids, prefilled):

@@ -4,7 +4,7 @@ import torch
 
 from kogtune.engine.model.packed import SCALE_DTYPES
 from kogtune.engine.model.quantized import Quantized
-from kogtune.kernels.formats import WeightFormat
+from kogtune.kernels.formats import MXFP4, WeightFormat
 
 FORMATS = [
     WeightFormat("fp8", 0, "fp32"),
@@ -13,8 +13,9 @@ FORMATS = [
     WeightFormat("int4", 128, "bf16"),
     WeightFormat("int4", 64, "fp32", zero_points=True),
     WeightFormat("int4", 32, "fp16", zero_points=True, reordered=True),
+    MXFP4,
 ]
-FP8_ROWS, FP8_128, INT4_ROWS, INT4_128, INT4_64, REORDERED = FORMATS
+FP8_ROWS, FP8_128, INT4_ROWS, INT4_128, INT4_64, REORDERED, _ = FORMATS
 
 
 def random_quantized(held, rows, columns, seed=0):
@@ -30,6 +31,8 @@ def random_quantized(held, rows, columns, seed=0):
     else:
         codes, spread = torch.randint(16, (rows, columns), generator=generator, dtype=torch.uint8), 5
     scales = (0.5 + torch.rand(shape, generator=generator)) / spread / columns**0.5
+    if held.kind == "mxfp4":
+        scales = scales.log2().round() + 127
     zeros = torch.randint(5, 11, shape, generator=generator, dtype=torch.uint8) if held.zero_points else None
     return Quantized(held.kind, codes, scales.to(SCALE_DTYPES[held.scale_dtype]), zeros, groups)
 
@@ -51,7 +54,7 @@ def as_multiplied(weight, lane=0):
     block, row = weight._locate(torch.arange(weight.matrix.rows))
     words, entries = weight.words[lane][block, :, row], weight.scales[lane][block, :, :, row]
     runs = words.contiguous().view(torch.uint8).view(len(words), -1, 4, held.panel_columns // 32, held.bits)
-    if held.kind == "int4":
+    if held.bits == 4:
         runs = torch.cat([runs & 15, runs >> 4], -1)[..., [0, 2, 4, 6, 1, 3, 5, 7]]
     codes = runs.transpose(2, 3).reshape(len(words), -1)[:, :width]
     zeros = entries[:, :, 1].to(torch.uint8) if held.zero_points else None

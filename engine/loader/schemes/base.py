@@ -74,6 +74,10 @@ class Scheme(ABC):
     def open(self, module: Module) -> StoredMatrix | None:
         """Return a module's matrix, or None if its tensors show that it was left unquantised."""
 
+    def open_fused(self, module: Module, experts: int) -> StoredMatrix | None:
+        """Like `open`, for a module that has this many experts' matrices. It is read in runs of whole experts."""
+        return None
+
 
 def unsupported(what: str, supported: str) -> KogtuneError:
     return KogtuneError(f"quantisation with {what:.200} isn't supported; kogtune reads {supported}")

@@ -7,8 +7,9 @@ from dataclasses import replace
 import torch
 
 from kogtune.engine.errors import KogtuneError
-from kogtune.engine.loader.layouts import is_fused, locate, stored_name
+from kogtune.engine.loader.layouts import Location, is_fused, locate, stored_name
 from kogtune.engine.loader.schemes.base import Module, Scheme, StoredMatrix, unsupported
+from kogtune.engine.loader.schemes.mxfp4 import Mxfp4
 from kogtune.engine.loader.slices import embedding_name, expected_tensors
 from kogtune.engine.loader.tensors import FLOAT_TYPES, StoredTensors
 from kogtune.engine.model.spec import ModelSpec
@@ -26,15 +27,16 @@ class QuantizedMatrices:
         self.spec = spec  # with the formats that the checkpoint gives it
         if scheme is None:
             return
-        _refuse_quantized_fused_experts(tensors)
+        _refuse_quantized_fused_experts(tensors, scheme)
         # The parts of each layer's matrix. A routed part has a name for each expert.
         parts_of: dict[tuple[str, int], list[tuple[str, ...]]] = defaultdict(list)
         for expected in expected_tensors(untied := replace(spec, tied=False)):
             if expected.name == embedding_name(spec.dims):
                 _refuse_quantized_embedding(_module(tensors, stored_name(expected.name, tensors), expected.shape))
-            elif expected.matrix and (location := locate(expected, tensors, untied)).fused_rows is None:
+            elif expected.matrix:
+                location = locate(expected, tensors, untied)
                 parts_of[expected.matrix].append(location.names)
-                opened = {name: scheme.open(_module(tensors, name, location.shape)) for name in location.names}
+                opened = {name: _open(scheme, tensors, name, location) for name in location.names}
                 self.parts |= {name: part for name, part in opened.items() if part}
         formats: dict[str, list[WeightFormat | None]] = {name: [None] * len(it) for name, it in spec.formats.items()}
         for (matrix, layer), parts in parts_of.items():
@@ -74,13 +76,18 @@ def _have_one_order(parts: Sequence[StoredMatrix]) -> bool:
     return not any(it.format.reordered for it in parts) or all(torch.equal(it.groups, parts[0].groups) for it in parts)
 
 
+def _open(scheme: Scheme, tensors: StoredTensors, name: str, location: Location) -> StoredMatrix | None:
+    module = _module(tensors, name, location.shape[-2:])
+    return scheme.open(module) if location.fused_rows is None else scheme.open_fused(module, location.shape[0])
+
+
 def _module(tensors: StoredTensors, weight: str, shape: Sequence[int]) -> Module:
     return Module(tensors, weight.removesuffix(".weight"), *shape)
 
 
 def refuse_undeclared(tensors: StoredTensors) -> None:
     """Raise if a checkpoint whose config names no scheme has packed or FP8 weights."""
-    coded = (name for name, it in tensors.items() if name.endswith(_PACKED) or it.dtype == "F8_E4M3")
+    coded = (name for name, it in tensors.items() if name.endswith((*_PACKED, "_blocks")) or it.dtype == "F8_E4M3")
     if name := min(coded, default=None):
         raise KogtuneError(
             f"{tensors.model} has the quantised tensor {name}, but its config.json has no quantization_config; if a "
@@ -88,10 +95,10 @@ def refuse_undeclared(tensors: StoredTensors) -> None:
         )
 
 
-def _refuse_quantized_fused_experts(tensors: StoredTensors) -> None:
+def _refuse_quantized_fused_experts(tensors: StoredTensors, scheme: Scheme) -> None:
     coded = (name for name, it in tensors.items() if is_fused(name) and it.dtype not in FLOAT_TYPES)
-    if name := min(coded, default=None):
-        raise unsupported(f"fused experts ({name})", "quantised experts that are stored one by one")
+    if not isinstance(scheme, Mxfp4) and (name := min(coded, default=None)):
+        raise unsupported(f"fused experts ({name})", "quantised experts that are stored one by one, and MXFP4")
 
 
 def _refuse_quantized_embedding(module: Module) -> None:

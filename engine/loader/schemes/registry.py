@@ -7,9 +7,16 @@ from kogtune.engine.loader.schemes.base import Scheme, unsupported
 from kogtune.engine.loader.schemes.compressed_tensors import CompressedTensors
 from kogtune.engine.loader.schemes.fp8 import Fp8
 from kogtune.engine.loader.schemes.gptq import Gptq
+from kogtune.engine.loader.schemes.mxfp4 import Mxfp4
 from kogtune.engine.model.settings import Config, typed
 
-SCHEMES: dict[str, type[Scheme]] = {"fp8": Fp8, "compressed-tensors": CompressedTensors, "awq": Awq, "gptq": Gptq}
+SCHEMES: dict[str, type[Scheme]] = {
+    "fp8": Fp8,
+    "compressed-tensors": CompressedTensors,
+    "awq": Awq,
+    "gptq": Gptq,
+    "mxfp4": Mxfp4,
+}
 # Early versions of compressed-tensors wrote the second of these, and MLX writes the third.
 _KEYS = "quantization_config", "compression_config", "quantization"
 

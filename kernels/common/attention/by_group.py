@@ -7,24 +7,24 @@ positions, in fp32. Tensors are `[query heads, keys that a thread holds, key wid
 import triton
 import triton.language as tl
 
-from kogtune.kernels.common.attention.pages import page_tables
+from kogtune.kernels.attention_plan import MAX_QUERY_SETS
+from kogtune.kernels.common.attention.pages import page_tables, within_entry
 from kogtune.kernels.common.attention.rope import output_gates, receive_heads
 from kogtune.kernels.common.attention.shares import RECENT, Share, deal_shares
-from kogtune.kernels.common.attention.softmax import NO_SCORE, WORD_RUN, Softmax, publish_heads, publish_split
+from kogtune.kernels.common.attention.softmax import NO_SCORE, WORD_RUN, Softmax, publish_heads, publish_split, sink_of
 from kogtune.kernels.common.cta import CTA, of_row
 from kogtune.kernels.common.sync.cta_index import first_task
-from kogtune.kernels.plan import MAX_QUERY_SETS
 
 _WIDEST_EARLY = tl.constexpr(128)
 
 
 @triton.jit
 def attend_by_group(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
-    deal = deal_shares(cta.plan, cta.config, cta.each_position(), cta.batch.continuing)
+    deal = deal_shares(cta.attention, cta.config, cta.each_position(), cta.batch.continuing)
     for task in tl.range(first_task(cta.index), deal.count(), cta.plan.ctas, disable_licm=True):
         owner = deal.row(task)
         share = deal.share(task, page_tables(cta), layer, owner, cta.position(owner))
-        if cta.plan.shared_rows > 1 and share.rows > 1:
+        if cta.attention.shared_rows > 1 and share.rows > 1:
             _attend_for_rows(cta, layer, share, tag)
         else:
             _attend_for_row(cta, layer, share, tag)
@@ -32,13 +32,13 @@ def attend_by_group(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
 
 @triton.jit
 def _attend_for_row(cta: CTA, layer: tl.tensor, share: Share, tag: tl.tensor) -> None:
-    dims: tl.constexpr = cta.plan.dims
-    member, age, dim = _grid(cta, RECENT)
+    plan: tl.constexpr = cta.attention
+    member, age, dim = _grid(cta, RECENT // plan.key_loads)
     cached, is_last = share.cached, share.split == share.splits - 1
     positions = cached.position - 1 - age
-    recent = is_last & cached.holds(positions) & (member < dims.group)
+    recent = is_last & cached.holds(positions) & (member < plan.group)
     # These loads are in flight while the CTA waits for its queries, or only reach L2 if they would spill.
-    loads_early: tl.constexpr = cta.plan.key_width <= _WIDEST_EARLY or cta.plan.batch_rows == 1
+    loads_early: tl.constexpr = plan.key_width <= _WIDEST_EARLY or (plan.batch_rows == 1 and plan.key_loads == 1)
     if loads_early:
         keys, values = cached.load(cta, positions, recent, dim)
     else:
@@ -47,30 +47,39 @@ def _attend_for_row(cta: CTA, layer: tl.tensor, share: Share, tag: tl.tensor) ->
     # The sequence's earlier rows of this step may not be in the cache yet, so the last split writes them too. Each
     # member takes the key and value of one row. They all run the same code, so every CTA writes the same bits.
     behind, back = 0, 0
-    if cta.plan.batch_rows > 1:
+    if plan.batch_rows > 1:
         behind = tl.where(is_last, of_row(cta.batch.rows.behind, share.row), 0)
         back = tl.where(member <= behind, member, 0)
-    entry = cached.offsets(cta, cached.position - back) + dim + member * 0
-    appends = is_last & (member <= behind) & (cached.position - back >= cached.oldest) & (dim < dims.head_dim)
+    entry = cached.offsets(cta, cached.position - back) + within_entry(cta, dim) + member * 0
+    appends = is_last & (member <= behind) & (cached.position - back >= cached.oldest) & (dim < plan.head_dim)
+    head, real = share.kv_head * plan.group + member, member < plan.group
+    if cta.plan.dims.sinks:
+        sink = sink_of(cta, layer, head, real)
     queries, key, value = _receive(cta, layer, share, back, is_last, tag)
     tl.store(cta.cache.k + entry, key, mask=appends)
     tl.store(cta.cache.v + entry, value, mask=appends)
-    if cta.plan.batch_rows > 1 and behind > 0:
+    if plan.batch_rows > 1 and behind > 0:
         tl.debug_barrier()
         if loads_early:
             keys, values = cached.load(cta, positions, recent, dim)
-        key, value = cached.load(cta, cached.position + member * 0, member < dims.group, dim)
+        key, value = cached.load(cta, cached.position + member * 0, member < plan.group, dim)
 
     nothing = (member * 0).to(tl.float32)
     softmax = Softmax(nothing + NO_SCORE, nothing, (member * dim * 0).to(tl.float32))
     if is_last:
         if not loads_early:
             keys, values = cached.load(cta, positions, recent, dim)
-        scaled = queries * dims.attention_scale
+        scaled = queries * plan.scale
         own = Softmax(tl.sum(scaled * key.to(tl.float32), 2, keep_dims=True), nothing + 1, value.to(tl.float32))
         softmax = own.absorb(scaled, keys, values, recent)
-    softmax = softmax.merge(cta.tiles.attend(cta, share, (queries,), tl.constexpr(cta.plan.padded_group))[0])
-    head, real = share.kv_head * dims.group + member, member < dims.group
+        for _ in tl.static_range(1, tl.constexpr(plan.key_loads)):
+            positions -= RECENT // plan.key_loads
+            recent = cached.holds(positions) & real
+            keys, values = cached.load(cta, positions, recent, dim)
+            softmax = softmax.absorb(scaled, keys, values, recent)
+        if cta.plan.dims.sinks:
+            softmax = softmax.merge(sink)
+    softmax = softmax.merge(cta.tiles.attend(cta, share, (queries,), tl.constexpr(plan.padded_group))[0])
     if share.splits == 1:
         outputs = softmax.output() * output_gates(cta, share.row, head, dim, real, tag)
         publish_heads(cta, share.row, head, dim, real, outputs, tag)
@@ -84,13 +93,13 @@ def _receive(cta: CTA, layer: tl.tensor, share: Share, back: tl.tensor, is_last:
 
     The key and the value are rounded as the cache rounds them.
     """
-    dims: tl.constexpr = cta.plan.dims
+    plan: tl.constexpr = cta.attention
     dtype: tl.constexpr = cta.cache.k.dtype.element_ty
     member, part, dim = _grid(cta, 4)  # the query, the key and the value
-    query = share.kv_head * dims.group + member
-    source = tl.where(part == 0, query, dims.heads + (part - 1) * dims.kv_heads + share.kv_head)
-    wanted = ((member < dims.group) | ((part > 0) & (back > 0))) & (part < tl.where(is_last, 3, 1))
-    if cta.plan.batch_rows > 1:
+    query = share.kv_head * plan.group + member
+    source = tl.where(part == 0, query, plan.heads + (part - 1) * plan.kv_heads + share.kv_head)
+    wanted = ((member < plan.group) | ((part > 0) & (back > 0))) & (part < tl.where(is_last, 3, 1))
+    if plan.batch_rows > 1:
         back = tl.where(part == 0, 0, back)
     fresh = receive_heads(cta, layer, share.row - back, share.cached.position - back, source, wanted, dim, tag)
     return _part(fresh, part, 0), _part(fresh, part, 1).to(dtype), _part(fresh, part, 2).to(dtype)
@@ -99,7 +108,7 @@ def _receive(cta: CTA, layer: tl.tensor, share: Share, back: tl.tensor, is_last:
 @triton.jit
 def _attend_for_rows(cta: CTA, layer: tl.tensor, share: Share, tag: tl.tensor) -> None:
     """Attend to a share's tiles for several rows. Each gets the bits that it would get from `_attend_for_row`."""
-    plan: tl.constexpr = cta.plan
+    plan: tl.constexpr = cta.attention
     member, query_set, dim = _grid(cta, MAX_QUERY_SETS)
     ahead, head, real = _query_at(cta, share, query_set, member)
     fresh = receive_heads(cta, layer, share.row + ahead, share.cached.position + ahead, head, real, dim, tag)
@@ -116,10 +125,10 @@ def _attend_for_rows(cta: CTA, layer: tl.tensor, share: Share, tag: tl.tensor) -
 @triton.jit
 def _query_at(cta: CTA, share: Share, query_set: tl.tensor, member: tl.tensor) -> tl.tuple:
     """Return how far ahead of the share's first row a query is, its head, and whether there is such a query."""
-    plan: tl.constexpr = cta.plan
+    plan: tl.constexpr = cta.attention
     ahead, in_group = (query_set * plan.padded_group + member) // plan.row_queries, member % plan.row_queries
-    real = (ahead < share.rows) & (in_group < plan.dims.group)
-    return tl.where(real, ahead, 0), share.kv_head * plan.dims.group + in_group + ahead * 0, real
+    real = (ahead < share.rows) & (in_group < plan.group)
+    return tl.where(real, ahead, 0), share.kv_head * plan.group + in_group + ahead * 0, real
 
 
 @triton.jit
@@ -129,4 +138,6 @@ def _part(values: tl.tensor, parts: tl.tensor, part: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _grid(cta: CTA, held: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    return cta.layouts.grid(tl.constexpr(cta.plan.padded_group), held, tl.constexpr(cta.plan.key_width), WORD_RUN)
+    return cta.layouts.grid(
+        tl.constexpr(cta.attention.padded_group), held, tl.constexpr(cta.attention.key_width), WORD_RUN
+    )

@@ -7,7 +7,7 @@ keys that it loads, so warps synchronise only once, at the end.
 import triton
 import triton.language as tl
 
-from kogtune.kernels.common.attention.pages import PAGE_SIZE, CachedHead, load_entries, page_tables
+from kogtune.kernels.common.attention.pages import PAGE_SIZE, CachedHead, load_entries, page_tables, within_entry
 from kogtune.kernels.common.attention.rope import output_gates, receive_heads
 from kogtune.kernels.common.attention.shares import split_count
 from kogtune.kernels.common.attention.softmax import (
@@ -17,6 +17,7 @@ from kogtune.kernels.common.attention.softmax import (
     head_grid,
     publish_heads,
     publish_split,
+    sink_of,
 )
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.sync.cta_index import first_task
@@ -26,12 +27,12 @@ _KEY_RUN = tl.constexpr(8)  # a thread loads 16 bytes of a key
 
 @triton.jit
 def attend_by_head(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
-    plan: tl.constexpr = cta.plan
+    plan: tl.constexpr = cta.attention
     position = cta.position(0)
     splits = split_count(cta.config, position, plan.head_splits)
-    for task in tl.range(first_task(cta.index), plan.dims.heads * splits, plan.ctas, disable_licm=True):
-        head, split = task % plan.dims.heads, task // plan.dims.heads
-        cached = page_tables(cta).head(layer, 0, head // plan.dims.group, position)
+    for task in tl.range(first_task(cta.index), plan.heads * splits, plan.ctas, disable_licm=True):
+        head, split = task % plan.heads, task // plan.heads
+        cached = page_tables(cta).head(plan, layer, 0, head // plan.group, position)
         softmax = _attend_split(cta, layer, cached, head, split, splits, tag)
         _, _, dim = head_grid(cta, 1, _KEY_RUN)
         if splits == 1:
@@ -45,23 +46,26 @@ def _attend_split(
     cta: CTA, layer: tl.tensor, cached: CachedHead, head: tl.tensor, split: tl.tensor, splits: tl.tensor, tag: tl.tensor
 ) -> Softmax:
     """Attend to every `splits`-th block of the cached positions. Split 0 also attends to the new token."""
-    dims: tl.constexpr = cta.plan.dims
-    width: tl.constexpr = cta.plan.padded_head_dim
-    groups: tl.constexpr = cta.layouts.threads * _KEY_RUN // width
-    block: tl.constexpr = cta.config.keys_per_thread * groups
-    group, held, dim = cta.layouts.grid(groups, tl.constexpr(cta.config.keys_per_thread), width, _KEY_RUN)
+    plan: tl.constexpr = cta.attention
+    width: tl.constexpr = cta.attention.padded_head_dim
+    groups: tl.constexpr = cta.layouts.threads * _KEY_RUN * plan.key_loads // width
+    keys_held: tl.constexpr = cta.config.keys_per_thread // plan.key_loads
+    block: tl.constexpr = keys_held * groups
+    group, held, dim = cta.layouts.grid(groups, keys_held, width, _KEY_RUN)
     begin, offsets = (cached.oldest // block + split) * block, held * groups + group
 
     # These loads are in flight while the CTA waits for its query.
     keys, values = _load_block(cta, cached, begin, offsets, dim)
     entry = cached.offsets(cta, cached.position)
+    if cta.plan.dims.sinks:
+        sink = sink_of(cta, layer, head, split == 0)
     row, _, word = head_grid(cta, 4, WORD_RUN)  # the query, the key and the value
-    source = tl.where(row == 0, head, dims.heads + (row - 1) * dims.kv_heads + head // dims.group)
+    source = tl.where(row == 0, head, plan.heads + (row - 1) * plan.kv_heads + head // plan.group)
     fresh = receive_heads(cta, layer, 0, cached.position, source, row < 3, word, tag)
-    if (split == 0) & (head % dims.group == 0):
+    if (split == 0) & (head % plan.group == 0):
         _append_to_cache(cta, entry, fresh)
     query, key, value = _spread(cta, fresh)
-    query *= dims.attention_scale
+    query *= plan.scale
 
     takes_new = (group == 0) & (split == 0)
     softmax = Softmax(
@@ -72,7 +76,10 @@ def _attend_split(
     for start in range(begin, cached.position, splits * block):
         softmax = softmax.absorb(query, keys, values, cached.holds(start + offsets))
         keys, values = _load_block(cta, cached, (start + splits * block) & -block, offsets, dim)
-    return softmax.merge_along(0)
+    softmax = softmax.merge_along(0)
+    if cta.plan.dims.sinks:
+        softmax = softmax.merge(sink)
+    return softmax
 
 
 @triton.jit
@@ -81,24 +88,24 @@ def _load_block(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Load an aligned block. The keys of a page share one look at the page table, and lie at fixed offsets in it."""
     first = cached.offsets(cta, start | offsets & -PAGE_SIZE)
-    within = (offsets & PAGE_SIZE - 1) * cta.plan.dims.head_dim + dim
-    return load_entries(cta, first, within, cached.holds(start + offsets) & (dim < cta.plan.dims.head_dim))
+    within = (offsets & PAGE_SIZE - 1) * cta.attention.plane_width + within_entry(cta, dim)
+    return load_entries(cta, first, within, cached.holds(start + offsets) & (dim < cta.attention.head_dim))
 
 
 @triton.jit
 def _append_to_cache(cta: CTA, entry: tl.tensor, fresh: tl.tensor) -> None:
     row, _, dim = head_grid(cta, 4, WORD_RUN)
     row, dim = tl.broadcast(row, dim)
-    real = dim < cta.plan.dims.head_dim
-    tl.store(cta.cache.k + entry + dim, fresh, mask=real & (row == 1))
-    tl.store(cta.cache.v + entry + dim, fresh, mask=real & (row == 2))
+    real = dim < cta.attention.head_dim
+    tl.store(cta.cache.k + entry + within_entry(cta, dim), fresh, mask=real & (row == 1))
+    tl.store(cta.cache.v + entry + within_entry(cta, dim), fresh, mask=real & (row == 2))
 
 
 @triton.jit
 def _spread(cta: CTA, fresh: tl.tensor) -> tl.tuple:
     """Give every group of threads its own copy of the query, the key and the value."""
     rows = cta.layouts.regrid(fresh.permute(1, 0, 2), fresh.shape[2], _KEY_RUN)
-    _, row, _ = cta.layouts.grid(1, 4, tl.constexpr(cta.plan.padded_head_dim), _KEY_RUN)
+    _, row, _ = cta.layouts.grid(1, 4, tl.constexpr(cta.attention.padded_head_dim), _KEY_RUN)
     return (
         tl.sum(tl.where(row == 0, rows, 0.0), 1, keep_dims=True),
         tl.sum(tl.where(row == 1, rows, 0.0), 1, keep_dims=True),

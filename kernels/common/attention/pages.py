@@ -17,7 +17,7 @@ class CachedHead:
     """One KV head of one batch row's sequence, in one layer."""
 
     table: tl.tensor  # the address of its page table
-    first_page: tl.tensor  # where its page 0 is, with the pool seen as `[pages of every layer and head, ...]`
+    first_page: tl.tensor  # where its page 0 is, with the pool seen as `[pages of every layer and plane, ...]`
     window_start: tl.tensor  # where the layer's sliding window begins, which may be before position 0
     oldest: tl.tensor  # the first position in the window
     position: tl.tensor  # the row's own
@@ -39,20 +39,32 @@ class CachedHead:
     def offsets(self, cta: CTA, positions: tl.tensor) -> tl.tensor:
         """Return the offsets of these positions' entries from the start of the pool."""
         slots = self.page(positions).to(tl.uint32) * PAGE_SIZE + positions.to(tl.uint32) % PAGE_SIZE
-        return slots.to(tl.int64) * cta.plan.dims.head_dim
+        return slots.to(tl.int64) * cta.attention.plane_width
 
     @triton.jit
     def load(self, cta: CTA, positions: tl.tensor, real: tl.tensor, dim: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
         """Load the keys and values of the `real` positions, and zeros for the others."""
-        return load_entries(cta, self.offsets(cta, positions), dim, real & (dim < cta.plan.dims.head_dim))
+        return load_entries(
+            cta, self.offsets(cta, positions), within_entry(cta, dim), real & (dim < cta.attention.head_dim)
+        )
 
     @triton.jit
     def prefetch(self, cta: CTA, positions: tl.tensor, wanted: tl.tensor, dim: tl.tensor) -> None:
         machine: tl.constexpr = self.machine
-        entries = self.offsets(cta, positions) + dim
-        real = wanted & self.holds(positions) & (dim < cta.plan.dims.head_dim) & (dim % 4 == 0)
+        entries = self.offsets(cta, positions) + within_entry(cta, dim)
+        real = wanted & self.holds(positions) & (dim < cta.attention.head_dim) & (dim % 4 == 0)
         vendor.prefetch(machine, cta.cache.k + entries, real)
         vendor.prefetch(machine, cta.cache.v + entries, real)
+
+
+@triton.jit
+def within_entry(cta: CTA, dim: tl.tensor) -> tl.tensor:
+    """Return the offsets of a head's dimensions from its entry in its first plane."""
+    width: tl.constexpr = cta.attention.plane_width
+    if cta.attention.head_planes > 1:
+        return dim // width * (cta.cache.pages.to(tl.int64) * (PAGE_SIZE * width)) + dim % width
+    else:
+        return dim
 
 
 @triton.jit
@@ -75,7 +87,9 @@ class PageTables:
     machine: tl.constexpr
 
     @triton.jit
-    def head(self, layer: tl.tensor, row: tl.tensor, kv_head: tl.tensor, position: tl.tensor) -> CachedHead:
+    def head(
+        self, attention: tl.constexpr, layer: tl.tensor, row: tl.tensor, kv_head: tl.tensor, position: tl.tensor
+    ) -> CachedHead:
         plan: tl.constexpr = self.index.plan
         machine: tl.constexpr = self.machine
         table, place, start = row * plan.cache_layout.tables, layer, _NO_WINDOW
@@ -85,7 +99,9 @@ class PageTables:
         if plan.dims.windowed:
             window = vendor.read_constant(machine, self.windows + layer)
             start = tl.where(window > 0, position + 1 - window, start)
-        first_page = (self.index.stack_index(place) * plan.dims.kv_heads + kv_head) * self.pool_pages
+        first_page = (
+            self.index.stack_index(place) * plan.dims.planes + kv_head * attention.head_planes
+        ) * self.pool_pages
         return CachedHead(self.tables + table * self.length, first_page, start, tl.maximum(start, 0), position, machine)
 
 

@@ -17,9 +17,9 @@ from kogtune.kernels.common.cta import CTA
 @triton.jit
 def attend(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
     """Run the phase. Throughout this package, `layer` counts only the layers that have attention."""
-    plan: tl.constexpr = cta.plan
+    plan: tl.constexpr = cta.attention
     most_splits = plan.group_splits
-    if plan.batch_rows > 1 or (plan.attends_by_group and cta.position(0) >= cta.config.stream_positions):
+    if plan.batch_rows > 1 or (plan.by_group and cta.position(0) >= cta.config.stream_positions):
         attend_by_group(cta, layer, tag)
     else:
         attend_by_head(cta, layer, tag)
@@ -32,8 +32,8 @@ def attend(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
 @triton.jit
 def _merge(cta: CTA, most_splits: tl.tensor, tag: tl.tensor) -> None:
     """Merge the rows that have several splits. The heads of all rows go to the CTAs round-robin."""
-    plan: tl.constexpr = cta.plan
-    heads: tl.constexpr = plan.dims.heads
+    plan: tl.constexpr = cta.attention
+    heads: tl.constexpr = plan.heads
     for task in tl.range(cta.index.in_lane, plan.batch_rows * heads, plan.ctas, disable_licm=True):
         if cta.is_live(task // heads):
             splits = split_count(cta.config, cta.position(task // heads), most_splits)

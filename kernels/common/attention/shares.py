@@ -59,19 +59,19 @@ class Deal:
 
     taken: tl.tensor  # how many splits each row takes, as one byte of 64 bits, which saves registers
     followers: tl.tensor  # a mask of rows
-    plan: tl.constexpr
+    plan: tl.constexpr  # an `AttentionPlan`
     config: tl.constexpr
 
     @triton.jit
     def count(self) -> tl.tensor:
-        return self.plan.dims.kv_heads * _byte(self.taken * _EVERY_BYTE, self.plan.batch_rows - 1)
+        return self.plan.kv_heads * _byte(self.taken * _EVERY_BYTE, self.plan.batch_rows - 1)
 
     @triton.jit
     def row(self, task: tl.tensor) -> tl.tensor:
         """Return the batch row that a share belongs to."""
         row = 0
         for earlier in tl.static_range(tl.constexpr(self.plan.batch_rows - 1)):
-            row += (_byte(self.taken * _EVERY_BYTE, earlier) <= task // self.plan.dims.kv_heads).to(tl.int32)
+            row += (_byte(self.taken * _EVERY_BYTE, earlier) <= task // self.plan.kv_heads).to(tl.int32)
         return row
 
     @triton.jit
@@ -79,14 +79,14 @@ class Deal:
         self, task: tl.tensor, tables: PageTables, layer: tl.tensor, row: tl.tensor, position: tl.tensor
     ) -> Share:
         plan: tl.constexpr = self.plan
-        kv_head, splits = task % plan.dims.kv_heads, split_count(self.config, position, plan.group_splits)
-        split = task // plan.dims.kv_heads + splits - _byte(self.taken * _EVERY_BYTE, row)
-        cached, rows, tiled_splits = tables.head(layer, row, kv_head, position), 1, splits
+        kv_head, splits = task % plan.kv_heads, split_count(self.config, position, plan.group_splits)
+        split = task // plan.kv_heads + splits - _byte(self.taken * _EVERY_BYTE, row)
+        cached, rows, tiled_splits = tables.head(plan, layer, row, kv_head, position), 1, splits
         if plan.shared_rows > 1:
             tiled_splits -= (splits >= plan.sharing_splits).to(tl.int32)
             rows += tl.where(split < tiled_splits, rows_after(self.followers, row), 0)
         end, tile = position + rows - 1 - RECENT, split
-        if plan.dims.windowed:  # a tile stays in its split as the window moves, so that rows can share it
+        if tables.index.plan.dims.windowed:  # a tile stays in its split as the window moves, so that rows can share it
             tile += (cached.oldest // plan.tile_keys + tiled_splits - 1 - split) // tiled_splits * tiled_splits
         end = tl.where((end > cached.oldest) & (split < tiled_splits), end, 0)
         start, stride = tile * plan.tile_keys, tiled_splits * plan.tile_keys

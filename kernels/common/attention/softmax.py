@@ -8,7 +8,7 @@ from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.tile_group import publish_inputs
 from kogtune.kernels.common.sync.words import to_values, to_words, unfused
 from kogtune.kernels.compiler import record
-from kogtune.kernels.plan import GROUP_WORDS
+from kogtune.kernels.hardware import GROUP_WORDS
 
 NO_SCORE = tl.constexpr(-(2.0**100))  # finite and exact in a word, so an empty softmax rescales by 1
 WORD_RUN = tl.constexpr(GROUP_WORDS)  # a thread loads this many words at once; a split's summary takes as many
@@ -68,8 +68,15 @@ class Softmax:
 
 
 @triton.jit
+def sink_of(cta: CTA, layer: tl.tensor, head: tl.tensor, wanted: tl.tensor) -> Softmax:
+    """Return a softmax with only the heads' sinks, which have no values. One split of each head must take it."""
+    sinks = tl.load(cta.model.vectors.sinks + layer * cta.attention.heads + head, mask=wanted, other=NO_SCORE)
+    return Softmax(sinks, wanted.to(tl.float32), tl.cast(0.0, tl.float32))
+
+
+@triton.jit
 def head_grid(cta: CTA, rows: tl.constexpr, run: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    return cta.layouts.grid(rows, 1, tl.constexpr(cta.plan.padded_head_dim), run)
+    return cta.layouts.grid(rows, 1, tl.constexpr(cta.attention.padded_head_dim), run)
 
 
 @triton.jit
@@ -80,10 +87,10 @@ def publish_heads(
 
     `head` is one head, or a column of heads of which `real` selects some.
     """
-    head_dim: tl.constexpr = cta.plan.dims.head_dim
-    width: tl.constexpr = cta.plan.dims.heads * head_dim
+    head_dim: tl.constexpr = cta.attention.head_dim
+    width: tl.constexpr = cta.attention.heads * head_dim
     wanted = real & (dim < head_dim)
-    publish_inputs(cta, cta.plan.attention.writes, width, row, head * head_dim + dim, values, wanted, tag)
+    publish_inputs(cta, cta.attention.writes, width, row, head * head_dim + dim, values, wanted, tag)
 
 
 @triton.jit
@@ -98,7 +105,7 @@ def publish_split(
     tag: tl.tensor,
 ) -> None:
     """Publish a split-KV partial result, for heads given as in `publish_heads`."""
-    head_dim: tl.constexpr = cta.plan.dims.head_dim
+    head_dim: tl.constexpr = cta.attention.head_dim
     partial = _partial_at(cta, row, head, split)
     cta.exchange.publish_groups(partial + dim, to_words(softmax.weighted), tag, real & (dim < head_dim))
     summary = tl.where(dim == 0, softmax.top, softmax.total)
@@ -120,8 +127,8 @@ def merge_splits(cta: CTA, row: tl.tensor, head: tl.tensor, splits: tl.tensor, t
 
 @triton.jit
 def _merge_across_warps(cta: CTA, row: tl.tensor, head: tl.tensor, splits: tl.tensor, tag: tl.tensor) -> tl.tensor:
-    head_dim: tl.constexpr = cta.plan.dims.head_dim
-    split, _, dim = head_grid(cta, tl.constexpr(cta.plan.padded_splits), WORD_RUN)
+    head_dim: tl.constexpr = cta.attention.head_dim
+    split, _, dim = head_grid(cta, tl.constexpr(cta.attention.padded_splits), WORD_RUN)
     partial, used = _partial_at(cta, row, head, split), split < splits
     weighted = to_values(cta.exchange.receive(partial + dim, tag, used & (dim < head_dim)))
     summary = to_values(cta.exchange.receive(partial + head_dim + dim, tag, used & (dim < WORD_RUN)))
@@ -136,12 +143,12 @@ def _merge_within_warps(cta: CTA, row: tl.tensor, head: tl.tensor, splits: tl.te
 
     Triton's sum across warps conflicts in shared memory's banks, and would take a microsecond.
     """
-    head_dim: tl.constexpr = cta.plan.dims.head_dim
-    width: tl.constexpr = cta.plan.padded_head_dim
+    head_dim: tl.constexpr = cta.attention.head_dim
+    width: tl.constexpr = cta.attention.padded_head_dim
     piece: tl.constexpr = max(32 * width // cta.layouts.threads, WORD_RUN)
     pieces: tl.constexpr = width // piece
     abreast: tl.constexpr = 32 * WORD_RUN // piece  # the splits that a warp reads with one load
-    loads: tl.constexpr = max(cta.plan.padded_splits // abreast, 1)
+    loads: tl.constexpr = max(cta.attention.padded_splits // abreast, 1)
     at, part, column = cta.layouts.grid(loads * pieces * abreast, 2, piece, WORD_RUN)  # the values, and the summary
     split, dim = at // (pieces * abreast) * abreast + at % abreast, at // abreast % pieces * piece + column
     wanted = (split < splits) & tl.where(part == 0, dim < head_dim, column < WORD_RUN)
@@ -168,5 +175,5 @@ def _by_piece(values: tl.tensor, loads: tl.constexpr, pieces: tl.constexpr) -> t
 @triton.jit
 def _partial_at(cta: CTA, row: tl.tensor, head: tl.tensor, split: tl.tensor) -> tl.tensor:
     """Return the offset of a partial result. The first splits lie together, as short contexts use no others."""
-    plan: tl.constexpr = cta.plan
-    return plan.buffers.partials + ((split * plan.batch_rows + row) * plan.dims.heads + head) * plan.partial_words
+    plan: tl.constexpr = cta.attention
+    return plan.partials + ((split * plan.batch_rows + row) * plan.heads + head) * plan.partial_words

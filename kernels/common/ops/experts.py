@@ -41,7 +41,7 @@ def combine(cta: CTA, group: TileGroup, reads: tl.constexpr, tag: tl.tensor) -> 
     choice = layouts.lanes(tl.constexpr(cta.plan.combined_words))
     offsets = reads + choice * stride + layouts.for_each_lane(group.batch_row * experts.top_k * stride + group.outputs)
     is_wanted = choice < experts.top_k
-    if experts.shared_ffn > 0:  # the same poll takes the shared expert's output, and then its gate
+    if experts.has_shared_gate:  # the same poll takes the shared expert's output, and then its gate
         output = cta.plan.buffers.shared_output + group.batch_row * stride + group.outputs
         gate = group.zeros(tl.int32) + cta.plan.buffers.scores + group.batch_row * row_words(experts.scores)
         shared = layouts.for_each_lane(gate + experts.count)
@@ -49,7 +49,7 @@ def combine(cta: CTA, group: TileGroup, reads: tl.constexpr, tag: tl.tensor) -> 
         offsets, is_wanted = tl.where(is_wanted, offsets, shared), choice < experts.top_k + 2
     addresses, wanted = cta.exchange.routes.to_poll(offsets), layouts.for_each_lane(group.real) & is_wanted
     values = to_values(cta.exchange.receive_words(addresses, tag, wanted, TAG_MASK, False))
-    if experts.shared_ffn > 0:
+    if experts.has_shared_gate:
         score = layouts.for_each_lane(layouts.sum_lanes(tl.where(choice == experts.top_k + 1, values, 0.0)))
         gated = tl.where(choice == experts.top_k, values / (1.0 + tl.exp(-score)), 0.0)
         values = tl.where(choice < experts.top_k, values, gated)

@@ -41,7 +41,8 @@ def gemv(
         chunk = start + columns
         if matrix.normed:
             source = source_columns(cta, matrix, slot, chunk)
-            norm_weight = load_norm_weights(cta, 2 * layer + matrix.first_norm, source, chunk < matrix.width)
+            norm = cta.plan.dims.layer_norms * layer + matrix.first_norm
+            norm_weight = load_norm_weights(cta, norm, source, chunk < matrix.width)
         inputs = to_values(cta.exchange.finish_read(routes.to_poll(reads + chunk), words, tag, TAG_MASK))
         if matrix.width > tile_width:  # the next chunk is in flight while this one is multiplied
             ahead = chunk + tile_width

@@ -29,6 +29,9 @@ def best_candidates(
     for first in range(0, blocks, matrix.group_blocks):
         group = tile_group_at(cta, matrix, first)
         scores, row = linear(cta, group, tl.constexpr(cta.plan.head_reads), 0, tag, None), group.batch_row
+        if cta.plan.dims.logit_cap is not None:
+            cap: tl.constexpr = cta.plan.dims.logit_cap
+            scores = cap - 2 * cap / (1.0 + tl.exp(scores * (2 / cap)))  # `cap * tanh(scores / cap)`
         ids, real = cta.lane() * matrix.outputs + group.outputs, group.real
         if sharding.lanes * matrix.outputs > sharding.whole.vocab:
             real &= ids < sharding.whole.vocab

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.ops.activation import activate
 from kogtune.kernels.common.ops.gemm import gemm, receive_inputs
 from kogtune.kernels.common.ops.gemv import gemv
 from kogtune.kernels.common.ops.tile_group import TileGroup, my_row_blocks, tile_group_at
@@ -24,8 +25,8 @@ def project(
         else:
             values = linear(cta, group, phase.reads, layer, reads_tag, None)
         if phase.op == "swiglu":
-            gate, up = values, cta.layouts.from_neighbour(values)  # even row blocks hold the gate; only they publish
-            values = gate / (1.0 + tl.exp(-gate)) * up
+            # Even row blocks hold the gate, and only they publish.
+            values = activate(values, cta.layouts.from_neighbour(values), tl.constexpr(matrix.activation))
         if weights is not None:
             values *= weights
         if phase.feeds_matrix:

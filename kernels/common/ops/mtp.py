@@ -17,8 +17,8 @@ from kogtune.kernels.common.ops.grid_argmax import CONTINUE, grid_argmax
 from kogtune.kernels.common.ops.head import best_candidates
 from kogtune.kernels.common.ops.linear import linear
 from kogtune.kernels.common.ops.norm import as_gains, publish_residual, writers_weights
-from kogtune.kernels.common.ops.residual import embedding_of, own_rows
-from kogtune.kernels.common.ops.tile_group import my_row_blocks, tile_group_at
+from kogtune.kernels.common.ops.residual import embedding_of
+from kogtune.kernels.common.ops.tile_group import my_row_blocks, own_rows, tile_group_at
 from kogtune.kernels.common.sync.words import tag_of_round
 
 
@@ -33,7 +33,7 @@ def start_pass(cta: CTA, chosen: tl.tuple, is_catch_up: tl.tensor, tag: tl.tenso
         reads = tl.where(half == 0, buffers.mtp_embedding, buffers.mtp_hidden)
         for first in range(0, my_row_blocks(cta, matrix), matrix.group_blocks):
             group = tile_group_at(cta, matrix, first)
-            norm_weights = writers_weights(cta, group, 2 * cta.plan.dims.model_layers)
+            norm_weights = writers_weights(cta, group, cta.plan.dims.layer_norms * cta.plan.dims.model_layers)
             residual = own_rows(cta, buffers.residual, group, group.batch_row)
             values = tl.load(residual, mask=group.real & (half == 1), other=0.0)
             values += linear(cta, group, reads, half, inputs_tag, None)

@@ -44,18 +44,24 @@ def publish_residual(
     cta: CTA, group: TileGroup, buffer: tl.tensor, values: tl.tensor, weights: tl.tensor, tag: tl.tensor
 ) -> None:
     if cta.plan.batch_rows > 1:
-        matrix: tl.constexpr = group.matrix
         headroom: tl.constexpr = FLOAT16_HEADROOM if weights.dtype == tl.float16 else 1.0
         group.publish(cta, buffer, values * as_gains(cta, weights) * (1 / headroom), tag)
-        squares = tl.sum(tl.where(group.real, unfused(values * values), 0.0), 0, keep_dims=True)
-        # A block's first row publishes its sum. The next rows of the last block fill up the last group of four words.
-        block, row = group.outputs // matrix.tile_rows, group.outputs % matrix.tile_rows
-        pads = (block == matrix.output_blocks - 1) & (block + row < padded_inputs(matrix.output_blocks, 1))
-        wanted = cta.is_live(group.batch_row) & (((row == 0) & (block < matrix.output_blocks)) | pads)
-        offsets = _squares_at(cta, buffer, group.batch_row) + block + row
-        cta.exchange.publish(offsets, to_words(tl.where(row == 0, squares, 0.0)), tag, wanted)
+        publish_squares(cta, group, buffer, values, tag)
     else:
         group.publish(cta, buffer, values, tag)
+
+
+@triton.jit
+def publish_squares(cta: CTA, group: TileGroup, buffer: tl.tensor, values: tl.tensor, tag: tl.tensor) -> None:
+    """Publish each row block's sum of squares, for a batch."""
+    matrix: tl.constexpr = group.matrix
+    squares = tl.sum(tl.where(group.real, unfused(values * values), 0.0), 0, keep_dims=True)
+    # A block's first row publishes its sum. The next rows of the last block fill up the last group of four words.
+    block, row = group.outputs // matrix.tile_rows, group.outputs % matrix.tile_rows
+    pads = (block == matrix.output_blocks - 1) & (block + row < padded_inputs(matrix.output_blocks, 1))
+    wanted = cta.is_live(group.batch_row) & (((row == 0) & (block < matrix.output_blocks)) | pads)
+    offsets = _squares_at(cta, buffer, group.batch_row) + block + row
+    cta.exchange.publish(offsets, to_words(tl.where(row == 0, squares, 0.0)), tag, wanted)
 
 
 @triton.jit

@@ -8,10 +8,11 @@ import triton.language as tl
 
 from kogtune.kernels.common.cta import CTA, of_row
 from kogtune.kernels.common.ops import collectives
+from kogtune.kernels.common.ops.branches import keep_branch, normed_branches
 from kogtune.kernels.common.ops.experts import combine
 from kogtune.kernels.common.ops.linear import linear
 from kogtune.kernels.common.ops.norm import inverse_rms, publish_residual, writers_weights
-from kogtune.kernels.common.ops.tile_group import TileGroup, my_row_blocks, tile_group_at
+from kogtune.kernels.common.ops.tile_group import TileGroup, my_row_blocks, own_rows, tile_group_at
 from kogtune.kernels.common.sync.peer_buffer import EMBEDDING, MERGE, MODULES
 from kogtune.kernels.common.sync.words import earlier_tag, next_tag
 
@@ -55,7 +56,9 @@ def add_to_residual(
 ) -> None:
     """Run a module's last phase: compute its output, add that to the residual, and publish the residual."""
     matrix: tl.constexpr = phase.matrix if phase.op == "add" else cta.plan.residual
-    result, result_tag, norm = phase.writes, tag, 2 * layer + phase.module_number + 1
+    result, result_tag, norm = phase.writes, tag, cta.plan.dims.layer_norms * (layer + phase.module_number)
+    norm += 1 - phase.module_number
+    is_scaled: tl.constexpr = cta.plan.dims.layer_scales and phase.module_number == _FFN
     if phase.module_number == _FFN:  # its result is the input of the next layer, or of the head
         is_last = layer >= cta.plan.dims.model_layers - 1
         if cta.plan.dims.mtp:
@@ -65,7 +68,10 @@ def add_to_residual(
     for first in range(0, my_row_blocks(cta, matrix), matrix.group_blocks):
         group = tile_group_at(cta, matrix, first)
         norm_weights = writers_weights(cta, group, norm)
-        if cta.plan.sharding.lanes == 1:
+        further = _further_weights(cta, phase, group, layer)
+        if is_scaled:
+            scale = tl.load(cta.model.vectors.layer_scales + layer)
+        if cta.plan.sharding.lanes == 1 or phase.op == "norm":
             residual = _output(cta, phase, group, layer, reads_tag, _residual(cta, group))
         else:
             residual = tl.load(_residual(cta, group), mask=group.real, other=0.0)
@@ -74,8 +80,26 @@ def add_to_residual(
                 residual += collectives.all_reduce(cta, MODULES + phase.module_number, group, output, tag)
             else:
                 residual += _delayed_update(cta, phase, group, layer, tag)
+        if is_scaled:
+            residual *= scale
         publish_residual(cta, group, result, residual, norm_weights, result_tag)
+        for index in tl.static_range(len(further)):
+            publish_residual(cta, group, cta.plan.further_inputs[index].reads, residual, further[index], tag)
         tl.store(_residual(cta, group), residual, mask=group.real)
+    cta.exchange.end_phase()
+
+
+@triton.jit
+def make_branch(cta: CTA, phase: tl.constexpr, layer: tl.tensor, module_tag: tl.tensor, tag: tl.tensor) -> None:
+    """Run a phase whose output is normed before it is added. A norm needs the sum over all ranks."""
+    matrix: tl.constexpr = phase.matrix if phase.op == "add" else cta.plan.residual
+    branch: tl.constexpr = phase.writes_branch
+    for first in range(0, my_row_blocks(cta, matrix), matrix.group_blocks):
+        group = tile_group_at(cta, matrix, first)
+        output = _output(cta, phase, group, layer, module_tag, None)
+        if cta.plan.sharding.lanes > 1 and phase.op != "norm":
+            output = collectives.all_reduce(cta, MODULES + branch.norm, group, output, tag)
+        keep_branch(cta, group, branch, output, module_tag)
     cta.exchange.end_phase()
 
 
@@ -101,10 +125,25 @@ def _output(
     """Return this lane's output of a module, plus the values that `addend` points to."""
     if phase.op == "add":
         return linear(cta, group, phase.reads, layer, tag, addend)
-    elif addend is None:
-        return combine(cta, group, phase.reads, tag)
     else:
-        return tl.load(addend, mask=group.real, other=0.0) + combine(cta, group, phase.reads, tag)
+        if addend is not None:
+            added = tl.load(addend, mask=group.real, other=0.0)
+        if phase.op == "norm":
+            output = normed_branches(cta, group, phase, layer, tag)
+        else:
+            output = combine(cta, group, phase.reads, tag)
+        return output if addend is None else added + output
+
+
+@triton.jit
+def _further_weights(cta: CTA, phase: tl.constexpr, group: TileGroup, layer: tl.tensor) -> tl.tuple:
+    """Return the `writers_weights` of each of `Plan.further_inputs`, if those come next."""
+    plan: tl.constexpr = cta.plan
+    weights = ()
+    for index in tl.static_range(0 if phase.module_number == _FFN else len(plan.further_inputs)):
+        norm = plan.dims.layer_norms * layer + plan.further_inputs[index].matrix.first_norm
+        weights += (writers_weights(cta, group, norm),)  # type: ignore[assignment]
+    return weights
 
 
 @triton.jit
@@ -125,13 +164,6 @@ def _delayed_update(cta: CTA, phase: tl.constexpr, group: TileGroup, layer: tl.t
     elif sends and layer + delay.layers < cta.plan.dims.layers:
         collectives.send(cta, slot, group, output, tag)
     return update
-
-
-@triton.jit
-def own_rows(cta: CTA, buffer: tl.tensor, group: TileGroup, batch_row: tl.tensor) -> tl.tensor:
-    """Return the addresses of a tile group's part of an fp32 buffer that is laid out like the residual."""
-    values = cta.exchange.routes.unrouted(buffer).to(tl.pointer_type(tl.float32))
-    return values + (batch_row * cta.plan.dims.hidden + group.outputs)
 
 
 @triton.jit

@@ -49,6 +49,10 @@ def choose_experts(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> Routing:
     row, _, expert = _grid(cta)
     live = (row < cta.plan.batch_rows) & cta.is_live(row) & is_in_team(cta.index)
     offsets = cta.plan.buffers.scores + row * row_words(experts.scores) + expert
+    if experts.scaled:
+        scales = tl.load(
+            cta.model.vectors.expert_scales + layer * experts.count + expert, mask=expert < experts.count, other=0.0
+        )
     words = cta.exchange.receive(offsets, tag, live & (expert < padded_inputs(experts.count, 1)))
 
     keys, choice = _keys(cta, words, expert), words * 0
@@ -67,7 +71,10 @@ def choose_experts(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> Routing:
     if (cta.batch.keep_logits != 0) & cta.is_leader():
         at = ((cta.step.number * cta.plan.batch_rows + row) * cta.plan.dims.layers + layer) * experts.top_k
         tl.store(cta.batch.choices + at + choice - 1, expert + row * 0, mask=choice > 0)
-    return Routing(places, choices, _weights(cta, to_values(words), choice > 0, expert))
+    weights = _weights(cta, to_values(words), choice > 0, expert)
+    if experts.scaled:
+        weights *= scales
+    return Routing(places, choices, weights)
 
 
 @triton.jit

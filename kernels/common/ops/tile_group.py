@@ -56,7 +56,8 @@ class TileGroup:
     def bias(self, cta: CTA, slot: tl.tensor) -> tl.tensor:
         matrix: tl.constexpr = self.matrix
         rows = self.rows - self.rows // matrix.part_rows * (matrix.part_rows - matrix.outputs)
-        return tl.load(cta.model.biases[matrix.index] + slot * matrix.rows + rows, mask=self.real, other=0.0)
+        first = cta.model.biases[matrix.index] + cta.expert_index(matrix, slot) * matrix.rows
+        return tl.load(first + rows, mask=self.real, other=0.0)
 
     @triton.jit
     def publish(self, cta: CTA, buffer: tl.tensor, values: tl.tensor, tag: tl.tensor) -> None:
@@ -104,6 +105,13 @@ def tile_group_at(cta: CTA, matrix: tl.constexpr, first: tl.tensor) -> TileGroup
         published=live & (outputs < padded_inputs(matrix.outputs, matrix.batch_rows)) & (block % matrix.parts == 0),
         matrix=matrix,
     )
+
+
+@triton.jit
+def own_rows(cta: CTA, buffer: tl.tensor, group: TileGroup, batch_row: tl.tensor) -> tl.tensor:
+    """Return the addresses of a tile group's part of an fp32 buffer that is laid out like the residual."""
+    values = cta.exchange.routes.unrouted(buffer).to(tl.pointer_type(tl.float32))
+    return values + (batch_row * cta.plan.dims.hidden + group.outputs)
 
 
 @triton.jit

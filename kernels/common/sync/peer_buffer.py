@@ -3,8 +3,8 @@
 The buffer is a row of slots, and each slot has a section for each lane. It holds tagged words under either protocol.
 
 A slot may be rewritten once its writer has received something that every reader sent after reading it. Blocking
-all-reduces alternate between two slots, so finishing one proves that the other has been read. A delayed all-reduce
-proves nothing, so each of Laneformer's modules has its own slot, and the grid argmax frees them all.
+all-reduces take turns with two or more slots, so finishing one proves that the one before has been read. A delayed
+all-reduce proves nothing, so each of Laneformer's modules has its own slot, and the grid argmax frees them all.
 """
 
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class PeerBuffer(Constants):
     @cached_property
     def slots(self) -> int:
         dims = self.plan.dims
-        return int(MODULES.value) + 2 * (dims.layers if dims.delay else 1)
+        return int(MODULES.value) + max(2 * (dims.layers if dims.delay else 1), dims.layer_branches)
 
     @property
     def first_slot(self) -> int:

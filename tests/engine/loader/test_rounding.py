@@ -18,7 +18,7 @@ from tests.support import laneformers
 from tests.support.checkpoints import sized
 from tests.support.loaded import loaded_matrices
 from tests.support.markers import slow_case
-from tests.support.quantized import FORMATS, packed_as
+from tests.support.quantized import FORMATS, REORDERED, packed_as
 
 SPLIT = sized("llama", 136, 301, 4, 4, vocab=41, head_dim=24, attention_bias=True, num_hidden_layers=1)
 
@@ -71,7 +71,7 @@ def test_an_unknown_kind_is_refused(kind):
 
 
 def test_a_quantised_model_is_never_rounded_again():
-    spec = packed_as(read_spec(SPLIT), FORMATS[-1])
+    spec = packed_as(read_spec(SPLIT), REORDERED)
     assert rounded_spec(spec, "int4") == spec
     with pytest.raises(KogtuneError, match="already quantised to int4"):
         rounded_spec(spec, "fp8")

@@ -17,8 +17,18 @@ def flash_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, max_q, max_k, dropout_p
     assert first == 0 and keys <= max_k <= len(k)
     age = torch.arange(keys - len(q), keys)[:, None] - torch.arange(keys)
     mask = (age >= 0) & (age <= (keys if is_causal else window["window_size_left"]))
-    heads = (it.transpose(0, 1) for it in (q, k[:keys], v[:keys]))
-    return (functional.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True).transpose(0, 1),) * 5
+    q, k, v = (it.transpose(0, 1) for it in (q, k[:keys], v[:keys]))
+    scores = torch.where(mask, scale * q @ k.repeat_interleave(len(q) // len(k), 0).mT, -torch.inf)
+    attended = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+    return attended.transpose(0, 1), *(scores.logsumexp(2),) * 4
+
+
+def efficient_attention(q, k, v, _bias, cu_seqlens_q, cu_seqlens_k, max_q, max_k, dropout_p, mask_type, scale):
+    assert mask_type == 2 and q.shape[2] == k.shape[2] == v.shape[2]
+    attended, *_ = flash_attention(
+        q[0], k[0], v[0], cu_seqlens_q, cu_seqlens_k, max_q, max_k, dropout_p, True, False, scale
+    )
+    return attended[None], attended, attended, attended, max_q, max_k
 
 
 def check(folder):
@@ -44,6 +54,7 @@ def check_delta_rule():
 
 if __name__ == "__main__":
     torch.library.impl("aten::_flash_attention_forward", "cpu", flash_attention)
+    torch.library.impl("aten::_efficient_attention_forward", "cpu", efficient_attention)
     fused_ops._GATHER_CTAS = 2  # so that a CTA takes several blocks
     check_delta_rule()
     for folder in sys.argv[1:]:

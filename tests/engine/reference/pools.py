@@ -9,6 +9,7 @@ from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.reference.accuracy import relative_error
 from kogtune.engine.reference.attention import oldest_visible
 from kogtune.kernels.paging import NULL_PAGE, PAGE_SIZE, pages_for
+from tests.support.batches import cached_layers
 
 
 def load(folder, device="cpu", **options):
@@ -40,13 +41,9 @@ def trimmed(cache, pages, position):
     return [[NULL_PAGE] * count + list(table[count:]) for count, table in zip(gone, pages, strict=True)]
 
 
-def stored(cache, pages, positions):
-    """Return a sequence's `[2, layers, kv_heads, positions, head_dim]` keys and values."""
-    slots = [_slots(table, 0, positions) for table in pages]
-    layers = (
-        [pool[index][:, slots[table]] for table, index in cache.layout.places] for pool in (cache.keys, cache.values)
-    )
-    return torch.stack([torch.stack(each) for each in layers])
+def stored(model, pages, positions):
+    """Return a sequence's `[every layer's planes, positions, width]` keys and values."""
+    return torch.cat(list(cached_layers(model.ranks[0], pages, range(positions))))
 
 
 def check_paged_prefill(model, prefill, spans, tolerance):
@@ -64,7 +61,7 @@ def check_paged_prefill(model, prefill, spans, tolerance):
             _spoil_outside_windows(cache, pages, start, garbage)
             before = torch.stack((cache.keys, cache.values))
             prefill(TokenRun(ids[start:end].tolist(), start, trimmed(cache, pages, start)))
-            results.append(stored(cache, pages, end)[..., start:, :])
+            results.append(stored(model, pages, end)[..., start:, :])
             changed = torch.stack((cache.keys, cache.values)).view(torch.uint8) != before.view(torch.uint8)
             written = set(changed.any(-1).flatten(0, 2).any(0).nonzero().flatten().tolist())
             assert written - set(range(PAGE_SIZE)) == {at for table in pages for at in _slots(table, start, end)}
@@ -74,7 +71,7 @@ def check_paged_prefill(model, prefill, spans, tolerance):
             model.prefill(TokenRun(ids[:start].tolist(), 0, pages))
         model.prefill(TokenRun(ids[start:end].tolist(), start, pages))
         assert all(relative_error(*pair) < tolerance for pair in zip(states, _states(cache, end), strict=True))
-        expected = stored(cache, pages, end)[..., start:, :]
+        expected = stored(model, pages, end)[..., start:, :]
         assert (error := relative_error(results[0].float(), expected.float())) < tolerance, (start, end, error)
 
 

@@ -22,17 +22,18 @@ from tests.support.markers import slow_case
 
 def test_the_padded_prefill_matches_the_reference_in_the_interpreter(model):
     names = "mini-qwen2", "mini-qwen3", "lanes-mini-early", "mini-granitemoe", "mini-qwen3.5"
+    names += "mini-gpt-oss", "mini-gemma4-moe", "wide-heads"
     folders = map(model, names)
     command = sys.executable, "-m", "tests.engine.reference.interpreted", *folders
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     result = subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True)
-    assert result.stdout == "checked 5 models\n", result.stderr
+    assert result.stdout == "checked 8 models\n", result.stderr
 
 
-@pytest.mark.parametrize("name", ["mini-qwen3", slow_case("mini-ragged")])
+@pytest.mark.parametrize("name", ["mini-qwen3", slow_case("mini-ragged"), slow_case("mini-gemma4")])
 def test_the_fused_kernels_compile_for_an_h100(model, monkeypatch, name):
     compiled = compiling_for("sm_90", monkeypatch)
-    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", lambda queries, *_, **__: [queries])
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", lambda queries, *_, **__: [queries, None])
     PaddedPrefill(load(model(name), max_context=100)[1], 32).run(32)
     assert {it.name for it in compiled if it.asm["cubin"]} == {
         "_rms_norm",
@@ -88,6 +89,15 @@ def test_graphs_match_sdpa_wherever_the_pages_are_and_whatever_the_pool_holds(on
 def test_graphs_capture_the_experts_and_follow_each_chunks_routing(on_gpu, name, quantize):
     """A capture fails if the host waits for the GPU. The tolerance allows for near ties that go the other way."""
     reference = on_gpu(name, quantize=quantize)
+    graphs = GraphedPrefill(reference, 512)
+    check_paged_prefill(reference, graphs.prefill, [(0, 300), (70, 1000)], tolerance=0.06)
+    assert list(graphs._graphs) == [512] and not graphs._uncapturable
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma4", "gemma4-moe"])
+def test_graphs_have_sinks_and_heads_of_512(on_gpu, name):
+    reference = on_gpu(name)
     graphs = GraphedPrefill(reference, 512)
     check_paged_prefill(reference, graphs.prefill, [(0, 300), (70, 1000)], tolerance=0.06)
     assert list(graphs._graphs) == [512] and not graphs._uncapturable

@@ -11,11 +11,11 @@ from kogtune.kernels.paging import PAGE_SIZE
 from tests.engine.reference.pools import fill, load, shuffled_pages, stored, trimmed
 from tests.support.checkpoints import random_ids
 
-IDS = random_ids(200, 96)
+IDS = random_ids(200, 41)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("name", ["mini-llama3", "mini-mistral", "mini-qwen2"])
+@pytest.mark.parametrize("name", ["mini-llama3", "mini-mistral", "mini-qwen2", "mini-gpt-oss", "mini-gemma4-moe"])
 def test_the_bits_depend_neither_on_the_pages_nor_on_the_rest_of_the_pool(model, name, dtype):
     backend, reference = load(model(name), dtype=dtype, max_context=200, max_batch=2)
     cache = reference.ranks[0].cache
@@ -29,7 +29,7 @@ def test_the_bits_depend_neither_on_the_pages_nor_on_the_rest_of_the_pool(model,
     [pages] = shuffled_pages(cache, 200)
     scattered = logits(pages)
     written = cache.keys.isfinite().sum() + cache.values.isfinite().sum()
-    assert written == stored(cache, pages, 196).isfinite().sum() == stored(cache, pages, 196).numel()
+    assert written == stored(reference, pages, 196).isfinite().sum() == stored(reference, pages, 196).numel()
     fill(reference, 0)
     assert torch.equal(scattered, logits(backend.own_pages(200)))
 
@@ -77,11 +77,10 @@ def test_a_paused_backend_takes_one_step_and_an_abandoned_one_raises(batch):
 
 def test_a_replay_into_copied_pages_writes_the_bits_that_decoding_wrote(batch):
     backend, [other, entry, _] = batch
-    cache = backend._model.ranks[0].cache
     for source, target in zip(entry.pages, other.pages, strict=True):
         backend.copy_page(source[0], target[0])
     [reply] = replies(backend, [entry])
     backend.replay(TokenRun([entry.token, *reply[:-1]], entry.position, other.pages))
     end = entry.position + len(reply)
     assert entry.position < PAGE_SIZE < end
-    assert torch.equal(stored(cache, other.pages, end), stored(cache, entry.pages, end))
+    assert torch.equal(stored(backend._model, other.pages, end), stored(backend._model, entry.pages, end))
