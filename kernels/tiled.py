@@ -5,7 +5,7 @@ round-robin, because memory is fastest when neighbouring CTAs read neighbouring 
 the same way to a team, which is a run of adjacent CTAs.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import triton
 import triton.language as tl
@@ -64,6 +64,13 @@ class Tiled(Matrix):
     def tile_columns(self) -> int:
         """The number of tiles in a row block."""
         return ceil_div(self.width, self.tile_width)
+
+    @property
+    def halved(self) -> "Tiled | None":
+        """The tiling of the first half of a last tile, if the rest is empty and unpacking it would slow the stream."""
+        is_half_empty = 0 < self.width % self.tile_width <= self.tile_width // 2
+        is_slow = self.format is not None and self.format.bits == 4
+        return replace(self, tile_width=self.tile_width // 2) if is_slow and is_half_empty else None
 
     @property
     def most_blocks(self) -> int:

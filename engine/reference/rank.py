@@ -86,9 +86,10 @@ class RankModel:
                 self._rms_norm(branch[None].to(x.dtype), norm) for branch, norm in zip(output, norms, strict=True)
             )
             output = reduce(torch.add, normed).to(x.dtype)
+        x = x + output
         if vectors.layer_scales is not None and phases[-1].writes.name == "layer_input":
-            return (x + output) * vectors.layer_scales[layer].to(x.dtype)
-        return x + output
+            x = x * vectors.layer_scales[layer].to(x.dtype)
+        return x
 
     def logits(self, x: Tensor, head: str = "head") -> Tensor:
         """Return `[tokens, the rank's vocabulary]` logits in fp32."""

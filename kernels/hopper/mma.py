@@ -40,23 +40,39 @@ def multiply(
     """Multiply a chunk of inputs by each row block's tiles, and return the new `sums` and cursor."""
     matrix: gl.constexpr = group.matrix
     if matrix.chunk_tiles == 1:
-        sums, cursor = _multiply_blocks(ring, cursor, group, (_operand(inputs, matrix),), sums, stopwatch)
-    else:
-        first, second = inputs.reshape(matrix.batch_rows, 2, matrix.tile_width).permute(0, 2, 1).split()
-        if matrix.tile_columns % 2 == 0 or start + matrix.tile_width < matrix.width:
-            both = _operand(first, matrix), _operand(second, matrix)
-            sums, cursor = _multiply_blocks(ring, cursor, group, both, sums, stopwatch)
+        if matrix.halved is None or start + matrix.tile_width < matrix.width:
+            sums, cursor = _multiply_blocks(ring, cursor, group, matrix, (inputs,), sums, stopwatch)
         else:
-            sums, cursor = _multiply_blocks(ring, cursor, group, (_operand(first, matrix),), sums, stopwatch)
+            halved: gl.constexpr = matrix.halved
+            sums, cursor = _multiply_blocks(ring, cursor, group, halved, (_halves(inputs)[0],), sums, stopwatch)
+    else:
+        first, second = _halves(inputs)
+        if matrix.tile_columns % 2 == 0 or start + matrix.tile_width < matrix.width:
+            sums, cursor = _multiply_blocks(ring, cursor, group, matrix, (first, second), sums, stopwatch)
+        else:
+            sums, cursor = _multiply_blocks(ring, cursor, group, matrix, (first,), sums, stopwatch)
     return sums, cursor
 
 
 @gluon.jit
+def _halves(inputs: gl.tensor) -> gl.tuple:
+    return inputs.reshape(inputs.shape[0], 2, inputs.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@gluon.jit
 def _multiply_blocks(
-    ring: Ring, cursor: gl.tensor, group: TileGroup, inputs: gl.tuple, sums: gl.tuple, stopwatch: Stopwatch
+    ring: Ring,
+    cursor: gl.tensor,
+    group: TileGroup,
+    matrix: gl.constexpr,
+    chunk: gl.tuple,
+    sums: gl.tuple,
+    stopwatch: Stopwatch,
 ) -> tuple[gl.tuple, gl.tensor]:
-    """Multiply one tile of each row block for each of `inputs`. Tiles go in pairs, so that their work overlaps."""
-    matrix: gl.constexpr = group.matrix
+    """Multiply one tile of each row block for each part of `chunk`. Tiles go in pairs, so that their work overlaps."""
+    inputs = ()
+    for index in gl.static_range(len(chunk)):
+        inputs += (_operand(chunk[index], matrix),)  # type: ignore[assignment]
     together: gl.constexpr = 2 if matrix.chunk_tiles == 1 and len(sums) > 1 else 1
     for block in range(0, group.size - (together - 1), together):
         sums, cursor = _multiply_tiles(ring, cursor, matrix, block, together, inputs, sums, stopwatch)

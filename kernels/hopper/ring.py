@@ -38,6 +38,10 @@ class RingShape(Constants):
         return self.stages * self.copies_per_tile
 
     @property
+    def stage_bytes(self) -> int:
+        return self.copies_per_tile * self.copy_bytes
+
+    @property
     def short_lead(self) -> int:
         """The producer's lead, in tiles, up to which every tile may still be in flight, with none ready to use."""
         return ceil_div(self.catch_up, self.copies_per_tile)

@@ -5,11 +5,9 @@ from dataclasses import replace
 import pytest
 
 from kogtune.engine.loader.target import Options, resolve
-from kogtune.engine.reference.accuracy import Yardstick
-from kogtune.engine.reference.routing import empty_choices
 from tests.support import routers
 from tests.support.checkpoints import random_ids
-from tests.support.experts import check_experts
+from tests.support.experts import check_against_the_reference, check_experts
 from tests.support.quantized import FP8_128, FP8_ROWS, INT4_64, INT4_128, REORDERED
 
 pytestmark = pytest.mark.gpu
@@ -37,19 +35,10 @@ def test_rigged_routers(loaded, backend, tmp_path, max_batch):
         check(loaded(folder, backend, max_batch=max_batch), folder)
 
 
-def check_against_the_reference(target):
-    kernel, weights = target.load()
-    kernel.configure(kernel.default_config(target.placement))
-    spec, ids = target.placement.spec, random_ids(200, 515)
-    logits = kernel.logits(ids, 40, choices=(choices := empty_choices(spec.dims, len(ids))))
-    assert Yardstick.measure(spec, weights, ids, 40, choices).problem(logits) is None
-    routers.check_invariance(kernel, count=target.placement.max_batch, steps=40)
-
-
 @pytest.mark.parametrize(("quantize", "max_batch"), [(None, 1), (None, 8), ("fp8", 8)])
 def test_two_layers_of_a_30b(backend, quantize, max_batch):
     options = Options("shape:qwen3-30b-a3b", None, backend, max_context=512, layers=2, max_batch=max_batch)
-    check_against_the_reference(resolve(replace(options, quantize=quantize)))
+    routers.check_invariance(check_against_the_reference(resolve(replace(options, quantize=quantize))), max_batch, 40)
 
 
 @pytest.mark.parametrize(
@@ -59,4 +48,5 @@ def test_formats_that_differ_by_layer(model, backend, max_batch):
     target = resolve(Options(model("granitemoe"), None, backend, max_context=512, layers=2, max_batch=max_batch))
     formats = {"router": [None, FP8_ROWS], "expert_gate_up": [REORDERED, FP8_128], "expert_down": [INT4_64, INT4_128]}
     spec = target.placement.spec.with_formats(formats)
-    check_against_the_reference(replace(target, placement=replace(target.placement, spec=spec)))
+    kernel = check_against_the_reference(replace(target, placement=replace(target.placement, spec=spec)))
+    routers.check_invariance(kernel, max_batch, 40)

@@ -56,7 +56,7 @@ def written(kernel, entry, count):
 
 
 def cached_layers(rank, pages, positions):
-    """Yield each layer's keys and then its values, as `[planes, positions, width]`. It may not use all of its planes."""
+    """Yield each layer's keys and then its values, as `[planes, positions, width]`. Some planes may be unused."""
     dims = rank.weights.sharding.lane
     for layer, (table, index) in zip(dims.attention_layers, rank.cache.layout.places, strict=True):
         attention, slots = (

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 import transformers
 
-from kogtune.engine.reference.accuracy import routing_problem
+from kogtune.engine.reference.accuracy import Yardstick, routing_problem
 from kogtune.engine.reference.routing import empty_choices
 from tests.support import mxfp4
-from tests.support.checkpoints import Rule
+from tests.support.checkpoints import Rule, random_ids
 
 
 class ForcedRule(Rule):
@@ -47,6 +47,16 @@ def check_accuracy(kernel, folder, token_ids, prefilled, device="cpu"):
     logits, rule = kernel.logits(token_ids, prefilled), Rule(folder, token_ids, device)
     rule.check_logits(torch.cat((rule.exact[:prefilled], logits)), prefilled)
     return logits
+
+
+def check_against_the_reference(target):
+    """Check a model that transformers can't load, such as a shape, against kogtune's own reference. Return its backend."""
+    kernel, weights = target.load()
+    kernel.configure(kernel.default_config(target.placement))
+    spec, ids = target.placement.spec, random_ids(200, 515)
+    logits = kernel.logits(ids, 40, choices=(choices := empty_choices(spec.dims, len(ids))))
+    assert Yardstick.measure(spec, weights, ids, 40, choices).problem(logits) is None
+    return kernel
 
 
 @torch.no_grad()

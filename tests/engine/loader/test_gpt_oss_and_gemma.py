@@ -87,7 +87,7 @@ def test_a_damaged_tensor_is_named(edited, harm, error):
 
 
 def test_mxfp4_must_be_declared_and_is_never_requantised(model, edited):
-    with pytest.raises(KogtuneError, match="_blocks, but its config.json has no quantization_config"):
+    with pytest.raises(KogtuneError, match=r"_blocks, but its config\.json has no quantization_config"):
         Engine(edited("mini-gpt-oss", quantization_config=...), "cpu")
     with pytest.raises(KogtuneError, match="already quantised to mxfp4"):
         Engine(model("mini-gpt-oss"), "cpu", quantize="int4")
