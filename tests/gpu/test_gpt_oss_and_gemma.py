@@ -46,9 +46,11 @@ def test_two_layers_of_a_real_shape(backend, shape):
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "gemma4-moe"])
-def test_a_conversation_goes_on_from_the_prefix_cache_past_the_window(model, backend, name):
-    engine, prompt = Engine(model(name), backend=backend, max_batch=8), random_ids(700, 515)
-    first = engine.generate(prompt, 300, 1.0, 1, ignore_end=True)
-    following = [*prompt, *first.token_ids, *range(10)]
-    assert engine.generate(following, 1, ignore_end=True).cached_tokens == len(following) - 11
-    assert engine.generate(prompt, 300, 1.0, 1, ignore_end=True).token_ids == first.token_ids
+def test_an_engine_drafts_and_goes_on_from_the_prefix_cache_past_the_window(model, backend, name):
+    engines = [Engine(model(name), backend=backend, max_batch=8, speculate=it) for it in ("off", "ngram")]
+    prompts = [random_ids(length, 20, length) for length in (5, 700)]
+    for turn in range(2):
+        expected, replies = (it.generate_many(prompts, 300, ignore_end=True) for it in engines)
+        assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in expected]
+        assert [reply.cached_tokens for reply in replies] == [turn * (len(prompt) - 11) for prompt in prompts]
+        prompts = [[*prompt, *reply.token_ids, *range(10)] for prompt, reply in zip(prompts, replies, strict=True)]

@@ -43,6 +43,7 @@ def test_forced_tokens_are_drafts_and_a_fork_that_fails_changes_nothing(model, i
         slow_case("mini-ragged", [0, 2, 3], {"programs": 3, "protocol": "counter"}),
         slow_case("mini-split", [4, 5], {"ranks": 2}),
         slow_case("mini-qwen3-moe", [6, 7], {}),
+        slow_case("mini-gemma4", [1], {}),
         slow_case("lanes-sample", [0], {"programs": 1}),
     ],
 )
@@ -56,7 +57,9 @@ def test_given_drafts_change_no_kind_of_request(model, in_interpreter, name, kin
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "ranks"), [("mini-shallow", 1), ("mini-split", 2), ("mini-qwen3-moe", 1)])
+@pytest.mark.parametrize(
+    ("name", "ranks"), [("mini-shallow", 1), ("mini-split", 2), ("mini-qwen3-moe", 1), ("mini-gpt-oss", 1)]
+)
 def test_a_batch_drafts_by_ngrams_inside_the_launch(model, in_interpreter, name, ranks):
     kernel = in_interpreter(model(name), ranks, max_batch=8, **SMALL)
     requests = [(repetitive(20 + seed), Sampler(12, 2.0, seed, logit_bias=FEW, top_k=2 * seed)) for seed in range(3)]
@@ -69,10 +72,8 @@ def test_a_batch_drafts_by_ngrams_inside_the_launch(model, in_interpreter, name,
 def test_rows_that_share_a_read_of_the_cache_cross_a_page_a_split_and_a_window(edited, in_interpreter, window):
     folder = edited("mini-mistral", sliding_window=window)
     kernel = in_interpreter(folder, max_batch=8, **SMALL | {"programs": 3})
-    assert (kernel._build.plan.attentions[0].shared_rows > 1, kernel._build.plan.attentions[0].sharing_splits) == (
-        True,
-        2,
-    )
+    [attention] = kernel._build.plan.attentions
+    assert (attention.shared_rows > 1, attention.sharing_splits) == (True, 2)
     requests = [(random_ids(124, 32), Sampler(8, 1.0))]
     expected = plain_replies(kernel, requests)
     assert check_drafts(kernel, requests, expected, oracle_for(kernel, requests, expected, 1.0)) == (5, 0)

@@ -50,7 +50,7 @@ def check_accuracy(kernel, folder, token_ids, prefilled, device="cpu"):
 
 
 def check_against_the_reference(target):
-    """Check a model that transformers can't load, such as a shape, against kogtune's own reference. Return its backend."""
+    """Load a target such as a shape, check it against kogtune's own reference, and return its backend."""
     kernel, weights = target.load()
     kernel.configure(kernel.default_config(target.placement))
     spec, ids = target.placement.spec, random_ids(200, 515)

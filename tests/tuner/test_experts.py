@@ -58,6 +58,13 @@ def test_a_batch_has_different_prompts_and_a_faulty_row_still_shows(options, mon
     assert (trial.outcome, trial.detail, len(inputs[0])) == ("wrong", "two runs gave different tokens", 3)
 
 
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma4-moe"])
+def test_gpt_oss_and_gemma_are_tuned_on_two_layers(model, kogtune_json, trials_in_process, name):
+    placed = model(name), "--device", "cpu"
+    assert kogtune_json("tune", *placed, "--layers", 2, "--trials", 2, "--context", 4)["new_trials"] == {"ok": 2}
+    assert kogtune_json("lookup", *placed, "--context", 4)["source"] == "tuned"
+
+
 def test_a_few_layers_tune_the_whole_model_and_no_other(model, edited, kogtune, kogtune_json, trials_in_process, db):
     placed = model("qwen3-moe"), "--device", "cpu"
     tuned = kogtune_json("tune", *placed, "--layers", 2, "--trials", 2, "--context", 4)

@@ -82,7 +82,11 @@ def test_with_no_memory_for_the_long_context_the_winner_passes_and_says_so(optio
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("shape", "quantize", "max_batch"),
-    [("smollm2-135m", None, 1), ("qwen3-30b-a3b", None, 1), ("qwen3-0.6b", "int4", 8), ("qwen3.5-0.8b", None, 8)],
+    [
+        *((shape, None, 1) for shape in ("smollm2-135m", "qwen3-30b-a3b", "gpt-oss-20b", "gemma-4-26b-a4b")),
+        ("qwen3-0.6b", "int4", 8),
+        ("qwen3.5-0.8b", None, 8),
+    ],
 )
 @pytest.mark.hopper
 def test_the_default_config_passes_on_a_gpu(shape, quantize, max_batch):

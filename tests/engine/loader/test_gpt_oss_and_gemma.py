@@ -57,6 +57,16 @@ def test_in_float32_the_logits_are_those_of_transformers(tmp_path, name):
     assert relative_error(logits, transformers_logits(folder, ids, torch.float32)) < 2e-5
 
 
+@pytest.mark.parametrize("name", ["mini-gpt-oss", "mini-gemma4-moe"])
+def test_a_conversation_goes_on_from_the_prefix_cache_past_the_window(model, name):
+    talking, fresh = (Engine(model(name), "cpu", dtype="float32", speculate=it) for it in ("ngram", "off"))
+    prompt = random_ids(200, 41)
+    following = [*prompt, *talking.generate(prompt, 20, ignore_end=True).token_ids, *range(10)]
+    reply, expected = (it.generate(following, 20, ignore_end=True) for it in (talking, fresh))
+    assert (reply.cached_tokens, expected.cached_tokens) == (len(following) - 11, 0)
+    assert reply.token_ids == expected.token_ids
+
+
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_mxfp4_experts_hold_exactly_what_transformers_dequantises(model, monkeypatch, ranks):
     monkeypatch.setattr(views, "EXPERT_SLAB_VALUES", 7000)
