@@ -58,7 +58,8 @@ class Tiled(Matrix):
         Without a ring, the first tiles would not be loading while it waits for them.
         """
         has_several_groups = self.most_blocks > self.group_blocks
-        return self.streamed and self.batch_rows > 1 and self.width <= self.chunk_width and has_several_groups
+        has_room = self.width <= self.chunk_width or (self.halved is not None and self.tile_columns == 2)
+        return self.streamed and self.batch_rows > 1 and has_room and has_several_groups
 
     @property
     def tile_columns(self) -> int:

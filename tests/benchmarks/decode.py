@@ -33,6 +33,11 @@ ROWS = {
         ("qwen3-30b-a3b", Workload(32768, 128)),
         ("qwen3.5-0.8b", Workload(64, 1024)),
         ("qwen3.5-27b", Workload(64, 1024)),
+        ("gpt-oss-20b", Workload(64, 1024)),
+        ("gpt-oss-120b", Workload(64, 1024)),
+        ("gpt-oss-120b", Workload(32768, 128)),
+        ("gemma-4-26b-a4b", Workload(64, 1024)),
+        ("gemma-4-31b", Workload(64, 1024)),
     ],
     "H200": [
         ("smollm2-135m", SHORT),

@@ -17,6 +17,7 @@ from kogtune.engine.backends.compiler_pool import CompilerPool
 from kogtune.engine.backends.monokernel import gpu_builder
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.parallel.devices import find_device
+from kogtune.kernels.formats import ROUNDED_FORMATS
 from kogtune.tuner.confirm import time_interleaved
 from kogtune.tuner.trial import TrialRunner
 from kogtune.tuner.workloads import workload_for
@@ -28,6 +29,7 @@ def target_of(tuning):
     key = tuning.key
     options = Options(tuning.model_name, backend=key.backend, max_context=tuning.context, max_batch=key.max_batch)
     quantize = key.quantization and key.quantization.partition("-")[0]  # every shipped tuning is of a shape
+    quantize = quantize if quantize in ROUNDED_FORMATS else None  # a shape has any other format already
     return resolve(replace(options, quantize=quantize, layers=tuning.layers), check_memory=False)
 
 

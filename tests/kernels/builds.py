@@ -16,7 +16,7 @@ from triton.compiler import make_backend
 
 from kogtune.engine.backends.portable import PortableBackend
 from kogtune.engine.loader.rounding import rounded_spec
-from kogtune.engine.loader.shapes import SHAPES
+from kogtune.engine.loader.shapes import SHAPES, Shape
 from kogtune.engine.model.families import read_spec
 from kogtune.engine.parallel.placement import Placement
 from kogtune.kernels.dimensions import Delay
@@ -36,6 +36,11 @@ RAGGED = replace(read_spec(MODELS["ragged"]), dtype="float16")
 WIDEST_HEADS = read_spec(MODELS["one-kv-head"])
 SMALL = replace(LLAMA, dims=replace(LLAMA.dims, hidden=256, ffn=512))
 DELAYED = replace(SMALL, dims=replace(SMALL.dims, delay=Delay(4, 2, True, True, early=True, head="mean of norms")))
+
+
+def shape_spec(name):
+    """Return a shape's spec, with any formats that its checkpoint is published in."""
+    return Shape.named(name).with_stored_formats(read_spec(SHAPES[name]))
 
 
 def hopper(spec=LLAMA, ranks=1, dtype="bf16", traced=False, batched=False, **changes):

@@ -16,7 +16,7 @@ from kogtune.kernels.common.parameters import cta_count_choices
 from kogtune.kernels.compiler import WARPS_APART, WARPS_TOGETHER
 from kogtune.kernels.formats import WeightFormat
 from kogtune.kernels.hopper.config import CHOICES, default_config
-from tests.kernels.builds import BUILDS, HYBRID, LANEFORMER, LLAMA, cases, hopper, inlined_ir, on_card
+from tests.kernels.builds import BUILDS, HYBRID, LANEFORMER, LLAMA, cases, hopper, inlined_ir, on_card, shape_spec
 from tests.support.builds import (
     DRAFT_STORES,
     FENCES,
@@ -35,8 +35,8 @@ from tests.support.quantized import FORMATS, packed_as
 
 SHARED_BYTES = 227 * 1024
 DEFAULTS = {
-    shape + "-batched" * batched: hopper(read_spec(config), batched=batched)
-    for shape, config in SHAPES.items()
+    shape + "-batched" * batched: hopper(shape_spec(shape), batched=batched)
+    for shape in SHAPES
     for batched in (False, True)
 } | {
     f"{shape}-mtp": hopper(rounded_spec(read_spec(SHAPES[shape]).with_mtp(), "fp8"))
@@ -271,7 +271,9 @@ def test_some_configs_are_illegal_only_in_a_batch(change):
     assert "a batch or a quantised model needs" in config.problem(132, batched=True)
 
 
-@pytest.mark.parametrize("change", [{"head_dim": 100}, {"head_dim": 512}, {"layers": 254}, {"vocab": 2**24 + 1}])
+@pytest.mark.parametrize(
+    "change", [{"head_dim": 100}, {"head_dim": 512}, {"layers": 254, "windows": (0,) * 254}, {"vocab": 2**24 + 1}]
+)
 def test_models_past_the_kernels_limits_are_refused(change):
     assert unsupported(LLAMA.dims) is None
     assert unsupported(replace(LLAMA.dims, **change))

@@ -39,7 +39,7 @@ def with_a_bottleneck(dims):
 
 @pytest.fixture(params=[describe_layer, with_a_bottleneck])
 def layer(request, monkeypatch):
-    monkeypatch.setattr(dimensions, "describe_layer", request.param)
+    monkeypatch.setattr(dimensions.Dimensions, "layer", property(request.param))  # which the model's own would cache
     return request.param(DIMS)
 
 

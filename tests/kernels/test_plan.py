@@ -76,8 +76,8 @@ def test_a_batchs_tile_groups_and_chunks_of_inputs_cover_each_matrix(dims, ctas,
 @given(st.sampled_from([16, 64, 256]), st.sampled_from([16, 32, 64]), st.integers(0, 400), st.integers(1, 400))
 def test_the_tma_copies_each_position_of_a_share_once_and_no_other_page(tile_keys, box_keys, oldest, length):
     box_keys, end, origins = min(box_keys, tile_keys), oldest + length, []
-    plan = SimpleNamespace(tile_keys=tile_keys, key_width=64)
-    keys, tables = SimpleNamespace(block_shape=[1, box_keys, 64]), SimpleNamespace(index=SimpleNamespace(plan=plan))
+    plan = SimpleNamespace(tile_keys=tile_keys, key_width=64, head_planes=1)
+    keys = SimpleNamespace(block_shape=[1, box_keys, 64])
     cached = SimpleNamespace(oldest=oldest, page=lambda position: position // PAGE_SIZE)
     share = SimpleNamespace(cached=cached, start=oldest // tile_keys * tile_keys, end=end, stride=tile_keys)
     ring = SimpleNamespace(fill=lambda _, source, boxes: origins.extend(boxes if source is keys else ()))
@@ -85,8 +85,8 @@ def test_the_tma_copies_each_position_of_a_share_once_and_no_other_page(tile_key
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(streamed_kv, "gl", language)
         patch.setattr(streamed_kv, "PAGE_SIZE", PAGE_SIZE)
-        stream = SimpleNamespace(keys=keys, values=None, tables=tables)
-        streamed_kv.CacheStream._stream_share.fn(stream, ring, 0, share)
+        stream = SimpleNamespace(keys=keys, values=None)
+        streamed_kv.CacheStream._stream_share.fn(stream, ring, 0, plan, share)
     used = []
     for start, (page, first, _) in zip(count(share.start, box_keys), origins):
         assert first + box_keys <= PAGE_SIZE

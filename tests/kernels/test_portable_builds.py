@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from kogtune.engine.backends.portable import card_of
 from kogtune.engine.loader.rounding import rounded_spec
 from kogtune.engine.loader.shapes import SHAPES
-from kogtune.engine.model.families import read_spec
 from kogtune.kernels.portable.config import CHOICES, INTERPRETER_CARD, Card, default_config, interpreter_config
 from tests.kernels.builds import (
     BUILDS,
@@ -26,6 +25,7 @@ from tests.kernels.builds import (
     inlined_ir,
     on_card,
     portable,
+    shape_spec,
 )
 from tests.support.builds import (
     CARDS,
@@ -99,7 +99,12 @@ def test_the_default_config_fits_the_card(compiled, build):
         {
             f"{architecture}-{name}": portable(architecture, spec)
             for architecture in ("sm_89", "gfx942")
-            for name, spec in (("qwen3-8b", QWEN3), ("ragged", RAGGED), ("experts", SPARSE))
+            for name, spec in (
+                ("qwen3-8b", QWEN3),
+                ("ragged", RAGGED),
+                ("experts", SPARSE),
+                *((shape, shape_spec(shape)) for shape in ("gpt-oss-20b", "gemma-4-26b-a4b")),
+            )
         }
         | {
             f"{architecture}-{kind}": portable(architecture, rounded_spec(LLAMA, kind))
@@ -119,7 +124,7 @@ def test_other_models_fit_too(compiled, build):
 )
 def test_the_default_config_for_a_batch_launches_on_every_card_and_with_every_shape(compiled, shape, architecture):
     """sm_89 has the least shared memory of NVIDIA's cards. These builds spill, as docs/hardware.md says."""
-    build = portable(architecture, read_spec(SHAPES[shape]), batched=True)
+    build = portable(architecture, shape_spec(shape), batched=True)
     check_launch(build, compiled(build))
 
 

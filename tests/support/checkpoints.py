@@ -157,10 +157,9 @@ HYBRID = {
 
 
 def gpt_oss(hidden, ffn, heads, kv_heads, head_dim, experts, top_k, window, **rest):
-    """The limit is low enough to clamp some activations."""
     rope = YARN_ROPE | {"rope_theta": 150000.0, "truncate": False}
     own = {"head_dim": head_dim, "num_local_experts": experts, "num_experts_per_tok": top_k, "sliding_window": window}
-    own |= {"swiglu_limit": 1.5, "rope_parameters": rope, "quantization_config": {"quant_method": "mxfp4"}}
+    own |= {"rope_parameters": rope, "quantization_config": {"quant_method": "mxfp4"}}
     return sized("gpt_oss", hidden, ffn, heads, kv_heads, **own | rest)
 
 
@@ -168,7 +167,7 @@ GPT_OSS = {
     # As in the real models, rows aren't whole panels or tiles, and eight query heads share a KV head.
     "gpt-oss": gpt_oss(288, 2208, 16, 2, 64, 11, 4, 128, vocab=515, num_hidden_layers=4),
     "mini-gpt-oss": gpt_oss(32, 64, 4, 2, 8, 5, 2, 3, vocab=41),
-    "mini-gpt-oss-bf16": gpt_oss(40, 27, 4, 2, 8, 5, 2, 3, vocab=41, quantization_config=None),
+    "mini-gpt-oss-bf16": gpt_oss(40, 27, 4, 2, 8, 5, 2, 3, vocab=41, swiglu_limit=1.5, quantization_config=None),
 }
 
 
@@ -232,6 +231,8 @@ def _randomised(model, config):
         elif "norm" in name:
             is_offset = config.model_type.startswith("qwen3_5") and "linear_attn" not in name
             weight.normal_(0.0 if is_offset else 1.0, 0.3)
+        elif name.endswith("gate_up_proj_bias"):  # some of gpt-oss's activations pass their limit
+            weight.normal_(0.0, 0.3)[:, ::7].mul_(20)
         elif "bias" in name:
             weight.normal_(0.0, 0.3)
         elif "A_log" in name:  # some heads forget within a few tokens, and some remember for hundreds

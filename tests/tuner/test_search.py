@@ -212,7 +212,7 @@ def test_a_batchs_space_leaves_out_what_its_build_ignores_or_cannot_run():
 def test_one_quantised_sequence_gets_a_batchs_space_less_what_its_format_cannot_run(held):
     placement = replace(PLACEMENT, spec=packed_as(PLACEMENT.spec, held))
     space, batch = (hopper_space(it, PROBES, 160) for it in (placement, replace(PLACEMENT, max_batch=8)))
-    widths, rings = (1024,) if held.kind == "int4" else (1024, 2048), space.choices["ring_kib"]
+    widths, rings = (1024,) if held.bits == 4 else (1024, 2048), space.choices["ring_kib"]
     splits = 64, 128, 256  # the last makes no split
     assert space.choices == {**batch.choices, "tile_width": widths, "ring_kib": rings, "split_positions": splits}
     assert (max(rings) == 208) == (held.group == 0)

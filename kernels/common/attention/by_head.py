@@ -29,7 +29,7 @@ _KEY_RUN = tl.constexpr(8)  # a thread loads 16 bytes of a key
 def attend_by_head(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
     plan: tl.constexpr = cta.attention
     position = cta.position(0)
-    splits = split_count(cta.config, position, plan.head_splits)
+    splits = split_count(plan, cta.config, position, plan.head_splits)
     for task in tl.range(first_task(cta.index), plan.heads * splits, plan.ctas, disable_licm=True):
         head, split = task % plan.heads, task // plan.heads
         cached = page_tables(cta).head(plan, layer, 0, head // plan.group, position)

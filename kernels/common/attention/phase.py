@@ -36,8 +36,8 @@ def _merge(cta: CTA, most_splits: tl.tensor, tag: tl.tensor) -> None:
     heads: tl.constexpr = plan.heads
     for task in tl.range(cta.index.in_lane, plan.batch_rows * heads, plan.ctas, disable_licm=True):
         if cta.is_live(task // heads):
-            splits = split_count(cta.config, cta.position(task // heads), most_splits)
+            splits = split_count(plan, cta.config, cta.position(task // heads), most_splits)
             if splits > 1:
                 merge_splits(cta, task // heads, task % heads, splits, tag)
-    if plan.batch_rows > 1 or split_count(cta.config, cta.position(0), most_splits) > 1:
+    if plan.batch_rows > 1 or split_count(plan, cta.config, cta.position(0), most_splits) > 1:
         cta.exchange.end_phase()

@@ -48,9 +48,10 @@ class Share:
 
 
 @triton.jit
-def split_count(config: tl.constexpr, position: tl.tensor, most: tl.tensor) -> tl.tensor:
+def split_count(plan: tl.constexpr, config: tl.constexpr, position: tl.tensor, most: tl.tensor) -> tl.tensor:
     """Return a context's number of splits, or 0 for an idle row. It ignores the window, so that it never falls."""
-    return tl.minimum(((position + config.split_positions).to(tl.uint32) // config.split_positions).to(tl.int32), most)
+    each: tl.constexpr = config.split_positions // plan.key_loads  # the widest heads take twice as long for a key
+    return tl.minimum(((position + each).to(tl.uint32) // each).to(tl.int32), most)
 
 
 @record
@@ -79,7 +80,7 @@ class Deal:
         self, task: tl.tensor, tables: PageTables, layer: tl.tensor, row: tl.tensor, position: tl.tensor
     ) -> Share:
         plan: tl.constexpr = self.plan
-        kv_head, splits = task % plan.kv_heads, split_count(self.config, position, plan.group_splits)
+        kv_head, splits = task % plan.kv_heads, split_count(plan, self.config, position, plan.group_splits)
         split = task // plan.kv_heads + splits - _byte(self.taken * _EVERY_BYTE, row)
         cached, rows, tiled_splits = tables.head(plan, layer, row, kv_head, position), 1, splits
         if plan.shared_rows > 1:
@@ -98,7 +99,7 @@ def deal_shares(plan: tl.constexpr, config: tl.constexpr, positions: tl.tuple, c
     """Deal a step's shares. An idle row's position is -1, and `continuing` is `Batch.continuing`."""
     taken, followers, run, before = tl.cast(0, tl.int64), 0, 0, 0
     for row in tl.static_range(len(positions)):
-        splits = split_count(config, positions[row], plan.group_splits)
+        splits = split_count(plan, config, positions[row], plan.group_splits)
         if plan.shared_rows > 1:
             can_share = has_row(continuing, row) & (splits == before) & (splits >= plan.sharing_splits)
             follows = can_share & (run < plan.shared_rows)

@@ -23,16 +23,18 @@ from kogtune.kernels.tiled import RESULT_COLUMNS
 class HeldInputs:
     """All of a matrix's inputs, received once for several tile groups. See `Tiled.holds_inputs`."""
 
-    values: tl.tensor
+    chunks: tl.tuple
     inverse_rms: tl.tensor  # 1 unless the matrix rescales
 
 
 @triton.jit
 def receive_inputs(cta: CTA, matrix: tl.constexpr, reads: tl.constexpr, layer: tl.tensor, tag: tl.tensor) -> HeldInputs:
     source, source_tag = inputs_of(cta, matrix, reads, layer, tag)
-    reading = _start_read(cta, matrix, source, 0, source_tag)
+    readings = ()
+    for start in tl.static_range(0, tl.constexpr(matrix.width), tl.constexpr(matrix.chunk_width)):
+        readings += (_start_read(cta, matrix, source, start, source_tag),)  # type: ignore[assignment]
     inverse_rms = norm.inverse_rms(cta, reads, tag) if matrix.rescales else tl.cast(1.0, tl.float32)
-    return HeldInputs(_finish_read(cta, matrix, reading, source_tag), inverse_rms)
+    return HeldInputs([_finish_read(cta, matrix, reading, source_tag) for reading in readings], inverse_rms)
 
 
 @triton.jit
@@ -74,7 +76,9 @@ def gemm(
                 squares = norm.start_read_squares(cta, reads, tag)
             sums, state = cta.tiles.multiply(state, group, weights, start, inputs, sums, cta.stopwatch)
     else:
-        sums, _ = cta.tiles.multiply(state, group, weights, 0, held.values, sums, cta.stopwatch)
+        for index in tl.static_range(len(held.chunks)):
+            inputs = held.chunks[index]
+            sums, state = cta.tiles.multiply(state, group, weights, index * chunk, inputs, sums, cta.stopwatch)
     results = cta.layouts.sum_warps(_join_blocks(sums))
     if matrix.normed and dtype == tl.float16:
         results *= norm.FLOAT16_HEADROOM

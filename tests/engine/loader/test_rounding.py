@@ -13,18 +13,19 @@ from kogtune.engine.loader.rounding import round_to_nearest, rounded_spec
 from kogtune.engine.loader.shapes import Shape
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.model.families import read_spec
-from kogtune.kernels.formats import ROUNDED_FORMATS
+from kogtune.kernels.formats import MXFP4, ROUNDED_FORMATS
 from tests.support import laneformers
 from tests.support.checkpoints import sized
 from tests.support.loaded import loaded_matrices
 from tests.support.markers import slow_case
 from tests.support.quantized import FORMATS, REORDERED, packed_as
 
+FINELY_SCALED = [held for held in FORMATS if held != MXFP4]  # only a shape's random weights are rounded to MXFP4
 SPLIT = sized("llama", 136, 301, 4, 4, vocab=41, head_dim=24, attention_bias=True, num_hidden_layers=1)
 
 
 @settings(max_examples=40)
-@given(st.sampled_from(FORMATS), st.integers(1, 300), st.sampled_from([1e-3, 1.0, 1e3]), st.integers(0, 9))
+@given(st.sampled_from(FINELY_SCALED), st.integers(1, 300), st.sampled_from([1e-3, 1.0, 1e3]), st.integers(0, 9))
 def test_each_weight_is_rounded_to_the_nearest_code_and_zeros_stay_zeros(held, width, size, seed):
     weights = (torch.randn(4, width, generator=torch.Generator().manual_seed(seed)) * size).bfloat16()
     weights[0], weights[1, ::2] = 0, 0

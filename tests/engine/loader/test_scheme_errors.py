@@ -32,7 +32,7 @@ def ct(weights=W4, layout="pack-quantized", targets=("Linear",), **rest):
     [
         ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes'"),
         ({"load_in_4bit": True}, "quant_method 'bitsandbytes'"),
-        ({"quant_method": "mxfp4"}, "quant_method 'mxfp4'"),
+        ({"quant_method": "quark"}, "quant_method 'quark'"),
         ({"bits": 4, "group_size": 64}, "no quant_method"),
         (GPTQ | {"bits": 8}, "bits 8"),
         (GPTQ | {"group_size": 16}, "group_size 16"),

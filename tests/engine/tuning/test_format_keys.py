@@ -66,7 +66,7 @@ def test_a_stored_config_that_the_format_cannot_run_is_never_chosen(kogtune, kog
     Store().add_tuning(replace(tuning, config={**tuning.config, "tile_width": 2048, "ring_kib": 128}))
     found = kogtune_json("lookup", *ROUNDED)
     assert (found["source"], found["config"]["tile_width"]) == ("default", 1024)
-    assert "INT4" in found["reason"]
+    assert "4-bit" in found["reason"]
 
 
 def test_an_export_carries_the_format(kogtune, kogtune_json, tmp_path):
