@@ -275,9 +275,9 @@ class Dimensions:
         total = sum(len(it.layers) * it.bytes(value_bytes) * (experts if it.routed else 1) for it in matrices)
         return round(total) + self._norm_parameters * value_bytes + 4 * self._fp32_parameters
 
-    def cached_values(self, context: int) -> int:
-        """Count the K and V elements that one token reads at a context of `context` positions."""
-        each_layer = ((self.windows[layer], it) for it in self.attentions for layer in it.layers)
+    def cached_values(self, context: int, only: Attention | None = None) -> int:
+        """Count the K and V elements that one token reads at a context, in all layers or in those of one shape."""
+        each_layer = ((self.windows[layer], it) for it in ([only] if only else self.attentions) for layer in it.layers)
         return 2 * sum(min(window or context, context) * it.kv_heads * it.head_dim for window, it in each_layer)
 
     def state_bytes(self, value_bytes: int) -> int:

@@ -4,6 +4,7 @@ Everything else derives from this description: the weights, the workspace's buff
 stream and multiply the matrices, the torch reference, the bytes read for each token, and the trace's phases.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import itemgetter
@@ -189,7 +190,8 @@ def describe_layer(dims: "Dimensions") -> LayerSpec:
     layer_input, ffn_input = Buffer("layer_input", dims.hidden), Buffer("ffn_input", dims.hidden)
     recurrent, sparse = (it.layers if it else () for it in (dims.deltanet, dims.experts))
     dense = tuple(layer for layer in range(dims.layers) if layer not in sparse)
-    mixers = [(it.layers, partial(_attention, it)) for it in dims.attentions] + [(recurrent, partial(_deltanet))]
+    mixers: list[tuple[tuple[int, ...], Callable[..., tuple[Phase, ...]]]]
+    mixers = [*((it.layers, partial(_attention, it)) for it in dims.attentions), (recurrent, _deltanet)]
 
     def module(layers: tuple[int, ...], phases: tuple[Phase, ...], branch: int) -> Module:
         return Module(_then_normed(phases, branch) if dims.branch_norms else phases, layers)

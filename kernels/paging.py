@@ -8,6 +8,7 @@ has the same size, and a group with a window can give its old pages back while t
 """
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd
@@ -23,6 +24,11 @@ MAX_BATCH = MMA_COLUMNS
 def pages_for(positions: int) -> int:
     """Return how many pages of one table hold the first `positions` positions."""
     return ceil_div(positions, PAGE_SIZE)
+
+
+def window_pages(window: int, chunk: int) -> int:
+    """Return the most pages that a sliding window needs while `chunk` new positions are written."""
+    return pages_for(window + chunk) + 1
 
 
 @dataclass(frozen=True)
@@ -52,3 +58,17 @@ class CacheLayout:
         """For each layer, its table and its index on the pool's first axis."""
         by_window = sorted(range(len(self.windows)), key=self.windows.__getitem__)
         return tuple(divmod(by_window.index(layer), self.layers_per_table) for layer in range(len(self.windows)))
+
+    def least_pages(self, positions: int, chunk: int) -> list[int]:
+        """Return the fewest pages of each table in which a sequence can reach `positions`, a `chunk` at a time."""
+        whole = pages_for(positions)
+        return [min(whole, window_pages(window, chunk)) if window else whole for window in self.table_windows]
+
+    def deal(self, pages: Iterable[int], positions: int, chunk: int) -> list[list[int]]:
+        """Return fixed page tables that take only `least_pages`. A page that has left its window is used again."""
+        free, counts = iter(pages), self.least_pages(positions, chunk)
+        tables: list[list[int]] = [[] for _ in counts]
+        for index in range(pages_for(positions)):
+            for table, count in zip(tables, counts, strict=True):
+                table.append(next(free) if index < count else table[index - count])
+        return tables

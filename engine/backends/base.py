@@ -10,14 +10,13 @@ from torch import Tensor
 from kogtune.db.records import Parameters
 from kogtune.engine.backends.batch import BatchEntry, Draft, Lookup, StepOutput, VerifiedStep
 from kogtune.engine.errors import KogtuneError
-from kogtune.engine.kvcache.cache import PageTables
+from kogtune.engine.kvcache.cache import PageTables, own_pages
 from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.model.spec import DType, ModelSpec
 from kogtune.engine.model.weights import Weights
 from kogtune.engine.parallel.placement import Placement
 from kogtune.engine.sampling.processor import LogitsProcessor
 from kogtune.engine.sampling.sampler import Sampler
-from kogtune.kernels.paging import pages_for
 from kogtune.probes.identity import Device
 
 Config = TypeVar("Config")
@@ -155,11 +154,8 @@ class Backend(ABC, Generic[Config]):
 
     def own_pages(self, positions: int, sequence: int = 0) -> PageTables:
         """Return pages for a caller that has the pool to itself, and decodes sequences of `positions` positions."""
-        tables, count = self.placement.cache_layout.tables, pages_for(positions)
-        first = 1 + sequence * tables * count
-        if first + tables * count > self.placement.pool_pages:
-            raise KogtuneError(f"the KV pool has no room for {sequence + 1} sequences of {positions:,} tokens")
-        return [range(first + table, first + tables * count, tables) for table in range(tables)]
+        placement = self.placement
+        return own_pages(placement.cache_layout, placement.pool_pages, placement.max_context, positions, sequence)
 
     def warm_up(self) -> None:
         """Do the one-time work of the first prefill of each length."""

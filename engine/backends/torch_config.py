@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from kogtune.engine.model.spec import DType
-from kogtune.kernels import layer
+from kogtune.kernels import activation, attention, layer
 from kogtune.kernels.version import code_digest
 
 _MODEL_SOURCE = "transformer.py", "rank.py", "attention.py", "deltanet.py", "linear.py", "activation.py"
@@ -26,7 +26,8 @@ def source_digest() -> str:
     """Return the digest of the code that the `torch` backend decodes with: the reference and the layer it follows."""
     reference = Path(__file__).parents[1] / "reference"
     names = _MODEL_SOURCE + _PACKED_SOURCE + _EXPERT_SOURCE
-    return code_digest([*(reference / name for name in names), Path(layer.__file__)])
+    described = (Path(str(module.__file__)) for module in (activation, attention, layer))
+    return code_digest([*(reference / name for name in names), *described])
 
 
 def thread_limit() -> int | None:

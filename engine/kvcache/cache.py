@@ -3,12 +3,15 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from kogtune.engine.errors import KogtuneError
 from kogtune.engine.model.spec import ModelSpec, Rope, YarnBand
+from kogtune.engine.parallel.placement import PREFILL_CHUNK
 from kogtune.kernels.paging import PAGE_SIZE, CacheLayout, pages_for
 from kogtune.kernels.sharding import ShardingPlan
 from kogtune.kernels.states import States
@@ -63,11 +66,10 @@ class KVCache:
         """Return the most positions that one sequence may have."""
         return len(self.cos)
 
-    @property
+    @cached_property
     def first_pages(self) -> PageTables:
         """Return the pages of a sequence that has the pool to itself."""
-        tables = self.layout.tables
-        return [range(1 + table, 1 + tables * pages_for(self.capacity), tables) for table in range(tables)]
+        return own_pages(self.layout, self.keys.shape[2] // PAGE_SIZE, self.capacity, self.capacity)
 
     def copy_page(self, source: int, target: int) -> None:
         for pool in (self.keys, self.values):
@@ -76,6 +78,18 @@ class KVCache:
     def copy_state(self, source: int, target: int) -> None:
         for pool in self.states or ():
             pool[target].copy_(pool[source])
+
+
+def own_pages(layout: CacheLayout, pool_pages: int, capacity: int, positions: int, sequence: int = 0) -> PageTables:
+    """Return a sequence's pages, for a caller that has the pool to itself and gives each sequence `positions`.
+
+    A window's old pages are used again only if the pool is too small to keep them for `capacity` positions.
+    """
+    chunk = positions if layout.tables * pages_for(capacity) < pool_pages else PREFILL_CHUNK
+    count = sum(layout.least_pages(positions, chunk))
+    if (sequence + 1) * count >= pool_pages:
+        raise KogtuneError(f"the KV pool has no room for {sequence + 1} sequences of {positions:,} tokens")
+    return layout.deal(range(1 + sequence * count, pool_pages), positions, chunk)
 
 
 def bytes_per_position(spec: ModelSpec, value_bytes: int) -> int:

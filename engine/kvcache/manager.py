@@ -10,7 +10,7 @@ from typing import Protocol
 from kogtune.engine.kvcache.page_pool import PagePool
 from kogtune.engine.kvcache.prefix_cache import Hit, PrefixCache, TokenChain, first_page
 from kogtune.engine.kvcache.snapshots import Snapshots
-from kogtune.kernels.paging import NULL_PAGE, PAGE_SIZE, pages_for
+from kogtune.kernels.paging import NULL_PAGE, PAGE_SIZE, pages_for, window_pages
 
 
 class Copier(Protocol):
@@ -169,7 +169,7 @@ class KVCacheManager:
     def _peak_pages(self, computed: int, end: int) -> int:
         """Return the most pages that a sequence holds while it goes from `computed` to `end`, a chunk at a time."""
         spans = ((window, pages_for(end) - first_page(window, computed)) for window in self._windows)
-        return sum(min(span, pages_for(window + self._chunk) + 1) if window else span for window, span in spans)
+        return sum(min(span, window_pages(window, self._chunk)) if window else span for window, span in spans)
 
     @staticmethod
     def _held(allocation: Allocation) -> Iterator[tuple[int, int, list[int]]]:

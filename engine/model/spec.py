@@ -162,7 +162,7 @@ class ModelSpec:
         return replace(self, dims=dims).with_formats(self.formats) if self.dims.mtp else self
 
     def with_layers(self, count: int) -> Self:
-        """Return the spec cut to `count` layers, picked at even steps to keep the mix of modules, windows and formats.
+        """Return the spec cut to `count` layers, picked to keep the mix of modules, windows and formats.
 
         It has no MTP head.
         """
@@ -216,10 +216,11 @@ def _run_lengths(values: Iterable[object]) -> list[tuple[object, int]]:
 
 
 def _sample(kinds: Sequence[_Kind], count: int) -> list[_Kind]:
-    """Pick `count` kinds at even steps. A rare one displaces the commonest, because each has code in the kernel."""
-    picked = [kinds[index * len(kinds) // count] for index in range(count)]
-    for kind in dict.fromkeys(kinds):
-        [(commonest, times)] = Counter(picked).most_common(1)
-        if kind not in picked and times > 1:
-            picked[count - 1 - picked[::-1].index(commonest)] = kind
-    return picked
+    """Pick `count` kinds in the same proportions. A rare one is kept if it can be, as each has code in the kernel."""
+    shares = {kind: times * count / len(kinds) for kind, times in Counter(kinds).items()}
+    taken = Counter[_Kind]()
+    for _ in range(count):
+        taken[max(shares, key=lambda kind: (not taken[kind], shares[kind] - taken[kind]))] += 1
+    places = {kind: [at for at, it in enumerate(kinds) if it == kind] for kind in taken}
+    picked = (places[kind][nth * len(places[kind]) // times] for kind, times in taken.items() for nth in range(times))
+    return [kinds[at] for at in sorted(picked)]

@@ -59,12 +59,13 @@ class Placement:
     def pool_pages(self) -> int:
         """Return the number of pages in the KV pool, including the null page.
 
-        The pool holds `max_batch` whole contexts if the memory allows, and always one. Each has a spare page per table,
-        for copy-on-write.
+        The pool holds `max_batch` whole contexts if the memory allows. It always holds one, less the pages that have
+        left a sliding window. Each has a spare page per table, for copy-on-write.
         """
-        per_context = self.cache_layout.tables * (pages_for(self.max_context) + 1)
-        wanted = 1 + self.max_batch * per_context
-        return self.shared_pool_pages or max(1 + per_context, min(wanted, self.max_pool_pages or wanted))
+        layout = self.cache_layout
+        wanted = 1 + self.max_batch * layout.tables * (pages_for(self.max_context) + 1)
+        least = 1 + sum(layout.least_pages(self.max_context, PREFILL_CHUNK)) + layout.tables
+        return self.shared_pool_pages or max(least, min(wanted, self.max_pool_pages or wanted))
 
     @property
     def state_slots(self) -> int:
@@ -77,11 +78,6 @@ class Placement:
     @property
     def with_smallest_pools(self) -> "Placement":
         return replace(self, max_pool_pages=1, max_state_slots=1)
-
-    @property
-    def pool_tokens(self) -> int:
-        """Return how many tokens the KV pool holds if every layer keeps them all."""
-        return (self.pool_pages - 1) // self.cache_layout.tables * PAGE_SIZE
 
     def page_bytes(self, dtype: DType) -> int:
         """Return the bytes of one page's keys and values, on all ranks together."""

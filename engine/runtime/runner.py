@@ -4,6 +4,7 @@ import time
 from collections.abc import Generator
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -22,6 +23,8 @@ from kogtune.engine.sampling.processor import LogitsProcessor
 from kogtune.engine.speculation.speculator import Speculator
 from kogtune.engine.tuning.live_config import LiveConfig
 from kogtune.engine.tuning.reporter import TokenTimes, UsageReporter
+from kogtune.kernels.dimensions import ceil_div
+from kogtune.kernels.paging import PAGE_SIZE
 
 
 class Runner:
@@ -266,9 +269,11 @@ class Runner:
         self._apply_config(len(token_ids))
         scratch = Allocation(TokenChain(token_ids, None))
         self.policy.kv.attach(scratch, self.policy.kv.match(scratch.chain, 0, 0), self)
-        self.policy.kv.grow(scratch, len(token_ids))
+        layout, reach = self._backend.placement.cache_layout, (len(token_ids), self._backend.placement.prefill_chunk)
+        self.policy.kv.grow(scratch, ceil_div(sum(layout.least_pages(*reach)), layout.tables) * PAGE_SIZE)
         try:
-            return self._backend.logits(token_ids, pages=scratch.tables, state=scratch.state)
+            pages = layout.deal(chain(*scratch.tables), *reach)
+            return self._backend.logits(token_ids, pages=pages, state=scratch.state)
         finally:
             self.policy.kv.free(scratch)
 

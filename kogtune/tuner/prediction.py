@@ -119,13 +119,14 @@ def _on_gpu(
     streams_cache = costs.ring_bytes_per_cycle is not None and (batched or context >= config.stream_positions)
     # Streamed KV and a batch read each KV head once. Otherwise every query head reads its own.
     by_kv_head = streams_cache or batched
-    usual = plan.attentions[0]
-    heads, most_splits = (usual.kv_heads, usual.group_splits) if by_kv_head else (usual.heads, usual.head_splits)
-    splits = min(ceil_div(context, config.split_positions), most_splits)
-    split_bytes = cache_bytes / (sequences * usual.kv_heads * splits)
-    busiest_cta_bytes = split_bytes * ceil_div(sequences * heads * splits, plan.ctas)
+    busiest_cta_bytes, merges = 0.0, 0.0  # `merges` is the share of the attention layers in which split-KV adds a phase
+    for shape in plan.attentions:
+        heads, most_splits = (shape.kv_heads, shape.group_splits) if by_kv_head else (shape.heads, shape.head_splits)
+        splits = min(ceil_div(context, config.split_positions // shape.key_loads), most_splits)
+        split_bytes = dims.cached_values(context, shape) * WEIGHT_BYTES / (shape.kv_heads * splits)
+        busiest_cta_bytes += split_bytes * ceil_div(sequences * heads * splits, plan.ctas)
+        merges += (streams_cache or splits > 1) * len(shape.layers) / len(dims.attention_layers)
     attention_us = busiest_cta_bytes / costs.key_bytes_per_cycle / cycles_per_us
-    merges = streams_cache or splits > 1  # split-KV adds a phase
     sync_us += merges * len(dims.attention_layers) * phase_us
     if costs.ring_bytes_per_cycle is None:
         attention_us = max(attention_us, cache_bytes / bytes_per_us)
@@ -134,7 +135,7 @@ def _on_gpu(
     # to overlap its reads with, so they count in both.
     ring_bytes_per_us = costs.ring_bytes_per_cycle * cycles_per_us
     sync_us += layers_bytes / plan.ctas / ring_bytes_per_us + head_bytes / bytes_per_us
-    chain_us = (_PHASES_TO_ROUTE + merges) * phase_us + _EXPERT_RAMP_CYCLES / cycles_per_us
+    chain_us = (_PHASES_TO_ROUTE + dims.branch_norms + merges) * phase_us + _EXPERT_RAMP_CYCLES / cycles_per_us
     routing_us = _routing_us(plan, chain_us, config.ring_kib * 1024, bytes_per_us, ring_bytes_per_us)
     if not streams_cache:
         step_us = max(stream_us + routing_us, sync_us) + attention_us

@@ -30,9 +30,9 @@ class HeldInputs:
 @triton.jit
 def receive_inputs(cta: CTA, matrix: tl.constexpr, reads: tl.constexpr, layer: tl.tensor, tag: tl.tensor) -> HeldInputs:
     source, source_tag = inputs_of(cta, matrix, reads, layer, tag)
-    readings = ()
+    readings: tl.tuple = ()
     for start in tl.static_range(0, tl.constexpr(matrix.width), tl.constexpr(matrix.chunk_width)):
-        readings += (_start_read(cta, matrix, source, start, source_tag),)  # type: ignore[assignment]
+        readings += (_start_read(cta, matrix, source, start, source_tag),)
     inverse_rms = norm.inverse_rms(cta, reads, tag) if matrix.rescales else tl.cast(1.0, tl.float32)
     return HeldInputs([_finish_read(cta, matrix, reading, source_tag) for reading in readings], inverse_rms)
 

@@ -56,8 +56,9 @@ def add_to_residual(
 ) -> None:
     """Run a module's last phase: compute its output, add that to the residual, and publish the residual."""
     matrix: tl.constexpr = phase.matrix if phase.op == "add" else cta.plan.residual
-    result, result_tag, norm = phase.writes, tag, cta.plan.dims.layer_norms * (layer + phase.module_number)
-    norm += 1 - phase.module_number
+    norms: tl.constexpr = cta.plan.dims.layer_norms
+    norm = norms * (layer + 1) if phase.module_number == _FFN else norms * layer + 1  # the next module's first
+    result, result_tag = phase.writes, tag
     is_scaled: tl.constexpr = cta.plan.dims.layer_scales and phase.module_number == _FFN
     if phase.module_number == _FFN:  # its result is the input of the next layer, or of the head
         is_last = layer >= cta.plan.dims.model_layers - 1

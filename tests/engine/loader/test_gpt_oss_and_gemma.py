@@ -8,7 +8,9 @@ from kogtune import Engine, KogtuneError
 from kogtune.engine.loader import views
 from kogtune.engine.loader.checkpoint import Checkpoint
 from kogtune.engine.loader.shapes import SHAPES, Shape
+from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.model.families import read_spec
+from kogtune.engine.parallel.placement import Placement
 from kogtune.kernels.formats import MXFP4
 from kogtune.kernels.sharding import ShardingPlan
 from tests.support import mxfp4
@@ -65,6 +67,21 @@ def test_a_conversation_goes_on_from_the_prefix_cache_past_the_window(model, nam
     reply, expected = (it.generate(following, 20, ignore_end=True) for it in (talking, fresh))
     assert (reply.cached_tokens, expected.cached_tokens) == (len(following) - 11, 0)
     assert reply.token_ids == expected.token_ids
+
+
+def test_a_pool_with_no_room_for_what_has_left_the_window_gives_the_same_results(model, monkeypatch):
+    def results():
+        options = Options(model("mini-gemma4"), "cpu", dtype="float32", max_context=1400)
+        engine, (backend, _) = Engine(options.model, "cpu", dtype="float32", max_context=1400), resolve(options).load()
+        reply = engine.generate(ids, 9, ignore_end=True)
+        return backend.placement.pool_pages, reply.token_ids, backend.logits(ids, 1388)
+
+    ids, pool_pages = random_ids(1390, 41), Placement.pool_pages.fget
+    whole, reply, logits = results()
+    monkeypatch.setattr(Placement, "pool_pages", property(lambda it: pool_pages(it.with_smallest_pools)))
+    least, same_reply, same_logits = results()
+    assert (least, same_reply) == (whole - 4, reply)
+    assert torch.equal(same_logits, logits)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
@@ -144,3 +161,4 @@ def test_two_layers_stand_in_for_a_shape_with_each_of_its_matrices_and_windows(s
     assert {it.format for it in spec.dims.packed} == ({MXFP4} if "gpt" in shape else set())
     assert len(spec.with_layers(2).dims.matrices) == len(spec.dims.matrices)
     assert set(spec.with_layers(2).dims.windows) == set(spec.dims.windows)
+    assert spec.with_layers(12).dims.windows.count(0) * spec.dims.layers == 12 * spec.dims.windows.count(0)

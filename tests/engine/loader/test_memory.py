@@ -45,6 +45,12 @@ def test_a_batch_keeps_the_context_and_leaves_half_of_the_remaining_memory(shape
     assert 0 <= taken_bytes(batched) - taken_bytes(alone) <= (free - taken_bytes(alone)) / 2
 
 
+def test_sliding_layers_need_no_room_for_the_whole_context():
+    gemma = fitted("gemma-4-31b", 78 * GIB, 8)
+    assert gemma.max_context > 65536
+    assert gemma.pool_pages < 1.2 * pages_for(gemma.max_context)  # one of its six tables has no window
+
+
 def test_an_8b_on_an_80_gb_card_holds_eight_agents_and_a_long_prompt():
     assert fitted("qwen3-8b", 78 * GIB, 8).pool_pages > 8 * pages_for(8_500) + pages_for(16_500)
 
@@ -67,7 +73,7 @@ def test_the_estimate_is_what_the_pool_allocates(model):
     assert sum(it.nbytes for it in (cache.keys, cache.values, cache.cos, cache.sin)) == placement.cache_bytes(
         "bfloat16"
     )
-    assert placement.pool_tokens == 3 * (128 + 64)
+    assert placement.pool_pages == 1 + 3 * placement.cache_layout.tables * (2 + 1)
 
 
 def tensor_bytes(value):

@@ -6,7 +6,7 @@ from concurrent import futures
 import pytest
 
 from kogtune.engine.runtime.policy import EVICTING_HORIZON, MAX_HORIZON
-from kogtune.kernels.paging import CacheLayout, pages_for
+from kogtune.kernels.paging import CacheLayout
 from tests.support.markers import slow_case
 from tests.support.schedulers import TIMEOUT_S, TURN_END, Harness, Injected, fail_once, history_of, reply_alone, text
 
@@ -19,9 +19,9 @@ class Traffic:
     def __init__(self, seed, has_drafts, has_state):
         self.chance = chance = random.Random(seed)
         windows = chance.choice([(0,), (0,), (70,), (0, 20), (0, 64, 130)])
-        tables = CacheLayout(windows).tables
-        pool_pages = 1 + tables * (pages_for(CONTEXT) + 1) + chance.choice([0, 0, 3, 4 * tables])
+        layout, spare_pages = CacheLayout(windows), chance.choice([0, 0, 3, 4 * len(windows)])
         max_batch, chunk = chance.choice([1, 3, 8, 8]), chance.choice([48, 64, 150])
+        pool_pages = 1 + sum(layout.least_pages(CONTEXT, chunk)) + layout.tables + spare_pages
         accuracy = chance.choice([0, 0.5, 0.9, 1]) if has_drafts else None
         state_slots = max_batch + chance.choice([3, 3, 20]) if has_state else 0
         self.harness = Harness(max_batch, CONTEXT, windows, chunk, pool_pages, accuracy, state_slots)
