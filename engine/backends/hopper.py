@@ -24,13 +24,9 @@ class HopperBackend(MonokernelBackend[HopperConfig]):
     @classmethod
     def unsupported(cls, placement: Placement) -> str | None:
         dims = placement.spec.dims
-        if (
-            not (problem := super().unsupported(placement))
-            and dims.widest_head > dims.head_dim
-            and dims.head_dim % SWIZZLE_COLUMNS
-        ):
-            return f"its heads have two widths, and {dims.head_dim} is not a multiple of {SWIZZLE_COLUMNS}"
-        return problem
+        is_awkward = dims.widest_head > dims.head_dim and dims.head_dim % SWIZZLE_COLUMNS
+        two_widths = f"its heads have two widths, and {dims.head_dim} is not a multiple of {SWIZZLE_COLUMNS}"
+        return super().unsupported(placement) or (two_widths if is_awkward else None)
 
     @staticmethod
     def batch_rows(placement: Placement) -> int:
