@@ -1,10 +1,10 @@
-"""Times a prompt's prefill on one NVIDIA GPU, with 16-bit weights and with each `--quantize`.
+"""Times a prompt's prefill on one NVIDIA GPU, with the model's own weights and with each `--quantize`.
 
     python -m tests.benchmarks.prefill [MODEL] [--tokens N ...] [--max-batch N ...] [--quantize [FORMAT ...]]
 
 It replays the CUDA graphs that the monokernel backends prefill with, and compiles no monokernel. `--max-batch` decides
-the size of a chunk. Each time is the median of warm runs, and is followed by its ratio to the 16-bit one.
-`--quantize` with no format times only 16-bit weights, which saves loading a large model again.
+the size of a chunk. Each time is the median of warm runs, and is followed by its ratio to the first.
+`--quantize` with no format times only the model's own weights, which saves loading a large model again.
 """
 
 import argparse
@@ -55,7 +55,7 @@ if __name__ == "__main__":
         columns[quantize] = measure(arguments.model, quantize, arguments.tokens, arguments.max_batch)
         free_memory()
     print(f"{arguments.model} on {torch.cuda.get_device_name()}, in ms")
-    print("|", " | ".join(("max_batch", "Tokens", "16-bit", *arguments.quantize)), "|")
+    print("|", " | ".join(("max_batch", "Tokens", "As stored", *arguments.quantize)), "|")
     for (max_batch, tokens), plain in columns.pop(None).items():
         cells = (f"{it[max_batch, tokens]:.1f} ({it[max_batch, tokens] / plain:.2f}x)" for it in columns.values())
         print("|", " | ".join((str(max_batch), f"{tokens:,}", f"{plain:.1f}", *cells)), "|")
