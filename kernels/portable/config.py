@@ -112,9 +112,10 @@ def default_config(dims: Dimensions, card: Card, batched: bool = False) -> Porta
         protocol="tagged",
         backoff_ns=0,
     )
+    would_spill = dims.widest_head > 256 and card.warp_size == 64  # AMD gives a thread more registers with fewer warps
     smaller = [
         replace(wanted, warps=warps, tile_width=width, tiles_ahead=ahead, keys_per_thread=keys)
-        for warps in (8, 4, 2)
+        for warps in ((4, 2) if would_spill else (8, 4, 2))
         for width in reversed(CHOICES["tile_width"])
         for ahead in (2, 1)
         for keys in (4, 2)
