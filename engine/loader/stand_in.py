@@ -1,4 +1,4 @@
-"""Decides how few layers may stand in for a model in a search."""
+"""Decides how few layers may stand in for a model in a search or a check."""
 
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.model.spec import ModelSpec
@@ -14,8 +14,13 @@ def can_stand_in(spec: ModelSpec, layers: int) -> bool:
     return len(spec.with_layers(layers).dims.matrices) == len(dims.matrices)
 
 
+def fewest_layers(spec: ModelSpec) -> int | None:
+    """Return the size of the smallest stand-in, or None if only the whole model will do."""
+    return next((count for count in range(spec.dims.layers) if can_stand_in(spec, count)), None)
+
+
 def require_stand_in(spec: ModelSpec, layers: int) -> None:
     if not can_stand_in(spec, layers):
-        least = next((count for count in range(spec.dims.layers) if can_stand_in(spec, count)), None)
+        least = fewest_layers(spec)
         advice = f"use {least} or more, and fewer than all" if least else "leave out --layers"
         raise KogtuneError(f"{layers} of this model's {spec.dims.layers} layers can't stand in for it; {advice}")

@@ -11,6 +11,7 @@ import torch
 from kogtune.db.store import Store
 from kogtune.engine.loader.target import Target
 from kogtune.engine.runtime.scheduler import Scheduler
+from kogtune.engine.runtime.self_check import self_checked
 from kogtune.engine.speculation.draft_model import ModelDrafter
 from kogtune.engine.speculation.drafter import Drafter
 from kogtune.engine.speculation.ngram import NgramDrafter
@@ -34,7 +35,7 @@ class EngineCore:
     def __init__(self, target: Target, store: Store, may_draft: bool = True) -> None:
         """Without `may_draft`, it has the kernel and config that drafts would use, but makes none."""
         _check_files(target)
-        tunings = Tunings(target, store)
+        tunings = Tunings(self_checked(target, store), store)
         _log_fallbacks(tunings, store)
         self.target = tunings.target
         # On a CPU, start no OpenMP pool on this thread. A second pool slows the scheduler's decoding.

@@ -15,6 +15,7 @@ from kogtune.engine.loader.target import Options, Target, resolve
 from kogtune.engine.runtime.core import EngineCore
 from kogtune.engine.runtime.reply import Reply
 from kogtune.engine.runtime.request import Request, make_request
+from kogtune.engine.runtime.self_check import self_checked
 from kogtune.engine.runtime.stream import Stream
 from kogtune.engine.sampling.params import SamplingParams
 from kogtune.engine.text.tokenizer import Messages
@@ -35,7 +36,8 @@ def bench_prompts(
     unloaded = resolve(options, check_memory=False)
     requests = [_request(unloaded, place, prompt, new_tokens) for place, prompt in prompts.items()]
     context = max(len(request.prompt) + request.sampler.max_tokens for request in requests)
-    tunings = Tunings(resolve(replace(options, max_context=options.max_context or context)), store)
+    placed = resolve(replace(options, max_context=options.max_context or context))
+    tunings = Tunings(self_checked(placed, store), store)
     target, choice = tunings.target, tunings.choose(context)
     is_real, has_drafts = not target.source.random_weights, target.placement.has_drafts
     plain = timed = _time_replies(EngineCore(target, store, may_draft=False), requests, runs)

@@ -24,6 +24,7 @@ from kogtune.engine.loader.target import Options, Target, resolve
 from kogtune.engine.runtime.core import EngineCore
 from kogtune.engine.runtime.request import Request, make_request
 from kogtune.engine.runtime.scheduler import Token
+from kogtune.engine.runtime.self_check import self_checked
 from kogtune.engine.runtime.stream import Stream
 from kogtune.engine.sampling.params import SamplingParams
 from kogtune.engine.tuning.reporter import decode_speed
@@ -57,6 +58,7 @@ def bench(
     started = time.perf_counter()
     target = resolve(replace(options, max_context=options.max_context or workload.context))
     target.require_context(workload.context, f"{workload.prompt_tokens:,} tokens in and {workload.new_tokens:,} out")
+    target = self_checked(target, store)  # before the engine does, so that the figures name the backend that ran
     spec = target.placement.spec
     resolved = time.perf_counter()
     tunings = Tunings(target, store)

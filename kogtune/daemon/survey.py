@@ -10,13 +10,13 @@ from kogtune.db.store import Store
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.kvcache.cache import bytes_per_position
 from kogtune.engine.loader.memory import needed_bytes
+from kogtune.engine.loader.stand_in import can_stand_in
 from kogtune.engine.loader.target import Options, Target, resolve
 from kogtune.engine.parallel.devices import opening_gpus
 from kogtune.engine.tuning.selection import Tunings
 from kogtune.fleet.shared_folder import Card
 from kogtune.probes.identity import Device, host_devices, identify, locator
 from kogtune.probes.results import Bandwidth
-from kogtune.tuner.stand_in import can_stand_in
 from kogtune.tuner.workloads import workload_for
 
 _PROCESS_BYTES = 768 << 20  # a CUDA context or torch itself, in each of a job's two processes

@@ -7,12 +7,13 @@ import torch
 
 from kogtune.bench.workload import Workload
 from kogtune.db.records import Parameters, Trial
+from kogtune.engine.backends.accuracy_check import AccuracyCheck
 from kogtune.engine.backends.monokernel import MonokernelBackend
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.loader.memory import needed_bytes
 from kogtune.engine.loader.target import Options, Target, resolve
 from kogtune.engine.parallel.placement import Placement
-from kogtune.tuner.checks import AccuracyCheck, filter_problem, rows_problem
+from kogtune.tuner.checks import filter_problem, rows_problem
 
 # A config takes other paths through attention from `split_positions` and from `stream_positions` on. These contexts
 # are below and above every value of both.

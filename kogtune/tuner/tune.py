@@ -10,6 +10,7 @@ from kogtune.db.records import Parameters, Tuning
 from kogtune.db.store import Store
 from kogtune.engine.backends.monokernel import gpu_builder
 from kogtune.engine.errors import KogtuneError
+from kogtune.engine.loader.stand_in import require_stand_in
 from kogtune.engine.loader.target import Options, Target, resolve
 from kogtune.engine.tuning.selection import Tunings
 from kogtune.probing import stored_or_probed, stored_or_probed_links
@@ -21,7 +22,6 @@ from kogtune.tuner.pool import Pool
 from kogtune.tuner.race import Race
 from kogtune.tuner.search_run import SearchRun
 from kogtune.tuner.sites import Sites, ThisHost
-from kogtune.tuner.stand_in import require_stand_in
 from kogtune.tuner.workloads import resolve_for_trials, work_for, workload_for
 
 log = logging.getLogger("kogtune")

@@ -10,11 +10,11 @@ from kogtune.daemon.due_jobs import Deployment
 from kogtune.daemon.survey import survey
 from kogtune.db.store import Store
 from kogtune.engine.backends.torch_backend import TorchBackend
+from kogtune.engine.loader.stand_in import can_stand_in
 from kogtune.engine.loader.target import Options, Target, resolve
 from kogtune.engine.reference import rank
 from kogtune.engine.reference.accuracy import Yardstick
 from kogtune.engine.reference.routing import route
-from kogtune.tuner.stand_in import can_stand_in
 from kogtune.tuner.trial import TrialRunner
 
 WORKLOAD = Workload(60, 3)

@@ -11,10 +11,10 @@ from kogtune import KogtuneError
 from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.loader.memory import fit_context, needed_bytes
 from kogtune.engine.loader.shapes import SHAPES
+from kogtune.engine.loader.stand_in import can_stand_in
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.model.families import read_spec
 from kogtune.kernels.common.build import unsupported
-from kogtune.tuner.stand_in import can_stand_in
 from tests.support.checkpoints import HYBRID, random_ids, relative_error, transformers_logits
 from tests.support.mtp import oracle_logits
 from tests.support.schemes import HYBRID_RECIPES
