@@ -11,10 +11,11 @@ from torch import Tensor
 
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.model.spec import ModelSpec, Rope, YarnBand
-from kogtune.engine.parallel.placement import PREFILL_CHUNK
 from kogtune.kernels.paging import PAGE_SIZE, CacheLayout, pages_for
 from kogtune.kernels.sharding import ShardingPlan
 from kogtune.kernels.states import States
+
+PREFILL_CHUNK = 1024  # the most tokens that are ever prefilled at once, which bounds the working space
 
 Allocator = Callable[[tuple[int, ...], torch.dtype, torch.device], Tensor]
 # A sequence's pages: for each table of the `CacheLayout`, the page that holds each run of PAGE_SIZE positions, counted

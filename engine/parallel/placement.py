@@ -4,12 +4,12 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from kogtune.engine.kvcache.cache import PREFILL_CHUNK
 from kogtune.engine.model.spec import DTYPE_BYTES, DType, ModelSpec
 from kogtune.kernels.paging import PAGE_SIZE, CacheLayout, pages_for
 from kogtune.kernels.sharding import ShardingPlan
 from kogtune.probes.identity import Device
 
-PREFILL_CHUNK = 1024  # the most tokens that are ever prefilled at once, which bounds the working space
 _LEAST_SNAPSHOTS = 3  # one conversation's forks
 _SLOTS_PER_CONVERSATION = 4  # those, and its state
 

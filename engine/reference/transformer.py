@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.cuda import comm
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kogtune.engine.kvcache.cache import Allocator, KVCache
+from kogtune.engine.kvcache.cache import PREFILL_CHUNK, Allocator, KVCache
 from kogtune.engine.kvcache.token_run import TokenRun
 from kogtune.engine.model.spec import ModelSpec
 from kogtune.engine.model.weights import Weights
-from kogtune.engine.parallel.placement import PREFILL_CHUNK, Placement
+from kogtune.engine.parallel.placement import Placement
 from kogtune.engine.reference.attention import SdpaMetadata
 from kogtune.engine.reference.deltanet import settle
 from kogtune.engine.reference.linear import scratch_bytes
