@@ -155,7 +155,8 @@ class Backend(ABC, Generic[Config]):
     def own_pages(self, positions: int, sequence: int = 0) -> PageTables:
         """Return pages for a caller that has the pool to itself, and decodes sequences of `positions` positions."""
         placement = self.placement
-        return own_pages(placement.cache_layout, placement.pool_pages, placement.max_context, positions, sequence)
+        capacity = placement.max_batch * placement.max_context
+        return own_pages(placement.cache_layout, placement.pool_pages, capacity, positions, sequence)
 
     def warm_up(self) -> None:
         """Do the one-time work of the first prefill of each length."""

@@ -62,10 +62,13 @@ class Placement:
         The pool holds `max_batch` whole contexts if the memory allows. It always holds one, less the pages that have
         left a sliding window. Each has a spare page per table, for copy-on-write.
         """
-        layout = self.cache_layout
-        wanted = 1 + self.max_batch * layout.tables * (pages_for(self.max_context) + 1)
-        least = 1 + sum(layout.least_pages(self.max_context, PREFILL_CHUNK)) + layout.tables
-        return self.shared_pool_pages or max(least, min(wanted, self.max_pool_pages or wanted))
+        wanted = 1 + self.max_batch * self.cache_layout.tables * (pages_for(self.max_context) + 1)
+        return self.shared_pool_pages or max(self._least_pool_pages(1), min(wanted, self.max_pool_pages or wanted))
+
+    @property
+    def with_room_for_a_batch(self) -> "Placement":
+        """Return the placement with the smallest KV pool in which `max_batch` sequences can all fill the context."""
+        return replace(self, max_pool_pages=self._least_pool_pages(self.max_batch))
 
     @property
     def state_slots(self) -> int:
@@ -144,3 +147,7 @@ class Placement:
         if len(self.devices) == len(counts):
             return f"{len(counts)} GPUs" if len(counts) > 1 else ""
         return f"{'+'.join(map(str, counts))} shards on {len(counts)} device{'s' * (len(counts) > 1)}"
+
+    def _least_pool_pages(self, sequences: int) -> int:
+        layout = self.cache_layout
+        return 1 + sequences * (sum(layout.least_pages(self.max_context, PREFILL_CHUNK)) + layout.tables)

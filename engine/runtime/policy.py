@@ -11,6 +11,7 @@ from kogtune.engine.kvcache.manager import Copier, KVCacheManager
 from kogtune.engine.parallel.placement import Placement
 from kogtune.engine.runtime.jobs import Job, Logits, NewTunings, Task, WarmUp
 from kogtune.engine.runtime.sequence import Sequence
+from kogtune.kernels.dimensions import ceil_div
 from kogtune.kernels.paging import MAX_BATCH, PAGE_SIZE, pages_for
 
 MAX_HORIZON = 512  # the most steps in one launch
@@ -25,7 +26,7 @@ class Policy:
 
     def __init__(self, placement: Placement) -> None:
         self._max_batch, self._chunk = placement.max_batch, placement.prefill_chunk
-        self._tables = placement.cache_layout.tables
+        self._layout, self._tables = placement.cache_layout, placement.cache_layout.tables
         windows = placement.cache_layout.table_windows
         self.kv = KVCacheManager(placement.pool_pages, windows, self._chunk, placement.state_slots)
         self.running: list[Sequence] = []  # each has a row and pages; the oldest first
@@ -109,6 +110,10 @@ class Policy:
             else:
                 self._preempt(self.running[-1])
 
+    def scratch_positions(self, tokens: int) -> int:
+        """Return the length of an allocation that has enough pages for `CacheLayout.deal` to lay out `tokens`."""
+        return ceil_div(sum(self._layout.least_pages(tokens, self._chunk)), self._tables) * PAGE_SIZE
+
     def remove(self, sequence: Sequence, is_sound: bool = True) -> None:
         """Take back a sequence's row and pages. Unless `is_sound`, nothing more of it is cached."""
         for sequences in (self.running, self.preempted):
@@ -130,7 +135,9 @@ class Policy:
     def _can_run_beside_others(self, task: Task) -> bool:
         if self._max_batch == 1 or isinstance(task, WarmUp):  # it may change the config, or overwrite the pool
             return False
-        return not isinstance(task, Logits) or self._tables * pages_for(len(task.token_ids)) <= self.kv.available_pages
+        if not isinstance(task, Logits):
+            return True
+        return self._tables * pages_for(self.scratch_positions(len(task.token_ids))) <= self.kv.available_pages
 
     def _has_pages_for(self, sequence: Sequence) -> bool:
         if len(sequence.tokens) <= self._spare_tokens():  # the usual case, which saves a lookup

@@ -23,8 +23,6 @@ from kogtune.engine.sampling.processor import LogitsProcessor
 from kogtune.engine.speculation.speculator import Speculator
 from kogtune.engine.tuning.live_config import LiveConfig
 from kogtune.engine.tuning.reporter import TokenTimes, UsageReporter
-from kogtune.kernels.dimensions import ceil_div
-from kogtune.kernels.paging import PAGE_SIZE
 
 
 class Runner:
@@ -269,10 +267,10 @@ class Runner:
         self._apply_config(len(token_ids))
         scratch = Allocation(TokenChain(token_ids, None))
         self.policy.kv.attach(scratch, self.policy.kv.match(scratch.chain, 0, 0), self)
-        layout, reach = self._backend.placement.cache_layout, (len(token_ids), self._backend.placement.prefill_chunk)
-        self.policy.kv.grow(scratch, ceil_div(sum(layout.least_pages(*reach)), layout.tables) * PAGE_SIZE)
+        self.policy.kv.grow(scratch, self.policy.scratch_positions(len(token_ids)))
         try:
-            pages = layout.deal(chain(*scratch.tables), *reach)
+            placement = self._backend.placement
+            pages = placement.cache_layout.deal(chain(*scratch.tables), len(token_ids), placement.prefill_chunk)
             return self._backend.logits(token_ids, pages=pages, state=scratch.state)
         finally:
             self.policy.kv.free(scratch)

@@ -15,7 +15,7 @@ import torch
 from kogtune.db.store import Store
 from kogtune.engine.backends.accuracy_check import AccuracyCheck
 from kogtune.engine.backends.torch_backend import TorchBackend
-from kogtune.engine.errors import KogtuneError
+from kogtune.engine.errors import KogtuneError, first_line
 from kogtune.engine.loader.draft import OFF
 from kogtune.engine.loader.stand_in import fewest_layers
 from kogtune.engine.loader.target import Options, Target, resolve
@@ -25,7 +25,7 @@ from kogtune.probes.identity import Device
 
 log = logging.getLogger("kogtune")
 
-_CONTEXT = 48
+_PAST_SPLIT = 48  # the check's context is this far past `split_positions`, so that it has pages and splits to merge
 _TIMEOUT_S = 600  # nearly all of it is for compiling
 
 
@@ -38,20 +38,21 @@ def self_checked(target: Target, store: Store) -> Target:
         return target
     tunings = Tunings(target, store)
     chosen, config = tunings.target, tunings.choose(context=1).config
-    device, options = chosen.placement.device, _stand_in(chosen)
+    device, options = chosen.placement.device, _stand_in(chosen, config.split_positions + _PAST_SPLIT)
     checked = chosen.key(1), device.driver, config
     passed = store.folder / "checked" / hashlib.sha256(repr(checked).encode()).hexdigest()[:16]
     with suppress(OSError):
         if passed.exists():
             return target
     log.info("kogtune has never run on a card like %s, so it is checking its kernel first.", device.name)
+    torch.cuda.empty_cache()  # the worker can't use what this process has freed
     with closing(Worker(_set_up)) as worker:
         try:
             has_run, problem = worker.call(_TIMEOUT_S, options, config)
         except (Crashed, Hung) as error:
             has_run, problem = True, str(error)
     if not has_run:
-        log.warning("The %s kernel is unchecked, as %s has no memory for the check.", chosen.backend.name, device.name)
+        log.warning("Using the %s kernel unchecked, as its check couldn't run: %s.", chosen.backend.name, problem)
     elif problem:
         return _fall_back(target, f"the {chosen.backend.name} kernel failed its check on {device.name}: {problem}")
     else:
@@ -65,14 +66,14 @@ def _is_unproven(device: Device) -> bool:
     return device.is_gpu and not device.is_hopper
 
 
-def _stand_in(target: Target) -> Options:
+def _stand_in(target: Target, context: int) -> Options:
     """Return options for a few layers of the same build, with random weights."""
     placement = target.placement
     return Options(
         target.source.name,
         backend=target.backend.name,
         dtype=placement.spec.dtype,
-        max_context=_CONTEXT,
+        max_context=context,
         devices=placement.addresses,
         layers=fewest_layers(placement.spec),
         max_batch=placement.max_batch,
@@ -86,17 +87,21 @@ def _set_up() -> Callable[[Options, Any], tuple[bool, str | None]]:
 
 
 def _check(options: Options, config: Any) -> tuple[bool, str | None]:
-    """Return whether there was memory for the check, and any fault that it found."""
-    backend, weights = resolve(options).load()
+    """Return whether the check could run, and any fault that it found or that prevented it."""
+    try:
+        backend, weights = resolve(options).load()
+    except KogtuneError as error:  # the GPU is full, or allows only one process
+        return False, first_line(error)
     backend.configure(config)
     try:
         return True, AccuracyCheck(backend, weights, backend.placement.max_context).problem()
     except torch.OutOfMemoryError:  # the reference casts a whole matrix to fp32
-        return False, None
+        return False, "the reference ran out of memory"
 
 
 def _fall_back(target: Target, failure: str) -> Target:
     if target.options.backend is not None:
         raise KogtuneError(f"{failure}; use --backend torch")
     log.warning("Using the slower torch backend, as %s.", failure)
-    return resolve(replace(target.options, backend=TorchBackend.name))
+    dtype = target.placement.spec.dtype  # `torch` would otherwise keep a float32 checkpoint at twice the size
+    return resolve(replace(target.options, backend=TorchBackend.name, dtype=dtype, prefer_cache=True))

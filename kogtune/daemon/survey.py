@@ -95,7 +95,7 @@ def _deployment_state(deployment: Deployment, target: Target, store: Store) -> D
     context = _context(deployment, target, store)
     # Size the KV cache as a job does. Otherwise a winner that doesn't fit beside the full context's cache would be
     # rejected here, and the job would stay due for ever.
-    placement = replace(target.placement, max_context=context, max_pool_pages=None)
+    placement = replace(target.placement, max_context=context).with_room_for_a_batch
     target = replace(target, placement=placement)
     devices, backend, dtype = ",".join(placement.addresses), target.backend.name, placement.spec.dtype
     resolved = Deployment(

@@ -91,7 +91,8 @@ def _with_room(target: Target) -> Target:
     whole_pool = replace(target.placement, max_pool_pages=None)
     longest = max(whole_pool.max_context, _longest_checked(whole_pool))
     copied_bytes = target.backend.copied_bytes(whole_pool.spec, whole_pool.device)
-    for placement in replace(whole_pool, max_context=longest, max_pool_pages=whole_pool.pool_pages), whole_pool:
+    for_winner = replace(whole_pool, max_context=longest, max_pool_pages=whole_pool.pool_pages)
+    for placement in for_winner, whole_pool, whole_pool.with_room_for_a_batch:
         if needed_bytes(placement, copied_bytes, placement.max_context) <= placement.free_bytes:
             return replace(target, placement=placement)
     raise KogtuneError(

@@ -2,12 +2,15 @@
 
 import re
 from dataclasses import is_dataclass, replace
+from itertools import chain
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kogtune.engine.backends.base import Backend
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.loader.memory import fit_context, needed_bytes, rank_weight_bytes
 from kogtune.engine.loader.rounding import rounded_spec
@@ -49,6 +52,10 @@ def test_sliding_layers_need_no_room_for_the_whole_context():
     gemma = fitted("gemma-4-31b", 78 * GIB, 8)
     assert gemma.max_context > 65536
     assert gemma.pool_pages < 1.2 * pages_for(gemma.max_context)  # one of its six tables has no window
+    batch = replace(gemma, max_context=4000).with_room_for_a_batch  # one whole context would fit, but not all eight
+    each = (Backend.own_pages(SimpleNamespace(placement=batch), 4000, sequence) for sequence in range(8))
+    taken = [page for tables in each for page in set(chain(*tables))]
+    assert len(set(taken)) == len(taken) == max(taken) < batch.pool_pages < 8 * 6 * pages_for(4000)
 
 
 def test_an_8b_on_an_80_gb_card_holds_eight_agents_and_a_long_prompt():

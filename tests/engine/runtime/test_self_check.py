@@ -80,11 +80,23 @@ def test_a_failure_falls_back_with_a_warning_and_is_not_remembered(unproven, wor
         self_checked(resolve(replace(unproven().options, backend="portable")), Store())
 
 
-def test_a_check_with_no_memory_warns_and_is_tried_again(unproven, worker, warnings, monkeypatch):
+@pytest.mark.parametrize(
+    ("step", "error"), [("resolve", KogtuneError("out of memory")), ("AccuracyCheck", torch.OutOfMemoryError())]
+)
+def test_a_check_that_cannot_run_warns_and_is_tried_again(unproven, worker, warnings, monkeypatch, step, error):
     worker.check, target = self_check._check, unproven()
-    monkeypatch.setattr(self_check, "AccuracyCheck", raising(torch.OutOfMemoryError()))
+    monkeypatch.setattr(self_check, step, raising(error))
     assert self_checked(target, Store()) is self_checked(target, Store()) is target
-    assert ["no memory for the check" in it for it in warnings()] == [True, True]
+    assert ["unchecked" in it and it.endswith("out of memory.") for it in warnings()] == [True, True]
+
+
+def test_the_fallback_keeps_the_dtype_that_the_memory_was_counted_for(model, unproven, worker):
+    worker.check, target = (
+        raising(Crashed("it died")),
+        resolve(Options(model("mini-qwen3", torch.float32), "cpu", "portable")),
+    )
+    fallen = self_checked(replace(target, options=replace(target.options, backend=None)), Store())
+    assert (fallen.backend.name, fallen.placement.spec.dtype) == ("torch", "bfloat16")
 
 
 def test_a_folder_that_cannot_be_written_costs_only_the_memory_of_a_pass(unproven, worker):
