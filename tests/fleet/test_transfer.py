@@ -18,6 +18,7 @@ from kogtune.db.store import Store
 from kogtune.engine.loader import target
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.fleet.transfer import export_to, import_from
+from kogtune.kernels.formats import ROUNDED_FORMATS
 from kogtune.tuner import weight_formats
 from tests.support import recorded
 from tests.support.markers import slow_case
@@ -262,7 +263,8 @@ def test_a_write_that_fails_leaves_the_old_file(tuning, kogtune, tmp_path, monke
 
 
 def flags_of(shipped):
-    quantize = ("--quantize", shipped.key.quantization.partition("-")[0]) if shipped.key.quantization else ()
+    kind = (shipped.key.quantization or "").partition("-")[0]
+    quantize = ("--quantize", kind) if kind in ROUNDED_FORMATS else ()  # a shape has any other format already
     return shipped.model_name, "--context", shipped.context, "--max-batch", shipped.key.max_batch, *quantize
 
 
