@@ -99,6 +99,7 @@ def default_config(dims: Dimensions, card: Card, batched: bool = False) -> Porta
     rows = MMA_ROWS if batched else 8
     ctas = most_even_cta_count(dims, card.sm_count, rows)
     columns = min(dims.hidden, dims.experts.ffn) if dims.experts else dims.hidden
+    columns = min(columns, 1024) if dims.delay else columns  # a lane's matrices are narrow, and wider tiles spill
     widest = min(max(power_of_two_above(columns), 8 * card.warp_size), 16384 // rows)
     wanted = PortableConfig(
         tile_width=widest,

@@ -17,10 +17,8 @@ from tests.kernels.builds import (
     BUILDS,
     DELAYED,
     LLAMA,
-    QWEN3,
     RAGGED,
     SMALL,
-    SPARSE,
     cases,
     inlined_ir,
     on_card,
@@ -93,23 +91,22 @@ def test_the_default_config_fits_the_card(compiled, build):
     check_fit(build, compiled(build))
 
 
+DENSE = "qwen3-8b", "qwen3.5-27b", "gemma-4-31b", "laneformer-2b"
+WITH_EXPERTS = "qwen3-30b-a3b", "qwen3.5-35b-a3b", "gpt-oss-20b", "gemma-4-26b-a4b"
+OTHER_MODELS = (
+    {shape: shape_spec(shape) for shape in DENSE + WITH_EXPERTS}
+    | {kind: rounded_spec(LLAMA, kind) for kind in ("fp8", "int4")}
+    | {"ragged": RAGGED}
+)
+
+
 @pytest.mark.parametrize(
     "build",
     cases(
         {
             f"{architecture}-{name}": portable(architecture, spec)
-            for architecture in ("sm_89", "gfx942")
-            for name, spec in (
-                ("qwen3-8b", QWEN3),
-                ("ragged", RAGGED),
-                ("experts", SPARSE),
-                *((shape, shape_spec(shape)) for shape in ("gpt-oss-20b", "gemma-4-26b-a4b")),
-            )
-        }
-        | {
-            f"{architecture}-{kind}": portable(architecture, rounded_spec(LLAMA, kind))
-            for architecture in ("sm_80", "gfx942")
-            for kind in ("fp8", "int4")
+            for architecture in ("sm_80", "sm_89", "sm_120", *AMD)
+            for name, spec in OTHER_MODELS.items()
         }
     ),
 )
