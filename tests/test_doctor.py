@@ -3,6 +3,7 @@
 import json
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -41,13 +42,6 @@ def gpu(monkeypatch):
     return usages
 
 
-def raising(error):
-    def call(*_):
-        raise error
-
-    return call
-
-
 def test_this_host_runs_a_kernel_and_no_store_is_made(kogtune_json, db):
     found = kogtune_json("doctor")
     assert {check["result"] for check in found["checks"] if check["name"].startswith(("kernel", "store"))} == {"ok"}
@@ -65,7 +59,7 @@ def test_wrong_logits_fail(examine, monkeypatch):
 
 @pytest.mark.parametrize("error", [Crashed("status -11"), Hung("no answer"), KogtuneError("couldn't start")])
 def test_a_kernel_that_dies_fails_with_its_cause(examine, gpu, error):
-    check = examine(raising(error))["kernel cuda:0"]
+    check = examine(Mock(side_effect=error))["kernel cuda:0"]
     assert (check["result"], check["detail"]) == ("fail", str(error))
 
 
@@ -81,7 +75,7 @@ def test_tritons_tools_are_needed_only_with_a_gpu(examine, gpu, monkeypatch, tmp
 
 
 def test_a_gpu_that_torch_cant_open_fails_and_the_cpu_is_still_checked(examine, gpu, monkeypatch):
-    monkeypatch.setattr(doctor, "find_device", raising(KogtuneError("too old; install a newer driver")))
+    monkeypatch.setattr(doctor, "find_device", Mock(side_effect=KogtuneError("too old; install a newer driver")))
     checks = examine()
     assert (checks["driver"]["result"], checks["driver"]["advice"]) == ("fail", "install a newer driver")
     assert "kernel cpu" in checks

@@ -84,8 +84,8 @@ class KVCache:
 def own_pages(layout: CacheLayout, pool_pages: int, capacity: int, positions: int, sequence: int = 0) -> PageTables:
     """Return a sequence's pages, for a caller that has the pool to itself and gives each sequence `positions`.
 
-    A window's old pages are used again only if the pool is too small to keep them for `capacity` positions, which
-    is that of all the sequences together.
+    `capacity` is the most positions that all its sequences may have together. If the pool can't keep that many in
+    every layer, a sliding layer's table cycles through the few pages that its window needs.
     """
     chunk = positions if layout.tables * pages_for(capacity) < pool_pages else PREFILL_CHUNK
     count = sum(layout.least_pages(positions, chunk))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -43,13 +44,6 @@ def worker(monkeypatch):
     return fake
 
 
-def raising(error):
-    def check(*_):
-        raise error
-
-    return check
-
-
 def test_only_gpus_other_than_hopper_are_unproven(model, worker):
     assert {name for name, card in CARDS.items() if not self_check._is_unproven(card)} == {"sm_90"}
     self_checked(resolve(Options(model("mini-qwen3"), "cpu", "portable")), Store())
@@ -67,7 +61,8 @@ def test_a_pass_holds_until_the_model_the_build_or_the_driver_changes(unproven, 
 
 
 @pytest.mark.parametrize(
-    "check", [lambda *_: (True, "the cause"), raising(Crashed("the cause")), raising(Hung("the cause"))]
+    "check",
+    [lambda *_: (True, "the cause"), Mock(side_effect=Crashed("the cause")), Mock(side_effect=Hung("the cause"))],
 )
 def test_a_failure_falls_back_with_a_warning_and_is_not_remembered(unproven, worker, warnings, check):
     worker.check = check
@@ -85,14 +80,14 @@ def test_a_failure_falls_back_with_a_warning_and_is_not_remembered(unproven, wor
 )
 def test_a_check_that_cannot_run_warns_and_is_tried_again(unproven, worker, warnings, monkeypatch, step, error):
     worker.check, target = self_check._check, unproven()
-    monkeypatch.setattr(self_check, step, raising(error))
+    monkeypatch.setattr(self_check, step, Mock(side_effect=error))
     assert self_checked(target, Store()) is self_checked(target, Store()) is target
     assert ["unchecked" in it and it.endswith("out of memory.") for it in warnings()] == [True, True]
 
 
 def test_the_fallback_keeps_the_dtype_that_the_memory_was_counted_for(model, unproven, worker):
     worker.check, target = (
-        raising(Crashed("it died")),
+        Mock(side_effect=Crashed("it died")),
         resolve(Options(model("mini-qwen3", torch.float32), "cpu", "portable")),
     )
     fallen = self_checked(replace(target, options=replace(target.options, backend=None)), Store())
