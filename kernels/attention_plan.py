@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass
 
-import triton.language as tl
-
 from kogtune.kernels.attention import Attention
 from kogtune.kernels.dimensions import power_of_two_above
 from kogtune.kernels.hardware import GROUP_WORDS, MMA_COLUMNS, MMA_ROWS
 
 SWIZZLE_COLUMNS = 64  # the TMA lays keys out for the tensor cores in runs of 128 bytes
-MAX_QUERY_SETS = tl.constexpr(4)
+_MAX_QUERY_SETS = 4
 _WARP_COLUMNS = 256  # a warp loads this much of a key at once
 _MAX_QUERY_VALUES = 4096  # in all the sets together; with more, a warp's queries and sums wouldn't fit in registers
+_WIDEST_EARLY = 128
 _MAX_HEAD_SPLITS = 16
 _MAX_GROUP_SPLITS = 31  # a batch's total must fit a byte
 
@@ -55,8 +54,27 @@ class AttentionPlan(Attention):
 
     @property
     def by_group(self) -> bool:
-        """Whether the kernel has attention by group. A batch always uses it, and one row only to stream long KV."""
-        return (self.batch_rows > 1 or self.has_ring) and self.tile_keys >= MMA_ROWS
+        """Whether the kernel has attention by group. A batch always uses it, and one row only for a long context."""
+        return self.tile_keys >= MMA_ROWS
+
+    @property
+    def recent(self) -> int:
+        """How many positions before a row's own are left out of its tiles.
+
+        Other rows of a batch's step may be producing them, and a position must be computed in the same way whether
+        they are or not.
+        """
+        return self.batch_rows if self.batch_rows > 1 else 0
+
+    @property
+    def loads_early(self) -> bool:
+        """Whether attention by group has registers to load keys and values ahead of their use."""
+        return self.key_width <= _WIDEST_EARLY
+
+    @property
+    def polls_together(self) -> bool:
+        """Whether it waits for its queries, key and value at once. In plain Triton, many or wide ones would spill."""
+        return self.has_ring or self.padded_group * self.key_width <= MMA_COLUMNS * _WIDEST_EARLY
 
     @property
     def group_splits(self) -> int:
@@ -66,10 +84,6 @@ class AttentionPlan(Attention):
     @property
     def most_splits(self) -> int:
         return self.group_splits if self.by_group else self.head_splits
-
-    @property
-    def padded_splits(self) -> int:
-        return power_of_two_above(self.most_splits)
 
     @property
     def padded_group(self) -> int:
@@ -84,7 +98,7 @@ class AttentionPlan(Attention):
     def query_sets(self) -> int:
         """How many sets of `padded_group` queries may share a tile. Tiles in registers leave room for only one."""
         room = _MAX_QUERY_VALUES // (self.padded_group * self.key_width) if self.has_ring else 1
-        return max(1, min(self.batch_rows * self.row_queries // self.padded_group, room, int(MAX_QUERY_SETS)))
+        return max(1, min(self.batch_rows * self.row_queries // self.padded_group, room, _MAX_QUERY_SETS))
 
     @property
     def shared_rows(self) -> int:

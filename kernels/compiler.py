@@ -1,4 +1,4 @@
-"""Provides device records, compile-time constants and compiling without a GPU. All rely on Triton 3.6's internals."""
+"""Provides device records, compile-time constants and compiling without a GPU. All rely on Triton's internals."""
 
 import hashlib
 import re
@@ -18,7 +18,6 @@ from triton.language.core import _aggregate
 
 from kogtune.kernels.version import kernel_sources
 
-_HOPPER = GPUTarget("cuda", 90, 32)
 _EVICT_FIRST_POLICY = "0x12F0000000000000"  # the descriptor that `createpolicy.fractional.L2::evict_first` makes
 _BULK_COPY = re.compile(r"(cp\.async\.bulk\.tensor\S+) ([^;]+);")
 _PARTIAL_LOAD = re.compile(r"@%p\d+ ld\.shared\.(b32|b64) (%\w+),")
@@ -27,6 +26,7 @@ WARPS_APART, WARPS_TOGETHER = "// warps apart", "// warps together"
 _APART = re.compile(f"{WARPS_APART}.*?{WARPS_TOGETHER}", re.DOTALL)
 _global_state_lock = threading.Lock()  # Triton's knobs and hooks are global to the process
 
+_Stages = dict[str, Callable[..., str]]
 Record = TypeVar("Record")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -84,27 +84,32 @@ def compile_for(
     types = {name: "constexpr" if name in constants else signature[name] for name in kernel.arg_names}
     aligned = {path: [["tt.divisibility", 16]] for path in _pointer_paths(tuple(types.values()))}
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, types, constants, aligned)
-    options = {"num_warps": warps, "num_stages": 1, "launch_cooperative_grid": True} | options
+    options = {"num_warps": warps, "num_stages": 1, "launch_cooperative_grid": True, "enable_fp_fusion": True} | options
     with _without_range_analysis() if target.backend == "hip" else nullcontext():
         return triton.compile(source, target, options)
 
 
-def compile_for_hopper(
-    kernel: triton.JITFunction, signature: Mapping[str, Any], warps: int, evict_first: bool = False, **options: Any
+def compile_with_tma(
+    target: GPUTarget,
+    kernel: triton.JITFunction,
+    signature: Mapping[str, Any],
+    warps: int,
+    evict_first: bool = False,
+    **options: Any,
 ) -> CompiledKernel:
-    """Compile a Gluon kernel for sm_90. At its launch, pass a tuple of TMA descriptors as separate arguments.
+    """Compile a Gluon kernel that uses the TMA. At its launch, pass a tuple of descriptors as separate arguments.
 
     Triton's cache doesn't see `evict_first`, so the `Constants` in `signature` must determine it.
     """
     with editing_ptx(evict_first):
-        compiled = compile_for(_HOPPER, kernel, signature, warps, **options)
+        compiled = compile_for(target, kernel, signature, warps, **options)
     compiled.src.signature = dict(_unpack_descriptors(compiled.src.signature))
     return compiled
 
 
 @contextmanager
 def editing_ptx(evict_first: bool = False) -> Iterator[None]:
-    """Add what Triton 3.6 can't express to the PTX compiled in this context.
+    """Add what Triton can't express to the PTX compiled in this context.
 
     That is relaxed stores, a TMA cache hint, and mbarrier operations that don't synchronise the CTA.
 
@@ -121,9 +126,12 @@ def editing_ptx(evict_first: bool = False) -> Iterator[None]:
         ptx = _APART.sub(lambda marked: _warp_by_warp(marked[0]), ptx)
         return _BULK_COPY.sub(rf"\1.L2::cache_hint \2, {_EVICT_FIRST_POLICY};", ptx) if evict_first else ptx
 
-    def hook(_backend: object, stages: dict[str, Callable[..., str]], *_options: object) -> None:
-        make_ptx = stages["ptx"]
-        stages["ptx"] = lambda module, metadata: edit(make_ptx(module, metadata))
+    def hook(_backend: object = None, stages: _Stages | None = None, *_options: object) -> tuple[str, str]:
+        """Triton 3.9 also calls this with no stages, for a cache key and its hash."""
+        if stages is not None:
+            make_ptx = stages["ptx"]
+            stages["ptx"] = lambda module, metadata: edit(make_ptx(module, metadata))
+        return "", ""
 
     with _global_state_lock, triton.knobs.runtime.scope():
         triton.knobs.runtime.add_stages_inspection_hook = hook

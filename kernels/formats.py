@@ -44,6 +44,11 @@ class WeightFormat:
         return PANEL_WORDS * 32 // self.bits
 
     @property
+    def panel_groups(self) -> int:
+        """The groups that a panel's row is in. Each thread's 16 bytes have a share of them all."""
+        return max(self.panel_columns // self.group, 1) if self.group else 1
+
+    @property
     def scale_entries(self) -> int:
         """The number of values that a row has for each group: its scale, and perhaps its zero point."""
         return 1 + self.zero_points

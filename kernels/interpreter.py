@@ -1,4 +1,4 @@
-"""Runs one CTA of a plain-Triton kernel in Triton 3.6's interpreter.
+"""Runs one CTA of a plain-Triton kernel in Triton's interpreter.
 
 The interpreter's own launcher runs a grid's CTAs one after another, so a wait would never end. Here each CTA has its
 own process, and its pointers lead into files that all the processes map.
@@ -67,6 +67,10 @@ def _take_over_triton() -> None:
     builder = interpreter.interpreter_builder
     builder.cast_impl, builder.create_dot = _cast, _dot
     builder.create_fmul, builder.create_fsub = partial(_arithmetic, np.multiply), partial(_arithmetic, np.subtract)
+    # The interpreter gives a comparison its operands' dtype, and Triton 3.9 refuses a mask that isn't boolean.
+    load, store = builder.create_masked_load, builder.create_masked_store
+    builder.create_masked_load = lambda pointers, mask, *more: load(pointers, _as_mask(mask), *more)
+    builder.create_masked_store = lambda pointers, values, mask, *more: store(pointers, values, _as_mask(mask), *more)
     # These two changes are for speed. A kernel on a GPU isn't checked for overflow either.
     builder.options = replace(builder.options, sanitize_overflow=False)
     interpreter._get_np_dtype = _by_name(interpreter._get_np_dtype)
@@ -99,6 +103,10 @@ def _assigned(value: Any, check_type: bool = True) -> Any:
     if type(value) is tuple:
         return tuple(_assigned(element, check_type) for element in value)
     return interpreter.TritonSemantic.to_tensor(interpreter.interpreter_semantic, value, check_type)
+
+
+def _as_mask(mask: TensorHandle) -> TensorHandle:
+    return TensorHandle(mask.data.astype(bool), tl.int1)
 
 
 def _widened(values: TensorHandle) -> TensorHandle:

@@ -58,6 +58,10 @@ class Matrix:
         return self.parts * self.outputs
 
     @property
+    def bits(self) -> int:
+        return self.format.bits if self.format else 16
+
+    @property
     def rescales(self) -> bool:
         """Whether its result is divided by its input's RMS."""
         return self.normed and not self.prescaled

@@ -23,7 +23,6 @@ from kogtune.kernels.sharding import ShardingPlan
 from kogtune.kernels.tiled import Tiled
 
 REDUCE_WORDS = tl.constexpr(16)  # what each CTA sends in a grid reduce
-BUFFER_ALIGNMENT_WORDS = 64  # no two buffers share a cache line
 MAX_CHUNK_WIDTH = 2 * PAGE_WORDS  # a batch row's chunk of inputs must lie within one page
 DELTA_WIDTH = tl.constexpr(128)  # the widest DeltaNet head; narrower ones are padded to it in registers
 _FEWEST_SQUARE_WORDS = 128  # so that every thread has some to poll
@@ -97,7 +96,7 @@ class Plan:
         names = [phase.matrix.name for phase in self.dims.layer.phases if phase.matrix and phase.op == "add"]
         adding = [matrix for matrix in self.dims.matrices if matrix.name in names]
         return tuple(
-            self._tiled(matrix, self._cheapest_fold(adding if matrix in adding else [matrix]))
+            self.tiled(matrix, self._cheapest_fold(adding if matrix in adding else [matrix]))
             for matrix in self.dims.matrices
         )
 
@@ -264,9 +263,30 @@ class Plan:
             "reductions": 2 * self.ctas * int(REDUCE_WORDS),  # for the grid reduce
         }
         sizes |= {f"{it.prefix}partials": it.all_partial_words for it in self._unplaced_attentions}
-        alignment = BUFFER_ALIGNMENT_WORDS if rows == 1 else PAGE_WORDS
-        offsets = accumulate((round_up(size, alignment) for size in sizes.values()), initial=0)
+        offsets = accumulate((round_up(size, PAGE_WORDS) for size in sizes.values()), initial=0)
         return SimpleNamespace(**dict(zip([*sizes, "end"], offsets, strict=True)))
+
+    def tiled(self, matrix: Matrix, fold: int) -> Tiled:
+        """Cut a matrix into tiles that are `fold` times as tall and narrow as the plan's."""
+        rows, width, index = self.tile_rows * fold, self.tile_width // fold, self.dims.matrices.index(matrix)
+        bits = matrix.bits
+        if self.has_ring:  # every tile fills a stage
+            width = width * 16 // bits
+        # A ring has its tiles ready, so it would drain at the pace of the polls if each tile took one.
+        is_paired = self.has_ring and self.batch_rows > 1 and bits > 4 and width < min(matrix.width, MAX_CHUNK_WIDTH)
+        return Tiled(
+            **vars(matrix),
+            tile_rows=rows,
+            tile_width=width,
+            ctas=self.team_size if matrix.routed else self.ctas,
+            index=index,
+            batch_rows=self.batch_rows,
+            chunk_tiles=2 if is_paired else 1,
+            streamed=self.has_ring,
+            first_norm=self._first_norm(matrix),
+            first_cta=self._first_cta(matrix, rows),
+            reordered_at=vars(self.buffers).get(f"reordered_{index}"),
+        )
 
     @property
     def _top_k(self) -> int:
@@ -290,28 +310,7 @@ class Plan:
 
     def _cheapest_fold(self, matrices: list[Matrix]) -> int:
         folds = [fold for fold in _FOLDS if fold == 1 or (self.fold and self.tile_width // fold >= _NARROWEST_FOLDED)]
-        return min(folds, key=lambda fold: sum(self._tiled(matrix, fold).cost for matrix in matrices))
-
-    def _tiled(self, matrix: Matrix, fold: int) -> Tiled:
-        rows, width, index = self.tile_rows * fold, self.tile_width // fold, self.dims.matrices.index(matrix)
-        bits = matrix.format.bits if matrix.format else 16
-        if self.has_ring:  # every tile fills a stage
-            width = width * 16 // bits
-        # A ring has its tiles ready, so it would drain at the pace of the polls if each tile took one.
-        is_paired = self.has_ring and self.batch_rows > 1 and bits > 4 and width < min(matrix.width, MAX_CHUNK_WIDTH)
-        return Tiled(
-            **vars(matrix),
-            tile_rows=rows,
-            tile_width=width,
-            ctas=self.team_size if matrix.routed else self.ctas,
-            index=index,
-            batch_rows=self.batch_rows,
-            chunk_tiles=2 if is_paired else 1,
-            streamed=self.has_ring,
-            first_norm=self._first_norm(matrix),
-            first_cta=self._first_cta(matrix, rows),
-            reordered_at=vars(self.buffers).get(f"reordered_{index}"),
-        )
+        return min(folds, key=lambda fold: sum(self.tiled(matrix, fold).cost for matrix in matrices))
 
     def _first_norm(self, matrix: Matrix) -> int:
         if module := self._module_of(matrix):
@@ -340,11 +339,9 @@ def row_words(width: int) -> int:
 def input_words(width: int, batch_rows: int) -> int:
     """Return the words that one batch row's inputs to a matrix take.
 
-    A batch packs two values in each, and starts each row on a page, so that a thread's polls need only one route.
+    A batch packs two values in each. A row starts on a page, so that a thread's polls need few routes.
     """
-    if batch_rows == 1:
-        return width + -width % GROUP_WORDS
-    return (width + 2 * PAGE_WORDS - 1) // (2 * PAGE_WORDS) * PAGE_WORDS
+    return triton.cdiv(width, min(batch_rows, 2) * PAGE_WORDS) * PAGE_WORDS
 
 
 @triton.constexpr_function

@@ -14,6 +14,7 @@ from kogtune.kernels.dimensions import ceil_div
 from kogtune.kernels.layer import Matrix
 
 RESULT_COLUMNS = tl.constexpr(32)  # a tile group's results have a column for each row block and batch row
+STRIP_COLUMNS = 256  # a preloaded matrix is held in registers in strips of this width
 _TILES_PER_WAIT = 2  # the polls for each further tile width of inputs cost about as much as this many tiles
 
 
@@ -28,6 +29,8 @@ class Tiled(Matrix):
     batch_rows: int = 1
     chunk_tiles: int = 1  # a CTA waits for the inputs of this many tile widths at once
     streamed: bool = False  # whether its tiles come through a ring
+    preloaded: bool = False  # whether they all move on into registers before its inputs arrive
+    held_blocks: int = 0  # without a ring: the row blocks whose tiles of a chunk a CTA holds in registers
     first_norm: int = 0  # the row of `Model.norm_weights` that it would use in layer 0, if it is normed
     first_cta: int = 0  # the CTA that gets its first row block
     reordered_at: int | None = None  # the workspace offset of its own copy of the inputs, if it is reordered
@@ -77,6 +80,14 @@ class Tiled(Matrix):
     def most_blocks(self) -> int:
         """The number of row blocks that the busiest CTA has."""
         return ceil_div(self.output_blocks, self.ctas) * self.parts
+
+    @property
+    def fewest_blocks(self) -> int:
+        return self.output_blocks // self.ctas * self.parts
+
+    @property
+    def strips(self) -> int:
+        return ceil_div(self.width, STRIP_COLUMNS)
 
     @property
     def has_odd_share(self) -> bool:

@@ -33,10 +33,8 @@ def word_values(words: tl.tensor, kind: tl.constexpr, dtype: tl.constexpr) -> tl
         first, third = _fp8_pair(words << 8, dtype)
         second, fourth = _fp8_pair(words, dtype)
         return tl.join(tl.join(first, third), tl.join(second, fourth))
-    elif kind == "mxfp4":
-        return tl.join(_fp4_alternate(words, 0, dtype), _fp4_alternate(words, 1, dtype))
     else:
-        return tl.join(_int4_alternate(words, 0, dtype), _int4_alternate(words, 1, dtype))
+        return tl.join(_alternate(words, kind, 0, dtype), _alternate(words, kind, 1, dtype))
 
 
 @triton.jit
@@ -61,9 +59,11 @@ def fp4_pair(codes: tl.tensor, place: tl.constexpr, dtype: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _fp4_alternate(words: tl.tensor, odd: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    first = tl.join(_fp4(words, 0, odd, dtype), _fp4(words, 2, odd, dtype))
-    return tl.join(first, tl.join(_fp4(words, 1, odd, dtype), _fp4(words, 3, odd, dtype)))
+def _alternate(words: tl.tensor, kind: tl.constexpr, odd: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Return the values of a word's even 4-bit columns, or of its odd ones."""
+    value: tl.constexpr = _fp4 if kind == "mxfp4" else _int4
+    first = tl.join(value(words, 0, odd, dtype), value(words, 2, odd, dtype))
+    return tl.join(first, tl.join(value(words, 1, odd, dtype), value(words, 3, odd, dtype)))
 
 
 @triton.jit
@@ -89,13 +89,6 @@ def _fp8_pair(words: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tens
     factor = tl.cast(2.0 ** (half.exponent_bias - 7), tl.float32).to(half)
     low, high = pair.to(tl.int16).to(half, bitcast=True), (pair >> 16).to(tl.int16).to(half, bitcast=True)
     return (low * factor).to(dtype), (high * factor).to(dtype)
-
-
-@triton.jit
-def _int4_alternate(words: tl.tensor, odd: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """Return the values of a word's even columns, or of its odd ones."""
-    first = tl.join(_int4(words, 0, odd, dtype), _int4(words, 2, odd, dtype))
-    return tl.join(first, tl.join(_int4(words, 1, odd, dtype), _int4(words, 3, odd, dtype)))
 
 
 @triton.jit

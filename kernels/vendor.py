@@ -74,6 +74,13 @@ def load_weights(machine: tl.constexpr, pointers: tl.tensor, mask: tl.tensor, ev
 
 
 @triton.jit
+def issue_loads(machine: tl.constexpr) -> None:
+    """Keep NVIDIA's assembler from delaying earlier loads past this point, as it would do to save registers."""
+    if machine.is_nvidia:
+        _ptx("bar.warp.sync 0xffffffff; mov.b32 $0, 0;", "=r", ())
+
+
+@triton.jit
 def poll(
     machine: tl.constexpr, pointers: tl.tensor, wanted: tl.tensor, fallback: tl.tensor, outside: tl.constexpr = False
 ) -> tl.tensor:
@@ -134,6 +141,18 @@ def prefetch(machine: tl.constexpr, pointers: tl.tensor, wanted: tl.tensor) -> N
     if machine.is_nvidia:
         code: tl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
         _ptx(code, "=r,l,r", (pointers, wanted.to(tl.int32)))
+
+
+@triton.jit
+def uniform(machine: tl.constexpr, value: tl.tensor) -> tl.tensor:
+    """Return an integer that a whole warp agrees on, in a form that shows NVIDIA's assembler that it does."""
+    if not machine.is_nvidia:
+        return value
+    elif value.dtype.int_bitwidth == 64:
+        low, high = uniform(machine, value.to(tl.int32)), uniform(machine, (value >> 32).to(tl.int32))
+        return (high.to(tl.int64) << 32 | low.to(tl.uint32)).to(value.dtype)
+    else:
+        return _ptx("shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;", "=r,r", (value,))
 
 
 @triton.jit

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.loader.rounding import round_to_nearest
-from kogtune.engine.loader.schemes.mxfp4 import Mxfp4
 from kogtune.engine.loader.schemes.registry import read_scheme
 from kogtune.engine.loader.slices import embedding_name, weight_slices
 from kogtune.engine.loader.source import ModelSource
@@ -21,7 +20,7 @@ from kogtune.engine.model.weights import Weights
 from kogtune.engine.structured.compiler import GrammarCompiler
 from kogtune.engine.text.synthetic import SyntheticTokenizer
 from kogtune.engine.text.tokenizer import ByteTokenizer, Tokenizer
-from kogtune.kernels.formats import MXFP4, WeightFormat
+from kogtune.kernels.formats import WeightFormat
 from kogtune.kernels.sharding import ShardingPlan
 
 PREFIX = "shape:"
@@ -158,9 +157,9 @@ class Shape(ModelSource):
         return GrammarCompiler(tokenizer, vocab, tokenizer.special_tokens)
 
     def with_stored_formats(self, spec: ModelSpec) -> ModelSpec:
-        if not isinstance(read_scheme(self.config), Mxfp4):
+        if (scheme := read_scheme(self.config)) is None or (held := scheme.fused_format) is None:
             return spec
-        return spec.with_formats({it.name: [MXFP4] * spec.dims.layers for it in spec.dims.matrices if it.routed})
+        return spec.with_formats({it.name: [held] * spec.dims.layers for it in spec.dims.matrices if it.routed})
 
     def check(self, spec: ModelSpec) -> None:
         """Do nothing: generated weights are never incomplete."""

@@ -315,6 +315,7 @@ def _backends(name: str | None, placement: Placement) -> tuple[type[Backend[Any]
             raise KogtuneError(f"the {name} backend can't run this: {reason}{advice}")
         return (BACKENDS[name],)
     able = tuple(backend for backend in MONOKERNELS if placement.device.is_gpu and not backend.unsupported(placement))
+    able = able if placement.device.is_hopper else able[::-1]  # on Blackwell the ring must win a race first
     if placement.rehearsal and not able:
         raise KogtuneError(f"a rehearsal takes a GPU that a monokernel can run this on, not {placement.device.name}")
     return able or (TorchBackend,)

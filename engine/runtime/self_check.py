@@ -14,6 +14,7 @@ import torch
 
 from kogtune.db.store import Store
 from kogtune.engine.backends.accuracy_check import AccuracyCheck
+from kogtune.engine.backends.base import Backend
 from kogtune.engine.backends.torch_backend import TorchBackend
 from kogtune.engine.errors import KogtuneError, first_line
 from kogtune.engine.loader.draft import OFF
@@ -30,7 +31,7 @@ _TIMEOUT_S = 600  # nearly all of it is for compiling
 
 
 def self_checked(target: Target, store: Store) -> Target:
-    """Return the target if its kernel can be trusted on this card, and else one for the `torch` backend.
+    """Return the target if its kernel can be trusted on this card, and else one for the other kernel or for `torch`.
 
     A pass is remembered beside the store. A failure is an error if the caller chose the backend.
     """
@@ -54,7 +55,7 @@ def self_checked(target: Target, store: Store) -> Target:
     if not has_run:
         log.warning("Using the %s kernel unchecked, as its check couldn't run: %s.", chosen.backend.name, problem)
     elif problem:
-        return _fall_back(target, f"the {chosen.backend.name} kernel failed its check on {device.name}: {problem}")
+        return _fall_back(target, chosen.backend, store, f"failed its check on {device.name}: {problem}")
     else:
         with suppress(OSError):  # the check then runs at each start
             passed.parent.mkdir(parents=True, exist_ok=True)
@@ -99,9 +100,13 @@ def _check(options: Options, config: Any) -> tuple[bool, str | None]:
         return False, "the reference ran out of memory"
 
 
-def _fall_back(target: Target, failure: str) -> Target:
+def _fall_back(target: Target, failed: type[Backend[Any]], store: Store, reason: str) -> Target:
+    failure, others = f"the {failed.name} kernel {reason}", tuple(it for it in target.candidates if it is not failed)
     if target.options.backend is not None:
         raise KogtuneError(f"{failure}; use --backend torch")
+    if others:
+        log.warning("Trying the %s kernel, as %s.", others[0].name, failure)
+        return self_checked(replace(target, backend=others[0], candidates=others), store)
     log.warning("Using the slower torch backend, as %s.", failure)
     dtype = target.placement.spec.dtype  # `torch` would otherwise keep a float32 checkpoint at twice the size
     return resolve(replace(target.options, backend=TorchBackend.name, dtype=dtype, prefer_cache=True))

@@ -5,6 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 import triton
 import triton.language as tl
 
+from kogtune.kernels import vendor
 from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.common.sync.cta_index import CTAIndex
 from kogtune.kernels.common.sync.routes import Routes
@@ -21,6 +22,7 @@ class Tiles(Protocol):
 
     `weights` is a `Stored`. Quantised ones are unpacked here, and scaled unless the scale is a whole row's.
     `state` is whatever the kernel carries from one call to the next, such as a cursor or prefetched tiles.
+    A ring also has `take_state`, `take_tiles` and `accumulate_taken`, which are called only if its plan asks for them.
     """
 
     def start_step(self, cta: Any) -> None:
@@ -42,7 +44,7 @@ class Tiles(Protocol):
         sums: tl.tensor,
         stopwatch: Stopwatch,
     ) -> tuple[tl.tensor, Any]:
-        """Multiply `inputs` by each row block's tile at column `start`, and return the new `sums` and state."""
+        """Multiply `inputs` by each row block's chunk at column `start`, and return the new `sums` and state."""
 
     def zero_products(self, group: Any) -> tl.tensor:
         """Return `[warps, tile rows, batch rows]` zeros, to hold each warp's part of one row block's GEMM."""
@@ -59,14 +61,14 @@ class Tiles(Protocol):
     ) -> tuple[tl.tuple, Any]:
         """Like `accumulate`, for a chunk of a batch's inputs. `sums` has a `zero_products` for each row block."""
 
-    def attend(self, cta: Any, share: Any, queries: tl.tuple, row_queries: tl.constexpr) -> tl.tuple:
+    def begin_share(self, cta: Any, share: Any) -> Any:
+        """Return the state in which a share starts. This is called before the wait for its queries."""
+
+    def attend(self, cta: Any, share: Any, state: Any, queries: tl.tuple, row_queries: tl.constexpr) -> tl.tuple:
         """Return a `Softmax` over a share's tiles for each set of `[queries, 1, key width]`, laid out as they are.
 
         Counting through the sets, each of the share's rows has `row_queries` of them.
         """
-
-    def take_state(self, cta: Any) -> tl.tensor:
-        """Return the matrix of this CTA's next DeltaNet head. It is called only if the plan `streams_state`."""
 
 
 @runtime_checkable
@@ -117,9 +119,13 @@ class Layouts(Protocol):
     """Makes index tensors. Gluon must be told which thread holds each element, whereas Triton can't be told."""
 
     threads: tl.constexpr
+    warp_size: tl.constexpr
 
     def columns(self, width: tl.constexpr) -> tl.tensor:
-        """Return the `[width]` indices of a GEMV's inputs."""
+        """Return `[width]` indices."""
+
+    def input_columns(self, matrix: tl.constexpr) -> tl.tensor:
+        """Return the indices of a chunk of a GEMV's inputs, in the order in which `Tiles.accumulate` takes them."""
 
     def begin_sum(self, columns: tl.tensor) -> Any:
         """Start summing a tensor that is laid out like `columns`."""
@@ -165,11 +171,26 @@ class Layouts(Protocol):
     def regrid(self, values: tl.tensor, width: tl.constexpr, run: tl.constexpr) -> tl.tensor:
         """Return the same values in the layout that `grid` gives for this `width` and `run`."""
 
+    def rows_in_warps(self, values: tl.tensor) -> tl.tensor:
+        """Return a `grid` in which no row is spread over several warps."""
+
+    def layer_of(self, values: tl.tensor, layer: tl.constexpr) -> tl.tensor:
+        """Return one index of a `grid`'s middle axis, as `[rows, 1, width]`."""
+
+    def by_warp(self, values: tl.tensor, width: tl.constexpr, run: tl.constexpr) -> tl.tensor:
+        """View a `grid` of `[rows, 1, n]` values, in which each thread has one row, as `[warps, a warp's rows, n]`."""
+
     def share_rows(self, values: tl.tensor) -> Any:
         """Put a `grid` of `[rows, 1, width]` values where every thread can read any of its rows."""
 
     def shared_row(self, shared: Any, row: tl.constexpr, indices: tl.tensor) -> tl.tensor:
         """Return one of those rows, shaped and laid out like `indices`, which must count through it in order."""
+
+    def head_columns(self, width: tl.constexpr) -> tl.tensor:
+        """Return the `[1, 1, n]` indices of `every_row`'s columns. There may be more than `width`."""
+
+    def every_row(self, shared: Any, rows: tl.constexpr, width: tl.constexpr) -> tl.tensor:
+        """Return all the shared rows along the middle axis, so that a thread has each of them for its columns."""
 
 
 @triton.jit
@@ -271,7 +292,7 @@ class CTA:
     task: Task
     plan: tl.constexpr
     peer_buffer: tl.constexpr
-    config: tl.constexpr  # has `keys_per_thread`, `split_positions` and `collective`; with a ring, `stream_positions`
+    config: tl.constexpr  # has `keys_per_thread`, `split_positions`, `stream_positions` and `collective`
     attention: tl.constexpr  # the `AttentionPlan` of the attention phase that it is running, or None
 
     @triton.jit
@@ -328,6 +349,11 @@ class CTA:
             self.config,
             attention,
         )
+
+    @triton.jit
+    def uniform(self, value: tl.tensor) -> tl.tensor:
+        """Mark a reduction's result as the same in every thread, before a branch depends on it."""
+        return vendor.uniform(tl.constexpr(self.exchange.routes.shape.machine), value)
 
     @triton.jit
     def is_live(self, row: tl.tensor) -> tl.tensor:

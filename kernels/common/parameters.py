@@ -9,10 +9,12 @@ from kogtune.kernels.layer import Matrix
 from kogtune.kernels.sharding import ShardingPlan
 
 WEIGHT_BYTES = 2
+NEVER = 2**30  # a value of `stream_positions` that leaves attention by group out of a one-row build
 
 COMMON_CHOICES: dict[str, tuple[Any, ...]] = {
     "keys_per_thread": (2, 4, 8),
     "split_positions": (64, 128, 256, 512, 1024, 2048),
+    "stream_positions": (128, 256, 512, 1024, 2048),
     "protocol": ("tagged", "counter"),
     "backoff_ns": (0, 32, 128),
     "copies": (1, 2, 3, 4, 5, 6, 7, 8),

@@ -123,6 +123,8 @@ def run_phase(
     """Run one phase. The branch is chosen at compile time."""
     phase: tl.constexpr = cta.plan.phases[index]
     cta = in_phase(cta, tl.constexpr(phase.name), layer)
+    if cta.plan.batch_rows > 1 and not cta.plan.has_ring:
+        cta = cta.afresh(tag)  # plain Triton would work out a batch's addresses for the whole launch, and spill them
     matrix: tl.constexpr = phase.matrix
     module_tag = _module_tag(cta, tl.constexpr(phase.module), layer, tag)
     reads_tag = tag if phase.reads_residual else module_tag

@@ -8,11 +8,12 @@ from triton.compiler import CompiledKernel
 
 from kogtune.kernels.common.arguments import Cache, Model, signature
 from kogtune.kernels.common.build import Build
-from kogtune.kernels.compiler import compile_for_hopper
+from kogtune.kernels.compiler import compile_with_tma
 from kogtune.kernels.hardware import MMA_ROWS
 from kogtune.kernels.hopper import streamed_kv, streamed_state
 from kogtune.kernels.hopper.config import HopperConfig
 from kogtune.kernels.hopper.decode import decode
+from kogtune.kernels.hopper.plan import HopperPlan
 from kogtune.kernels.hopper.ring import RingShape
 from kogtune.kernels.hopper.sources import Source
 from kogtune.kernels.plan import Plan
@@ -29,7 +30,8 @@ class HopperBuild(Build):
         config = self.config
         rows = config.warps if self.batch_rows == 1 else MMA_ROWS
         width = config.warps * config.tile_width // rows
-        return Plan(self.sharding, config.programs, rows, width, config.fold, True, self.batch_rows)
+        tiles = rows, width, config.fold
+        return HopperPlan(self.sharding, config.programs, *tiles, True, self.batch_rows, preload=config.preload)
 
     @property
     def ring(self) -> RingShape:
@@ -56,7 +58,8 @@ class HopperBuild(Build):
         states = streamed_state.descriptor_type_for(self.ring) if self.plan.streams_state else cached
         types = {"matrices": matrices, "keys": cached, "values": cached, "states": states, "build": self}
         types |= signature(self.dtype, self.sharding, self.batch_rows)
-        return compile_for_hopper(decode, types, self.config.warps, self.config.evict_first, **self.compile_options)
+        target, config = self.machine.target, self.config
+        return compile_with_tma(target, decode, types, config.warps, config.evict_first, **self.compile_options)
 
     def bind(self, model: Model, cache: Cache) -> tuple[Any, ...]:
         scales = (model.scales[matrix.index] for matrix in self.plan.matrices if matrix.has_group_scales)

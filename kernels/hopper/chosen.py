@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from kogtune.kernels.compiler import record
+from kogtune.kernels.releases import thread_barrier
 
 
 @record
@@ -19,7 +20,7 @@ class ExpertChannel:
     @gluon.jit
     def send(self, places: gl.tensor) -> None:
         self.memory.store(places)
-        gl.thread_barrier()
+        thread_barrier()
         mbarrier.arrive(self.sent)
 
     @gluon.jit

@@ -7,10 +7,13 @@ from kogtune.kernels.common.parameters import COMMON_CHOICES, WEIGHT_BYTES, most
 from kogtune.kernels.dimensions import Dimensions
 from kogtune.kernels.hardware import MMA_ROWS
 
+HOPPER_SHARED_KIB = 227
+_SCRATCH_KIB = 19  # the shared memory that the ring must leave for layout conversions
+
 # Every parameter but `programs`, whose range comes from the card.
 CHOICES: dict[str, tuple[Any, ...]] = {
     "tile_width": (256, 512, 1024, 2048),
-    "ring_kib": (64, 96, 128, 160, 192, 208),  # an SM has 227 KiB; layout conversions need the rest
+    "ring_kib": (64, 96, 128, 160, 192, 208),
     "copy_kib": (4, 8, 16, 32),
     "in_flight_kib": (8, 16, 24, 32, 40, 48, 64, 96, 128),
     "catch_up_kib": (8, 16, 24, 32, 40, 48, 64, 96, 128),
@@ -18,7 +21,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "warps": (4, 8, 16),
     **COMMON_CHOICES,
     "fold": (False, True),
-    "stream_positions": (128, 256, 512, 1024, 2048),
+    "preload": (False, True),
 }
 
 
@@ -44,6 +47,7 @@ class HopperConfig:
     copies: int = 1  # copies of the polled buffers: one for all CTAs, or one near each chiplet
     fold: bool = False  # a matrix that would leave tiles partly empty gets taller, narrower ones
     stream_positions: int = 256  # from this position on, keys and values come through the ring
+    preload: bool = False  # a small matrix's tiles move into registers while the CTA waits for its inputs
     # Several lanes
     collective: str = "one-shot"  # an all-reduce sends to every lane, or ("two-shot") to one that sends back
     grouped: bool = False  # each lane's CTAs are on one chiplet, as far as they fit
@@ -70,6 +74,8 @@ class HopperConfig:
             return "16 warps leave too few registers for this tile width or these keys per thread"
         if batched and (self.warps == 16 or self.tile_width < 1024 or self.fold):
             return "a batch or a quantised model needs 4 or 8 warps, a tile_width of at least 1024, and no folding"
+        if batched and self.preload:
+            return "a batch or a quantised model can't preload"
         return None
 
     def scale_bytes(self, dims: Dimensions) -> int:
@@ -78,16 +84,20 @@ class HopperConfig:
         bits = 8 * 1024 * self.tile_kib
         return max((bits // it.bits // it.group * it.scale_entries * it.scale_bytes for it in formats), default=0)
 
-    def format_problem(self, dims: Dimensions) -> str | None:
-        """Return why this config doesn't suit a lane's quantised matrices, or None if it does."""
+    def format_problem(self, dims: Dimensions, shared_kib: int = HOPPER_SHARED_KIB) -> str | None:
+        """Return why a lane's tiles and their scales don't fit an SM with this config, or None if they do."""
         if self.tile_width > 1024 and any(packed.format.bits == 4 for packed in dims.packed):
             return "4-bit weights need a tile_width of 1024, or a tile's inputs wouldn't fit in registers"
-        if self.ring_kib + self.ring_kib // self.tile_kib * self.scale_bytes(dims) / 1024 > max(CHOICES["ring_kib"]):
+        if self.ring_kib > shared_kib - _SCRATCH_KIB:
+            return f"a ring of {self.ring_kib} KiB is too large for an SM with {shared_kib} KiB of shared memory"
+        if self.ring_kib + self.ring_kib // self.tile_kib * self.scale_bytes(dims) / 1024 > shared_kib - _SCRATCH_KIB:
             return f"a ring of {self.ring_kib} KiB leaves no shared memory for its tiles' scales"
         return None
 
 
-def default_config(dims: Dimensions, sm_count: int, batched: bool = False) -> HopperConfig:
+def default_config(
+    dims: Dimensions, sm_count: int, batched: bool = False, shared_kib: int = HOPPER_SHARED_KIB
+) -> HopperConfig:
     """Return a rule of thumb. A batch waits longer for attention, so it gets the largest ring and fewer splits."""
     config = HopperConfig(
         tile_width=1024 if batched or dims.hidden <= 1024 else 2048,
@@ -103,5 +113,7 @@ def default_config(dims: Dimensions, sm_count: int, batched: bool = False) -> Ho
         protocol="tagged",
         backoff_ns=0,
     )
+    if shared_kib < HOPPER_SHARED_KIB:  # a short ring needs small tiles, and has no room to catch up
+        config = replace(config, tile_width=1024, catch_up_kib=config.in_flight_kib)
     smaller = (replace(config, ring_kib=kib) for kib in reversed(CHOICES["ring_kib"]) if kib <= config.ring_kib)
-    return next(it for it in smaller if it.format_problem(dims) is None)
+    return next(it for it in smaller if it.format_problem(dims, shared_kib) is None)

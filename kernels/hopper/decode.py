@@ -48,7 +48,7 @@ def decode(
     exchange = HopperExchange(routes, abort, counter, index.in_lane, timeout_ms, build.config)
     channel = allocate_channel(gl.constexpr(build.batch_rows))
     chosen = allocate_expert_channel(gl.constexpr(build.plan))
-    tiles, layouts = RingTiles(ring, channel, chosen), HopperLayouts(32 * gl.num_warps(), build.batch_rows)
+    tiles, layouts = RingTiles(ring, channel, chosen), HopperLayouts(32 * gl.num_warps(), 32, build.batch_rows)
     stopwatch = Stopwatch(batch.trace, build.traced, build.machine)
     cta = CTA(
         model,

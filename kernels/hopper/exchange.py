@@ -8,6 +8,7 @@ from kogtune.kernels.common.sync.routes import Routes
 from kogtune.kernels.common.sync.words import TAG_MASK, counter_increment
 from kogtune.kernels.compiler import record
 from kogtune.kernels.hopper import ptx
+from kogtune.kernels.releases import thread_barrier
 
 
 @record
@@ -34,9 +35,9 @@ class HopperExchange:
     def end_phase(self) -> None:
         if self.config.protocol == "counter":
             increment = counter_increment(self.index, gl.constexpr(self.config.programs))
-            gl.thread_barrier()  # thread 0 releases the whole CTA's stores...
+            thread_barrier()  # thread 0 releases the whole CTA's stores...
             ptx.arrive_and_await_flip(self.counter, increment, self.abort, self.timeout_ms, self.config.backoff_ns)
-            gl.thread_barrier()  # ...and acquires for the whole CTA
+            thread_barrier()  # ...and acquires for the whole CTA
 
     @gluon.jit
     def start_read(self, addresses: gl.tensor, tag: gl.tensor, mask: gl.tensor) -> gl.tensor:

@@ -5,11 +5,15 @@ from triton.experimental.gluon import language as gl
 
 from kogtune.kernels.compiler import record
 from kogtune.kernels.formats import PACKED_ALIGNMENT
+from kogtune.kernels.hardware import GROUP_WORDS
 from kogtune.kernels.hopper import ptx
+from kogtune.kernels.releases import reinterpret
 from kogtune.kernels.tiled import RESULT_COLUMNS
 
 TURN_COLUMNS = gl.constexpr(32)  # the inputs of a GEMM that a warp takes in one turn: 16 bytes for each of four threads
 PACKED_COLUMNS = gl.constexpr(PACKED_ALIGNMENT)  # the adjacent columns of packed weights that go to one warp
+ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+_WORD_RUN = gl.constexpr(GROUP_WORDS)
 _IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
 
 
@@ -51,6 +55,15 @@ def as_operand(values: gl.tensor, side: gl.constexpr) -> gl.tensor:
     return gl.convert_layout(values, gl.DotOperandLayout(side, mma_layout(gl.num_warps()), 8), assert_trivial=True)
 
 
+@gluon.jit
+def add_to_block(sums: gl.tensor, block: gl.tensor, partial: gl.tensor) -> gl.tensor:
+    """Add the sums of a GEMV's rows of products to their row block's results."""
+    layout: gl.constexpr = result_layout(gl.num_warps(), 1)
+    row_sums = gl.convert_layout(gl.sum(partial, 1), gl.SliceLayout(1, layout), assert_trivial=True)
+    thread = gl.arange(0, RESULT_COLUMNS, gl.SliceLayout(0, layout))[None, :]
+    return gl.where(thread == block, sums + row_sums[:, None], sums)
+
+
 @gluon.constexpr_function
 def _grid_layout(run: int, width: int, warps: int) -> gl.BlockedLayout:
     across = min(width // run, 32)
@@ -60,11 +73,16 @@ def _grid_layout(run: int, width: int, warps: int) -> gl.BlockedLayout:
 @record
 class HopperLayouts:
     threads: gl.constexpr
+    warp_size: gl.constexpr
     batch_rows: gl.constexpr
 
     @gluon.jit
     def columns(self, width: gl.constexpr) -> gl.tensor:
         return gl.arange(0, width, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
+
+    @gluon.jit
+    def input_columns(self, matrix: gl.constexpr) -> gl.tensor:
+        return self.columns(gl.constexpr(matrix.chunk_width))
 
     @gluon.jit
     def begin_sum(self, columns: gl.tensor) -> gl.shared_memory_descriptor:
@@ -145,10 +163,36 @@ class HopperLayouts:
         return gl.convert_layout(values, _grid_layout(run, width, gl.num_warps()))
 
     @gluon.jit
+    def rows_in_warps(self, values: gl.tensor) -> gl.tensor:
+        return values
+
+    @gluon.jit
+    def layer_of(self, values: gl.tensor, layer: gl.constexpr) -> gl.tensor:
+        layout: gl.constexpr = gl.SliceLayout(0, gl.SliceLayout(2, values.type.layout))
+        layers = gl.arange(0, values.shape[1], layout)[None, :, None]
+        return gl.sum(gl.where(layers == layer, values, 0.0), 1, keep_dims=True)
+
+    @gluon.jit
+    def by_warp(self, values: gl.tensor, width: gl.constexpr, run: gl.constexpr) -> gl.tensor:
+        warps: gl.constexpr = gl.num_warps()
+        across: gl.constexpr = min(width // run, 32)
+        layout: gl.constexpr = gl.BlockedLayout([1, 1, run], [1, 32 // across, across], [warps, 1, 1], [2, 1, 0])
+        return gl.convert_layout(values.reshape(warps, values.shape[0] // warps, values.shape[2]), layout, True)
+
+    @gluon.jit
     def share_rows(self, values: gl.tensor) -> gl.shared_memory_descriptor:
         return gl.allocate_shared_memory(values.dtype, values.shape, _IN_ORDER, values)
 
     @gluon.jit
     def shared_row(self, shared: gl.shared_memory_descriptor, row: gl.constexpr, indices: gl.tensor) -> gl.tensor:
         shape: gl.constexpr = [shared.shape[0], indices.shape[0], indices.shape[1], indices.shape[2]]
-        return shared._reinterpret(shared.dtype, shape, _IN_ORDER).index(row).load(indices.type.layout)
+        return reinterpret(shared, shared.dtype, shape, _IN_ORDER).index(row).load(indices.type.layout)
+
+    @gluon.jit
+    def head_columns(self, width: gl.constexpr) -> gl.tensor:
+        return self.grid(1, 1, width, _WORD_RUN)[2]
+
+    @gluon.jit
+    def every_row(self, shared: gl.shared_memory_descriptor, rows: gl.constexpr, width: gl.constexpr) -> gl.tensor:
+        layout: gl.constexpr = _grid_layout(_WORD_RUN, width, gl.num_warps())
+        return reinterpret(shared, shared.dtype, [1, rows, shared.shape[2]], _IN_ORDER).load(layout)

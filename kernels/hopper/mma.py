@@ -16,6 +16,7 @@ from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.hopper import panels, ptx
 from kogtune.kernels.hopper.layouts import as_operand, mma_layout
 from kogtune.kernels.hopper.ring import Ring
+from kogtune.kernels.releases import reinterpret
 
 _HALF_WORDS = gl.constexpr(16)
 _ODD_ROWS_SWAPPED = gl.constexpr(gl.SwizzledSharedLayout(vec=16, per_phase=1, max_phase=2, order=[1, 0]))
@@ -107,7 +108,7 @@ def _product(ring: Ring, stage: gl.tensor, matrix: gl.constexpr, inputs: gl.tens
     """Return each warp's `[warps, rows, batch rows]` product of a stage's tile and an `_operand`."""
     if matrix.format is None:
         shape: gl.constexpr = [ring.shape.stages, matrix.tile_rows, matrix.tile_width // 2]
-        tile = ring.memory._reinterpret(gl.int32, shape, _ODD_ROWS_SWAPPED).index(stage)
+        tile = reinterpret(ring.memory, gl.int32, shape, _ODD_ROWS_SWAPPED).index(stage)
         return mma_v2(_as_left(tile, inputs.dtype), inputs, zero_products(matrix))
     else:
         return panels.product(ring, stage, matrix, inputs)

@@ -16,6 +16,7 @@ from kogtune.kernels.formats import SYMMETRIC_ZERO, WeightFormat
 from kogtune.kernels.hopper import ptx
 from kogtune.kernels.hopper.layouts import PACKED_COLUMNS, TURN_COLUMNS, as_operand, mma_layout
 from kogtune.kernels.hopper.ring import Ring
+from kogtune.kernels.releases import reinterpret
 from kogtune.kernels.unpack import fp4_pair, scale_values
 
 _SYMMETRIC_ZERO = gl.constexpr(SYMMETRIC_ZERO)
@@ -103,7 +104,7 @@ def _load_words(ring: Ring, stage: gl.tensor, matrix: gl.constexpr) -> gl.tensor
     run: gl.constexpr = matrix.format.bits // 4  # the words that hold eight columns, and the panels that hold 128
     groups: gl.constexpr = PACKED_COLUMNS // _group_columns(matrix.format)
     views: gl.constexpr = ring.shape.stage_bytes // (4 * blocks * run * rows * 16)  # two, for `Tiled.halved`
-    tiles = ring.memory._reinterpret(gl.int32, [ring.shape.stages * views, blocks, run * rows, 16], _IN_ORDER)
+    tiles = reinterpret(ring.memory, gl.int32, [ring.shape.stages * views, blocks, run * rows, 16], _IN_ORDER)
     words = tiles.index(stage * views).load(_run_layout(4, gl.num_warps()))
     words = words.reshape(blocks, run, rows, 4, 4 // run, run).permute(0, 2, 1, 4, 3, 5)
     words = words.reshape(blocks, rows, groups, 16 * run // groups).permute(2, 0, 1, 3)

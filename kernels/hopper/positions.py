@@ -6,6 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from kogtune.kernels.common.cta import CTA, has_row
 from kogtune.kernels.compiler import record
+from kogtune.kernels.releases import reinterpret, thread_barrier
 
 _IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
@@ -22,7 +23,7 @@ class Positions:
 
     @gluon.jit
     def of(self, row: gl.tensor) -> gl.tensor:
-        words = self.memory._reinterpret(gl.int32, [self.memory.shape[0], 1], _IN_ORDER).index(row)
+        words = reinterpret(self.memory, gl.int32, [self.memory.shape[0], 1], _IN_ORDER).index(row)
         return gl.max(words.load(_by_thread(gl.num_warps())), 0)
 
 
@@ -40,7 +41,7 @@ class PositionChannel:
         row, turn = gl.arange(0, self.memory.shape[1], _by_thread(gl.num_warps())), cta.step.number & 1
         mbarrier.wait(self.taken, turn ^ 1)
         self.memory.index(turn).store(gl.where(has_row(cta.step.live, row), cta.position(row), -1))
-        gl.thread_barrier()  # this also puts every warp's fence in the grid argmax before the producer's copies
+        thread_barrier()  # this also puts every warp's fence in the grid argmax before the producer's copies
         mbarrier.arrive(self.sent)
 
     @gluon.jit

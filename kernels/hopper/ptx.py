@@ -1,90 +1,30 @@
-"""Provides the inline PTX for what Gluon can't express: fences, scoped loads, and per-thread spin waits.
-
-A poll written as a Gluon loop would need a reduction across warps on every try.
-"""
+"""Provides the inline PTX for what Gluon can't express: fences, scoped loads, and per-thread spin waits."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from kogtune.kernels.common.sync.spin import await_asm, bounded, constraints, give_up_or_retry, load_group
 from kogtune.kernels.compiler import WARPS_APART, WARPS_TOGETHER
-
-
-@gluon.constexpr_function
-def _give_up_or_retry(abort: str, timeout_ms: str, backoff_ns: int) -> str:
-    """Return the PTX that follows a failed try. Every 64th checks the abort flag and the clock; a timeout aborts."""
-    return f"""
-        {f"nanosleep.u32 {backoff_ns};" if backoff_ns else ""}
-        add.u32 tries, tries, 1; and.b32 bits, tries, 63; setp.ne.u32 p, bits, 0; @p bra retry;
-        ld.relaxed.gpu.global.b32 bits, [{abort}]; setp.ne.u32 p, bits, 0; @p bra done;
-        mov.u64 now, %globaltimer;
-        setp.eq.u32 p, tries, 64; @p mad.wide.u32 deadline, {timeout_ms}, 1000000, now;
-        setp.lt.u64 p, now, deadline; @p bra retry;
-        st.relaxed.gpu.global.b32 [{abort}], 1; bra done;
-    """
-
-
-@gluon.constexpr_function
-def _bounded(body: str) -> str:
-    """Wrap a wait in the registers and the `done` label that `_give_up_or_retry` uses."""
-    return f"""{{
-        .reg .pred p; .reg .b32 bits, tries; .reg .b64 now, deadline;
-        mov.u32 tries, 0; mov.u64 deadline, 0;
-        {body}
-        done: bar.warp.sync 0xffffffff;
-    }}"""
-
-
-@gluon.constexpr_function
-def _load_group(first: int, words: int, group: int = 4, scope: str = "gpu") -> str:
-    """Return a load of adjacent words into the operands from `first` on. The address is operand `words + first`."""
-    vector, results = ".v4" if group == 4 else "", ", ".join(f"${first + word}" for word in range(group))
-    return f"ld.relaxed.{scope}.global{vector}.b32 {{{results}}}, [${words + first}];"
-
-
-@gluon.constexpr_function
-def _constraints(kinds: str, words: int) -> str:
-    return ",".join(kind for kind in kinds.split() for _ in range(words))
 
 
 @gluon.constexpr_function
 def _load_asm(words: int) -> str:
     """Return the PTX of `load_words`. It has `words` operands of each kind: result, address, wanted, fallback."""
     fall_back = "".join(f"mov.b32 ${i}, ${3 * words + i};" for i in range(words))
-    loads = "".join(f"setp.ne.u32 p, ${2 * words + i}, 0; @p {_load_group(i, words)}" for i in range(0, words, 4))
+    loads = "".join(f"setp.ne.u32 p, ${2 * words + i}, 0; @p {load_group(i, words)}" for i in range(0, words, 4))
     return f"{{ .reg .pred p; {fall_back} {loads} }}"
-
-
-@gluon.constexpr_function
-def _await_asm(words: int, group: int, outside: bool, backoff_ns: int, tag_mask: int) -> str:
-    """Return `await_tag`'s PTX. It has `words` operands of each kind: result, address, seen, tag, abort, timeout."""
-    tag, abort, timeout_ms = (f"${operand * words}" for operand in (3, 4, 5))
-    groups, scope = range(0, words, group), "sys" if outside else "gpu"
-    start = "".join(f"mov.b32 ${i}, ${2 * words + i};" for i in range(words))
-    check = "".join(
-        "mov.b32 wrong, 0;"
-        + "".join(f"xor.b32 bits, ${i}, {tag}; or.b32 wrong, wrong, bits;" for i in range(first, first + group))
-        + f"and.b32 wrong, wrong, {tag_mask}; setp.ne.u32 stale{first}, wrong, 0; or.pred p, p, stale{first};"
-        for first in groups
-    )
-    reload = "".join(f"@stale{first} {_load_group(first, words, group, scope)}" for first in groups)
-    return _bounded(f"""
-        .reg .pred stale<{words}>; .reg .b32 wrong; {start}
-        check: setp.ne.u32 p, 0, 0; {check} @!p bra done;
-        {_give_up_or_retry(abort, timeout_ms, backoff_ns)}
-        retry: {reload} bra check;
-    """)
 
 
 @gluon.constexpr_function
 def _arrive_asm(backoff_ns: int) -> str:
     """Return `arrive_and_await_flip`'s PTX. Its operands: an unused result, counter, increment, abort, timeout."""
-    return _bounded(f"""
+    return bounded(f"""
         .reg .b32 before; mov.u32 $0, 0;
         mov.u32 bits, %tid.x; setp.ne.u32 p, bits, 0; @p bra done;
         atom.add.release.gpu.global.u32 before, [$1], $2;
         retry: ld.acquire.gpu.global.b32 bits, [$1];
         xor.b32 bits, bits, before; setp.lt.s32 p, bits, 0; @p bra done;
-        {_give_up_or_retry("$3", "$4", backoff_ns)}
+        {give_up_or_retry("$3", "$4", backoff_ns)}
     """)
 
 
@@ -103,7 +43,7 @@ def load_words(addresses: gl.tensor, wanted: gl.tensor, fallback: gl.tensor) -> 
     words: gl.constexpr = _words_per_thread(addresses.type)
     operands = addresses, wanted.to(gl.int32), fallback
     return gl.inline_asm_elementwise(
-        _load_asm(words), _constraints("=&r l r r", words), operands, gl.int32, False, words
+        _load_asm(words), constraints("=&r l r r", words), operands, gl.int32, False, words
     )
 
 
@@ -123,8 +63,8 @@ def await_tag(
     words: gl.constexpr = _words_per_thread(addresses.type)
     operands = addresses, seen, tag, abort.to(gl.int64), timeout_ms
     return gl.inline_asm_elementwise(
-        _await_asm(words, group, outside, backoff_ns, tag_mask),
-        _constraints("=&r l r r l r", words),
+        await_asm(words, group, outside, backoff_ns, tag_mask),
+        constraints("=&r l r r l r", words),
         operands,
         gl.int32,
         False,

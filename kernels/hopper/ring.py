@@ -18,6 +18,7 @@ from kogtune.kernels.common.stopwatch import MEMORY, Stopwatch
 from kogtune.kernels.compiler import Constants, record
 from kogtune.kernels.dimensions import ceil_div
 from kogtune.kernels.hopper import ptx
+from kogtune.kernels.releases import reinterpret, thread_barrier, tma_load
 
 PRODUCER_REGISTERS = gl.constexpr(40)
 
@@ -74,7 +75,7 @@ class Ring:
         box: gl.constexpr = source.block_shape
         count: gl.constexpr = len(origins)
         per_copy: gl.constexpr = count // shape.copies_per_tile
-        boxes = self.memory._reinterpret(source.dtype, [shape.stages * count, box[0], box[1], box[2]], source.layout)
+        boxes = reinterpret(self.memory, source.dtype, [shape.stages * count, box[0], box[1], box[2]], source.layout)
         stage, parity = self._locate(cursor)
         # A new barrier counts its previous phase as complete, so no wait blocks on the first lap.
         mbarrier.wait(self.freed.index(stage), parity ^ 1)
@@ -88,11 +89,11 @@ class Ring:
                 mbarrier.expect(landed, shape.copy_bytes + scales.block_type.nbytes)
                 scales_box: gl.constexpr = scales.block_shape
                 room = self.scales_of(stage, scales.dtype, scales_box, gl.constexpr(scales.layout))
-                tma.async_copy_global_to_shared(scales, scales_origin, landed, room)
+                tma_load(scales, scales_origin, landed, room)
             else:
                 mbarrier.expect(landed, shape.copy_bytes)
             for at in gl.static_range(part * per_copy, (part + 1) * per_copy):
-                tma.async_copy_global_to_shared(source, origins[at], landed, boxes.index(stage * count + at))
+                tma_load(source, origins[at], landed, boxes.index(stage * count + at))
         return self.advance(cursor)
 
     @gluon.jit
@@ -105,7 +106,7 @@ class Ring:
     ) -> gl.shared_memory_descriptor:
         """View the start of a stage's room for scales in a shape of three axes."""
         views: gl.constexpr = 8 * self.shape.scale_bytes // (shape[0] * shape[1] * shape[2] * dtype.primitive_bitwidth)
-        every = self.scales._reinterpret(dtype, [self.shape.stages * views, shape[0], shape[1], shape[2]], layout)
+        every = reinterpret(self.scales, dtype, [self.shape.stages * views, shape[0], shape[1], shape[2]], layout)
         return every.index(stage * views)
 
     @gluon.jit
@@ -122,7 +123,7 @@ class Ring:
     def tile(
         self, stage: gl.tensor, rows: gl.constexpr, width: gl.constexpr, layout: gl.constexpr
     ) -> gl.shared_memory_descriptor:
-        return self.memory._reinterpret(self.memory.dtype, [self.shape.stages, rows, width], layout).index(stage)
+        return reinterpret(self.memory, self.memory.dtype, [self.shape.stages, rows, width], layout).index(stage)
 
     @gluon.jit
     def await_stage(self, cursor: gl.tensor) -> gl.tensor:
@@ -141,7 +142,7 @@ class Ring:
         """
         following = self.advance(cursor)
         self.progress.store(_one_word(following))
-        gl.thread_barrier()  # one thread arrives for all the warps, once they have read the tile
+        thread_barrier()  # one thread arrives for all the warps, once they have read the tile
         mbarrier.arrive(self.freed.index(self._locate(cursor)[0]), count=gl.num_warps())
         return following
 

@@ -19,6 +19,7 @@ from kogtune.kernels.hopper import ptx
 from kogtune.kernels.hopper.positions import Positions
 from kogtune.kernels.hopper.ring import Ring, RingShape
 from kogtune.kernels.plan import DELTA_WIDTH
+from kogtune.kernels.releases import reinterpret, thread_barrier
 
 _COPY_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=3)
 _IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
@@ -74,10 +75,10 @@ def take_matrix(ring: Ring, cta: CTA) -> gl.tensor:
     """Take a matrix's tiles from the ring, and return them as one `matrix_grid`."""
     rows: gl.constexpr = ring.shape.copies_per_tile * ring.shape.copy_bytes // _ROW_BYTES
     shape: gl.constexpr = [ring.shape.stages, rows, DELTA_WIDTH // KEY_RUN, KEY_RUN]
-    tiles = ring.memory._reinterpret(gl.float32, shape, _IN_ORDER)
+    tiles = reinterpret(ring.memory, gl.float32, shape, _IN_ORDER)
     layout: gl.constexpr = cta.layouts.grid(rows, 1, KEY_RUN, 4)[0].type.layout
     cursor, parts = ring.consumer_cursor(), ()
-    gl.thread_barrier()  # from here the warps go on by themselves, and move the cursor
+    thread_barrier()  # from here the warps go on by themselves, and move the cursor
     for _ in gl.static_range(DELTA_WIDTH // rows):
         stages = ring.await_by_warp(cursor, 1, cta.stopwatch)
         parts += (tiles.index(stages[0]).load(layout),)  # type: ignore[assignment]

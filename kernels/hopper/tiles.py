@@ -11,15 +11,14 @@ from kogtune.kernels.common.ops.tile_group import Stored, TileGroup
 from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.common.sync.cta_index import CTAIndex
 from kogtune.kernels.compiler import record
-from kogtune.kernels.hopper import mma, ptx, streamed_kv, streamed_state
+from kogtune.kernels.hopper import mma, preload, ptx, streamed_kv, streamed_state
 from kogtune.kernels.hopper.chosen import ExpertChannel
-from kogtune.kernels.hopper.layouts import result_layout
+from kogtune.kernels.hopper.layouts import ROW_MAJOR, add_to_block
 from kogtune.kernels.hopper.positions import PositionChannel
 from kogtune.kernels.hopper.ring import Ring
 from kogtune.kernels.plan import Plan
-from kogtune.kernels.tiled import RESULT_COLUMNS, Tiled, row_block_count, row_block_start
-
-_ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+from kogtune.kernels.releases import thread_barrier
+from kogtune.kernels.tiled import Tiled, row_block_count, row_block_start
 
 
 @record
@@ -95,7 +94,7 @@ class RingTiles:
     @gluon.jit
     def begin(self, group: TileGroup, weights: Stored) -> gl.tensor:
         cursor = self.ring.consumer_cursor()
-        gl.thread_barrier()  # from here the warps go on by themselves, and move the cursor
+        thread_barrier()  # from here the warps go on by themselves, and move the cursor
         return cursor
 
     @gluon.jit
@@ -116,12 +115,20 @@ class RingTiles:
         partial = _fold_row(gl.zeros([rows, width], gl.float32, tile_layout))
         for block in range(group.size):
             stages = self.ring.await_by_warp(cursor, 1, stopwatch)
-            tile = self.ring.tile(stages[0], rows, width, _ROW_MAJOR).load(tile_layout)
+            tile = self.ring.tile(stages[0], rows, width, ROW_MAJOR).load(tile_layout)
             cursor = self.ring.release_by_warp(cursor, 1)
-            sums = _add_to_block(sums, block - 1, partial)  # this tile's shuffles overlap the next one's multiplies
+            sums = add_to_block(sums, block - 1, partial)  # this tile's shuffles overlap the next one's multiplies
             partial = _fold_row(tile.to(gl.float32) * inputs)
-        gl.thread_barrier()  # the warps have drifted apart
-        return _add_to_block(sums, group.size - 1, partial), cursor
+        thread_barrier()  # the warps have drifted apart
+        return add_to_block(sums, group.size - 1, partial), cursor
+
+    @gluon.jit
+    def take_tiles(self, cursor: gl.tensor, group: TileGroup, stopwatch: Stopwatch) -> gl.tuple:
+        return preload.take_tiles(self.ring, cursor, group, stopwatch)
+
+    @gluon.jit
+    def accumulate_taken(self, tiles: gl.tuple, inputs: gl.tensor, sums: gl.tensor) -> gl.tensor:
+        return preload.accumulate(tiles, inputs, sums)
 
     @gluon.jit
     def zero_products(self, group: TileGroup) -> gl.tensor:
@@ -141,11 +148,16 @@ class RingTiles:
         return mma.multiply(self.ring, cursor, group, start, inputs, sums, stopwatch)
 
     @gluon.jit
-    def attend(self, cta: CTA, share: Share, queries: gl.tuple, row_queries: gl.constexpr) -> gl.tuple:
+    def begin_share(self, cta: CTA, share: Share) -> gl.tuple:
+        return ()
+
+    @gluon.jit
+    def attend(self, cta: CTA, share: Share, state: gl.tuple, queries: gl.tuple, row_queries: gl.constexpr) -> gl.tuple:
         return streamed_kv.attend(self.ring, cta, share, queries, row_queries)
 
     @gluon.jit
     def take_state(self, cta: CTA) -> gl.tensor:
+        """Return the matrix of this CTA's next DeltaNet head."""
         return streamed_state.take_matrix(self.ring, cta)
 
 
@@ -158,11 +170,3 @@ def _scales_index(plan: Plan, matrix: Tiled) -> int:
 def _fold_row(products: gl.tensor) -> gl.tensor:
     """Sum each row down to 256 columns. Doing this first gives a thread eight independent chains of additions."""
     return gl.sum(products.reshape([products.shape[0], products.shape[1] // 256, 256]), 1)
-
-
-@gluon.jit
-def _add_to_block(sums: gl.tensor, block: gl.tensor, partial: gl.tensor) -> gl.tensor:
-    layout: gl.constexpr = result_layout(gl.num_warps(), 1)
-    row_sums = gl.convert_layout(gl.sum(partial, 1), gl.SliceLayout(1, layout), assert_trivial=True)
-    thread = gl.arange(0, RESULT_COLUMNS, gl.SliceLayout(0, layout))[None, :]
-    return gl.where(thread == block, sums + row_sums[:, None], sums)

@@ -15,6 +15,8 @@ from kogtune.kernels.interpreter import run_cta
 from kogtune.kernels.plan import Plan
 from kogtune.kernels.portable.config import PortableConfig
 from kogtune.kernels.portable.decode import decode
+from kogtune.kernels.portable.exchange import MOST_SPIN_WORDS
+from kogtune.kernels.portable.plan import PortablePlan
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,18 @@ class PortableBuild(Build):
 
     @cached_property
     def plan(self) -> Plan:
-        config, keys = self.config, 8 * self.config.keys_per_thread * self.threads  # a load takes 8 values of a key
-        tile = config.tile_rows, config.tile_width
-        return Plan(self.sharding, config.programs, *tile, batch_rows=self.batch_rows, key_tile_values=keys)
+        config = self.config
+        return PortablePlan(
+            self.sharding,
+            config.programs,
+            config.tile_rows,
+            config.tile_width,
+            batch_rows=self.batch_rows,
+            key_tile_values=config.key_tile_values(self.machine.warp_size),
+            tiles_ahead=config.tiles_ahead,
+            double_buffer=config.double_buffer,
+            widest_chunk=MOST_SPIN_WORDS * self.threads,
+        )
 
     @property
     def threads(self) -> int:

@@ -3,20 +3,25 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kogtune.kernels.common.parameters import COMMON_CHOICES, WEIGHT_BYTES, most_even_cta_count, out_of_range
+from kogtune.kernels.common.parameters import COMMON_CHOICES, NEVER, WEIGHT_BYTES, most_even_cta_count, out_of_range
 from kogtune.kernels.dimensions import Dimensions, power_of_two_above
 from kogtune.kernels.hardware import MMA_COLUMNS, MMA_ROWS, PAGE_WORDS
 
 _OTHER_REGISTERS = 56  # indices, addresses and results; with fewer the kernel spills heavily
+MOST_TILE_KEYS = 4  # for each thread; with more, attention on the matrix units spills
+_LARGEST_KEY_TILE = 8192  # values; the keys and values together take half of an MI300X's shared memory
+_ATTENTION_SCRATCH_BYTES = 16384  # for queries and weights
 
 # Every parameter but `programs`, whose range comes from the card.
 CHOICES: dict[str, tuple[Any, ...]] = {
     "tile_width": (128, 256, 512, 1024, 2048, 4096),
     "tile_rows": (4, 8, 16, 32, 64, 128),
     "tiles_ahead": (1, 2, 3, 4),
+    "double_buffer": (False, True),
     "evict_first": (False, True),
     "warps": (2, 4, 8, 16),
     **COMMON_CHOICES,
+    "stream_positions": (*COMMON_CHOICES["stream_positions"], NEVER),
 }
 
 
@@ -53,13 +58,16 @@ class PortableConfig:
     protocol: str
     backoff_ns: int  # sleep between polls
     copies: int = 1  # copies of the polled buffers: one for all CTAs, or one near each chiplet
+    stream_positions: int = 1024  # from this position on, one row attends on the matrix units, as a batch does
+    double_buffer: bool = False  # half of the tiles load while the other half are multiplied
     # Several lanes
     collective: str = "one-shot"  # an all-reduce sends to every lane, or ("two-shot") to one that sends back
     grouped: bool = False  # each lane's CTAs are on one chiplet, as far as they fit
 
     @property
     def in_flight_bytes(self) -> int:
-        return self.tiles_ahead * self.tile_rows * self.tile_width * WEIGHT_BYTES
+        tiles = self.tiles_ahead + self.tiles_ahead % 2 * self.double_buffer  # its halves are rounded up
+        return tiles * self.tile_rows * self.tile_width * WEIGHT_BYTES
 
     def problem(self, card: Card, batched: bool = False) -> str | None:
         """Return why this config can't run on a card, or None if it can."""
@@ -68,6 +76,8 @@ class PortableConfig:
         threads = self.warps * card.warp_size
         if threads > self.tile_width or self.warps > self.tile_rows:
             return "a tile must have a row for each warp, and a column for each thread"
+        if self.double_buffer and (batched or self.tiles_ahead == 1):
+            return "double buffering needs one row, and at least two tiles ahead"
         if batched and (self.tile_rows < MMA_ROWS or self.tile_width > 2 * PAGE_WORDS):
             return f"a batch needs tiles of at least {MMA_ROWS} rows and at most {2 * PAGE_WORDS} columns"
         needed, available = self._registers(card, batched), min(card.registers // threads, card.thread_registers)
@@ -77,15 +87,19 @@ class PortableConfig:
             return f"a CTA may need {shared:,} bytes of shared memory, and has {card.shared_bytes:,}"
         return None
 
-    def shared_bytes(self, card: Card, batched: bool = False) -> int:
-        """Estimate the shared memory that Triton uses to move a tile's inputs or a block of keys between threads.
+    def key_tile_values(self, warp_size: int) -> int:
+        """Return the size of a tile of keys on the matrix units. A load takes 8 values, and two tiles are held."""
+        return min(8 * min(self.keys_per_thread, MOST_TILE_KEYS) * self.warps * warp_size, _LARGEST_KEY_TILE)
 
-        In a batch, the tiles and the values pass through it too, on their way to the tensor cores.
+    def shared_bytes(self, card: Card, batched: bool = False) -> int:
+        """Estimate the shared memory through which Triton moves keys and values, inputs, or the warps' products.
+
+        On AMD, a batch's tiles pass through it too, on their way to the matrix cores.
         """
-        keys = 16 * self.keys_per_thread * self.warps * card.warp_size
-        if batched:
-            return max((self.tile_rows + 2 * MMA_COLUMNS) * self.tile_width * WEIGHT_BYTES, 2 * keys + 16384)
-        return max(4 * self.tile_width, keys)
+        attention = 2 * WEIGHT_BYTES * self.key_tile_values(card.warp_size) + _ATTENTION_SCRATCH_BYTES
+        products = 4 * self.warps * card.warp_size * self.tile_rows
+        tile = (self.tile_rows + 2 * MMA_COLUMNS) * self.tile_width * WEIGHT_BYTES if batched else 4 * self.tile_width
+        return max(attention, products, tile)
 
     def _registers(self, card: Card, batched: bool) -> int:
         """Estimate a thread's registers. Each warp holds a GEMV's fp32 inputs, and attention reuses the space."""
@@ -112,6 +126,7 @@ def default_config(dims: Dimensions, card: Card, batched: bool = False) -> Porta
         split_positions=256,
         protocol="tagged",
         backoff_ns=0,
+        stream_positions=1024 if dims.widest_head <= 128 else NEVER,  # with wider heads it would spill
     )
     would_spill = dims.widest_head > 256 and card.warp_size == 64  # AMD gives a thread more registers with fewer warps
     smaller = [
@@ -135,4 +150,5 @@ def interpreter_config(dims: Dimensions, cores: int, lanes: int = 1, batched: bo
         tiles_ahead=1,
         programs=ctas,
         warps=2,
+        stream_positions=1024,
     )

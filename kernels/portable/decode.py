@@ -29,7 +29,7 @@ def decode(
     index, routes = find_cta_index(find_routes(workspace, route_table, build), peers.buffer, build)
     abort, counter = workspace + buffers.abort, routes.unrouted(buffers.counter)
     exchange = PortableExchange(routes, abort, counter, index.in_lane, timeout_ms, config, build.machine, build.threads)
-    tiles, layouts = RegisterTiles(index.in_lane, build), PortableLayouts(build.threads)
+    tiles, layouts = RegisterTiles(index.in_lane, build), PortableLayouts(build.threads, build.machine.warp_size)
     stopwatch = Stopwatch(batch.trace, build.traced, build.machine)
     run_steps(
         CTA(

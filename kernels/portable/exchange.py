@@ -1,4 +1,4 @@
-"""Implements `Exchange` for the portable kernel: a whole CTA polls together, in loops that work on every machine.
+"""Implements `Exchange` for the portable kernel: a CTA leaves each wait together, on every machine.
 
 A tensor with fewer elements than threads is replicated, and a reduction looks at only one replica. Threads with the
 other replicas could leave a wait with stale words, so no polled tensor may be that small.
@@ -9,10 +9,13 @@ import triton.language as tl
 
 from kogtune.kernels import vendor
 from kogtune.kernels.common.sync.routes import Routes
+from kogtune.kernels.common.sync.spin import await_asm, constraints
 from kogtune.kernels.common.sync.words import TAG_MASK, counter_increment
 from kogtune.kernels.compiler import record
 
 _TRIES_PER_CHECK = tl.constexpr(32)  # how often a wait checks the clock and the abort flag
+MOST_SPIN_WORDS = 16  # that a thread polls at once; each takes three registers
+_MOST_SPIN_WORDS = tl.constexpr(MOST_SPIN_WORDS)
 
 
 @record
@@ -109,8 +112,25 @@ class PortableExchange:
         self, addresses: tl.tensor, words: tl.tensor, tag: tl.tensor, tag_mask: tl.constexpr, outside: tl.constexpr
     ) -> tl.tensor:
         tl.static_assert(words.numel >= self.threads)
-        tries, deadline, keep_waiting = 0, tl.cast(0, tl.int64), True
-        while keep_waiting & (tl.max((words ^ tag) & tag_mask) != 0):
-            tries, deadline, keep_waiting = self.retry(tries, deadline)
-            words = vendor.poll(self.machine, addresses, (words & tag_mask) != tag, words, outside)
+        if self.machine.is_nvidia:
+            words = self._spin(addresses, words, tag, tag_mask, outside)
+        else:
+            tries, deadline, keep_waiting = 0, tl.cast(0, tl.int64), True
+            while keep_waiting & (tl.max((words ^ tag) & tag_mask) != 0):
+                tries, deadline, keep_waiting = self.retry(tries, deadline)
+                words = vendor.poll(self.machine, addresses, (words & tag_mask) != tag, words, outside)
+        return words
+
+    @triton.jit
+    def _spin(
+        self, addresses: tl.tensor, words: tl.tensor, tag: tl.tensor, tag_mask: tl.constexpr, outside: tl.constexpr
+    ) -> tl.tensor:
+        together: tl.constexpr = min(words.numel // self.threads, _MOST_SPIN_WORDS)
+        code: tl.constexpr = await_asm(together, 1, outside, self.config.backoff_ns, tag_mask)
+        kinds: tl.constexpr = constraints("=&r l r r l r", together)
+        waiting = True
+        while waiting:  # outside a loop, Triton would repeat the wait in every warp that uses a word
+            operands = addresses, words, tag, self.abort.to(tl.int64), self.timeout_ms
+            words, waiting = tl.inline_asm_elementwise(code, kinds, operands, tl.int32, False, together), False
+        tl.debug_barrier()
         return words

@@ -1,9 +1,7 @@
 """Loads tiles of quantised weights and unpacks them in registers. See kernels/formats.py for the layout in memory.
 
-A *piece* is the 16 bytes that one thread loads, a quarter of a panel's row. A packed tile is a tuple of its words, and
-of its scales and zero points if it has them for groups. Each is `[threads, warps, pieces, values of a piece]`, because
-Triton deals a load's axes to threads in that order. So a thread gets the scales of its own words, and the weights stay
-in the thread that loaded them. The inputs are permuted to match.
+A packed tile is a tuple of its words, and of its scales and zero points if it has them for groups. Each is a tile of
+pieces, where a quad has a panel's row, so a thread gets the scales of its own words. See pieces.py.
 """
 
 import triton
@@ -11,19 +9,16 @@ import triton.language as tl
 
 from kogtune.kernels import vendor
 from kogtune.kernels.common.ops.tile_group import Stored
-from kogtune.kernels.formats import PANEL_ROWS, PANEL_WORDS, SYMMETRIC_ZERO, WeightFormat
+from kogtune.kernels.formats import PANEL_ROWS, PANEL_WORDS, SYMMETRIC_ZERO
+from kogtune.kernels.portable.pieces import along, pieces
+from kogtune.kernels.tiled import RESULT_COLUMNS
 from kogtune.kernels.unpack import scale_values, word_values
 
 _PANEL_ROWS, _PANEL_WORDS = tl.constexpr(PANEL_ROWS), tl.constexpr(PANEL_WORDS)
 _ZERO = tl.constexpr(SYMMETRIC_ZERO)
+_ONES = tl.constexpr(0x11111111)  # a word whose INT4 codes are all 1
 _INPUT_EXPONENT = tl.constexpr(90)  # an INT4 GEMV's inputs are scaled by 2**90, so they must be below 2**38
 _SUBNORMAL_EXPONENT = tl.constexpr(149)  # a float32's lowest bit is worth 2**-149
-
-
-@triton.constexpr_function
-def panel_groups(held: WeightFormat) -> int:
-    """Count the groups that a panel's row is in. Each of its pieces has a share of them all."""
-    return max(held.panel_columns // held.group, 1) if held.group else 1
 
 
 @triton.jit
@@ -44,7 +39,7 @@ def load_packed(
         real &= start + panel * held.panel_columns < matrix.packed_width
     block_size: tl.constexpr = matrix.packed_width // held.panel_columns * _PANEL_ROWS * _PANEL_WORDS
     first = _row_offset(first_row, block_size, _PANEL_WORDS) + start // held.panel_columns * panel_size
-    offsets = _row_offset(row, block_size, _PANEL_WORDS) + panel * panel_size + piece % 4 * 4 + _along(4, 3)
+    offsets = _row_offset(row, block_size, _PANEL_WORDS) + panel * panel_size + piece % 4 * 4 + along(4, 3)
     machine: tl.constexpr = build.machine
     evict_first: tl.constexpr = build.config.evict_first
     tile = (vendor.load_weights(machine, weights.values + first + offsets, real, evict_first),)
@@ -52,7 +47,7 @@ def load_packed(
         per_word: tl.constexpr = 4 // held.scale_bytes
         group_size: tl.constexpr = held.scale_entries * _PANEL_ROWS
         block_scales: tl.constexpr = matrix.packed_width // held.group * group_size
-        group = panel * held.panel_columns // held.group + _along(panel_groups(held), 3)
+        group = panel * held.panel_columns // held.group + along(tl.constexpr(held.panel_groups), 3)
         scales = weights.scales + _row_offset(first_row, block_scales, 1) + start // held.group * group_size
         for entry in tl.static_range(tl.constexpr(held.scale_entries)):
             at = (_row_offset(row, block_scales, 1) + group * group_size + entry * _PANEL_ROWS) // per_word
@@ -63,62 +58,61 @@ def load_packed(
 
 
 @triton.jit
-def pieces(build: tl.constexpr, matrix: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Return the row of each of a tile's pieces, and its place in that row.
-
-    In a GEMV a warp has whole rows. In a GEMM it has whole panels, of which a thread has the rows that an MMA wants.
-    """
-    panels: tl.constexpr = matrix.tile_width // matrix.format.panel_columns
-    if matrix.batch_rows == 1:
-        threads: tl.constexpr = min(build.machine.warp_size, 4 * panels)
-        row = _along(tl.constexpr(matrix.tile_rows), 1)
-        return row, _along(4 * panels // threads, 2) * threads + _along(threads, 0)
-    else:
-        each: tl.constexpr = max(panels // build.config.warps, 1)
-        thread, warp, index = _along(32, 0), _along(panels // each, 1), _along(matrix.tile_rows // 8 * each, 2)
-        return index // each * 8 + thread // 4, (warp * each + index % each) * 4 + thread % 4
-
-
-@triton.jit
-def as_gemv_inputs(inputs: tl.tensor, tile: tl.tuple, held: tl.constexpr) -> tl.tuple:
-    """Arrange `[tile width]` inputs to match a tile's values. INT4 also needs each group's sum, for its zero point."""
-    if held.kind != "int4":
-        return (_like_values(inputs, tile[0], held),)
-    else:
+def as_gemv_inputs(inputs: tl.tensor, tile: tl.tuple, held: tl.constexpr) -> tl.tensor:
+    """Arrange `[tile width]` inputs as `_by_row` has a tile's values."""
+    if held.kind == "int4":
         place = tl.arange(0, inputs.shape[0]) // 2 % 4 * 4  # of each column's code in `_subnormal_codes`
-        factor = ((tl.float32.exponent_bias + _INPUT_EXPONENT - place) << 23).to(tl.float32, bitcast=True)
-        # Two sums, because Triton 3.6 miscompiles one over threads whose indices differ in bits that aren't adjacent.
-        runs = tl.sum(inputs.reshape(inputs.shape[0] // 8, 8), 1)
-        return _like_values(inputs * factor, tile[0], held), tl.sum(_like_values(runs, tile[0], held), 4)
+        inputs *= ((tl.float32.exponent_bias + _INPUT_EXPONENT - place) << 23).to(tl.float32, bitcast=True)
+    inputs = tl.gather(inputs, tl.arange(0, inputs.numel), 0)  # or Triton might move the weights to the inputs' layout
+    slices: tl.constexpr = tile[0].shape[1]
+    quads: tl.constexpr = inputs.numel // held.panel_columns // slices
+    groups: tl.constexpr = held.panel_groups
+    by_thread = inputs.reshape(slices, quads, held.panel_columns // 32, 4, 8).permute(3, 0, 1, 2, 4)
+    return by_thread.reshape(1, 4, slices, 1, quads, groups, held.panel_columns // 4 // groups)
 
 
 @triton.jit
-def packed_gemv(build: tl.constexpr, matrix: tl.constexpr, tile: tl.tuple, inputs: tl.tuple) -> tl.tensor:
-    """Return `[rows, threads]` sums of products with `as_gemv_inputs`. Scales apply to sums, and not to weights."""
+def packed_gemv(build: tl.constexpr, matrix: tl.constexpr, tile: tl.tuple, inputs: tl.tensor) -> tl.tensor:
+    """Return each row's sum of products in each slice, with `_by_row`'s axes. Scales apply to sums, not to weights."""
     held: tl.constexpr = matrix.format
     if held.kind != "int4":
-        sums = tl.sum(_by_group(word_values(tile[0], tl.constexpr(held.kind), tl.float32), held) * inputs[0], 4)
+        sums = _group_sums(matrix, word_values(tile[0], tl.constexpr(held.kind), tl.float32), inputs)
     else:
-        sums = tl.sum(_by_group(_subnormal_codes(tile[0]), held) * inputs[0], 4)
         zero = _of_rows(build, matrix, tile[2]).to(tl.float32) if held.zero_points else _ZERO
-        sums = sums * 2.0 ** (_SUBNORMAL_EXPONENT - _INPUT_EXPONENT) - zero * inputs[1]
+        # Ones that seem to come from the tile take its layout. LLVM sees through that, and sums the inputs only once.
+        totals = _group_sums(matrix, _subnormal_codes((tile[0] | _ONES) & _ONES), inputs)
+        sums = _group_sums(matrix, _subnormal_codes(tile[0]), inputs) - zero * totals
+        sums *= 2.0 ** (_SUBNORMAL_EXPONENT - _INPUT_EXPONENT)
     if held.group:
         sums *= _of_rows(build, matrix, tile[1]).to(tl.float32)
-    return tl.sum(tl.sum(sums, 3), 2).trans(1, 0)
+    by_row = _by_row(matrix, sums.reshape(sums.shape[0], sums.shape[1], sums.shape[2], sums.shape[3], 1))
+    return tl.sum(tl.sum(tl.sum(by_row, 5, keep_dims=True), 4, keep_dims=True), 1, keep_dims=True)
 
 
 @triton.jit
-def as_gemm_inputs(inputs: tl.tensor) -> tl.tensor:
-    """Permute the columns of `[batch rows, tile width]` inputs to match `dequantize`."""
-    return inputs.reshape(inputs.shape[0], inputs.shape[1] // 32, 4, 2, 4).permute(0, 1, 3, 2, 4).reshape(inputs.shape)
+def no_products(matrix: tl.constexpr, tile: tl.tuple) -> tl.tensor:
+    """Return zeros for the sums of all `product_blocks`."""
+    rows: tl.constexpr = tile[0].shape[0] // 4
+    runs: tl.constexpr = matrix.tile_rows // rows
+    return tl.zeros([rows, 4, tile[0].shape[1], runs, 1, 1, RESULT_COLUMNS // 4], tl.float32)
+
+
+@triton.jit
+def product_blocks() -> tl.tensor:
+    """Return row blocks that broadcast with `packed_gemv`'s sums. Each thread of a quad keeps eight blocks' sums."""
+    return tl.arange(0, RESULT_COLUMNS).reshape(1, 4, 1, 1, 1, 1, RESULT_COLUMNS // 4)
+
+
+@triton.jit
+def by_slice(products: tl.tensor) -> tl.tensor:
+    """Turn the sums of all `product_blocks` into `[slices, tile rows, row blocks]`."""
+    rows: tl.constexpr = products.shape[0] * products.shape[3]
+    return products.permute(2, 3, 0, 1, 4, 5, 6).reshape(products.shape[2], rows, RESULT_COLUMNS)
 
 
 @triton.jit
 def dequantize(build: tl.constexpr, matrix: tl.constexpr, tile: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
-    """Return `[tile rows, tile width]` weights, each rounded once.
-
-    The columns are in the order that gives a quad's threads four each in turn, which is how Triton feeds this MMA.
-    """
+    """Return a tile of pieces of weights, each rounded once."""
     held: tl.constexpr = matrix.format
     kind: tl.constexpr = held.kind
     if held.group:
@@ -127,12 +121,9 @@ def dequantize(build: tl.constexpr, matrix: tl.constexpr, tile: tl.tuple, dtype:
         values = _by_group(word_values(tile[0], kind, exact), held)
         if held.zero_points:
             values -= (_of_rows(build, matrix, tile[2]).to(exact) - _ZERO)[:, :, :, :, None]
-        values = (values * scales.to(exact)[:, :, :, :, None]).to(dtype)
+        return (values * scales.to(exact)[:, :, :, :, None]).to(dtype)
     else:
-        values = word_values(tile[0], kind, dtype)
-    warps: tl.constexpr = values.shape[1]
-    values = values.reshape(8, 4, warps, matrix.tile_rows // 8, matrix.tile_width // warps // 16, 4)
-    return values.permute(3, 0, 2, 4, 1, 5).reshape(matrix.tile_rows, matrix.tile_width)
+        return word_values(tile[0], kind, dtype)
 
 
 @triton.jit
@@ -165,34 +156,28 @@ def _of_rows(build: tl.constexpr, matrix: tl.constexpr, words: tl.tensor) -> tl.
 
 
 @triton.jit
-def _like_values(inputs: tl.tensor, words: tl.tensor, held: tl.constexpr) -> tl.tensor:
-    """Arrange a tile width of inputs, or the sum of each eight, as `_by_group` has a tile's values."""
-    threads: tl.constexpr = words.shape[0]
-    count: tl.constexpr = words.shape[2]
-    runs: tl.constexpr = held.panel_columns // 32
-    inputs = inputs.reshape(count, threads // 4, runs, 4, inputs.numel // (count * threads * runs))
-    return _by_group(inputs.permute(1, 3, 0, 2, 4).reshape(threads, 1, count, inputs.numel // (count * threads)), held)
+def _group_sums(matrix: tl.constexpr, values: tl.tensor, inputs: tl.tensor) -> tl.tensor:
+    """Return the sum of the products in each group of each piece."""
+    values = _by_group(values, tl.constexpr(matrix.format))
+    return tl.sum(_by_row(matrix, values) * inputs, 6).reshape(values.shape[:4])
+
+
+@triton.jit
+def _by_row(matrix: tl.constexpr, values: tl.tensor) -> tl.tensor:
+    """Split the threads of `_by_group` into `[rows, 4]`, and its pieces into `[runs of rows, quads]`."""
+    rows: tl.constexpr = values.shape[0] // 4
+    runs: tl.constexpr = matrix.tile_rows // rows
+    return values.reshape(rows, 4, values.shape[1], runs, values.shape[2] // runs, values.shape[3], values.shape[4])
 
 
 @triton.jit
 def _by_group(values: tl.tensor, held: tl.constexpr) -> tl.tensor:
     """Give each piece's values two axes: its groups, and the values in each."""
-    each: tl.constexpr = values.numel // (values.shape[0] * values.shape[1] * values.shape[2] * panel_groups(held))
-    return values.reshape(values.shape[0], values.shape[1], values.shape[2], panel_groups(held), each)
+    each: tl.constexpr = values.numel // (values.shape[0] * values.shape[1] * values.shape[2] * held.panel_groups)
+    return values.reshape(values.shape[0], values.shape[1], values.shape[2], tl.constexpr(held.panel_groups), each)
 
 
 @triton.jit
 def _row_offset(row: tl.tensor, block_size: tl.constexpr, row_size: tl.constexpr) -> tl.tensor:
     row = row.to(tl.uint32)  # a signed division takes several instructions
     return (row // _PANEL_ROWS * block_size + row % _PANEL_ROWS * row_size).to(tl.int32)
-
-
-@triton.jit
-def _along(size: tl.constexpr, axis: tl.constexpr) -> tl.tensor:
-    """Return indices along one of a packed tile's four axes."""
-    return tl.expand_dims(tl.arange(0, size), _other_axes(axis))
-
-
-@triton.constexpr_function
-def _other_axes(axis: int) -> list[int]:
-    return [other for other in range(4) if other != axis]

@@ -77,8 +77,10 @@ def predicted_speed(target: Target, probes: Measurements, context: int, paramete
 
 def exchange_costs_us(probes: Measurements, kernel: str, copies: int) -> dict[str, float]:
     """Return the probed latency of one exchange between CTAs for each protocol, with memory under load."""
-    wanted = kernel, True, "none" if copies == 1 else "near"
     measured = () if isinstance(probes.exchange, Skipped) else probes.exchange
+    if all(cost.kernel != kernel for cost in measured):  # on Blackwell, only the portable kernel's is probed
+        kernel = "portable"
+    wanted = kernel, True, "none" if copies == 1 else "near"
     return {cost.protocol: cost.latency_us for cost in measured if (cost.kernel, cost.loaded, cost.placement) == wanted}
 
 

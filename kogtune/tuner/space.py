@@ -1,13 +1,14 @@
 """Builds each backend's search space: its legal values, pruned with the probes, and the configs to try first."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import product
 from typing import Any
 
 from kogtune.db.records import Parameters
 from kogtune.engine.backends.hopper import HopperBackend
+from kogtune.engine.backends.monokernel import MonokernelBackend
 from kogtune.engine.backends.portable import PortableBackend
 from kogtune.engine.backends.torch_backend import TorchBackend
 from kogtune.engine.backends.torch_config import thread_limit
@@ -40,10 +41,9 @@ class Space:
 def hopper_space(placement: Placement, probes: Measurements, context: int, link: LinkCost | None = None) -> Space:
     """Return the Hopper kernel's space. The probed bandwidth curve limits the bytes that TMA keeps in flight."""
     default = asdict(HopperBackend.default_config(placement))
-    choices, guess = _monokernel_start(HopperBackend.name, hopper.CHOICES, default, placement, probes, context, link)
-    choices["fold"] = choices["fold"] if default["fold"] else (False,)  # if folding can help, the default folds
+    choices, guess = _monokernel_start(HopperBackend, hopper.CHOICES, default, placement, probes, context, link)
     if HopperBackend.batch_rows(placement) == 1:
-        choices["stream_positions"] = _stream_starts(choices["stream_positions"], default["stream_positions"], context)
+        choices |= _one_row_hopper_choices(choices, HopperBackend.default_config(placement), placement)
     else:
         choices |= _batched_hopper_choices(choices, default, placement)
     default_tiles = dict(guess)  # the default config, with the exchange settings that the probes favour
@@ -94,6 +94,14 @@ def _stream_starts(starts: tuple[int, ...], usual: int, context: int) -> tuple[i
     return tuple(at for at in starts if at == usual or at in others)
 
 
+def _one_row_hopper_choices(choices: Choices, default: hopper.HopperConfig, placement: Placement) -> Choices:
+    """Leave out folding and preloading if they would apply to none of the model's matrices."""
+    folded = HopperBackend.build(replace(default, fold=True), placement).plan
+    preloaded = HopperBackend.build(replace(default, fold=False, preload=True), placement).plan
+    applies = {"fold": folded.is_folded, "preload": any(matrix.preloaded for matrix in preloaded.matrices)}
+    return {name: choices[name] if does else (False,) for name, does in applies.items()}
+
+
 def _batched_hopper_choices(choices: Choices, default: Parameters, placement: Placement) -> Choices:
     """Return the choices that differ in the batched build, whose tiles have 16 rows and whose KV is always streamed.
 
@@ -105,7 +113,7 @@ def _batched_hopper_choices(choices: Choices, default: Parameters, placement: Pl
     legal = [tile for tile in tiles if HopperBackend.is_legal({**default, **least_in_flight, **tile}, placement)]
     return {
         **{axis: tuple(sorted({tile[axis] for tile in legal})) for axis in axes},
-        **{unused: (default[unused],) for unused in ("fold", "keys_per_thread", "stream_positions")},
+        **{unused: (default[unused],) for unused in ("fold", "preload", "keys_per_thread")},
     }
 
 
@@ -113,10 +121,12 @@ def portable_space(placement: Placement, probes: Measurements, context: int, lin
     """Return the portable kernel's space, without the configs that keep too few bytes in flight."""
     default = PortableBackend.default_config(placement)
     choices, guess = _monokernel_start(
-        PortableBackend.name, portable.CHOICES, asdict(default), placement, probes, context, link
+        PortableBackend, portable.CHOICES, asdict(default), placement, probes, context, link
     )
     if PortableBackend.batch_rows(placement) > 1:
         choices["tile_rows"] = tuple(rows for rows in choices["tile_rows"] if rows >= MMA_ROWS)
+        choices["double_buffer"] = (False,)
+        choices["keys_per_thread"] = tuple(it for it in choices["keys_per_thread"] if it <= portable.MOST_TILE_KEYS)
     min_in_flight = 0.0
     if isinstance(probes.bandwidth, Bandwidth) and isinstance(probes.latency, Latency):
         # By Little's law, each SM needs this many bytes in flight. The idle latency gives a low, and so safe, bound.
@@ -136,12 +146,14 @@ def portable_space(placement: Placement, probes: Measurements, context: int, lin
         for warps, rows, width, ahead in product(*(choices[axis] for axis in axes))
         if rows <= 2 * warps and rows * width * ahead * WEIGHT_BYTES == default.in_flight_bytes
     )
-    seeds = guess, asdict(default), *neighbours(guess, choices), *reshaped
+    # A double buffer halves the bytes in flight, so it is also tried with more tiles.
+    doubled = (guess | {"double_buffer": True, "tiles_ahead": ahead} for ahead in (3, 4))
+    seeds = guess, asdict(default), *doubled, *neighbours(guess, choices), *reshaped
     return Space(choices, tuple(filter(is_legal, seeds)), is_legal)
 
 
 def _monokernel_start(
-    kernel: str,
+    backend: type[MonokernelBackend[Any]],
     legal: Choices,
     default: dict[str, Any],
     placement: Placement,
@@ -156,20 +168,20 @@ def _monokernel_start(
     narrowest = min(dims.hidden // 2, dims.experts.ffn // 2 if dims.experts else 1024, 1024, default["tile_width"])
     widest = max(power_of_two_above(max(matrix.width for matrix in dims.matrices)), default["tile_width"])
     widths = (width for width in legal["tile_width"] if narrowest <= width <= widest)
-    # Streamed KV and a batch split a KV head's context. Plain loads split a query head's, which needs two CTAs for it.
-    can_split = kernel == HopperBackend.name or placement.max_batch > 1 or max(ctas) >= 2 * dims.heads
-    reached = context if can_split else 0
     choices, guess = {**legal, "programs": ctas}, dict(default)
     choices["tile_width"] = tuple(widths)
     # All the values from the context on mean no split, so one of them is enough.
     splits, usual = legal["split_positions"], default["split_positions"]
-    unsplit = min((at for at in splits if at >= max(reached, usual)), default=usual)
-    choices["split_positions"] = tuple(at for at in splits if at < reached or at in (usual, unsplit))
+    unsplit = min((at for at in splits if at >= max(context, usual)), default=usual)
+    choices["split_positions"] = tuple(at for at in splits if at < context or at in (usual, unsplit))
+    start = default["stream_positions"]  # a batch attends by group from its first position
+    is_batched = backend.batch_rows(placement) > 1
+    choices["stream_positions"] = (start,) if is_batched else _stream_starts(legal["stream_positions"], start, context)
     choices["copies"] = _copies_worth_trying(probes)
     costs = {
         (protocol, copies): cost
         for copies in choices["copies"]
-        for protocol, cost in exchange_costs_us(probes, kernel, copies).items()
+        for protocol, cost in exchange_costs_us(probes, backend.name, copies).items()
     }
     if costs:
         choices["protocol"] = tuple(dict.fromkeys(protocol for protocol, _ in _worth_trying(costs)))

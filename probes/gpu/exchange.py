@@ -120,7 +120,7 @@ def _hopper_rounds(
 ) -> None:
     routes = find_routes(workspace, table, build)
     exchange = HopperExchange(routes, workspace, workspace + _HEADER_WORDS // 2, gl.program_id(0), timeout_ms, build)
-    _run_rounds(exchange, HopperLayouts(32 * _WARPS, 1), rounds, build)
+    _run_rounds(exchange, HopperLayouts(32 * _WARPS, 32, 1), rounds, build)
 
 
 @triton.jit
@@ -131,4 +131,4 @@ def _portable_rounds(
     threads: tl.constexpr = machine.warp_size * _WARPS
     routes, counter = find_routes(workspace, table, build), workspace + _HEADER_WORDS // 2
     exchange = PortableExchange(routes, workspace, counter, tl.program_id(0), timeout_ms, build, machine, threads)
-    _run_rounds(exchange, PortableLayouts(threads), rounds, build)
+    _run_rounds(exchange, PortableLayouts(threads, machine.warp_size), rounds, build)

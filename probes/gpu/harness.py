@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
-from kogtune.kernels.compiler import compile_for, compile_for_hopper
+from kogtune.kernels.compiler import compile_for, compile_with_tma
 from kogtune.kernels.dimensions import power_of_two_above
 from kogtune.kernels.vendor import Machine
 from kogtune.probes.identity import Device, free_bytes, watching
@@ -40,7 +40,7 @@ class Kernel:
         """Compile for `target`, which needs no GPU. The launch isn't cooperative, as some probes run concurrently."""
         options = Machine(str(target.arch)).compile_options | {"launch_cooperative_grid": False}
         if self.function.is_gluon():
-            return compile_for_hopper(self.function, self.signature, self.warps, self.evict_first, **options)
+            return compile_with_tma(target, self.function, self.signature, self.warps, self.evict_first, **options)
         return compile_for(target, self.function, self.signature, self.warps, **options)
 
 

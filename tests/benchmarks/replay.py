@@ -28,6 +28,7 @@ H100, PROBES = recorded.probe("h100").device, recorded.probe("h100").found
 NO_PROBES = replace(PROBES, **dict.fromkeys(("bandwidth", "latency", "exchange"), Skipped("none")))
 RECORDED = sorted(path.stem for path in FOLDER.glob("*.json"))
 LENGTHS, BATCHES = (1, 4, 12, 24), (12, 4)
+NOT_RECORDED = {"preload": False}  # no grid has timings with preloading
 NOISE = 0.002  # of a timing. The search sees it, but is judged by the recorded speed of the config that it would pick.
 SEARCHES, RANDOM_SEARCHES = 9, 1001
 
@@ -40,7 +41,7 @@ class Grid:
     def __init__(self, shape):
         self.key, trials = read_grid(FOLDER / f"{shape}.json")
         self.placement, self.context = placement_of(shape), trials[0].context
-        self.default = asdict(HopperBackend.default_config(self.placement))
+        self.default = asdict(HopperBackend.default_config(self.placement)) | NOT_RECORDED
         self.speeds = {config_key(trial.config): trial.tokens_per_s for trial in trials}
 
     def space(self, probes=PROBES):
@@ -49,7 +50,8 @@ class Grid:
         choices = {
             name: tuple(value for value in values if (name, value) in seen) for name, values in space.choices.items()
         }
-        return Space(choices, space.seeds, lambda config: config_key(config) in self.speeds)
+        seeds = tuple({config_key(it): it for it in (seed | NOT_RECORDED for seed in space.seeds)}.values())
+        return Space(choices, seeds, lambda config: config_key(config) in self.speeds)
 
     def search(self, learns=True, seed=0):
         """Return the search that `tune` would make if kogtune shipped nothing for this shape, in any format."""

@@ -75,9 +75,14 @@ PORTABLE_VARIANTS = [
     {"warps": 4, "tile_rows": 32, "tile_width": 512, "tiles_ahead": 1, "split_positions": 64},
     {"warps": 16, "tile_rows": 16, "tile_width": 1024, "keys_per_thread": 2, "split_positions": 64},
     {"tile_width": 1024, "tiles_ahead": 3},
+    {"tile_width": 256, "tiles_ahead": 4, "double_buffer": True},
     {"tile_width": 4096, "tiles_ahead": 1},
+    {"stream_positions": 128, "split_positions": 64, "copies": 2},
+    {"stream_positions": 128, "warps": 4, "keys_per_thread": 2},
 ]
 HOPPER_VARIANTS = [
+    {"preload": False},
+    {"preload": True, "fold": False, "tile_width": 512, "copy_kib": 8, "programs": 50},
     {"warps": 4, "tile_width": 2048, "ring_kib": 208, "copy_kib": 4, "keys_per_thread": 2},
     {
         "warps": 16,

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from kogtune import Engine, KogtuneError
+from kogtune.db.store import Store
+from kogtune.engine.runtime import self_check
 from kogtune.engine.sampling.sampler import Sampler
 
 pytestmark = pytest.mark.gpu
@@ -107,3 +109,9 @@ def test_memcheck_is_clean(model, backend):
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout[-3000:] + result.stderr[-3000:]
     assert result.returncode == 0, result.stderr[-3000:]
+
+
+def test_a_first_start_on_an_unproven_card_checks_the_kernel(model, backend, monkeypatch, warnings):
+    monkeypatch.setattr(self_check, "_is_unproven", lambda device: True)
+    assert Engine(model("qwen3"), backend=backend).backend == backend
+    assert (len(list((Store().folder / "checked").iterdir())), warnings()) == (1, [])

@@ -13,7 +13,6 @@ from kogtune.engine.backends.interpreter import InterpreterLauncher
 from kogtune.engine.model.packed import PackedWeight
 from kogtune.engine.model.quantized import Quantized
 from kogtune.engine.worker import Worker
-from kogtune.kernels.common.attention.shares import RECENT
 from kogtune.kernels.common.parameters import COMMON_CHOICES
 from kogtune.kernels.dimensions import Dimensions
 from kogtune.kernels.formats import WeightFormat
@@ -169,7 +168,7 @@ def test_tiles_and_recent_positions_cover_each_rows_window_once_in_even_shares(i
         if plan.attentions[0].shared_rows > 1 and len(shares) >= plan.attentions[0].sharing_splits:
             assert not tiles.pop(next(at for at, share in enumerate(shares) if share.split == len(shares) - 1))
         assert max(map(len, tiles)) - min(map(len, tiles)) <= 1
-        covered = Counter(range(max(position - int(RECENT), oldest), position + 1))
+        covered = Counter(range(max(position - MAX_BATCH, oldest), position + 1))
         for starts in tiles:
             for start in starts:
                 covered.update(range(max(start, oldest), min(start + plan.attentions[0].tile_keys, starts.stop)))
@@ -190,7 +189,7 @@ def test_a_rows_shares_are_the_same_as_when_it_is_alone(interpret, build, positi
 @example(attention_build(2, 16, 100, 64, 2), 380, MAX_BATCH, 5)  # its rows have two numbers of splits
 def test_rows_that_share_tiles_each_see_the_ones_that_they_see_alone(interpret, build, start, rows, row):
     row, window = row % rows, build.plan.dims.windows[1]
-    oldest, end = max(start + row + 1 - window, 0) if window else 0, start + row - int(RECENT)
+    oldest, end = max(start + row + 1 - window, 0) if window else 0, start + row - MAX_BATCH
 
     def seen(row, positions, continuing):
         shares = [it for each in dealt(interpret, build, positions, continuing) for it in each]

@@ -208,11 +208,12 @@ ONE_ROW_CHANGES = [
     ({}, {"protocol": "counter"}),
     ({}, {"backoff_ns": 32}),
     ({}, {"copies": 2}),
+    ({}, {"preload": True}),
     ({"spec": LANEFORMER, "copies": 2}, {"fold": True}),
     ({"spec": LANEFORMER, "copies": 2}, {"grouped": True}),
     ({"ranks": 2}, {"collective": "two-shot"}),
 ]
-UNUSED_IN_A_BATCH = {"fold", "keys_per_thread", "stream_positions"}  # the tuner doesn't search these there
+UNUSED_IN_A_BATCH = {"fold", "preload", "keys_per_thread", "stream_positions"}  # the tuner doesn't search these there
 BATCHED = {"batched": True, "tile_width": 2048, "ring_kib": 192}  # the tiles from which the changes above start
 CHANGES = ONE_ROW_CHANGES + [
     (usual | BATCHED, change) for usual, change in ONE_ROW_CHANGES if not UNUSED_IN_A_BATCH & set(change)

@@ -75,9 +75,8 @@ def test_copies_near_each_chiplet_change_no_bit(model, interpreted, monkeypatch,
     [workspace] = kernel._in_use
     shape, table = kernel._build.routes, workspace.near.tolist()
     assert set(table[:3]) == {0, 1}  # both copies were polled
-    planned, *copies = (
-        workspace.words[kernel._build.plan.buffers.qkv + move] for move in (0, *table[256 :: shape.pages])
-    )
+    qkv = kernel._build.plan.buffers.qkv
+    planned, *copies = (workspace.words[qkv + move] for move in (0, *table[256 + qkv // 1024 :: shape.pages]))
     assert planned == 0 != copies[0] == copies[1]
 
 

@@ -35,6 +35,7 @@ from tests.support.builds import (
     instructions,
     scattered_reductions,
     spilled_bytes,
+    weight_loops,
 )
 from tests.support.markers import slow_case
 from tests.support.quantized import INT4_64, INT4_128, INT4_ROWS, REORDERED, packed_in_turn
@@ -54,6 +55,8 @@ def least_weight_loads(build):
 def check_fit(build, kernel):
     check_launch(build, kernel)
     assert spilled_bytes(kernel) <= 128
+    assert (loops := weight_loops(kernel))
+    assert not [it for loop in loops for it in loop if re.search(r"\b(LDL|STL|scratch_)", it)]
 
 
 def check_launch(build, kernel):
@@ -154,7 +157,7 @@ def test_on_nvidia_words_have_device_scope_and_weights_come_16_bytes_at_a_time(c
     assert len(weights) >= least_weight_loads(build)
     assert all(load.endswith(".v4.b32") for load in weights)
     # Every wait is bounded.
-    assert ptx.count("%globaltimer") - MASK_CLOCKS == ptx.count("atom.global.gpu.relaxed.max") >= 7
+    assert ptx.count("%globaltimer") - MASK_CLOCKS == ptx.count("retry:") >= 7
 
 
 @pytest.mark.parametrize("build", defaults(AMD))
@@ -223,11 +226,13 @@ ONE_ROW_CHANGES = [
     ("sm_90", {}, {"tile_width": 512}),
     ("sm_90", {}, {"tile_rows": 32}),
     ("sm_90", {}, {"tiles_ahead": 1}),
+    ("sm_90", {}, {"double_buffer": True}),
     ("sm_90", {}, {"evict_first": False}),
     ("sm_90", {}, {"programs": 100}),
     ("sm_90", {}, {"warps": 4}),
     ("sm_90", {}, {"keys_per_thread": 2}),
     ("sm_90", {}, {"split_positions": 512}),
+    ("sm_90", {}, {"stream_positions": 512}),
     ("sm_90", {}, {"protocol": "counter"}),
     ("sm_90", {}, {"backoff_ns": 32}),
     ("sm_90", {"ranks": 2}, {"collective": "two-shot"}),
@@ -236,7 +241,11 @@ ONE_ROW_CHANGES = [
     ("gfx942", {}, {"backoff_ns": 32}),
     ("gfx942", {}, {"copies": 4}),
 ]
-CHANGES = ONE_ROW_CHANGES + [(card, usual | {"batched": True}, change) for card, usual, change in ONE_ROW_CHANGES]
+CHANGES = ONE_ROW_CHANGES + [
+    (card, usual | {"batched": True}, change)
+    for card, usual, change in ONE_ROW_CHANGES
+    if not {"stream_positions", "double_buffer"} & set(change)  # the tuner doesn't search these for a batch
+]
 
 
 def each_change(quick=()):
@@ -274,7 +283,7 @@ def test_every_parameter_changes_the_instructions(compiled, usual, changed):
 
 
 cards = st.builds(
-    Card, st.integers(1, 400), st.integers(16384, 1 << 17), st.integers(4096, 1 << 18), st.sampled_from([32, 64])
+    Card, st.integers(1, 400), st.integers(16384, 1 << 17), st.integers(32768, 1 << 18), st.sampled_from([32, 64])
 )
 
 
@@ -296,7 +305,7 @@ def test_the_default_follows_the_sms_the_registers_and_the_shared_memory():
     roomy = default_config(LLAMA.dims, a100)
     assert default_config(LLAMA.dims, replace(a100, sm_count=24)).programs <= 24 < roomy.programs
     assert default_config(LLAMA.dims, replace(a100, registers=32768)).in_flight_bytes < roomy.in_flight_bytes
-    assert default_config(LLAMA.dims, replace(a100, shared_bytes=8192)).keys_per_thread < roomy.keys_per_thread
+    assert default_config(LLAMA.dims, replace(a100, shared_bytes=32768)).keys_per_thread < roomy.keys_per_thread
 
 
 @pytest.mark.parametrize(

@@ -78,3 +78,19 @@ def scattered_reductions(kernel):
             if "0" in "".join("01"[basis[int(axis)] > 0] for basis in bases).strip("0"):
                 found.append(bases)
     return found
+
+
+def weight_loops(kernel):
+    """Return the instructions of each innermost loop that loads weights, 16 bytes at a time."""
+    if "cubin" in kernel.asm:
+        lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", cuobjdump(kernel, "-sass"))
+        code, places = [text for _, text in lines], {f"0x{int(at, 16):x}": n for n, (at, _) in enumerate(lines)}
+        branch, weights = r"\bBRA\b.*?(0x[0-9a-f]+)", r"LDG\.E\.EF\.128"
+    else:
+        code = instructions(kernel).splitlines()
+        places = {text.partition(":")[0]: n for n, text in enumerate(code) if text.startswith(".LBB")}
+        branch, weights = r"s_c?branch\w* (\.LBB\w+)", r"load_dwordx4 .*\bnt\b"
+    jumps = ((places[found[1]], n) for n, text in enumerate(code) if (found := re.search(branch, text)))
+    loops = [(start, end) for start, end in jumps if start < end]
+    innermost = (one for one in loops if not any(one[0] < start and end < one[1] for start, end in loops))
+    return [code[start:end] for start, end in innermost if re.search(weights, "\n".join(code[start:end]))]

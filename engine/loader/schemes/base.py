@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -66,6 +66,8 @@ def _adjacent_groups(columns: int, size: int) -> Tensor:
 
 class Scheme(ABC):
     """A `quant_method`. Creating one from its `quantization_config` refuses any setting that kogtune can't run."""
+
+    fused_format: ClassVar[WeightFormat | None] = None  # that of its fused experts, if it has any
 
     @abstractmethod
     def __init__(self, settings: Config) -> None: ...

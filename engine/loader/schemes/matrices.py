@@ -9,7 +9,6 @@ import torch
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.loader.layouts import Location, is_fused, locate, stored_name
 from kogtune.engine.loader.schemes.base import Module, Scheme, StoredMatrix, unsupported
-from kogtune.engine.loader.schemes.mxfp4 import Mxfp4
 from kogtune.engine.loader.slices import embedding_name, expected_tensors
 from kogtune.engine.loader.tensors import FLOAT_TYPES, StoredTensors
 from kogtune.engine.model.spec import ModelSpec
@@ -97,7 +96,7 @@ def refuse_undeclared(tensors: StoredTensors) -> None:
 
 def _refuse_quantized_fused_experts(tensors: StoredTensors, scheme: Scheme) -> None:
     coded = (name for name, it in tensors.items() if is_fused(name) and it.dtype not in FLOAT_TYPES)
-    if not isinstance(scheme, Mxfp4) and (name := min(coded, default=None)):
+    if scheme.fused_format is None and (name := min(coded, default=None)):
         raise unsupported(f"fused experts ({name})", "quantised experts that are stored one by one, and MXFP4")
 
 

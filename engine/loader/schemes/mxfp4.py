@@ -11,6 +11,8 @@ _NAN = 255
 
 
 class Mxfp4(Scheme):
+    fused_format = MXFP4
+
     def __init__(self, settings: Config) -> None:
         """The format has no settings, and the tensors say which modules have it."""
 

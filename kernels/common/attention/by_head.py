@@ -33,19 +33,21 @@ def attend_by_head(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> None:
     for task in tl.range(first_task(cta.index), plan.heads * splits, plan.ctas, disable_licm=True):
         head, split = task % plan.heads, task // plan.heads
         cached = page_tables(cta).head(plan, layer, 0, head // plan.group, position)
-        softmax = _attend_split(cta, layer, cached, head, split, splits, tag)
-        _, _, dim = head_grid(cta, 1, _KEY_RUN)
+        softmax, fresh = _attend_split(cta, layer, cached, head, split, splits, tag)
+        dim = cta.layouts.head_columns(tl.constexpr(plan.padded_head_dim))
         if splits == 1:
             publish_heads(cta, 0, head, dim, True, softmax.output() * output_gates(cta, 0, head, dim, True, tag), tag)
         else:
             publish_split(cta, 0, head, split, dim, True, softmax, tag)
+        if (split == 0) & (head % plan.group == 0):  # after publishing, as nothing waits for this
+            _append_to_cache(cta, cached.offsets(cta, position), fresh)
 
 
 @triton.jit
 def _attend_split(
     cta: CTA, layer: tl.tensor, cached: CachedHead, head: tl.tensor, split: tl.tensor, splits: tl.tensor, tag: tl.tensor
-) -> Softmax:
-    """Attend to every `splits`-th block of the cached positions. Split 0 also attends to the new token."""
+) -> tuple[Softmax, tl.tensor]:
+    """Attend to every `splits`-th block of the cache, and in split 0 to the new token. Also return its heads."""
     plan: tl.constexpr = cta.attention
     width: tl.constexpr = cta.attention.padded_head_dim
     groups: tl.constexpr = cta.layouts.threads * _KEY_RUN * plan.key_loads // width
@@ -56,16 +58,14 @@ def _attend_split(
 
     # These loads are in flight while the CTA waits for its query.
     keys, values = _load_block(cta, cached, begin, offsets, dim)
-    entry = cached.offsets(cta, cached.position)
     if cta.plan.dims.sinks:
         sink = sink_of(cta, layer, head, split == 0)
     row, _, word = head_grid(cta, 4, WORD_RUN)  # the query, the key and the value
     source = tl.where(row == 0, head, plan.heads + (row - 1) * plan.kv_heads + head // plan.group)
     fresh = receive_heads(cta, layer, 0, cached.position, source, row < 3, word, tag)
-    if (split == 0) & (head % plan.group == 0):
-        _append_to_cache(cta, entry, fresh)
-    query, key, value = _spread(cta, fresh)
-    query *= plan.scale
+    shared = cta.layouts.share_rows(fresh)
+    query, key = cta.layouts.shared_row(shared, 0, dim) * plan.scale, cta.layouts.shared_row(shared, 1, dim)
+    value = cta.layouts.shared_row(shared, 2, dim)
 
     takes_new = (group == 0) & (split == 0)
     softmax = Softmax(
@@ -76,10 +76,10 @@ def _attend_split(
     for start in range(begin, cached.position, splits * block):
         softmax = softmax.absorb(query, keys, values, cached.holds(start + offsets))
         keys, values = _load_block(cta, cached, (start + splits * block) & -block, offsets, dim)
-    softmax = softmax.merge_along(0)
+    softmax = _merge_groups(cta, softmax)
     if cta.plan.dims.sinks:
         softmax = softmax.merge(sink)
-    return softmax
+    return softmax, fresh
 
 
 @triton.jit
@@ -102,12 +102,15 @@ def _append_to_cache(cta: CTA, entry: tl.tensor, fresh: tl.tensor) -> None:
 
 
 @triton.jit
-def _spread(cta: CTA, fresh: tl.tensor) -> tl.tuple:
-    """Give every group of threads its own copy of the query, the key and the value."""
-    rows = cta.layouts.regrid(fresh.permute(1, 0, 2), fresh.shape[2], _KEY_RUN)
-    _, row, _ = cta.layouts.grid(1, 4, tl.constexpr(cta.attention.padded_head_dim), _KEY_RUN)
-    return (
-        tl.sum(tl.where(row == 0, rows, 0.0), 1, keep_dims=True),
-        tl.sum(tl.where(row == 1, rows, 0.0), 1, keep_dims=True),
-        tl.sum(tl.where(row == 2, rows, 0.0), 1, keep_dims=True),
-    )
+def _merge_groups(cta: CTA, softmax: Softmax) -> Softmax:
+    """Merge within each warp, and then give every thread all the warps' results for its `head_columns`.
+
+    Three of Triton's sums across warps would take ten barriers.
+    """
+    layouts = cta.layouts
+    width: tl.constexpr = softmax.weighted.shape[2]
+    warps: tl.constexpr = layouts.threads // layouts.warp_size
+    by_warp = [layouts.by_warp(part, width, _KEY_RUN) for part in (softmax.top, softmax.total, softmax.weighted)]
+    merged = Softmax(*by_warp).merge_along(1)
+    shared = [layouts.share_rows(part) for part in (merged.top, merged.total, merged.weighted)]
+    return Softmax(*[layouts.every_row(part, warps, width) for part in shared]).merge_along(1)

@@ -11,14 +11,10 @@ too, and each follower takes only its last split, which at such lengths has just
 import triton
 import triton.language as tl
 
-from kogtune.kernels import paging
 from kogtune.kernels.common.attention.pages import CachedHead, PageTables
 from kogtune.kernels.common.cta import has_row, rows_after
 from kogtune.kernels.compiler import record
 
-# A row's own position and this many before it are left out of the tiles. Other rows of the step may be producing
-# them, and a position must be computed in the same way whether they are or not.
-RECENT = tl.constexpr(paging.MAX_BATCH)
 _EVERY_BYTE = tl.constexpr(0x0101010101010101)  # multiplying by this gives the running totals of the bytes
 
 
@@ -44,7 +40,7 @@ class Share:
     @triton.jit
     def is_visible(self, positions: tl.tensor, ahead: tl.tensor) -> tl.tensor:
         """Return whether the row that is `ahead` of the first attends to these positions of a tile."""
-        return (positions - ahead >= self.cached.window_start) & (positions - ahead < self.cached.position - RECENT)
+        return (positions - ahead >= self.cached.window_start) & (positions - ahead <= self.end - self.rows)
 
 
 @triton.jit
@@ -86,7 +82,7 @@ class Deal:
         if plan.shared_rows > 1:
             tiled_splits -= (splits >= plan.sharing_splits).to(tl.int32)
             rows += tl.where(split < tiled_splits, rows_after(self.followers, row), 0)
-        end, tile = position + rows - 1 - RECENT, split
+        end, tile = position + rows - 1 - plan.recent, split
         if tables.index.plan.dims.windowed:  # a tile stays in its split as the window moves, so that rows can share it
             tile += (cached.oldest // plan.tile_keys + tiled_splits - 1 - split) // tiled_splits * tiled_splits
         end = tl.where((end > cached.oldest) & (split < tiled_splits), end, 0)

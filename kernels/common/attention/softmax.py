@@ -113,32 +113,44 @@ def publish_split(
 
 
 @triton.jit
-def merge_splits(cta: CTA, row: tl.tensor, head: tl.tensor, splits: tl.tensor, tag: tl.tensor) -> None:
+def merge_splits(
+    cta: CTA, row: tl.tensor, head: tl.tensor, splits: tl.tensor, most: tl.constexpr, tag: tl.tensor
+) -> None:
     """Wait for a head's split-KV partial results, combine them, and publish the head's output."""
     _, _, dim = head_grid(cta, 1, WORD_RUN)
     gates = output_gates(cta, row, head, dim, True, tag)
     if cta.plan.has_ring:
-        output = _merge_within_warps(cta, row, head, splits, tag)
+        output = _merge_within_warps(cta, row, head, splits, triton.next_power_of_2(most), tag)
     else:
-        output = _merge_across_warps(cta, row, head, splits, tag)
+        output = _merge_across_warps(cta, row, head, splits, triton.next_power_of_2(most), tag)
     tl.debug_barrier()  # publishing allows the partials to be overwritten, so every warp must have read them
     publish_heads(cta, row, head, dim, True, output * gates, tag)
 
 
 @triton.jit
-def _merge_across_warps(cta: CTA, row: tl.tensor, head: tl.tensor, splits: tl.tensor, tag: tl.tensor) -> tl.tensor:
+def _merge_across_warps(
+    cta: CTA, row: tl.tensor, head: tl.tensor, splits: tl.tensor, padded_splits: tl.constexpr, tag: tl.tensor
+) -> tl.tensor:
+    """Have every warp work out the splits' shares, with a thread for each, so that only the last sum crosses warps."""
     head_dim: tl.constexpr = cta.attention.head_dim
-    split, _, dim = head_grid(cta, tl.constexpr(cta.attention.padded_splits), WORD_RUN)
-    partial, used = _partial_at(cta, row, head, split), split < splits
-    weighted = to_values(cta.exchange.receive(partial + dim, tag, used & (dim < head_dim)))
-    summary = to_values(cta.exchange.receive(partial + head_dim + dim, tag, used & (dim < WORD_RUN)))
-    top = tl.where(used, tl.sum(tl.where(dim == 0, summary, 0.0), 2, keep_dims=True), NO_SCORE)
-    total = tl.sum(tl.where(dim == 1, summary, 0.0), 2, keep_dims=True)
-    return Softmax(top, total, weighted).merge_along(0).output()
+    warp_size: tl.constexpr = cta.layouts.warp_size
+    field, warp, thread = cta.layouts.grid(2, cta.layouts.threads // warp_size, warp_size, 1)
+    offsets = _partial_at(cta, row, head, thread) + head_dim + field + warp * 0
+    summary = to_values(cta.exchange.receive(offsets, tag, thread < splits))
+    split, _, dim = head_grid(cta, padded_splits, WORD_RUN)
+    words = cta.exchange.receive(_partial_at(cta, row, head, split) + dim, tag, (split < splits) & (dim < head_dim))
+
+    top = tl.where(thread < splits, tl.sum(tl.where(field == 0, summary, 0.0), 0, keep_dims=True), NO_SCORE)
+    rescale = tl.exp(top - tl.max(top, 2, keep_dims=True))
+    total = tl.sum(tl.sum(tl.where(field == 1, summary, 0.0), 0, keep_dims=True) * rescale, 2, keep_dims=True)
+    shares = cta.layouts.shared_row(cta.layouts.share_rows(rescale / total), 0, split)
+    return tl.sum(to_values(words) * shares, 0, keep_dims=True)
 
 
 @triton.jit
-def _merge_within_warps(cta: CTA, row: tl.tensor, head: tl.tensor, splits: tl.tensor, tag: tl.tensor) -> tl.tensor:
+def _merge_within_warps(
+    cta: CTA, row: tl.tensor, head: tl.tensor, splits: tl.tensor, padded_splits: tl.constexpr, tag: tl.tensor
+) -> tl.tensor:
     """Give each warp a piece of the head from every split, which needs explicit layouts.
 
     Triton's sum across warps conflicts in shared memory's banks, and would take a microsecond.
@@ -148,7 +160,7 @@ def _merge_within_warps(cta: CTA, row: tl.tensor, head: tl.tensor, splits: tl.te
     piece: tl.constexpr = max(32 * width // cta.layouts.threads, WORD_RUN)
     pieces: tl.constexpr = width // piece
     abreast: tl.constexpr = 32 * WORD_RUN // piece  # the splits that a warp reads with one load
-    loads: tl.constexpr = max(cta.attention.padded_splits // abreast, 1)
+    loads: tl.constexpr = max(padded_splits // abreast, 1)
     at, part, column = cta.layouts.grid(loads * pieces * abreast, 2, piece, WORD_RUN)  # the values, and the summary
     split, dim = at // (pieces * abreast) * abreast + at % abreast, at // abreast % pieces * piece + column
     wanted = (split < splits) & tl.where(part == 0, dim < head_dim, column < WORD_RUN)

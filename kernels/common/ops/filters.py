@@ -66,7 +66,7 @@ def _kth_highest(
         # Find the highest threshold that top_k keys reach. The lowest bit of `found` is set if exactly top_k do.
         enough = (column >= 0) & (counts >= top_k)
         found = tl.where(enough, 2 * (column + 1) + (counts == top_k), 0)
-        found = tl.max(tl.max(tl.max(found, 2), 1), 0)
+        found = cta.uniform(tl.max(tl.max(tl.max(found, 2), 1), 0))
         top, floor, reductions = highest.to(tl.int64), floor + stride * (found // 2), reductions + 1
         searching = (found % 2 == 0) & (stride > 1)
     return top, floor, reductions

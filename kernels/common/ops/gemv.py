@@ -16,20 +16,20 @@ from kogtune.kernels.plan import input_words
 def gemv(
     cta: CTA, group: TileGroup, reads: tl.constexpr, layer: tl.tensor, tag: tl.tensor, addend: tl.tensor | None
 ) -> tl.tensor:
-    """Compute `linear` for one batch row. Every warp multiplies its own rows of a tile by all the inputs."""
+    """Compute `linear` for one batch row."""
     matrix: tl.constexpr = group.matrix
-    tile_width: tl.constexpr = matrix.tile_width
+    chunk_width: tl.constexpr = matrix.chunk_width
     slot = slot_of(matrix, layer)
     reads, tag = inputs_of(cta, matrix, reads, layer, tag)
     if matrix.inputs_per_choice:
         reads += cta.buffer_row(0, True) * input_words(matrix.width, 1)
     weights, routes = group.weights(cta, slot), cta.exchange.routes
-    columns = cta.layouts.columns(tile_width)
+    columns = cta.layouts.input_columns(matrix)
     if not cta.plan.has_ring:
         reads = per_round(reads, tag)
     sums, squares = group.zeros(tl.float32), 0.0
     state = cta.tiles.begin(group, weights)
-    words = cta.exchange.start_read(routes.to_poll(reads + columns), tag, columns < matrix.width)
+    words = cta.exchange.start_read(routes.to_poll_from(reads, columns), tag, columns < matrix.width)
     # These loads are issued last, because Triton may wait for them here in order to move them between threads.
     if matrix.has_row_scales:
         row_scale = group.row_scale(weights)
@@ -37,21 +37,28 @@ def gemv(
         bias = group.bias(cta, slot)
     if addend is not None:
         added = tl.load(addend, mask=group.real, other=0.0)
-    for start in range(0, matrix.width, tile_width):
+    if matrix.preloaded:
+        tiles = cta.tiles.take_tiles(state, group, cta.stopwatch)
+    for start in range(0, matrix.width, chunk_width):
         chunk = start + columns
         if matrix.normed:
             source = source_columns(cta, matrix, slot, chunk)
             norm = cta.plan.dims.layer_norms * layer + matrix.first_norm
             norm_weight = load_norm_weights(cta, norm, source, chunk < matrix.width)
-        inputs = to_values(cta.exchange.finish_read(routes.to_poll(reads + chunk), words, tag, TAG_MASK))
-        if matrix.width > tile_width:  # the next chunk is in flight while this one is multiplied
-            ahead = chunk + tile_width
-            words = cta.exchange.start_read(routes.to_poll(reads + ahead), tag, ahead < matrix.width)
+        inputs = to_values(cta.exchange.finish_read(routes.to_poll_from(reads + start, columns), words, tag, TAG_MASK))
+        if matrix.width > chunk_width:  # the next chunk is in flight while this one is multiplied
+            ahead = chunk + chunk_width
+            words = cta.exchange.start_read(
+                routes.to_poll_from(reads + start + chunk_width, columns), tag, ahead < matrix.width
+            )
         if matrix.rescales:
             chunk_squares = cta.layouts.begin_sum(inputs * inputs)
         if matrix.normed:
             inputs *= as_gains(cta, norm_weight)
-        sums, state = cta.tiles.accumulate(state, group, weights, start, inputs, sums, cta.stopwatch)
+        if matrix.preloaded:
+            sums = cta.tiles.accumulate_taken(tiles, inputs, sums)
+        else:
+            sums, state = cta.tiles.accumulate(state, group, weights, start, inputs, sums, cta.stopwatch)
         if matrix.rescales:
             squares += cta.layouts.end_sum(chunk_squares)
     if matrix.rescales:

@@ -54,8 +54,9 @@ def grid_argmax(cta: CTA, candidates: tl.tensor, verdict: tl.tensor, tag: tl.ten
         winners, verdict = _best_received(cta, received, word)
     tokens = ()
     for index in tl.static_range(rows):
-        tokens += (largest(tl.max(tl.where(row == index, unpack_id(winners), 0), 2)),)  # type: ignore[assignment]
-    return tokens, verdict
+        token = largest(tl.max(tl.where(row == index, unpack_id(winners), 0), 2))
+        tokens += (cta.uniform(token),)  # type: ignore[assignment]
+    return tokens, cta.uniform(verdict)
 
 
 @triton.jit

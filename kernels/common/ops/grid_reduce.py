@@ -44,7 +44,7 @@ def grid_reduce(
     if cta.plan.sharding.lanes > 1:
         received = gather(cta, REDUCTIONS + reductions % 2, sender, word, _as_words(candidate, counts, word), tag)
         candidate, counts = _add_up(cta, received, word)
-    return candidate, counts
+    return cta.uniform(candidate), counts
 
 
 @triton.jit
@@ -56,7 +56,8 @@ def grid_max_and_sum(
     shift = (_DIGIT_BITS * tl.maximum(column, 0)).to(tl.int64)
     digits = ((amount >> shift) & ((1 << _DIGIT_BITS) - 1)).to(tl.int32)
     candidate, digits = grid_reduce(cta, candidate, digits, reductions)
-    return candidate, tl.sum(tl.sum(tl.sum(tl.where(column >= 0, digits.to(tl.int64) << shift, 0), 2), 1), 0)
+    total = tl.sum(tl.sum(tl.sum(tl.where(column >= 0, digits.to(tl.int64) << shift, 0), 2), 1), 0)
+    return candidate, cta.uniform(total)
 
 
 @triton.jit

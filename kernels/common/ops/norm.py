@@ -11,11 +11,9 @@ import triton.language as tl
 from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.tile_group import TileGroup
 from kogtune.kernels.common.sync.words import TAG_MASK, to_values, to_words, unfused
-from kogtune.kernels.hardware import PAGE_WORDS
 from kogtune.kernels.plan import input_words, padded_inputs
 
 FLOAT16_HEADROOM = tl.constexpr(16.0)  # a batch's weighted residual is divided by this, to keep it in float16's range
-_PAGE_WORDS = tl.constexpr(PAGE_WORDS)
 
 
 @triton.jit
@@ -114,5 +112,4 @@ def _squares_at(cta: CTA, buffer: tl.tensor, row: tl.tensor) -> tl.tensor:
 def _squares_to_poll(cta: CTA, reads: tl.constexpr) -> tl.tensor:
     """Return the addresses of the sums, with one route for each page."""
     row, _, block = _squares_grid(cta)
-    first = _squares_at(cta, reads, row) + (block & -_PAGE_WORDS)
-    return cta.exchange.routes.to_poll(first) + (block & _PAGE_WORDS - 1)
+    return cta.exchange.routes.to_poll_from(_squares_at(cta, reads, row), block)

@@ -55,7 +55,7 @@ def inputs_of(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the offset and the tag of a matrix's inputs, in the order of its columns."""
     if matrix.is_reordered:
-        return matrix.reordered_at, own_tag(cta, matrix, layer)
+        return tl.constexpr(matrix.reordered_at), own_tag(cta, matrix, layer)
     else:
         return reads, tag
 

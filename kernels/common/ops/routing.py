@@ -54,6 +54,7 @@ def choose_experts(cta: CTA, layer: tl.tensor, tag: tl.tensor) -> Routing:
             cta.model.vectors.expert_scales + layer * experts.count + expert, mask=expert < experts.count, other=0.0
         )
     words = cta.exchange.receive(offsets, tag, live & (expert < padded_inputs(experts.count, 1)))
+    words = cta.layouts.rows_in_warps(words)
 
     keys, choice = _keys(cta, words, expert), words * 0
     for number in tl.static_range(1, experts.top_k + 1):

@@ -14,8 +14,9 @@ import triton.language as tl
 
 from kogtune.kernels.compiler import Constants
 from kogtune.kernels.dimensions import ceil_div, round_up
-from kogtune.kernels.plan import BUFFER_ALIGNMENT_WORDS, Plan
+from kogtune.kernels.plan import Plan
 
+_ALIGNMENT_WORDS = 64  # no two slots share a cache line
 EMBEDDING, MERGE, CANDIDATES, REDUCTIONS, MODULES = (tl.constexpr(slot) for slot in (0, 1, 2, 4, 6))
 
 
@@ -33,7 +34,7 @@ class PeerBuffer(Constants):
     @cached_property
     def section_words(self) -> int:
         rows = self.plan.ctas * self.plan.residual.tile_rows * self.row_blocks_per_cta
-        return round_up(rows * self.plan.batch_rows, BUFFER_ALIGNMENT_WORDS)
+        return round_up(rows * self.plan.batch_rows, _ALIGNMENT_WORDS)
 
     @cached_property
     def slot_words(self) -> int:
@@ -47,7 +48,7 @@ class PeerBuffer(Constants):
 
     @property
     def first_slot(self) -> int:
-        return BUFFER_ALIGNMENT_WORDS
+        return _ALIGNMENT_WORDS
 
     @cached_property
     def send_times(self) -> int:

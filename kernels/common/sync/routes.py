@@ -97,6 +97,11 @@ class Routes:
     def to_poll(self, offsets: tl.tensor) -> tl.tensor:
         return self.in_copy(self.polled, offsets)
 
+    @triton.jit
+    def to_poll_from(self, first: tl.tensor, indices: tl.tensor) -> tl.tensor:
+        """Like `to_poll(first + indices)`, with one route a page. `first` starts a page, or has them all in its own."""
+        return self.to_poll(first + (indices >> _PAGE_BITS << _PAGE_BITS)) + (indices & (1 << _PAGE_BITS) - 1)
+
 
 @triton.jit
 def find_routes(workspace: tl.tensor, table: tl.tensor, build: tl.constexpr) -> Routes:
