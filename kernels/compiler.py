@@ -16,6 +16,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.language.core import _aggregate
 
+from kogtune.kernels.releases import STAGES_HOOK_KEY
 from kogtune.kernels.version import kernel_sources
 
 _EVICT_FIRST_POLICY = "0x12F0000000000000"  # the descriptor that `createpolicy.fractional.L2::evict_first` makes
@@ -84,7 +85,7 @@ def compile_for(
     types = {name: "constexpr" if name in constants else signature[name] for name in kernel.arg_names}
     aligned = {path: [["tt.divisibility", 16]] for path in _pointer_paths(tuple(types.values()))}
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, types, constants, aligned)
-    options = {"num_warps": warps, "num_stages": 1, "launch_cooperative_grid": True, "enable_fp_fusion": True} | options
+    options = {"num_warps": warps, "num_stages": 1, "launch_cooperative_grid": True} | options
     with _without_range_analysis() if target.backend == "hip" else nullcontext():
         return triton.compile(source, target, options)
 
@@ -127,11 +128,10 @@ def editing_ptx(evict_first: bool = False) -> Iterator[None]:
         return _BULK_COPY.sub(rf"\1.L2::cache_hint \2, {_EVICT_FIRST_POLICY};", ptx) if evict_first else ptx
 
     def hook(_backend: object = None, stages: _Stages | None = None, *_options: object) -> tuple[str, str]:
-        """Triton 3.9 also calls this with no stages, for a cache key and its hash."""
         if stages is not None:
             make_ptx = stages["ptx"]
             stages["ptx"] = lambda module, metadata: edit(make_ptx(module, metadata))
-        return "", ""
+        return STAGES_HOOK_KEY
 
     with _global_state_lock, triton.knobs.runtime.scope():
         triton.knobs.runtime.add_stages_inspection_hook = hook

@@ -19,6 +19,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
 from kogtune.kernels.compiler import Constants
+from kogtune.kernels.releases import cast_interpreted_masks
 
 
 class SharedAddress(NamedTuple):
@@ -67,10 +68,7 @@ def _take_over_triton() -> None:
     builder = interpreter.interpreter_builder
     builder.cast_impl, builder.create_dot = _cast, _dot
     builder.create_fmul, builder.create_fsub = partial(_arithmetic, np.multiply), partial(_arithmetic, np.subtract)
-    # The interpreter gives a comparison its operands' dtype, and Triton 3.9 refuses a mask that isn't boolean.
-    load, store = builder.create_masked_load, builder.create_masked_store
-    builder.create_masked_load = lambda pointers, mask, *more: load(pointers, _as_mask(mask), *more)
-    builder.create_masked_store = lambda pointers, values, mask, *more: store(pointers, values, _as_mask(mask), *more)
+    cast_interpreted_masks()
     # These two changes are for speed. A kernel on a GPU isn't checked for overflow either.
     builder.options = replace(builder.options, sanitize_overflow=False)
     interpreter._get_np_dtype = _by_name(interpreter._get_np_dtype)
@@ -103,10 +101,6 @@ def _assigned(value: Any, check_type: bool = True) -> Any:
     if type(value) is tuple:
         return tuple(_assigned(element, check_type) for element in value)
     return interpreter.TritonSemantic.to_tensor(interpreter.interpreter_semantic, value, check_type)
-
-
-def _as_mask(mask: TensorHandle) -> TensorHandle:
-    return TensorHandle(mask.data.astype(bool), tl.int1)
 
 
 def _widened(values: TensorHandle) -> TensorHandle:

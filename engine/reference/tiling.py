@@ -12,6 +12,7 @@ from kogtune.engine.model.packed import PackedWeight
 from kogtune.kernels.dimensions import ceil_div
 from kogtune.kernels.formats import Kind, WeightFormat
 from kogtune.kernels.layer import Matrix
+from kogtune.kernels.releases import TALL_INT4_GEMM_SPILLS
 
 _SPLITS = 1, 2, 4, 8
 _MIN_SPLIT_COLUMNS = 512  # fewer wouldn't repay the kernel that adds the splits
@@ -75,4 +76,5 @@ def _wide_tiling(held: WeightFormat, tokens: int) -> Tiling:
     if tokens > 256 and held.kind == "fp8":
         return Tiling(128, 128, 64, stages=4)
     has_few_scales = held.group != 32 and held.scale_entries * held.scale_bytes == 2  # more don't fit beside 128 rows
-    return Tiling(128 if tokens > 256 and has_few_scales else 64, 128, 128, stages=3)
+    is_tall = tokens > 256 and has_few_scales and not TALL_INT4_GEMM_SPILLS
+    return Tiling(128 if is_tall else 64, 128, 128, stages=3)

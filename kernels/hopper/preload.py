@@ -39,7 +39,7 @@ def take_tiles(ring: Ring, cursor: gl.tensor, group: TileGroup, stopwatch: Stopw
                     ring.await_by_warp(cursor, 1, stopwatch)[0], rows, gl.constexpr(matrix.tile_width), ROW_MAJOR
                 )
                 for column in gl.static_range(0, min(matrix.tile_width, matrix.width - start), _STRIP):
-                    strips += (tile.slice(column, _STRIP, 1).load(layout),)  # type: ignore[assignment]
+                    strips += (tile.slice(column, _STRIP, 1).load(layout),)
                 cursor = ring.release_by_warp(cursor, 1)
         blocks += (strips,)  # type: ignore[assignment]
     return blocks

@@ -1,7 +1,6 @@
-"""Prints this card's rows of the decode table in docs/benchmarks.md. Each config must keep the accuracy rule.
+"""Prints this card's table in docs/benchmarks.md. Each config must keep the accuracy rule.
 
-With `--quantize fp8` or `--quantize int4`, it prints that format's rows instead. `--only TEXT` keeps the rows whose
-name, such as `qwen3-30b-a3b 64/1024`, has that text. `--layers N` tunes and checks N layers, and times the whole model.
+`--only TEXT` keeps the rows whose name, such as `portable qwen3-8b int4 64/1024 x1`, has that text.
 """
 
 import argparse
@@ -9,84 +8,106 @@ import gc
 import json
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
 from kogtune.bench.run import bench
 from kogtune.bench.workload import Workload
 from kogtune.db.store import Store
-from kogtune.engine.loader.target import Options
+from kogtune.engine.loader.target import Options, resolve
+from kogtune.probing import stored_or_probed
+from kogtune.tuner.prediction import predicted_speed
 from kogtune.tuner.trial import TrialRunner
 
-BACKEND = "hopper"
-SHORT = Workload(32, 128)
+SHORT, REPLY = Workload(32, 128), Workload(64, 1024)
+AT_8K, AT_32K = Workload(8192, 128), Workload(32768, 128)
+HEADER = "Shape", "Weights", "Kernel", "Requests", "Tokens in/out", "Tokens/s", "Runs", "Of the ceiling", "Predicted"
+BYTES_FOR_MORE_RUNS = 7e12  # a reply that reads more than this takes seconds, and varies by less than 0.5%
+
+
+@dataclass(frozen=True)
+class Row:
+    shape: str
+    workload: Workload
+    quantize: str | None = None
+    requests: int = 1
+    backend: str = "hopper"
+    layers: int | None = None  # a large model is tuned and checked on this many, and timed whole
+
+    @property
+    def name(self):
+        lengths = f"{self.workload.prompt_tokens}/{self.workload.new_tokens}"
+        return " ".join(filter(None, (self.backend, self.shape, self.quantize, lengths, f"x{self.requests}")))
+
+    @property
+    def options(self):
+        chosen = {"backend": self.backend, "quantize": self.quantize, "max_batch": self.requests}
+        return Options(f"shape:{self.shape}", max_context=self.workload.context, **chosen)
+
+
 ROWS = {
     "H100": [
-        ("smollm2-135m", SHORT),
-        ("qwen3-0.6b", SHORT),
-        ("llama-3.2-1b", SHORT),
-        ("llama-3.2-1b", Workload(8192, 128)),
-        ("llama-3.2-1b", Workload(32768, 128)),
-        ("qwen3-8b", Workload(64, 1024)),
-        ("qwen3-30b-a3b", Workload(64, 1024)),
-        ("qwen3-30b-a3b", Workload(32768, 128)),
-        ("qwen3.5-0.8b", Workload(64, 1024)),
-        ("qwen3.5-27b", Workload(64, 1024)),
-        ("gpt-oss-20b", Workload(64, 1024)),
-        ("gpt-oss-120b", Workload(64, 1024)),
-        ("gpt-oss-120b", Workload(32768, 128)),
-        ("gemma-4-26b-a4b", Workload(64, 1024)),
-        ("gemma-4-31b", Workload(64, 1024)),
+        Row("smollm2-135m", SHORT),
+        Row("qwen3-0.6b", SHORT),
+        *(Row("llama-3.2-1b", workload) for workload in (SHORT, AT_8K, AT_32K)),
+        Row("llama-3.2-1b", SHORT, "fp8"),
+        Row("llama-3.2-1b", Workload(32, 512), requests=8),
+        *(Row("qwen3-8b", REPLY, quantize) for quantize in (None, "fp8", "int4")),
+        *(Row("qwen3-8b", REPLY, quantize, requests=8) for quantize in (None, "fp8")),
+        Row("qwen3-32b", Workload(64, 256), "int4"),
+        *(Row("qwen3-30b-a3b", workload, layers=4) for workload in (REPLY, AT_32K)),
+        Row("qwen3-30b-a3b", REPLY, "fp8", layers=4),
+        Row("qwen3-30b-a3b", REPLY, requests=8, layers=4),
+        Row("qwen3.5-0.8b", REPLY),
+        *(Row("qwen3.5-27b", REPLY, quantize, layers=4) for quantize in (None, "fp8", "int4")),
+        Row("qwen3.5-27b", AT_32K, "fp8", layers=4),
+        Row("qwen3.5-27b", REPLY, "fp8", requests=8, layers=4),
+        Row("qwen3.5-35b-a3b", REPLY, "fp8", layers=4),
+        Row("gpt-oss-20b", REPLY, layers=4),
+        *(Row("gpt-oss-120b", workload, layers=4) for workload in (REPLY, AT_32K)),
+        *(Row(shape, REPLY, layers=6) for shape in ("gemma-4-26b-a4b", "gemma-4-31b")),
+        *(Row("llama-3.2-1b", workload, backend="portable") for workload in (SHORT, AT_8K)),
+        Row("llama-3.2-1b", Workload(32, 512), requests=8, backend="portable"),
+        Row("qwen3-8b", REPLY, "int4", backend="portable"),
+        Row("qwen3-30b-a3b", REPLY, backend="portable", layers=4),
     ],
     "H200": [
-        ("smollm2-135m", SHORT),
-        ("qwen3-0.6b", SHORT),
-        ("llama-3.2-1b", SHORT),
-        ("qwen3-32b", Workload(64, 256)),
-        ("qwen3-30b-a3b", Workload(64, 1024)),
+        *(Row(shape, SHORT) for shape in ("smollm2-135m", "qwen3-0.6b", "llama-3.2-1b")),
+        *(Row("qwen3-32b", Workload(64, 256), quantize) for quantize in (None, "fp8")),
+        Row("qwen3-30b-a3b", REPLY, layers=4),
     ],
 }
-QUANTIZED_ROWS = {
-    "fp8": {
-        "H100": [
-            ("llama-3.2-1b", SHORT),
-            ("qwen3-8b", Workload(64, 1024)),
-            ("qwen3-30b-a3b", Workload(64, 1024)),
-            ("qwen3.5-27b", Workload(64, 1024)),
-            ("qwen3.5-27b", Workload(32768, 128)),
-            ("qwen3.5-35b-a3b", Workload(64, 1024)),
-        ],
-        "H200": [("qwen3-32b", Workload(64, 256))],
-    },
-    "int4": {
-        "H100": [
-            ("qwen3-8b", Workload(64, 1024)),
-            ("qwen3-32b", Workload(64, 256)),
-            ("qwen3.5-27b", Workload(64, 1024)),
-        ]
-    },
-}
-RUNS, LONG_RUNS, LONG_REPLY = 5, 3, 256
 
 
-def tune(model, quantize, workload, layers):
-    arguments = "tune", model, "--backend", BACKEND, "--context", str(workload.context)
-    arguments += ("--quantize", quantize) if quantize else ()
-    arguments += ("--layers", str(layers)) if layers else ()
+def tune(row):
+    arguments = "tune", f"shape:{row.shape}", "--backend", row.backend, "--context", str(row.workload.context)
+    arguments += "--max-batch", str(row.requests)
+    arguments += ("--quantize", row.quantize) if row.quantize else ()
+    arguments += ("--layers", str(row.layers)) if row.layers else ()
     subprocess.run((sys.executable, "-P", "-m", "kogtune", *arguments), stdout=sys.stderr, check=True)
 
 
-def measure(model, quantize, workload, baseline, layers):
-    options = Options(model, backend=BACKEND, max_context=workload.context, quantize=quantize)
-    runs = RUNS if workload.new_tokens < LONG_REPLY else LONG_RUNS
-    figures = bench(options, Store(), workload, runs, baseline, placement=False, trace=None)
+def measure(row, baseline=False):
+    target = resolve(row.options, check_memory=False)
+    is_long = target.placement.spec.dims.streamed_bytes(2) * row.workload.new_tokens > BYTES_FOR_MORE_RUNS
+    runs = 1 if is_long or row.workload == AT_32K else 3 if row.workload.new_tokens > SHORT.new_tokens else 5
+    figures = bench(row.options, Store(), row.workload, runs, baseline, False, None, row.requests)
     free_memory()
-    trial = TrialRunner(replace(options, layers=layers), Workload(workload.context - 2, 2))(figures["config"], runs=1)
+    return figures
+
+
+def predicted(row, config, probes):
+    """Return what `kogtune lookup` predicts for the middle of the reply."""
+    middle = row.workload.prompt_tokens + row.workload.new_tokens // 2
+    return predicted_speed(resolve(row.options, check_memory=False), probes, middle, config)
+
+
+def check_accuracy(row, config):
+    trial = TrialRunner(replace(row.options, layers=row.layers), Workload(row.workload.context - 2, 2))(config, runs=1)
     free_memory()
     if trial.outcome != "ok":
-        sys.exit(f"{model} is {trial.outcome}: {trial.detail}")
-    return figures
+        sys.exit(f"{row.name} is {trial.outcome}: {trial.detail}")
 
 
 def free_memory():
@@ -94,40 +115,42 @@ def free_memory():
     torch.cuda.empty_cache()
 
 
-def row(shape, card, figures):
-    baseline = figures["baseline"] or {"reason": "not timed"}
-    cells = (
-        f"`{shape}`" + (f", {figures['quantization']}" if figures["quantization"] else ""),
-        card,
+def cells(row, figures, prediction):
+    speed, runs = figures["tokens_per_s"], figures["runs"]
+    return (
+        f"`{row.shape}`",
+        (figures["quantization"] or "bf16").partition("-")[0],
+        row.backend,
+        str(row.requests),
         "{prompt_tokens:,}/{new_tokens:,}".format_map(figures),
-        "**{tokens_per_s:,.1f}**".format_map(figures),
-        f"{min(figures['runs']):,.1f} to {max(figures['runs']):,.1f}",
-        f"{figures['bytes_per_token'] / 1e9:.3f}",
+        f"**{speed:,.1f}**",
+        f"{min(runs):,.1f} to {max(runs):,.1f}" if len(runs) > 1 else "one",
         "{ceiling_fraction:.1%}".format_map(figures),
-        baseline.get("reason") or f"{baseline['tokens_per_s']:,.1f}",
+        f"{prediction / speed - 1:+.0%}",
     )
+
+
+def line(cells):
     return f"| {' | '.join(cells)} |"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tune", action="store_true", help="run `kogtune tune` for each row first")
-    parser.add_argument("--baseline", action="store_true", help="also time transformers under torch.compile")
-    parser.add_argument("--quantize", choices=QUANTIZED_ROWS, help="time the rows of this format")
+    parser.add_argument("--baseline", action="store_true", help="add transformers' speed to the JSON on stderr")
     parser.add_argument("--only", default="", metavar="TEXT", help="keep the rows whose name has this text")
-    parser.add_argument("--layers", type=int, metavar="N", help="tune and check the accuracy on N layers")
     arguments = parser.parse_args()
-    rows = QUANTIZED_ROWS.get(arguments.quantize, ROWS)
     name = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    card = next((card for card in rows if card in name), None)
-    if card is None:
-        sys.exit(f"The table is for an {' or '.join(rows)}, and this host has {name}.")
-    kept = [(shape, it) for shape, it in rows[card] if arguments.only in f"{shape} {it.prompt_tokens}/{it.new_tokens}"]
-    if not kept:
+    if (card := next((card for card in ROWS if card in name), None)) is None:
+        sys.exit(f"The table is for an {' or '.join(ROWS)}, and this host has {name}.")
+    if not (kept := [row for row in ROWS[card] if arguments.only in row.name]):
         sys.exit(f"No row for an {card} has {arguments.only!r} in its name.")
-    for shape, workload in kept:
+    probes = stored_or_probed(resolve(kept[0].options).placement.device, Store())
+    print(line(HEADER), "|---" * len(HEADER) + "|", sep="\n")
+    for row in kept:
         if arguments.tune:
-            tune(f"shape:{shape}", arguments.quantize, workload, arguments.layers)
-        figures = measure(f"shape:{shape}", arguments.quantize, workload, arguments.baseline, arguments.layers)
+            tune(row)
+        figures = measure(row, arguments.baseline and row.requests == 1)
+        check_accuracy(row, figures["config"])
         print(json.dumps(figures), file=sys.stderr)
-        print(row(shape, card, figures), flush=True)
+        print(line(cells(row, figures, predicted(row, figures["config"], probes))), flush=True)

@@ -101,9 +101,9 @@ def cases(builds):
 
 @cache
 def inlined_ir(build):
-    """Return the IR after Triton's first stage, which takes a third of the time of a full build.
+    """Return the IR after Triton's first passes, which take a third of the time of a full build.
 
-    That stage inlines every function and drops dead code. Before it, function names spell out the whole config, so any
+    They inline every function and drop dead code. Before them, function names spell out the whole config, so any
     two configs would differ.
     """
 
@@ -115,7 +115,10 @@ def inlined_ir(build):
         backend.add_stages(stages, options, source.language)
         codegen = backend.get_codegen_implementation(options)
         module = source.make_ir(target, options, codegen, backend.get_module_map(), context)
-        return SimpleNamespace(src=source, ir=stages[source.ext](module, {}).str_nodebug())
+        for name, stage in stages.items():
+            module = stage(module, {})
+            if name in ("ttir", "ttgir"):
+                return SimpleNamespace(src=source, ir=module.str_nodebug())
 
     with patch.object(triton, "compile", first_stage):
         return build.compile().ir

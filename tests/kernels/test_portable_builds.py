@@ -164,7 +164,7 @@ def test_on_nvidia_words_have_device_scope_and_weights_come_16_bytes_at_a_time(c
 def test_on_amd_words_have_device_scope_and_weights_come_16_bytes_at_a_time(compiled, build):
     kernel = compiled(build)
     gcn, llvm = instructions(kernel), kernel.asm["llir"]
-    assert f"amdgcn-amd-amdhsa--{build.machine.architecture}" in gcn
+    assert re.search(rf'amdgcn_target "\S+-{build.machine.architecture}"', gcn)
     accesses = [
         (name, " ".join(re.findall(r"\b(?:sc0|sc1|nt)\b", operands)))
         for name, operands in re.findall(r"^\s*(?:global|buffer|flat)_((?:load|store)\w+)([^;\n]*)", gcn, re.MULTILINE)

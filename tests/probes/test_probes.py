@@ -10,6 +10,7 @@ import torch
 
 from kogtune import probing
 from kogtune.db.store import Store
+from kogtune.kernels.releases import RELEASE
 from kogtune.probes import cpu, identity, measure
 from kogtune.probes.gpu import barriers, exchange, flags, latency, locality, transfers
 from kogtune.probes.gpu.harness import Gpu
@@ -116,7 +117,8 @@ def test_every_probe_compiles_and_its_accesses_have_the_right_scope(architecture
         return instructions(compiled(gpu, kernel))
 
     is_amd = gpu.machine.is_amd
-    assert code(locality.kernel(gpu)).count("global_atomic_add" if is_amd else "atom.global.gpu.relaxed.add") == 18
+    atomics = code(locality.kernel(gpu)).count("global_atomic_add" if is_amd else "atom.global.gpu.relaxed.add")
+    assert atomics == 18 * (3 if is_amd and RELEASE > (3, 6) else 1)  # a newer LLVM unrolls the loop around them
     assert ("s_memtime" if is_amd else "%clock") in code(latency.kernel(gpu))
     system_scope = ["store_dword.*sc0 sc1", "load_dword.*sc0 sc1"] if is_amd else ["st.relaxed.sys", "ld.volatile"]
     assert all(re.search(access, code(flags.kernel(gpu))) for access in system_scope)

@@ -68,7 +68,7 @@ def _run_head(cta: CTA, phase: tl.constexpr, head: Head, tag: tl.tensor) -> None
     _, _, column = cta.layouts.grid(1, 1, DELTA_WIDTH, 4)
     norm_weight = tl.load(cta.model.deltanet.norm + head.layer * net.value_dim + column, column < net.value_dim, 0.0)
     seen = _start_read(cta, phase, head, head.row, position >= 0, tag)
-    matrix = cta.tiles.take_state(cta) if cta.plan.streams_state else load_state(*head.matrix(cta))
+    matrix = cta.tiles.take_state(cta) if cta.plan.streams_state else load_state(*head.matrix(cta))  # type: ignore[attr-defined]
     matrix, pending = tl.where(position > 0, matrix, 0.0), tl.minimum(position - taken, LOGGED)
     update = update.only_if(pending > 0)
     for entry in tl.range(1, pending, disable_licm=True):

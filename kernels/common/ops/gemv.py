@@ -38,7 +38,7 @@ def gemv(
     if addend is not None:
         added = tl.load(addend, mask=group.real, other=0.0)
     if matrix.preloaded:
-        tiles = cta.tiles.take_tiles(state, group, cta.stopwatch)
+        tiles = cta.tiles.take_tiles(state, group, cta.stopwatch)  # type: ignore[attr-defined]
     for start in range(0, matrix.width, chunk_width):
         chunk = start + columns
         if matrix.normed:
@@ -56,7 +56,7 @@ def gemv(
         if matrix.normed:
             inputs *= as_gains(cta, norm_weight)
         if matrix.preloaded:
-            sums = cta.tiles.accumulate_taken(tiles, inputs, sums)
+            sums = cta.tiles.accumulate_taken(tiles, inputs, sums)  # type: ignore[attr-defined]
         else:
             sums, state = cta.tiles.accumulate(state, group, weights, start, inputs, sums, cta.stopwatch)
         if matrix.rescales:

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from kogtune.engine.reference import delta_ops, deltanet, fused_ops
 from kogtune.engine.reference.padded import PaddedPrefill
+from kogtune.kernels.releases import cast_interpreted_masks
 from tests.engine.reference.pools import check_paged_prefill, load
 
 
@@ -53,6 +54,7 @@ def check_delta_rule():
 
 
 if __name__ == "__main__":
+    cast_interpreted_masks()
     torch.library.impl("aten::_flash_attention_forward", "cpu", flash_attention)
     torch.library.impl("aten::_efficient_attention_forward", "cpu", efficient_attention)
     fused_ops._GATHER_CTAS = 2  # so that a CTA takes several blocks

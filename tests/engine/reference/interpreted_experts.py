@@ -4,11 +4,13 @@ import torch
 from triton.runtime import interpreter
 
 from kogtune.engine.reference import experts, packed_ops, routing_ops
+from kogtune.kernels.releases import cast_interpreted_masks
 from tests.engine.reference.interpreted_linear import patch_tensor_for_loops
 from tests.engine.reference.mixtures import check_mix, check_routing
 from tests.support.quantized import FORMATS
 
 if __name__ == "__main__":
+    cast_interpreted_masks()
     interpreter._patch_lang_tensor = patch_tensor_for_loops
     packed_ops.cuda_capability_geq = lambda _: False  # whatever GPU the host has
     experts.runs_triton, experts.architecture = lambda _: True, lambda _: "sm_90"

@@ -5,6 +5,7 @@ from triton.runtime import interpreter
 
 from kogtune.engine.reference import linear, packed_ops
 from kogtune.engine.reference.tiling import Tiling
+from kogtune.kernels.releases import cast_interpreted_masks
 from tests.engine.reference.products import check_dequantize, check_linear
 from tests.support.quantized import FORMATS
 
@@ -18,6 +19,7 @@ def patch_tensor_for_loops(tensor, scope):
 
 
 if __name__ == "__main__":
+    cast_interpreted_masks()
     interpreter._patch_lang_tensor = patch_tensor_for_loops
     packed_ops.cuda_capability_geq = lambda _: False  # whatever GPU the host has
     linear.runs_triton = lambda _: True
