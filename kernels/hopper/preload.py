@@ -35,9 +35,8 @@ def take_tiles(ring: Ring, cursor: gl.tensor, group: TileGroup, stopwatch: Stopw
         if block < matrix.fewest_blocks or block < group.size:
             strips = ()
             for start in gl.static_range(0, gl.constexpr(matrix.width), gl.constexpr(matrix.tile_width)):
-                tile = ring.tile(
-                    ring.await_by_warp(cursor, 1, stopwatch)[0], rows, gl.constexpr(matrix.tile_width), ROW_MAJOR
-                )
+                stages = ring.await_by_warp(cursor, 1, stopwatch)
+                tile = ring.tile(stages[0], rows, gl.constexpr(matrix.tile_width), ROW_MAJOR)
                 for column in gl.static_range(0, min(matrix.tile_width, matrix.width - start), _STRIP):
                     strips += (tile.slice(column, _STRIP, 1).load(layout),)
                 cursor = ring.release_by_warp(cursor, 1)
@@ -46,16 +45,19 @@ def take_tiles(ring: Ring, cursor: gl.tensor, group: TileGroup, stopwatch: Stopw
 
 
 @gluon.jit
-def accumulate(blocks: gl.tuple, inputs: gl.tensor, sums: gl.tensor) -> gl.tensor:
-    """Multiply the strips by all the inputs. The barrier that shares those also brings the warps back together."""
+def accumulate(blocks: gl.tuple, matrix: gl.constexpr, inputs: gl.tensor, sums: gl.tensor) -> gl.tensor:
+    """Multiply the strips by all the inputs. The barrier that shares those also brings the warps back together.
+
+    The counts come from `matrix`, because Triton can compile one function for tuples that differ only in their nesting.
+    """
     layout: gl.constexpr = gl.SliceLayout(0, _strip_layout(gl.num_warps()))
     shared = gl.allocate_shared_memory(gl.float32, inputs.shape, _IN_ORDER, inputs)
-    partials = (0.0,) * len(blocks)
-    for strip in gl.static_range(len(blocks[0])):
+    partials = (0.0,) * gl.constexpr(matrix.most_blocks)
+    for strip in gl.static_range(gl.constexpr(matrix.strips)):
         part, added = shared.slice(strip * _STRIP, _STRIP).load(layout)[None, :], ()
-        for block in gl.static_range(len(blocks)):
+        for block in gl.static_range(gl.constexpr(matrix.most_blocks)):
             added += (partials[block] + blocks[block][strip].to(gl.float32) * part,)  # type: ignore[assignment]
         partials = added
-    for block in gl.static_range(len(blocks)):
+    for block in gl.static_range(gl.constexpr(matrix.most_blocks)):
         sums = add_to_block(sums, block, partials[block])
     return sums

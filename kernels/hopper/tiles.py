@@ -127,8 +127,8 @@ class RingTiles:
         return preload.take_tiles(self.ring, cursor, group, stopwatch)
 
     @gluon.jit
-    def accumulate_taken(self, tiles: gl.tuple, inputs: gl.tensor, sums: gl.tensor) -> gl.tensor:
-        return preload.accumulate(tiles, inputs, sums)
+    def accumulate_taken(self, tiles: gl.tuple, matrix: gl.constexpr, inputs: gl.tensor, sums: gl.tensor) -> gl.tensor:
+        return preload.accumulate(tiles, matrix, inputs, sums)
 
     @gluon.jit
     def zero_products(self, group: TileGroup) -> gl.tensor:

@@ -70,7 +70,7 @@ BUILDS = {
     "hopper-experts": hopper(rounded_spec(SPARSE, "fp8")),
     "hopper-hybrid": hopper(HYBRID),
     "hopper-traced": hopper(QWEN3, traced=True, evict_first=False),
-    "hopper-ragged": hopper(RAGGED, dtype="fp16", ring_kib=208),
+    "hopper-ragged": hopper(RAGGED, dtype="fp16", ring_kib=208, preload=True),
     "hopper-widest": hopper(WIDEST_HEADS, warps=16, tile_width=512, ring_kib=208, keys_per_thread=4),
     "hopper-local-lanes": hopper(LANEFORMER, copies=2, grouped=True, fold=True, protocol="counter", backoff_ns=32),
     "hopper-batched": hopper(batched=True),

@@ -92,6 +92,14 @@ def test_the_assembler_knows_that_warps_are_converged_at_every_shuffle(compiled,
     assert cuobjdump(compiled(BUILDS[name]), "-sass").count("BRA.DIV") <= (0 if RELEASE == (3, 6) else 3)
 
 
+def test_each_preloaded_matrix_multiplies_every_strip_of_its_inputs(compiled):
+    """Gate and up have two row blocks of one strip here, and down has one of two. Triton can mistake the two tuples."""
+    build = BUILDS["hopper-ragged"]
+    strips = [256 * strip for matrix in build.plan.matrices if matrix.preloaded for strip in range(matrix.strips)]
+    read = re.findall(r"memdesc_subslice \S+\[(\d+)\] : !ttg.memdesc<\d+xf32", compiled(build).asm["ttgir"])
+    assert list(map(int, read)) == strips == [0, 0, 0, 0, 256]
+
+
 def test_words_and_the_hosts_token_are_published_with_relaxed_stores(compiled):
     ptx = compiled(BUILDS["hopper"]).asm["ptx"]
     assert not re.search(r"st\.global\.(cg|wt)", ptx)

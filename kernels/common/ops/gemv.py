@@ -56,7 +56,7 @@ def gemv(
         if matrix.normed:
             inputs *= as_gains(cta, norm_weight)
         if matrix.preloaded:
-            sums = cta.tiles.accumulate_taken(tiles, inputs, sums)  # type: ignore[attr-defined]
+            sums = cta.tiles.accumulate_taken(tiles, matrix, inputs, sums)  # type: ignore[attr-defined]
         else:
             sums, state = cta.tiles.accumulate(state, group, weights, start, inputs, sums, cta.stopwatch)
         if matrix.rescales:
