@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 INSTALLER ?= pip
+# The shipped tunings were timed with this torch and its Triton. To test the newest: make test TORCH=2.16 VENV=.venv-new
+TORCH ?= 2.11
 BIN := $(VENV)/bin
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # One thread for each worker, so that the workers don't compete for cores.
@@ -19,11 +21,11 @@ setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --editable '.[dev]' 'torch==$(TORCH).*'
 	touch $@
 
 $(VENV)/.clients-installed: $(VENV)/.installed
-	$(INSTALL) --editable '.[dev,clients,ray]'
+	$(INSTALL) --editable '.[dev,clients,ray]' 'torch==$(TORCH).*'
 	touch $@
 
 demo: setup

@@ -19,6 +19,8 @@ from kogtune.engine.loader import target
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.fleet.transfer import export_to, import_from
 from kogtune.kernels.formats import ROUNDED_FORMATS
+from kogtune.kernels.releases import RELEASE
+from kogtune.kernels.version import kernel_digest
 from kogtune.tuner import weight_formats
 from tests.support import recorded
 from tests.support.markers import slow_case
@@ -265,7 +267,8 @@ def test_a_write_that_fails_leaves_the_old_file(tuning, kogtune, tmp_path, monke
 def flags_of(shipped):
     kind = (shipped.key.quantization or "").partition("-")[0]
     quantize = ("--quantize", kind) if kind in ROUNDED_FORMATS else ()  # a shape has any other format already
-    return shipped.model_name, "--context", shipped.context, "--max-batch", shipped.key.max_batch, *quantize
+    backend = () if shipped.key.backend == "hopper" else ("--backend", shipped.key.backend)
+    return shipped.model_name, "--context", shipped.context, "--max-batch", shipped.key.max_batch, *quantize, *backend
 
 
 @pytest.mark.parametrize("card", ["h100", "h200"])
@@ -297,7 +300,9 @@ def test_a_local_tuning_of_an_older_kernel_beats_the_shipped_one_if_it_can_run(p
 def test_the_shipped_tunings_are_for_todays_kernels(plug_in, kogtune_json, card):
     plug_in(device := recorded.probe(card).device)
     shipped = [it for it in bundle.shipped_tunings() if json.loads(it.key.hardware) == json.loads(device.hardware.key)]
-    assert {kogtune_json("lookup", *flags_of(it))["source"] for it in shipped} == {"tuned"}
+    assert all(it.key.kernel.startswith(kernel_digest(it.key.backend)) for it in shipped)
+    source = "tuned" if RELEASE == (3, 6) else "nearest"  # a version also names the Triton that timed it
+    assert {kogtune_json("lookup", *flags_of(it))["source"] for it in shipped} == {source}
 
 
 def test_the_shipped_tunings_pass_the_import_checks():

@@ -11,6 +11,7 @@ from kogtune.engine.backends.hopper import HopperBackend
 from kogtune.engine.loader.rounding import rounded_spec
 from kogtune.engine.loader.shapes import SHAPES
 from kogtune.engine.model.families import read_spec
+from kogtune.engine.parallel.placement import Placement
 from kogtune.kernels.common.build import unsupported
 from kogtune.kernels.common.parameters import cta_count_choices
 from kogtune.kernels.compiler import WARPS_APART, WARPS_TOGETHER
@@ -25,6 +26,7 @@ from tests.support.builds import (
     MASK_CLOCKS,
     MASK_POLLS,
     STEP_CLOCKS,
+    card,
     cuobjdump,
     dimensions,
     instructions,
@@ -53,6 +55,20 @@ def test_every_shape_compiles_for_sm_90_and_fits_an_sm(compiled, build):
     assert kernel.metadata.launch_cooperative_grid
     assert spilled_bytes(kernel) <= 128
     assert "} attributes {llvm.loop_annotation" in kernel.asm["ttgir"], "Triton dropped the step loop's hint"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("architecture", "shared_kib"), [("sm_100", 227), ("sm_120", 99)])
+@pytest.mark.parametrize(
+    ("shape", "rows"), [("qwen3-0.6b", 1), ("gpt-oss-20b", 8), ("qwen3.5-0.8b", 1), ("gemma-4-31b", 1)]
+)
+def test_the_default_compiles_for_blackwell_and_fits_an_sm(compiled, architecture, shared_kib, shape, rows):
+    placement = Placement(shape_spec(shape), (card("A card", architecture, 148, shared_kib),), 160, 0, max_batch=rows)
+    config = HopperBackend.default_config(placement)
+    assert HopperBackend.problem(config, placement) is None
+    kernel = compiled(HopperBackend.build(config, placement))
+    assert f".target {architecture}" in kernel.asm["ptx"]
+    assert kernel.metadata.shared <= shared_kib * 1024
 
 
 @pytest.mark.parametrize("name", [name for name in BUILDS if "hopper" in name])

@@ -55,6 +55,7 @@ def test_every_format_meets_the_accuracy_rule_in_one_model(check, max_batch, dty
     [
         (1, {"tile_rows": 4, "tile_width": 512, "programs": 1, "tiles_ahead": 2}),  # several tile groups
         (1, {"tile_rows": 8, "tile_width": 2048}),  # a thread has several pieces of a row
+        (1, {"tile_rows": 8, "tile_width": 128, "tiles_ahead": 3, "double_buffer": True}),
         (1, {"tile_width": 128, "programs": 3}),  # CTAs with no rows
         (8, {"tile_rows": 16, "tile_width": 128, "programs": 1, "tiles_ahead": 3}),  # fewer panels than warps
         (8, {"tile_rows": 32, "tile_width": 1024}),  # a warp has several panels

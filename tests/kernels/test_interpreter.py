@@ -19,7 +19,7 @@ from kogtune.engine.backends import interpreter, launcher
 from kogtune.engine.sampling.sampler import Sampler
 from kogtune.probes.chiplets import find_chiplets
 from tests.support import recorded, sabotage
-from tests.support.checkpoints import Rule, random_ids
+from tests.support.checkpoints import Rule, random_ids, relative_error
 from tests.support.markers import slow_case
 from tests.support.rules import check_logits
 
@@ -52,11 +52,23 @@ def test_every_family_meets_the_accuracy_rule(model, interpreted, family, protoc
     [
         {"programs": 1, "tile_rows": 4, "tiles_ahead": 3},  # several tile groups, none a multiple of tiles_ahead
         {"programs": 5, "tile_rows": 64, "tiles_ahead": 2},  # CTAs with no rows in some phases, or in any
+        {"tile_rows": 32, "tile_width": 128, "tiles_ahead": 4, "double_buffer": True},  # chunks of two tile widths
     ],
-    ids=["one-cta", "idle-ctas"],
+    ids=["one-cta", "idle-ctas", "double-buffer"],
 )
 def test_awkward_configs_meet_the_accuracy_rule(model, interpreted, changes):
     check_logits(interpreted("mini-ragged", **changes), model("mini-ragged"), 2)
+
+
+@pytest.mark.parametrize("family", ["qwen3", slow_case("mistral"), slow_case("gemma4"), slow_case("gpt-oss")])
+def test_one_row_goes_over_to_attention_by_group(edited, in_interpreter, family):
+    folder = edited(f"mini-{family}", max_position_embeddings=256)
+    kernel = in_interpreter(folder, programs=4, tile_rows=16, stream_positions=128, split_positions=64)
+    ids = random_ids(132, kernel.placement.spec.dims.vocab)
+    rule = Rule(folder, ids)
+    assert relative_error(kernel.logits(ids, 126), rule.exact[126:]) <= 1.1 * relative_error(
+        rule.rough[126:], rule.exact[126:]
+    )
 
 
 @pytest.mark.parametrize(("protocol", "far"), [("tagged", False), slow_case("counter", True)])

@@ -10,6 +10,7 @@ from kogtune.db.store import Store
 from kogtune.engine.loader import target
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.parallel import devices
+from kogtune.kernels.releases import RELEASE
 from kogtune.tuner import weight_formats
 from tests.support.builds import CARDS, card
 
@@ -39,13 +40,24 @@ def test_the_device_decides_the_default_backend(plug_in, warnings, architecture)
     assert warnings() == []
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_107", "sm_110", "gfx1100"])
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_110" if RELEASE == (3, 6) else "sm_190", "gfx1100"])
 def test_a_card_that_neither_kernel_runs_on_falls_back_with_a_warning(plug_in, warnings, kogtune, architecture):
     plug_in(card("A card", architecture, 40, 64))
     assert resolve(Options(MODEL)).backend.name == "torch"
     [warning] = warnings()
     assert f"A card is {architecture}" in warning
     assert f"A card is {architecture}" in kogtune("lookup", MODEL, "--backend", "portable").stderr
+
+
+@pytest.mark.parametrize(("architecture", "shared_kib", "ring_kib"), [("sm_100", 227, 192), ("sm_120", 99, 64)])
+def test_on_blackwell_the_ring_runs_once_it_has_won(plug_in, kogtune_json, architecture, shared_kib, ring_kib):
+    plug_in(card("A card", architecture, 148, shared_kib))
+    assert [backend.name for backend in resolve(Options(MODEL)).candidates] == ["portable", "hopper"]
+    store_tuning("hopper", 2000)
+    assert kogtune_json("lookup", MODEL)["backend"] == "portable"
+    store_tuning("portable", 1000)
+    found = kogtune_json("lookup", MODEL)
+    assert (found["backend"], found["config"]["ring_kib"]) == ("hopper", ring_kib)
 
 
 def test_a_monokernel_is_refused_across_several_amd_gpus(plug_in, warnings, refused, monkeypatch):

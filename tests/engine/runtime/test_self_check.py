@@ -10,6 +10,7 @@ import torch
 from kogtune import KogtuneError
 from kogtune.db.store import Store
 from kogtune.engine.backends import interpreter
+from kogtune.engine.backends.portable import PortableBackend
 from kogtune.engine.loader.target import Options, resolve
 from kogtune.engine.runtime import self_check
 from kogtune.engine.runtime.core import EngineCore
@@ -83,6 +84,17 @@ def test_a_check_that_cannot_run_warns_and_is_tried_again(unproven, worker, warn
     monkeypatch.setattr(self_check, step, Mock(side_effect=error))
     assert self_checked(target, Store()) is self_checked(target, Store()) is target
     assert ["unchecked" in it and it.endswith("out of memory.") for it in warnings()] == [True, True]
+
+
+def test_a_failed_kernel_gives_way_to_the_other_which_is_checked_too(unproven, worker, warnings):
+    class Ring(PortableBackend):
+        name = "hopper"
+
+    worker.check = lambda options, _config: (True, "the cause" if options.backend == "hopper" else None)
+    target = replace(unproven(), backend=Ring, candidates=(Ring, PortableBackend))
+    assert self_checked(target, Store()).candidates == (PortableBackend,)
+    assert worker.calls == 2
+    assert "Trying the portable kernel, as the hopper kernel failed its check" in warnings()[0]
 
 
 def test_the_fallback_keeps_the_dtype_that_the_memory_was_counted_for(model, unproven, worker):
