@@ -81,7 +81,7 @@ def _formats_table(formats: "list[FormatEstimate]", context: int, target: "Targe
 
     memory = "GiB for each rank" if target.placement.sharding.ranks > 1 else "GiB"
     columns = "Weights", "From", memory, "Longest context", "Predicted tokens/s"
-    notes = ["The speeds of quantised formats are projections, and rounding costs accuracy."]
+    notes = ["The speeds are predictions, and rounding costs accuracy."]
     return Table(f"Weight formats, at context {context:,}", columns, list(map(row, formats)), notes, labels=2)
 
 
@@ -92,18 +92,12 @@ def _describe(prediction: "Prediction | Skipped", context: int, target: "Target"
         return f"no prediction: {prediction.reason}"
     unit = "step" if target.tuned_batch > 1 else "token"
     routing = f", waiting for routers {prediction.routing_us:,.0f}" if prediction.routing_us else ""
-    if target.placement.spec.dims.experts:
-        caveat = "; a projection, fitted to only one mixture of experts"
-    elif target.placement.spec.dims.packed:
-        caveat = "; a projection, not fitted to quantised weights"
-    elif target.tuned_batch > 1:
-        caveat = "; a projection, not fitted to the batched kernel"
-    else:
-        caveat = "" if target.placement.device.is_hopper else "; a projection, checked only on Hopper"
+    stalls = f", stalls {prediction.stall_us:,.0f}" if prediction.stall_us else ""
+    caveat = "" if target.placement.device.is_hopper else "; a projection, checked only on Hopper"
     return (
         f"{speed_at(prediction.tokens_per_s, context, target.tuned_batch)}, limited by {_LIMITS[prediction.limit]} "
         f"(microseconds per {unit}: weights {prediction.stream_us:,.0f}, KV cache {prediction.attention_us:,.0f}, "
-        f"sync {prediction.sync_us:,.0f}{routing}){caveat}"
+        f"sync {prediction.sync_us:,.0f}{routing}{stalls}){caveat}"
     )
 
 

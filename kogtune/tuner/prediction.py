@@ -3,8 +3,7 @@
 *Stream* is the time to read the weights and the KV cache from memory. *Sync* is the time for each layer's chain of
 phases, where every phase waits for the previous one and then consumes its tiles of weights or KV. The probes give the
 bandwidth, the clock rate and the cost of an exchange between CTAs. The cycle counts of the kernels' own code were
-fitted to benchmarks on Hopper; docs/probes.md has the method. They were not fitted to the batched builds or to
-quantised weights, and one constant was fitted to a single mixture of experts.
+fitted to the benchmarks' rows on Hopper; docs/probes.md has the method.
 """
 
 from dataclasses import dataclass
@@ -25,14 +24,19 @@ class _KernelCosts:
     """The fitted costs of a kernel's own code on one SM."""
 
     phase_cycles: float  # the fixed cost of a phase, not counting the exchange
+    batched_phase_cycles: float  # the same in the batched build
     key_bytes_per_cycle: float  # how fast attention reads KV that isn't streamed
     ring_bytes_per_cycle: float | None  # how fast tiles in the ring are consumed; None for a kernel with no ring
 
 
-_KERNEL_COSTS = {"hopper": _KernelCosts(400, 14, 20), "portable": _KernelCosts(2300, 14, None)}
+_KERNEL_COSTS = {"hopper": _KernelCosts(400, 400, 14, 20), "portable": _KernelCosts(900, 6000, 14, None)}
 _PHASES_TO_ROUTE = 4  # attention, the output projection, the router and the choice each wait for an exchange
 # Fitted: memory also idles while the experts' first tiles are on their way, and while the slowest CTAs finish theirs.
 _EXPERT_RAMP_CYCLES = 15_000
+_PRELOADED_SPEED_UP = 2  # of consuming a matrix's tiles; its phase also has no fixed cost
+# A ring runs dry for this share of its packed tiles' time, in each phase of a batch, and for each DeltaNet head of a CTA.
+_PACKED_STALL, _BATCH_STALL_CYCLES, _DELTA_STALL_CYCLES = 0.09, 1000, 12_000
+_UNPACKED_WEIGHTS_PER_CYCLE = 43  # without a ring, memory idles while a CTA unpacks
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Prediction:
     sync_us: float
     attention_us: float  # reading the KV cache
     routing_us: float = 0.0  # the ring's wait for the routers, without which it can't know which experts to read
+    stall_us: float = 0.0  # memory's other idle time: for unpacking, a batch's phases and DeltaNet's heads
 
 
 def predict(target: Target, config: Any, probes: Measurements | Skipped, context: int) -> Prediction | Skipped:
@@ -113,39 +118,59 @@ def _on_gpu(
     experts = dims.experts.expected_distinct(sequences) if dims.experts else None
     layers_bytes = dims.streamed_bytes(WEIGHT_BYTES, experts) - head_bytes
 
-    phase_us = exchanges[config.protocol] + costs.phase_cycles / cycles_per_us
-    sync_us = (layer_phases(dims) + 2) * phase_us  # 2 for the LM head and the grid argmax
+    phase_cycles = costs.batched_phase_cycles if batched else costs.phase_cycles
+    phase_us = exchanges[config.protocol] + phase_cycles / cycles_per_us
     state_bytes = 2 * sequences * dims.state_bytes(WEIGHT_BYTES)  # it is read and written
     stream_us = (layers_bytes + head_bytes + state_bytes) / bytes_per_us
-    cache_bytes = sequences * dims.cached_values(context) * WEIGHT_BYTES
-    streams_cache = costs.ring_bytes_per_cycle is not None and (batched or context >= config.stream_positions)
-    # Streamed KV and a batch read each KV head once. Otherwise every query head reads its own.
-    by_kv_head = streams_cache or batched
-    busiest_cta_bytes, merges = 0.0, 0.0  # `merges` is the share of the attention layers in which split-KV adds a phase
-    for shape in plan.attentions:
-        heads, most_splits = (shape.kv_heads, shape.group_splits) if by_kv_head else (shape.heads, shape.head_splits)
-        splits = min(ceil_div(context, config.split_positions // shape.key_loads), most_splits)
-        split_bytes = dims.cached_values(context, shape) * WEIGHT_BYTES / (shape.kv_heads * splits)
-        busiest_cta_bytes += split_bytes * ceil_div(sequences * heads * splits, plan.ctas)
-        merges += (streams_cache or splits > 1) * len(shape.layers) / len(dims.attention_layers)
+    cache_us = sequences * dims.cached_values(context) * WEIGHT_BYTES / bytes_per_us
+    by_group = batched or context >= config.stream_positions
+    busiest_cta_bytes, merges = _attention_work(plan, config, context, sequences, by_group)
+    sync_us = (layer_phases(dims) + merges * len(dims.attention_layers) + 2) * phase_us  # 2 for the head and argmax
     attention_us = busiest_cta_bytes / costs.key_bytes_per_cycle / cycles_per_us
-    sync_us += merges * len(dims.attention_layers) * phase_us
+    # How many of each packed matrix a step reads, and so unpacks.
+    packed = [(it, len(it.layers) * ((experts or 1) if it.routed else 1)) for it in plan.matrices if it.format]
     if costs.ring_bytes_per_cycle is None:
-        attention_us = max(attention_us, cache_bytes / bytes_per_us)
-        return _prediction(stream_us + sync_us + attention_us, stream_us, sync_us, attention_us, sequences)
+        weights = sum(count * matrix.parameters for matrix, count in packed)
+        stall_us = weights / plan.ctas / _UNPACKED_WEIGHTS_PER_CYCLE / cycles_per_us
+        parts = stream_us, sync_us, max(attention_us, cache_us), 0.0, stall_us
+        return _prediction(sum(parts), sequences, *parts)
+
     # The ring keeps loading while CTAs wait, so a token takes the longer of stream and sync. The LM head has no waits
     # to overlap its reads with, so they count in both.
     ring_bytes_per_us = costs.ring_bytes_per_cycle * cycles_per_us
     sync_us += layers_bytes / plan.ctas / ring_bytes_per_us + head_bytes / bytes_per_us
+    for matrix in (it for it in plan.matrices if it.preloaded):
+        saved_us = matrix.bytes(WEIGHT_BYTES) / plan.ctas / ring_bytes_per_us * (1 - 1 / _PRELOADED_SPEED_UP)
+        sync_us -= len(matrix.layers) * (saved_us + phase_cycles / cycles_per_us)
     chain_us = (_PHASES_TO_ROUTE + dims.branch_norms + merges) * phase_us + _EXPERT_RAMP_CYCLES / cycles_per_us
     routing_us = _routing_us(plan, chain_us, config.ring_kib * 1024, bytes_per_us, ring_bytes_per_us)
-    if not streams_cache:
-        step_us = max(stream_us + routing_us, sync_us) + attention_us
-        return _prediction(step_us, stream_us, sync_us, attention_us, routing_us=routing_us)
-    attention_us = cache_bytes / bytes_per_us
-    sync_us += busiest_cta_bytes / ring_bytes_per_us
-    step_us = max(stream_us + routing_us + attention_us, sync_us)
-    return _prediction(step_us, stream_us, sync_us, attention_us, sequences, routing_us)
+    stall_us = _PACKED_STALL * sum(count * matrix.bytes(WEIGHT_BYTES) for matrix, count in packed) / bytes_per_us
+    stall_us += _stall_cycles(plan, sequences) / cycles_per_us
+    memory_us = stream_us + routing_us + stall_us
+    if by_group:
+        attention_us, sync_us = cache_us, sync_us + busiest_cta_bytes / ring_bytes_per_us
+    step_us = max(memory_us + attention_us, sync_us) if by_group else max(memory_us, sync_us) + attention_us
+    return _prediction(step_us, sequences, stream_us, sync_us, attention_us, routing_us, stall_us)
+
+
+def _attention_work(plan: Plan, config: Any, context: int, sequences: int, by_group: bool) -> tuple[float, float]:
+    """Return the KV bytes that the busiest CTA reads, and the share of layers in which split-KV adds a phase."""
+    dims, busiest_cta_bytes, merges = plan.dims, 0.0, 0.0
+    for shape in plan.attentions:
+        heads, most_splits = (shape.kv_heads, shape.group_splits) if by_group else (shape.heads, shape.head_splits)
+        splits = min(ceil_div(context, config.split_positions // shape.key_loads), most_splits)
+        split_bytes = dims.cached_values(context, shape) * WEIGHT_BYTES / (shape.kv_heads * splits)
+        busiest_cta_bytes += split_bytes * ceil_div(sequences * heads * splits, plan.ctas)
+        merges += ((by_group and plan.has_ring) or splits > 1) * len(shape.layers) / len(dims.attention_layers)
+    return busiest_cta_bytes, merges
+
+
+def _stall_cycles(plan: Plan, sequences: int) -> int:
+    """Return how long the ring runs dry in a step for a batch's longer phases, and for the delta rule."""
+    cycles = _BATCH_STALL_CYCLES * layer_phases(plan.dims) * (sequences > 1)
+    if net := plan.dims.deltanet:
+        cycles += _DELTA_STALL_CYCLES * len(net.layers) * ceil_div(sequences * net.value_heads, plan.ctas)
+    return cycles
 
 
 def _routing_us(plan: Plan, chain_us: float, ring_bytes: int, bytes_per_us: float, ring_bytes_per_us: float) -> float:
@@ -169,11 +194,11 @@ def _on_cpu(dims: Dimensions, config: Any, probes: Measurements, context: int) -
         return None
     stream_us, sync_us = times[min(times, key=lambda threads: abs(threads - config.threads))]
     attention_us = stream_us * dims.cached_values(context) / dims.streamed_parameters
-    return _prediction(stream_us + sync_us + attention_us, stream_us, sync_us, attention_us)
+    return _prediction(stream_us + sync_us + attention_us, 1, stream_us, sync_us, attention_us)
 
 
 def _prediction(
-    step_us: float, stream_us: float, sync_us: float, attention_us: float, sequences: int = 1, routing_us: float = 0.0
+    step_us: float, sequences: int, stream_us: float, sync_us: float, attention_us: float, *idle_us: float
 ) -> Prediction:
-    limit: Literal["stream", "sync"] = "stream" if stream_us + attention_us + routing_us >= sync_us else "sync"
-    return Prediction(sequences * 1e6 / step_us, limit, stream_us, sync_us, attention_us, routing_us)
+    limit: Literal["stream", "sync"] = "stream" if stream_us + attention_us + sum(idle_us) >= sync_us else "sync"
+    return Prediction(sequences * 1e6 / step_us, limit, stream_us, sync_us, attention_us, *idle_us)

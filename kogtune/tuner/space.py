@@ -146,9 +146,7 @@ def portable_space(placement: Placement, probes: Measurements, context: int, lin
         for warps, rows, width, ahead in product(*(choices[axis] for axis in axes))
         if rows <= 2 * warps and rows * width * ahead * WEIGHT_BYTES == default.in_flight_bytes
     )
-    # A double buffer halves the bytes in flight, so it is also tried with more tiles.
-    doubled = (guess | {"double_buffer": True, "tiles_ahead": ahead} for ahead in (3, 4))
-    seeds = guess, asdict(default), *doubled, *neighbours(guess, choices), *reshaped
+    seeds = guess, asdict(default), *neighbours(guess, choices), *reshaped
     return Space(choices, tuple(filter(is_legal, seeds)), is_legal)
 
 

@@ -27,6 +27,7 @@ from tests.kernels.builds import (
 )
 from tests.support.builds import (
     CARDS,
+    AMD_MASK_LOADS,
     FENCES,
     LOGPROB_STORES,
     MASK_CLOCKS,
@@ -172,9 +173,9 @@ def test_on_amd_words_have_device_scope_and_weights_come_16_bytes_at_a_time(comp
     for access in ("load", "store"):
         in_source = len(re.findall(rf'{access} atomic i32.*syncscope\("agent"\)', llvm))
         assert accesses.count((f"{access}_dword", "sc1")) >= in_source >= 14
-    # The cancel flag, the wait for masks and a thread's words of them (five as compiled), the token, and the logprobs.
+    # The cancel flag, the wait for masks and a thread's words of them, the token, and the logprobs.
     with_the_host = Counter(name for name, bits in accesses if bits == "sc0 sc1")
-    assert with_the_host == {"load_dword": 1 + MASK_POLLS + 5, "store_dword": 1, "store_dwordx2": LOGPROB_STORES}
+    assert with_the_host == {"load_dword": 1 + MASK_POLLS + AMD_MASK_LOADS, "store_dword": 1, "store_dwordx2": LOGPROB_STORES}
     assert gcn.count("buffer_wbl2 sc1") == gcn.count("buffer_inv sc1") == FENCES
     streamed = [name for name, bits in accesses if "nt" in bits]
     assert len(streamed) >= least_weight_loads(build)
@@ -217,7 +218,7 @@ def test_on_amd_subnormals_are_kept_because_the_int4_gemv_multiplies_them(compil
 def test_words_between_ranks_have_system_scope(compiled, name, scoped):
     kernel = compiled(BUILDS[name])
     check_fit(BUILDS[name], kernel)
-    for_sampling = MASK_POLLS + (5 if BUILDS[name].machine.is_amd else LOGPROB_STORES)
+    for_sampling = MASK_POLLS + (AMD_MASK_LOADS if BUILDS[name].machine.is_amd else LOGPROB_STORES)
     assert len(re.findall(scoped, instructions(kernel))) - for_sampling >= 17  # four all-reduces, and the token
 
 

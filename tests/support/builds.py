@@ -9,6 +9,7 @@ import triton
 from hypothesis import strategies as st
 
 from kogtune.kernels.dimensions import Dimensions
+from kogtune.kernels.releases import RELEASE
 from kogtune.probes.identity import Device, Hardware, Unit
 
 
@@ -42,6 +43,7 @@ def cuobjdump(kernel, flag):
 # What every build has for its traffic with the host, besides the cancel flag and the tokens.
 MASK_CLOCKS = 2  # the wait for masks reads the clock for its deadline, and on each try
 MASK_POLLS = 4  # a thread has four elements of that wait's tensor, of which one at most is read
+AMD_MASK_LOADS = 5 if RELEASE == (3, 6) else 1  # the loop that copies a mask, as each LLVM unrolls it
 LOGPROB_STORES = 2  # an entry of a record
 STEP_CLOCKS = 1  # a batched build sends the time of each step
 DRAFT_STORES = 1 + 4  # that time, and a thread's four elements of the tensor that holds the next drafts

@@ -70,7 +70,7 @@ def test_a_few_layers_tune_the_whole_model_and_no_other(model, edited, kogtune, 
     tuned = kogtune_json("tune", *placed, "--layers", 2, "--trials", 2, "--context", 4)
     assert (tuned["layers"], tuned["new_trials"]) == (2, {"ok": 2})
     found = kogtune("lookup", *placed).stdout
-    assert all(part in found for part in ("tuned for this device", "on 2 of its layers", "fitted to only one mixture"))
+    assert all(part in found for part in ("tuned for this device", "on 2 of its layers", "limited by"))
     assert kogtune_json("lookup", *placed, "--context", 2000)["source"] == "nearest"
     assert kogtune_json("lookup", edited("qwen3-moe", num_experts_per_tok=4), "--device", "cpu")["source"] == "default"
     kogtune("report", "-o", page := db.with_name("page.html"))

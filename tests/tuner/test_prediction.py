@@ -106,6 +106,17 @@ def test_the_ring_idles_for_the_exchanges_before_each_router_has_chosen():
     assert predicted("qwen3-8b").routing_us == predicted("qwen3-30b-a3b", "portable").routing_us == 0
 
 
+def test_unpacking_a_batch_and_deltanet_each_add_a_stall():
+    assert predicted("qwen3-8b").stall_us == predicted("qwen3-8b", "portable").stall_us == 0
+    stalled = (
+        predicted("qwen3-8b", quantize="int4"),
+        predicted("qwen3-8b", "portable", quantize="int4"),
+        predicted("qwen3-8b", max_batch=8),
+        predicted("qwen3.5-27b"),
+    )
+    assert all(0 < it.stall_us < it.stream_us for it in stalled)
+
+
 def test_torch_on_a_gpu_is_not_predicted():
     assert isinstance(predicted("qwen3-0.6b", "torch"), Skipped)
 

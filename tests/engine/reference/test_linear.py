@@ -94,7 +94,8 @@ def test_the_gemm_fits_other_cards_and_needs_no_fp8_hardware(architecture, held,
 @pytest.mark.parametrize(
     ("tokens", "splits"), [(1, [4, 4, 1, 4]), (64, [4, 4, 1, 4]), (128, [2, 4, 1, 4]), (512, [1, 2, 1, 2])]
 )
-def test_an_8b_gets_the_splits_that_were_fastest_and_long_chunks_are_dequantised(tokens, splits):
+def test_an_8b_gets_the_splits_that_were_fastest_and_long_chunks_are_dequantised(tokens, splits, monkeypatch):
+    monkeypatch.setattr("kogtune.engine.reference.tiling.TALL_INT4_GEMM_SPILLS", False)  # as where they were timed
     *matrices, _ = placement_of("qwen3-8b", "int4").spec.dims.matrices
     weights = [PackedWeight.allocate(it, it.format, 1, torch.device("meta"))[0] for it in matrices]
     assert [choose_tiling(weight, tokens, "sm_90", 132).splits for weight in weights] == splits
