@@ -113,12 +113,19 @@ def default_config(dims: Dimensions, card: Card, batched: bool = False) -> Porta
     rows = MMA_ROWS if batched else 8
     ctas = most_even_cta_count(dims, card.sm_count, rows)
     columns = min(dims.hidden, dims.experts.ffn) if dims.experts else dims.hidden
-    columns = min(columns, 1024) if dims.delay else columns  # a lane's matrices are narrow, and wider tiles spill
     widest = min(max(power_of_two_above(columns), 8 * card.warp_size), 16384 // rows)
+    most_ahead = 2
+    # These models would spill otherwise. A narrower tile holds fewer of its inputs in registers.
+    if dims.delay or dims.sinks:
+        widest = min(widest, 1024)
+    elif dims.deltanet and dims.experts and not batched:
+        most_ahead = 1
+    elif dims.widest_head > 128 and widest > 1024 and card.warp_size == 32:
+        widest, most_ahead = 1024, 4
     wanted = PortableConfig(
         tile_width=widest,
         tile_rows=rows,
-        tiles_ahead=2,
+        tiles_ahead=most_ahead,
         evict_first=True,
         programs=ctas,
         warps=8,
@@ -133,7 +140,7 @@ def default_config(dims: Dimensions, card: Card, batched: bool = False) -> Porta
         replace(wanted, warps=warps, tile_width=width, tiles_ahead=ahead, keys_per_thread=keys)
         for warps in ((4, 2) if would_spill else (8, 4, 2))
         for width in reversed(CHOICES["tile_width"])
-        for ahead in (2, 1)
+        for ahead in range(most_ahead, 0, -1)
         for keys in (4, 2)
         if width <= widest
     ]
