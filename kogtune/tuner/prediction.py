@@ -34,7 +34,8 @@ _PHASES_TO_ROUTE = 4  # attention, the output projection, the router and the cho
 # Fitted: memory also idles while the experts' first tiles are on their way, and while the slowest CTAs finish theirs.
 _EXPERT_RAMP_CYCLES = 15_000
 _PRELOADED_SPEED_UP = 2  # of consuming a matrix's tiles; its phase also has no fixed cost
-# A ring runs dry for this share of its packed tiles' time, in each phase of a batch, and for each DeltaNet head of a CTA.
+# A ring runs dry for this share of its packed tiles' time, in each phase of a batch, and for each of a CTA's
+# DeltaNet heads.
 _PACKED_STALL, _BATCH_STALL_CYCLES, _DELTA_STALL_CYCLES = 0.09, 1000, 12_000
 _UNPACKED_WEIGHTS_PER_CYCLE = 43  # without a ring, memory idles while a CTA unpacks
 

@@ -26,8 +26,8 @@ from tests.kernels.builds import (
     shape_spec,
 )
 from tests.support.builds import (
-    CARDS,
     AMD_MASK_LOADS,
+    CARDS,
     FENCES,
     LOGPROB_STORES,
     MASK_CLOCKS,
@@ -175,7 +175,11 @@ def test_on_amd_words_have_device_scope_and_weights_come_16_bytes_at_a_time(comp
         assert accesses.count((f"{access}_dword", "sc1")) >= in_source >= 14
     # The cancel flag, the wait for masks and a thread's words of them, the token, and the logprobs.
     with_the_host = Counter(name for name, bits in accesses if bits == "sc0 sc1")
-    assert with_the_host == {"load_dword": 1 + MASK_POLLS + AMD_MASK_LOADS, "store_dword": 1, "store_dwordx2": LOGPROB_STORES}
+    assert with_the_host == {
+        "load_dword": 1 + MASK_POLLS + AMD_MASK_LOADS,
+        "store_dword": 1,
+        "store_dwordx2": LOGPROB_STORES,
+    }
     assert gcn.count("buffer_wbl2 sc1") == gcn.count("buffer_inv sc1") == FENCES
     streamed = [name for name, bits in accesses if "nt" in bits]
     assert len(streamed) >= least_weight_loads(build)
