@@ -46,8 +46,9 @@ def test_a_missing_measurement_gives_no_prediction(missing):
     assert "kogtune probe" in predicted("qwen3-0.6b", **{missing: Skipped("failed")}).reason
 
 
-def test_at_a_long_context_even_a_small_model_is_limited_by_bandwidth():
-    assert predicted("smollm2-135m", "portable", context=32000).limit == "stream"
+def test_with_several_long_contexts_even_a_small_model_is_limited_by_bandwidth():
+    limits = [predicted("smollm2-135m", "portable", context, max_batch=8).limit for context in (160, 32000)]
+    assert limits == ["sync", "stream"]
 
 
 def test_streamed_kv_is_read_at_the_same_bandwidth_as_weights():
