@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import resource
 import signal
 import subprocess
 import sys
@@ -17,6 +16,7 @@ import pytest
 from kogtune.db import schema
 from kogtune.db.records import Key, StoreError, Trial, Tuning
 from kogtune.db.store import Store
+from tests.support.full_disk import full_disk
 from tests.support.markers import slow_case
 
 KEY = Key("a", "h", "m", "d", "1k", "b", "k")
@@ -76,13 +76,9 @@ def test_a_write_ahead_log_left_by_another_process_is_applied(db):
 
 def test_a_full_disk_is_an_error_and_loses_nothing(db):
     Store().add_tuning(TUNING)
-    before, limits = db.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
-    try:
-        with pytest.raises(StoreError, match="can't write"):
-            Store().add_probe("h", None, {})
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    before = db.read_bytes()
+    with full_disk(len(before) // 2), pytest.raises(StoreError, match="can't write"):
+        Store().add_probe("h", None, {})
     assert db.read_bytes() == before
 
 

@@ -1,7 +1,6 @@
 """The `export` and `import` commands, and the shipped tunings."""
 
 import json
-import resource
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import datetime
@@ -23,6 +22,7 @@ from kogtune.kernels.releases import RELEASE
 from kogtune.kernels.version import kernel_digest
 from kogtune.tuner import weight_formats
 from tests.support import recorded
+from tests.support.full_disk import full_disk
 from tests.support.markers import slow_case
 
 PROBE = recorded.probe("h100")
@@ -249,17 +249,12 @@ def test_an_import_says_what_it_skipped_and_why(exported, kogtune):
 
 
 @pytest.mark.parametrize("command", [("export",), ("report", "-o")])
-def test_a_write_that_fails_leaves_the_old_file(tuning, kogtune, tmp_path, monkeypatch, command):
-    monkeypatch.setattr("sys.dont_write_bytecode", True)  # under the limit, Python would leave truncated .pyc files
+def test_a_write_that_fails_leaves_the_old_file(tuning, kogtune, tmp_path, command):
     Store().add_tuning(tuning)
     (path := tmp_path / "out" / "file").parent.mkdir()
     path.write_text("yesterday's")
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (512, before[1]))  # simulates a full disk
-    try:
+    with full_disk(512):
         result = kogtune(*command, path)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert (result.exit_code, "File too large" in result.stderr) == (1, True)
     assert [file.read_text() for file in path.parent.iterdir()] == ["yesterday's"]
 
