@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels import vendor
-from kogtune.kernels.common.cta import CTA, Step, has_row, of_row
+from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.drafts import accepted_rows, with_new_drafts
 from kogtune.kernels.common.ops.filters import best_filtered
 from kogtune.kernels.common.ops.grid_argmax import ABORT, CONTINUE, PAUSE, grid_argmax
@@ -20,6 +20,7 @@ from kogtune.kernels.common.ops.processors import best_processed, count_token, p
 from kogtune.kernels.common.ops.reorder import reorder_inputs
 from kogtune.kernels.common.ops.residual import merge_lanes
 from kogtune.kernels.common.ops.tile_group import my_row_blocks, tile_group_at
+from kogtune.kernels.common.step_state import Step, has_row, of_row
 from kogtune.kernels.common.tracing import in_phase
 from kogtune.kernels.drafts import REJECTED
 

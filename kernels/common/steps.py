@@ -9,7 +9,7 @@ import triton.language as tl
 
 from kogtune.kernels.common.attention.phase import attend
 from kogtune.kernels.common.choose import choose_tokens
-from kogtune.kernels.common.cta import CTA, Step, mtp_passes_in_step
+from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.layer_sets import has_layer, is_in_every_layer, own_tag, slot_of
 from kogtune.kernels.common.ops import mtp
 from kogtune.kernels.common.ops.deltanet import prefetch_head, run_delta_rule
@@ -18,6 +18,7 @@ from kogtune.kernels.common.ops.linear import project
 from kogtune.kernels.common.ops.reorder import reorder_inputs
 from kogtune.kernels.common.ops.residual import add_to_residual, embed, make_branch
 from kogtune.kernels.common.ops.routing import Routing, choose_experts
+from kogtune.kernels.common.step_state import Step, mtp_passes_in_step
 from kogtune.kernels.common.sync.cta_index import first_task
 from kogtune.kernels.common.sync.words import next_tag
 from kogtune.kernels.common.tracing import in_phase, still_in_phase

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from kogtune.kernels.common.cta import CTA, Exchange
+from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.interfaces import Exchange
 from kogtune.kernels.common.stopwatch import BEGAN, ENTRY_FIELDS, PEERS, Stopwatch
 from kogtune.kernels.common.sync.routes import Routes
 from kogtune.kernels.compiler import record

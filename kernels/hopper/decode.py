@@ -8,9 +8,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from kogtune.kernels.common.attention.pages import page_tables
-from kogtune.kernels.common.cta import CTA, Task, first_step, mtp_passes_in_step
+from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.layer_sets import has_layer, slot_of
 from kogtune.kernels.common.ops.routing import is_in_team
+from kogtune.kernels.common.step_state import Task, first_step, mtp_passes_in_step
 from kogtune.kernels.common.steps import run_steps
 from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.common.sync.cta_index import find_cta_index

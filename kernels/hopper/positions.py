@@ -4,7 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from kogtune.kernels.common.cta import CTA, has_row
+from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.step_state import has_row
 from kogtune.kernels.compiler import record
 from kogtune.kernels.releases import reinterpret, thread_barrier
 

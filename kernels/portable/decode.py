@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from kogtune.kernels.common.cta import CTA, Task, first_step
+from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.step_state import Task, first_step
 from kogtune.kernels.common.steps import run_steps
 from kogtune.kernels.common.stopwatch import Stopwatch
 from kogtune.kernels.common.sync.cta_index import find_cta_index

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from kogtune.kernels.common.cta import Exchange, Layouts
+from kogtune.kernels.common.interfaces import Exchange, Layouts
 from kogtune.kernels.common.parameters import COMMON_CHOICES
 from kogtune.kernels.common.sync.routes import RouteShape, find_routes
 from kogtune.kernels.common.sync.words import TAG_MASK, next_tag

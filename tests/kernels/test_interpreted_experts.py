@@ -57,8 +57,7 @@ def test_a_slow_cta_changes_no_bit_where_dense_and_sparse_layers_alternate(in_in
     assert torch.equal(in_interpreter("shape:alternating", max_batch=8, programs=3, tile_rows=16).logits(ids), expected)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("max_batch", "ranks"), [(1, 1), (8, 1), (1, 2), (8, 2)])
+@pytest.mark.parametrize(("max_batch", "ranks"), [(1, 1), slow_case(8, 1), slow_case(1, 2), slow_case(8, 2)])
 def test_every_format_meets_the_accuracy_rule(in_interpreter, monkeypatch, max_batch, ranks):
     config = qwen3_moe(139, 16, 2, 2, 5, 2, 141, vocab=53, head_dim=16, num_hidden_layers=3)
     formats = {

@@ -11,7 +11,8 @@ from kogtune.kernels.common.attention.pages import page_tables, within_entry
 from kogtune.kernels.common.attention.rope import output_gates, receive_heads
 from kogtune.kernels.common.attention.shares import Share, deal_shares
 from kogtune.kernels.common.attention.softmax import NO_SCORE, WORD_RUN, Softmax, publish_heads, publish_split, sink_of
-from kogtune.kernels.common.cta import CTA, of_row
+from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.step_state import of_row
 from kogtune.kernels.common.sync.cta_index import first_task
 
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels.common.attention.pages import CachedHead, PageTables
-from kogtune.kernels.common.cta import has_row, rows_after
+from kogtune.kernels.common.step_state import has_row, rows_after
 from kogtune.kernels.compiler import record
 
 _EVERY_BYTE = tl.constexpr(0x0101010101010101)  # multiplying by this gives the running totals of the bytes

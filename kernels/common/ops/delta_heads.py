@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels import states, vendor
-from kogtune.kernels.common.cta import CTA, first_row, has_row
+from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.step_state import first_row, has_row
 from kogtune.kernels.compiler import record
 from kogtune.kernels.plan import DELTA_WIDTH
 

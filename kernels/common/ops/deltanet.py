@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels import states
-from kogtune.kernels.common.cta import CTA, rows_after
+from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.delta_heads import (
     BETA,
     DECAY,
@@ -25,6 +25,7 @@ from kogtune.kernels.common.ops.delta_heads import (
     parts_grid,
 )
 from kogtune.kernels.common.ops.tile_group import publish_inputs
+from kogtune.kernels.common.step_state import rows_after
 from kogtune.kernels.common.sync.cta_index import first_task
 from kogtune.kernels.common.sync.words import TAG_MASK, to_values
 from kogtune.kernels.plan import DELTA_WIDTH, row_words

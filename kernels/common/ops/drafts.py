@@ -7,9 +7,10 @@ its token counts if its input is the token that the row before it chose, and tha
 import triton
 import triton.language as tl
 
-from kogtune.kernels.common.cta import CTA, Step, has_row, of_row, rows_after
+from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.masks import forced_tokens_of
 from kogtune.kernels.common.ops.ngram import best_match
+from kogtune.kernels.common.step_state import Step, has_row, of_row, rows_after
 from kogtune.kernels.drafts import MAX_MATCH, NO_DRAFT, REJECTED
 
 

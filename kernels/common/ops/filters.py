@@ -8,9 +8,10 @@ highest floor. Each CTA keeps its own logits, and the CTAs find the floors in a 
 import triton
 import triton.language as tl
 
-from kogtune.kernels.common.cta import CTA, of_row
+from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.grid_reduce import ABORTED, COLUMNS, columns, grid_max_and_sum, grid_reduce
 from kogtune.kernels.common.ops.own_logits import Chunk, chunk_at, chunk_count, chunk_zeros
+from kogtune.kernels.common.step_state import of_row
 from kogtune.kernels.sampling import from_ordered, noisy_scores, ordered, pack_score, to_mass
 
 _KEY_MASK = tl.constexpr(2**32 - 1)

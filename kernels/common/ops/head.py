@@ -3,10 +3,11 @@
 import triton
 import triton.language as tl
 
-from kogtune.kernels.common.cta import CTA, has_row, of_row
+from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.linear import linear
 from kogtune.kernels.common.ops.own_logits import logits_of
 from kogtune.kernels.common.ops.tile_group import tile_group_at
+from kogtune.kernels.common.step_state import has_row, of_row
 from kogtune.kernels.sampling import noisy_scores, pack_score
 
 

@@ -8,9 +8,10 @@ and a sum for each reduce. engine/sampling/logprobs.py computes the same in torc
 import triton
 import triton.language as tl
 
-from kogtune.kernels.common.cta import CTA, of_row
+from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.grid_reduce import ABORTED, grid_max_and_sum
 from kogtune.kernels.common.ops.own_logits import chunk_at, chunk_count, chunk_zeros, logits_of
+from kogtune.kernels.common.step_state import of_row
 from kogtune.kernels.sampling import ID_BITS, MAX_LOGPROBS, from_ordered, ordered, pack_score, to_mass
 
 RECORD_SHAPE = MAX_LOGPROBS, 2

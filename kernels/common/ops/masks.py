@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels import vendor
-from kogtune.kernels.common.cta import CTA, has_row
+from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.grid_reduce import grid_max_and_sum
 from kogtune.kernels.common.ops.own_logits import Chunk, chunk_indices
+from kogtune.kernels.common.step_state import has_row
 from kogtune.kernels.drafts import FORCED_WORDS
 from kogtune.kernels.sampling import mask_words
 

@@ -12,13 +12,14 @@ is replaced by the catch-up pass.
 import triton
 import triton.language as tl
 
-from kogtune.kernels.common.cta import CTA, has_row, of_row
+from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.grid_argmax import CONTINUE, grid_argmax
 from kogtune.kernels.common.ops.head import best_candidates
 from kogtune.kernels.common.ops.linear import linear
 from kogtune.kernels.common.ops.norm import as_gains, publish_residual, writers_weights
 from kogtune.kernels.common.ops.residual import embedding_of
 from kogtune.kernels.common.ops.tile_group import my_row_blocks, own_rows, tile_group_at
+from kogtune.kernels.common.step_state import has_row, of_row
 from kogtune.kernels.common.sync.words import tag_of_round
 
 

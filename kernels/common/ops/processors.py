@@ -6,9 +6,10 @@ engine/sampling/processor.py does the same in torch.
 import triton
 import triton.language as tl
 
-from kogtune.kernels.common.cta import CTA, has_row, of_row
+from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops.masks import is_allowed
 from kogtune.kernels.common.ops.own_logits import Chunk, chunk_at, chunk_count, chunk_zeros, logits_of, owns
+from kogtune.kernels.common.step_state import has_row, of_row
 from kogtune.kernels.sampling import DISCOURAGED, IN_PROMPT, noisy_scores, pack_score
 
 _FORBIDDEN = tl.constexpr(float("-inf"))

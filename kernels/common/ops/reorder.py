@@ -46,7 +46,8 @@ def gather_inputs(cta: CTA, matrix: tl.constexpr, reads: tl.constexpr, layer: tl
             publish_pairs(cta, buffer, tl.constexpr(matrix.width), row, column, values, published, its_tag)
         else:
             words = cta.exchange.receive_words(cta.exchange.routes.to_poll(first + source), tag, real, TAG_MASK, False)
-            cta.exchange.publish(buffer + row * width + column, words & ~TAG_MASK, its_tag, published)
+            offsets = buffer + row * input_words(matrix.width, rows) + column
+            cta.exchange.publish(offsets, words & ~TAG_MASK, its_tag, published)
 
 
 @triton.jit

@@ -6,13 +6,14 @@ Each CTA owns some rows of its lane's residual. It keeps them in full fp32, and 
 import triton
 import triton.language as tl
 
-from kogtune.kernels.common.cta import CTA, of_row
+from kogtune.kernels.common.cta import CTA
 from kogtune.kernels.common.ops import collectives
 from kogtune.kernels.common.ops.branches import keep_branch, normed_branches
 from kogtune.kernels.common.ops.experts import combine
 from kogtune.kernels.common.ops.linear import linear
 from kogtune.kernels.common.ops.norm import inverse_rms, publish_residual, writers_weights
 from kogtune.kernels.common.ops.tile_group import TileGroup, my_row_blocks, own_rows, tile_group_at
+from kogtune.kernels.common.step_state import of_row
 from kogtune.kernels.common.sync.peer_buffer import EMBEDDING, MERGE, MODULES
 from kogtune.kernels.common.sync.words import earlier_tag, next_tag
 

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from kogtune.kernels import paging
-from kogtune.kernels.common.cta import CHOICE_BITS, CTA, Task
+from kogtune.kernels.common.cta import CTA
+from kogtune.kernels.common.step_state import CHOICE_BITS, Task
 from kogtune.kernels.common.sync.cta_index import CTAIndex
 from kogtune.kernels.common.sync.words import TAG_MASK, to_values
 from kogtune.kernels.compiler import record
