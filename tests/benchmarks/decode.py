@@ -19,10 +19,22 @@ from kogtune.engine.loader.target import Options, resolve
 from kogtune.probing import stored_or_probed
 from kogtune.tuner.prediction import predicted_speed
 from kogtune.tuner.trial import TrialRunner
+from tests.benchmarks.vllm_peer import vllm_speeds
 
 SHORT, REPLY = Workload(32, 128), Workload(64, 1024)
 AT_8K, AT_32K = Workload(8192, 128), Workload(32768, 128)
-HEADER = "Shape", "Weights", "Kernel", "Requests", "Tokens in/out", "Tokens/s", "Runs", "Of the ceiling", "Predicted"
+HEADER = [
+    "Shape",
+    "Weights",
+    "Kernel",
+    "Requests",
+    "Tokens in/out",
+    "Tokens/s",
+    "Runs",
+    "Of the ceiling",
+    "Predicted",
+    "vLLM",
+]
 BYTES_FOR_MORE_RUNS = 7e12  # a reply that reads more than this takes seconds, and varies by less than 0.5%
 
 
@@ -37,8 +49,12 @@ class Row:
 
     @property
     def name(self):
+        return f"{self.backend} {self.work}"
+
+    @property
+    def work(self):
         lengths = f"{self.workload.prompt_tokens}/{self.workload.new_tokens}"
-        return " ".join(filter(None, (self.backend, self.shape, self.quantize, lengths, f"x{self.requests}")))
+        return " ".join(filter(None, (self.shape, self.quantize, lengths, f"x{self.requests}")))
 
     @property
     def options(self):
@@ -115,7 +131,7 @@ def free_memory():
     torch.cuda.empty_cache()
 
 
-def cells(row, figures, prediction):
+def cells(row, figures, prediction, vllm_speed):
     speed, runs = figures["tokens_per_s"], figures["runs"]
     return (
         f"`{row.shape}`",
@@ -126,7 +142,8 @@ def cells(row, figures, prediction):
         f"**{speed:,.1f}**",
         f"{min(runs):,.1f} to {max(runs):,.1f}" if len(runs) > 1 else "one",
         "{ceiling_fraction:.1%}".format_map(figures),
-        f"{prediction / speed - 1:+.0%}",
+        f"{prediction / speed - 1:+.0%}".replace("-", "\N{MINUS SIGN}"),
+        f"{vllm_speed:,.1f}" if vllm_speed else "",
     )
 
 
@@ -139,12 +156,15 @@ if __name__ == "__main__":
     parser.add_argument("--tune", action="store_true", help="run `kogtune tune` for each row first")
     parser.add_argument("--baseline", action="store_true", help="add transformers' speed to the JSON on stderr")
     parser.add_argument("--only", default="", metavar="TEXT", help="keep the rows whose name has this text")
+    parser.add_argument("--vllm", metavar="PYTHON", help="also time the vLLM that this interpreter has installed")
     arguments = parser.parse_args()
     name = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     if (card := next((card for card in ROWS if card in name), None)) is None:
         sys.exit(f"The table is for an {' or '.join(ROWS)}, and this host has {name}.")
     if not (kept := [row for row in ROWS[card] if arguments.only in row.name]):
         sys.exit(f"No row for an {card} has {arguments.only!r} in its name.")
+    free_bytes, _ = torch.cuda.mem_get_info()
+    vllm = vllm_speeds(arguments.vllm, kept, free_bytes) if arguments.vllm else {}
     probes = stored_or_probed(resolve(kept[0].options).placement.device, Store())
     print(line(HEADER), "|---" * len(HEADER) + "|", sep="\n")
     for row in kept:
@@ -153,4 +173,4 @@ if __name__ == "__main__":
         figures = measure(row, arguments.baseline and row.requests == 1)
         check_accuracy(row, figures["config"])
         print(json.dumps(figures), file=sys.stderr)
-        print(line(cells(row, figures, predicted(row, figures["config"], probes))), flush=True)
+        print(line(cells(row, figures, predicted(row, figures["config"], probes), vllm.get(row.work))), flush=True)
