@@ -16,7 +16,7 @@ MAY_IMPORT = {
 # In each folder, a part imports only parts that are listed before it. "*" stands for the files that aren't named.
 ORDER = {
     "kernels": "* common hopper portable",
-    "kernels/common": "parameters sync stopwatch cta layer_sets ops attention *",
+    "kernels/common": "parameters sync stopwatch interfaces step_state cta layer_sets ops attention *",
     "engine": "* model text sampling structured kvcache parallel reference backends loader tuning speculation runtime",
     "kogtune": "* bench tuner fleet daemon doctor report server cli __main__",
 }

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from kogtune import durations
-from kogtune.kernels.formats import Kind
+from kogtune.kernels.formats import ROUNDED_FORMATS
 
 if TYPE_CHECKING:
     from kogtune.engine.loader.target import Options
@@ -61,7 +61,7 @@ def with_placement(command: Command) -> Command:
     @click.option("--dtype", metavar="NAME", help="bfloat16, float16 or float32.  [default: the checkpoint's]")
     @click.option(
         "--quantize",
-        type=click.Choice(get_args(Kind)),
+        type=click.Choice(list(ROUNDED_FORMATS)),
         help="Round a 16-bit model's layers as they load.  [default: the checkpoint's own format]",
     )
     @click.option("--max-context", type=click.IntRange(min=2), metavar="N", help="Cap the KV cache at N tokens.")

@@ -13,7 +13,6 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from kogtune.durations import seconds
 from kogtune.engine.errors import KogtuneError
 from kogtune.engine.tuning.usage_reports import findable_name
-from kogtune.kernels.formats import Kind
 from kogtune.kernels.paging import MAX_BATCH
 
 _MAX_BYTES = 1 << 20
@@ -48,7 +47,7 @@ class Model(_Table):
     devices: Annotated[str | None, BeforeValidator(_joined)] = None
     backend: Literal["hopper", "portable", "torch"] | None = None
     dtype: Literal["bfloat16", "float16", "float32", "bf16", "fp16", "fp32"] | None = None
-    quantize: Kind | None = None
+    quantize: Literal["fp8", "int4"] | None = None
     revision: _Name | None = None
     max_context: _Context | None = None
     max_batch: Annotated[int, Field(ge=1, le=MAX_BATCH)] = 1

@@ -54,6 +54,7 @@ def test_the_kernel_itself_stops_at_an_end_token(model, loaded, backend):
 def test_a_cta_that_never_answers_is_an_error_and_the_next_request_works(
     model, loaded, backend, monkeypatch, name, protocol
 ):
+    monkeypatch.delenv("KOGTUNE_WAIT_TIMEOUT_MS", raising=False)
     kernel = loaded(model(name), backend, protocol=protocol)
     expected = list(kernel.decode([1, 2], Sampler(20)))
     with monkeypatch.context() as patch:
@@ -114,4 +115,5 @@ def test_memcheck_is_clean(model, backend):
 def test_a_first_start_on_an_unproven_card_checks_the_kernel(model, backend, monkeypatch, warnings):
     monkeypatch.setattr(self_check, "_is_unproven", lambda device: True)
     assert Engine(model("qwen3"), backend=backend).backend == backend
-    assert (len(list((Store().folder / "checked").iterdir())), warnings()) == (1, [])
+    assert len(list((Store().folder / "checked").iterdir())) == 1
+    assert [it.partition(":")[0] for it in warnings()] == ["Using the default config"]

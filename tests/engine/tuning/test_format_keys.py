@@ -88,8 +88,14 @@ def test_the_daemon_tunes_the_formats_that_engines_and_its_settings_name():
     named, reported = due_jobs([{"model": MODEL, "quantize": "fp8"}])
     assert named.subject == f"tune {MODEL} (hopper, bfloat16, {FP8}, 1k) on cuda:0"
     assert resolve(options_for(reported.deployment_state.deployment)).key(1) == engine.key(1)
-    with pytest.raises(KogtuneError, match=r"bad models\[0\].quantize, 'int8'"):
-        settings.load(None, [{"model": MODEL, "quantize": "int8"}], {})
+
+
+@pytest.mark.parametrize("kind", ["int8", "mxfp4"])
+def test_a_format_that_cannot_be_rounded_to_is_not_offered(kogtune, kind):
+    with pytest.raises(KogtuneError, match=rf"bad models\[0\].quantize, '{kind}'"):
+        settings.load(None, [{"model": MODEL, "quantize": kind}], {})
+    result = kogtune("lookup", MODEL, "--quantize", kind)
+    assert (result.exit_code, "is not one of 'fp8', 'int4'." in result.stderr) == (2, True)
 
 
 def test_a_jobs_memory_counts_the_packed_bytes():
