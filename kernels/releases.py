@@ -16,6 +16,7 @@ os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # the default in both, b
 
 STAGES_HOOK_KEY = "", ""  # 3.9 calls a hook on its stages with no arguments, for a cache key and its hash
 TALL_INT4_GEMM_SPILLS = not _IS_3_6  # prefill's, with tiles of 128 rows
+WIDE_TILES_SPILL_ON = () if _IS_3_6 else ("sm_8",)  # how the names of those architectures start
 thread_barrier = gl.thread_barrier if _IS_3_6 else gl.barrier
 tma_load = tma.async_copy_global_to_shared if _IS_3_6 else tma.async_load
 

@@ -16,6 +16,7 @@ from kogtune.engine.parallel.placement import Placement
 from kogtune.kernels.common.parameters import lane_problem
 from kogtune.kernels.portable.build import PortableBuild
 from kogtune.kernels.portable.config import INTERPRETER_CARD, Card, PortableConfig, default_config, interpreter_config
+from kogtune.kernels.releases import WIDE_TILES_SPILL_ON
 from kogtune.kernels.vendor import INTERPRETER, Machine
 from kogtune.probes.identity import Device
 
@@ -28,7 +29,9 @@ def card_of(placement: Placement) -> Card:
     """Return the share of the device's resources that one lane may use."""
     if (unit := placement.device.unit) is None:
         return INTERPRETER_CARD
-    return Card(placement.lane_units, unit.registers, unit.shared_bytes, machine_of(placement.device).warp_size)
+    machine = machine_of(placement.device)
+    spills = machine.architecture.startswith(WIDE_TILES_SPILL_ON)
+    return Card(placement.lane_units, unit.registers, unit.shared_bytes, machine.warp_size, spills_wide_tiles=spills)
 
 
 @cache

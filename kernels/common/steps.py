@@ -66,12 +66,19 @@ def run_passes(cta: CTA, tokens: tl.tuple, tag: tl.tensor, pass_tag: tl.tensor, 
             ending = in_phase(now.afresh(tag), "mtp head")
             checking = ending.step
             if is_catch_up:
-                checking = following
+                checking = _recounted(following, cta.step, done)
             guesses, number = mtp.guess_tokens(ending, pass_tag), tl.where(is_catch_up, 1, turn + 2)
             mtp.hand_on(ending, ending.replacing(ending.exchange, ending.stopwatch, checking), guesses, number)
             done += 1
         pass_tag = next_tag(pass_tag)
-    return tokens, following.with_mtp(following.guessed(), done), tag, pass_tag, reductions
+    return tokens, _recounted(following, cta.step, done), tag, pass_tag, reductions
+
+
+@triton.jit
+def _recounted(following: Step, step: Step, mtp_passes: tl.tensor) -> Step:
+    """Return the step that follows `step`, with its counts worked out again. Carried through the passes, they spill."""
+    numbered = Step(step.number + 1, following.live, following.accepted, following.ready, ())
+    return numbered.with_mtp(following.guessed(), mtp_passes)
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 Each CTA has a producer warp that streams tiles into its ring, and consumer warps that run the model.
 """
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -123,7 +124,8 @@ def produce(
                 elif depth > 0:
                     cursor = weights.stream(ring, cursor, 0, gl.constexpr(plan.mtp_head))
         else:
-            for layer in range(layers):
+            # With two kinds of attention, what the compiler hoists from a batch's deals would spill.
+            for layer in tl.range(layers, disable_licm=len(plan.attentions) > 1 and plan.batch_rows > 1):
                 cursor, routed = _stream_layer(ring, cursor, weights, shares, layer, routed)
             cursor = weights.stream(ring, weights.stream(ring, cursor, 0, gl.constexpr(plan.head)), 0, first)
         step += 1

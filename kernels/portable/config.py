@@ -34,6 +34,7 @@ class Card:
     shared_bytes: int  # the most that one CTA may have
     warp_size: int
     thread_registers: int = 255  # the most that one thread may have, on NVIDIA and AMD alike
+    spills_wide_tiles: bool = False  # of more than 1,024 columns, with the installed Triton
 
 
 # In the interpreter each CTA is a process, so only their number is limited.
@@ -115,12 +116,12 @@ def default_config(dims: Dimensions, card: Card, batched: bool = False) -> Porta
     columns = min(dims.hidden, dims.experts.ffn) if dims.experts else dims.hidden
     widest = min(max(power_of_two_above(columns), 8 * card.warp_size), 16384 // rows)
     most_ahead = 2
-    # These models would spill otherwise. A narrower tile holds fewer of its inputs in registers.
+    # These builds would spill otherwise. A narrower tile holds fewer of its inputs in registers.
     if dims.delay or dims.sinks:
         widest = min(widest, 1024)
     elif dims.deltanet and dims.experts and not batched:
         most_ahead = 1
-    elif dims.widest_head > 128 and widest > 1024 and card.warp_size == 32:
+    elif (dims.widest_head > 128 or card.spills_wide_tiles) and widest > 1024 and card.warp_size == 32:
         widest, most_ahead = 1024, 4
     wanted = PortableConfig(
         tile_width=widest,
