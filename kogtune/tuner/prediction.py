@@ -16,6 +16,7 @@ from kogtune.engine.model.spec import DTYPE_BYTES
 from kogtune.kernels.common.parameters import WEIGHT_BYTES
 from kogtune.kernels.dimensions import Dimensions, ceil_div
 from kogtune.kernels.plan import Plan
+from kogtune.kernels.tiled import Tiled
 from kogtune.probes.results import Bandwidth, Latency, Measurements, Skipped
 
 
@@ -29,15 +30,15 @@ class _KernelCosts:
     ring_bytes_per_cycle: float | None  # how fast tiles in the ring are consumed; None for a kernel with no ring
 
 
-_KERNEL_COSTS = {"hopper": _KernelCosts(400, 400, 14, 20), "portable": _KernelCosts(900, 6000, 14, None)}
+_KERNEL_COSTS = {"hopper": _KernelCosts(400, 1200, 14, 21), "portable": _KernelCosts(1600, 7000, 14, None)}
 _PHASES_TO_ROUTE = 4  # attention, the output projection, the router and the choice each wait for an exchange
 # Fitted: memory also idles while the experts' first tiles are on their way, and while the slowest CTAs finish theirs.
-_EXPERT_RAMP_CYCLES = 15_000
+_EXPERT_RAMP_CYCLES = 7000
 _PRELOADED_SPEED_UP = 2  # of consuming a matrix's tiles; its phase also has no fixed cost
-# A ring runs dry for this share of its packed tiles' time, in each phase of a batch, and for each of a CTA's
-# DeltaNet heads.
-_PACKED_STALL, _BATCH_STALL_CYCLES, _DELTA_STALL_CYCLES = 0.09, 1000, 12_000
-_UNPACKED_WEIGHTS_PER_CYCLE = 43  # without a ring, memory idles while a CTA unpacks
+_FOUR_BIT_SLOWDOWN = 1.3  # of consuming a tile, which has more values to unpack
+_STALL, _PACKED_STALL = 0.05, 0.07  # a ring runs dry for this share of its tiles' time, and this much more if packed
+_BATCH_STALL_CYCLES, _DELTA_STALL_CYCLES = 1400, 11_000  # and in each phase of a batch, and for a CTA's DeltaNet head
+_UNPACKED_WEIGHTS_PER_CYCLE = 42  # without a ring, memory idles while a CTA unpacks
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Prediction:
     sync_us: float
     attention_us: float  # reading the KV cache
     routing_us: float = 0.0  # the ring's wait for the routers, without which it can't know which experts to read
-    stall_us: float = 0.0  # memory's other idle time: for unpacking, a batch's phases and DeltaNet's heads
+    stall_us: float = 0.0  # memory's other idle time, as for unpacking, a batch's phases and DeltaNet's heads
 
 
 def predict(target: Target, config: Any, probes: Measurements | Skipped, context: int) -> Prediction | Skipped:
@@ -139,14 +140,17 @@ def _on_gpu(
     # The ring keeps loading while CTAs wait, so a token takes the longer of stream and sync. The LM head has no waits
     # to overlap its reads with, so they count in both.
     ring_bytes_per_us = costs.ring_bytes_per_cycle * cycles_per_us
-    sync_us += layers_bytes / plan.ctas / ring_bytes_per_us + head_bytes / bytes_per_us
+    consumed_bytes = layers_bytes + sum(count * _four_bit_surcharge(matrix) for matrix, count in packed)
+    sync_us += consumed_bytes / plan.ctas / ring_bytes_per_us + head_bytes / bytes_per_us
     for matrix in (it for it in plan.matrices if it.preloaded):
         saved_us = matrix.bytes(WEIGHT_BYTES) / plan.ctas / ring_bytes_per_us * (1 - 1 / _PRELOADED_SPEED_UP)
         sync_us -= len(matrix.layers) * (saved_us + phase_cycles / cycles_per_us)
     chain_us = (_PHASES_TO_ROUTE + dims.branch_norms + merges) * phase_us + _EXPERT_RAMP_CYCLES / cycles_per_us
     routing_us = _routing_us(plan, chain_us, config.ring_kib * 1024, bytes_per_us, ring_bytes_per_us)
-    stall_us = _PACKED_STALL * sum(count * matrix.bytes(WEIGHT_BYTES) for matrix, count in packed) / bytes_per_us
-    stall_us += _stall_cycles(plan, sequences) / cycles_per_us
+    packed_us = sum(count * matrix.bytes(WEIGHT_BYTES) for matrix, count in packed) / bytes_per_us
+    busy_us = _stall_cycles(plan, sequences) / cycles_per_us
+    stall_us = _STALL * stream_us + _PACKED_STALL * packed_us + busy_us
+    sync_us += busy_us if sequences > 1 else 0
     memory_us = stream_us + routing_us + stall_us
     if by_group:
         attention_us, sync_us = cache_us, sync_us + busiest_cta_bytes / ring_bytes_per_us
@@ -164,6 +168,14 @@ def _attention_work(plan: Plan, config: Any, context: int, sequences: int, by_gr
         busiest_cta_bytes += split_bytes * ceil_div(sequences * heads * splits, plan.ctas)
         merges += ((by_group and plan.has_ring) or splits > 1) * len(shape.layers) / len(dims.attention_layers)
     return busiest_cta_bytes, merges
+
+
+def _four_bit_surcharge(matrix: Tiled) -> float:
+    """Return how many more bytes a 4-bit matrix seems to have. Its tiles are wide, and a partial one costs as much."""
+    if matrix.format is None or matrix.format.bits != 4:
+        return 0.0
+    padding = matrix.tile_columns * matrix.tile_width / matrix.width
+    return matrix.bytes(WEIGHT_BYTES) * (_FOUR_BIT_SLOWDOWN * padding - 1)
 
 
 def _stall_cycles(plan: Plan, sequences: int) -> int:

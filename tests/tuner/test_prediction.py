@@ -103,19 +103,27 @@ def test_the_ring_idles_for_the_exchanges_before_each_router_has_chosen():
     usual, slowed = (predicted("qwen3-30b-a3b", context=1000, exchange=it) for it in (PROBES.exchange, slower))
     assert slowed.routing_us - usual.routing_us == pytest.approx(48 * 5)
     assert slowed.sync_us - usual.sync_us == pytest.approx(48 * (7 + 1) + 2)
-    assert 1e6 / usual.tokens_per_s == pytest.approx(usual.stream_us + usual.attention_us + usual.routing_us)
+    parts_us = usual.stream_us + usual.attention_us + usual.routing_us + usual.stall_us
+    assert 1e6 / usual.tokens_per_s == pytest.approx(parts_us)
     assert predicted("qwen3-8b").routing_us == predicted("qwen3-30b-a3b", "portable").routing_us == 0
 
 
 def test_unpacking_a_batch_and_deltanet_each_add_a_stall():
-    assert predicted("qwen3-8b").stall_us == predicted("qwen3-8b", "portable").stall_us == 0
+    plain = predicted("qwen3-8b")
+    assert predicted("qwen3-8b", "portable").stall_us == 0
     stalled = (
         predicted("qwen3-8b", quantize="int4"),
         predicted("qwen3-8b", "portable", quantize="int4"),
         predicted("qwen3-8b", max_batch=8),
         predicted("qwen3.5-27b"),
     )
-    assert all(0 < it.stall_us < it.stream_us for it in stalled)
+    assert all(plain.stall_us / plain.stream_us < it.stall_us / it.stream_us < 1 for it in stalled)
+
+
+def test_with_faster_memory_int4_is_limited_by_unpacking_before_fp8_is():
+    faster = replace(PROBES.bandwidth, read_gb_per_s=1.35 * PROBES.bandwidth.read_gb_per_s)
+    limits = [predicted("qwen3-32b", quantize=it, bandwidth=faster).limit for it in ("fp8", "int4")]
+    assert limits == ["stream", "sync"]
 
 
 def test_torch_on_a_gpu_is_not_predicted():
@@ -127,9 +135,8 @@ def test_lookup_predicts_once_there_is_a_probe_and_never_probes(kogtune, kogtune
     assert not db.exists()
     kogtune("probe", "--quick")
     prediction = kogtune_json("lookup", "shape:qwen3-8b")["prediction"]
-    assert (
-        f"{prediction['tokens_per_s']:,.1f} tokens/s at context 1, limited by memory bandwidth"
-        in kogtune("lookup", "shape:qwen3-8b").stdout
-    )
+    limit = {"stream": "memory bandwidth", "sync": "synchronisation"}[prediction["limit"]]  # a busy CPU may give either
+    line = f"{prediction['tokens_per_s']:,.1f} tokens/s at context 1, limited by {limit}"
+    assert line in kogtune("lookup", "shape:qwen3-8b").stdout
     db.write_bytes(b"damaged")
     assert "can't be read" in kogtune_json("lookup", "shape:qwen3-8b")["prediction"]["reason"]
