@@ -6,7 +6,7 @@ import pytest
 
 from tests.benchmarks import chart, decode, vllm_peer
 
-ROWS = decode.ROWS["H100"]
+ROWS = decode.ROWS
 SMALL = [row for row in ROWS if row.shape in ("smollm2-135m", "llama-3.2-1b")]
 FAKE_WORKER = """
 import json, sys

@@ -1,4 +1,4 @@
-"""Draws the README's chart from the H100's table in docs/benchmarks.md.
+"""Draws the README's chart from the H200's table in docs/benchmarks.md.
 
 python -m tests.benchmarks.chart
 """
@@ -18,14 +18,14 @@ MODELS = {
     ("qwen3-8b", "bf16"): "Qwen3 8B, bf16",
     ("qwen3.5-27b", "int4"): "Qwen3.5 27B, INT4",
 }
-TITLE = "Tokens/s for one request on an H100, with 64 tokens in and 1,024 out"
+TITLE = "Tokens/s for one request on an H200, with 64 tokens in and 1,024 out"
 COLOURS = {"kogtune": "#0b62c4", "vLLM 0.26": "#d9822b", "memory ceiling": "#dde3ea"}
 WIDTH, TOP, LEFT, LONGEST_BAR, ROW_HEIGHT, BAR_HEIGHT = 760, 64, 184, 550, 42, 16
 
 
 class Speeds(NamedTuple):
     ours: float
-    vllm: float | None
+    vllm: float
     ceiling: float
 
 
@@ -45,7 +45,7 @@ def charted_speeds():
 
 def _speeds(row):
     ours, vllm, percent = (row[name].replace(",", "").rstrip("%") for name in ("Tokens/s", "vLLM", "Of the ceiling"))
-    return Speeds(float(ours), float(vllm) if vllm else None, float(ours) / float(percent) * 100)
+    return Speeds(float(ours), float(vllm), float(ours) / float(percent) * 100)
 
 
 def _bar(x, y, width, series):
@@ -67,10 +67,7 @@ def draw(speeds):
         inside = 'text-anchor="end" fill="white" font-weight="bold"'
         parts += _bar(LEFT, y, ours * scale, "kogtune"), _text(LEFT + ours * scale - 4, y, f"{ours:.0f}", inside)
         y += BAR_HEIGHT + 1
-        if vllm:
-            parts += _bar(LEFT, y, vllm * scale, "vLLM 0.26"), _text(LEFT + vllm * scale + 4, y, f"{vllm:.0f}")
-        else:
-            parts.append(_text(LEFT, y, "vLLM not timed", 'fill="#57606a" font-size="11"'))
+        parts += _bar(LEFT, y, vllm * scale, "vLLM 0.26"), _text(LEFT + vllm * scale + 4, y, f"{vllm:.0f}")
     frame = f'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="13"'
     return "\n".join((f"<svg {frame}>", *parts, "</svg>\n"))
 

@@ -1,4 +1,4 @@
-"""Prints this card's table in docs/benchmarks.md. Each config must keep the accuracy rule.
+"""Prints the table of decoding speeds in docs/benchmarks.md. Each config must keep the accuracy rule.
 
 `--only TEXT` keeps the rows whose name, such as `portable qwen3-8b int4 64/1024 x1`, has that text.
 """
@@ -62,38 +62,31 @@ class Row:
         return Options(f"shape:{self.shape}", max_context=self.workload.context, **chosen)
 
 
-ROWS = {
-    "H100": [
-        Row("smollm2-135m", SHORT),
-        Row("qwen3-0.6b", SHORT),
-        *(Row("llama-3.2-1b", workload) for workload in (SHORT, AT_8K, AT_32K)),
-        Row("llama-3.2-1b", SHORT, "fp8"),
-        Row("llama-3.2-1b", Workload(32, 512), requests=8),
-        *(Row("qwen3-8b", REPLY, quantize) for quantize in (None, "fp8", "int4")),
-        *(Row("qwen3-8b", REPLY, quantize, requests=8) for quantize in (None, "fp8")),
-        Row("qwen3-32b", Workload(64, 256), "int4"),
-        *(Row("qwen3-30b-a3b", workload, layers=4) for workload in (REPLY, AT_32K)),
-        Row("qwen3-30b-a3b", REPLY, "fp8", layers=4),
-        Row("qwen3-30b-a3b", REPLY, requests=8, layers=4),
-        Row("qwen3.5-0.8b", REPLY),
-        *(Row("qwen3.5-27b", REPLY, quantize, layers=4) for quantize in (None, "fp8", "int4")),
-        Row("qwen3.5-27b", AT_32K, "fp8", layers=4),
-        Row("qwen3.5-27b", REPLY, "fp8", requests=8, layers=4),
-        Row("qwen3.5-35b-a3b", REPLY, "fp8", layers=4),
-        Row("gpt-oss-20b", REPLY, layers=4),
-        *(Row("gpt-oss-120b", workload, layers=4) for workload in (REPLY, AT_32K)),
-        *(Row(shape, REPLY, layers=6) for shape in ("gemma-4-26b-a4b", "gemma-4-31b")),
-        *(Row("llama-3.2-1b", workload, backend="portable") for workload in (SHORT, AT_8K)),
-        Row("llama-3.2-1b", Workload(32, 512), requests=8, backend="portable"),
-        Row("qwen3-8b", REPLY, "int4", backend="portable"),
-        Row("qwen3-30b-a3b", REPLY, backend="portable", layers=4),
-    ],
-    "H200": [
-        *(Row(shape, SHORT) for shape in ("smollm2-135m", "qwen3-0.6b", "llama-3.2-1b")),
-        *(Row("qwen3-32b", Workload(64, 256), quantize) for quantize in (None, "fp8")),
-        Row("qwen3-30b-a3b", REPLY, layers=4),
-    ],
-}
+ROWS = [
+    Row("smollm2-135m", SHORT),
+    Row("qwen3-0.6b", SHORT),
+    *(Row("llama-3.2-1b", workload) for workload in (SHORT, AT_8K, AT_32K)),
+    Row("llama-3.2-1b", SHORT, "fp8"),
+    Row("llama-3.2-1b", Workload(32, 512), requests=8),
+    *(Row("qwen3-8b", REPLY, quantize) for quantize in (None, "fp8", "int4")),
+    *(Row("qwen3-8b", REPLY, quantize, requests=8) for quantize in (None, "fp8")),
+    *(Row("qwen3-32b", Workload(64, 256), quantize) for quantize in (None, "fp8", "int4")),
+    *(Row("qwen3-30b-a3b", workload, layers=4) for workload in (REPLY, AT_32K)),
+    Row("qwen3-30b-a3b", REPLY, "fp8", layers=4),
+    Row("qwen3-30b-a3b", REPLY, requests=8, layers=4),
+    Row("qwen3.5-0.8b", REPLY),
+    *(Row("qwen3.5-27b", REPLY, quantize, layers=4) for quantize in (None, "fp8", "int4")),
+    Row("qwen3.5-27b", AT_32K, "fp8", layers=4),
+    Row("qwen3.5-27b", REPLY, "fp8", requests=8, layers=4),
+    Row("qwen3.5-35b-a3b", REPLY, "fp8", layers=4),
+    Row("gpt-oss-20b", REPLY, layers=4),
+    *(Row("gpt-oss-120b", workload, layers=4) for workload in (REPLY, AT_32K)),
+    *(Row(shape, REPLY, layers=6) for shape in ("gemma-4-26b-a4b", "gemma-4-31b")),
+    *(Row("llama-3.2-1b", workload, backend="portable") for workload in (SHORT, AT_8K)),
+    Row("llama-3.2-1b", Workload(32, 512), requests=8, backend="portable"),
+    Row("qwen3-8b", REPLY, "int4", backend="portable"),
+    Row("qwen3-30b-a3b", REPLY, backend="portable", layers=4),
+]
 
 
 def tune(row):
@@ -159,10 +152,10 @@ if __name__ == "__main__":
     parser.add_argument("--vllm", metavar="PYTHON", help="also time the vLLM that this interpreter has installed")
     arguments = parser.parse_args()
     name = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    if (card := next((card for card in ROWS if card in name), None)) is None:
-        sys.exit(f"The table is for an {' or '.join(ROWS)}, and this host has {name}.")
-    if not (kept := [row for row in ROWS[card] if arguments.only in row.name]):
-        sys.exit(f"No row for an {card} has {arguments.only!r} in its name.")
+    if "H100" not in name and "H200" not in name:
+        sys.exit(f"The table is for an H100 or H200, and this host has {name}.")
+    if not (kept := [row for row in ROWS if arguments.only in row.name]):
+        sys.exit(f"No row has {arguments.only!r} in its name.")
     free_bytes, _ = torch.cuda.mem_get_info()
     vllm = vllm_speeds(arguments.vllm, kept, free_bytes) if arguments.vllm else {}
     probes = stored_or_probed(resolve(kept[0].options).placement.device, Store())
