@@ -35,9 +35,11 @@ _PHASES_TO_ROUTE = 4  # attention, the output projection, the router and the cho
 # Fitted: memory also idles while the experts' first tiles are on their way, and while the slowest CTAs finish theirs.
 _EXPERT_RAMP_CYCLES = 7000
 _PRELOADED_SPEED_UP = 2  # of consuming a matrix's tiles; its phase also has no fixed cost
-_FOUR_BIT_SLOWDOWN = 1.3  # of consuming a tile, which has more values to unpack
-_STALL, _PACKED_STALL = 0.05, 0.07  # a ring runs dry for this share of its tiles' time, and this much more if packed
-_BATCH_STALL_CYCLES, _DELTA_STALL_CYCLES = 1400, 11_000  # and in each phase of a batch, and for a CTA's DeltaNet head
+_FOUR_BIT_SLOWDOWN = 1.3  # a 4-bit tile has more values to unpack, so it takes this much longer to consume
+# Memory idles for these shares of the time to read all weights, and of the time to read packed ones.
+_STALL, _PACKED_STALL = 0.05, 0.07
+# It also idles this long in each phase of a batch, and for each of a CTA's DeltaNet heads.
+_BATCH_STALL_CYCLES, _DELTA_STALL_CYCLES = 1400, 11_000
 _UNPACKED_WEIGHTS_PER_CYCLE = 42  # without a ring, memory idles while a CTA unpacks
 
 
@@ -140,7 +142,7 @@ def _on_gpu(
     # The ring keeps loading while CTAs wait, so a token takes the longer of stream and sync. The LM head has no waits
     # to overlap its reads with, so they count in both.
     ring_bytes_per_us = costs.ring_bytes_per_cycle * cycles_per_us
-    consumed_bytes = layers_bytes + sum(count * _four_bit_surcharge(matrix) for matrix, count in packed)
+    consumed_bytes = layers_bytes + sum(count * _extra_four_bit_bytes(matrix) for matrix, count in packed)
     sync_us += consumed_bytes / plan.ctas / ring_bytes_per_us + head_bytes / bytes_per_us
     for matrix in (it for it in plan.matrices if it.preloaded):
         saved_us = matrix.bytes(WEIGHT_BYTES) / plan.ctas / ring_bytes_per_us * (1 - 1 / _PRELOADED_SPEED_UP)
@@ -170,8 +172,8 @@ def _attention_work(plan: Plan, config: Any, context: int, sequences: int, by_gr
     return busiest_cta_bytes, merges
 
 
-def _four_bit_surcharge(matrix: Tiled) -> float:
-    """Return how many more bytes a 4-bit matrix seems to have. Its tiles are wide, and a partial one costs as much."""
+def _extra_four_bit_bytes(matrix: Tiled) -> float:
+    """Return the bytes that stand for a 4-bit matrix's slower unpacking, with its width rounded up to whole tiles."""
     if matrix.format is None or matrix.format.bits != 4:
         return 0.0
     padding = matrix.tile_columns * matrix.tile_width / matrix.width
